@@ -1,0 +1,89 @@
+# shellcheck shell=bash
+# A node is a process tree in namespaces of its own; when its first process dies, all of it goes.
+
+launch_node() {
+  local node=$LAB_DIR/$CLUSTER/nodes/$CLUSTER-$1 version=v1
+  if unified; then version=v2; fi
+  configure_node "$node" "$1"
+  plug_node "$CLUSTER-$1" "$(cat "$node/address")"
+  create_cgroups "$node"
+  (
+    trap - EXIT
+    join_cgroups "$node"
+    echo $BASHPID >"$node/pid"
+    exec setsid nsenter --net="$(namespace_file "$CLUSTER-$1")" \
+      unshare --mount --uts --ipc --cgroup --pid --mount-proc --kill-child "$SELF" boot "$node" "$1" $version
+  ) </dev/null >"$node/boot.log" 2>&1 &
+  disown
+  vacate_cgroup "$node"
+}
+
+daemon() { "$@" >"$NODE/$1.log" 2>&1 & }
+
+# Gives the node private copies of every path and kernel setting that a kubelet writes to.
+isolate() {
+  local setting copy
+  hostname "${NODE##*/}" 2>/dev/null || echo "${NODE##*/}" >/proc/sys/kernel/hostname
+  mount --make-rshared /
+  mkdir "$NODE/lib"
+  mount --bind "$NODE/lib" /var/lib
+  mount -t tmpfs tmpfs /run
+  mount -t tmpfs tmpfs /var/log
+  mkdir /var/lib/{kubelet,containerd}
+  mount -t tmpfs tmpfs /var/lib/kubelet
+  mount -t sysfs sysfs /sys
+  mount_cgroups "$1"
+  for setting in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
+    kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
+    copy=/run/${setting//\//-}
+    cat /proc/sys/$setting >"$copy"
+    mount --bind "$copy" /proc/sys/$setting
+  done
+  echo 1 >/proc/sys/net/ipv4/ip_forward
+  # Without it, replies between two pods of one node skip the Service's address translation.
+  [ -e /proc/sys/net/bridge ] || { echo "the kernel module br_netfilter is not loaded: run 'sudo modprobe br_netfilter'"; exit 1; }
+  echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
+  iptables -t nat -A POSTROUTING -s "$(cat "$NODE/subnet")" ! -d 10.0.0.0/8 -j MASQUERADE
+}
+
+control_plane() {
+  daemon etcd --data-dir /run/etcd
+  daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address="$(node_address 1)" \
+    --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt \
+    --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-certificate-authority=ca.crt \
+    --kubelet-preferred-address-types=InternalIP --authorization-mode=Node,RBAC --allow-privileged \
+    --service-cluster-ip-range="$SERVICE_NET.0.0/16" --service-account-issuer="https://$CLUSTER.lab.test" \
+    --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
+    --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing
+  await kubectl get --raw /readyz
+  # Made before the allocator runs, so that each node has the range that the lab routes to it.
+  local number
+  for number in $(seq "$NODES"); do
+    echo "{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"$CLUSTER-$number\"}, \"spec\": {\"podCIDR\": \"$POD_NET.$number.0/24\"}}"
+  done | kubectl create -f -
+  daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
+    --service-account-private-key-file=accounts.key --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
+    --allocate-node-cidrs --cluster-cidr="$POD_NET.0.0/16" --flex-volume-plugin-dir=/run/volume-plugins
+  daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0
+  daemon coredns -conf Corefile
+}
+
+# boot DIRECTORY NUMBER CGROUP_VERSION: the node's first process.
+boot() {
+  NODE=$1
+  trap 'touch "$LAB_DIR/$CLUSTER/failed"' EXIT
+  cd "$LAB_DIR/$CLUSTER" || exit
+  export KUBECONFIG=$PWD/kubeconfig KUBECACHEDIR=/run/kubectl
+  isolate "$3"
+  daemon containerd --config "$NODE/containerd.toml"
+  if [ "$2" = 1 ]; then control_plane; fi
+  await ctr version
+  local image
+  for image in "$LAB_DIR"/images/*.tar; do ctr -n k8s.io images import "$image"; done
+  await kubectl get serviceaccount default
+  daemon kubelet --config="$NODE/kubelet.yaml" --kubeconfig=kubeconfig --node-ip="$(cat "$NODE/address")"
+  daemon kube-proxy --kubeconfig=kubeconfig --cluster-cidr=10.0.0.0/8 --conntrack-max-per-core=0
+  await kubectl wait --for=condition=Ready "node/${NODE##*/}" --timeout=1s
+  touch "$NODE/ready"
+  wait
+}
