@@ -1,0 +1,88 @@
+{{- $arguments := list "operator" (print "--operator-namespace=" .Release.Namespace) }}
+{{- $flags := dict
+  "cluster-domain" .Values.clusterDomain
+  "home-api-server" .Values.homeApiServer
+  "home-id" .Values.homeId
+  "kubelet-client-ca" (and .Values.kubeletApi.clientCaConfigMap "/etc/spillway/ca.crt")
+  "kubelet-port" (int .Values.kubeletApi.port)
+  "kubelet-secret" .Values.kubeletApi.secretName
+  "kubelet-signer" .Values.kubeletApi.signerName
+  "log-format" .Values.log.format
+  "log-level" .Values.log.level
+  "metrics-port" (int .Values.metrics.port)
+  "webhook-name" (and .Values.webhook.enabled "spillway-webhook")
+  "webhook-port" (int .Values.webhook.port) }}
+{{- range $flag, $value := $flags }}{{ if $value }}{{ $arguments = append $arguments (printf "--%s=%v" $flag $value) }}{{ end }}{{ end }}
+{{- range .Values.keepHome }}{{ $arguments = append $arguments (print "--keep-home=" .) }}{{ end }}
+{{- range .Values.allowedCommands }}{{ $arguments = append $arguments (print "--allow-command=" .) }}{{ end }}
+{{- if not .Values.kubeletApi.approve }}{{ $arguments = append $arguments "--kubelet-no-approve" }}{{ end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: spillway
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+spec:
+  replicas: 1
+  # Two operators must never serve one peer at once.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "spillway.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "spillway.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: spillway
+      enableServiceLinks: false
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: type, operator: NotIn, values: [virtual-kubelet]}]
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "spillway.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: {{- toYaml $arguments | nindent 12 }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+            - {name: kubelet, containerPort: {{ .Values.kubeletApi.port }}}
+            - {name: webhook, containerPort: {{ .Values.webhook.port }}}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+      {{- with .Values.kubeletApi.clientCaConfigMap }}
+          volumeMounts: [{name: client-ca, mountPath: /etc/spillway, readOnly: true}]
+      volumes: [{name: client-ca, configMap: {name: {{ quote . }}}}]
+      {{- end }}

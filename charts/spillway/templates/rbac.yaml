@@ -1,0 +1,72 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: spillway
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: spillway
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [spillway.dev], resources: [foreignclusters, namespaceoffloadings], verbs: [list, watch, patch]}
+  - {apiGroups: [spillway.dev], resources: [foreignclusters/status, namespaceoffloadings/status], verbs: [patch]}
+  # What is copied to peers.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [services, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [ingresses, networkpolicies], verbs: [list, watch]}
+  # What a kubelet does.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [nodes/status, pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction, serviceaccounts/token], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  # What a provisioner does.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  # The patch sets the placement label.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, patch]}
+  {{- if .Values.webhook.enabled }}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [spillway-webhook], verbs: [list, watch, patch]}
+  {{- end }}
+  {{- if not .Values.kubeletApi.secretName }}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, delete]}
+  {{- if .Values.kubeletApi.approve }}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
+  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [{{ .Values.kubeletApi.signerName | quote }}], verbs: [approve]}
+  {{- end }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: spillway
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: spillway}
+{{ include "spillway.subject" . }}
+{{- $own := list (dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "create" "update" "delete")) }}
+{{- $leases := list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "create" "patch")) }}
+{{- range $namespace, $rules := dict .Release.Namespace $own "kube-node-lease" $leases }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: spillway
+  namespace: {{ $namespace | quote }}
+  labels: {{- include "spillway.labels" $ | nindent 4 }}
+rules: {{- toYaml $rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: spillway
+  namespace: {{ $namespace | quote }}
+  labels: {{- include "spillway.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: spillway}
+{{ include "spillway.subject" $ }}
+{{- end }}

@@ -1,0 +1,38 @@
+{{- if .Values.webhook.enabled }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: spillway-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "spillway.selector" . | nindent 4 }}
+  ports: [{name: webhook, port: 443, targetPort: webhook}]
+---
+{{/* The operator fills in caBundle, so that every render is the same. */}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: spillway-webhook
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+webhooks:
+  {{- range $strategy, $onFailure := dict "Anywhere" "Ignore" "Remote" "Fail" }}
+  - name: {{ lower $strategy }}.spillway.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: {{ $onFailure }}
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: spillway-webhook, namespace: {{ $.Release.Namespace | quote }}, path: /{{ lower $strategy }}}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    namespaceSelector:
+      matchLabels: {spillway.dev/placement: {{ $strategy }}}
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ $.Release.Namespace | quote }}]}
+    matchConditions:
+      - name: may-leave-its-node
+        expression: >-
+          !has(object.spec.nodeName) && !object.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet')
+  {{- end }}
+{{- end }}

@@ -1,0 +1,77 @@
+image:
+  repository: spillway
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Names this cluster on its peers. Default: the UID of kube-system. Set it before the first
+# peering if you may ever restore this cluster from a backup, and never change it afterwards.
+homeId: ""
+# The home API's address as foreign pods reach it, such as https://api.example.com:6443.
+# Default: the endpoints of the kubernetes Service.
+homeApiServer: ""
+clusterDomain: cluster.local
+# More prefixes of labels and annotations that must not be copied to peers.
+keepHome: []
+# Programs that a peer's kubeconfig may run. They must be in the image.
+allowedCommands: []
+
+kubeletApi:
+  # The first virtual node's port. Each further node takes the next.
+  port: 10250
+  # On EKS: beta.eks.amazonaws.com/app-serving.
+  signerName: kubernetes.io/kubelet-serving
+  # Whether the operator approves its own signing request.
+  approve: true
+  # A TLS Secret to serve with, in place of a signing request.
+  secretName: ""
+  # A ConfigMap whose ca.crt signs the API server's kubelet client certificate.
+  # Default: the cluster's client CA.
+  clientCaConfigMap: ""
+
+# Needed by the strategies Anywhere and Remote.
+webhook:
+  enabled: true
+  port: 9443
+
+# An admission policy that confines the operator's writes at home to virtual nodes and their pods.
+confinement:
+  enabled: true
+
+# Claims of this class are provisioned on the peer that their pod goes to.
+storageClass:
+  create: true
+  name: spillway
+  reclaimPolicy: Delete
+
+metrics:
+  port: 9090
+  # These need the Prometheus operator's CRDs.
+  serviceMonitor:
+    enabled: false
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+log:
+  format: text
+  level: info
+
+resources:
+  requests: {cpu: 20m, memory: 64Mi}
+  limits: {memory: 512Mi}
+
+# For control planes that cannot reach pod addresses.
+hostNetwork: false
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+podLabels: {}
+podAnnotations: {}
+extraEnv: []

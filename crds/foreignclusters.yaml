@@ -1,0 +1,503 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: foreignclusters.spillway.dev
+spec:
+  group: spillway.dev
+  names:
+    categories:
+    - spillway
+    kind: ForeignCluster
+    plural: foreignclusters
+    shortNames:
+    - fc
+    singular: foreigncluster
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="NetworkReady")].reason
+      name: Network
+      type: string
+    - jsonPath: .status.version
+      name: Version
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Another cluster, shown here as one or more virtual nodes.
+        properties:
+          spec:
+            description: Another cluster, shown here as one or more virtual nodes.
+            properties:
+              allowHostNamespaces:
+                description: >-
+                  Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the
+                  peer's node.
+                type: boolean
+              capacity:
+                description: What the main virtual node offers. By default, all that is free on the peer.
+                nullable: true
+                properties:
+                  fixed:
+                    additionalProperties:
+                      minimum: 0.0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: >-
+                      Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods
+                      default to 110.
+                    maxProperties: 32
+                    minProperties: 1
+                    type: object
+                  percent:
+                    description: Offer this share of what is free.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: set one of fixed and percent
+                  rule: has(self.fixed) != has(self.percent)
+              classes:
+                description: The peer's names for home's classes.
+                properties:
+                  ingress:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      IngressClasses. One that is not listed keeps its name; "" means the peer's
+                      default class.
+                    type: object
+                  priority:
+                    additionalProperties:
+                      type: string
+                    description: PriorityClasses. One that is not listed is dropped.
+                    type: object
+                  runtime:
+                    additionalProperties:
+                      type: string
+                    description: RuntimeClasses. One that is not listed keeps its name; "" drops it.
+                    type: object
+                  storage:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      StorageClasses of Spillway's. One that is not listed becomes the peer's default
+                      class.
+                    type: object
+                type: object
+              handBackAfterSeconds:
+                description: >-
+                  How long a replaceable pod may stay unschedulable on the peer before it is
+                  deleted, so that its successor goes elsewhere. Default 300; 0 means never.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
+              homeApi:
+                description: How foreign pods reach the home API.
+                properties:
+                  sendTokens:
+                    description: Whether pods get their home service account tokens on this peer. Default true.
+                    nullable: true
+                    type: boolean
+                  server:
+                    description: >-
+                      The home API's address as this peer's pods reach it, such as
+                      https://api.example.com:6443. By default, the endpoints of the kubernetes Service.
+                    nullable: true
+                    pattern: ^https://([-.a-zA-Z0-9]+|\[[:.0-9a-fA-F]+\])(:[0-9]{1,5})?/?$
+                    type: string
+                type: object
+              kubeconfigSecretRef:
+                description: The Secret, in the operator's namespace, that holds the peer's kubeconfig.
+                properties:
+                  key:
+                    description: The key that holds the kubeconfig. By default "kubeconfig", or the only key.
+                    nullable: true
+                    type: string
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    minLength: 1
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
+              namespaceSelector:
+                description: Which home namespaces may use this peer. By default, all.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              network:
+                description: How pods of the two clusters reach each other.
+                properties:
+                  foreignPodRanges:
+                    description: >-
+                      The peer's pod ranges, where its nodes' podCIDRs do not tell. An address
+                      outside them is never published at home.
+                    items:
+                      maxLength: 43
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a CIDR such as 10.244.0.0/16
+                        rule: isCIDR(self)
+                    maxItems: 32
+                    type: array
+                  homePodRanges:
+                    description: Home's pod ranges, where the nodes' podCIDRs do not tell.
+                    items:
+                      maxLength: 43
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a CIDR such as 10.244.0.0/16
+                        rule: isCIDR(self)
+                    maxItems: 32
+                    type: array
+                  mode:
+                    default: Direct
+                    description: "Direct (the default): pod addresses already route between the clusters. None: publish no pod address across."
+                    enum:
+                    - Direct
+                    - None
+                    type: string
+                type: object
+              node:
+                description: Labels and taints to add to every virtual node of this peer.
+                properties:
+                  labels:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$
+                      type: string
+                    description: >-
+                      Labels to add. They choose the virtual node only, and are not looked for on the
+                      peer.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: labels under spillway.dev/ are reserved
+                      rule: self.all(k, !k.startsWith('spillway.dev/'))
+                    - message: each key must be a valid label key
+                      rule: >-
+                        self.all(k,
+                        k.matches('^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$'))
+                  taints:
+                    description: Taints to add.
+                    items:
+                      properties:
+                        effect:
+                          description: NoSchedule, PreferNoSchedule or NoExecute.
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                        key:
+                          description: The taint's key.
+                          pattern: >-
+                            ^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$
+                          type: string
+                        value:
+                          description: The taint's value.
+                          nullable: true
+                          pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$
+                          type: string
+                      required:
+                      - effect
+                      - key
+                      type: object
+                    maxItems: 16
+                    type: array
+                type: object
+              pools:
+                description: >-
+                  Groups of the peer's nodes, each shown as a virtual node of its own. A node
+                  belongs to the first pool that selects it.
+                items:
+                  properties:
+                    capacity:
+                      description: What this pool offers. By default, all that is free on its nodes.
+                      nullable: true
+                      properties:
+                        fixed:
+                          additionalProperties:
+                            minimum: 0.0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: >-
+                            Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods
+                            default to 110.
+                          maxProperties: 32
+                          minProperties: 1
+                          type: object
+                        percent:
+                          description: Offer this share of what is free.
+                          format: int32
+                          maximum: 100.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set one of fixed and percent
+                        rule: has(self.fixed) != has(self.percent)
+                    name:
+                      description: The pool's virtual node is spillway-<peer>.<name>.
+                      maxLength: 52
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    node:
+                      description: Labels and taints to add to this pool's virtual node.
+                      properties:
+                        labels:
+                          additionalProperties:
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$
+                            type: string
+                          description: >-
+                            Labels to add. They choose the virtual node only, and are not looked for on the
+                            peer.
+                          maxProperties: 32
+                          type: object
+                          x-kubernetes-validations:
+                          - message: labels under spillway.dev/ are reserved
+                            rule: self.all(k, !k.startsWith('spillway.dev/'))
+                          - message: each key must be a valid label key
+                            rule: >-
+                              self.all(k,
+                              k.matches('^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$'))
+                        taints:
+                          description: Taints to add.
+                          items:
+                            properties:
+                              effect:
+                                description: NoSchedule, PreferNoSchedule or NoExecute.
+                                enum:
+                                - NoSchedule
+                                - PreferNoSchedule
+                                - NoExecute
+                                type: string
+                              key:
+                                description: The taint's key.
+                                pattern: >-
+                                  ^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$
+                                type: string
+                              value:
+                                description: The taint's value.
+                                nullable: true
+                                pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                            required:
+                            - effect
+                            - key
+                            type: object
+                          maxItems: 16
+                          type: array
+                      type: object
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      description: Labels of the peer's nodes that make up the pool.
+                      maxProperties: 3
+                      minProperties: 1
+                      type: object
+                    tolerations:
+                      description: Tolerations that every pod of this pool gets on the peer.
+                      items:
+                        description: >-
+                          The pod this Toleration is attached to tolerates any taint that matches the
+                          triple <key,value,effect> using the matching operator <operator>.
+                        properties:
+                          effect:
+                            description: >-
+                              Effect indicates the taint effect to match. Empty means match all taint
+                              effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                            type: string
+                          key:
+                            description: >-
+                              Key is the taint key that the toleration applies to. Empty means match all
+                              taint keys. If the key is empty, operator must be Exists; this combination means to
+                              match all values and all keys.
+                            type: string
+                          operator:
+                            description: >-
+                              Operator represents a key's relationship to the value. Valid operators are
+                              Exists, Equal, Lt, and Gt. Defaults to Equal. Exists is equivalent to wildcard for
+                              value, so that a pod can tolerate all taints of a particular category. Lt and Gt
+                              perform numeric comparisons (requires feature gate
+                              TaintTolerationComparisonOperators).
+                            type: string
+                          tolerationSeconds:
+                            description: >-
+                              TolerationSeconds represents the period of time the toleration (which must be
+                              of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                              default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                              and negative values will be treated as 0 (evict immediately) by the system.
+                            format: int64
+                            type: integer
+                          value:
+                            description: >-
+                              Value is the taint value the toleration matches to. If the operator is Exists,
+                              the value should be empty, otherwise just a regular string.
+                            type: string
+                        type: object
+                      type: array
+                  required:
+                  - name
+                  - nodeSelector
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              suspend:
+                description: Take no new pods. Those that are there go on running.
+                type: boolean
+            required:
+            - kubeconfigSecretRef
+            type: object
+          status:
+            nullable: true
+            properties:
+              account:
+                description: The scoped account in use, if the credential came from an invitation.
+                nullable: true
+                type: string
+              clusterID:
+                description: The UID of the peer's kube-system namespace.
+                nullable: true
+                type: string
+              conditions:
+                description: >-
+                  Ready, Connected, NodesReady, NetworkReady, KubeletAPIReady and
+                  MetricsAvailable.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              version:
+                description: The peer's Kubernetes version.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: ForeignCluster
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            the name must be a DNS label of at most 54 characters, since the node is
+            spillway-<name>
+          rule: >-
+            self.metadata.name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$') &&
+            size(self.metadata.name) <= 54
+        - message: "spillway-<name>.<pool> must be at most 63 characters: shorten the pool's name"
+          rule: "!has(self.spec.pools) || self.spec.pools.all(p, size(self.metadata.name) + size(p.name) <= 53)"
+    served: true
+    storage: true
+    subresources:
+      status: {}

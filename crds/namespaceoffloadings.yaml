@@ -1,0 +1,228 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: namespaceoffloadings.spillway.dev
+spec:
+  group: spillway.dev
+  names:
+    categories:
+    - spillway
+    kind: NamespaceOffloading
+    plural: namespaceoffloadings
+    shortNames:
+    - nso
+    singular: namespaceoffloading
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.strategy
+      name: Strategy
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Lets the pods of this namespace run on peers.
+        properties:
+          spec:
+            description: Lets the pods of this namespace run on peers.
+            properties:
+              foreignNames:
+                additionalProperties:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  type: string
+                description: >-
+                  This namespace's name on each peer, fixed once used. By default the same name,
+                  so that DNS names stay true.
+                maxProperties: 1000
+                type: object
+              peerSelector:
+                description: >-
+                  Which ForeignClusters to use, by label. Each also has the label
+                  spillway.dev/peer=<its name>. By default, all.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              reflection:
+                description: Which configuration is copied to peers.
+                properties:
+                  configMaps:
+                    default: All
+                    description: All (the default) or Referenced.
+                    enum:
+                    - Referenced
+                    - All
+                    type: string
+                  secrets:
+                    default: Referenced
+                    description: "Referenced (the default): only those that a pod on that peer refers to. All: every one."
+                    enum:
+                    - Referenced
+                    - All
+                    type: string
+                type: object
+              strategy:
+                default: Overflow
+                description: "Overflow (the default): peers only when home has no room. Anywhere: home or a peer. Remote: peers only. Manual: pods opt in with their own toleration."
+                enum:
+                - Overflow
+                - Anywhere
+                - Remote
+                - Manual
+                type: string
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                description: Ready is true when the namespace is set up on every peer that it selects.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              peers:
+                description: How the namespace stands on each peer.
+                items:
+                  properties:
+                    foreignNamespace:
+                      description: The namespace in use on the peer.
+                      maxLength: 63
+                      nullable: true
+                      type: string
+                    message:
+                      description: Why, and what to do.
+                      type: string
+                    name:
+                      description: The ForeignCluster.
+                      maxLength: 63
+                      type: string
+                    ready:
+                      description: Whether pods can be offloaded to this peer.
+                      type: boolean
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                  required:
+                  - name
+                  - ready
+                  - reason
+                  type: object
+                maxItems: 1000
+                type: array
+            type: object
+        required:
+        - spec
+        title: NamespaceOffloading
+        type: object
+        x-kubernetes-validations:
+        - message: a NamespaceOffloading is always named offloading
+          rule: self.metadata.name == 'offloading'
+        - message: "a foreign name is fixed once used: unoffload the namespace to change it"
+          rule: >-
+            self.spec == oldSelf.spec || !has(oldSelf.status) || !has(oldSelf.status.peers)
+            || !has(self.spec.foreignNames) || oldSelf.status.peers.all(p,
+            !has(p.foreignNamespace) || !(p.name in self.spec.foreignNames) || self.spec.foreignNames[p.name]
+            == p.foreignNamespace)
+    served: true
+    storage: true
+    subresources:
+      status: {}

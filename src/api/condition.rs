@@ -1,0 +1,87 @@
+//! Standard conditions, and the reason-and-message pair behind every condition, Event and error metric.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+pub const READY: &str = "Ready";
+pub const CONNECTED: &str = "Connected";
+pub const NODES_READY: &str = "NodesReady";
+pub const KUBELET_API_READY: &str = "KubeletAPIReady";
+pub const NETWORK_READY: &str = "NetworkReady";
+pub const METRICS_AVAILABLE: &str = "MetricsAvailable";
+
+/// Messages may quote a peer, which must not be able to bloat our objects.
+const MESSAGE_LIMIT: usize = 1000;
+
+/// Something to tell a user. The reason is from a closed set; the message names the fix, if there is one.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Finding {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: shorten(message.into()) }
+    }
+}
+
+pub fn shorten(mut message: String) -> String {
+    if message.len() > MESSAGE_LIMIT {
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT - 3));
+        message.push_str("...");
+    }
+    message
+}
+
+/// Why a condition is true, or why it is false.
+pub type Verdict = Result<Finding, Finding>;
+
+pub fn status_text(holds: bool) -> String {
+    if holds { "True" } else { "False" }.to_owned()
+}
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+/// Records a verdict, keeping the transition time while the status stands and `Ready` on top.
+pub fn set(conditions: &mut Vec<Condition>, kind: &str, verdict: &Verdict, generation: Option<i64>, now: Timestamp) {
+    let (Ok(finding) | Err(finding)) = verdict;
+    let status = status_text(verdict.is_ok());
+    let since = find(conditions, kind).filter(|old| old.status == status).map(|old| old.last_transition_time.clone());
+    conditions.retain(|condition| condition.type_ != kind);
+    conditions.push(Condition {
+        type_: kind.to_owned(),
+        status,
+        reason: finding.reason.to_owned(),
+        message: finding.message.clone(),
+        observed_generation: generation,
+        last_transition_time: since.unwrap_or(Time(now)),
+    });
+    conditions.sort_by_key(|condition| (condition.type_ != READY, condition.type_.clone()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn transition_time_moves_only_with_the_status() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let mut conditions = Vec::new();
+        set(&mut conditions, CONNECTED, &Ok(Finding::new("Up", "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Finding::new("First", "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Finding::new("Second", "")), Some(2), at(2));
+        assert_eq!((conditions[0].reason.as_str(), conditions[0].last_transition_time.0), ("Second", at(1)));
+        set(&mut conditions, READY, &Ok(Finding::new("Third", "")), Some(2), at(3));
+        assert_eq!((conditions.len(), conditions[0].last_transition_time.0), (2, at(3)));
+    }
+
+    #[test]
+    fn long_messages_are_cut_between_characters() {
+        let finding = Finding::new("Long", "é".repeat(2000));
+        assert!(finding.message.len() <= MESSAGE_LIMIT && finding.message.ends_with("é..."));
+    }
+}

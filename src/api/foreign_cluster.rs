@@ -1,0 +1,255 @@
+//! `ForeignCluster`: a peer, and how it shows at home.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Labels;
+
+/// Another cluster, shown here as one or more virtual nodes.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "spillway.dev",
+    version = "v1alpha1",
+    kind = "ForeignCluster",
+    doc = "Another cluster, shown here as one or more virtual nodes.",
+    shortname = "fc",
+    category = "spillway",
+    status = "ForeignClusterStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Network","type":"string","jsonPath":".status.conditions[?(@.type==\"NetworkReady\")].reason"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    validation = Rule::new("self.metadata.name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$') && size(self.metadata.name) <= 54")
+        .message("the name must be a DNS label of at most 54 characters, since the node is spillway-<name>"),
+    validation = Rule::new("!has(self.spec.pools) || self.spec.pools.all(p, size(self.metadata.name) + size(p.name) <= 53)")
+        .message("spillway-<name>.<pool> must be at most 63 characters: shorten the pool's name")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ForeignClusterSpec {
+    /// The Secret, in the operator's namespace, that holds the peer's kubeconfig.
+    pub kubeconfig_secret_ref: SecretRef,
+    /// Labels and taints to add to every virtual node of this peer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: NodeExtras,
+    /// What the main virtual node offers. By default, all that is free on the peer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+    /// Groups of the peer's nodes, each shown as a virtual node of its own. A node belongs to the first pool that selects it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub pools: Vec<Pool>,
+    /// How pods of the two clusters reach each other.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub network: Network,
+    /// Which home namespaces may use this peer. By default, all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<LabelSelector>,
+    /// Take no new pods. Those that are there go on running.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    /// How foreign pods reach the home API.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub home_api: HomeApi,
+    /// The peer's names for home's classes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub classes: Classes,
+    /// Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the peer's node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow_host_namespaces: bool,
+    /// How long a replaceable pod may stay unschedulable on the peer before it is deleted, so that its successor goes elsewhere. Default 300; 0 means never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub hand_back_after_seconds: Option<i32>,
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretRef {
+    /// The Secret's name.
+    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub name: String,
+    /// The key that holds the kubeconfig. By default "kubeconfig", or the only key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NodeExtras {
+    /// Labels to add. They choose the virtual node only, and are not looked for on the peer.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "node_labels")]
+    pub labels: Labels,
+    /// Taints to add.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub taints: Vec<NodeTaint>,
+}
+
+const LABEL_KEY: &str = r"^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$";
+const LABEL_VALUE: &str = r"^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$";
+
+fn node_labels(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "object",
+        "maxProperties": 32,
+        "additionalProperties": {"type": "string", "maxLength": 63, "pattern": LABEL_VALUE},
+        "x-kubernetes-validations": [
+            {"rule": "self.all(k, !k.startsWith('spillway.dev/'))", "message": "labels under spillway.dev/ are reserved"},
+            {"rule": format!("self.all(k, k.matches('{LABEL_KEY}'))"), "message": "each key must be a valid label key"},
+        ],
+    })
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeTaint {
+    /// The taint's key.
+    #[schemars(regex(pattern = LABEL_KEY))]
+    pub key: String,
+    /// The taint's value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = LABEL_VALUE))]
+    pub value: Option<String>,
+    /// NoSchedule, PreferNoSchedule or NoExecute.
+    #[schemars(extend("enum" = ["NoSchedule", "PreferNoSchedule", "NoExecute"]))]
+    pub effect: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("has(self.fixed) != has(self.percent)").message("set one of fixed and percent"))]
+pub struct Capacity {
+    /// Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods default to 110.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "quantities")]
+    pub fixed: Option<BTreeMap<String, IntOrString>>,
+    /// Offer this share of what is free.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub percent: Option<i32>,
+}
+
+fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "object",
+        "minProperties": 1,
+        "maxProperties": 32,
+        "additionalProperties": {
+            "x-kubernetes-int-or-string": true,
+            "minimum": 0.0,
+            "pattern": r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$",
+        },
+    })
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pool {
+    /// The pool's virtual node is spillway-<peer>.<name>.
+    #[schemars(length(max = 52), regex(pattern = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
+    pub name: String,
+    /// Labels of the peer's nodes that make up the pool.
+    #[schemars(extend("minProperties" = 1, "maxProperties" = 3))]
+    pub node_selector: Labels,
+    /// Tolerations that every pod of this pool gets on the peer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<k8s_openapi::api::core::v1::Toleration>,
+    /// Labels and taints to add to this pool's virtual node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: NodeExtras,
+    /// What this pool offers. By default, all that is free on its nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Network {
+    /// Direct (the default): pod addresses already route between the clusters. None: publish no pod address across.
+    #[serde(default)]
+    pub mode: NetworkMode,
+    /// Home's pod ranges, where the nodes' podCIDRs do not tell.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "ranges")]
+    pub home_pod_ranges: Vec<String>,
+    /// The peer's pod ranges, where its nodes' podCIDRs do not tell. An address outside them is never published at home.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "ranges")]
+    pub foreign_pod_ranges: Vec<String>,
+}
+
+fn ranges(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "array",
+        "maxItems": 32,
+        "items": {
+            "type": "string",
+            "maxLength": 43,
+            "x-kubernetes-validations": [{"rule": "isCIDR(self)", "message": "must be a CIDR such as 10.244.0.0/16"}],
+        },
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum NetworkMode {
+    #[default]
+    Direct,
+    None,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HomeApi {
+    /// The home API's address as this peer's pods reach it, such as https://api.example.com:6443. By default, the endpoints of the kubernetes Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^https://([-.a-zA-Z0-9]+|\[[:.0-9a-fA-F]+\])(:[0-9]{1,5})?/?$"))]
+    pub server: Option<String>,
+    /// Whether pods get their home service account tokens on this peer. Default true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub send_tokens: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Classes {
+    /// RuntimeClasses. One that is not listed keeps its name; "" drops it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub runtime: Labels,
+    /// PriorityClasses. One that is not listed is dropped.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub priority: Labels,
+    /// StorageClasses of Spillway's. One that is not listed becomes the peer's default class.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub storage: Labels,
+    /// IngressClasses. One that is not listed keeps its name; "" means the peer's default class.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ingress: Labels,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ForeignClusterStatus {
+    /// Ready, Connected, NodesReady, NetworkReady, KubeletAPIReady and MetricsAvailable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The UID of the peer's kube-system namespace.
+    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<String>,
+    /// The peer's Kubernetes version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The scoped account in use, if the credential came from an invitation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
+}

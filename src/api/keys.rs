@@ -1,0 +1,59 @@
+//! Every label, annotation, taint, gate and reserved name that Spillway reads or writes.
+
+pub const PREFIX: &str = "spillway.dev/";
+
+// The owner of an object that we made on a peer.
+pub const HOME: &str = "spillway.dev/home";
+pub const PEER: &str = "spillway.dev/peer";
+pub const NAMESPACE: &str = "spillway.dev/namespace";
+pub const SOURCE_UID: &str = "spillway.dev/source-uid";
+
+// Virtual nodes. `VIRTUAL_NODE` is both the taint and a label.
+pub const VIRTUAL_NODE: &str = "spillway.dev/virtual-node";
+pub const POOL: &str = "spillway.dev/pool";
+pub const SUSPENDED: &str = "spillway.dev/suspended";
+pub const LATENCY: &str = "spillway.dev/latency-ms";
+pub const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
+
+// Set by users.
+pub const REFLECT: &str = "spillway.dev/reflect";
+pub const FOREIGN_TYPE: &str = "spillway.dev/foreign-type";
+pub const KEEP_NODE_PORTS: &str = "spillway.dev/keep-node-ports";
+pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
+pub const FORCE: &str = "spillway.dev/force-unpeer";
+pub const ACCEPT_CLUSTER: &str = "spillway.dev/accept-cluster";
+pub const PLACEMENT: &str = "spillway.dev/placement";
+
+// Our own bookkeeping.
+pub const FINALIZER: &str = "spillway.dev/drain";
+pub const DIGEST: &str = "spillway.dev/digest";
+pub const OWNED: &str = "spillway.dev/owned";
+pub const HOME_NAME: &str = "spillway.dev/home-name";
+pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
+pub const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
+pub const SENT: &str = "spillway.dev/sent";
+pub const RENEW_AT: &str = "spillway.dev/renew-at";
+pub const OFFERED_AT: &str = "spillway.dev/offered-at";
+pub const PEER_CONTEXT: &str = "spillway.dev/peer-context";
+pub const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
+
+// Scheduling gates.
+pub const HOLD_GATE: &str = "spillway.dev/hold";
+pub const ANYWHERE_GATE: &str = "spillway.dev/anywhere";
+pub const REMOTE_GATE: &str = "spillway.dev/remote";
+
+// The scoped account on a peer.
+pub const ACCOUNT: &str = "spillway.dev/account";
+pub const TENANT: &str = "spillway.dev/tenant";
+pub const RESERVED: &str = "spillway.dev/reserved";
+pub const TERMS: &str = "spillway.dev/terms";
+
+// Objects of ours in every foreign namespace.
+pub const HOME_API: &str = "spillway-home-api";
+pub const HOME_CA: &str = "spillway-home-ca";
+pub const SERVICE_VARIABLES: &str = "spillway-services";
+pub const NAMESPACE_CLAIM: &str = "spillway-claim";
+pub const TOKEN_PREFIX: &str = "spillway-token-";
+
+pub const PROVISIONER: &str = "spillway.dev/peer";
+pub const OFFLOADING_NAME: &str = "offloading";

@@ -1,0 +1,33 @@
+//! The contract with users: the custom resources, their conditions, and our labels and annotations.
+
+pub mod condition;
+pub mod foreign_cluster;
+pub mod keys;
+pub mod offloading;
+
+pub use foreign_cluster::{ForeignCluster, ForeignClusterSpec};
+pub use offloading::{NamespaceOffloading, Strategy};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub type Labels = std::collections::BTreeMap<String, String>;
+
+pub fn definitions() -> [CustomResourceDefinition; 2] {
+    [ForeignCluster::crd(), NamespaceOffloading::crd()]
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn committed_definitions_are_current() {
+        for definition in super::definitions() {
+            for folder in ["crds", "charts/spillway/files/crds"] {
+                let file = format!("{}/{folder}/{}.yaml", env!("CARGO_MANIFEST_DIR"), definition.spec.names.plural);
+                let committed: serde_json::Value =
+                    serde_saphyr::from_str(&std::fs::read_to_string(&file).unwrap()).unwrap();
+                assert!(committed == serde_json::json!(definition), "{file} is stale: run `make crds`");
+            }
+        }
+    }
+}

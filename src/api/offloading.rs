@@ -1,0 +1,122 @@
+//! `NamespaceOffloading`: lets a namespace's pods and their configuration leave home.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Labels, foreign_cluster::is_default};
+
+/// Lets the pods of this namespace run on peers.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "spillway.dev",
+    version = "v1alpha1",
+    kind = "NamespaceOffloading",
+    doc = "Lets the pods of this namespace run on peers.",
+    namespaced,
+    shortname = "nso",
+    category = "spillway",
+    status = "OffloadingStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Strategy","type":"string","jsonPath":".spec.strategy"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    validation = Rule::new("self.metadata.name == 'offloading'").message("a NamespaceOffloading is always named offloading"),
+    validation = Rule::new(
+        "self.spec == oldSelf.spec || !has(oldSelf.status) || !has(oldSelf.status.peers) || !has(self.spec.foreignNames) || \
+         oldSelf.status.peers.all(p, !has(p.foreignNamespace) || !(p.name in self.spec.foreignNames) || self.spec.foreignNames[p.name] == p.foreignNamespace)"
+    ).message("a foreign name is fixed once used: unoffload the namespace to change it")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct OffloadingSpec {
+    /// Overflow (the default): peers only when home has no room. Anywhere: home or a peer. Remote: peers only. Manual: pods opt in with their own toleration.
+    #[serde(default)]
+    pub strategy: Strategy,
+    /// Which ForeignClusters to use, by label. Each also has the label spillway.dev/peer=<its name>. By default, all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_selector: Option<LabelSelector>,
+    /// This namespace's name on each peer, fixed once used. By default the same name, so that DNS names stay true.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "namespace_names")]
+    pub foreign_names: Labels,
+    /// Which configuration is copied to peers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reflection: Reflection,
+}
+
+fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "object",
+        "maxProperties": 1000,
+        "additionalProperties": {"type": "string", "maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"},
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Strategy {
+    #[default]
+    Overflow,
+    Anywhere,
+    Remote,
+    Manual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Reflection {
+    /// Referenced (the default): only those that a pod on that peer refers to. All: every one.
+    pub secrets: Extent,
+    /// All (the default) or Referenced.
+    pub config_maps: Extent,
+}
+
+impl Default for Reflection {
+    fn default() -> Self {
+        Self { secrets: Extent::Referenced, config_maps: Extent::All }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Extent {
+    Referenced,
+    All,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OffloadingStatus {
+    /// Ready is true when the namespace is set up on every peer that it selects.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// How the namespace stands on each peer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub peers: Vec<PeerStanding>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PeerStanding {
+    /// The ForeignCluster.
+    #[schemars(length(max = 63))]
+    pub name: String,
+    /// The namespace in use on the peer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub foreign_namespace: Option<String>,
+    /// Whether pods can be offloaded to this peer.
+    pub ready: bool,
+    /// Why, in one word.
+    pub reason: String,
+    /// Why, and what to do.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}

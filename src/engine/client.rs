@@ -1,0 +1,315 @@
+//! Calls to one cluster, each with a deadline and counted in the metrics.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Request, Response, header};
+use http_body_util::BodyExt;
+use kube::client::Body;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tower::BoxError;
+
+use super::error::{Absence, Error};
+use super::kind::Kind;
+use super::transport::{Reply, Transport};
+use crate::plan::json::merge_patch;
+use crate::telemetry::metrics::METRICS;
+
+const DEADLINE: Duration = Duration::from_secs(30);
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+const JSON: &str = "application/json";
+
+#[derive(Clone)]
+pub struct Cluster {
+    transport: Arc<Transport>,
+    side: &'static str,
+    peer: Arc<str>,
+    deadline: Duration,
+}
+
+impl Cluster {
+    /// A client whose calls fail until it is configured. `side` and `peer` label its metrics.
+    pub fn unconfigured(side: &'static str, peer: &str) -> Self {
+        Self { transport: Arc::default(), side, peer: peer.into(), deadline: DEADLINE }
+    }
+
+    pub fn connect(side: &'static str, config: &kube::Config) -> Result<Self, BoxError> {
+        let cluster = Self::unconfigured(side, "");
+        cluster.configure(Some(config))?;
+        Ok(cluster)
+    }
+
+    pub fn configure(&self, config: Option<&kube::Config>) -> Result<(), BoxError> {
+        self.transport.configure(config)
+    }
+
+    /// The same connection, with calls counted for `peer`.
+    pub fn for_peer(&self, peer: &str) -> Self {
+        Self { peer: peer.into(), ..self.clone() }
+    }
+
+    pub fn within(&self, deadline: Duration) -> Self {
+        Self { deadline, ..self.clone() }
+    }
+
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    pub fn all(&self, kind: Kind) -> Collection {
+        Collection { cluster: self.clone(), kind, path: kind.path(None) }
+    }
+
+    pub fn of(&self, kind: Kind, namespace: &str) -> Collection {
+        Collection { cluster: self.clone(), kind, path: kind.path(Some(&segment(namespace))) }
+    }
+
+    /// The client that kube-runtime's watchers and controllers use.
+    pub fn kube(&self) -> kube::Client {
+        let cluster = self.clone();
+        let send = move |request| {
+            let cluster = cluster.clone();
+            async move { cluster.send(request).await }
+        };
+        kube::Client::new(tower::service_fn(send), "default")
+    }
+
+    async fn send(&self, request: Request<Body>) -> Result<Response<Reply>, Error> {
+        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let verb = match *request.method() {
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE => "delete",
+            _ if is_watch => "watch",
+            _ => "get",
+        };
+        let response = self.in_time(self.transport.send(request, is_watch)).await;
+        let status = response.as_ref().map(Response::status);
+        let code = status
+            .as_ref()
+            .map_or("none", |status| if status.canonical_reason().is_some() { status.as_str() } else { "other" });
+        METRICS.api_requests.with_label_values(&[&*self.peer, self.side, verb, code]).inc();
+        response
+    }
+
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        tokio::time::timeout(self.deadline, call).await.unwrap_or(Err(Error::Timeout(self.deadline)))
+    }
+
+    /// For streams and upgrades: the answer comes back as it is, whatever its status.
+    pub async fn relay(&self, request: Request<Body>) -> Result<Response<hyper::body::Incoming>, Error> {
+        self.in_time(self.transport.send_exclusive(request)).await
+    }
+
+    pub async fn text(&self, path: &str) -> Result<String, Error> {
+        let bytes = self.exchange(Method::GET, path, "*/*", None).await?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Value, Error> {
+        self.call(Method::GET, path, JSON, None).await
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &str,
+        body: Option<(&str, &Value)>,
+    ) -> Result<Value, Error> {
+        let bytes = self.exchange(method, path, accept, body).await?;
+        serde_json::from_slice(&bytes).ok().filter(Value::is_object).ok_or(Error::Malformed("JSON object"))
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &str,
+        body: Option<(&str, &Value)>,
+    ) -> Result<bytes::Bytes, Error> {
+        let request = Request::builder().method(method).uri(path).header(header::ACCEPT, accept);
+        let request = match body {
+            Some((format, body)) => {
+                request.header(header::CONTENT_TYPE, format).body(body.to_string().into_bytes().into())
+            }
+            None => request.body(Body::empty()),
+        };
+        self.in_time(async {
+            let (head, body) = self.send(request.map_err(BoxError::from)?).await?.into_parts();
+            let bytes = body.collect().await?.to_bytes();
+            if head.status.is_success() { Ok(bytes) } else { Err(failure(&head, &bytes)) }
+        })
+        .await
+    }
+}
+
+pub fn failure(head: &http::response::Parts, body: &[u8]) -> Error {
+    let status: Value = serde_json::from_slice(body).unwrap_or_default();
+    let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    Error::Status {
+        code: head.status.as_u16(),
+        reason: status["reason"].as_str().unwrap_or_default().to_owned(),
+        message: crate::api::condition::shorten(
+            status["message"].as_str().map_or_else(|| head.status.to_string(), str::to_owned),
+        ),
+        retry_after: seconds.map(Duration::from_secs),
+    }
+}
+
+/// Keeps a name one path segment, whatever it holds.
+pub fn segment(name: &str) -> String {
+    const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    match name {
+        // Servers resolve these, escaped or not. No object has the name that stands in for them.
+        "" | "." | ".." => "%20".to_owned(),
+        _ => utf8_percent_encode(name, UNSAFE).to_string(),
+    }
+}
+
+pub fn query(pairs: &[(&str, &str)]) -> String {
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+}
+
+pub fn decode<T: DeserializeOwned>(kind: Kind, object: Value) -> Result<T, Error> {
+    serde_json::from_value(object).map_err(|_| Error::Malformed(kind.name))
+}
+
+/// The objects of one kind, in one namespace or in all.
+#[derive(Clone)]
+pub struct Collection {
+    pub cluster: Cluster,
+    pub kind: Kind,
+    path: String,
+}
+
+impl Collection {
+    pub fn path(&self, name: &str, subresource: Option<&str>) -> String {
+        let tail = subresource.map(|subresource| format!("/{subresource}")).unwrap_or_default();
+        format!("{}/{}{tail}", self.path, segment(name))
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Value>, Error> {
+        self.cluster.read(&self.path(name, None)).await.found()
+    }
+
+    pub async fn get_as<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        self.get(name).await?.map(|object| decode(self.kind, object)).transpose()
+    }
+
+    pub async fn metadata(&self, name: &str) -> Result<Option<Value>, Error> {
+        self.cluster.call(Method::GET, &self.path(name, None), METADATA, None).await.found()
+    }
+
+    pub async fn list(&self, selectors: &[(&str, &str)]) -> Result<Vec<Value>, Error> {
+        self.pages(selectors, JSON).await
+    }
+
+    pub async fn list_as<T: DeserializeOwned>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+        self.list(selectors).await?.into_iter().map(|object| decode(self.kind, object)).collect()
+    }
+
+    pub async fn list_metadata(&self, selectors: &[(&str, &str)]) -> Result<Vec<Value>, Error> {
+        self.pages(selectors, METADATA_LIST).await
+    }
+
+    async fn pages(&self, selectors: &[(&str, &str)], accept: &str) -> Result<Vec<Value>, Error> {
+        let (mut items, mut next) = (Vec::new(), String::new());
+        for _ in 0..1000 {
+            let path =
+                format!("{}?{}", self.path, query(&[selectors, &[("limit", "500"), ("continue", &next)]].concat()));
+            let mut page = self.cluster.call(Method::GET, &path, accept, None).await?;
+            match page.get_mut("items") {
+                Some(Value::Array(found)) => items.append(found),
+                Some(Value::Null) => {}
+                _ => break,
+            }
+            match page["metadata"]["continue"].as_str() {
+                None | Some("") => return Ok(items),
+                Some(token) => token.clone_into(&mut next),
+            }
+        }
+        Err(Error::Malformed("list"))
+    }
+
+    pub async fn create(&self, object: &Value) -> Result<Value, Error> {
+        self.cluster.call(Method::POST, &self.path, JSON, Some((JSON, object))).await
+    }
+
+    pub async fn try_create(&self, object: &Value) -> Result<Value, Error> {
+        self.cluster.call(Method::POST, &format!("{}?dryRun=All", self.path), JSON, Some((JSON, object))).await
+    }
+
+    pub async fn post(&self, name: &str, subresource: &str, body: &Value) -> Result<Value, Error> {
+        self.cluster.call(Method::POST, &self.path(name, Some(subresource)), JSON, Some((JSON, body))).await
+    }
+
+    pub async fn replace(&self, name: &str, subresource: Option<&str>, object: &Value) -> Result<Value, Error> {
+        self.cluster.call(Method::PUT, &self.path(name, subresource), JSON, Some((JSON, object))).await
+    }
+
+    pub async fn apply(&self, name: &str, object: &Value) -> Result<Value, Error> {
+        let path = format!("{}?fieldManager=spillway&force=true", self.path(name, None));
+        self.cluster.call(Method::PATCH, &path, JSON, Some(("application/apply-patch+yaml", object))).await
+    }
+
+    pub async fn merge(&self, name: &str, subresource: Option<&str>, patch: &Value) -> Result<Value, Error> {
+        self.patch(name, subresource, "application/merge-patch+json", patch).await
+    }
+
+    pub async fn merge_strategically(
+        &self,
+        name: &str,
+        subresource: Option<&str>,
+        patch: &Value,
+    ) -> Result<Value, Error> {
+        self.patch(name, subresource, "application/strategic-merge-patch+json", patch).await
+    }
+
+    async fn patch(&self, name: &str, subresource: Option<&str>, format: &str, patch: &Value) -> Result<Value, Error> {
+        self.cluster.call(Method::PATCH, &self.path(name, subresource), JSON, Some((format, patch))).await
+    }
+
+    /// Writes what differs between `old` and `new`, unless the object has changed since `old` was read.
+    pub async fn change(&self, subresource: Option<&str>, old: &Value, new: &Value) -> Result<Option<Value>, Error> {
+        let Some(mut patch) = merge_patch(old, new) else { return Ok(None) };
+        patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        let name = old["metadata"]["name"].as_str().unwrap_or_default();
+        self.merge(name, subresource, &patch).await.map(Some)
+    }
+
+    /// Deletes the object with this UID. It is no error if that object is gone or has a successor.
+    /// Gives the object if it lingers.
+    pub async fn delete(&self, name: &str, uid: &str, grace_seconds: Option<i64>) -> Result<Option<Value>, Error> {
+        let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds, "propagationPolicy": "Background"});
+        match self.cluster.call(Method::DELETE, &self.path(name, None), JSON, Some((JSON, &options))).await {
+            Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
+            answer => Ok(Some(answer?).filter(|object| object["metadata"]["deletionTimestamp"].is_string())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_one_segment() {
+        for (name, expected) in
+            [("web-0.a", "web-0.a"), ("a/../b?x=1#", "a%2F..%2Fb%3Fx%3D1%23"), ("..", "%20"), ("", "%20")]
+        {
+            assert_eq!(segment(name), expected);
+        }
+    }
+
+    #[test]
+    fn only_the_api_servers_own_404_is_an_absence() {
+        let head = Response::builder().status(404).body(()).unwrap().into_parts().0;
+        assert!(failure(&head, br#"{"kind":"Status","reason":"NotFound"}"#).is_not_found());
+        assert!(!failure(&head, b"<html>no such backend</html>").is_not_found());
+    }
+}

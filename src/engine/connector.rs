@@ -1,0 +1,77 @@
+//! TCP, proxy and TLS for one kubeconfig, set so that a dead connection is noticed.
+
+use std::time::Duration;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{HeaderValue, Uri};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
+use hyper_util::rt::TokioIo;
+use kube::{Config, client::ConfigExt};
+use tokio::net::TcpStream;
+use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
+
+type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+pub type Connector = HttpsConnector<Dialer>;
+
+pub struct Connectors {
+    /// HTTP/2 where the server offers it.
+    pub multiplexed: Connector,
+    /// HTTP/1.1, which upgrades need.
+    pub exclusive: Connector,
+}
+
+pub fn build(config: &Config) -> Result<Connectors, BoxError> {
+    let tls = config.rustls_client_config()?;
+    let builder = || -> Result<_, BoxError> {
+        let builder = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
+        Ok(match &config.tls_server_name {
+            Some(name) => builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?)),
+            None => builder,
+        })
+    };
+    let dialer = dialer(config, &tls)?;
+    Ok(Connectors {
+        multiplexed: builder()?.enable_http1().enable_http2().wrap_connector(dialer.clone()),
+        exclusive: builder()?.enable_http1().wrap_connector(dialer),
+    })
+}
+
+fn dialer(config: &Config, tls: &rustls::ClientConfig) -> Result<Dialer, BoxError> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(Duration::from_secs(10)));
+    tcp.set_keepalive(Some(Duration::from_secs(10)));
+    tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
+    tcp.set_keepalive_retries(Some(3));
+    let Some(proxy) = &config.proxy_url else {
+        return Ok(Dialer::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
+    };
+    let login = proxy.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
+    let login = login.map(|(login, _)| login.split_once(':').unwrap_or((login, "")));
+    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let login = login.map(|(user, password)| (decode(user), decode(password)));
+    match proxy.scheme_str() {
+        Some("socks5" | "socks5h") => {
+            let mut socks = SocksV5::new(proxy.clone(), tcp);
+            if let Some((user, password)) = login {
+                socks = socks.with_auth(user, password);
+            }
+            Ok(Dialer::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)))
+        }
+        Some("http" | "https") => {
+            let to_proxy = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http().enable_http1();
+            let mut tunnel = Tunnel::new(proxy.clone(), to_proxy.wrap_connector(tcp));
+            if let Some((user, password)) = login {
+                tunnel = tunnel.with_auth(HeaderValue::try_from(format!(
+                    "Basic {}",
+                    STANDARD.encode(format!("{user}:{password}"))
+                ))?);
+            }
+            Ok(Dialer::new(tunnel.map_err(BoxError::from)))
+        }
+        _ => Err("proxy-url must start with http://, https:// or socks5://".into()),
+    }
+}

@@ -1,0 +1,141 @@
+//! How a call to an API server fails. No variant holds any part of an object.
+
+use std::time::Duration;
+
+use tower::BoxError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{message}")]
+    Status { code: u16, reason: String, message: String, retry_after: Option<Duration> },
+    #[error("the server's certificate is not trusted: {0}")]
+    Untrusted(String),
+    #[error("the server turned down our certificate: {0}")]
+    CertificateRefused(String),
+    #[error("the credential could not be obtained")]
+    Credential,
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("no answer within {} s", .0.as_secs())]
+    Timeout(Duration),
+    #[error("the answer was not a valid {0}")]
+    Malformed(&'static str),
+}
+
+impl Error {
+    pub fn code(&self) -> Option<u16> {
+        match self {
+            Self::Status { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// Only the API server's own word counts: a 404 from a proxy in between is no absence.
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Status { code: 404, reason, .. } if reason == "NotFound")
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+
+    /// The server understood the request and said no, so that a person must act.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Status { code: 500, message, .. } => message.contains("webhook"),
+            Self::Status { code, .. } => matches!(code, 400 | 403 | 413 | 422),
+            _ => false,
+        }
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::Status { retry_after, .. } => *retry_after,
+            _ => None,
+        }
+    }
+
+    /// A name from a closed set, for metrics.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Status { code: 401, .. } | Self::CertificateRefused(_) | Self::Credential => "Unauthorized",
+            Self::Status { code: 403, .. } => "Forbidden",
+            Self::Status { code: 404, .. } => "NotFound",
+            Self::Status { code: 409, .. } => "Conflict",
+            Self::Status { code: 410, .. } => "Gone",
+            Self::Status { code: 429, .. } => "Throttled",
+            Self::Status { code: 500.., .. } => "ServerError",
+            Self::Status { .. } => "Invalid",
+            Self::Untrusted(_) => "Untrusted",
+            Self::Unreachable(_) => "Unreachable",
+            Self::Timeout(_) => "Timeout",
+            Self::Malformed(_) => "Malformed",
+        }
+    }
+
+    pub(super) fn from_transport(error: &(dyn std::error::Error + 'static)) -> Self {
+        let mut cause = error;
+        loop {
+            if let Some(ours) = cause.downcast_ref::<Self>() {
+                return ours.clone();
+            }
+            if cause.is::<kube::client::AuthError>() {
+                // Its text may hold a credential plugin's output.
+                return Self::Credential;
+            }
+            match cause.downcast_ref::<rustls::Error>() {
+                Some(rustls::Error::InvalidCertificate(why)) => return Self::Untrusted(why.to_string()),
+                Some(alert @ rustls::Error::AlertReceived(_)) => return Self::CertificateRefused(alert.to_string()),
+                _ => {}
+            }
+            // An io::Error's source skips the error that it wraps.
+            let wrapped = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
+            match wrapped.map(|inner| inner as &(dyn std::error::Error + 'static)).or_else(|| cause.source()) {
+                Some(next) => cause = next,
+                None => return Self::Unreachable(cause.to_string()),
+            }
+        }
+    }
+}
+
+impl From<BoxError> for Error {
+    fn from(error: BoxError) -> Self {
+        Self::from_transport(&*error)
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => (*status).into(),
+            kube::Error::SerdeError(_) | kube::Error::FromUtf8(_) => Self::Malformed("object"),
+            other => Self::from_transport(&other),
+        }
+    }
+}
+
+impl From<kube::core::Status> for Error {
+    fn from(status: kube::core::Status) -> Self {
+        let seconds = status.details.map(|details| details.retry_after_seconds).filter(|seconds| *seconds > 0);
+        Self::Status {
+            code: status.code,
+            reason: status.reason,
+            message: crate::api::condition::shorten(status.message),
+            retry_after: seconds.map(|seconds| Duration::from_secs(seconds.into())),
+        }
+    }
+}
+
+pub trait Absence<T> {
+    /// Turns the API server's "not found", and nothing else, into `None`.
+    fn found(self) -> Result<Option<T>, Error>;
+}
+
+impl<T> Absence<T> for Result<T, Error> {
+    fn found(self) -> Result<Option<T>, Error> {
+        match self {
+            Err(error) if error.is_not_found() => Ok(None),
+            other => other.map(Some),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Watches that never end, and that fill caches.
+
+use std::borrow::Cow;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::api::{Api, ObjectMeta};
+use kube_runtime::watcher::{self, Event};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::cache::{Cache, Origin};
+use super::queue::backoff;
+use super::{Cluster, Error, Kind};
+use crate::plan::object::{Key, Slim, strip_bulk};
+use crate::telemetry::metrics::METRICS;
+
+/// A list that has brought nothing for this long hangs.
+const LIST_PATIENCE: Duration = Duration::from_secs(60);
+/// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
+const FAILURES_BEFORE_RELIST: u32 = 3;
+
+/// Any object as JSON, so that one unreadable object cannot stop a watch.
+#[derive(Clone)]
+struct Raw<const METADATA_ONLY: bool> {
+    metadata: ObjectMeta,
+    object: Value,
+}
+
+impl<const M: bool> std::fmt::Debug for Raw<M> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.metadata.name.fmt(formatter)
+    }
+}
+
+impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut object = Value::deserialize(deserializer)?;
+        strip_bulk(&mut object);
+        let resource_version = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
+        Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
+    }
+}
+
+impl<const M: bool> kube::Resource for Raw<M> {
+    type DynamicType = Kind;
+    type Scope = kube::core::DynamicResourceScope;
+
+    fn kind(kind: &Kind) -> Cow<'_, str> {
+        kind.name.into()
+    }
+    fn group(kind: &Kind) -> Cow<'_, str> {
+        kind.api_version.split_once('/').map_or("", |(group, _)| group).into()
+    }
+    fn version(kind: &Kind) -> Cow<'_, str> {
+        kind.api_version.split_once('/').map_or(kind.api_version, |(_, version)| version).into()
+    }
+    fn plural(kind: &Kind) -> Cow<'_, str> {
+        kind.plural.into()
+    }
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+    fn metadata_api() -> bool {
+        M
+    }
+}
+
+/// Which objects to watch.
+#[derive(Clone)]
+pub struct Feed {
+    client: kube::Client,
+    peer: String,
+    kind: Kind,
+    namespace: Option<String>,
+    config: watcher::Config,
+    scope: String,
+    /// Files the objects under the scope, in place of their own namespace.
+    refiled: bool,
+}
+
+/// Starts watches on one cluster.
+#[derive(Clone)]
+pub struct Feeds {
+    client: kube::Client,
+    peer: String,
+}
+
+impl Feeds {
+    pub fn new(cluster: &Cluster) -> Self {
+        Self { client: cluster.kube(), peer: cluster.peer().to_owned() }
+    }
+
+    pub fn of(&self, kind: Kind) -> Feed {
+        let config = watcher::Config::default().page_size(100);
+        Feed {
+            client: self.client.clone(),
+            peer: self.peer.clone(),
+            kind,
+            namespace: None,
+            config,
+            scope: String::new(),
+            refiled: false,
+        }
+    }
+}
+
+impl Feed {
+    pub fn namespace(self, namespace: &str) -> Self {
+        Self { namespace: Some(namespace.to_owned()), ..self }
+    }
+
+    pub fn labels(self, selector: &str) -> Self {
+        Self { config: self.config.labels(selector), ..self }
+    }
+
+    pub fn fields(self, selector: &str) -> Self {
+        Self { config: self.config.fields(selector), ..self }
+    }
+
+    pub fn scope(self, scope: &str) -> Self {
+        Self { scope: scope.to_owned(), ..self }
+    }
+
+    /// Makes `namespace` both the scope and the namespace in the keys.
+    pub fn filed_under(self, namespace: &str) -> Self {
+        Self { refiled: true, ..self.scope(namespace) }
+    }
+
+    /// Keeps the cache current for as long as it is polled.
+    pub async fn fill<T: Slim>(self, cache: &Cache<T>) {
+        let _open = Open { id: cache.open(&self.scope), cache, scope: &self.scope };
+        let key = |object: &Value| {
+            let key = Key::of(object);
+            if self.refiled { Key::new(&self.scope, key.name) } else { key }
+        };
+        let on_event = |event: Result<Event<Value>, Error>| {
+            if !matches!(event, Ok(Event::Init)) {
+                cache.set_trouble(&self.scope, event.as_ref().err().cloned());
+            }
+            match event {
+                Ok(Event::Init) => cache.begin_listing(&self.scope),
+                Ok(Event::InitApply(object)) => cache.store(&self.scope, key(&object), object, Origin::List),
+                Ok(Event::InitDone) => cache.end_listing(&self.scope),
+                Ok(Event::Apply(object)) => cache.store(&self.scope, key(&object), object, Origin::Watch),
+                Ok(Event::Delete(object)) => cache.remove(&self.scope, key(&object), object),
+                Err(_) => {}
+            }
+        };
+        if T::METADATA_ONLY { self.watch::<true>(&on_event).await } else { self.watch::<false>(&on_event).await }
+    }
+
+    /// Passes on each object that appears or changes, and keeps none.
+    pub async fn follow(self, on_object: impl Fn(Value) + Sync) {
+        let on_event = |event| {
+            if let Ok(Event::Apply(object) | Event::InitApply(object)) = event {
+                on_object(object);
+            }
+        };
+        self.watch::<false>(&on_event).await;
+    }
+
+    async fn watch<const M: bool>(&self, on_event: &(dyn Fn(Result<Event<Value>, Error>) + Sync)) {
+        let api: Api<Raw<M>> = match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.kind),
+            None => Api::all_with(self.client.clone(), &self.kind),
+        };
+        let mut failures = 0;
+        loop {
+            let mut events = pin!(watcher::watcher(api.clone(), self.config.clone()));
+            let mut listing = true;
+            loop {
+                let next = if listing {
+                    tokio::time::timeout(LIST_PATIENCE, events.next()).await
+                } else {
+                    Ok(events.next().await)
+                };
+                let error = match next {
+                    Ok(Some(Ok(event))) => {
+                        listing = matches!(event, Event::Init | Event::InitApply(_));
+                        failures = if listing { failures } else { 0 };
+                        on_event(Ok(unwrap_event(event)));
+                        continue;
+                    }
+                    Ok(Some(Err(error))) => cause(error),
+                    Ok(None) | Err(_) => Error::Timeout(LIST_PATIENCE),
+                };
+                failures += 1;
+                METRICS.count_error(&self.peer, error.reason());
+                if failures == FAILURES_BEFORE_RELIST {
+                    tracing::warn!(kind = self.kind.name, namespace = self.namespace, %error, "cannot watch");
+                }
+                let pause =
+                    backoff(failures, &error).min(Duration::from_secs(4).max(error.retry_after().unwrap_or_default()));
+                let relist = listing || failures >= FAILURES_BEFORE_RELIST || matches!(error, Error::Malformed(_));
+                on_event(Err(error));
+                tokio::time::sleep(pause).await;
+                if relist {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+fn unwrap_event<const M: bool>(event: Event<Raw<M>>) -> Event<Value> {
+    match event {
+        Event::Init => Event::Init,
+        Event::InitDone => Event::InitDone,
+        Event::InitApply(raw) => Event::InitApply(raw.object),
+        Event::Apply(raw) => Event::Apply(raw.object),
+        Event::Delete(raw) => Event::Delete(raw.object),
+    }
+}
+
+fn cause(error: watcher::Error) -> Error {
+    use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
+        WatchError(status) => (*status).into(),
+        NoResourceVersion => Error::Malformed("object with a resourceVersion"),
+    }
+}
+
+/// Empties the scope when its watch is dropped.
+struct Open<'a, T: Slim> {
+    cache: &'a Cache<T>,
+    scope: &'a str,
+    id: u32,
+}
+
+impl<T: Slim> Drop for Open<'_, T> {
+    fn drop(&mut self) {
+        self.cache.close(self.scope, Some(self.id));
+    }
+}

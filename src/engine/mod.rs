@@ -1,0 +1,22 @@
+//! Machinery for talking to API servers. Nothing here knows of offloading.
+
+pub mod cache;
+pub mod client;
+mod connector;
+pub mod error;
+pub mod events;
+pub mod feed;
+pub mod fresh;
+pub mod kind;
+pub mod pace;
+pub mod queue;
+pub mod server;
+pub mod signal;
+pub mod sync;
+mod transport;
+
+pub use cache::Cache;
+pub use client::Cluster;
+pub use error::Error;
+pub use kind::Kind;
+pub use queue::{Again, Queue};

@@ -1,0 +1,46 @@
+//! A rate limit that allows a burst.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+pub struct Pace {
+    interval: Duration,
+    burst: u32,
+    /// When the bucket will be full again.
+    full_at: Mutex<Instant>,
+}
+
+impl Pace {
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        Self { interval, burst, full_at: Mutex::new(Instant::now()) }
+    }
+
+    pub async fn turn(&self) {
+        let wait = {
+            let (mut full_at, now) = (self.full_at.lock(), Instant::now());
+            *full_at = (*full_at).max(now) + self.interval;
+            (*full_at - now).saturating_sub(self.interval * self.burst)
+        };
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_passes_and_the_rest_is_spaced() {
+        let (pace, start) = (Pace::new(Duration::from_secs(1), 3), Instant::now());
+        let mut seconds = Vec::new();
+        for _ in 0..6 {
+            pace.turn().await;
+            seconds.push(start.elapsed().as_secs());
+        }
+        assert_eq!(seconds, [0, 0, 0, 1, 2, 3]);
+    }
+}

@@ -1,0 +1,220 @@
+//! A work queue of keys: each waits once, is worked on by one worker at a time, and backs off alone.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::fmt::Debug;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::error::Error;
+use crate::telemetry::metrics::METRICS;
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// When to look at a key again if nothing changes.
+pub type Again = Option<Duration>;
+
+pub fn backoff(failures: u32, error: &Error) -> Duration {
+    let pause = (Duration::from_millis(25) * (1 << failures.min(10))).min(LONGEST_BACKOFF);
+    let jitter = 0.75 + (RandomState::new().hash_one(failures) % 256) as f64 / 1024.0;
+    pause.mul_f64(jitter).max(error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER))
+}
+
+struct State<K> {
+    line: VecDeque<K>,
+    wanted: HashSet<K>,
+    busy: HashSet<K>,
+    timers: BTreeSet<(Instant, K)>,
+    due: HashMap<K, Instant>,
+    failures: HashMap<K, u32>,
+    /// A server that asks us to wait means all our calls, not one.
+    paused_until: Option<Instant>,
+}
+
+pub struct Queue<K> {
+    state: Mutex<State<K>>,
+    wake: Notify,
+    peer: String,
+    name: &'static str,
+}
+
+impl<K: Clone + Debug + Hash + Ord> State<K> {
+    fn add(&mut self, key: K) {
+        if self.wanted.insert(key.clone()) && !self.busy.contains(&key) {
+            self.line.push_back(key);
+        }
+    }
+
+    fn set_timer(&mut self, key: K, delay: Again) {
+        if let Some(old) = self.due.remove(&key) {
+            self.timers.remove(&(old, key.clone()));
+        }
+        if let Some(at) = delay.and_then(|delay| Instant::now().checked_add(delay)) {
+            self.due.insert(key.clone(), at);
+            self.timers.insert((at, key));
+        }
+    }
+
+    fn take(&mut self) -> Option<K> {
+        let now = Instant::now();
+        while let Some((_, key)) = self.timers.first().filter(|(at, _)| *at <= now).cloned() {
+            self.set_timer(key.clone(), None);
+            self.add(key);
+        }
+        self.paused_until = self.paused_until.filter(|until| *until > now);
+        if self.paused_until.is_some() {
+            return None;
+        }
+        let key = self.line.pop_front()?;
+        self.wanted.remove(&key);
+        self.busy.insert(key.clone());
+        Some(key)
+    }
+}
+
+impl<K: Clone + Debug + Hash + Ord> Queue<K> {
+    pub fn new(peer: &str, name: &'static str) -> Arc<Self> {
+        let state = State {
+            line: VecDeque::new(),
+            wanted: HashSet::new(),
+            busy: HashSet::new(),
+            timers: BTreeSet::new(),
+            due: HashMap::new(),
+            failures: HashMap::new(),
+            paused_until: None,
+        };
+        Arc::new(Self { state: Mutex::new(state), wake: Notify::new(), peer: peer.to_owned(), name })
+    }
+
+    pub fn add(&self, key: K) {
+        self.extend([key]);
+    }
+
+    pub fn extend(&self, keys: impl IntoIterator<Item = K>) {
+        let mut state = self.state.lock();
+        keys.into_iter().for_each(|key| state.add(key));
+        self.wake.notify_one();
+    }
+
+    /// Works on at most `workers` keys at a time, for as long as it is polled.
+    pub async fn run<F: Future<Output = Result<Again, Error>>>(&self, workers: usize, work: impl Fn(K) -> F) {
+        let depth = METRICS.queue_depth.with_label_values(&[&self.peer, self.name]);
+        let mut running = FuturesUnordered::new();
+        loop {
+            while running.len() < workers {
+                let Some(key) = self.state.lock().take() else { break };
+                // Boxed, so that an idle queue does not hold the memory of a worker.
+                let job = Box::pin(work(key.clone()));
+                running.push(async move { (key, job.await) });
+            }
+            let alarm = {
+                let state = self.state.lock();
+                depth.set(state.line.len() as i64);
+                state.paused_until.or(state.timers.first().map(|(at, _)| *at)).filter(|_| running.len() < workers)
+            };
+            tokio::select! {
+                Some((key, outcome)) = running.next() => self.finish(key, outcome),
+                () = self.wake.notified() => {}
+                () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
+            }
+            // Work that needs no I/O must not keep heartbeats from the thread.
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn finish(&self, key: K, outcome: Result<Again, Error>) {
+        let mut state = self.state.lock();
+        let delay = match outcome {
+            Ok(again) => {
+                state.failures.remove(&key);
+                again
+            }
+            Err(error) => {
+                let failures = *state
+                    .failures
+                    .entry(key.clone())
+                    .and_modify(|count| *count = count.saturating_add(1))
+                    .or_insert(1);
+                // A conflict is a race that we lost; the next pass sees the winner's write.
+                if !error.is_conflict() || failures > 5 {
+                    METRICS.count_error(&self.peer, error.reason());
+                    if failures.is_power_of_two() {
+                        tracing::warn!(queue = self.name, ?key, failures, %error, "will retry");
+                    }
+                }
+                let delay = backoff(failures, &error);
+                if let Some(asked) = error.retry_after().filter(|_| error.code() == Some(429)) {
+                    state.paused_until = Some(Instant::now() + asked.min(LONGEST_RETRY_AFTER));
+                }
+                Some(delay)
+            }
+        };
+        state.busy.remove(&key);
+        if state.wanted.contains(&key) {
+            state.line.push_back(key.clone());
+        }
+        state.set_timer(key, delay);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs the queue for a minute of paused time, and gives the millisecond at which each pass began.
+    async fn passes(keys: &[u8], work: impl Fn(&Queue<u8>, u8, usize) -> Result<Again, Error>) -> Vec<(u8, u128)> {
+        let (queue, log, start) = (Queue::new("", "test"), Mutex::new(Vec::new()), Instant::now());
+        queue.extend(keys.iter().copied());
+        let run = queue.run(2, async |key| {
+            log.lock().push((key, start.elapsed().as_millis()));
+            let outcome = work(&queue, key, log.lock().len());
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            outcome
+        });
+        tokio::time::timeout(Duration::from_secs(60), run).await.unwrap_err();
+        log.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn duplicates_merge_and_workers_are_bounded() {
+        assert_eq!(passes(&[1, 1, 2, 3], |_, _, _| Ok(None)).await, [(1, 0), (2, 0), (3, 10)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_added_while_busy_runs_again_afterwards() {
+        let log = passes(&[1], |queue, key, pass| {
+            queue.extend((pass == 1).then_some(key));
+            Ok(None)
+        });
+        assert_eq!(log.await, [(1, 0), (1, 10)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failing_key_backs_off_alone() {
+        let log = passes(
+            &[1, 2],
+            |_, key, _| if key == 1 { Err(Error::Malformed("x")) } else { Ok(Some(Duration::from_secs(1))) },
+        )
+        .await;
+        let count = |wanted| log.iter().filter(|(key, _)| *key == wanted).count();
+        assert!((12..=16).contains(&count(1)) && count(2) == 60, "{log:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn retry_after_holds_back_every_key() {
+        let throttled = Error::Status {
+            code: 429,
+            reason: String::new(),
+            message: String::new(),
+            retry_after: Some(Duration::from_secs(7)),
+        };
+        let log = passes(&[1, 2, 3], |_, _, pass| if pass <= 2 { Err(throttled.clone()) } else { Ok(None) }).await;
+        assert!(log.len() == 5 && log[2..].iter().all(|(_, at)| *at >= 7000), "{log:?}");
+    }
+}

@@ -1,0 +1,91 @@
+//! The few pieces that our HTTP servers share.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tower::BoxError;
+
+pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub type Response = http::Response<UnsyncBoxBody<Bytes, BoxError>>;
+
+pub fn reply(status: StatusCode, format: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()).map_err(BoxError::from).boxed_unsync());
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(format));
+    response
+}
+
+pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    reply(status, "text/plain; charset=utf-8", body)
+}
+
+pub fn json(body: &serde_json::Value) -> Response {
+    reply(StatusCode::OK, "application/json", body.to_string())
+}
+
+pub fn exposition(body: String) -> Response {
+    reply(StatusCode::OK, prometheus::TEXT_FORMAT, body)
+}
+
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                stream.set_nodelay(true).ok();
+                return stream;
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+/// Listens on every address of the family of `like`.
+pub async fn listen(like: std::net::IpAddr, port: u16) -> std::io::Result<TcpListener> {
+    let any =
+        if like.is_ipv4() { std::net::Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() };
+    TcpListener::bind(SocketAddr::new(if like.is_loopback() { like } else { any }, port)).await
+}
+
+/// Gives each connection a task, all of which end with this future.
+pub async fn serve<F: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    connection: impl Fn(TcpStream) -> F,
+) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            stream = accept(&listener) => drop(connections.spawn(connection(stream))),
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+/// Answers requests on one HTTP/1.1 connection until it ends or is upgraded.
+pub async fn converse<F: Future<Output = Response> + Send>(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    answer: impl Fn(Request<Incoming>) -> F + Send + Sync,
+) {
+    let service = hyper::service::service_fn(|request| {
+        let response = answer(request);
+        async move { Ok::<_, Infallible>(response.await) }
+    });
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    // Longer than clients keep an idle connection, so that they are the ones to close it.
+    builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(120));
+    if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
+        tracing::debug!(%error, "a connection ended badly");
+    }
+}

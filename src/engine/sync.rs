@@ -1,0 +1,64 @@
+//! Makes one object of any kind match what is wanted, and touches only objects that carry our labels.
+
+use serde_json::Value;
+
+use super::client::Collection;
+use super::error::Error;
+use crate::api::{Labels, keys};
+use crate::plan::json::contains;
+use crate::plan::metadata;
+use crate::plan::object::{annotation, label, uid_of};
+
+pub enum Synced {
+    /// The object as it now stands.
+    Current(Value),
+    /// The name belongs to an object that is not ours.
+    Taken,
+    /// Our earlier object is still being deleted.
+    Leaving,
+}
+
+/// `wanted` carries a digest of itself. `probably_absent` saves a read.
+pub async fn converge(
+    objects: &Collection,
+    owner: &Labels,
+    wanted: &Value,
+    probably_absent: bool,
+) -> Result<Synced, Error> {
+    let name = wanted["metadata"]["name"].as_str().unwrap_or_default();
+    if probably_absent {
+        match objects.create(wanted).await {
+            Err(error) if error.is_conflict() => {}
+            created => return created.map(Synced::Current),
+        }
+    }
+    let Some(live) = objects.get(name).await? else {
+        return objects.create(wanted).await.map(Synced::Current);
+    };
+    if !metadata::is_owned_by(&live, owner) {
+        return Ok(Synced::Taken);
+    }
+    if live["metadata"]["deletionTimestamp"].is_string() {
+        return Ok(Synced::Leaving);
+    }
+    if label(&live, keys::SOURCE_UID) == label(wanted, keys::SOURCE_UID) {
+        if annotation(&live, keys::DIGEST) == annotation(wanted, keys::DIGEST) && contains(&live, wanted) {
+            return Ok(Synced::Current(live));
+        }
+        let mut update = wanted.clone();
+        update["metadata"] = metadata::overlay(&live["metadata"], &wanted["metadata"]);
+        match objects.replace(name, None, &update).await {
+            // If the same object would pass as a new one, the update touched something immutable.
+            Err(error) if error.code() == Some(422) => {
+                if !objects.try_create(wanted).await.is_err_and(|error| error.is_conflict()) {
+                    return Err(error);
+                }
+            }
+            replaced => return replaced.map(Synced::Current),
+        }
+    }
+    match objects.delete(name, uid_of(&live), None).await? {
+        Some(_) => Ok(Synced::Leaving),
+        None => objects.create(wanted).await.map(Synced::Current),
+    }
+}

@@ -1,0 +1,171 @@
+//! Keeps the kubelet API's serving certificate: from a signing request, or from a Secret.
+//! Until there is one, a self-signed certificate serves the API servers that do not verify.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::sync::Notify;
+
+use crate::api::condition::{Finding, Verdict};
+use crate::engine::{Error, kind};
+use crate::peer::Home;
+use crate::plan::credential::secret_value;
+use crate::plan::object::{Key, condition_of, name_of, text, uid_of};
+use crate::tls::{self, Identity, Serving, SigningRequest};
+
+const SIGNING_PATIENCE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(10);
+const CONSEQUENCE: &str = "Pods run all the same, but logs and exec fail if the API server verifies kubelets.";
+
+pub enum Source {
+    Request { signer: String, approve: bool },
+    Secret(String),
+}
+
+struct Keeper<'a> {
+    home: &'a Home,
+    serving: &'a Serving,
+}
+
+pub async fn run(home: Arc<Home>, serving: Arc<Serving>, source: Source) -> Result<(), tls::Error> {
+    let (certificate, key) = tls::self_signed(vec![home.settings.address.to_string()])?;
+    serving.set(&Identity::from_pem(certificate.as_bytes(), key.as_bytes())?);
+    let keeper = Keeper { home: &home, serving: &serving };
+    match source {
+        Source::Secret(name) => keeper.follow_secret(&name).await,
+        Source::Request { signer, approve } => keeper.keep_requesting(&signer, approve).await,
+    }
+}
+
+impl Keeper<'_> {
+    fn judge(&self, verdict: Verdict) {
+        if self.home.kubelet_api.send_if_modified(|known| known.replace(verdict.clone()).as_ref() != Some(&verdict)) {
+            let (Ok(finding) | Err(finding)) = verdict;
+            tracing::info!(reason = finding.reason, "kubelet API: {finding}");
+        }
+    }
+
+    /// Gives how long the certificate still lasts.
+    fn install(&self, chain: &[u8], key: &[u8], origin: &str) -> Result<Duration, Finding> {
+        let identity = Identity::from_pem(chain, key).map_err(|error| {
+            Finding::new(
+                "CertificateInvalid",
+                format!("The certificate from {origin} cannot be used: {error}. {CONSEQUENCE}"),
+            )
+        })?;
+        let expired = |_| {
+            Finding::new(
+                "CertificateExpired",
+                format!("The certificate from {origin} expired at {}. {CONSEQUENCE}", identity.expires),
+            )
+        };
+        let life = identity.expires.duration_since(Timestamp::now()).try_into().map_err(expired)?;
+        self.serving.set(&identity);
+        self.judge(Ok(Finding::new("CertificateIssued", format!("Serving with a certificate from {origin}."))));
+        Ok(life)
+    }
+
+    async fn follow_secret(&self, name: &str) -> Result<(), tls::Error> {
+        let (changed, key) = (Arc::new(Notify::new()), Key::new(&self.home.settings.namespace, name));
+        let (on_change, watched) = (changed.clone(), key.clone());
+        let _trigger = self.home.secrets.subscribe(move |change| {
+            if change.key == watched {
+                on_change.notify_one();
+            }
+        });
+        loop {
+            let installed = self.home.api.of(kind::SECRETS, &key.namespace).get(name).await.map(|secret| {
+                let pair =
+                    secret.and_then(|secret| secret_value(&secret, "tls.crt").zip(secret_value(&secret, "tls.key")));
+                let (chain, private) = pair.ok_or_else(|| {
+                    Finding::new(
+                        "CertificateMissing",
+                        format!("There is no Secret {key} with tls.crt and tls.key. Create it. {CONSEQUENCE}"),
+                    )
+                })?;
+                self.install(&chain, &private, &format!("Secret {key}"))
+            });
+            let wait = installed.map_or(RETRY, |installed| {
+                installed.inspect_err(|finding| self.judge(Err(finding.clone()))).unwrap_or(RETRY)
+            });
+            tokio::time::timeout(wait, changed.notified()).await.ok();
+        }
+    }
+
+    async fn keep_requesting(&self, signer: &str, approve: bool) -> Result<(), tls::Error> {
+        let mut pause = RETRY;
+        loop {
+            let request = SigningRequest::new(self.home.settings.address)?;
+            let chain = self.obtain(&request, signer, approve).await.unwrap_or_else(|error| {
+                Err(Finding::new(
+                    "CertificateRequestFailed",
+                    format!("Cannot request a certificate: {error}. {CONSEQUENCE}"),
+                ))
+            });
+            match chain.and_then(|chain| self.install(&chain, request.key_pem.as_bytes(), signer)) {
+                Ok(life) => {
+                    pause = RETRY;
+                    tokio::time::sleep((life * 2 / 3).max(RETRY)).await;
+                }
+                Err(finding) => {
+                    self.judge(Err(finding));
+                    tokio::time::sleep(pause).await;
+                    pause = (pause * 2).min(RETRY * 60);
+                }
+            }
+        }
+    }
+
+    async fn obtain(
+        &self,
+        request: &SigningRequest,
+        signer: &str,
+        approve: bool,
+    ) -> Result<Result<Vec<u8>, Finding>, Error> {
+        let requests = self.home.api.all(kind::SIGNING_REQUESTS);
+        let spec = json!({"request": STANDARD.encode(&request.pem), "signerName": signer, "usages": ["digital signature", "server auth"]});
+        let mut made = requests.create(&json!({"metadata": {"generateName": "spillway-"}, "spec": spec})).await?;
+        let (name, asked) = (name_of(&made).to_owned(), Instant::now());
+        if approve {
+            made["status"]["conditions"] = json!([{"type": "Approved", "status": "True", "reason": "SpillwayKubeletAPI", "message": "Requested by the operator for its own address."}]);
+            requests.replace(&name, Some("approval"), &made).await?;
+        }
+        loop {
+            // Signers answer within moments or not at all.
+            tokio::time::sleep(asked.elapsed().clamp(Duration::from_millis(100), RETRY / 2)).await;
+            let live = match requests.get(&name).await {
+                Ok(Some(live)) => live,
+                Ok(None) => {
+                    return Ok(Err(Finding::new(
+                        "CertificateNotSigned",
+                        format!("The signing request {name} was removed unsigned; another follows. {CONSEQUENCE}"),
+                    )));
+                }
+                Err(_) => continue,
+            };
+            if let Some(chain) = live["status"]["certificate"].as_str().and_then(|chain| STANDARD.decode(chain).ok()) {
+                requests.delete(&name, uid_of(&live), None).await.ok();
+                return Ok(Ok(chain));
+            }
+            if let Some(refusal) = condition_of(&live, "Denied").or(condition_of(&live, "Failed")) {
+                return Ok(Err(Finding::new(
+                    "CertificateDenied",
+                    format!("{signer} did not sign {name}: {}. {CONSEQUENCE}", text(&refusal["message"])),
+                )));
+            }
+            if asked.elapsed() > SIGNING_PATIENCE {
+                let fix = match condition_of(&live, "Approved") {
+                    Some(_) => "Set the chart's kubeletApi.signerName (on EKS: beta.eks.amazonaws.com/app-serving) or kubeletApi.secretName.".to_owned(),
+                    None => format!("Run: kubectl certificate approve {name}."),
+                };
+                self.judge(Err(Finding::new(
+                    "CertificateNotSigned",
+                    format!("{signer} has not signed the request {name}. {fix} {CONSEQUENCE}"),
+                )));
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Relays a stream to the foreign pod's subresource, byte for byte, so SPDY and WebSocket both work.
+
+use futures::{FutureExt, future::BoxFuture};
+use http::{HeaderMap, Request, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
+use tower::BoxError;
+
+use crate::engine::client::failure;
+use crate::engine::server::{Response, text};
+use crate::engine::{Error, kind};
+use crate::peer::Peer;
+use crate::plan::kubelet::Stream;
+use crate::telemetry::metrics::METRICS;
+
+const ERROR_LIMIT: usize = 64 << 10;
+
+/// Counts a stream for as long as it lives.
+struct Counted(prometheus::IntGauge);
+
+impl Counted {
+    fn new(peer: &str) -> Self {
+        let gauge = METRICS.streams.with_label_values(&[peer]);
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+/// Only what negotiates the stream: no credential of the caller's reaches the peer.
+fn negotiation(headers: &HeaderMap) -> HeaderMap {
+    let negotiates = |name: &str| {
+        matches!(name, "connection" | "upgrade" | "x-stream-protocol-version" | "x-accepted-stream-protocol-versions")
+            || name.starts_with("sec-websocket-")
+    };
+    let mut kept = HeaderMap::new();
+    for (name, value) in headers.iter().filter(|(name, _)| negotiates(name.as_str())) {
+        kept.append(name, value.clone());
+    }
+    kept
+}
+
+pub(super) async fn open(
+    peer: &Peer,
+    node: &str,
+    stream: &Stream,
+    mut request: Request<Incoming>,
+) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
+    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node);
+    let foreign =
+        home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(peer.links.open(&stream.pod.namespace));
+    let Some((foreign, link)) = foreign else {
+        return Ok((
+            text(
+                StatusCode::BAD_REQUEST,
+                format!("pod {} has no pod on {} at present; `kubectl describe pod` says why", stream.pod, peer.name),
+            ),
+            None,
+        ));
+    };
+    let path = peer.api.of(kind::PODS, &link.owner.foreign_namespace).path(&foreign.name, Some(stream.subresource));
+    let mut outgoing = Request::builder()
+        .method(request.method())
+        .uri(format!("{path}?{}", stream.query))
+        .body(kube::client::Body::empty())
+        .map_err(BoxError::from)?;
+    *outgoing.headers_mut() = negotiation(request.headers());
+    let (mut answer, counted) = (peer.api.relay(outgoing).await?, Counted::new(&peer.name));
+
+    if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let mut response = text(answer.status(), "");
+        *response.headers_mut() = negotiation(answer.headers());
+        return Ok((
+            response,
+            Some(splice(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut answer), counted).boxed()),
+        ));
+    }
+    let (head, body) = answer.into_parts();
+    if !head.status.is_success() {
+        // Home's API server shows the body to the user as it is, and would take a 401 or a redirect as its own.
+        let error = failure(&head, &Limited::new(body, ERROR_LIMIT).collect().await?.to_bytes());
+        let status = if matches!(head.status.as_u16(), 400 | 403) { head.status } else { StatusCode::BAD_GATEWAY };
+        return Ok((text(status, error.to_string()), None));
+    }
+    let body = body.map_err(move |error| {
+        let _lives_as_long_as_the_body = &counted;
+        BoxError::from(error)
+    });
+    Ok((text(StatusCode::OK, "").map(|_| body.boxed_unsync()), None))
+}
+
+/// Neither protocol half-closes, so the end of one direction ends both, and an abandoned stream leaves nothing open.
+async fn splice(home: OnUpgrade, foreign: OnUpgrade, _counted: Counted) {
+    let Ok((home, foreign)) = tokio::try_join!(home, foreign) else { return };
+    let ((mut from_home, mut to_home), (mut from_peer, mut to_peer)) =
+        (tokio::io::split(TokioIo::new(home)), tokio::io::split(TokioIo::new(foreign)));
+    tokio::select! {
+        _ = tokio::io::copy(&mut from_home, &mut to_peer) => {}
+        _ = tokio::io::copy(&mut from_peer, &mut to_home) => {}
+    }
+    // Closing with input unread would reset the connection, and lose the last of the output.
+    let farewell = async {
+        let _ = tokio::join!(to_home.shutdown(), to_peer.shutdown());
+        tokio::io::copy(&mut from_home, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(10), farewell).await;
+}

@@ -1,0 +1,104 @@
+//! Starts every task, and ends the process if one of them ends.
+
+mod admin;
+mod offloadings;
+pub mod options;
+mod session;
+mod status;
+mod supervisor;
+mod teardown;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::engine::{Cluster, kind, server};
+use crate::kubelet::{Kubelet, certificate};
+use crate::peer::{Home, Peers};
+use crate::placement;
+use crate::plan::object::uid_of;
+use options::Options;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action}: {source}")]
+    Io { action: String, source: std::io::Error },
+    #[error("{0}")]
+    Options(String),
+    #[error("cannot use the home cluster's kubeconfig: {0}")]
+    Config(tower::BoxError),
+    #[error("the task `{0}` ended")]
+    TaskEnded(&'static str),
+}
+
+fn io(action: impl Into<String>) -> impl FnOnce(std::io::Error) -> Error {
+    |source| Error::Io { action: action.into(), source }
+}
+
+pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(io("watch for signals"))?;
+    let (ready, readiness) = watch::channel(false);
+    let address = options.address_towards(&config).await?;
+    let any = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { address };
+    let admin = server::listen(any, options.metrics_port)
+        .await
+        .map_err(io(format!("listen on port {}; set --metrics-port", options.metrics_port)))?;
+    tokio::select! {
+        () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
+        outcome = operate(options, config, address, ready) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}
+
+async fn cluster_id(api: &Cluster) -> String {
+    loop {
+        match api.all(kind::NAMESPACES).metadata("kube-system").await {
+            Ok(Some(namespace)) => return uid_of(&namespace).to_owned(),
+            Ok(None) => tracing::warn!("waiting for the namespace kube-system"),
+            Err(error) => tracing::warn!(%error, "waiting for the home cluster's API"),
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn operate(
+    options: Options,
+    config: kube::Config,
+    address: IpAddr,
+    ready: watch::Sender<bool>,
+) -> Result<(), Error> {
+    let (api, trust) = (Cluster::connect("home", &config).map_err(Error::Config)?, options.client_trust()?);
+    let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), api));
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), home = home.settings.id, "starting");
+    let mut tasks = JoinSet::new();
+    let watched = home.clone();
+    tasks.spawn(async move { watched.watch().map(|()| "watches").await });
+    home.listed().await;
+
+    let peers = Arc::<Peers>::default();
+    let (kubelet, connections) = Kubelet::new(home.clone(), peers.clone(), options.kubelet_port, trust);
+    tasks.spawn(connections.map(|()| "kubelet API"));
+    tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), options.certificate_source()).map(|outcome| {
+        outcome.inspect_err(|error| tracing::error!(%error)).ok();
+        "certificate"
+    }));
+    tasks.spawn(offloadings::run(home.clone()).map(|()| "offloadings"));
+    tasks.spawn(placement::run(home.clone(), peers.clone()).map(|()| "placement"));
+    tasks.spawn(supervisor::run(home.clone(), peers, kubelet).map(|()| "supervisor"));
+    match options.webhook_name {
+        Some(name) => {
+            let listener = server::listen(address, options.webhook_port)
+                .await
+                .map_err(io(format!("listen on port {}; set --webhook-port", options.webhook_port)))?;
+            tasks.spawn(placement::webhook::run(home, name, listener, ready).map(|()| "webhook"));
+        }
+        None => _ = ready.send_replace(true),
+    }
+    Err(Error::TaskEnded(tasks.join_next().await.and_then(Result::ok).unwrap_or("that panicked")))
+}

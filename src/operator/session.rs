@@ -1,0 +1,119 @@
+//! All the tasks of one peer. They start and stop together, and share nothing with another peer's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+use tokio::task::JoinSet;
+use tracing::Instrument;
+
+use super::{status, teardown};
+use crate::api::ForeignCluster;
+use crate::engine::feed::Feeds;
+use crate::engine::kind;
+use crate::kubelet::{self, Kubelet};
+use crate::peer::{Home, Peer, Peers};
+use crate::plan::object::Key;
+use crate::plan::shape::{self, Shape};
+use crate::{network, node, peering, pods, reflect};
+
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(home: Arc<Home>, peers: Arc<Peers>, kubelet: Arc<Kubelet>, resource: Arc<ForeignCluster>) {
+    loop {
+        match attempt(&home, &peers, &kubelet, &resource).await {
+            Ok(()) => tracing::info!("starting afresh with this peer"),
+            Err(error) => tracing::error!(%error, "cannot listen for the kubelet API"),
+        }
+        tokio::time::sleep(RESTART_PAUSE).await;
+    }
+}
+
+/// The nodes that the spec asks for, and those that it no longer does.
+fn shapes(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<Shape> {
+    let mut shapes = shape::shapes(name, &resource.spec);
+    shapes.iter_mut().for_each(|shape| shape.retired = resource.metadata.deletion_timestamp.is_some());
+    let existing = home
+        .nodes
+        .select(|key, node| node.as_virtual().is_some_and(|node| node.peer == name).then(|| key.name.clone()));
+    let retired: Vec<_> = existing.into_iter().filter(|node| shapes.iter().all(|shape| shape.name != *node)).collect();
+    shapes.extend(retired.into_iter().map(|name| Shape { name, retired: true, ..Shape::default() }));
+    shapes
+}
+
+async fn attempt(
+    home: &Arc<Home>,
+    peers: &Peers,
+    kubelet: &Kubelet,
+    resource: &Arc<ForeignCluster>,
+) -> std::io::Result<()> {
+    let name = resource.metadata.name.as_deref().unwrap_or_default();
+    let (shapes, mut listeners, mut ports) = (shapes(home, name, resource), Vec::new(), Vec::new());
+    for shape in &shapes {
+        let node = home
+            .nodes
+            .get(&Key::global(&shape.name))
+            .and_then(|node| Some(node.as_virtual()?.packed.open()))
+            .unwrap_or_default();
+        let listener = kubelet
+            .listen(
+                node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+                    .as_u64()
+                    .and_then(|port| port.try_into().ok()),
+            )
+            .await?;
+        ports.push((shape.name.clone(), listener.local_addr()?.port()));
+        listeners.push((shape.name.clone(), listener));
+    }
+    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect()));
+    let _registration = peers.register(&peer);
+    let mut tasks = JoinSet::new();
+    for task in features(&peer) {
+        tasks.spawn(task.in_current_span());
+    }
+    tokio::select! {
+        _ = tasks.join_next() => {}
+        () = kubelet.accept(name, &listeners) => {}
+    }
+    tasks.shutdown().await;
+    Ok(())
+}
+
+fn features(peer: &Arc<Peer>) -> Vec<BoxFuture<'static, ()>> {
+    let recording = peer.clone();
+    let mut tasks = vec![
+        watch(peer.clone()).boxed(),
+        async move { recording.recorder.run(&recording.home_api).await }.boxed(),
+        peering::health::run(peer.clone()).boxed(),
+        peering::namespaces::run(peer.clone()).boxed(),
+        network::run(peer.clone()).boxed(),
+        node::run(peer.clone()).boxed(),
+        node::heartbeat(peer.clone()).boxed(),
+        pods::run(peer.clone()).boxed(),
+        pods::events::run(peer.clone()).boxed(),
+        reflect::run(peer.clone()).boxed(),
+        kubelet::usage::discover(peer.clone()).boxed(),
+        status::run(peer.clone()).boxed(),
+    ];
+    tasks.extend(peer.is_leaving().then(|| teardown::run(peer.clone()).boxed()));
+    tasks
+}
+
+async fn watch(peer: Arc<Peer>) {
+    let at_home = Feeds::new(&peer.home_api);
+    let bound = peer.shapes.iter().map(|shape| {
+        at_home.of(kind::PODS).fields(&format!("spec.nodeName={}", shape.name)).scope(&shape.name).fill(&peer.home_pods)
+    });
+    let abroad = async {
+        peer.until(|state| state.is_up()).await;
+        let occupants = peer.reads_all_pods().then(|| {
+            peer.feeds
+                .of(kind::PODS)
+                .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
+                .fill(&peer.occupants)
+        });
+        tokio::join!(peer.feeds.of(kind::NODES).fill(&peer.nodes), join_all(occupants));
+    };
+    tokio::join!(join_all(bound), abroad);
+}

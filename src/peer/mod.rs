@@ -1,0 +1,258 @@
+//! One peer's identity, clients and caches, which its features share.
+
+mod home;
+pub mod ledger;
+pub mod links;
+mod shelf;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+
+pub use home::{Home, Settings};
+pub use shelf::{Shelf, kind_of};
+
+use crate::api::condition::{self, Verdict};
+use crate::api::{ForeignCluster, ForeignClusterSpec};
+use crate::engine::events::Recorder;
+use crate::engine::feed::Feeds;
+use crate::engine::signal::Signal;
+use crate::engine::{Cache, Cluster};
+use crate::plan::account::Terms;
+use crate::plan::addresses::Addressing;
+use crate::plan::capacity::{self, Occupant, Usage};
+use crate::plan::metadata::Owner;
+use crate::plan::object::{Key, Packed, Stub};
+use crate::plan::pods::carrier::Carrier;
+use crate::plan::pods::foreign::{ForeignPod, name_prefix};
+use crate::plan::pods::home::HomePod;
+use crate::plan::pods::record::Record;
+use crate::plan::reflect::Reflected;
+use crate::plan::shape::{RealNode, Shape};
+
+/// Who answers at the peer's address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    pub cluster_id: String,
+    pub version: String,
+    pub terms: Option<Terms>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    /// Kept while the peer is down.
+    pub identity: Option<Identity>,
+    /// The ForeignCluster's conditions, as far as they are known.
+    pub verdicts: BTreeMap<&'static str, Verdict>,
+    pub addressing: Option<Arc<Addressing>>,
+}
+
+impl State {
+    /// `None` until the first probe has ended.
+    pub fn health(&self) -> Option<&Verdict> {
+        self.verdicts.get(condition::CONNECTED)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.health().is_some_and(Result::is_ok)
+    }
+}
+
+/// Our objects on the peer, keyed by their *home* namespace.
+#[derive(Default)]
+pub struct Ours {
+    pub pods: Cache<ForeignPod>,
+    pub carriers: Cache<Carrier>,
+    pub claims: Cache<Stub>,
+    pub secrets: Cache<Stub>,
+    pub config_maps: Cache<Stub>,
+    pub services: Cache<Packed>,
+    pub slices: Cache<Stub>,
+    pub ingresses: Cache<Stub>,
+    pub policies: Cache<Stub>,
+}
+
+impl Ours {
+    pub fn shelf(&self, kind: Reflected) -> &dyn Shelf {
+        match kind {
+            Reflected::Secret => &self.secrets,
+            Reflected::ConfigMap => &self.config_maps,
+            Reflected::Service => &self.services,
+            Reflected::Slice => &self.slices,
+            Reflected::Ingress => &self.ingresses,
+            Reflected::Policy => &self.policies,
+        }
+    }
+
+    /// The foreign pods of every home pod that has had this name.
+    pub fn pods_of(&self, home: &Key) -> Vec<Arc<ForeignPod>> {
+        let near = self.pods.under(&home.namespace, name_prefix(&home.name));
+        near.into_iter().map(|(_, pod)| pod).filter(|pod| pod.home_name() == home.name).collect()
+    }
+
+    /// The foreign pod whose status the home pod shows.
+    pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
+        let mut pods = self.pods_of(key);
+        pods.retain(|pod| pod.source() == home.uid());
+        let record = (pods.len() > 1).then(|| Record::of(&home.packed.open())).flatten();
+        pods.into_iter()
+            .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))
+    }
+}
+
+/// It lives as long as one generation of its ForeignCluster: a change to the spec makes a new one.
+pub struct Peer {
+    pub name: String,
+    pub resource: Arc<ForeignCluster>,
+    pub shapes: Vec<Shape>,
+    pub home: Arc<Home>,
+    pub home_api: Cluster,
+    pub api: Cluster,
+    pub feeds: Feeds,
+    pub state: watch::Sender<State>,
+    pub latency: Mutex<Option<Duration>>,
+    /// The port of each virtual node's kubelet API.
+    pub ports: HashMap<String, u16>,
+    /// Scoped by virtual node.
+    pub home_pods: Cache<HomePod>,
+    pub nodes: Cache<RealNode>,
+    pub occupants: Cache<Occupant>,
+    pub ours: Ours,
+    pub links: links::Links,
+    pub ledger: ledger::Ledger,
+    pub recorder: Recorder,
+    /// Asks every feature to look again at one home namespace, or at all.
+    pub revisit: Signal<Option<String>>,
+    /// When each controller's pod was last handed back by each virtual node.
+    pub handed_back: Mutex<HashMap<(Box<str>, Box<str>), Instant>>,
+}
+
+impl Peer {
+    pub fn new(
+        home: Arc<Home>,
+        resource: Arc<ForeignCluster>,
+        shapes: Vec<Shape>,
+        ports: HashMap<String, u16>,
+    ) -> Self {
+        let name = resource.metadata.name.clone().unwrap_or_default();
+        let api = Cluster::unconfigured("peer", &name);
+        Self {
+            home_api: home.api.for_peer(&name),
+            feeds: Feeds::new(&api),
+            state: watch::Sender::default(),
+            latency: Mutex::default(),
+            home_pods: Cache::default(),
+            nodes: Cache::default(),
+            occupants: Cache::default(),
+            ours: Ours::default(),
+            links: links::Links::default(),
+            ledger: ledger::Ledger::default(),
+            recorder: Recorder::default(),
+            revisit: Signal::default(),
+            handed_back: Mutex::default(),
+            name,
+            resource,
+            shapes,
+            home,
+            api,
+            ports,
+        }
+    }
+
+    pub fn spec(&self) -> &ForeignClusterSpec {
+        &self.resource.spec
+    }
+
+    /// The ForeignCluster with its present metadata and status.
+    pub fn latest(&self) -> Arc<ForeignCluster> {
+        self.home.foreign_clusters.get(&Key::global(&self.name)).unwrap_or_else(|| self.resource.clone())
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.resource.metadata.deletion_timestamp.is_some()
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state.borrow().is_up()
+    }
+
+    pub fn shape(&self, node: &str) -> Option<&Shape> {
+        self.shapes.iter().find(|shape| shape.name == node)
+    }
+
+    /// Free capacity is found from the peer's pods, unless all capacity is fixed.
+    pub fn reads_all_pods(&self) -> bool {
+        self.shapes.iter().any(|shape| !shape.is_fixed() && !shape.retired)
+    }
+
+    /// What pods other than ours request on each of the peer's nodes.
+    pub fn usage_of_others(&self) -> Usage {
+        let (us, mut usage) = (capacity::maker(&self.home.settings.id, &self.name), Usage::default());
+        self.occupants.select(|_, occupant| (occupant.made_by.as_deref() != Some(&us)).then(|| usage.add(occupant)));
+        usage
+    }
+
+    pub fn owner(&self, namespace: &str, foreign_namespace: &str) -> Owner {
+        Owner {
+            home: self.home.settings.id.clone(),
+            peer: self.name.clone(),
+            namespace: namespace.to_owned(),
+            foreign_namespace: foreign_namespace.to_owned(),
+        }
+    }
+
+    pub fn terms(&self) -> Option<Terms> {
+        self.state.borrow().identity.as_ref()?.terms.clone()
+    }
+
+    pub fn addressing(&self) -> Arc<Addressing> {
+        self.state.borrow().addressing.clone().unwrap_or_default()
+    }
+
+    /// Tells whether the verdict is new.
+    pub fn judge(&self, condition: &'static str, verdict: Verdict) -> bool {
+        self.state.send_if_modified(|state| state.verdicts.insert(condition, verdict.clone()) != Some(verdict))
+    }
+
+    pub async fn until(&self, test: impl Fn(&State) -> bool) {
+        // The sender is ours, so it cannot have gone.
+        self.state.subscribe().wait_for(test).await.ok();
+    }
+
+    pub async fn home_pods_listed(&self) {
+        for shape in &self.shapes {
+            self.home_pods.listed(&shape.name).await;
+        }
+    }
+}
+
+/// The peers that this process serves.
+#[derive(Default)]
+pub struct Peers(RwLock<BTreeMap<String, Arc<Peer>>>);
+
+/// The peer is listed until this is dropped.
+pub struct Registration<'a>(&'a Peers, Arc<Peer>);
+
+impl Peers {
+    pub fn register(&self, peer: &Arc<Peer>) -> Registration<'_> {
+        self.0.write().insert(peer.name.clone(), peer.clone());
+        Registration(self, peer.clone())
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<Peer>> {
+        self.0.read().get(name).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Peer>> {
+        self.0.read().values().cloned().collect()
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.0.0.write().retain(|_, peer| !Arc::ptr_eq(peer, &self.1));
+    }
+}

@@ -1,0 +1,237 @@
+//! Connects to the peer, and keeps probing it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use tokio::sync::Notify;
+
+use super::credentials::{self, Held};
+use super::probe;
+use crate::api::condition::{self, Finding};
+use crate::api::keys;
+use crate::engine::Error;
+use crate::peer::Peer;
+use crate::telemetry::metrics::METRICS;
+
+const PERIOD: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A peer that was up stays so through this much silence, which covers a restart of its API server.
+const TOLERANCE: Duration = Duration::from_secs(15);
+
+struct Monitor<'a> {
+    peer: &'a Peer,
+    /// The versions of the Secrets when they were last read.
+    read: Option<[Option<u64>; 2]>,
+    held: Result<Held, Finding>,
+    kept: bool,
+    /// Identity and rights are known for this credential.
+    vetted: bool,
+    answered: Instant,
+}
+
+enum Setback {
+    Passing(Finding),
+    Lasting(Finding),
+    /// Another cluster answers, so nothing that we have cached holds.
+    Replaced,
+}
+
+/// Returns only if another cluster has taken the peer's place.
+pub async fn run(peer: Arc<Peer>) {
+    let changed = Arc::new(Notify::new());
+    let (on_secret, namespace, name) =
+        (changed.clone(), peer.home.settings.namespace.clone(), peer.spec().kubeconfig_secret_ref.name.clone());
+    let _trigger = peer.home.secrets.subscribe(move |change| {
+        if change.key.namespace == namespace && change.key.name == name {
+            on_secret.notify_one();
+        }
+    });
+    let unread = Err(Finding::new("Connecting", "The kubeconfig has not been read yet."));
+    let mut monitor =
+        Monitor { peer: &peer, read: None, held: unread, kept: false, vetted: false, answered: Instant::now() };
+    loop {
+        let checked = monitor.check().await;
+        let pause = if checked.is_ok() { PERIOD } else { RETRY };
+        let verdict = match checked {
+            Err(Setback::Replaced) => return,
+            // A restart of ours must not make the peer look down any sooner than it otherwise would.
+            Err(Setback::Passing(_)) if monitor.was_up() && monitor.answered.elapsed() < TOLERANCE => None,
+            Err(Setback::Passing(finding) | Setback::Lasting(finding)) => Some(Err(finding)),
+            Ok(()) => Some(Ok(Finding::new("Connected", "The peer's API answers."))),
+        };
+        if let Some(verdict) = verdict {
+            monitor.vetted &= verdict.is_ok();
+            METRICS.peer_up.with_label_values(&[&peer.name]).set(verdict.is_ok().into());
+            if peer.judge(condition::CONNECTED, verdict.clone()) {
+                match verdict {
+                    Ok(_) => tracing::info!("connected"),
+                    Err(finding) => tracing::warn!(reason = finding.reason, "{finding}"),
+                }
+                peer.revisit.emit(&None);
+            }
+        }
+        tokio::time::timeout(pause, changed.notified()).await.ok();
+    }
+}
+
+impl Monitor<'_> {
+    fn was_up(&self) -> bool {
+        let stored = self
+            .peer
+            .resource
+            .status
+            .as_ref()
+            .and_then(|status| condition::find(&status.conditions, condition::CONNECTED));
+        self.peer
+            .state
+            .borrow()
+            .health()
+            .map_or(stored.is_some_and(|connected| connected.status == "True"), Result::is_ok)
+    }
+
+    async fn check(&mut self) -> Result<(), Setback> {
+        let peer = self.peer;
+        let versions = credentials::versions(peer);
+        if self.read != Some(versions) {
+            match credentials::load(peer).await {
+                Ok(loaded) => {
+                    (self.read, self.kept) = (Some(versions), false);
+                    self.adopt(loaded).await;
+                }
+                // Home's trouble says nothing about the peer.
+                Err(error) => METRICS.count_error(&peer.name, error.reason()),
+            }
+        }
+        let held = self.held.clone().map_err(if self.read.is_some() { Setback::Lasting } else { Setback::Passing })?;
+        let fail = |error: Error| {
+            METRICS.count_error(&peer.name, error.reason());
+            let finding = probe::explain(&error, &held.credential);
+            if matches!(finding.reason, "CredentialExpired" | "CertificateUntrusted" | "InsufficientRights") {
+                Setback::Lasting(finding)
+            } else {
+                Setback::Passing(finding)
+            }
+        };
+        let (api, started) = (peer.api.within(PATIENCE), Instant::now());
+        let cluster_id = probe::cluster_id(&api).await.inspect_err(|_| *peer.latency.lock() = None).map_err(fail)?;
+        *peer.latency.lock() = Some(started.elapsed());
+        METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
+        self.recognise(&cluster_id).await?;
+
+        let forbidden = [peer.nodes.trouble(""), peer.occupants.trouble("")]
+            .iter()
+            .flatten()
+            .any(|error| error.code() == Some(403));
+        if !self.vetted || forbidden {
+            let (identity, missing) = probe::identify(peer, &api, cluster_id).await.map_err(fail)?;
+            if !missing.is_empty() {
+                return Err(Setback::Lasting(probe::lacking(&missing)));
+            }
+            if peer.state.borrow().identity.as_ref().is_some_and(|known| known.terms != identity.terms) {
+                return Err(Setback::Replaced);
+            }
+            peer.state.send_if_modified(|state| state.identity.replace(identity.clone()) != Some(identity));
+            self.vetted = true;
+        }
+        self.answered = Instant::now();
+        if let Err(error) = self.maintain(held).await {
+            METRICS.count_error(&peer.name, "RenewalFailed");
+            tracing::warn!(%error, "cannot renew or keep the credential");
+        }
+        Ok(())
+    }
+
+    /// Pods may still run on the cluster that we knew, and must not start a second time on another.
+    async fn recognise(&self, cluster_id: &str) -> Result<(), Setback> {
+        let (peer, latest) = (self.peer, self.peer.latest());
+        if cluster_id == peer.home.settings.cluster_id {
+            return Err(Setback::Lasting(Finding::new(
+                "PeerIsHome",
+                "The kubeconfig leads to this very cluster. Use one whose current-context is the peer's.",
+            )));
+        }
+        let known = latest.status.as_ref().and_then(|status| status.cluster_id.as_deref());
+        let accepted = latest
+            .metadata
+            .annotations
+            .as_ref()
+            .and_then(|annotations| annotations.get(keys::ACCEPT_CLUSTER))
+            .is_some_and(|id| id == cluster_id);
+        if known.is_some_and(|known| known != cluster_id) && !accepted {
+            peer.home_pods_listed().await;
+            if peer.home_pods.values().iter().any(|pod| !pod.phase.is_final()) {
+                let fix = format!(
+                    "kubectl annotate --overwrite foreigncluster {} {}={cluster_id}",
+                    peer.name,
+                    keys::ACCEPT_CLUSTER
+                );
+                let message = format!(
+                    "Another cluster answers than the one that has this peer's pods. Correct the kubeconfig or, if the old cluster is gone for good, run: {fix}"
+                );
+                return Err(Setback::Lasting(Finding::new("PeerChanged", message)));
+            }
+        }
+        if peer.state.borrow().identity.as_ref().is_some_and(|identity| identity.cluster_id != cluster_id) {
+            Err(Setback::Replaced)
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn maintain(&mut self, held: Held) -> Result<(), Error> {
+        if let Some(terms) = self.peer.terms()
+            && let Some(renewed) = credentials::renew(self.peer, &held, &terms).await?
+        {
+            credentials::keep(self.peer, &renewed).await?;
+            tracing::info!("renewed the account's token");
+            self.adopt(Ok(renewed)).await;
+        } else if !self.kept {
+            credentials::keep(self.peer, &held).await?;
+        }
+        self.kept = true;
+        Ok(())
+    }
+
+    async fn adopt(&mut self, loaded: Result<Held, Finding>) {
+        if loaded == self.held {
+            return;
+        }
+        self.vetted = false;
+        self.held = match loaded {
+            Ok(held) => self.configure(&held).await.map(|()| held),
+            Err(finding) => Err(finding),
+        };
+        if self.held.is_err() {
+            self.peer.api.configure(None).ok();
+        }
+    }
+
+    async fn configure(&mut self, held: &Held) -> Result<(), Finding> {
+        // The libraries' own words could quote the credential.
+        let unusable = |part: &str| {
+            Finding::new(
+                "KubeconfigInvalid",
+                format!("The kubeconfig's {part} cannot be used. Check that kubectl works with it."),
+            )
+        };
+        let kubeconfig: Kubeconfig =
+            serde_json::from_value(held.credential.to_kubeconfig()).map_err(|_| unusable("cluster or user"))?;
+        let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+            .await
+            .map_err(|_| unusable("server, proxy-url or certificate authority"))?;
+        let api = self.peer.api.clone();
+        // An allowed credential plugin runs here, and may work the next time.
+        let configured =
+            tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await.unwrap_or(false);
+        if !configured && held.credential.user["exec"].is_object() {
+            self.read = None;
+            return Err(Finding::new(
+                "CommandFailed",
+                "The kubeconfig's command gave no credential. Check that it is in the operator's image and works there.",
+            ));
+        }
+        if configured { Ok(()) } else { Err(unusable("certificate, key, proxy-url or tls-server-name")) }
+    }
+}

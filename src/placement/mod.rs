@@ -1,0 +1,48 @@
+//! Offers pods that are not bound yet to virtual nodes where they fit.
+
+mod pass;
+mod rooms;
+pub mod webhook;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::engine::events::Recorder;
+use crate::engine::{Cache, Queue, kind};
+use crate::peer::{Home, Peers};
+use crate::plan::placement::Unbound;
+
+struct Placer {
+    home: Arc<Home>,
+    peers: Arc<Peers>,
+    unbound: Cache<Unbound>,
+    /// Offers that the scheduler may still take up, by the pod's UID.
+    offers: Mutex<HashMap<String, rooms::Offer>>,
+    recorder: Recorder,
+}
+
+pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
+    let placer = Placer {
+        home: home.clone(),
+        peers,
+        unbound: Cache::default(),
+        offers: Mutex::default(),
+        recorder: Recorder::default(),
+    };
+    // One key: a pass sees all waiting pods, since each offer changes the room for the next.
+    let queue = Queue::new("", "placement");
+    let [on_pod, on_node, on_offloading] = std::array::from_fn(|_| queue.clone());
+    let _triggers = [
+        placer.unbound.subscribe(move |change| {
+            on_pod.extend(change.new.as_ref().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()))
+        }),
+        home.nodes.subscribe(move |change| {
+            on_node.extend(change.new.as_ref().and_then(|node| node.as_virtual()).map(|_| ()))
+        }),
+        home.offloadings.subscribe(move |_| on_offloading.add(())),
+    ];
+    let watch = home.feeds.of(kind::PODS).fields("spec.nodeName=,status.phase=Pending").fill(&placer.unbound);
+    tokio::join!(watch, queue.run(1, |()| placer.pass()), placer.recorder.run(&home.api));
+}

@@ -1,0 +1,194 @@
+//! One pass over the pods that wait for placement, the most important and oldest first.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use serde_json::{Value, json};
+
+use super::Placer;
+use super::rooms::{Offer, rooms};
+use crate::api::Strategy;
+use crate::api::condition::Finding;
+use crate::engine::error::Absence;
+use crate::engine::events::Notice;
+use crate::engine::{Again, Error, kind};
+use crate::peer::Peer;
+use crate::plan::namespaces;
+use crate::plan::object::{Key, uid_of};
+use crate::plan::placement::{self, OFFER_PATIENCE, Room, Unbound};
+use crate::plan::storage::Site;
+use crate::telemetry::metrics::METRICS;
+
+const RECHECK: Duration = Duration::from_secs(1);
+/// How long a gated pod waits for a namespace that was applied along with it to be set up.
+const SET_UP_PATIENCE: SignedDuration = SignedDuration::from_secs(10);
+/// How long a virtual node gets no more pods of a controller whose pod it handed back.
+const SHUNNING: Duration = Duration::from_secs(600);
+/// Covers the lag between the watch that loses a bound pod and the one that gains it.
+const HANDOVER: Duration = Duration::from_secs(1);
+
+type Rooms = Vec<(Arc<Peer>, Room)>;
+
+struct Candidate<'a> {
+    key: &'a Key,
+    unbound: &'a Arc<Unbound>,
+    pod: &'a Pod,
+    spec: &'a PodSpec,
+    sites: Vec<Site>,
+}
+
+impl Placer {
+    pub(super) async fn pass(&self) -> Result<Again, Error> {
+        let now = Timestamp::now();
+        let wants = |key: &Key, pod: &Unbound| {
+            pod.gate.is_some()
+                || (pod.unschedulable && self.strategy(key).is_some_and(|strategy| strategy != Strategy::Manual))
+        };
+        let mut waiting = self
+            .unbound
+            .select(|key, pod| (!pod.pod.is_deleting() && wants(key, pod)).then(|| (key.clone(), pod.clone())));
+        self.expire_offers();
+        let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty();
+        waiting.retain(|(_, pod)| {
+            pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_PATIENCE)
+        });
+        if waiting.is_empty() {
+            return Ok(is_waiting.then_some(RECHECK));
+        }
+        waiting.sort_by_key(|(_, pod)| (-pod.priority, pod.created));
+        let with_peer = |peer: Arc<Peer>| {
+            rooms(&peer, &self.offers.lock()).into_iter().flatten().map(move |room| (peer.clone(), room))
+        };
+        let mut rooms: Rooms = self.peers.all().into_iter().flat_map(with_peer).collect();
+        let changes: Vec<_> =
+            waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, &mut rooms, now)).collect();
+        let writes: Vec<_> = changes.iter().map(|(old, new)| self.write(old, new)).collect();
+        let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
+        outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(RECHECK))
+    }
+
+    fn strategy(&self, pod: &Key) -> Option<Strategy> {
+        Some(self.home.offloading(&pod.namespace)?.spec.strategy)
+    }
+
+    fn expire_offers(&self) {
+        self.offers.lock().retain(|uid, offer| {
+            if self.unbound.get(&offer.key).is_none_or(|pod| pod.pod.uid() != uid) {
+                offer.left.get_or_insert_with(Instant::now);
+            }
+            offer.made.elapsed() < OFFER_PATIENCE.unsigned_abs()
+                && offer.left.is_none_or(|left| left.elapsed() < HANDOVER)
+        });
+    }
+
+    /// The pod as it is and as it should be, if it is to change.
+    fn consider(&self, key: &Key, unbound: &Arc<Unbound>, rooms: &mut Rooms, now: Timestamp) -> Option<(Value, Value)> {
+        let (pod, strategy) = (unbound.pod.packed.open(), unbound.gate.or(self.strategy(key))?);
+        // Until its claims exist, nobody can tell where it belongs, and the scheduler could not bind it either.
+        let sites: Vec<_> = unbound
+            .pod
+            .claims()
+            .map(|claim| Some(self.home.locate(&Key::new(&key.namespace, claim))?.0))
+            .collect::<Option<_>>()?;
+        let peers = self.home.foreign_clusters.values();
+        let can_leave = !sites.contains(&Site::Home)
+            && (unbound.pod.obstacle(&Default::default()).is_none()
+                || peers.iter().any(|peer| unbound.pod.obstacle(&peer.spec).is_none()));
+        let candidate = Candidate { key, unbound, pod: &pod, spec: pod.spec.as_ref()?, sites };
+        let node = if can_leave && !unbound.other_gates { self.choose(&candidate, strategy, rooms) } else { None };
+
+        let is_set_up = self.peers.all().iter().any(|peer| peer.links.open(&key.namespace).is_some());
+        let is_early = can_leave && !is_set_up && now.duration_since(unbound.created) < SET_UP_PATIENCE;
+        if node.is_none() && (unbound.gate.is_none() || is_early) {
+            return None;
+        }
+        let pinned = can_leave && unbound.gate == Some(Strategy::Remote);
+        if pinned && self.strategy(key).is_none() {
+            self.recorder.record(Notice::warning(
+                kind::PODS,
+                key,
+                unbound.pod.uid(),
+                &namespaces::not_offloaded(&key.namespace),
+            ));
+        }
+        Some((json!(pod), placement::placed(candidate.pod, strategy, node.as_deref(), pinned, now)))
+    }
+
+    fn choose(&self, candidate: &Candidate, strategy: Strategy, rooms: &mut Rooms) -> Option<String> {
+        let Candidate { key, unbound, spec, .. } = *candidate;
+        let (mut objections, mut fitting) = (Vec::new(), Vec::new());
+        for (peer, room) in rooms.iter_mut() {
+            let Some(link) =
+                peer.links.open(&key.namespace).filter(|link| link.closing.is_none() && !room.is_offered(spec))
+            else {
+                continue;
+            };
+            match bar(peer, room, candidate).or_else(|| room.objection(spec, &unbound.pod.requests, &link.owner)) {
+                Some(objection) => objections.push(format!("{}: {objection}", room.node.name)),
+                None => fitting.push((peer, room, link)),
+            }
+        }
+        let Some((peer, room, link)) = fitting.into_iter().max_by_key(|(_, room, _)| room.rank(spec)) else {
+            if !objections.is_empty() && (unbound.unschedulable || strategy == Strategy::Remote) {
+                let finding =
+                    Finding::new("NoPeerFits", format!("No peer can take the pod now. {}.", objections.join("; ")));
+                self.recorder.record(Notice::warning(kind::PODS, key, unbound.pod.uid(), &finding));
+            }
+            return None;
+        };
+        room.reserve(spec, &unbound.pod.requests, &link.owner);
+        METRICS.placements.with_label_values(&[peer.name.as_str(), "offered"]).inc();
+        let offer = Offer {
+            key: key.clone(),
+            pod: unbound.clone(),
+            node: room.node.name.clone(),
+            made: Instant::now(),
+            left: None,
+        };
+        self.offers.lock().insert(unbound.pod.uid().to_owned(), offer);
+        Some(room.node.name.clone())
+    }
+
+    async fn write(&self, old: &Value, new: &Value) -> Result<(), Error> {
+        let key = Key::of(old);
+        let written = self.home.api.of(kind::PODS, &key.namespace).change(None, old, new).await.found();
+        match written.inspect_err(|_| drop(self.offers.lock().remove(uid_of(old)))) {
+            Ok(written) => {
+                written.flatten().into_iter().for_each(|written| self.unbound.note("", key.clone(), written))
+            }
+            // One pod that a policy at home will not let us change must not hold up the rest.
+            Err(error) if error.is_refusal() => {
+                let finding = Finding::new(
+                    "PlacementRefused",
+                    format!("Home refused the change that offers this pod to a peer: {error}"),
+                );
+                self.recorder.record(Notice::warning(kind::PODS, &key, uid_of(old), &finding));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+/// What rules out a virtual node whatever room it has.
+fn bar(peer: &Peer, room: &Room, candidate: &Candidate) -> Option<&'static str> {
+    let pod = &candidate.unbound.pod;
+    let handed_back = |controller: &str| {
+        peer.handed_back
+            .lock()
+            .get(&(controller.into(), room.node.name.as_str().into()))
+            .is_some_and(|at| at.elapsed() < SHUNNING)
+    };
+    if pod.obstacle(peer.spec()).is_some() {
+        Some("does not allow host namespaces")
+    } else if candidate.sites.iter().any(|site| matches!(site, Site::Peer(holder) if *holder != peer.name)) {
+        Some("does not have the pod's data")
+    } else if pod.controller.as_ref().is_some_and(|(_, controller)| handed_back(controller)) {
+        Some("recently could not schedule a pod like this")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,71 @@
+//! What is left on each virtual node and behind it, counting the pods that are on their way.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::peer::Peer;
+use crate::plan::capacity::Occupant;
+use crate::plan::object::Key;
+use crate::plan::placement::{Room, Unbound};
+
+pub(super) struct Offer {
+    pub key: Key,
+    pub pod: Arc<Unbound>,
+    pub node: String,
+    pub made: Instant,
+    /// When the pod was first seen to be bound or gone.
+    pub left: Option<Instant>,
+}
+
+/// `None` until the peer has been read.
+pub(super) fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
+    let is_read = peer.nodes.is_listed("")
+        && (!peer.reads_all_pods() || peer.occupants.is_listed(""))
+        && peer.shapes.iter().all(|shape| peer.home_pods.is_listed(&shape.name));
+    if !is_read || !peer.is_up() {
+        return None;
+    }
+    // Our own pods are counted from our own watch, so that none is missed or counted twice between two watches.
+    let (mut usage, mut on_their_way) = (peer.usage_of_others(), Vec::new());
+    let placed: HashMap<_, _> = peer
+        .ours
+        .pods
+        .select(|_, pod| Some((pod.source().to_owned(), pod.node.clone().filter(|_| pod.may_be_running())?)))
+        .into_iter()
+        .collect();
+    let bound = peer.home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
+    for (namespace, pod) in &bound {
+        match placed.get(pod.uid()) {
+            Some(node) => usage.add(&Occupant { node: node.clone(), requests: pod.requests.clone(), made_by: None }),
+            None if pod.needs_copies(peer.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
+            None => {}
+        }
+    }
+    let is_bound = |offer: &Offer| peer.home_pods.get(&offer.key).is_some_and(|pod| pod.uid() == offer.pod.pod.uid());
+    on_their_way.extend(
+        offers
+            .values()
+            .filter(|offer| !is_bound(offer))
+            .map(|offer| (offer.key.namespace.as_str(), offer.node.as_str(), &offer.pod.pod)),
+    );
+
+    let real = peer.nodes.values();
+    let rooms = peer.shapes.iter().filter(|shape| !shape.retired).filter_map(|shape| {
+        let node = peer.home.nodes.get(&Key::global(&shape.name))?.as_virtual()?.summary.clone();
+        let behind = real
+            .iter()
+            .filter(|real| real.schedulable && shape.includes(real))
+            .map(|real| (real.clone(), usage.free_on(real)));
+        let mut room = Room { shape: shape.clone(), free: node.allocatable.clone(), node, real: behind.collect() };
+        bound
+            .iter()
+            .filter(|(_, pod)| *pod.node == shape.name && placed.contains_key(pod.uid()))
+            .for_each(|(_, pod)| room.free.subtract(&pod.requests));
+        for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == shape.name) {
+            room.reserve(&pod.packed.open().spec.unwrap_or_default(), &pod.requests, &peer.owner(namespace, namespace));
+        }
+        Some(room)
+    });
+    Some(rooms.collect())
+}

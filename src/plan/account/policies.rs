@@ -1,0 +1,177 @@
+//! The admission policies of a scoped account: one on what it does, one on all that enters its namespaces.
+
+use serde_json::{Value, json};
+
+use super::{ENFORCE, Grant, NAMESPACE_PREFIX, SERVICE_ACCOUNT};
+use crate::api::keys;
+
+/// A rule holds for one resource: its name, the CEL expression, and what to say when it fails.
+type Rule = (&'static str, String, String);
+
+/// JSON strings and lists are CEL literals too, so the admin's text stays text.
+fn literal(value: impl serde::Serialize) -> String {
+    json!(value).to_string()
+}
+
+fn label(object: &str, key: &str) -> String {
+    format!("{object}.metadata.?labels[?{}].orValue('')", literal(key))
+}
+
+fn account_rules(grant: &Grant) -> Vec<Rule> {
+    let terms = &grant.terms;
+    let is_own = |object| format!("{} == {}", label(object, keys::TENANT), literal(&terms.account));
+    let on_create = |rule: String| format!("request.operation != 'CREATE' || ({rule})");
+    let listed = [keys::TENANT, ENFORCE, keys::HOME, keys::PEER, keys::NAMESPACE, "kubernetes.io/metadata.name"];
+    let subject = format!(
+        "s.kind == 'ServiceAccount' && s.name == '{SERVICE_ACCOUNT}' && s.?namespace.orValue('') == {}",
+        literal(terms.namespace())
+    );
+    let plain = "!has(object.metadata.annotations) && !has(object.metadata.finalizers) && !has(object.metadata.ownerReferences)";
+    vec![
+        (
+            "namespaces",
+            on_create(is_own("object")),
+            format!("a new namespace must have the label {}={}", keys::TENANT, terms.account),
+        ),
+        (
+            "namespaces",
+            on_create(format!("{} == {}", label("object", ENFORCE), literal(&terms.pod_security))),
+            format!("a new namespace must have the label {ENFORCE}={}", terms.pod_security),
+        ),
+        (
+            "namespaces",
+            on_create(format!("{plain} && object.metadata.?labels.orValue({{}}).all(k, k in {})", literal(listed))),
+            "a new namespace may have only Spillway's labels, and no other metadata".to_owned(),
+        ),
+        (
+            "namespaces",
+            on_create(format!("!object.metadata.name.matches('^(kube-|{NAMESPACE_PREFIX}|spillway-system$)')")),
+            "this namespace name is reserved".to_owned(),
+        ),
+        (
+            "namespaces",
+            format!(
+                "request.operation != 'DELETE' || ({} && {} == '')",
+                is_own("oldObject"),
+                label("oldObject", keys::RESERVED)
+            ),
+            "only namespaces that this account made may be deleted".to_owned(),
+        ),
+        ("rolebindings", is_own("namespaceObject"), "roles may be bound only in this account's namespaces".to_owned()),
+        (
+            "rolebindings",
+            format!(
+                "object.roleRef.kind == 'ClusterRole' && object.roleRef.name == {} && object.?subjects.orValue([]).all(s, {subject})",
+                literal(terms.workload_role())
+            ),
+            "only the workload role may be bound, and only to this account".to_owned(),
+        ),
+        (
+            "serviceaccounts",
+            format!("object.spec.?expirationSeconds.orValue(3600) <= {}", terms.token_seconds),
+            format!("a token may last at most {} seconds", terms.token_seconds),
+        ),
+    ]
+}
+
+fn workload_rules(grant: &Grant) -> Vec<Rule> {
+    let unchanged = |field: &str| {
+        format!("object.spec.?{field}.orValue('') == (oldObject == null ? '' : oldObject.spec.?{field}.orValue(''))")
+    };
+    let mut rules: Vec<Rule> = vec![
+        ("pods", unchanged("nodeName"), "a pod may not name its node".to_owned()),
+        (
+            "pods",
+            "!object.spec.?priorityClassName.orValue('').startsWith('system-')".to_owned(),
+            "system priority classes are not allowed".to_owned(),
+        ),
+        (
+            "services",
+            "object.spec.?externalIPs.orValue([]).size() == 0".to_owned(),
+            "externalIPs are not allowed".to_owned(),
+        ),
+        (
+            "persistentvolumeclaims",
+            // The peer's own controller sets the name when it binds the claim.
+            format!(
+                "{} || (oldObject != null && request.userInfo.username != {})",
+                unchanged("volumeName"),
+                literal(grant.terms.user())
+            ),
+            "a claim may not name its volume".to_owned(),
+        ),
+    ];
+    if !grant.load_balancers {
+        rules.push((
+            "services",
+            "object.spec.?type.orValue('') != 'LoadBalancer'".to_owned(),
+            "load balancers need an invitation with --load-balancers".to_owned(),
+        ));
+    }
+    let limits = &grant.limits;
+    for (resource, field, legacy, allowed) in [
+        ("pods", "priorityClassName", None, &limits.priority_classes),
+        ("pods", "runtimeClassName", None, &limits.runtime_classes),
+        (
+            "persistentvolumeclaims",
+            "storageClassName",
+            Some("volume.beta.kubernetes.io/storage-class"),
+            &limits.storage_classes,
+        ),
+        ("ingresses", "ingressClassName", Some("kubernetes.io/ingress.class"), &limits.ingress_classes),
+    ] {
+        let Some(allowed) = allowed else { continue };
+        let listed = format!("object.spec.?{field}.orValue('') in {}", literal(allowed));
+        // Without a class, a pod gets nothing special; a claim or an Ingress gets whatever will have it.
+        let rule = match legacy {
+            Some(legacy) => format!("{listed} && !object.metadata.?annotations[?'{legacy}'].hasValue()"),
+            None => format!("{listed} || object.spec.?{field}.orValue('') == ''"),
+        };
+        // What was admitted under earlier limits must still be able to go.
+        rules.push((
+            resource,
+            format!("has(object.metadata.deletionTimestamp) || {rule}"),
+            format!("{field} must be one of {}", literal(allowed)),
+        ));
+    }
+    if let Some(allowed) = &limits.tolerations {
+        let keys: Vec<_> = allowed
+            .iter()
+            .map(String::as_str)
+            .chain(["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"])
+            .collect();
+        let rule = format!(
+            "has(object.metadata.deletionTimestamp) || object.spec.?tolerations.orValue([]).all(t, t.?key.orValue('') in {})",
+            literal(keys)
+        );
+        rules.push(("pods", rule, format!("a pod may tolerate only {}", literal(allowed))));
+    }
+    rules
+}
+
+pub(super) fn objects(grant: &Grant) -> Vec<Value> {
+    let terms = &grant.terms;
+    let watch = |group: &str, resources: &[&str], operations: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": resources, "operations": operations});
+    let account = json!({
+        "matchConditions": [{"name": "account", "expression": format!("request.userInfo.username == {}", literal(terms.user()))}],
+        "matchConstraints": {"resourceRules": [
+            watch("", &["namespaces"], &["CREATE", "DELETE"]),
+            watch("", &["serviceaccounts/token"], &["CREATE"]),
+            watch("rbac.authorization.k8s.io", &["rolebindings"], &["CREATE"]),
+        ]},
+    });
+    let workloads = json!({"matchConstraints": {
+        "namespaceSelector": {"matchLabels": {keys::TENANT: terms.account}},
+        "resourceRules": [watch("", &["pods", "services", "persistentvolumeclaims"], &["CREATE", "UPDATE"]), watch("networking.k8s.io", &["ingresses"], &["CREATE", "UPDATE"])],
+    }});
+    // The account's own policy comes last: once it is seen to bite, the other does too.
+    let policies = [("workloads", workloads, workload_rules(grant)), ("account", account, account_rules(grant))];
+    let pairs = policies.into_iter().flat_map(|(subject, mut spec, rules)| {
+        let validation = |(resource, rule, message): Rule| json!({"expression": format!("request.resource.resource != '{resource}' || ({rule})"), "message": message, "reason": "Forbidden"});
+        spec["validations"] = rules.into_iter().map(validation).collect();
+        let name = format!("{}.{subject}.spillway.dev", terms.account);
+        let bound = json!({"policyName": name, "validationActions": ["Deny"]});
+        [("ValidatingAdmissionPolicy", spec), ("ValidatingAdmissionPolicyBinding", bound)].map(|(kind, spec)| terms.object("admissionregistration.k8s.io/v1", kind, &name, None, json!({"spec": spec})))
+    });
+    pairs.collect()
+}

@@ -1,0 +1,122 @@
+//! Which pod addresses may be published on the other side.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::names::enumerate;
+use crate::api::condition::{Finding, Verdict};
+use crate::api::foreign_cluster::{Network, NetworkMode};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Addressing {
+    published: bool,
+    pub home_ranges: Vec<IpNet>,
+    /// Set only where a person stated them: many CNIs ignore the nodes' podCIDRs.
+    foreign_bounds: Vec<IpNet>,
+}
+
+pub fn overlap(one: &IpNet, other: &IpNet) -> bool {
+    one.contains(&other.network()) || other.contains(&one.network())
+}
+
+fn stated(ranges: &[String]) -> Vec<IpNet> {
+    ranges.iter().filter_map(|range| range.parse().ok()).collect()
+}
+
+/// The ranges that a person stated, or else the discovered ones.
+pub fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
+    IpNet::aggregate(&if given.is_empty() { discovered.to_vec() } else { stated(given) })
+}
+
+pub fn decide(network: &Network, home_discovered: &[IpNet], foreign_discovered: &[IpNet]) -> (Addressing, Verdict) {
+    let (home, foreign) =
+        (ranges(&network.home_pod_ranges, home_discovered), ranges(&network.foreign_pod_ranges, foreign_discovered));
+    let clashes: Vec<_> = foreign.iter().filter(|theirs| home.iter().any(|ours| overlap(ours, theirs))).collect();
+    let verdict = match network.mode {
+        NetworkMode::None => Ok(Finding::new("None", "No pod address is published across the clusters.")),
+        NetworkMode::Direct if !clashes.is_empty() => Err(Finding::new(
+            "RangesOverlap",
+            format!(
+                "The peer's pod ranges {} overlap home's, so no pod address is published across. If the nodes' podCIDRs are not what pods use, \
+                 set spec.network.homePodRanges and foreignPodRanges; otherwise choose another spec.network.mode.",
+                enumerate(&clashes)
+            ),
+        )),
+        NetworkMode::Direct if home.is_empty() || foreign.is_empty() => Ok(Finding::new(
+            "RangesUnknown",
+            "Pod addresses are published, but could not be checked for overlap: nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
+        )),
+        NetworkMode::Direct => {
+            Ok(Finding::new("Direct", "Pod addresses are published unchanged; the ranges do not overlap."))
+        }
+    };
+    let published = network.mode == NetworkMode::Direct && verdict.is_ok();
+    (Addressing { published, home_ranges: home, foreign_bounds: stated(&network.foreign_pod_ranges) }, verdict)
+}
+
+impl Addressing {
+    /// Whether a home pod's address means that pod on the peer too.
+    pub fn keeps_addresses(&self) -> bool {
+        self.published
+    }
+
+    /// The address that home uses for a foreign pod. A peer cannot make it one of home's own pods.
+    pub fn at_home(&self, foreign: &str) -> Option<IpAddr> {
+        let address = foreign.parse::<IpAddr>().ok()?.to_canonical();
+        let within = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address));
+        let plausible = is_ordinary(address)
+            && !within(&self.home_ranges)
+            && (self.foreign_bounds.is_empty() || within(&self.foreign_bounds));
+        (self.published && plausible).then_some(address)
+    }
+
+    /// The address that the peer uses for a backend of a home Service.
+    pub fn on_peer(&self, home: &str) -> Option<IpAddr> {
+        home.parse().ok().filter(|_| self.published)
+    }
+}
+
+fn is_ordinary(address: IpAddr) -> bool {
+    let link_local = match address {
+        IpAddr::V4(address) => address.is_link_local() || address.is_broadcast(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::fixtures::typed;
+
+    #[test]
+    fn addresses_cross_only_where_they_cannot_mislead() {
+        for (network, home, foreign, reason, published) in [
+            ("{}", "[10.1.0.0/24]", "[10.2.0.0/24]", "Direct", true),
+            ("{}", "[10.2.0.0/16]", "[10.2.7.0/24]", "RangesOverlap", false),
+            ("{}", "[10.1.0.0/24]", "[]", "RangesUnknown", true),
+            ("{homePodRanges: [10.9.0.0/16]}", "[10.2.0.0/24]", "[10.2.0.0/24]", "Direct", true),
+            ("{mode: None}", "[10.1.0.0/24]", "[10.2.0.0/24]", "None", false),
+        ] {
+            let (addressing, Ok(found) | Err(found)) =
+                decide(&typed(network), &typed::<Vec<_>>(home), &typed::<Vec<_>>(foreign));
+            assert_eq!(
+                (found.reason, addressing.at_home("10.2.0.5").is_some(), addressing.on_peer("10.1.0.5").is_some()),
+                (reason, published, published),
+                "{network}"
+            );
+        }
+    }
+
+    #[test]
+    fn forged_addresses_are_not_published() {
+        let home = typed::<Vec<_>>("[10.1.0.0/16]");
+        let (open, _) = decide(&typed("{}"), &home, &[]);
+        for address in ["10.1.0.5", "::ffff:10.1.0.5", "127.0.0.1", "169.254.1.1", "0.0.0.0", "fe80::1", "text"] {
+            assert_eq!(open.at_home(address), None, "{address}");
+        }
+        let (bounded, _) = decide(&typed("{foreignPodRanges: [10.2.0.0/16]}"), &home, &[]);
+        assert!(open.at_home("10.3.0.1").is_some() && bounded.at_home("10.3.0.1").is_none());
+    }
+}

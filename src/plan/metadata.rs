@@ -1,0 +1,189 @@
+//! Which labels and annotations travel, who owns an object, and how ours are merged with other writers'.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::names;
+use super::object::{label, string_map, text};
+use crate::api::{Labels, keys};
+
+/// Keys that would wake a controller on the peer, or that describe the object's life at home.
+const STAY_HOME: &[&str] = &[
+    "app.kubernetes.io/instance",
+    "app.kubernetes.io/managed-by",
+    "applyset.kubernetes.io/",
+    "argocd.argoproj.io/",
+    "cert-manager.io/",
+    "cni.projectcalico.org/containerID",
+    "cni.projectcalico.org/podIP",
+    "controller.kubernetes.io/",
+    "control-plane.alpha.kubernetes.io/",
+    "endpoints.kubernetes.io/",
+    "external-dns.alpha.kubernetes.io/",
+    "external-secrets.io/",
+    "fluxcd.io/",
+    "helm.sh/",
+    "k8s.ovn.org/",
+    "k8s.v1.cni.cncf.io/network-status",
+    "kapp.k14s.io/",
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "kubernetes.io/config.",
+    "kubernetes.io/service-account.",
+    "kubernetes.io/tls-acme",
+    "spillway.dev/",
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub extra: Vec<String>,
+}
+
+/// Whether the key starts with the pattern, which also covers subdomains of its domain.
+pub fn falls_under(key: &str, pattern: &str) -> bool {
+    let domain = key.find('/').unwrap_or(0);
+    key.starts_with(pattern) || key[..domain].match_indices('.').any(|(dot, _)| key[dot + 1..].starts_with(pattern))
+}
+
+impl Filter {
+    pub fn apply(&self, mut map: Labels) -> Labels {
+        let patterns = || STAY_HOME.iter().copied().chain(self.extra.iter().map(String::as_str));
+        map.retain(|key, _| !patterns().any(|pattern| falls_under(key, pattern)));
+        map
+    }
+}
+
+/// One home namespace on one peer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner {
+    pub home: String,
+    pub peer: String,
+    pub namespace: String,
+    pub foreign_namespace: String,
+}
+
+impl Owner {
+    pub fn labels(&self) -> Labels {
+        [(keys::HOME, &self.home), (keys::PEER, &self.peer), (keys::NAMESPACE, &self.namespace)]
+            .map(|(key, value)| (key.to_owned(), value.clone()))
+            .into()
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{},{}={}", peer_selector(&self.home, &self.peer), keys::NAMESPACE, self.namespace)
+    }
+
+    /// The metadata of an object of ours, with a record of the keys that we set.
+    pub fn metadata(&self, name: &str, source_uid: &str, mut labels: Labels, mut annotations: Labels) -> Value {
+        Owned::of(&labels, &annotations).write(&mut annotations);
+        labels.extend(self.labels());
+        labels.insert(keys::SOURCE_UID.to_owned(), source_uid.to_owned());
+        json!({"name": name, "labels": labels, "annotations": annotations})
+    }
+}
+
+pub fn peer_selector(home: &str, peer: &str) -> String {
+    format!("{}={home},{}={peer}", keys::HOME, keys::PEER)
+}
+
+pub fn is_owned_by(object: &Value, owner: &Labels) -> bool {
+    owner.iter().all(|(key, value)| label(object, key) == Some(value))
+}
+
+pub fn is_our_key(key: &str) -> bool {
+    falls_under(key, keys::PREFIX)
+}
+
+/// Stamps an object with a digest of itself, which shows later whether it is what we would write.
+pub fn seal(mut object: Value) -> Value {
+    object["metadata"]["annotations"][keys::DIGEST] = names::digest(&object).into();
+    object
+}
+
+/// What we set on an object that others write too. Keys under our own prefix go without saying.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owned {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub annotations: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resources: Vec<String>,
+}
+
+impl Owned {
+    pub fn of(labels: &Labels, annotations: &Labels) -> Self {
+        let listed = |map: &Labels| map.keys().filter(|key| !is_our_key(key)).cloned().collect();
+        Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
+    }
+
+    pub fn read(metadata: &Value) -> Self {
+        serde_json::from_str(text(&metadata["annotations"][keys::OWNED])).unwrap_or_default()
+    }
+
+    pub fn write(&self, annotations: &mut Labels) {
+        if *self != Self::default() {
+            annotations.insert(keys::OWNED.to_owned(), json!(self).to_string());
+        }
+    }
+}
+
+/// `live` with our labels and annotations brought up to `wanted`, and everyone else's left as they are.
+pub fn overlay(live: &Value, wanted: &Value) -> Value {
+    let owned = Owned::read(live);
+    let mut merged = live.clone();
+    for (field, ours) in [("labels", &owned.labels), ("annotations", &owned.annotations)] {
+        let mut map = string_map(&live[field]);
+        map.retain(|key, _| !is_our_key(key) && !ours.contains(key));
+        map.extend(string_map(&wanted[field]));
+        if !map.is_empty() || !live[field].is_null() {
+            merged[field] = json!(map);
+        }
+    }
+    merged
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::plan::fixtures::{owner, seeded};
+
+    #[test]
+    fn tracking_metadata_stays_home() {
+        let filter = Filter { extra: vec!["example.com/".into()] };
+        for (key, travels) in [
+            ("argocd.argoproj.io/tracking-id", false),
+            ("kustomize.toolkit.fluxcd.io/name", false),
+            ("meta.helm.sh/release-name", false),
+            ("controller.cert-manager.io/fao", false),
+            ("app.kubernetes.io/instance", false),
+            ("team.example.com/owner", false),
+            ("app.kubernetes.io/name", true),
+            ("nothelm.sh/x", true),
+            ("app", true),
+        ] {
+            assert_eq!(filter.apply([(key.to_owned(), String::new())].into()).len(), usize::from(travels), "{key}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn overlay_follows_us_and_keeps_others(history in prop::collection::vec(prop::collection::btree_map("[a-d]", "[xy]", 0..4), 1..5)) {
+            let mut live = json!({"labels": {"theirs": "kept"}, "finalizers": ["f"]});
+            for labels in history {
+                let wanted = owner().metadata("n", "u", labels, Labels::new());
+                live = overlay(&live, &wanted);
+                let mut expected = string_map(&wanted["labels"]);
+                expected.insert("theirs".into(), "kept".into());
+                prop_assert_eq!(string_map(&live["labels"]), expected);
+                prop_assert_eq!(&overlay(&live, &wanted), &live);
+                prop_assert_eq!(&live["finalizers"][0], "f");
+            }
+        }
+    }
+}

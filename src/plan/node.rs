@@ -1,0 +1,304 @@
+//! The Node object of a virtual node, merged with what other writers put on it.
+
+use std::net::SocketAddr;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+
+use super::metadata::{self, Owned, falls_under};
+use super::object::{Packed, Slim, condition_of, items, label, string_map, text};
+use super::resources::Resources;
+use super::shape::{RealNode, Shape};
+use crate::api::condition::{Verdict, status_text};
+use crate::api::{Labels, keys};
+
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+/// As often as a kubelet writes an unchanged status.
+pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+
+const FIXED_LABELS: [(&str, &str); 6] = [
+    keys::NODE_TYPE,
+    (keys::VIRTUAL_NODE, "true"),
+    ("node-role.kubernetes.io/spillway", ""),
+    ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
+    ("node.kubernetes.io/exclude-disruption", "true"),
+    ("kubernetes.azure.com/managed", "false"),
+];
+
+const KEEP_AWAY: [(&str, &str); 2] =
+    [("cluster-autoscaler.kubernetes.io/scale-down-disabled", "true"), ("karpenter.sh/do-not-disrupt", "true")];
+
+/// Labels by which a controller at home would take the node for one of its own.
+const NOT_INHERITED: &[&str] = &[
+    HOSTNAME,
+    "agentpool",
+    "cloud.google.com/gke-nodepool",
+    "cluster.x-k8s.io/",
+    "eks.amazonaws.com/",
+    "eksctl.io/",
+    "karpenter.sh/",
+    "kubernetes.azure.com/agentpool",
+    "kubernetes.azure.com/cluster",
+    "node-role.kubernetes.io/",
+    "spillway.dev/",
+];
+
+/// Whether a label only tells virtual nodes apart, so that it is not looked for on the peer.
+pub fn is_virtual_only(key: &str, shape: &Shape) -> bool {
+    FIXED_LABELS.iter().any(|(fixed, _)| *fixed == key)
+        || key == HOSTNAME
+        || metadata::is_our_key(key)
+        || shape.extras.labels.contains_key(key)
+}
+
+pub fn inherited_labels<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a RealNode>) -> Labels {
+    let backing = nodes.into_iter().filter(|node| shape.draws_on(node)).map(|node| node.labels.clone());
+    let shared = backing.reduce(|mut shared, labels| {
+        shared.retain(|key, value| labels.get(key) == Some(value));
+        shared
+    });
+    // A pool that is scaled to zero must still attract the pods that will scale it up.
+    let mut labels = shared.unwrap_or_else(|| [("kubernetes.io/os".to_owned(), "linux".to_owned())].into());
+    labels.extend(shape.selector.clone());
+    labels.retain(|key, _| !NOT_INHERITED.iter().any(|pattern| falls_under(key, pattern)));
+    labels
+}
+
+/// One of home's nodes. Of a real one, only the pod ranges matter.
+pub enum HomeNode {
+    Real(Vec<ipnet::IpNet>),
+    Virtual(Box<VirtualNode>),
+}
+
+pub struct VirtualNode {
+    pub peer: String,
+    pub summary: RealNode,
+    pub packed: Packed,
+}
+
+impl HomeNode {
+    pub fn as_virtual(&self) -> Option<&VirtualNode> {
+        if let Self::Virtual(node) = self { Some(node) } else { None }
+    }
+
+    /// Home's allocator gives virtual nodes a range too, which no pod uses.
+    pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
+        if let Self::Real(ranges) = self { ranges } else { &[] }
+    }
+}
+
+impl Slim for HomeNode {
+    fn slim(node: Value) -> Option<Self> {
+        let ours = label(&node, keys::PEER).map(|peer| (peer.to_owned(), Packed::of(&node)));
+        let summary = RealNode::slim(node)?;
+        Some(match ours {
+            Some((peer, packed)) => Self::Virtual(Box::new(VirtualNode { peer, summary, packed })),
+            None => Self::Real(summary.pod_ranges),
+        })
+    }
+}
+
+pub struct Wanted<'a> {
+    pub peer: &'a str,
+    pub shape: &'a Shape,
+    pub suspended: bool,
+    pub health: &'a Verdict,
+    /// Inherited labels and allocatable resources; `None` until the peer has been read.
+    pub backing: Option<(Labels, Resources)>,
+    pub kubelet: SocketAddr,
+    pub version: Option<&'a str>,
+}
+
+fn taint_id(taint: &Value) -> String {
+    format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
+}
+
+impl Wanted<'_> {
+    fn taints(&self) -> Vec<Value> {
+        let mut taints = vec![json!({"key": keys::VIRTUAL_NODE, "value": self.shape.name, "effect": "NoSchedule"})];
+        taints.extend(
+            (self.suspended || self.shape.retired).then(|| json!({"key": keys::SUSPENDED, "effect": "NoSchedule"})),
+        );
+        for extra in self.shape.extras.taints.iter().rev().map(|taint| json!(taint)) {
+            if !taints.iter().any(|known| taint_id(known) == taint_id(&extra)) {
+                taints.push(extra);
+            }
+        }
+        taints
+    }
+
+    fn labels(&self, live: &Value, owned: &Owned) -> Labels {
+        let mut labels = self.backing.as_ref().map(|(labels, _)| labels.clone()).unwrap_or_else(|| {
+            let mut earlier = string_map(&live["metadata"]["labels"]);
+            earlier.retain(|key, _| owned.labels.contains(key));
+            earlier
+        });
+        labels.extend(self.shape.extras.labels.clone());
+        let identity = [(keys::PEER, self.peer), (HOSTNAME, &self.shape.name)]
+            .into_iter()
+            .chain(self.shape.pool.as_deref().map(|pool| (keys::POOL, pool)));
+        labels.extend(identity.chain(FIXED_LABELS).map(|(key, value)| (key.to_owned(), value.to_owned())));
+        labels
+    }
+
+    /// `live` with our labels, annotations and taints. Pass `Null` for a node that does not exist yet.
+    pub fn with_spec(&self, live: &Value) -> Value {
+        let (before, taints) = (Owned::read(&live["metadata"]), self.taints());
+        let labels = self.labels(live, &before);
+        let mut annotations: Labels = KEEP_AWAY.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        // A resource stays on record until it has left the status, which is a write of its own.
+        let mut resources = before.resources.clone();
+        resources.retain(|name| !live["status"]["allocatable"][name].is_null());
+        resources.extend(self.backing.iter().flat_map(|(_, offer)| offer.iter().map(|(name, _)| name.to_owned())));
+        resources.sort();
+        resources.dedup();
+        Owned { taints: taints.iter().map(taint_id).collect(), resources, ..Owned::of(&labels, &annotations) }
+            .write(&mut annotations);
+
+        let mut node = live.clone();
+        node["metadata"] = metadata::overlay(&live["metadata"], &json!({"labels": labels, "annotations": annotations}));
+        node["metadata"]["name"] = self.shape.name.as_str().into();
+        let is_ours = |taint: &Value| {
+            before.taints.contains(&taint_id(taint)) || taints.iter().any(|ours| taint_id(ours) == taint_id(taint))
+        };
+        let is_wanted = |taint: &Value| {
+            taints.iter().any(|ours| taint_id(ours) == taint_id(taint) && text(&ours["value"]) == text(&taint["value"]))
+        };
+        let mut merged: Vec<_> = items(&live["spec"]["taints"])
+            .iter()
+            .filter(|taint| !is_ours(taint) || is_wanted(taint))
+            .cloned()
+            .collect();
+        let missing: Vec<_> = taints
+            .iter()
+            .filter(|ours| !merged.iter().any(|taint| taint_id(taint) == taint_id(ours)))
+            .cloned()
+            .collect();
+        merged.extend(missing);
+        node["spec"]["taints"] = merged.into();
+        node
+    }
+
+    pub fn with_status(&self, live: &Value, now: Timestamp) -> Value {
+        let mut node = live.clone();
+        let status = &mut node["status"];
+        if let Some((_, offer)) = &self.backing {
+            let ours = Owned::read(&live["metadata"]).resources;
+            for field in ["capacity", "allocatable"] {
+                let mut amounts = string_map(&status[field]);
+                amounts.retain(|name, _| !ours.contains(name));
+                amounts.extend(offer.to_quantities());
+                status[field] = json!(amounts);
+            }
+        }
+        status["addresses"] = json!([{"type": "InternalIP", "address": self.kubelet.ip()}]);
+        status["daemonEndpoints"]["kubeletEndpoint"]["Port"] = self.kubelet.port().into();
+        let platform = |key: &str| text(&live["metadata"]["labels"][key]).to_owned();
+        status["nodeInfo"]["operatingSystem"] = platform("kubernetes.io/os").into();
+        status["nodeInfo"]["architecture"] = platform("kubernetes.io/arch").into();
+        status["nodeInfo"]["containerRuntimeVersion"] = concat!("spillway://", env!("CARGO_PKG_VERSION")).into();
+        if let Some(version) = self.version {
+            status["nodeInfo"]["kubeletVersion"] = version.into();
+        }
+        status["conditions"] = self.conditions(live, now).into();
+        node
+    }
+
+    fn conditions(&self, live: &Value, now: Timestamp) -> Vec<Value> {
+        let (Ok(health) | Err(health)) = self.health;
+        let calm = |kind| (kind, false, "ManagedByPeer", "The peer's own nodes see to this.");
+        let ours = [
+            calm("MemoryPressure"),
+            calm("DiskPressure"),
+            calm("PIDPressure"),
+            calm("NetworkUnavailable"),
+            ("Ready", self.health.is_ok(), health.reason, &health.message),
+        ];
+        let mut conditions = items(&live["status"]["conditions"]).to_vec();
+        for (kind, holds, reason, message) in ours {
+            let old = condition_of(live, kind).cloned().unwrap_or_default();
+            let same_status = old["status"] == status_text(holds);
+            let beat = text(&old["lastHeartbeatTime"]).parse::<Timestamp>();
+            if same_status
+                && old["reason"] == reason
+                && old["message"] == message
+                && beat.is_ok_and(|beat| now.duration_since(beat) < STATUS_PERIOD)
+            {
+                continue;
+            }
+            let since = if same_status { old["lastTransitionTime"].clone() } else { json!(Time(now)) };
+            let new = json!({"type": kind, "status": status_text(holds), "reason": reason, "message": message, "lastHeartbeatTime": Time(now), "lastTransitionTime": since});
+            match conditions.iter_mut().find(|condition| condition["type"] == kind) {
+                Some(condition) => *condition = new,
+                None => conditions.push(new),
+            }
+        }
+        conditions
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::condition::Finding;
+    use crate::plan::fixtures::{at, real_node, typed, yaml};
+    use crate::plan::shape::shapes;
+
+    fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
+        let shape = &shapes("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
+        let backing = offer.map(|offer| (typed("{arch: arm}"), Resources::parse(&yaml(offer))));
+        let wanted = Wanted {
+            peer: "p",
+            shape,
+            suspended: false,
+            health: &Ok(Finding::new("Up", "up")),
+            backing,
+            kubelet: ([10, 0, 0, 1], 10250).into(),
+            version: None,
+        };
+        (0..2).fold(live.clone(), |node, _| wanted.with_status(&wanted.with_spec(&node), at(second)))
+    }
+
+    #[test]
+    fn ours_come_and_go_and_an_admins_stay() {
+        let mut node = converge(
+            &Value::Null,
+            "node: {labels: {tier: a}, taints: [{key: t, effect: NoSchedule}]}",
+            Some("{cpu: 1, x/gpu: 1}"),
+            0,
+        );
+        node["metadata"]["labels"]["admin"] = "yes".into();
+        node["spec"]["taints"].as_array_mut().unwrap().push(yaml("{key: admin, effect: NoExecute}"));
+        node["status"]["allocatable"]["x/dongle"] = "3".into();
+        node["status"]["conditions"].as_array_mut().unwrap().push(yaml("{type: Theirs}"));
+        let node = converge(&node, "", Some("{cpu: 2}"), 1);
+        assert_eq!(
+            (&node["metadata"]["labels"]["admin"], &node["metadata"]["labels"]["tier"]),
+            (&json!("yes"), &Value::Null)
+        );
+        assert_eq!(
+            items(&node["spec"]["taints"]).iter().map(taint_id).collect::<Vec<_>>(),
+            ["spillway.dev/virtual-node:NoSchedule", "admin:NoExecute"]
+        );
+        assert_eq!(node["status"]["allocatable"], yaml("{cpu: '2', x/dongle: '3'}"));
+        assert!(condition_of(&node, "Theirs").is_some());
+    }
+
+    #[test]
+    fn nothing_changes_between_heartbeats_even_if_the_peer_is_unread() {
+        let node = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
+        assert_eq!(converge(&node, "", None, 299), node);
+        assert_ne!(converge(&node, "", None, 300), node);
+    }
+
+    #[test]
+    fn only_shared_and_harmless_labels_are_inherited() {
+        let nodes = [
+            real_node("a", "{arch: arm, zone: a, karpenter.sh/nodepool: x}", "[]", "{}"),
+            real_node("b", "{arch: arm, zone: b, karpenter.sh/nodepool: x}", "[]", "{}"),
+            real_node("control", "{arch: x86}", "[{key: control, effect: NoSchedule}]", "{}"),
+        ];
+        assert_eq!(inherited_labels(&Shape::default(), &nodes), typed("{arch: arm}"));
+    }
+}

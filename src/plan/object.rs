@@ -1,0 +1,206 @@
+//! The forms in which caches keep objects.
+
+use std::marker::PhantomData;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    /// Empty for cluster-scoped objects.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn global(name: impl Into<String>) -> Self {
+        Self::new("", name)
+    }
+
+    pub fn of(object: &Value) -> Self {
+        Self::new(text(&object["metadata"]["namespace"]), name_of(object))
+    }
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let separator = if self.namespace.is_empty() { "" } else { "/" };
+        write!(formatter, "{}{separator}{}", self.namespace, self.name)
+    }
+}
+
+impl std::fmt::Debug for Key {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, formatter)
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn name_of(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+pub fn uid_of(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
+pub fn version_of(object: &Value) -> u64 {
+    text(&object["metadata"]["resourceVersion"]).parse().unwrap_or(0)
+}
+
+pub fn label<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
+    object["metadata"]["labels"][key].as_str()
+}
+
+pub fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
+    object["metadata"]["annotations"][key].as_str()
+}
+
+pub fn string_map(value: &Value) -> Labels {
+    value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value).to_owned())).collect()
+}
+
+pub fn condition_of<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind)
+}
+
+/// Removes `field` from the object at `pointer`.
+pub fn take(object: &mut Value, pointer: &str, field: &str) -> Option<Value> {
+    object.pointer_mut(pointer)?.as_object_mut()?.remove(field)
+}
+
+/// Drops what is large and that no decision reads. The annotation repeats a Secret's data.
+pub fn strip_bulk(object: &mut Value) {
+    take(object, "/metadata", "managedFields");
+    take(object, "/metadata/annotations", "kubectl.kubernetes.io/last-applied-configuration");
+}
+
+/// What a cache keeps of an object.
+pub trait Slim: Sized + Send + Sync + 'static {
+    const METADATA_ONLY: bool = false;
+
+    /// `None` if the object cannot be read.
+    fn slim(object: Value) -> Option<Self>;
+}
+
+/// An object's identity and our marks on it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stub {
+    pub uid: Box<str>,
+    pub version: u64,
+    pub deleting: bool,
+    pub reflect: Option<bool>,
+    /// Present on objects that we made.
+    pub marks: Option<Box<Marks>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marks {
+    pub source: Box<str>,
+    pub digest: Option<Box<str>>,
+    pub home_name: Option<Box<str>>,
+    pub renew_at: Option<Timestamp>,
+}
+
+impl Stub {
+    pub fn of(object: &Value) -> Self {
+        let marks = label(object, keys::SOURCE_UID).map(|source| Marks {
+            source: source.into(),
+            digest: annotation(object, keys::DIGEST).map(Box::from),
+            home_name: annotation(object, keys::HOME_NAME).map(Box::from),
+            renew_at: annotation(object, keys::RENEW_AT).and_then(|time| time.parse().ok()),
+        });
+        Self {
+            uid: uid_of(object).into(),
+            version: version_of(object),
+            deleting: object["metadata"]["deletionTimestamp"].is_string(),
+            reflect: annotation(object, keys::REFLECT).map(is_yes),
+            marks: marks.map(Box::new),
+        }
+    }
+
+    pub fn source(&self) -> &str {
+        self.marks.as_ref().map_or("", |marks| &marks.source)
+    }
+
+    pub fn digest(&self) -> Option<&str> {
+        self.marks.as_ref()?.digest.as_deref()
+    }
+
+    pub fn home_name(&self) -> Option<&str> {
+        self.marks.as_ref()?.home_name.as_deref()
+    }
+}
+
+/// Anything else counts as no, so that a mistyped opt-out sends nothing.
+pub fn is_yes(value: &str) -> bool {
+    value.trim().eq_ignore_ascii_case("true")
+}
+
+impl Slim for Stub {
+    const METADATA_ONLY: bool = true;
+
+    fn slim(object: Value) -> Option<Self> {
+        Some(Self::of(&object))
+    }
+}
+
+/// A whole object as JSON text, a fraction of its typed size.
+#[derive(Clone, Debug)]
+pub struct Packed<K = Value> {
+    pub stub: Stub,
+    json: Box<str>,
+    kind: PhantomData<fn() -> K>,
+}
+
+impl<K: DeserializeOwned + Default> Packed<K> {
+    pub fn of(object: &Value) -> Self {
+        Self { stub: Stub::of(object), json: object.to_string().into(), kind: PhantomData }
+    }
+
+    /// Home's API server has validated its objects; a peer's are tried with `parse` before they are cached.
+    pub fn open(&self) -> K {
+        serde_json::from_str(&self.json).unwrap_or_default()
+    }
+
+    /// A cheap test to run before opening many objects.
+    pub fn mentions(&self, json: &str) -> bool {
+        self.json.contains(json)
+    }
+
+    pub fn parse(&self) -> Option<K> {
+        serde_json::from_str(&self.json).ok()
+    }
+}
+
+impl Slim for Packed {
+    fn slim(object: Value) -> Option<Self> {
+        Some(Self::of(&object))
+    }
+}
+
+impl Slim for ForeignCluster {
+    fn slim(object: Value) -> Option<Self> {
+        serde_json::from_value(object).ok()
+    }
+}
+
+impl Slim for NamespaceOffloading {
+    fn slim(object: Value) -> Option<Self> {
+        serde_json::from_value(object).ok()
+    }
+}

@@ -1,0 +1,53 @@
+//! The single-replica ReplicaSet that keeps a foreign pod alive while home is away.
+
+use serde_json::{Value, json};
+
+use super::foreign::is_held;
+use crate::api::{Labels, keys};
+use crate::plan::metadata::Owner;
+use crate::plan::names;
+use crate::plan::object::{Slim, Stub, condition_of, label, name_of, text};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Carrier {
+    pub stub: Stub,
+    /// Its template has our scheduling gate.
+    pub held: bool,
+    /// The peer refuses its pods, or someone has scaled it.
+    pub broken: bool,
+}
+
+impl Slim for Carrier {
+    fn slim(set: Value) -> Option<Self> {
+        let refused =
+            condition_of(&set, "ReplicaFailure").is_some_and(|failure| text(&failure["reason"]) == "FailedCreate");
+        Some(Self {
+            stub: Stub::of(&set),
+            held: is_held(&set["spec"]["template"]["spec"]),
+            broken: refused || set["spec"]["replicas"] != 1,
+        })
+    }
+}
+
+pub fn hold_gates() -> Value {
+    json!([{"name": keys::HOLD_GATE}])
+}
+
+/// Tells whether a carrier's template is still that of `pod`, the gate aside.
+pub fn digest(pod: &Value) -> String {
+    names::digest(pod)
+}
+
+pub fn build(owner: &Owner, pod: &Value, held: bool) -> Value {
+    let source = label(pod, keys::SOURCE_UID).unwrap_or_default();
+    let mut template = json!({"metadata": {"labels": pod["metadata"]["labels"], "annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]});
+    if held {
+        template["spec"]["schedulingGates"] = hold_gates();
+    }
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "metadata": owner.metadata(name_of(pod), source, Labels::new(), [(keys::DIGEST.to_owned(), digest(pod))].into()),
+        "spec": {"replicas": 1, "selector": {"matchLabels": {keys::SOURCE_UID: source}}, "template": template},
+    })
+}

@@ -1,0 +1,66 @@
+//! Spaces out the creation of ReplicaSets. Each costs the peer's controller manager several of
+//! its 20 calls a second, which the peer's own Deployments need too.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::engine::Queue;
+use crate::engine::pace::Pace;
+use crate::plan::object::Key;
+use crate::telemetry::metrics::METRICS;
+
+const INTERVAL: Duration = Duration::from_millis(400);
+const BURST: u32 = 8;
+
+pub(super) struct Adoption {
+    line: Arc<Queue<Key>>,
+    /// The pods in line, and whether their turn has come.
+    turns: Mutex<HashMap<Key, bool>>,
+    unowned: prometheus::IntGauge,
+}
+
+impl Adoption {
+    pub fn new(peer: &str) -> Self {
+        Self {
+            line: Queue::new(peer, "adoption"),
+            turns: Mutex::default(),
+            unowned: METRICS.unowned_pods.with_label_values(&[peer]),
+        }
+    }
+
+    /// Whether it is this pod's turn. If not, it is queued again when it is.
+    pub fn take_turn(&self, key: &Key) -> bool {
+        let mut turns = self.turns.lock();
+        let has_come = *turns.entry(key.clone()).or_insert_with(|| {
+            self.line.add(key.clone());
+            false
+        });
+        if has_come {
+            turns.remove(key);
+        }
+        self.unowned.set(turns.len() as i64);
+        has_come
+    }
+
+    pub fn leave(&self, key: &Key) {
+        let mut turns = self.turns.lock();
+        turns.remove(key);
+        self.unowned.set(turns.len() as i64);
+    }
+
+    pub async fn run(&self, pods: &Queue<Key>) {
+        let pace = &Pace::new(INTERVAL, BURST);
+        let grant = |key: Key| async move {
+            if self.turns.lock().contains_key(&key) {
+                pace.turn().await;
+                self.turns.lock().entry(key.clone()).and_modify(|has_come| *has_come = true);
+                pods.add(key);
+            }
+            Ok(None)
+        };
+        self.line.run(1, grant).await;
+    }
+}

@@ -1,0 +1,76 @@
+//! Shows the Events of foreign pods and claims on their home objects.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::engine::events::Notice;
+use crate::engine::{Queue, kind};
+use crate::peer::Peer;
+use crate::plan::metadata::Owner;
+use crate::plan::object::{Key, text};
+use crate::plan::pods::events::{self, Names};
+
+pub async fn run(peer: Arc<Peer>) {
+    let (queue, watches) = (Queue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
+    let on_revisit = queue.clone();
+    let _trigger = peer.revisit.subscribe(move |namespace| on_revisit.extend(namespace.clone()));
+    queue.extend(peer.links.all_open().iter().map(|link| link.owner.namespace.clone()));
+    let reconcile = |namespace: String| {
+        match peer.links.open(&namespace) {
+            Some(link) => drop(
+                watches
+                    .lock()
+                    .entry(namespace)
+                    .or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(follow(peer.clone(), link.owner.clone())))),
+            ),
+            None => drop(watches.lock().remove(&namespace)),
+        }
+        std::future::ready(Ok(None))
+    };
+    queue.run(1, reconcile).await;
+}
+
+async fn follow(peer: Arc<Peer>, owner: Owner) {
+    let on_event =
+        |event: Value| notice(&peer, &owner, &event).into_iter().for_each(|notice| peer.recorder.record(notice));
+    peer.feeds
+        .of(kind::EVENTS)
+        .namespace(&owner.foreign_namespace)
+        .fields("involvedObject.apiVersion=v1")
+        .follow(on_event)
+        .await;
+}
+
+fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
+    let about = &event["involvedObject"];
+    let key = Key::new(&owner.namespace, text(&about["name"]));
+    let (kind, name, uid) = match text(&about["kind"]) {
+        "Pod" => {
+            let foreign = peer.ours.pods.get(&key).filter(|pod| about["uid"] == pod.uid())?;
+            (kind::PODS, foreign.home_name().to_owned(), foreign.source().to_owned())
+        }
+        "PersistentVolumeClaim" => {
+            let name = peer.ours.claims.get(&key)?.home_name()?.to_owned();
+            let uid = peer.home.claims.get(&Key::new(&owner.namespace, &name))?.stub.uid.to_string();
+            (kind::CLAIMS, name, uid)
+        }
+        _ => return None,
+    };
+    let names = Names { owner, foreign: &key.name, foreign_uid: text(&about["uid"]), home: &name, home_uid: &uid };
+    let message = events::message(event, &names, Timestamp::now())?;
+    Some(Notice {
+        kind,
+        key: Key::new(&owner.namespace, name),
+        uid,
+        field: about["fieldPath"].as_str().map(str::to_owned),
+        warning: event["type"] == "Warning",
+        reason: text(&event["reason"]).to_owned(),
+        message,
+        count: events::count(event),
+    })
+}

@@ -1,0 +1,21 @@
+//! The log subscriber.
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn install(format: Format, level: LevelFilter) {
+    // Libraries stay quiet at every level: kube logs whole response bodies, Secrets included.
+    let ours = Targets::new().with_target("spillway", level);
+    let output = fmt::layer().with_target(false).with_ansi(false).with_writer(std::io::stderr);
+    let output = match format {
+        Format::Text => output.boxed(),
+        Format::Json => output.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    tracing_subscriber::registry().with(output.with_filter(ours)).init();
+}
