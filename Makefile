@@ -5,10 +5,13 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: test unit lint image crds demo down
+.PHONY: packaged test unit lint image crds demo down
 
 test: unit
 	tests/run $(TESTS)
+
+packaged:
+	tests/packaged
 
 unit:
 	$(CARGO) test --locked

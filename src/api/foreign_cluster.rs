@@ -50,6 +50,7 @@ pub struct ForeignClusterSpec {
     pub network: Network,
     /// Which home namespaces may use this peer. By default, all.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(default, schema_with = "super::selector_schema")]
     pub namespace_selector: Option<LabelSelector>,
     /// Take no new pods. Those that are there go on running.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -198,7 +199,7 @@ fn ranges(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     })
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 pub enum NetworkMode {
     #[default]
     Direct,
@@ -252,4 +253,7 @@ pub struct ForeignClusterStatus {
     /// The scoped account in use, if the credential came from an invitation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub account: Option<String>,
+    /// The only namespaces that the account may use, if the peer's admin named them in advance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reserved_namespaces: Vec<String>,
 }

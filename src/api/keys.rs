@@ -22,6 +22,7 @@ pub const KEEP_NODE_PORTS: &str = "spillway.dev/keep-node-ports";
 pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
 pub const FORCE: &str = "spillway.dev/force-unpeer";
 pub const ACCEPT_CLUSTER: &str = "spillway.dev/accept-cluster";
+pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
 pub const PLACEMENT: &str = "spillway.dev/placement";
 
 // Our own bookkeeping.
@@ -46,6 +47,7 @@ pub const REMOTE_GATE: &str = "spillway.dev/remote";
 pub const ACCOUNT: &str = "spillway.dev/account";
 pub const TENANT: &str = "spillway.dev/tenant";
 pub const RESERVED: &str = "spillway.dev/reserved";
+pub const GRANT: &str = "spillway.dev/grant";
 pub const TERMS: &str = "spillway.dev/terms";
 
 // Objects of ours in every foreign namespace.

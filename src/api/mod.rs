@@ -17,6 +17,27 @@ pub fn definitions() -> [CustomResourceDefinition; 2] {
     [ForeignCluster::crd(), NamespaceOffloading::crd()]
 }
 
+/// A label selector whose operators are checked. A mistyped one would select nothing, and so drain every pod.
+fn selector_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    let expression = serde_json::json!({
+        "type": "object",
+        "required": ["key", "operator"],
+        "properties": {
+            "key": {"type": "string", "description": "The label's key."},
+            "operator": {"type": "string", "enum": ["In", "NotIn", "Exists", "DoesNotExist"]},
+            "values": {"type": "array", "items": {"type": "string"}, "description": "The values for In and NotIn."},
+        },
+    });
+    schemars::json_schema!({
+        "type": "object",
+        "x-kubernetes-map-type": "atomic",
+        "properties": {
+            "matchLabels": {"type": "object", "additionalProperties": {"type": "string"}, "description": "Labels that must all be present."},
+            "matchExpressions": {"type": "array", "items": expression, "description": "Requirements that must all hold."},
+        },
+    })
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

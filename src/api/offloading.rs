@@ -38,6 +38,7 @@ pub struct OffloadingSpec {
     pub strategy: Strategy,
     /// Which ForeignClusters to use, by label. Each also has the label spillway.dev/peer=<its name>. By default, all.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(default, schema_with = "super::selector_schema")]
     pub peer_selector: Option<LabelSelector>,
     /// This namespace's name on each peer, fixed once used. By default the same name, so that DNS names stay true.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -56,7 +57,7 @@ fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     })
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 pub enum Strategy {
     #[default]
     Overflow,
@@ -112,6 +113,9 @@ pub struct PeerStanding {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub foreign_namespace: Option<String>,
+    /// The generation that this entry describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
     /// Whether pods can be offloaded to this peer.
     pub ready: bool,
     /// Why, in one word.

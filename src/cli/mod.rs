@@ -1,18 +1,32 @@
 //! The commands, and what they print.
 
 mod access;
+mod canary;
+mod doctor;
+mod grant;
+mod invite;
+mod offload;
 mod output;
+mod peer;
+mod progress;
+mod revoke;
+mod status;
+mod unpeer;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{api, operator, telemetry};
 
 /// Shows other Kubernetes clusters as nodes of yours.
 #[derive(Parser)]
-#[command(name = "spillway", version)]
+#[command(
+    name = "spillway",
+    version,
+    after_help = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 timed out, 4 doctor found a fault."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -22,6 +36,26 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Add a peer, and wait until it shows as a node
+    Peer(peer::Options),
+    /// Let a namespace's pods run on peers
+    Offload(offload::Options),
+    /// Show peers and offloaded namespaces
+    Status(status::Options),
+    /// Test the installation with real pods, and say how to fix what fails
+    Doctor(doctor::Options),
+    /// Bring a namespace's pods home, and remove it from its peers
+    Unoffload {
+        /// [default: the current namespace]
+        #[arg(id = "name", value_name = "NAMESPACE")]
+        namespace: Option<String>,
+    },
+    /// Drain a peer and remove it
+    Unpeer(unpeer::Options),
+    /// On a peer: make a scoped account for another cluster, and print its invitation
+    Invite(invite::Options),
+    /// Print shell completions
+    Completions { shell: clap_complete::Shell },
     /// Run the operator
     Operator(operator::options::Options),
     /// Print the CustomResourceDefinitions
@@ -33,31 +67,60 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|program| std::path::Path::new(&program).ends_with("kubectl-spillway"));
+    let matches = Arguments::command().bin_name(if is_plugin { "kubectl spillway" } else { "spillway" }).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     crate::tls::provider().install_default().ok();
     // Two threads: one may be busy, and heartbeats must go on. More would only cost memory.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments))) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            output::say(output::Tone::Bad, &format!("{error:#}"));
+            ExitCode::from(if error.is::<progress::TimedOut>() {
+                3
+            } else if error.is::<doctor::Unhealthy>() {
+                4
+            } else {
+                1
+            })
         }
     }
 }
 
 async fn run(Arguments { command, access }: Arguments) -> Result<()> {
     match command {
+        Command::Peer(options) => peer::run(&access, options).await,
+        Command::Offload(options) => offload::run(&access, options).await,
+        Command::Status(options) => status::run(&access, options).await,
+        Command::Doctor(options) => doctor::run(&access, options).await,
+        Command::Unoffload { namespace } => offload::undo(&access, namespace).await,
+        Command::Unpeer(options) => unpeer::run(&access, options).await,
+        Command::Invite(options) => invite::run(&access, options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "spillway", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
+        }
         Command::Operator(mut options) => {
             telemetry::logs::install(options.log_format, options.log_level);
             options.namespace.clone_from(&access.operator_namespace);
-            Ok(operator::run(options, access.config().await?).await?)
+            Ok(operator::run(options, access.home_config().await?).await?)
         }
         Command::Crds { plural } => {
             let chosen = api::definitions()
                 .into_iter()
                 .filter(|definition| plural.as_ref().is_none_or(|plural| *plural == definition.spec.names.plural));
-            output::print_yaml(&chosen.map(|definition| serde_json::json!(definition)).collect::<Vec<_>>())
+            output::Format::Yaml
+                .print_objects(&chosen.map(|definition| serde_json::json!(definition)).collect::<Vec<_>>())
         }
     }
 }

@@ -67,6 +67,14 @@ impl Cluster {
         Collection { cluster: self.clone(), kind, path: kind.path(Some(&segment(namespace))) }
     }
 
+    /// The collection that a whole object belongs to.
+    pub fn holding(&self, object: &Value) -> Result<Collection, Error> {
+        let kind = object["kind"].as_str().and_then(super::kind::named).ok_or(Error::Malformed("kind"))?;
+        Ok(object["metadata"]["namespace"]
+            .as_str()
+            .map_or_else(|| self.all(kind), |namespace| self.of(kind, namespace)))
+    }
+
     /// The client that kube-runtime's watchers and controllers use.
     pub fn kube(&self) -> kube::Client {
         let cluster = self.clone();
@@ -175,15 +183,15 @@ pub fn query(pairs: &[(&str, &str)]) -> String {
     form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
 }
 
-pub fn decode<T: DeserializeOwned>(kind: Kind, object: Value) -> Result<T, Error> {
+fn decode<T: DeserializeOwned>(kind: Kind, object: Value) -> Result<T, Error> {
     serde_json::from_value(object).map_err(|_| Error::Malformed(kind.name))
 }
 
 /// The objects of one kind, in one namespace or in all.
 #[derive(Clone)]
 pub struct Collection {
-    pub cluster: Cluster,
-    pub kind: Kind,
+    cluster: Cluster,
+    kind: Kind,
     path: String,
 }
 

@@ -38,10 +38,6 @@ impl Notice {
         Self { kind, key: key.clone(), uid: uid.to_owned(), field: None, warning: true, reason, message, count: 1 }
     }
 
-    pub fn normal(kind: Kind, key: &Key, uid: &str, finding: &Finding) -> Self {
-        Self { warning: false, ..Self::warning(kind, key, uid, finding) }
-    }
-
     fn identity(&self) -> String {
         names::digest(&json!([self.uid, self.field, self.reason, self.message]))
     }
@@ -136,7 +132,7 @@ mod tests {
         let recorder = Recorder::default();
         let (key, finding) = (Key::new("shop", "web"), Finding::new("Pulled", "done"));
         for uid in 0..2 * BACKLOG {
-            recorder.record(Notice::normal(kind::PODS, &key, &uid.to_string(), &finding));
+            recorder.record(Notice { warning: false, ..Notice::warning(kind::PODS, &key, &uid.to_string(), &finding) });
         }
         for count in [1, 1, 2] {
             recorder.record(Notice { count, ..Notice::warning(kind::PODS, &key, "u", &finding) });

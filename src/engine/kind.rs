@@ -22,6 +22,27 @@ impl Kind {
     }
 }
 
+/// The kinds that commands make from whole objects.
+pub fn named(name: &str) -> Option<Kind> {
+    let known = [
+        NAMESPACES,
+        SERVICE_ACCOUNTS,
+        SECRETS,
+        QUOTAS,
+        ROLES,
+        ROLE_BINDINGS,
+        CLUSTER_ROLES,
+        CLUSTER_ROLE_BINDINGS,
+        ADMISSION_POLICIES,
+        ADMISSION_BINDINGS,
+        SERVICES,
+        PODS,
+        FOREIGN_CLUSTERS,
+        OFFLOADINGS,
+    ];
+    known.into_iter().find(|kind| kind.name == name)
+}
+
 pub const CLAIMS: Kind = Kind::new("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const CONFIG_MAPS: Kind = Kind::new("v1", "ConfigMap", "configmaps");
 pub const EVENTS: Kind = Kind::new("v1", "Event", "events");

@@ -35,7 +35,8 @@ pub async fn converge(
     let Some(live) = objects.get(name).await? else {
         return objects.create(wanted).await.map(Synced::Current);
     };
-    if !metadata::is_owned_by(&live, owner) {
+    // Controllers pass labels on to what they derive from our objects; the digest is on ours alone.
+    if !metadata::is_owned_by(&live, owner) || annotation(&live, keys::DIGEST).is_none() {
         return Ok(Synced::Taken);
     }
     if live["metadata"]["deletionTimestamp"].is_string() {

@@ -56,10 +56,16 @@ async fn reconcile(home: &Home, name: String) -> Result<Again, Error> {
     }
     let selected: Vec<_> =
         peers.iter().filter(|(_, refusal)| refusal.is_none()).map(|(name, _)| name.as_str()).collect();
+    let current: Vec<_> = status
+        .peers
+        .iter()
+        .filter(|standing| standing.observed_generation == old.metadata.generation)
+        .cloned()
+        .collect();
     let verdict = namespaces::readiness(
         &selected,
         &peers.iter().filter_map(|(_, refusal)| refusal.clone()).collect::<Vec<_>>(),
-        &status.peers,
+        &current,
     );
     status.observed_generation = old.metadata.generation;
     condition::set(&mut status.conditions, condition::READY, &verdict, old.metadata.generation, Timestamp::now());

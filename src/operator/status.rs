@@ -68,6 +68,7 @@ async fn write(peer: &Peer) -> Result<Again, Error> {
     status.observed_generation = generation;
     if let Some(identity) = &state.identity {
         (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
+        status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
         status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
     }
     for (kind, verdict) in state.verdicts.iter().chain([(&condition::READY, &ready)]) {

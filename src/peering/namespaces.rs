@@ -350,6 +350,7 @@ impl Linker {
             PeerStanding {
                 name: self.peer.name.clone(),
                 foreign_namespace,
+                observed_generation: offloading.metadata.generation,
                 ready: standing.is_ok(),
                 reason: reason.to_owned(),
                 message,

@@ -17,7 +17,12 @@ pub(super) async fn fill(peer: &Peer, owner: &Owner) {
         feed(kind::REPLICA_SETS).fill(&ours.carriers).boxed(),
         feed(kind::CLAIMS).fill(&ours.claims).boxed(),
     ];
-    join_all(others.into_iter().chain(Reflected::ALL.map(|kind| ours.shelf(kind).fill(feed(kind_of(kind)))))).await;
+    join_all(
+        others
+            .into_iter()
+            .chain(Reflected::ALL.map(|kind| ours.shelf(kind).fill(feed(kind_of(kind)).labels(&kind.selector(owner))))),
+    )
+    .await;
 }
 
 pub(super) async fn listed(peer: &Peer, namespace: &str) {

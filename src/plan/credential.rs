@@ -222,14 +222,10 @@ impl Credential {
             .parse::<http::Uri>()
             .ok()
             .filter(|url| url.scheme_str() == Some("https") && !self.server().contains('@'));
-        let host = url
-            .as_ref()
+        url.as_ref()
             .and_then(http::Uri::host)
             .ok_or_else(|| invalid("The kubeconfig's server is not an https:// address"))?;
-        let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|address| address.to_canonical());
-        let is_loopback = host.eq_ignore_ascii_case("localhost")
-            || address.is_ok_and(|address| address.is_loopback() || address.is_unspecified());
-        if is_loopback && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
+        if is_loopback(self.server()) && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
             let fix = "Put an address there that pods can reach (for kind: kind get kubeconfig --internal), or pass --peer-server to `spillway peer`.";
             return Err(Finding::new(
                 "LoopbackAddress",
@@ -268,6 +264,19 @@ impl Credential {
             "users": [{"name": "peer", "user": self.user}],
         })
     }
+}
+
+pub fn is_loopback(url: &str) -> bool {
+    let host = url
+        .parse::<http::Uri>()
+        .ok()
+        .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_lowercase()))
+        .unwrap_or_default();
+    host == "localhost"
+        || host
+            .parse::<IpAddr>()
+            .map(|address| address.to_canonical())
+            .is_ok_and(|address| address.is_loopback() || address.is_unspecified())
 }
 
 fn check_command(exec: &Value, rules: &Rules) -> Result<(), Finding> {

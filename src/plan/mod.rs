@@ -4,6 +4,7 @@ pub mod account;
 pub mod addresses;
 pub mod capacity;
 pub mod credential;
+pub mod diagnosis;
 pub mod json;
 pub mod kubelet;
 pub mod metadata;

@@ -39,6 +39,11 @@ fn strategy_of(gate: &Value) -> Option<Strategy> {
         .find_map(|(name, strategy)| (gate["name"] == name).then_some(strategy))
 }
 
+/// A pod can opt out of its namespace's strategy.
+fn places_itself(pod: &Value) -> bool {
+    annotation(pod, keys::OWN_PLACEMENT).is_some_and(super::object::is_yes)
+}
+
 impl Slim for Unbound {
     fn slim(pod: Value) -> Option<Self> {
         let gates = items(&pod["spec"]["schedulingGates"]);
@@ -49,7 +54,8 @@ impl Slim for Unbound {
             other_gates: gates.iter().any(|gate| strategy_of(gate).is_none()),
             unschedulable: condition_of(&pod, "PodScheduled")
                 .is_some_and(|scheduled| scheduled["reason"] == "Unschedulable")
-                && pod["status"]["nominatedNodeName"].is_null(),
+                && pod["status"]["nominatedNodeName"].is_null()
+                && !places_itself(&pod),
             offered_at: annotation(&pod, keys::OFFERED_AT).and_then(|time| time.parse().ok()),
             pod: HomePod::slim(pod)?,
         })
@@ -59,7 +65,9 @@ impl Slim for Unbound {
 /// The JSON patch with which the webhook holds a new pod until placement has seen it.
 pub fn admission_patch(pod: &Value, gate: &str) -> Option<Value> {
     let gates = items(&pod["spec"]["schedulingGates"]);
-    let stays = !text(&pod["spec"]["nodeName"]).is_empty() || HomePod::slim(pod.clone())?.lasting_obstacle().is_some();
+    let stays = places_itself(pod)
+        || !text(&pod["spec"]["nodeName"]).is_empty()
+        || HomePod::slim(pod.clone())?.lasting_obstacle().is_some();
     let gates: Vec<_> =
         gates.iter().filter(|gate| strategy_of(gate).is_none()).cloned().chain([json!({"name": gate})]).collect();
     (!stays).then(|| json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}]))

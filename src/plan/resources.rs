@@ -109,6 +109,14 @@ impl Resources {
         self.iter().map(|(name, amount)| (name.to_owned(), format_quantity(name, amount))).collect()
     }
 
+    /// Whether a pod of this spec asks for nothing. A limit counts, as it becomes the request.
+    pub fn are_unstated_in(spec: &Value) -> bool {
+        let holders = items(&spec["containers"]).iter().chain(items(&spec["initContainers"])).chain([spec]);
+        holders
+            .flat_map(|holder| ["requests", "limits"].map(|field| Self::parse(&holder["resources"][field])))
+            .all(|stated| stated.iter().all(|(_, amount)| amount == 0))
+    }
+
     /// What the scheduler counts for a pod with this spec, its slot included.
     pub fn requested_by(spec: &Value) -> Self {
         let of = |holder: &Value| Self::parse(&holder["resources"]["requests"]);

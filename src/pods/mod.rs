@@ -86,10 +86,10 @@ impl Pods {
             Some(new)
                 if new.phase == Phase::Pending && change.old.as_ref().is_none_or(|old| old.uid() != new.uid()) =>
             {
-                drop(arrivals.insert(change.key.clone(), Instant::now()))
+                _ = arrivals.insert(change.key.clone(), Instant::now())
             }
             Some(new) if !new.phase.is_final() => {}
-            _ => drop(arrivals.remove(&change.key)),
+            _ => _ = arrivals.remove(&change.key),
         }
         self.queue.add(change.key.clone());
     }

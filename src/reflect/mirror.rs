@@ -202,7 +202,7 @@ impl Mirror<'_> {
     }
 
     async fn remove(&self) -> Result<(), Error> {
-        if let Some(copy) = self.copy.as_ref().filter(|copy| !copy.deleting) {
+        if let Some(copy) = self.copy.as_ref().filter(|copy| !copy.deleting && copy.digest().is_some()) {
             self.peer
                 .api
                 .of(kind_of(self.kind), &self.link.owner.foreign_namespace)

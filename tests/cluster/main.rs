@@ -1,1 +1,23 @@
+//! Black-box tests of the installed operator on real clusters. `make test` sets those up.
 
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is tests")]
+
+#[macro_use]
+mod harness;
+
+mod account;
+mod alone;
+mod bad_input;
+mod batch;
+mod changes;
+mod chart;
+mod cli;
+mod identity;
+mod monitoring;
+mod nodes;
+mod placement;
+mod pods;
+mod reflection;
+mod stateful;
+mod streams;
+mod unpeering;

@@ -100,6 +100,8 @@ clusterDomain: cluster.local
 resolvConf: ""
 cgroupDriver: cgroupfs
 enforceNodeAllocatable: []
+# Each node offers two CPUs, whatever the machine has.
+systemReserved: {cpu: "$(($(getconf _NPROCESSORS_ONLN) > 2 ? $(getconf _NPROCESSORS_ONLN) - 2 : 0))"}
 failSwapOn: false
 oomScoreAdj: 0
 maxOpenFiles: $(ulimit -Hn)

@@ -61,9 +61,10 @@ impl Invitation {
         let body = STANDARD.decode(body).ok().and_then(|body| String::from_utf8(body).ok()).ok_or(Error::Truncated)?;
         match body.splitn(3, ' ').collect::<Vec<_>>()[..] {
             [version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => Err(Error::TooNew),
-            [_, digest, content] if digest == names::digest_bytes(content.as_bytes()) => {
-                serde_json::from_str(content).map_err(|_| Error::Truncated)
-            }
+            [_, digest, content] if digest == names::digest_bytes(content.as_bytes()) => serde_json::from_str(content)
+                .ok()
+                .filter(|read: &Self| read.cluster.is_object())
+                .ok_or(Error::Truncated),
             _ => Err(Error::Truncated),
         }
     }
@@ -74,6 +75,18 @@ impl Invitation {
 
     pub fn check_expiry(&self, now: Timestamp) -> Result<(), Error> {
         self.expires().filter(|end| *end <= now).map_or(Ok(()), |end| Err(Error::Expired(end)))
+    }
+
+    /// Points the invitation at another address of the same cluster.
+    pub fn redirect(&mut self, server: &str) {
+        // The certificate is known to cover the admin's loopback address, and may cover no other.
+        let old = self.cluster["server"]
+            .as_str()
+            .filter(|old| credential::is_loopback(old) && self.cluster["tls-server-name"].is_null());
+        if let Some((host, _)) = old.and_then(crate::plan::reflect::generated::host_and_port) {
+            self.cluster["tls-server-name"] = host.into();
+        }
+        (self.cluster["server"], self.cluster["proxy-url"]) = (server.into(), Value::Null);
     }
 
     pub fn credential(&self) -> Credential {

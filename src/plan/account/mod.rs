@@ -47,7 +47,7 @@ impl Terms {
         format!("system:serviceaccount:{}:{SERVICE_ACCOUNT}", self.namespace())
     }
 
-    fn role(&self) -> String {
+    pub fn role(&self) -> String {
         format!("spillway:{}", self.account)
     }
 
@@ -83,19 +83,22 @@ impl Terms {
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 /// What the peer's admin grants.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Grant {
     pub terms: Terms,
     /// The ResourceQuota of each reserved namespace that has one.
     pub quotas: Vec<(String, Labels)>,
-    pub reads_all_pods: bool,
+    /// With a fixed capacity, the account has no need to read other tenants' pods.
+    pub capacity: Option<Labels>,
     pub durable: bool,
     pub load_balancers: bool,
     pub limits: Limits,
 }
 
 /// Each list is all that may be used. `None` allows any.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Limits {
     pub priority_classes: Option<Vec<String>>,
     pub runtime_classes: Option<Vec<String>>,
@@ -111,7 +114,7 @@ impl Grant {
         let home = terms.namespace();
         let mut objects = policies::objects(self);
         objects.extend([
-            terms.object("v1", "Namespace", &home, None, json!({"metadata": {"annotations": {keys::TERMS: json!(terms).to_string()}}})),
+            terms.object("v1", "Namespace", &home, None, json!({"metadata": {"annotations": {keys::TERMS: json!(terms).to_string(), keys::GRANT: json!(self).to_string()}}})),
             terms.object("v1", "ServiceAccount", SERVICE_ACCOUNT, Some(&home), json!({"automountServiceAccountToken": false})),
             terms.object(RBAC, "ClusterRole", &terms.workload_role(), None, json!({"rules": rights::rules(rights::WORKLOAD)})),
             terms.object(RBAC, "ClusterRole", &terms.role(), None, json!({"rules": self.cluster_rules()})),
@@ -135,7 +138,7 @@ impl Grant {
     }
 
     fn cluster_rules(&self) -> Vec<Value> {
-        let mut rules = rights::rules(&rights::cluster_wide(self.reads_all_pods, self.terms.reserved.is_empty()));
+        let mut rules = rights::rules(&rights::cluster_wide(self.capacity.is_none(), self.terms.reserved.is_empty()));
         if self.terms.reserved.is_empty() {
             rules.push(
                 json!({"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["rolebindings"], "verbs": ["create"]}),
@@ -159,7 +162,7 @@ mod tests {
 
     #[test]
     fn no_grant_reaches_node_proxies_accounts_or_quotas() {
-        let grant = Grant { reads_all_pods: true, ..Grant::default() };
+        let grant = Grant::default();
         let roles = json!(grant.objects().iter().filter(|object| object["kind"] == "ClusterRole").collect::<Vec<_>>())
             .to_string();
         assert!(roles.contains("pods/exec"));

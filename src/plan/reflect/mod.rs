@@ -44,6 +44,12 @@ impl Reflected {
         if (self, foreign_name) == (Self::ConfigMap, keys::HOME_CA) { ROOT_CA } else { foreign_name }
     }
 
+    /// The peer's slice controller puts a Service's labels, ours included, on its own slices.
+    pub fn selector(self, owner: &Owner) -> String {
+        let manager = (self == Self::Slice).then(|| format!(",{}={}", services::MANAGED_BY, services::MANAGER));
+        owner.selector() + &manager.unwrap_or_default()
+    }
+
     pub fn is_generated(self, name: &str) -> bool {
         generated::ALL.contains(&(self, name))
     }

@@ -139,30 +139,23 @@ spec:
                 type: object
               namespaceSelector:
                 description: Which home namespaces may use this peer. By default, all.
-                nullable: true
                 properties:
                   matchExpressions:
-                    description: >-
-                      matchExpressions is a list of label selector requirements. The requirements are
-                      ANDed.
+                    description: Requirements that must all hold.
                     items:
-                      description: >-
-                        A label selector requirement is a selector that contains values, a key, and an
-                        operator that relates the key and values.
                       properties:
                         key:
-                          description: key is the label key that the selector applies to.
+                          description: The label's key.
                           type: string
                         operator:
-                          description: >-
-                            operator represents a key's relationship to a set of values. Valid operators
-                            are In, NotIn, Exists and DoesNotExist.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
                           type: string
                         values:
-                          description: >-
-                            values is an array of string values. If the operator is In or NotIn, the values
-                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
-                            array must be empty. This array is replaced during a strategic merge patch.
+                          description: The values for In and NotIn.
                           items:
                             type: string
                           type: array
@@ -174,13 +167,10 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
-                    description: >-
-                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                      "key", the operator is "In", and the values array contains only "value". The
-                      requirements are ANDed.
+                    description: Labels that must all be present.
                     type: object
                 type: object
+                x-kubernetes-map-type: atomic
               network:
                 description: How pods of the two clusters reach each other.
                 properties:
@@ -479,6 +469,13 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              reservedNamespaces:
+                description: >-
+                  The only namespaces that the account may use, if the peer's admin named them in
+                  advance.
+                items:
+                  type: string
+                type: array
               version:
                 description: The peer's Kubernetes version.
                 nullable: true

@@ -1,0 +1,39 @@
+groups:
+  - name: spillway
+    rules:
+      - alert: SpillwayAbsent
+        expr: absent(spillway_tasks)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: 'No Spillway operator is being scraped. Kubernetes evicts the pods of a silent node after about 350 seconds.'
+      - alert: SpillwayPeerDown
+        expr: max by (peer) (spillway_peer_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Peer {{ $labels.peer }} does not answer. `spillway status` says why.'
+      - alert: SpillwayNetworkDown
+        expr: max by (peer) (spillway_peer_condition{condition="NetworkReady"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'No pod traffic crosses to {{ $labels.peer }}. `spillway doctor` says why.'
+      - alert: SpillwayPodsPending
+        expr: sum by (peer) (spillway_pods{phase="Pending"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Pods have been Pending on {{ $labels.peer }} for 15 minutes. `kubectl describe pod` says why.'
+      - alert: SpillwayErrors
+        expr: sum by (peer) (rate(spillway_errors_total[5m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Calls for {{ $labels.peer }} keep failing. See the operator log.'
+      - alert: SpillwayTokenNotRenewed
+        expr: sum by (peer) (rate(spillway_errors_total{reason="RenewalFailed"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The token for {{ $labels.peer }} cannot be renewed and will expire. See the operator log.'

@@ -1,0 +1,118 @@
+//! The flags that say what a scoped account may do.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::access::duration;
+use crate::api::Labels;
+use crate::plan::account::{Grant, Limits, Terms};
+use crate::plan::names::is_dns_label;
+use crate::plan::resources::parse_quantity;
+
+const SHORTEST_TOKEN: Duration = Duration::from_secs(600);
+const LONGEST_TOKEN: Duration = Duration::from_secs(10 * 365 * 86400);
+const DEFAULT_TOKEN: Duration = Duration::from_secs(30 * 86400);
+
+#[derive(clap::Args, Default, PartialEq)]
+#[group(id = "terms", multiple = true)]
+#[command(next_help_heading = "Terms of the account (with none of these, an existing account keeps its own)")]
+pub struct GrantOptions {
+    /// The Pod Security level that its pods are held to [default: baseline]
+    #[arg(long, value_name = "LEVEL", value_parser = ["restricted", "baseline", "privileged"])]
+    pod_security: Option<String>,
+    /// A namespace to make for it, such as shop or shop:requests.cpu=8,pods=20; may be repeated. It can then use no other
+    #[arg(long, value_name = "NAMESPACE[:QUOTA]", value_parser = reservation)]
+    reserve: Vec<(String, Labels)>,
+    /// A fixed capacity, such as cpu=64,memory=256Gi. It then cannot read the peer's other pods
+    #[arg(long, value_name = "RESOURCES", value_parser = amounts)]
+    capacity: Option<Labels>,
+    /// How long each renewed token lasts [default: 720h]
+    #[arg(long, value_name = "DURATION", value_parser = token_life)]
+    token_lifetime: Option<Duration>,
+    /// Issue a token that never expires, for peers that cap tokens too short to outlast an outage
+    #[arg(long)]
+    durable: bool,
+    /// Allow Services of type LoadBalancer
+    #[arg(long)]
+    load_balancers: bool,
+    /// The only PriorityClasses that it may use; "" for none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    priority_classes: Option<Vec<String>>,
+    /// The only RuntimeClasses that it may use; "" for none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    runtime_classes: Option<Vec<String>>,
+    /// The only StorageClasses that it may use; "" for none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    storage_classes: Option<Vec<String>>,
+    /// The only IngressClasses that it may use; "" for none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    ingress_classes: Option<Vec<String>>,
+    /// The only taint keys that its pods may tolerate; "" for none
+    #[arg(long, value_name = "KEYS", value_delimiter = ',')]
+    tolerations: Option<Vec<String>>,
+}
+
+fn amounts(text: &str) -> Result<Labels, String> {
+    let amount = |pair: &str| match pair.split_once('=').map(|(name, amount)| (name.trim(), amount.trim())) {
+        Some((name, amount)) if !name.is_empty() && parse_quantity(amount).is_some() => {
+            Ok((name.to_owned(), amount.to_owned()))
+        }
+        _ => Err(format!("{pair:?} is not NAME=QUANTITY, such as cpu=4 or memory=8Gi")),
+    };
+    text.split(',').map(amount).collect()
+}
+
+fn reservation(text: &str) -> Result<(String, Labels), String> {
+    let (name, quota) = text.split_once(':').map_or((text, None), |(name, quota)| (name, Some(quota)));
+    Ok((label_of_at_most::<63>(name)?, quota.map(amounts).transpose()?.unwrap_or_default()))
+}
+
+pub fn token_life(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|life| (SHORTEST_TOKEN..=LONGEST_TOKEN).contains(life))
+        .ok_or_else(|| "a token lasts at least 10m and at most 87600h".to_owned())
+}
+
+pub fn label_of_at_most<const LENGTH: usize>(text: &str) -> Result<String, String> {
+    let is_valid = is_dns_label(text) && text.len() <= LENGTH;
+    is_valid.then(|| text.to_owned()).ok_or_else(|| {
+        format!("use at most {LENGTH} lower-case letters, digits and dashes, with no dash at either end")
+    })
+}
+
+impl GrantOptions {
+    /// Running a command again to get a fresh token must not quietly lift the limits.
+    pub fn grant(&self, account: &str, stored: Option<&Grant>) -> Result<Grant> {
+        if let Some(stored) = stored.filter(|_| *self == Self::default()) {
+            return Ok(stored.clone());
+        }
+        let mut reserved: Vec<_> = self.reserve.iter().map(|(name, _)| name.clone()).collect();
+        reserved.sort();
+        ensure!(reserved.windows(2).all(|pair| pair[0] != pair[1]), "--reserve names a namespace twice");
+        let listed = |names: &Option<Vec<String>>| {
+            names
+                .as_ref()
+                .map(|names| names.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect())
+        };
+        Ok(Grant {
+            terms: Terms {
+                account: account.to_owned(),
+                pod_security: self.pod_security.clone().unwrap_or_else(|| "baseline".to_owned()),
+                reserved,
+                token_seconds: self.token_lifetime.unwrap_or(DEFAULT_TOKEN).as_secs().cast_signed(),
+            },
+            quotas: self.reserve.iter().filter(|(_, quota)| !quota.is_empty()).cloned().collect(),
+            capacity: self.capacity.clone(),
+            durable: self.durable,
+            load_balancers: self.load_balancers,
+            limits: Limits {
+                priority_classes: listed(&self.priority_classes),
+                runtime_classes: listed(&self.runtime_classes),
+                storage_classes: listed(&self.storage_classes),
+                ingress_classes: listed(&self.ingress_classes),
+                tolerations: listed(&self.tolerations),
+            },
+        })
+    }
+}

@@ -1,0 +1,217 @@
+//! `spillway offload` and `spillway unoffload`.
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use super::access::{Access, Connected};
+use super::grant::label_of_at_most;
+use super::output::{Preview, Tone, say};
+use super::progress::{NO_WORD, Progress, current_readiness, until};
+use super::unpeer::guard_volumes;
+use crate::api::offloading::OffloadingSpec;
+use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
+use crate::engine::kind;
+use crate::plan::names::{cut, enumerate};
+use crate::plan::namespaces;
+use crate::plan::object::name_of;
+use crate::plan::resources::Resources;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// [default: the current namespace]
+    #[arg(id = "name", value_name = "NAMESPACE")]
+    namespace: Option<String>,
+    /// Where its pods go [default: overflow, or what it already has]
+    #[arg(long, value_enum, ignore_case = true)]
+    strategy: Option<Strategy>,
+    /// Use only this peer; may be repeated [default: all]
+    #[arg(long = "peer", value_name = "NAME", value_parser = label_of_at_most::<54>)]
+    peers: Vec<String>,
+    /// The namespace's name on a peer; may be repeated [default: the same, or a free one if that is taken]
+    #[arg(long = "foreign-name", value_name = "PEER=NAME", value_parser = foreign_name)]
+    foreign_names: Vec<(String, String)>,
+    #[command(flatten)]
+    preview: Preview,
+}
+
+fn foreign_name(text: &str) -> Result<(String, String), String> {
+    let (peer, name) = text.split_once('=').ok_or("use the form PEER=NAME")?;
+    Ok((peer.to_owned(), label_of_at_most::<63>(name)?))
+}
+
+impl Options {
+    /// Only what was asked for, so that running the command again leaves the rest alone.
+    fn offloading(&self, namespace: &str) -> Value {
+        let mut spec = json!({});
+        self.strategy.iter().for_each(|strategy| spec["strategy"] = json!(strategy));
+        self.foreign_names.iter().for_each(|(peer, name)| spec["foreignNames"][peer] = name.as_str().into());
+        if !self.peers.is_empty() {
+            spec["peerSelector"] =
+                json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": self.peers}]});
+        }
+        json!({"apiVersion": kind::OFFLOADINGS.api_version, "kind": kind::OFFLOADINGS.name, "metadata": {"name": keys::OFFLOADING_NAME, "namespace": namespace}, "spec": spec})
+    }
+}
+
+pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let namespace = access.chosen_namespace(options.namespace.clone()).await?;
+    let mut wanted = options.offloading(&namespace);
+    if let Some(format) = options.preview.format() {
+        let strategy = options.strategy.unwrap_or_default();
+        wanted["spec"]["strategy"] = json!(strategy);
+        let label = namespaces::placement_label(&NamespaceOffloading::new(
+            "",
+            OffloadingSpec { strategy, ..OffloadingSpec::default() },
+        ));
+        let labelled = label.map(|label| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace, "labels": {keys::PLACEMENT: label}}}));
+        return format.print_objects(&labelled.into_iter().chain([wanted]).collect::<Vec<_>>());
+    }
+    let home = access.home().await?;
+    let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
+    let written = match offloadings.get(keys::OFFLOADING_NAME).await? {
+        Some(leaving) if leaving["metadata"]["deletionTimestamp"].is_string() => {
+            bail!("{namespace} is being unoffloaded; `spillway status` says what that waits for")
+        }
+        Some(_) => offloadings.merge(keys::OFFLOADING_NAME, None, &wanted).await,
+        None => offloadings.create(&wanted).await,
+    };
+    match written {
+        Err(error) if error.is_not_found() => {
+            bail!("there is no namespace {namespace}. Create it: kubectl create namespace {namespace}")
+        }
+        other => other?,
+    };
+
+    let offloading = await_ready(access, &options, &home, &namespace).await?;
+    let standings = offloading.status.unwrap_or_default().peers;
+    for (peer, foreign) in standings.iter().filter_map(|standing| {
+        Some((&standing.name, standing.foreign_namespace.as_ref().filter(|foreign| **foreign != namespace)?))
+    }) {
+        say(
+            Tone::Note,
+            &format!(
+                "On {peer} this namespace is {foreign}. Pods there find its Services as NAME or NAME.{foreign}; NAME.{namespace} means the peer's own namespace in DNS."
+            ),
+        );
+    }
+    if offloading.spec.strategy == Strategy::Overflow {
+        warn_of_weightless(&home, &namespace).await;
+    }
+    say(
+        Tone::Good,
+        &format!(
+            "{namespace} is offloaded to {} with the strategy {:?}.",
+            enumerate(standings.iter().map(|standing| &standing.name)),
+            offloading.spec.strategy
+        ),
+    );
+    Ok(())
+}
+
+async fn await_ready(
+    access: &Access,
+    options: &Options,
+    home: &Connected,
+    namespace: &str,
+) -> Result<NamespaceOffloading> {
+    let (offloadings, mut tried) = (home.api.of(kind::OFFLOADINGS, namespace), Vec::new());
+    until(access.timeout, async || {
+        let offloading: NamespaceOffloading = offloadings
+            .get_as(keys::OFFLOADING_NAME)
+            .await?
+            .context("the NamespaceOffloading was deleted meanwhile")?;
+        let status = offloading.status.clone().unwrap_or_default();
+        let is_current = |standing: &&crate::api::offloading::PeerStanding| {
+            standing.observed_generation == offloading.metadata.generation
+        };
+        if let Some(standing) = status
+            .peers
+            .iter()
+            .filter(is_current)
+            .find(|standing| matches!(standing.reason.as_str(), "NamespaceTaken" | "NamespaceNotReserved"))
+        {
+            tried.push((
+                standing.name.clone(),
+                offloading.spec.foreign_names.get(&standing.name).map_or(namespace, String::as_str).to_owned(),
+            ));
+            let was_chosen = options.foreign_names.iter().any(|(peer, _)| *peer == standing.name);
+            let is_new = |name: &String| !was_chosen && !tried.contains(&(standing.name.clone(), name.clone()));
+            let name = candidates(home, &standing.name, namespace)
+                .await?
+                .into_iter()
+                .find(is_new)
+                .with_context(|| standing.message.clone())?;
+            offloadings
+                .merge(keys::OFFLOADING_NAME, None, &json!({"spec": {"foreignNames": {&standing.name: name}}}))
+                .await?;
+            return Ok(Progress::Waiting(format!("Trying the name {name} on {}.", standing.name)));
+        }
+        Ok(match current_readiness(&status.conditions, offloading.metadata.generation) {
+            Some(ready) if ready.status == "True" => Progress::Done(offloading),
+            Some(ready) if ready.reason == "NoPeer" => {
+                bail!("{} The NamespaceOffloading stays, and takes effect once a peer fits", ready.message)
+            }
+            ready => Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned()),
+        })
+    })
+    .await
+}
+
+async fn candidates(home: &Connected, peer: &str, namespace: &str) -> Result<Vec<String>> {
+    let peer: Option<ForeignCluster> = home.api.all(kind::FOREIGN_CLUSTERS).get_as(peer).await?;
+    let reserved = peer.and_then(|peer| peer.status).unwrap_or_default().reserved_namespaces;
+    let base = format!("{}-{}", cut(namespace.trim_start_matches("kube-"), 50), cut(&home.id, 6))
+        .trim_end_matches('-')
+        .to_owned();
+    Ok(if reserved.is_empty() {
+        std::iter::once(base.clone()).chain((2..10).map(|number| format!("{base}-{number}"))).collect()
+    } else {
+        reserved
+    })
+}
+
+async fn warn_of_weightless(home: &Connected, namespace: &str) {
+    let mut weightless = Vec::new();
+    for kind in [kind::DEPLOYMENTS, kind::STATEFUL_SETS, kind::JOBS, kind::CRON_JOBS] {
+        // Advice only, so a list that we may not read is passed over.
+        for workload in home.api.of(kind, namespace).list(&[]).await.unwrap_or_default() {
+            let spec =
+                workload.pointer("/spec/template/spec").or(workload.pointer("/spec/jobTemplate/spec/template/spec"));
+            if workload["metadata"]["ownerReferences"].is_null() && spec.is_some_and(Resources::are_unstated_in) {
+                weightless.push(format!("{}/{}", kind.name.to_lowercase(), name_of(&workload)));
+            }
+        }
+    }
+    if !weightless.is_empty() {
+        say(
+            Tone::Warning,
+            &format!(
+                "These have no resource requests, so home always seems to have room and they never overflow: {}. Set requests, or use --strategy anywhere.",
+                enumerate(weightless)
+            ),
+        );
+    }
+}
+
+pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
+    let (namespace, home) = (access.chosen_namespace(namespace).await?, access.home().await?);
+    let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
+    let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
+        say(Tone::Good, &format!("{namespace} is not offloaded."));
+        return Ok(());
+    };
+    guard_volumes(&home.api, keys::NAMESPACE, &namespace).await?;
+    offloadings.delete(keys::OFFLOADING_NAME, offloading.metadata.uid.as_deref().unwrap_or_default(), None).await?;
+    until(access.timeout, async || {
+        let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
+            return Ok(Progress::Done(()));
+        };
+        match offloading.status.unwrap_or_default().peers.into_iter().find(|standing| !standing.ready) {
+            Some(standing) if standing.reason == "VolumesRemain" => bail!("{}", standing.message),
+            standing => Ok(Progress::Waiting(standing.map_or(NO_WORD.to_owned(), |standing| standing.message))),
+        }
+    })
+    .await?;
+    say(Tone::Good, &format!("{namespace} is no longer offloaded."));
+    Ok(())
+}

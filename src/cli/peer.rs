@@ -1,0 +1,220 @@
+//! `spillway peer`: from an invitation, or from the peer's admin's kubeconfig, to a Ready ForeignCluster.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::access::{Access, Connected, PeerAccess};
+use super::grant::{GrantOptions, label_of_at_most};
+use super::invite;
+use super::output::{Preview, Tone, say};
+use super::progress::{NO_WORD, Progress, current_readiness, until};
+use crate::api::condition::{self, READY};
+use crate::api::foreign_cluster::NetworkMode;
+use crate::api::{ForeignCluster, Labels, keys};
+use crate::engine::kind;
+use crate::operator::options::https_url;
+use crate::plan::account::{self, invitation::Invitation};
+use crate::plan::credential::{DEFAULT_KEY, Rules, SIZE_LIMIT};
+use crate::plan::names::cut;
+use crate::plan::object::{label, name_of};
+
+/// How long a fault must stand to count, since it may be that of the credential that we just replaced.
+const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("source").required(true).multiple(true).args(["invitation", "peer_context", "peer_kubeconfig"])))]
+pub struct Options {
+    /// A name for the peer; its node is spillway-NAME
+    #[arg(value_parser = label_of_at_most::<54>)]
+    name: String,
+    /// The file that `spillway invite` printed, or - for standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms"])]
+    invitation: Option<PathBuf>,
+    #[command(flatten)]
+    admin: PeerAccess,
+    /// The peer's address as the operator reaches it, where the kubeconfig's will not do
+    #[arg(long, value_name = "URL", value_parser = https_url)]
+    peer_server: Option<String>,
+    /// How pods of the two clusters reach each other
+    #[arg(long, value_enum, ignore_case = true)]
+    network: Option<NetworkMode>,
+    #[command(flatten)]
+    preview: Preview,
+    #[command(flatten)]
+    terms: GrantOptions,
+}
+
+pub fn secret_name(peer: &str) -> String {
+    format!("spillway-peer-{peer}")
+}
+
+pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let given = options.invitation.as_deref().map(read_invitation).transpose()?;
+    if let Some(format) = options.preview.format() {
+        let Some(invitation) = given else {
+            say(
+                Tone::Note,
+                "A credential cannot be made in a dry run. `spillway invite --dry-run` prints the peer's objects, and `spillway peer --invitation FILE --dry-run` the Secret.",
+            );
+            return format
+                .print_objects(&[foreign_cluster(&options, options.terms.grant("", None)?.capacity.as_ref())]);
+        };
+        return format.print_objects(&[
+            secret(access, &options, invitation.clone())?,
+            foreign_cluster(&options, invitation.capacity.as_ref()),
+        ]);
+    }
+    let home = access.home().await?;
+    let existing: Option<ForeignCluster> = home.api.all(kind::FOREIGN_CLUSTERS).get_as(&options.name).await?;
+    ensure!(
+        existing.as_ref().is_none_or(|existing| existing.metadata.deletion_timestamp.is_none())
+            || needs_repair(existing.as_ref()),
+        "{} is being unpeered; `spillway status` says what that waits for",
+        options.name
+    );
+    let invitation = match given {
+        Some(invitation) => invitation,
+        None => invite_ourselves(access, &options, &home, existing.as_ref()).await?,
+    };
+    let (secret, wanted) =
+        (secret(access, &options, invitation.clone())?, foreign_cluster(&options, invitation.capacity.as_ref()));
+    let secrets = home.api.holding(&secret)?;
+    let is_foreign =
+        secrets.metadata(name_of(&secret)).await?.is_some_and(|existing| label(&existing, keys::PEER).is_none());
+    ensure!(
+        !is_foreign,
+        "the Secret {} exists and is not Spillway's. Choose another name for the peer",
+        name_of(&secret)
+    );
+    secrets.apply(name_of(&secret), &secret).await.with_context(|| {
+        format!(
+            "cannot store the credential in {}; if the operator is elsewhere, pass --operator-namespace",
+            access.operator_namespace
+        )
+    })?;
+    // A merge, so that what people have added to the ForeignCluster since stays.
+    let peers = home.api.all(kind::FOREIGN_CLUSTERS);
+    match existing {
+        Some(_) => peers.merge(&options.name, None, &wanted).await?,
+        None => peers.create(&wanted).await?,
+    };
+    await_ready(access, &home, &options.name).await
+}
+
+/// A peer whose credential has lapsed needs a new one before it can be unpeered cleanly.
+fn needs_repair(existing: Option<&ForeignCluster>) -> bool {
+    existing
+        .and_then(|existing| condition::find(&existing.status.as_ref()?.conditions, READY))
+        .is_some_and(|ready| ready.reason == "PeerUnavailable")
+}
+
+fn read_invitation(file: &Path) -> Result<Invitation> {
+    let source: Box<dyn Read> = if file == "-" {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(file).with_context(|| format!("cannot open {}", file.display()))?)
+    };
+    let mut bytes = Vec::new();
+    source
+        .take(SIZE_LIMIT as u64 + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {}", file.display()))?;
+    let invitation = Invitation::decode(&bytes)?;
+    invitation.check_expiry(Timestamp::now())?;
+    Ok(invitation)
+}
+
+async fn invite_ourselves(
+    access: &Access,
+    options: &Options,
+    home: &Connected,
+    existing: Option<&ForeignCluster>,
+) -> Result<Invitation> {
+    let peer = access.peer(&options.admin).await?;
+    ensure!(
+        peer.id != home.id,
+        "the peer's context leads to the home cluster itself. Give home as --context and the other cluster as --peer-context"
+    );
+    // Checked before anything is made on the peer.
+    let server = options.peer_server.clone().unwrap_or_else(|| peer.config.cluster_url.to_string());
+    ensure!(
+        options.peer_server.is_some() || !crate::plan::credential::is_loopback(&server),
+        "the peer's address {server} is a loopback address, which the operator cannot reach. Pass --peer-server; for kind, https://NAME-control-plane:6443"
+    );
+    // With home's ID in it, two homes can use the same name for one peer.
+    let fresh = || format!("{}-{}", cut(&options.name, account::LONGEST_NAME - 9), cut(&home.id, 8));
+    let status = existing
+        .and_then(|existing| existing.status.as_ref())
+        .filter(|status| status.cluster_id.as_ref() == Some(&peer.id));
+    let account = status.and_then(|status| status.account.clone()).unwrap_or_else(fresh);
+    let invitation = invite::issue(&peer, &account, &options.terms, invite::VALIDITY, access.timeout).await?;
+    say(Tone::Good, &format!("The peer has the scoped account {account}."));
+    Ok(invitation)
+}
+
+fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Result<Value> {
+    options.peer_server.iter().for_each(|server| invitation.redirect(server));
+    let credential = invitation
+        .credential()
+        .checked(&Rules { allow_loopback: options.peer_server.is_some(), ..Rules::default() })?;
+    Ok(json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": secret_name(&options.name), "namespace": access.operator_namespace, "labels": {keys::PEER: options.name}},
+        "data": {DEFAULT_KEY: STANDARD.encode(serde_saphyr::to_string(&credential.to_kubeconfig())?)},
+    }))
+}
+
+fn foreign_cluster(options: &Options, capacity: Option<&Labels>) -> Value {
+    let mut object = json!({
+        "apiVersion": kind::FOREIGN_CLUSTERS.api_version,
+        "kind": kind::FOREIGN_CLUSTERS.name,
+        "metadata": {"name": options.name},
+        "spec": {"kubeconfigSecretRef": {"name": secret_name(&options.name), "key": DEFAULT_KEY}},
+    });
+    options
+        .admin
+        .peer_context
+        .iter()
+        .for_each(|context| object["metadata"]["annotations"][keys::PEER_CONTEXT] = context.as_str().into());
+    options.network.iter().for_each(|mode| object["spec"]["network"]["mode"] = json!(mode));
+    capacity.iter().for_each(|fixed| object["spec"]["capacity"]["fixed"] = json!(fixed));
+    object
+}
+
+async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<()> {
+    let started = std::time::Instant::now();
+    let conditions = until(access.timeout, async || {
+        let peer: ForeignCluster = home
+            .api
+            .all(kind::FOREIGN_CLUSTERS)
+            .get_as(name)
+            .await?
+            .context("the ForeignCluster was deleted meanwhile")?;
+        let conditions = peer.status.unwrap_or_default().conditions;
+        let is_connected =
+            condition::find(&conditions, condition::CONNECTED).is_some_and(|connected| connected.status == "True");
+        Ok(match current_readiness(&conditions, peer.metadata.generation) {
+            Some(ready) if ready.status == "True" || (is_connected && peer.metadata.deletion_timestamp.is_some()) => {
+                Progress::Done(conditions)
+            }
+            Some(ready) if !is_connected && started.elapsed() > SETTLING => {
+                bail!("{} The ForeignCluster stays, and connects by itself once that is mended", ready.message)
+            }
+            ready => Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned()),
+        })
+    })
+    .await?;
+    for condition in
+        conditions.iter().filter(|condition| condition.status != "True" || condition.reason == "RangesUnknown")
+    {
+        say(Tone::Warning, &condition.message);
+    }
+    say(Tone::Good, &format!("{name} is peered, as the node spillway-{name}. Next: spillway offload NAMESPACE"));
+    Ok(())
+}

@@ -1,0 +1,237 @@
+//! `spillway status`.
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use serde::Serialize;
+use serde_json::json;
+
+use super::access::Access;
+use super::output::{self, Format, Tone, printable};
+use crate::api::condition::{self, READY};
+use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
+use crate::engine::{Cluster, kind};
+use crate::plan::object::{annotation, label, name_of, text};
+use crate::plan::pods::Phase;
+use crate::plan::resources::{Resources, format_quantity};
+
+const BAR: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Keep printing as things change
+    #[arg(long, short)]
+    watch: bool,
+    /// Print for a program to read
+    #[arg(long, short, value_enum)]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    peers: Vec<PeerReport>,
+    namespaces: Vec<NamespaceReport>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PeerReport {
+    name: String,
+    ready: bool,
+    version: Option<String>,
+    latency_ms: Option<f64>,
+    conditions: Vec<Condition>,
+    nodes: Vec<NodeReport>,
+}
+
+#[derive(Serialize)]
+struct NodeReport {
+    name: String,
+    pods: BTreeMap<&'static str, usize>,
+    resources: Vec<Share>,
+}
+
+#[derive(Serialize)]
+struct Share {
+    name: String,
+    requested: String,
+    allocatable: String,
+    percent: usize,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NamespaceReport {
+    name: String,
+    strategy: Strategy,
+    ready: bool,
+    message: String,
+    offloaded_pods: usize,
+    foreign_namespaces: BTreeMap<String, String>,
+}
+
+pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let (home, stdout, mut shown) = (access.home().await?, std::io::stdout(), String::new());
+    loop {
+        let text = match gather(&home.api, access.namespace.as_deref()).await {
+            Ok(report) => options.output.map_or_else(
+                || Ok(report.render(output::is_coloured(&stdout))),
+                |format| format.render(&json!(report)),
+            )?,
+            Err(error) if !shown.is_empty() => {
+                output::say(Tone::Warning, &format!("{error:#}"));
+                shown.clone()
+            }
+            Err(error) => return Err(error),
+        };
+        if text != shown {
+            let clear = options.watch && options.output.is_none() && stdout.is_terminal();
+            output::print(&format!("{}{text}", if clear { "\x1b[H\x1b[2J" } else { "" }))?;
+            shown = text;
+        }
+        if !options.watch {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
+    let nodes = api.all(kind::NODES).list(&[("labelSelector", keys::PEER)]).await?;
+    let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
+    for peer in api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await? {
+        let (name, status) = (peer.metadata.name.unwrap_or_default(), peer.status.unwrap_or_default());
+        let mut report = PeerReport {
+            ready: is_ready(&status.conditions),
+            version: status.version,
+            latency_ms: None,
+            conditions: status.conditions,
+            nodes: Vec::new(),
+            name,
+        };
+        for node in nodes.iter().filter(|node| label(node, keys::PEER) == Some(&report.name)) {
+            let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
+            report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
+            let (mut pods, mut requested) = (BTreeMap::new(), Resources::default());
+            for pod in
+                api.all(kind::PODS).list(&[("fieldSelector", &format!("spec.nodeName={}", name_of(node)))]).await?
+            {
+                let phase = Phase::parse(text(&pod["status"]["phase"]));
+                *pods.entry(phase.name()).or_default() += 1;
+                if !phase.is_final() {
+                    requested.add(&Resources::requested_by(&pod["spec"]));
+                    *pods_by_namespace.entry(text(&pod["metadata"]["namespace"]).to_owned()).or_default() += 1;
+                }
+            }
+            report.nodes.push(NodeReport {
+                name: name_of(node).to_owned(),
+                pods,
+                resources: shares(&Resources::parse(&node["status"]["allocatable"]), &requested),
+            });
+        }
+        peers.push(report);
+    }
+    let offloadings = only.map_or_else(|| api.all(kind::OFFLOADINGS), |namespace| api.of(kind::OFFLOADINGS, namespace));
+    let namespaces = offloadings.list_as::<NamespaceOffloading>(&[]).await?.into_iter().map(|offloading| {
+        let (name, status) = (offloading.metadata.namespace.unwrap_or_default(), offloading.status.unwrap_or_default());
+        NamespaceReport {
+            strategy: offloading.spec.strategy,
+            ready: is_ready(&status.conditions),
+            message: condition::find(&status.conditions, READY).map(|ready| ready.message.clone()).unwrap_or_default(),
+            offloaded_pods: pods_by_namespace.get(&name).copied().unwrap_or(0),
+            foreign_namespaces: status
+                .peers
+                .into_iter()
+                .filter_map(|standing| Some((standing.name, standing.foreign_namespace?)))
+                .collect(),
+            name,
+        }
+    });
+    Ok(Report { peers, namespaces: namespaces.collect() })
+}
+
+fn is_ready(conditions: &[Condition]) -> bool {
+    condition::find(conditions, READY).is_some_and(|ready| ready.status == "True")
+}
+
+fn shares(allocatable: &Resources, requested: &Resources) -> Vec<Share> {
+    let readable = |name: &str, millis: i128| match name {
+        "memory" | "ephemeral-storage" => format!("{:.1}Gi", millis as f64 / 1000.0 / f64::from(1 << 30)),
+        "cpu" => (millis as f64 / 1000.0).to_string(),
+        _ => format_quantity(name, millis),
+    };
+    let shown = allocatable.iter().filter(|(name, amount)| {
+        matches!(*name, "cpu" | "memory" | "pods") || requested.get(name) > 0 || (*amount > 0 && name.contains('/'))
+    });
+    let share = |(name, amount): (&str, i128)| Share {
+        name: name.to_owned(),
+        requested: readable(name, requested.get(name)),
+        allocatable: readable(name, amount),
+        percent: (requested.get(name) * 100 / amount.max(1)).min(100) as usize,
+    };
+    shown.map(share).collect()
+}
+
+impl Report {
+    fn render(&self, coloured: bool) -> String {
+        let health =
+            |ready| if ready { Tone::Good.paint("Ready   ", coloured) } else { Tone::Bad.paint("NotReady", coloured) };
+        let mut lines = vec!["PEERS".to_owned()];
+        lines.extend(
+            self.peers.is_empty().then(|| "None. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()),
+        );
+        for peer in &self.peers {
+            let network = condition::find(&peer.conditions, condition::NETWORK_READY)
+                .map(|network| format!("network {}", network.reason));
+            let facts: Vec<_> = [peer.version.clone(), peer.latency_ms.map(|latency| format!("{latency} ms")), network]
+                .into_iter()
+                .flatten()
+                .collect();
+            lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), printable(&facts.join("  "))));
+            let mut troubles: Vec<_> = peer
+                .conditions
+                .iter()
+                .filter(|condition| condition.status != "True")
+                .map(|condition| &condition.message)
+                .collect();
+            troubles.dedup();
+            lines.extend(
+                troubles.into_iter().map(|message| format!("  {}", Tone::Warning.line(message, coloured).trim_end())),
+            );
+            for node in &peer.nodes {
+                let counts: Vec<_> = node.pods.iter().map(|(phase, count)| format!("{count} {phase}")).collect();
+                lines.push(format!(
+                    "  {}: {}",
+                    node.name,
+                    if counts.is_empty() { "no pods".to_owned() } else { counts.join(", ") }
+                ));
+                let width = node.resources.iter().map(|share| share.name.len()).max().unwrap_or(0);
+                for Share { name, requested, allocatable, percent } in &node.resources {
+                    lines.push(format!(
+                        "    {name:width$}  [{:.<BAR$}]  {requested} of {allocatable}",
+                        "#".repeat((percent * BAR).div_ceil(100))
+                    ));
+                }
+            }
+        }
+        lines.push("\nNAMESPACES".to_owned());
+        lines.extend(self.namespaces.is_empty().then(|| "None. Add one: spillway offload NAMESPACE".to_owned()));
+        let width = self.namespaces.iter().map(|namespace| namespace.name.len()).max().unwrap_or(0);
+        for NamespaceReport { name, strategy, ready, message, offloaded_pods, foreign_namespaces } in &self.namespaces {
+            let places: Vec<_> = foreign_namespaces
+                .iter()
+                .map(|(peer, foreign)| if foreign == name { peer.clone() } else { format!("{peer} (as {foreign})") })
+                .collect();
+            let detail = if *ready { format!("on {}", places.join(", ")) } else { printable(message) };
+            lines.push(format!(
+                "{name:width$}  {}  {:8}  {offloaded_pods} offloaded  {detail}",
+                health(*ready),
+                format!("{strategy:?}")
+            ));
+        }
+        lines.join("\n") + "\n"
+    }
+}

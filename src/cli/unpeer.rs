@@ -1,0 +1,105 @@
+//! `spillway unpeer`: deletes a ForeignCluster, follows its drain, and removes what `peer` made.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+
+use super::access::{Access, PeerAccess};
+use super::output::{Tone, say};
+use super::progress::{NO_WORD, Progress, current_readiness, until};
+use super::{peer, revoke};
+use crate::api::{ForeignCluster, keys};
+use crate::engine::{Cluster, kind};
+use crate::plan::names::enumerate;
+use crate::plan::object::{label, name_of, text, uid_of};
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// Let go without the peer's help, leaving there whatever is there
+    #[arg(long, conflicts_with_all = ["peer_context", "peer_kubeconfig"])]
+    force: bool,
+    #[command(flatten)]
+    admin: PeerAccess,
+}
+
+/// Stops before anything is disturbed if volumes with this label would be stranded.
+pub async fn guard_volumes(api: &Cluster, key: &str, value: &str) -> Result<()> {
+    let volumes = match api.all(kind::VOLUMES).list(&[("labelSelector", &format!("{key}={value}"))]).await {
+        // The operator keeps the same guard.
+        Err(error) if error.code() == Some(403) => Vec::new(),
+        other => other?,
+    };
+    let named = volumes.iter().map(|volume| {
+        format!(
+            "{} (claim {}/{})",
+            name_of(volume),
+            text(&volume["spec"]["claimRef"]["namespace"]),
+            text(&volume["spec"]["claimRef"]["name"])
+        )
+    });
+    ensure!(
+        volumes.is_empty(),
+        "nothing was changed, since these volumes have their data on a peer: {}. Delete their claims first; to drop a retained one, set its reclaim policy to Delete",
+        enumerate(named)
+    );
+    Ok(())
+}
+
+pub async fn run(access: &Access, mut options: Options) -> Result<()> {
+    let (home, name) = (access.home().await?, &options.name);
+    let peers = home.api.all(kind::FOREIGN_CLUSTERS);
+    let peer: ForeignCluster =
+        peers.get_as(name).await?.with_context(|| format!("there is no peer {name}; `spillway status` lists them"))?;
+    let uid = peer.metadata.uid.clone().unwrap_or_default();
+    if options.force {
+        peers.merge(name, None, &json!({"metadata": {"annotations": {keys::FORCE: "true"}}})).await?;
+    } else {
+        guard_volumes(&home.api, keys::PEER, name).await?;
+    }
+    peers.delete(name, &uid, None).await?;
+    until(access.timeout, async || {
+        let Some(peer) = peers.get_as::<ForeignCluster>(name).await? else { return Ok(Progress::Done(())) };
+        match current_readiness(&peer.status.unwrap_or_default().conditions, peer.metadata.generation) {
+            Some(ready) if !options.force && matches!(ready.reason.as_str(), "PeerUnavailable" | "VolumesRemain") => {
+                bail!("{}", ready.message)
+            }
+            ready => Ok(Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned())),
+        }
+    })
+    .await?;
+
+    let (secrets, secret) = (home.api.of(kind::SECRETS, &access.operator_namespace), peer::secret_name(name));
+    if let Some(ours) = secrets.metadata(&secret).await?.filter(|ours| label(ours, keys::PEER) == Some(name)) {
+        secrets.delete(&secret, uid_of(&ours), None).await?;
+    }
+    say(Tone::Good, &format!("{name} is unpeered."));
+    for event in home
+        .api
+        .of(kind::EVENTS, "default")
+        .list(&[("fieldSelector", &format!("involvedObject.uid={uid},reason=Abandoned"))])
+        .await?
+    {
+        say(Tone::Warning, text(&event["message"]));
+    }
+
+    let status = peer.status.unwrap_or_default();
+    let Some(account) = status.account else { return Ok(()) };
+    let was_given = options.admin.is_given();
+    if !was_given && !options.force {
+        options.admin.peer_context =
+            peer.metadata.annotations.and_then(|mut annotations| annotations.remove(keys::PEER_CONTEXT));
+    }
+    let by_hand = format!(
+        "The account {account} remains on the peer. Its admin removes it with: spillway invite {account} --revoke"
+    );
+    let admin = if options.admin.is_given() { Some(access.peer(&options.admin).await) } else { None };
+    match admin {
+        Some(Ok(admin)) if Some(&admin.id) == status.cluster_id.as_ref() => {
+            return revoke::run(&admin.api, &account, false, access.timeout).await;
+        }
+        Some(Ok(_)) if was_given => bail!("that context is not the peer's. {by_hand}"),
+        Some(Err(error)) if was_given => return Err(error.context(by_hand)),
+        _ => say(Tone::Note, &by_hand),
+    }
+    Ok(())
+}

@@ -1,0 +1,63 @@
+# Each alert is silent at first, and fires once its cause has lasted.
+rule_files: [../charts/spillway/files/alerts.yaml]
+tests:
+  - input_series: [{series: 'spillway_tasks', values: 1x1 stale}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayAbsent, eval_time: 1m}
+      - alertname: SpillwayAbsent
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 'No Spillway operator is being scraped. Kubernetes evicts the pods of a silent node after about 350 seconds.'
+  - input_series: [{series: 'spillway_peer_up{peer="farm"}', values: 0x20}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayPeerDown, eval_time: 1m}
+      - alertname: SpillwayPeerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, peer: farm}
+            exp_annotations:
+              summary: 'Peer farm does not answer. `spillway status` says why.'
+  - input_series: [{series: 'spillway_peer_condition{peer="farm", condition="NetworkReady"}', values: 0x20}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayNetworkDown, eval_time: 1m}
+      - alertname: SpillwayNetworkDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: farm}
+            exp_annotations:
+              summary: 'No pod traffic crosses to farm. `spillway doctor` says why.'
+  - input_series: [{series: 'spillway_pods{peer="farm", phase="Pending"}', values: 1x20}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayPodsPending, eval_time: 1m}
+      - alertname: SpillwayPodsPending
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: farm}
+            exp_annotations:
+              summary: 'Pods have been Pending on farm for 15 minutes. `kubectl describe pod` says why.'
+  - input_series: [{series: 'spillway_errors_total{peer="farm", reason="Timeout"}', values: 0+60x20}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayErrors, eval_time: 1m}
+      - alertname: SpillwayErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: farm}
+            exp_annotations:
+              summary: 'Calls for farm keep failing. See the operator log.'
+  - input_series: [{series: 'spillway_errors_total{peer="farm", reason="RenewalFailed"}', values: 0+1x20}]
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayTokenNotRenewed, eval_time: 1m}
+      - alertname: SpillwayTokenNotRenewed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: farm}
+            exp_annotations:
+              summary: 'The token for farm cannot be renewed and will expire. See the operator log.'

@@ -1,0 +1,4 @@
+//! Tests that stop or reconfigure the operator, and so run one at a time.
+
+mod certificates;
+mod restarts;

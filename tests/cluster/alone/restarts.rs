@@ -1,0 +1,138 @@
+//! The operator at rest, away, and reinstalled.
+
+use crate::harness::*;
+
+/// The operator's writes about a test's objects, or about the shared peer, from both audit logs.
+fn writes(t: &Case) -> Vec<String> {
+    let logs =
+        ["home", "peer"].map(|cluster| std::fs::read_to_string(lab_file(&format!("{cluster}/audit.log"))).unwrap());
+    let entries = logs
+        .iter()
+        .flat_map(|log| log.lines())
+        .filter(|line| line.contains("\"userAgent\":\"spillway/"))
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let calls = entries.map(|entry| {
+        format!("{} {} {}", text(&entry["requestReceivedTimestamp"]), text(&entry["verb"]), text(&entry["requestURI"]))
+    });
+    calls
+        .filter(|call| (call.contains(&t.name) || call.contains("foreignclusters/peer")) && !call.contains("/leases"))
+        .collect()
+}
+
+fn await_heartbeats(count: usize) {
+    let leases = Api::of("home").within("kube-node-lease");
+    for _ in 0..count {
+        let last = leases.get("leases", "spillway-peer")["spec"]["renewTime"].clone();
+        leases.wait("leases", "spillway-peer", |lease| lease["spec"]["renewTime"] != last);
+    }
+}
+
+fn settled_workload() -> (Case, Vec<Value>) {
+    let t = Case::new();
+    t.home.make("Secret", "login", "stringData: {K: v}");
+    t.service("web", "{}");
+    t.home_pod("near", "web");
+    t.workload(
+        "Deployment",
+        "far",
+        t.template("far", SERVE, "main: {envFrom: [{secretRef: {name: login}}]}"),
+        "replicas: 2",
+    );
+    t.pod("done", "true", "spec: {restartPolicy: Never}");
+    t.home.phase("done", "Succeeded");
+    t.home.fetches(name_of(&t.home.replicas("far", 2)[0]), "web", "near");
+    until(
+        || t.peer.list("replicasets", ""),
+        |sets| sets.len() == 2 && sets.iter().all(|set| set["spec"]["template"]["spec"]["schedulingGates"].is_null()),
+    );
+    let pods = t.peer.replicas("far", 2);
+    (t, pods)
+}
+
+#[test]
+fn a_converged_operator_writes_only_heartbeats_and_a_reinstall_disturbs_nothing() {
+    let (t, pods) = settled_workload();
+    await_heartbeats(1);
+    let before = writes(&t);
+    assert!(before.iter().any(|call| call.contains("replicasets")), "the audit log shows nothing");
+    await_heartbeats(2);
+    assert_eq!(writes(&t), before);
+
+    run(tool("helm").args(["uninstall", "spillway", "-n", "spillway-system", "--wait"]), "").ok();
+    assert!(
+        t.home.get("foreignclusters", "peer").is_object()
+            && t.home.get("namespaceoffloadings", "offloading").is_object()
+    );
+    t.home.kubectl(&[
+        "patch",
+        "crd",
+        "foreignclusters.spillway.dev",
+        "--field-manager=helm",
+        "--type=merge",
+        "-p",
+        r#"{"spec":{"names":{"shortNames":["old"]}}}"#,
+    ]);
+    helm_upgrade(&["log.format=json"]);
+    assert_contains(
+        &t.home.kubectl(&["get", "crd", "foreignclusters.spillway.dev", "-o", "jsonpath={.spec.names.shortNames}"]),
+        "fc",
+    );
+    t.home.sees(name_of(&pods[0]), "echo $K", "v");
+    await_heartbeats(1);
+    let to_pods_and_copies: Vec<_> = writes(&t)
+        .into_iter()
+        .filter(|call| {
+            !before.contains(call) && call.contains(&t.name) && !call.contains("/events") && !call.contains("/exec")
+        })
+        .collect();
+    assert_eq!((to_pods_and_copies, t.peer.replicas("far", 2)), (Vec::new(), pods));
+    assert!(
+        operator_log()
+            .lines()
+            .all(|line| serde_json::from_str::<Value>(line).is_ok_and(|entry| entry["message"].is_string()))
+    );
+    helm_upgrade(&[]);
+}
+
+#[test]
+fn what_happened_while_the_operator_was_away_is_caught_up() {
+    let (t, anywhere, remote) = (Case::new(), Case::plain(Site::Unstated), Case::plain(Site::Unstated));
+    anywhere.offload("strategy: Anywhere");
+    remote.offload("strategy: Remote");
+    t.pod("lost", IDLE, "spec: {restartPolicy: Never}");
+    t.pod("orphan", IDLE, "{}");
+    t.pod("healed", IDLE, "{}");
+    for name in ["lost", "orphan", "healed"] {
+        t.home.ready(name);
+    }
+    t.peer.wait("replicasets", "healed", |set| {
+        set.is_object() && set["spec"]["template"]["spec"]["schedulingGates"].is_null()
+    });
+
+    let stopped = stop_operator();
+    t.home.delete("pods", "orphan?grace=0");
+    for name in ["lost", "healed"] {
+        t.peer.evict(name);
+        t.peer.gone("pods", name);
+    }
+    t.peer.replicas("healed", 1);
+    anywhere.pod("app", IDLE, "{}");
+    assert_contains(&remote.try_pod("app", IDLE, "{}").unwrap_err(), "remote.spillway.dev");
+    drop(stopped);
+
+    assert!(holds(&t.home.phase("lost", "Failed"), "DisruptionTarget"));
+    t.home.wait("pods", "healed", |pod| first_container(pod)["restartCount"] == 1 && holds(pod, "Ready"));
+    until_eq(|| t.peer.names("pods", "app!=healed"), [""; 0]);
+}
+
+#[test]
+fn the_operator_runs_outside_the_cluster() {
+    let t = Case::new();
+    let _stopped = stop_operator();
+    let _operator =
+        Background::start(tool("spillway").args(["operator", "--metrics-port", &servers::free_port().to_string()]));
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    t.home.sees("app", "hostname", "app");
+    assert_eq!(t.home.get("nodes", "spillway-peer")["status"]["addresses"][0]["address"], servers::ADDRESS);
+}

@@ -1,0 +1,53 @@
+//! The chart, and the rights that it gives the operator.
+
+use crate::harness::*;
+
+fn render(values: &str) -> Outcome {
+    run(
+        tool("helm")
+            .args(["template", "spillway", "--kube-version", "1.34.0", "--set", values])
+            .arg(lab_file("chart.tgz")),
+        "",
+    )
+}
+
+#[test]
+fn every_render_is_the_same_and_bad_values_are_refused() {
+    let everything = "metrics.serviceMonitor.enabled=true,metrics.prometheusRule.enabled=true,metrics.dashboard.enabled=true,allowedCommands={aws},kubeletApi.clientCaConfigMap=ca";
+    let rendered = render(everything).ok();
+    assert!(rendered == render(everything).ok() && !rendered.contains("helm.sh/hook"));
+    for part in [
+        "kind: ServiceMonitor",
+        "alert: SpillwayPeerDown",
+        "spillway.json",
+        "--allow-command=aws",
+        "readOnlyRootFilesystem: true",
+        "runAsNonRoot: true",
+    ] {
+        assert_contains(&rendered, part);
+    }
+    render("log.format=xml").says(1, "format");
+    render("kubeletAPI.port=1").says(1, "kubeletAPI");
+}
+
+#[test]
+fn the_operator_cannot_touch_what_is_not_its_own_at_home() {
+    let t = Case::plain(Site::Home);
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    let operator = "--as=system:serviceaccount:spillway-system:spillway";
+    for (arguments, words) in [
+        (vec!["patch", "node", "home-1", "-p", r#"{"spec":{"unschedulable":true}}"#], ""),
+        (vec!["delete", "node", "home-1"], "only its virtual nodes"),
+        (vec!["delete", "pod", "app"], "only the pods of virtual nodes"),
+        (vec!["set", "image", "pod/app", "main=other"], "only the pods of virtual nodes"),
+        (
+            vec!["label", "namespace", &t.name, "pod-security.kubernetes.io/enforce=privileged"],
+            "only the placement label",
+        ),
+        (vec!["create", "secret", "generic", "x"], "cannot create"),
+    ] {
+        run(t.home.command(&arguments).args([operator, "--dry-run=server"]), "").says(1, words);
+    }
+    run(&mut t.home.command(&["create", "token", "default", operator]), "").says(1, "bound to a pod");
+}

@@ -1,0 +1,149 @@
+//! The programs that tests run: the CLI, kubectl, Helm and the lab.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use super::*;
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.out
+    }
+
+    /// Asserts the exit code, and that either stream has these words.
+    #[track_caller]
+    pub fn says(&self, code: i32, words: &str) {
+        assert!(
+            self.code == code && (self.err.contains(words) || self.out.contains(words)),
+            "wanted {code} and {words:?}, got {self:?}"
+        );
+    }
+}
+
+pub fn tool(name: &str) -> Command {
+    let mut command = Command::new(if name == "spillway" { lab_file("bin/spillway") } else { name.into() });
+    command.env("KUBECONFIG", lab_file("home/kubeconfig")).env("KUBECACHEDIR", lab_file("kubectl-cache"));
+    command
+}
+
+pub fn run(command: &mut Command, input: &str) -> Outcome {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // A command that fails early does not read its input.
+    child.stdin.take().unwrap().write_all(input.as_bytes()).ok();
+    let output = child.wait_with_output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());
+    Outcome { code: output.status.code().unwrap_or(-1), out, err }
+}
+
+/// Arguments are split at spaces. `@peer` stands for that cluster's admin kubeconfig.
+pub fn spillway(line: &str) -> Outcome {
+    let argument =
+        |word: &str| word.strip_prefix('@').map_or(word.into(), |cluster| lab_file(&format!("{cluster}/kubeconfig")));
+    run(tool("spillway").args(line.split_whitespace().map(argument)), "")
+}
+
+#[track_caller]
+pub fn lab(arguments: &[&str]) -> String {
+    run(Command::new(project_file("tests/lab/lab")).args(arguments), "").ok()
+}
+
+#[track_caller]
+pub fn helm_upgrade(values: &[&str]) {
+    let mut helm = tool("helm");
+    helm.args([
+        "upgrade",
+        "--install",
+        "spillway",
+        "-n",
+        "spillway-system",
+        "--wait",
+        "--reset-values",
+        "--set",
+        "image.tag=dev",
+    ])
+    .arg(lab_file("chart.tgz"));
+    run(helm.args(values.iter().flat_map(|value| ["--set", value])), "").ok();
+}
+
+pub fn operator_log() -> String {
+    run(
+        &mut Api::of("home").within("spillway-system").command(&[
+            "logs",
+            "-l",
+            "app.kubernetes.io/component=operator",
+            "--tail=-1",
+        ]),
+        "",
+    )
+    .out
+}
+
+/// The sum, over all replicas, of the series that start with this text.
+pub fn operator_metric(series: &str) -> f64 {
+    let home = Api::of("home").within("spillway-system");
+    let pages = home
+        .names("pods", "app.kubernetes.io/component=operator")
+        .into_iter()
+        .filter_map(|pod| home.raw(&format!("/api/v1/namespaces/spillway-system/pods/{pod}:9090/proxy/metrics")).ok());
+    pages
+        .collect::<String>()
+        .lines()
+        .filter(|line| line.starts_with(series))
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        .sum()
+}
+
+/// The operator starts again when this is dropped.
+pub struct Stopped(Api, Value);
+
+pub fn stop_operator() -> Stopped {
+    let system = Api::of("home").within("spillway-system");
+    let replicas = system.get("deployments", "spillway")["spec"]["replicas"].clone();
+    system.patch("deployments", "spillway", "spec: {replicas: 0}");
+    until(|| system.names("pods", "app.kubernetes.io/component=operator"), Vec::is_empty);
+    Stopped(system, replicas)
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        self.0.patch("deployments", "spillway", &format!("spec: {{replicas: {}}}", self.1));
+        self.0.wait("deployments", "spillway", |deployment| deployment["status"]["readyReplicas"] == self.1);
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub struct Background(pub Child, BufReader<ChildStdout>);
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        Self(child, output)
+    }
+
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        assert!(self.1.read_line(&mut line).unwrap() > 0, "the process ended");
+        line.trim().to_owned()
+    }
+
+    pub fn send(&mut self, line: &str) {
+        writeln!(self.0.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}

@@ -1,0 +1,105 @@
+//! Servers that tests run on the lab's network, each until it is dropped.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::PrivateKeyDer;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::*;
+
+/// The switch, which every node can reach.
+pub const ADDRESS: &str = "198.18.0.1";
+pub const PEER_API: &str = "198.18.2.1:6443";
+
+pub struct Server {
+    pub port: u16,
+    _task: AbortOnDropHandle<()>,
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind((ADDRESS, 0)).unwrap().local_addr().unwrap().port()
+}
+
+pub fn tcp<F: Future<Output = ()> + Send + 'static>(
+    port: u16,
+    connection: impl Fn(TcpStream) -> F + Send + 'static,
+) -> Server {
+    let listener = RUNTIME.block_on(TcpListener::bind((ADDRESS, port))).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let task = RUNTIME.spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((stream, _)) = listener.accept().await {
+            stream.set_nodelay(true).ok();
+            connections.spawn(connection(stream));
+            while connections.try_join_next().is_some() {}
+        }
+    });
+    Server { port, _task: AbortOnDropHandle::new(task) }
+}
+
+async fn pass_on(mut client: TcpStream) {
+    if let Ok(mut server) = TcpStream::connect(PEER_API).await {
+        tokio::io::copy_bidirectional(&mut client, &mut server).await.ok();
+    }
+}
+
+/// Another address for the peer's API. Dropping it cuts every connection.
+pub fn relay(port: u16) -> Server {
+    tcp(port, pass_on)
+}
+
+/// An HTTP proxy that leads to the peer's API, whatever it is asked for.
+pub fn proxy() -> Server {
+    tcp(0, async |mut client| {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            let Ok(byte) = client.read_u8().await else { return };
+            head.push(byte);
+        }
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.ok();
+        pass_on(client).await;
+    })
+}
+
+/// Gives the acceptor and its self-signed certificate.
+pub fn tls() -> (tokio_rustls::TlsAcceptor, String) {
+    let made = rcgen::generate_simple_self_signed([ADDRESS.to_owned()]).unwrap();
+    #[expect(deprecated, reason = "the one provider that is built in will do")]
+    let config = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(vec![made.cert.der().clone()], PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into()));
+    (Arc::new(config.unwrap()).into(), made.cert.pem())
+}
+
+/// Answers a path and a JSON body with JSON, or with 404. Also gives its certificate.
+pub fn https<F: Future<Output = Option<Value>> + Send>(
+    answer: impl Fn(String, Value) -> F + Clone + Send + Sync + 'static,
+) -> (Server, String) {
+    let (acceptor, certificate) = tls();
+    let server = tcp(0, move |stream| {
+        let (handshake, answer) = (acceptor.accept(stream), answer.clone());
+        async move {
+            let service = hyper::service::service_fn(async |request: http::Request<hyper::body::Incoming>| {
+                let path = request.uri().path().to_owned();
+                let body = serde_json::from_slice(&request.into_body().collect().await?.to_bytes()).unwrap_or_default();
+                let answered = answer(path, body).await;
+                let response = http::Response::builder()
+                    .status(if answered.is_some() { 200 } else { 404 })
+                    .header("content-type", "application/json");
+                Ok::<_, hyper::Error>(
+                    response.body(Full::new(Bytes::from(answered.unwrap_or_default().to_string()))).unwrap(),
+                )
+            });
+            if let Ok(stream) = handshake.await {
+                hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).await.ok();
+            }
+        }
+    });
+    (server, certificate)
+}

@@ -1,0 +1,156 @@
+//! Where the strategies put pods.
+
+use crate::harness::*;
+
+fn needs(resource: &str, count: u32) -> String {
+    format!("main: {{resources: {{limits: {{{resource}: {count}}}}}}}")
+}
+
+fn nodes_of(pods: &[Value]) -> Vec<&str> {
+    let mut nodes: Vec<_> = pods.iter().map(|pod| text(&pod["spec"]["nodeName"])).collect();
+    nodes.sort_unstable();
+    nodes
+}
+
+#[test]
+fn two_commands_make_a_deployment_fill_home_and_spill_over() {
+    let t = Case::with_own_peer(Site::Unstated, "");
+    let resource = t.stock(&[("home-1", 2), ("peer-1", 4)]);
+    t.workload("Deployment", "weightless", t.template("weightless", IDLE, "{}"), "replicas: 0");
+    spillway(&format!("offload {0} --peer {0}", t.name)).says(0, "never overflow: deployment/weightless");
+    t.workload("Deployment", "web", t.template("web", IDLE, &needs(&resource, 1)), "replicas: 4");
+    assert_eq!(nodes_of(&t.home.replicas("web", 4)), ["home-1", "home-1", &t.node(), &t.node()]);
+    t.home.patch("deployments", "web", "spec: {replicas: 2}");
+    assert_eq!(nodes_of(&t.home.replicas("web", 2)), ["home-1", "home-1"]);
+}
+
+#[test]
+fn a_pod_is_bound_only_where_a_real_node_fits_it() {
+    for strategy in ["Overflow", "Anywhere", "Remote"] {
+        let t = Case::plain(Site::Unstated);
+        let resource = t.stock(&[("peer-1", 5), ("peer-2", 5)]);
+        t.offload(&format!("strategy: {strategy}"));
+        t.home.wait("nodes", "spillway-peer", |node| node["status"]["allocatable"][&resource] == "10");
+        t.workload(
+            "Job",
+            "large",
+            t.template("large", IDLE, &format!("{{{}, spec: {{restartPolicy: Never}}}}", needs(&resource, 7))),
+            "backoffLimit: 0",
+        );
+        t.workload("Deployment", "web", t.template("web", IDLE, &needs(&resource, 3)), "replicas: 3");
+        let pods = until(
+            || t.home.list("pods", ""),
+            |pods| pods.len() == 4 && pods.iter().filter(|pod| holds(pod, "Ready")).count() == 2,
+        );
+        assert_eq!(nodes_of(&pods), ["", "", "spillway-peer", "spillway-peer"], "{strategy}");
+        t.home.event(name_of(&pods[0]), "NoPeerFits");
+        t.stock(&[("peer-1", 13)]);
+        t.home.replicas("large", 1);
+    }
+}
+
+#[test]
+fn remote_works_from_one_file_and_passes_over_what_cannot_leave() {
+    let t = Case::plain(Site::Unstated);
+    let name = format!("{}-file", t.name);
+    let objects = spillway(&format!("offload {name} --strategy remote --peer peer --dry-run -o yaml")).ok();
+    let template = t.template("web", IDLE, "{}");
+    let deployment = format!(
+        "{{apiVersion: apps/v1, kind: Deployment, metadata: {{name: web}}, spec: {{selector: {{matchLabels: {{app: web}}}}, template: {template}}}}}"
+    );
+    let home = t.home.within(&name);
+    run(&mut home.command(&["apply", "-f", "-"]), &format!("{objects}\n---\n{deployment}")).ok();
+    assert_eq!(nodes_of(&home.replicas("web", 1)), ["spillway-peer"]);
+    for (name, patch) in [
+        ("path", "spec: {volumes: [{name: v, hostPath: {path: /tmp}}]}"),
+        ("own", "metadata: {annotations: {spillway.dev/own-placement: 'true'}}"),
+    ] {
+        home.create(merged(t.template(name, IDLE, patch), &json!({"kind": "Pod", "metadata": {"name": name}})));
+        assert_eq!(home.ready(name)["spec"]["nodeName"], "home-1");
+    }
+    home.create(merged(
+        t.template("picky", IDLE, "spec: {nodeSelector: {disk: none}}"),
+        &yaml("{kind: Pod, metadata: {name: picky}}"),
+    ));
+    assert_contains(&home.event("picky", "NoPeerFits"), "node selector");
+    home.delete("namespaces", &name);
+}
+
+#[test]
+fn selectors_suspend_cordon_and_drain_steer_pods() {
+    let t = Case::with_own_peer(Site::Unstated, "");
+    t.configure(&format!("namespaceSelector: {{matchLabels: {{allowed: {}}}}}", t.name));
+    t.try_offload("strategy: Remote");
+    t.home.wait("namespaceoffloadings", "offloading", |offloading| {
+        text(&condition(offloading, "Ready")["message"]).contains("namespaceSelector")
+            || condition(offloading, "Ready")["reason"] == "NoPeer"
+    });
+    t.configure("suspend: true");
+    t.home.wait("nodes", &t.node(), |node| node["spec"]["taints"].to_string().contains("suspended"));
+    t.home.patch("namespaces", &t.name, &format!("metadata: {{labels: {{allowed: {}}}}}", t.name));
+    t.workload("Deployment", "web", t.template("web", IDLE, "{}"), "replicas: 1");
+    let waiting = until(|| t.home.names("pods", ""), |pods| pods.len() == 1).remove(0);
+    assert_contains(&t.home.event(&waiting, "NoPeerFits"), "suspended");
+    t.configure("suspend: false");
+    assert_eq!(nodes_of(&t.home.replicas("web", 1)), [t.node()]);
+
+    t.home.kubectl(&["drain", &t.node(), "--ignore-daemonsets", "--timeout=120s"]);
+    assert!(t.peer.list("pods", "").is_empty());
+    assert_contains(&t.home.event(&t.home.names("pods", "")[0], "NoPeerFits"), "cordoned");
+    t.home.kubectl(&["uncordon", &t.node()]);
+    t.home.replicas("web", 1);
+}
+
+#[test]
+fn a_pool_is_a_node_of_its_own_and_is_drained_when_removed() {
+    let t = Case::with_own_peer(Site::Unstated, "");
+    let (resource, pool) = (t.stock(&[("peer-1", 2), ("peer-2", 8)]), format!("{}.gpu", t.node()));
+    t.peer.patch("nodes", "peer-2", &format!("metadata: {{labels: {{{resource}: a100}}}}"));
+    t.configure(&format!("pools: [{{name: gpu, nodeSelector: {{{resource}: a100}}, tolerations: [{{key: gpu, operator: Exists}}], capacity: {{percent: 50}}}}]"));
+    t.home.wait("nodes", &pool, |node| {
+        node["status"]["allocatable"][&resource] == "4" && node["metadata"]["labels"][&resource] == "a100"
+    });
+    t.home.wait("nodes", &t.node(), |node| node["status"]["allocatable"][&resource] == "2");
+    t.offload("strategy: Remote");
+    t.pod("plain", IDLE, "{}");
+    t.pod("trainer", IDLE, &format!("spec: {{nodeSelector: {{{resource}: a100}}}}"));
+    for (name, at_home, abroad) in [("plain", t.node(), "peer-1"), ("trainer", pool.clone(), "peer-2")] {
+        assert_eq!(
+            (text(&t.home.ready(name)["spec"]["nodeName"]), text(&t.peer.get("pods", name)["spec"]["nodeName"])),
+            (at_home.as_str(), abroad)
+        );
+        assert_eq!(t.home.sh(name, "hostname"), name);
+    }
+    assert_eq!(t.peer.get("pods", "trainer")["spec"]["tolerations"][0]["key"], "gpu");
+    t.configure("pools: null");
+    t.home.gone("nodes", &pool);
+    assert_eq!(t.peer.names("pods", ""), ["plain"]);
+}
+
+#[test]
+fn a_pod_that_the_peer_cannot_schedule_is_handed_back_but_a_jobs_is_not() {
+    let t = Case::with_own_peer(Site::Unstated, "--capacity cpu=100,memory=1Ti,lab.test/$NAME=8");
+    let resource = format!("lab.test/{}", t.name);
+    t.configure("handBackAfterSeconds: 2");
+    t.offload("{}");
+    t.workload(
+        "Job",
+        "job",
+        t.template("job", IDLE, &format!("{{{}, spec: {{restartPolicy: Never}}}}", needs(&resource, 1))),
+        "backoffLimit: 0",
+    );
+    let job = until(
+        || t.home.list("pods", "app=job"),
+        |pods| pods.first().is_some_and(|pod| pod["status"]["reason"] == "ForeignUnschedulable"),
+    );
+    t.workload("Deployment", "web", t.template("web", IDLE, &needs(&resource, 1)), "replicas: 1");
+    until(
+        || t.home.list("events", ""),
+        |events| {
+            ["HandedBack", "recently could not schedule"].iter().all(|words| json!(events).to_string().contains(words))
+        },
+    );
+    t.stock(&[("home-1", 1)]);
+    assert_eq!(nodes_of(&t.home.replicas("web", 1)), ["home-1"]);
+    assert_eq!(t.home.list("pods", "app=job").iter().map(uid_of).collect::<Vec<_>>(), [uid_of(&job[0])]);
+}
