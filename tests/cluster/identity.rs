@@ -48,7 +48,8 @@ parity! {
     }
 
     fn every_pod_name_works(t) {
-        let long = format!("{}-{}", "a".repeat(62), "b".repeat(190));
+        // Any longer, and no kubelet can make the folder for its logs.
+let long = format!("{}-{}", "a".repeat(62), "b".repeat(130));
         for (name, hostname) in [(long.as_str(), "a".repeat(62)), ("with.dots", "with.dots".to_owned())] {
             t.pod(name, IDLE, "metadata: {labels: {app: x}}");
             t.home.ready(name);

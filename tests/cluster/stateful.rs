@@ -49,8 +49,8 @@ parity! {
 fn a_member_never_runs_twice_on_the_peer() {
     let t = Case::new();
     t.disks(1);
-    // The volume is a witness that outlives each copy, and a copy lingers when told to stop.
-    let script = "echo in >>/data/log; trap 'sleep 3; echo out >>/data/log; exit' TERM; sleep 3600 & wait";
+    // Each copy keeps signing the volume, also for a while after it is told to stop.
+    let script = "me=$(cat /proc/sys/kernel/random/uuid); left=-1; trap left=20 TERM; while [ $((left -= 1)) != 0 ]; do echo $me >>/data/log; sleep 0.2; done";
     let spec = format!(
         "{{replicas: 1, serviceName: db, volumeClaimTemplates: [{{metadata: {{name: data}}, spec: {}}}]}}",
         t.claim_spec()
@@ -72,13 +72,11 @@ fn a_member_never_runs_twice_on_the_peer() {
         &|| t.peer.delete("pods", &format!("{}?grace=0", foreign())),
     ];
     for (round, fault) in faults.into_iter().enumerate() {
-        t.home.sees("db-0", "grep -c in /data/log", &(round + 1).to_string());
+        t.home.sees("db-0", "sort -u /data/log | wc -l", &(round + 1).to_string());
         fault();
     }
-    t.home.sees("db-0", "grep -c in /data/log", "5");
-    let log = t.home.sh("db-0", "xargs </data/log");
-    // A kubelet may kill a pod that was deleted by force before it can sign out.
-    assert!(["in out in out in out in out in", "in out in out in out in in"].contains(&log.as_str()), "{log}");
+    t.home.sees("db-0", "sort -u /data/log | wc -l", "5");
+    assert_eq!(t.home.sh("db-0", "uniq /data/log | wc -l"), "5", "two copies took turns writing");
 }
 
 #[test]
