@@ -1,11 +1,14 @@
-# The same image as `make image`: the binary, the libraries that it loads and the public CAs.
+# The same image as `make image`: the binary, the tunnel's three helpers, their libraries and the public CAs.
 FROM rust:1.95-bookworm AS build
 WORKDIR /build
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY charts/spillway/files/tunnel.yaml charts/spillway/files/
 COPY scripts/rootfs scripts/
 COPY tests/cluster/main.rs tests/cluster/
-RUN cargo build --release --locked && scripts/rootfs target/release/spillway /image
+RUN apt-get update && apt-get install -y --no-install-recommends iproute2 nftables
+RUN cargo build --release --locked
+RUN for program in target/release/spillway /bin/ip /sbin/bridge /usr/sbin/nft; do scripts/rootfs $program /image; done
 
 FROM scratch
 COPY --from=build /image /

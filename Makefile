@@ -25,6 +25,7 @@ lint:
 	actionlint
 
 image:
+	$(TOOLS) image
 	$(CARGO) build --locked --release
 	scripts/image $(TARGET)/release/spillway $(TARGET)/spillway-image.tar
 
@@ -37,5 +38,4 @@ demo: image
 	tests/demo $(TARGET)/release/spillway $(TARGET)/spillway-image.tar
 
 down:
-	LAB=demo tests/lab/lab down
-	LAB=test tests/lab/lab down
+	for lab in demo test tunnel bench; do LAB=$$lab tests/lab/lab down || exit; done

@@ -35,6 +35,10 @@ webhook:
   enabled: true
   port: 9443
 
+# Home's end of the tunnel, in the namespace spillway-network. Its pods need NET_ADMIN.
+tunnel:
+  enabled: false
+
 # An admission policy that confines the operator's writes at home to virtual nodes and their pods.
 confinement:
   enabled: true

@@ -174,7 +174,7 @@ pub struct Pool {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Network {
-    /// Direct (the default): pod addresses already route between the clusters. None: publish no pod address across.
+    /// Direct (the default): pod addresses already route between the clusters. Tunnel: WireGuard, over UDP or through the peer's API server. None: publish no pod address across.
     #[serde(default)]
     pub mode: NetworkMode,
     /// Home's pod ranges, where the nodes' podCIDRs do not tell.
@@ -203,6 +203,7 @@ fn ranges(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 pub enum NetworkMode {
     #[default]
     Direct,
+    Tunnel,
     None,
 }
 
@@ -256,4 +257,31 @@ pub struct ForeignClusterStatus {
     /// The only namespaces that the account may use, if the peer's admin named them in advance.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_namespaces: Vec<String>,
+    /// The prefixes under which each side shows on the other. Kept here so that they never change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<TunnelStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TunnelStatus {
+    /// Home, as the peer sees it.
+    pub home: TunnelSide,
+    /// The peer, as home sees it.
+    pub peer: TunnelSide,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TunnelSide {
+    /// Its pod ranges.
+    pub ranges: Vec<TunnelRange>,
+    /// The address that stands for all that is not a pod.
+    pub transit: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TunnelRange {
+    /// The real range.
+    pub range: String,
+    /// The range that the other side uses for it.
+    pub alias: String,
 }

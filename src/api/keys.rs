@@ -12,6 +12,7 @@ pub const SOURCE_UID: &str = "spillway.dev/source-uid";
 pub const VIRTUAL_NODE: &str = "spillway.dev/virtual-node";
 pub const POOL: &str = "spillway.dev/pool";
 pub const SUSPENDED: &str = "spillway.dev/suspended";
+pub const TUNNEL: &str = "spillway.dev/tunnel";
 pub const LATENCY: &str = "spillway.dev/latency-ms";
 pub const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
 
@@ -23,6 +24,7 @@ pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
 pub const FORCE: &str = "spillway.dev/force-unpeer";
 pub const ACCEPT_CLUSTER: &str = "spillway.dev/accept-cluster";
 pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
+pub const ENDPOINTS: &str = "spillway.dev/endpoints";
 pub const PLACEMENT: &str = "spillway.dev/placement";
 
 // Our own bookkeeping.

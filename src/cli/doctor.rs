@@ -172,6 +172,11 @@ impl Doctor<'_> {
         let expects_network = self.report(&format!("{name} addresses"), Tone::Bad, stated(NETWORK_READY))?
             && peer.spec.network.mode != NetworkMode::None;
 
+        let lease =
+            self.api.of(kind::LEASES, "kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
+        if let Some(tunnel) = super::status::tunnel_report(&lease).filter(|tunnel| tunnel.transport.is_some()) {
+            self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
+        }
         let canary = Canary {
             api: self.api,
             peer: name,

@@ -100,6 +100,7 @@ impl GrantOptions {
                 account: account.to_owned(),
                 pod_security: self.pod_security.clone().unwrap_or_else(|| "baseline".to_owned()),
                 reserved,
+                tunnel: None,
                 token_seconds: self.token_lifetime.unwrap_or(DEFAULT_TOKEN).as_secs().cast_signed(),
             },
             quotas: self.reserve.iter().filter(|(_, quota)| !quota.is_empty()).cloned().collect(),

@@ -11,6 +11,7 @@ use super::grant::{GrantOptions, label_of_at_most, token_life};
 use super::output::{self, Preview, Tone, say};
 use super::progress::{Progress, until};
 use super::revoke;
+use super::tunnel::{self, NetworkOptions};
 use crate::api::keys;
 use crate::engine::{Cluster, kind};
 use crate::operator::options::https_url;
@@ -42,19 +43,28 @@ pub struct Options {
     #[command(flatten)]
     preview: Preview,
     #[command(flatten)]
+    network: NetworkOptions,
+    #[command(flatten)]
     terms: GrantOptions,
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     if let Some(format) = options.preview.format() {
-        return format.print_objects(&options.terms.grant(&options.name, None)?.objects());
+        let mut grant = options.terms.grant(&options.name, None)?;
+        grant.terms.tunnel = options.network.terms(None, &options.name, None, &[]).await?;
+        return format.print_objects(&grant.objects());
     }
     let peer = access.current().await?;
     if options.revoke {
         return revoke::run(&peer.api, &options.name, options.delete_data, access.timeout).await;
     }
-    let mut invitation =
-        issue(&peer, &options.name, &options.terms, options.valid_for.unwrap_or(VALIDITY), access.timeout).await?;
+    let mut invitation = issue(
+        &peer,
+        grant_for(&peer.api, &options.name, &options.terms, &options.network, &[]).await?,
+        options.valid_for.unwrap_or(VALIDITY),
+        access.timeout,
+    )
+    .await?;
     options.peer_server.iter().for_each(|server| invitation.redirect(server));
     if is_loopback(text(&invitation.cluster["server"])) {
         say(
@@ -72,7 +82,21 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     Ok(())
 }
 
-pub async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
+pub async fn grant_for(
+    api: &Cluster,
+    name: &str,
+    options: &GrantOptions,
+    network: &NetworkOptions,
+    home_ranges: &[ipnet::Ipv4Net],
+) -> Result<Grant> {
+    let stored = stored_grant(api, name).await?;
+    let mut grant = options.grant(name, stored.as_ref())?;
+    grant.terms.tunnel =
+        network.terms(Some(api), name, stored.and_then(|stored| stored.terms.tunnel).as_ref(), home_ranges).await?;
+    Ok(grant)
+}
+
+async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
     let Some(home) = api.all(kind::NAMESPACES).get(&account::namespace_of(name)).await? else { return Ok(None) };
     ensure!(
         label(&home, keys::ACCOUNT) == Some(name),
@@ -83,15 +107,8 @@ pub async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
 }
 
 /// Makes or updates the account, and gives its invitation once its limits are seen to hold.
-pub async fn issue(
-    peer: &Connected,
-    name: &str,
-    options: &GrantOptions,
-    valid_for: Duration,
-    timeout: Duration,
-) -> Result<Invitation> {
-    let api = &peer.api;
-    let grant = options.grant(name, stored_grant(api, name).await?.as_ref())?;
+pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout: Duration) -> Result<Invitation> {
+    let (api, name) = (&peer.api, &grant.terms.account);
     let tenants =
         api.all(kind::NAMESPACES).list_metadata(&[("labelSelector", &format!("{}={name}", keys::TENANT))]).await?;
     check_namespaces(api, &grant, &tenants).await?;
@@ -111,7 +128,13 @@ pub async fn issue(
     let mut config = peer.config.clone();
     config.auth_info = serde_json::from_value(json!({"token": token}))?;
     await_policies(&Cluster::connect("peer", &config).map_err(|error| anyhow!(error))?, &grant, timeout).await?;
-    Ok(Invitation { account: name.to_owned(), cluster: cluster_entry(&peer.config), token, capacity: grant.capacity })
+    Ok(Invitation {
+        account: name.to_owned(),
+        cluster: cluster_entry(&peer.config),
+        token,
+        tunnel: grant.terms.tunnel.is_some(),
+        capacity: grant.capacity,
+    })
 }
 
 async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[Value]) -> Result<()> {
@@ -144,6 +167,14 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[Value]) -
         api.all(kind::NAMESPACES)
             .merge(name_of(namespace), None, &json!({"metadata": {"labels": grant.terms.namespace_labels()}}))
             .await?;
+    }
+    if grant.terms.tunnel.is_none() {
+        tunnel::remove_end(
+            api,
+            &crate::plan::tunnel::peer_namespace(&grant.terms.account),
+            (keys::ACCOUNT, &grant.terms.account),
+        )
+        .await?;
     }
     let unlimited =
         grant.terms.reserved.iter().filter(|namespace| grant.quotas.iter().all(|(limited, _)| limited != *namespace));

@@ -2,6 +2,8 @@
 
 mod access;
 mod canary;
+#[cfg(target_os = "linux")]
+mod daemons;
 mod doctor;
 mod grant;
 mod invite;
@@ -11,6 +13,7 @@ mod peer;
 mod progress;
 mod revoke;
 mod status;
+mod tunnel;
 mod unpeer;
 
 use std::process::ExitCode;
@@ -58,6 +61,12 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Run the operator
     Operator(operator::options::Options),
+    /// Run a tunnel gateway
+    #[cfg(target_os = "linux")]
+    Gateway(crate::network::gateway::Options),
+    /// Run the tunnel's node agent
+    #[cfg(target_os = "linux")]
+    Agent(crate::network::agent::Options),
     /// Print the CustomResourceDefinitions
     Crds {
         /// Print only the one with this plural name
@@ -115,6 +124,10 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
             options.namespace.clone_from(&access.operator_namespace);
             Ok(operator::run(options, access.home_config().await?).await?)
         }
+        #[cfg(target_os = "linux")]
+        Command::Gateway(options) => daemons::gateway(&access, options).await,
+        #[cfg(target_os = "linux")]
+        Command::Agent(options) => daemons::agent(&access, options).await,
         Command::Crds { plural } => {
             let chosen = api::definitions()
                 .into_iter()

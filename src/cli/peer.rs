@@ -9,10 +9,12 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::access::{Access, Connected, PeerAccess};
+use super::canary::{self, Canary};
 use super::grant::{GrantOptions, label_of_at_most};
 use super::invite;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
+use super::tunnel::{self, NetworkOptions};
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, Labels, keys};
@@ -26,6 +28,8 @@ use crate::plan::object::{label, name_of};
 /// How long a fault must stand to count, since it may be that of the credential that we just replaced.
 const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
 
+const CANARY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);
+
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true).multiple(true).args(["invitation", "peer_context", "peer_kubeconfig"])))]
 pub struct Options {
@@ -33,18 +37,17 @@ pub struct Options {
     #[arg(value_parser = label_of_at_most::<54>)]
     name: String,
     /// The file that `spillway invite` printed, or - for standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms", "home_prefixes"])]
     invitation: Option<PathBuf>,
     #[command(flatten)]
     admin: PeerAccess,
     /// The peer's address as the operator reaches it, where the kubeconfig's will not do
     #[arg(long, value_name = "URL", value_parser = https_url)]
     peer_server: Option<String>,
-    /// How pods of the two clusters reach each other
-    #[arg(long, value_enum, ignore_case = true)]
-    network: Option<NetworkMode>,
     #[command(flatten)]
     preview: Preview,
+    #[command(flatten)]
+    network: NetworkOptions,
     #[command(flatten)]
     terms: GrantOptions,
 }
@@ -53,9 +56,17 @@ pub fn secret_name(peer: &str) -> String {
     format!("spillway-peer-{peer}")
 }
 
-pub async fn run(access: &Access, options: Options) -> Result<()> {
+pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     let given = options.invitation.as_deref().map(read_invitation).transpose()?;
+    let is_tunnel = options.network.network == Some(NetworkMode::Tunnel);
+    ensure!(
+        !is_tunnel || given.as_ref().is_none_or(|given| given.tunnel),
+        "this invitation comes with no gateway. Ask the peer's admin for one made with --network tunnel"
+    );
     if let Some(format) = options.preview.format() {
+        if is_tunnel {
+            format.print_objects(&options.network.home_end(&access.operator_namespace))?;
+        }
         let Some(invitation) = given else {
             say(
                 Tone::Note,
@@ -77,10 +88,14 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         "{} is being unpeered; `spillway status` says what that waits for",
         options.name
     );
+    let home_ranges = options.network.learn_from(&home.api, &access.operator_namespace).await?;
     let invitation = match given {
         Some(invitation) => invitation,
-        None => invite_ourselves(access, &options, &home, existing.as_ref()).await?,
+        None => invite_ourselves(access, &options, &home, existing.as_ref(), &home_ranges).await?,
     };
+    if is_tunnel {
+        tunnel::set_up_home(&home.api, &options.network.home_end(&access.operator_namespace)).await?;
+    }
     let (secret, wanted) =
         (secret(access, &options, invitation.clone())?, foreign_cluster(&options, invitation.capacity.as_ref()));
     let secrets = home.api.holding(&secret)?;
@@ -99,11 +114,40 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     })?;
     // A merge, so that what people have added to the ForeignCluster since stays.
     let peers = home.api.all(kind::FOREIGN_CLUSTERS);
+    let is_untried = existing.is_none() && options.network.network.is_none();
     match existing {
         Some(_) => peers.merge(&options.name, None, &wanted).await?,
         None => peers.create(&wanted).await?,
     };
-    await_ready(access, &home, &options.name).await
+    let publishes = await_ready(access, &home, &options.name).await?;
+    if is_untried && publishes {
+        try_routes(access, &home, &options.name).await;
+    }
+    say(
+        Tone::Good,
+        &format!("{0} is peered, as the node spillway-{0}. Next: spillway offload NAMESPACE", options.name),
+    );
+    Ok(())
+}
+
+async fn try_routes(access: &Access, home: &Connected, name: &str) {
+    let canary = Canary {
+        api: &home.api,
+        peer: name,
+        namespace: access.namespace.as_deref(),
+        image: canary::DEFAULT_IMAGE,
+        timeout: CANARY_PATIENCE,
+    };
+    match canary.fly(true).await.map(|results| {
+        crate::plan::diagnosis::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
+    }) {
+        Ok(Ok(_)) => say(Tone::Good, "Pod addresses already route between the clusters."),
+        Ok(Err(advice)) => say(Tone::Warning, &advice),
+        Err(error) => say(
+            Tone::Warning,
+            &format!("Could not find out whether pod addresses route; `spillway doctor` tries again. {error:#}"),
+        ),
+    }
 }
 
 /// A peer whose credential has lapsed needs a new one before it can be unpeered cleanly.
@@ -134,6 +178,7 @@ async fn invite_ourselves(
     options: &Options,
     home: &Connected,
     existing: Option<&ForeignCluster>,
+    home_ranges: &[ipnet::Ipv4Net],
 ) -> Result<Invitation> {
     let peer = access.peer(&options.admin).await?;
     ensure!(
@@ -152,7 +197,8 @@ async fn invite_ourselves(
         .and_then(|existing| existing.status.as_ref())
         .filter(|status| status.cluster_id.as_ref() == Some(&peer.id));
     let account = status.and_then(|status| status.account.clone()).unwrap_or_else(fresh);
-    let invitation = invite::issue(&peer, &account, &options.terms, invite::VALIDITY, access.timeout).await?;
+    let grant = invite::grant_for(&peer.api, &account, &options.terms, &options.network, home_ranges).await?;
+    let invitation = invite::issue(&peer, grant, invite::VALIDITY, access.timeout).await?;
     say(Tone::Good, &format!("The peer has the scoped account {account}."));
     Ok(invitation)
 }
@@ -182,12 +228,13 @@ fn foreign_cluster(options: &Options, capacity: Option<&Labels>) -> Value {
         .peer_context
         .iter()
         .for_each(|context| object["metadata"]["annotations"][keys::PEER_CONTEXT] = context.as_str().into());
-    options.network.iter().for_each(|mode| object["spec"]["network"]["mode"] = json!(mode));
+    options.network.network.iter().for_each(|mode| object["spec"]["network"]["mode"] = json!(mode));
     capacity.iter().for_each(|fixed| object["spec"]["capacity"]["fixed"] = json!(fixed));
     object
 }
 
-async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<()> {
+/// Tells whether pod addresses are published across.
+async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<bool> {
     let started = std::time::Instant::now();
     let conditions = until(access.timeout, async || {
         let peer: ForeignCluster = home
@@ -199,6 +246,15 @@ async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<()
         let conditions = peer.status.unwrap_or_default().conditions;
         let is_connected =
             condition::find(&conditions, condition::CONNECTED).is_some_and(|connected| connected.status == "True");
+        let network = condition::find(&conditions, condition::NETWORK_READY);
+        let is_coming = |network: &&k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition| {
+            network.status != "True" || network.observed_generation != peer.metadata.generation
+        };
+        if let Some(network) =
+            network.filter(is_coming).filter(|_| is_connected && peer.spec.network.mode == NetworkMode::Tunnel)
+        {
+            return Ok(Progress::Waiting(network.message.clone()));
+        }
         Ok(match current_readiness(&conditions, peer.metadata.generation) {
             Some(ready) if ready.status == "True" || (is_connected && peer.metadata.deletion_timestamp.is_some()) => {
                 Progress::Done(conditions)
@@ -215,6 +271,5 @@ async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<()
     {
         say(Tone::Warning, &condition.message);
     }
-    say(Tone::Good, &format!("{name} is peered, as the node spillway-{name}. Next: spillway offload NAMESPACE"));
-    Ok(())
+    Ok(condition::find(&conditions, condition::NETWORK_READY).is_some_and(|network| network.status == "True"))
 }

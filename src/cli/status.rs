@@ -18,6 +18,8 @@ use crate::plan::object::{annotation, label, name_of, text};
 use crate::plan::pods::Phase;
 use crate::plan::resources::{Resources, format_quantity};
 
+use crate::plan::tunnel::LinkReport;
+
 const BAR: usize = 20;
 
 #[derive(clap::Args)]
@@ -43,6 +45,8 @@ struct PeerReport {
     ready: bool,
     version: Option<String>,
     latency_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tunnel: Option<LinkReport>,
     conditions: Vec<Condition>,
     nodes: Vec<NodeReport>,
 }
@@ -108,6 +112,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             ready: is_ready(&status.conditions),
             version: status.version,
             latency_ms: None,
+            tunnel: None,
             conditions: status.conditions,
             nodes: Vec::new(),
             name,
@@ -115,6 +120,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
         for node in nodes.iter().filter(|node| label(node, keys::PEER) == Some(&report.name)) {
             let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
             report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
+            report.tunnel = tunnel_report(&lease);
             let (mut pods, mut requested) = (BTreeMap::new(), Resources::default());
             for pod in
                 api.all(kind::PODS).list(&[("fieldSelector", &format!("spec.nodeName={}", name_of(node)))]).await?
@@ -151,6 +157,11 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
         }
     });
     Ok(Report { peers, namespaces: namespaces.collect() })
+}
+
+/// As of a virtual node's last heartbeat.
+pub fn tunnel_report(lease: &serde_json::Value) -> Option<LinkReport> {
+    serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()
 }
 
 fn is_ready(conditions: &[Condition]) -> bool {
@@ -191,6 +202,7 @@ impl Report {
                 .flatten()
                 .collect();
             lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), printable(&facts.join("  "))));
+            lines.extend(peer.tunnel.as_ref().map(|tunnel| format!("  tunnel {tunnel}")));
             let mut troubles: Vec<_> = peer
                 .conditions
                 .iter()

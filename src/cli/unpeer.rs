@@ -73,6 +73,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         secrets.delete(&secret, uid_of(&ours), None).await?;
     }
     say(Tone::Good, &format!("{name} is unpeered."));
+    super::tunnel::remove_home_if_unused(&home.api).await?;
     for event in home
         .api
         .of(kind::EVENTS, "default")

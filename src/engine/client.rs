@@ -156,6 +156,12 @@ impl Cluster {
     }
 }
 
+/// No error is given, since the library's words could quote the credential.
+pub async fn config_for(credential: &crate::plan::credential::Credential) -> Option<kube::Config> {
+    let kubeconfig = serde_json::from_value(credential.to_kubeconfig()).ok()?;
+    kube::Config::from_custom_kubeconfig(kubeconfig, &kube::config::KubeConfigOptions::default()).await.ok()
+}
+
 pub fn failure(head: &http::response::Parts, body: &[u8]) -> Error {
     let status: Value = serde_json::from_slice(body).unwrap_or_default();
     let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());

@@ -37,6 +37,8 @@ pub fn named(name: &str) -> Option<Kind> {
         ADMISSION_BINDINGS,
         SERVICES,
         PODS,
+        STATEFUL_SETS,
+        DAEMON_SETS,
         FOREIGN_CLUSTERS,
         OFFLOADINGS,
     ];

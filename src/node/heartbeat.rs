@@ -32,13 +32,14 @@ async fn beat(peer: &Peer, node: &str) {
             tokio::time::sleep(RETRY).await;
             continue;
         };
-        // The latency rides along because this write happens anyway.
+        // These figures ride along because this write happens anyway.
         let latency =
             peer.latency.lock().map(|latency| format!("{:.1}", latency.as_secs_f64() * 1000.0)).unwrap_or_default();
+        let tunnel = json!(*peer.tunnel.lock()).to_string();
         let lease = json!({
             "apiVersion": kind::LEASES.api_version,
             "kind": kind::LEASES.name,
-            "metadata": {"name": node, "annotations": {keys::LATENCY: latency}, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}]},
+            "metadata": {"name": node, "annotations": {keys::LATENCY: latency, keys::TUNNEL: tunnel}, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}]},
             "spec": {"holderIdentity": node, "leaseDurationSeconds": 40, "renewTime": MicroTime(Timestamp::now())},
         });
         let renewed = leases.apply(node, &lease).await.inspect_err(|error| {

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::condition::{self, Finding, Verdict};
+use crate::api::foreign_cluster::NetworkMode;
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
 use crate::engine::{Again, Error, Queue, kind};
@@ -70,6 +71,11 @@ async fn write(peer: &Peer) -> Result<Again, Error> {
         (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
         status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
         status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
+    }
+    if let Some(addressing) = &state.addressing
+        && (addressing.layout.is_some() || peer.spec().network.mode != NetworkMode::Tunnel)
+    {
+        status.tunnel = serde_json::from_value(json!(addressing.layout)).unwrap_or_default();
     }
     for (kind, verdict) in state.verdicts.iter().chain([(&condition::READY, &ready)]) {
         let is_news = condition::find(&status.conditions, kind)

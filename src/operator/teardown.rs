@@ -46,6 +46,7 @@ async fn step(peer: &Peer) -> Result<Again, Error> {
         }
         None => {}
     }
+    crate::network::tunnel::cancel(peer).await?;
     credentials::discard(peer).await?;
     set_held(&peer.home_api.all(kind::FOREIGN_CLUSTERS), &*latest, false).await?;
     tracing::info!("unpeered");

@@ -24,6 +24,7 @@ use crate::engine::{Cache, Cluster};
 use crate::plan::account::Terms;
 use crate::plan::addresses::Addressing;
 use crate::plan::capacity::{self, Occupant, Usage};
+use crate::plan::credential::Credential;
 use crate::plan::metadata::Owner;
 use crate::plan::object::{Key, Packed, Stub};
 use crate::plan::pods::carrier::Carrier;
@@ -32,6 +33,7 @@ use crate::plan::pods::home::HomePod;
 use crate::plan::pods::record::Record;
 use crate::plan::reflect::Reflected;
 use crate::plan::shape::{RealNode, Shape};
+use crate::plan::tunnel::LinkReport;
 
 /// Who answers at the peer's address.
 #[derive(Clone, Debug, PartialEq)]
@@ -114,6 +116,9 @@ pub struct Peer {
     pub feeds: Feeds,
     pub state: watch::Sender<State>,
     pub latency: Mutex<Option<Duration>>,
+    pub tunnel: Mutex<Option<LinkReport>>,
+    /// The credential in use, which home's gateway needs too.
+    pub credential: Mutex<Option<Credential>>,
     /// The port of each virtual node's kubelet API.
     pub ports: HashMap<String, u16>,
     /// Scoped by virtual node.
@@ -144,6 +149,8 @@ impl Peer {
             feeds: Feeds::new(&api),
             state: watch::Sender::default(),
             latency: Mutex::default(),
+            tunnel: Mutex::default(),
+            credential: Mutex::default(),
             home_pods: Cache::default(),
             nodes: Cache::default(),
             occupants: Cache::default(),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use tokio::sync::Notify;
 
 use super::credentials::{self, Held};
@@ -11,6 +10,7 @@ use super::probe;
 use crate::api::condition::{self, Finding};
 use crate::api::keys;
 use crate::engine::Error;
+use crate::engine::client::config_for;
 use crate::peer::Peer;
 use crate::telemetry::metrics::METRICS;
 
@@ -203,6 +203,7 @@ impl Monitor<'_> {
             Ok(held) => self.configure(&held).await.map(|()| held),
             Err(finding) => Err(finding),
         };
+        *self.peer.credential.lock() = self.held.as_ref().ok().map(|held| held.credential.clone());
         if self.held.is_err() {
             self.peer.api.configure(None).ok();
         }
@@ -216,11 +217,9 @@ impl Monitor<'_> {
                 format!("The kubeconfig's {part} cannot be used. Check that kubectl works with it."),
             )
         };
-        let kubeconfig: Kubeconfig =
-            serde_json::from_value(held.credential.to_kubeconfig()).map_err(|_| unusable("cluster or user"))?;
-        let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+        let config = config_for(&held.credential)
             .await
-            .map_err(|_| unusable("server, proxy-url or certificate authority"))?;
+            .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
         let api = self.peer.api.clone();
         // An allowed credential plugin runs here, and may work the next time.
         let configured =

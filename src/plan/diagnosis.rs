@@ -55,8 +55,11 @@ pub fn pod_network(mode: NetworkMode, home_to_peer: bool, peer_to_home: bool) ->
         (true, false) => "from the peer to home",
     };
     let fix = match mode {
+        NetworkMode::Tunnel => {
+            "The tunnel itself is up, so look between the nodes and the gateways: let UDP port 51822 pass there, and see the docs' page on the network for your CNI."
+        }
         NetworkMode::Direct | NetworkMode::None => {
-            "Route the pod ranges to each other, or run `spillway peer` again with --network none, so that Services do not send traffic where it cannot go."
+            "Route the pod ranges to each other, or run `spillway peer` again with --network tunnel. If pods need not talk across, pass --network none, so that Services do not send traffic where it cannot go."
         }
     };
     Err(format!("Pod traffic does not get through {broken}. {fix}"))

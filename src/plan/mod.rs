@@ -19,6 +19,7 @@ pub mod resources;
 pub mod selector;
 pub mod shape;
 pub mod storage;
+pub mod tunnel;
 pub mod usage;
 
 #[cfg(test)]

@@ -65,9 +65,9 @@ pub fn inherited_labels<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a R
     labels
 }
 
-/// One of home's nodes. Of a real one, only the pod ranges matter.
+/// One of home's nodes. Of a real one, only the addresses matter.
 pub enum HomeNode {
-    Real(Vec<ipnet::IpNet>),
+    Real { pod_ranges: Vec<ipnet::IpNet>, addresses: Vec<std::net::IpAddr> },
     Virtual(Box<VirtualNode>),
 }
 
@@ -84,7 +84,7 @@ impl HomeNode {
 
     /// Home's allocator gives virtual nodes a range too, which no pod uses.
     pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
-        if let Self::Real(ranges) = self { ranges } else { &[] }
+        if let Self::Real { pod_ranges, .. } = self { pod_ranges } else { &[] }
     }
 }
 
@@ -94,7 +94,7 @@ impl Slim for HomeNode {
         let summary = RealNode::slim(node)?;
         Some(match ours {
             Some((peer, packed)) => Self::Virtual(Box::new(VirtualNode { peer, summary, packed })),
-            None => Self::Real(summary.pod_ranges),
+            None => Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses },
         })
     }
 }

@@ -81,6 +81,7 @@ pub struct RealNode {
     pub is_virtual: bool,
     pub allocatable: Resources,
     pub pod_ranges: Vec<IpNet>,
+    pub addresses: Vec<std::net::IpAddr>,
 }
 
 impl RealNode {
@@ -106,6 +107,10 @@ impl Slim for RealNode {
             schedulable: node["spec"]["unschedulable"] != true
                 && condition_of(&node, "Ready").is_some_and(|ready| ready["status"] == "True"),
             is_virtual: labels.get(keys::NODE_TYPE.0).is_some_and(|kind| kind == keys::NODE_TYPE.1),
+            addresses: items(&node["status"]["addresses"])
+                .iter()
+                .filter_map(|address| text(&address["address"]).parse().ok())
+                .collect(),
             allocatable: Resources::parse(&node["status"]["allocatable"]),
             pod_ranges: items(&node["spec"]["podCIDRs"]).iter().filter_map(|range| text(range).parse().ok()).collect(),
             labels,

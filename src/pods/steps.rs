@@ -258,9 +258,11 @@ impl<'a> Executor<'a> {
         arrived.into_iter().for_each(|arrived| {
             METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64())
         });
+        let renamed = spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods());
         withheld
             .iter()
             .chain(&wanted.losses)
+            .chain(&renamed)
             .for_each(|finding| peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), finding)));
         Ok(())
     }

@@ -178,6 +178,12 @@ impl Mirror<'_> {
         let mut source = 0;
         let object = match (self.kind, self.key.name.as_str()) {
             (Reflected::Service, _) => Ok(Some(generated::api_service(owner))),
+            (Reflected::Slice, _)
+                if let Some(layout) = &peer.addressing().layout
+                    && server.is_none() =>
+            {
+                Ok(generated::api_slice(owner, &[layout.home.transit.into()], 443))
+            }
             (Reflected::Slice, _) => {
                 let discovered = peer
                     .home

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
-use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
 
 pub struct Metrics {
     registry: Registry,
@@ -22,6 +24,11 @@ pub struct Metrics {
     pub api_requests: IntCounterVec,
     pub placements: IntCounterVec,
     pub streams: IntGaugeVec,
+    pub tunnel_bytes: IntCounterVec,
+    pub tunnel_round_trip: GaugeVec,
+    pub tunnel_handshake_age: GaugeVec,
+    pub tunnel_transport: IntGaugeVec,
+    pub tunnel_dropped: IntCounterVec,
     tasks: IntGauge,
 }
 
@@ -125,6 +132,29 @@ impl Metrics {
                 &["peer", "outcome"],
             )?,
             streams: add.gauge("spillway_streams", "Open logs, exec, attach and port-forward streams.", &["peer"])?,
+            tunnel_bytes: add.counter(
+                "spillway_tunnel_bytes_total",
+                "Bytes of packets through the tunnel.",
+                &["peer", "direction"],
+            )?,
+            tunnel_round_trip: add.add(GaugeVec::new(
+                Opts::new("spillway_tunnel_round_trip_seconds", "The last full-size probe's round trip."),
+                &["peer"],
+            )?)?,
+            tunnel_handshake_age: add.add(GaugeVec::new(
+                Opts::new("spillway_tunnel_handshake_age_seconds", "Time since the last WireGuard handshake."),
+                &["peer"],
+            )?)?,
+            tunnel_transport: add.gauge(
+                "spillway_tunnel_transport",
+                "1 for the transport in use.",
+                &["peer", "transport"],
+            )?,
+            tunnel_dropped: add.counter(
+                "spillway_tunnel_dropped_total",
+                "Packets and frames that a gateway dropped.",
+                &["reason"],
+            )?,
             registry: add.registry,
             removers: add.removers,
         })

@@ -104,7 +104,8 @@ fn the_account_is_refused_all_that_reaches_beyond_its_namespaces() {
     api.wait("replicasets", "sly", |set| text(&condition(set, "ReplicaFailure")["message"]).contains("name its node"));
 
     spillway(&format!("invite {name} --revoke --kubeconfig @peer")).ok();
-    until(|| api.try_list("nodes", ""), |listed| listed.as_ref().is_err_and(|error| error.starts_with("401"))).unwrap_err();
+    until(|| api.try_list("nodes", ""), |listed| listed.as_ref().is_err_and(|error| error.starts_with("401")))
+        .unwrap_err();
     assert!(t.peer.get("namespaces", name).is_null() && t.peer.within(other).get("pods", "fine").is_object());
 }
 

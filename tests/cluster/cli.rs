@@ -31,7 +31,9 @@ fn a_taken_namespace_name_is_replaced_by_a_free_one() {
     let theirs = t.borrow(&t.peer, "Namespace", "namespaces", &t.name, "{}");
     spillway(&format!("offload {} --peer peer --strategy manual", t.name)).says(0, "in DNS");
     let foreign = t.home.get("namespaceoffloadings", "offloading")["spec"]["foreignNames"]["peer"].clone();
-    t.service("shop", "selector: {app: web}"); t.pod("web", SERVE, "{}"); t.home.fetches("web", "shop", "web");
+    t.service("shop", "selector: {app: web}");
+    t.pod("web", SERVE, "{}");
+    t.home.fetches("web", "shop", "web");
     assert_eq!(t.home.sh("web", "cat /var/run/secrets/kubernetes.io/serviceaccount/namespace"), t.name);
     assert!(t.peer.within(text(&foreign)).get("pods", "web").is_object() && t.peer.list("services", "").is_empty());
     assert_eq!(t.peer.get("namespaces", &t.name), theirs);

@@ -20,4 +20,5 @@ mod pods;
 mod reflection;
 mod stateful;
 mod streams;
+mod tunnel;
 mod unpeering;

@@ -38,3 +38,15 @@ route() {
     done
   done
 }
+
+wall() {
+  local node match own
+  for node in "$LAB_DIR/$1"/nodes/*; do
+    own=$(cut -d. -f1-3 "$node/address").0/24
+    {
+      echo "table ip wall; delete table ip wall; table ip wall { chain in { type filter hook prerouting priority -150"
+      for match in "${@:2}"; do echo "iifname eth0 ip saddr != { $SWITCH_ADDRESS, $own } ip saddr 198.18.0.0/16 $match drop"; done
+      printf '}\n}\n'
+    } | nsenter --net="$(namespace_file "${node##*/}")" nft -f -
+  done
+}

@@ -20,6 +20,8 @@ pub struct Invitation {
     pub account: String,
     pub cluster: Value,
     pub token: String,
+    /// The peer has a gateway for this account.
+    pub tunnel: bool,
     /// Set if the account cannot read the peer's pods to find what is free.
     pub capacity: Option<BTreeMap<String, String>>,
 }

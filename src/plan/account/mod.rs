@@ -7,6 +7,7 @@ pub mod rights;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::tunnel::manifests::{self, TunnelTerms};
 use crate::api::{Labels, keys};
 
 pub const NAMESPACE_PREFIX: &str = "spillway-account-";
@@ -24,6 +25,8 @@ pub struct Terms {
     /// Namespaces that the peer's admin made. If there are any, the account can make none.
     pub reserved: Vec<String>,
     pub token_seconds: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<TunnelTerms>,
 }
 
 pub fn namespace_of(account: &str) -> String {
@@ -131,6 +134,10 @@ impl Grant {
                 terms.object("v1", "ResourceQuota", SERVICE_ACCOUNT, Some(namespace), json!({"spec": {"hard": hard}}))
             }));
             objects.push(terms.workload_binding(namespace));
+        }
+        for mut object in terms.tunnel.iter().flat_map(|tunnel| manifests::peer(&terms.account, tunnel)) {
+            object["metadata"]["labels"][keys::ACCOUNT] = terms.account.as_str().into();
+            objects.push(object);
         }
         let secret = json!({"type": "kubernetes.io/service-account-token", "metadata": {"annotations": {"kubernetes.io/service-account.name": SERVICE_ACCOUNT}}});
         objects.extend(self.durable.then(|| terms.object("v1", "Secret", DURABLE_SECRET, Some(&home), secret)));

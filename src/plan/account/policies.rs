@@ -45,7 +45,9 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
         ),
         (
             "namespaces",
-            on_create(format!("!object.metadata.name.matches('^(kube-|{NAMESPACE_PREFIX}|spillway-system$)')")),
+            on_create(format!(
+                "!object.metadata.name.matches('^(kube-|{NAMESPACE_PREFIX}|spillway-network|spillway-system$)')"
+            )),
             "this namespace name is reserved".to_owned(),
         ),
         (

@@ -221,6 +221,13 @@ fn home_api_alias(destination: &Destination) -> HostAlias {
     HostAlias { ip: destination.home_api.to_owned(), hostnames: Some(names.map(str::to_owned).collect()) }
 }
 
+/// For a pod that reads its own address, where home knows it by an alias.
+pub fn own_address_warning(home: &super::home::HomePod) -> Option<Finding> {
+    let message = "The pod reads its own address from the downward API, but the clusters' pod ranges overlap, so home knows it by another. \
+        If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
+    home.packed.mentions(r#""fieldPath":"status.podIP"#).then(|| Finding::new("AddressIsAliased", message))
+}
+
 fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Finding> {
     let Some(spec) = &pod.spec else { return Vec::new() };
     let mut losses = Vec::new();

@@ -63,6 +63,13 @@ impl Case {
         case
     }
 
+    /// Uses another of the lab's clusters, peered under its own name.
+    pub fn on(cluster: &str) -> Self {
+        let mut case = Self::plain(Site::Peer);
+        (case.peer, case.foreign_cluster) = (Api::of(cluster).within(&case.name), cluster.to_owned());
+        case
+    }
+
     pub fn try_offload(&self, spec: &str) {
         let selector = json!({"peerSelector": {"matchLabels": {"spillway.dev/peer": self.foreign_cluster}}});
         self.home.create(json!({"kind": "NamespaceOffloading", "metadata": {"name": "offloading"}, "spec": merged(selector, &yaml(spec))}));

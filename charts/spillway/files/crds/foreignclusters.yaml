@@ -198,9 +198,10 @@ spec:
                     type: array
                   mode:
                     default: Direct
-                    description: "Direct (the default): pod addresses already route between the clusters. None: publish no pod address across."
+                    description: "Direct (the default): pod addresses already route between the clusters. Tunnel: WireGuard, over UDP or through the peer's API server. None: publish no pod address across."
                     enum:
                     - Direct
+                    - Tunnel
                     - None
                     type: string
                 type: object
@@ -476,6 +477,66 @@ spec:
                 items:
                   type: string
                 type: array
+              tunnel:
+                description: >-
+                  The prefixes under which each side shows on the other. Kept here so that they
+                  never change.
+                nullable: true
+                properties:
+                  home:
+                    description: Home, as the peer sees it.
+                    properties:
+                      ranges:
+                        description: Its pod ranges.
+                        items:
+                          properties:
+                            alias:
+                              description: The range that the other side uses for it.
+                              type: string
+                            range:
+                              description: The real range.
+                              type: string
+                          required:
+                          - alias
+                          - range
+                          type: object
+                        type: array
+                      transit:
+                        description: The address that stands for all that is not a pod.
+                        type: string
+                    required:
+                    - ranges
+                    - transit
+                    type: object
+                  peer:
+                    description: The peer, as home sees it.
+                    properties:
+                      ranges:
+                        description: Its pod ranges.
+                        items:
+                          properties:
+                            alias:
+                              description: The range that the other side uses for it.
+                              type: string
+                            range:
+                              description: The real range.
+                              type: string
+                          required:
+                          - alias
+                          - range
+                          type: object
+                        type: array
+                      transit:
+                        description: The address that stands for all that is not a pod.
+                        type: string
+                    required:
+                    - ranges
+                    - transit
+                    type: object
+                required:
+                - home
+                - peer
+                type: object
               version:
                 description: The peer's Kubernetes version.
                 nullable: true

@@ -1,0 +1,160 @@
+# One end of the tunnel. Both the chart and the CLI replace each word that starts with a dollar sign.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: $NAMESPACE
+  labels: {pod-security.kubernetes.io/enforce: privileged}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: spillway-gateway, namespace: $NAMESPACE}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: spillway-agent, namespace: $NAMESPACE}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: $NAMESPACE}
+rules:
+  # To find each pod's node, and which pods the other side may reach.
+  - {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: $NAMESPACE}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: $NAMESPACE}
+subjects: [{kind: ServiceAccount, name: spillway-gateway, namespace: $NAMESPACE}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: spillway-gateway, namespace: $NAMESPACE}
+rules:
+  - {apiGroups: [""], resources: [secrets, services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [spillway-routes], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: spillway-gateway, namespace: $NAMESPACE}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: spillway-gateway}
+subjects: [{kind: ServiceAccount, name: spillway-gateway, namespace: $NAMESPACE}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: spillway-agent, namespace: $NAMESPACE}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [spillway-routes], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: spillway-agent, namespace: $NAMESPACE}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: spillway-agent}
+subjects: [{kind: ServiceAccount, name: spillway-agent, namespace: $NAMESPACE}]
+---
+# At home, the operator leaves each peer's link here. On a peer, the scoped account port-forwards to the gateway.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: spillway-user, namespace: $NAMESPACE}
+rules: $USER_RULES
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: spillway-user, namespace: $NAMESPACE}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: spillway-user}
+subjects: [$USER]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: spillway-gateway, namespace: $NAMESPACE}
+spec:
+  selector: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: gateway}
+  ports: [{name: status, port: 9090}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: spillway-gateway-udp, namespace: $NAMESPACE}
+spec:
+  type: NodePort
+  externalTrafficPolicy: Local
+  selector: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: gateway}
+  ports: [{name: wireguard, port: 51820, protocol: UDP}]
+---
+# A StatefulSet, because the scoped account's right names this one pod.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: spillway-gateway, namespace: $NAMESPACE}
+spec:
+  serviceName: spillway-gateway
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: gateway}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: gateway}
+    spec:
+      serviceAccountName: spillway-gateway
+      imagePullSecrets: $PULL_SECRETS
+      terminationGracePeriodSeconds: 5
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+      # Only a privileged container can turn on forwarding in its own pod.
+      initContainers:
+        - name: forwarding
+          image: $IMAGE
+          args: [gateway, --enable-forwarding]
+          securityContext: {runAsUser: 0, privileged: true, readOnlyRootFilesystem: true}
+      containers:
+        - name: gateway
+          image: $IMAGE
+          args: $GATEWAY_ARGUMENTS
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          resources:
+            requests: {cpu: 20m, memory: 32Mi}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+          volumeMounts: [{name: tun, mountPath: /dev/net/tun}]
+      volumes: [{name: tun, hostPath: {path: /dev/net/tun, type: CharDevice}}]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: spillway-agent, namespace: $NAMESPACE}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: spillway, app.kubernetes.io/component: agent}
+    spec:
+      serviceAccountName: spillway-agent
+      imagePullSecrets: $PULL_SECRETS
+      hostNetwork: true
+      tolerations: [{operator: Exists}]
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+      containers:
+        - name: agent
+          image: $IMAGE
+          args: [agent]
+          env:
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          resources:
+            requests: {cpu: 5m, memory: 16Mi}
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}

@@ -1,0 +1,170 @@
+//! Sets up and removes the two ends of the tunnel.
+
+use anyhow::{Context, Result};
+use ipnet::{IpNet, Ipv4Net};
+use serde_json::Value;
+
+use super::output::{Tone, say};
+use crate::api::foreign_cluster::NetworkMode;
+use crate::api::{ForeignCluster, keys};
+use crate::engine::{Cluster, kind};
+use crate::plan::account::Terms;
+use crate::plan::object::{Slim, annotation, label, name_of, text, uid_of};
+use crate::plan::shape::RealNode;
+use crate::plan::tunnel::manifests::{self, TunnelTerms};
+use crate::plan::tunnel::{HOME_NAMESPACE, aliases};
+
+const DEFAULT_IMAGE: &str = concat!("spillway:", env!("CARGO_PKG_VERSION"));
+/// On home's end if we made it, and not the chart.
+const MADE_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "spillway");
+
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Network")]
+pub struct NetworkOptions {
+    /// How pods of the two clusters reach each other. tunnel runs pods with NET_ADMIN on both
+    #[arg(long, value_enum, ignore_case = true)]
+    pub network: Option<NetworkMode>,
+    /// The image of the tunnel's pods [default: the operator's]
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Home's pod ranges that the peer may route as they are. Others get an alias from 240.0.0.0/4
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    pub home_prefixes: Option<Vec<Ipv4Net>>,
+}
+
+/// A cluster's pod ranges, and those together with its other addresses.
+async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
+    let nodes: Vec<_> = api
+        .all(kind::NODES)
+        .list(&[])
+        .await?
+        .into_iter()
+        .filter_map(RealNode::slim)
+        .filter(|node| !node.is_virtual)
+        .collect();
+    let pods = aliases::ranges(&[], &nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect::<Vec<_>>());
+    let addresses = aliases::only_v4(
+        &nodes.iter().flat_map(|node| &node.addresses).map(|address| IpNet::from(*address)).collect::<Vec<_>>(),
+    );
+    let service = api.of(kind::SERVICES, "default").get("kubernetes").await?.unwrap_or_default();
+    Ok((pods.clone(), [pods, addresses, aliases::service_range(&service).into_iter().collect()].concat()))
+}
+
+async fn operator_image(home: &Cluster, namespace: &str) -> Result<Option<String>> {
+    let deployment = home.of(kind::DEPLOYMENTS, namespace).get("spillway").await?.unwrap_or_default();
+    Ok(deployment["spec"]["template"]["spec"]["containers"][0]["image"].as_str().map(str::to_owned))
+}
+
+impl NetworkOptions {
+    pub fn image(&self) -> &str {
+        self.image.as_deref().unwrap_or(DEFAULT_IMAGE)
+    }
+
+    /// Fills in what home can tell. Its pod ranges are offered only where they would mislead nobody at home.
+    pub async fn learn_from(&mut self, home: &Cluster, operator_namespace: &str) -> Result<Vec<Ipv4Net>> {
+        if self.network != Some(NetworkMode::Tunnel) {
+            return Ok(Vec::new());
+        }
+        self.image = self.image.take().or(operator_image(home, operator_namespace).await?);
+        let (mut pods, all) = ranges_of(home).await?;
+        let others = all[pods.len()..].to_vec();
+        pods.retain(|range| aliases::is_private(range) && !aliases::collides(range, &others));
+        Ok(pods)
+    }
+
+    /// `peer` is `None` in a dry run. `offered` are home's ranges, taken if the peer has no use for them.
+    pub async fn terms(
+        &self,
+        peer: Option<&Cluster>,
+        account: &str,
+        stored: Option<&TunnelTerms>,
+        offered: &[Ipv4Net],
+    ) -> Result<Option<TunnelTerms>> {
+        if !self.network.map_or(stored.is_some(), |mode| mode == NetworkMode::Tunnel) {
+            return Ok(None);
+        }
+        let mut taken = Vec::new();
+        if let Some(peer) = peer {
+            taken = ranges_of(peer).await?.1;
+            for namespace in peer
+                .all(kind::NAMESPACES)
+                .list_metadata(&[("labelSelector", &format!("{0},{0}!={account}", keys::ACCOUNT))])
+                .await?
+            {
+                let other = annotation(&namespace, keys::TERMS)
+                    .and_then(|terms| serde_json::from_str::<Terms>(terms).ok()?.tunnel);
+                taken.extend(other.iter().flat_map(TunnelTerms::claimable));
+            }
+        }
+        let stated =
+            self.home_prefixes.as_ref().map(|prefixes| prefixes.iter().map(Ipv4Net::trunc).collect::<Vec<_>>());
+        if let Some(clash) = stated.iter().flatten().find(|prefix| aliases::collides(prefix, &taken)) {
+            anyhow::bail!(
+                "--home-prefixes {clash} overlaps the peer's pods, Services or nodes, or another home's prefixes. Leave it out, and home gets an alias for it"
+            );
+        }
+        let real_ranges = stated
+            .or(stored.map(|stored| stored.real_ranges.clone()))
+            .unwrap_or_else(|| offered.iter().filter(|range| !aliases::collides(range, &taken)).copied().collect());
+        let pools = stored
+            .map(|stored| stored.pools.clone())
+            .or_else(|| Some(vec![aliases::free_block(&taken, account)?]))
+            .context("the peer has no block of aliases left. Revoke an account that has a tunnel")?;
+        Ok(Some(TunnelTerms {
+            image: self
+                .image
+                .clone()
+                .or(stored.map(|stored| stored.image.clone()))
+                .unwrap_or_else(|| DEFAULT_IMAGE.to_owned()),
+            pools,
+            real_ranges,
+        }))
+    }
+
+    pub fn home_end(&self, operator_namespace: &str) -> Vec<Value> {
+        let mut objects = manifests::home(self.image(), operator_namespace);
+        objects.iter_mut().for_each(|object| object["metadata"]["labels"][MADE_BY.0] = MADE_BY.1.into());
+        objects
+    }
+}
+
+/// Leaves alone an end that the chart or a person made.
+pub async fn set_up_home(api: &Cluster, objects: &[Value]) -> Result<()> {
+    if api
+        .all(kind::NAMESPACES)
+        .metadata(HOME_NAMESPACE)
+        .await?
+        .is_some_and(|existing| label(&existing, MADE_BY.0) != Some(MADE_BY.1))
+    {
+        return Ok(());
+    }
+    for object in objects {
+        api.holding(object)?
+            .apply(name_of(object), object)
+            .await
+            .with_context(|| format!("cannot make the tunnel's {} {}", text(&object["kind"]), name_of(object)))?;
+    }
+    Ok(())
+}
+
+pub async fn remove_home_if_unused(api: &Cluster) -> Result<()> {
+    let peers = api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await?;
+    if peers.iter().all(|peer| peer.spec.network.mode != NetworkMode::Tunnel)
+        && remove_end(api, HOME_NAMESPACE, MADE_BY).await?
+    {
+        say(Tone::Note, "No peer uses the tunnel now, so home's end is being removed.");
+    }
+    Ok(())
+}
+
+/// Each agent clears its node as it stops. Tells whether there was such an end.
+pub async fn remove_end(api: &Cluster, namespace: &str, (key, value): (&str, &str)) -> Result<bool> {
+    let mut found = false;
+    for objects in [kind::NAMESPACES, kind::CLUSTER_ROLE_BINDINGS, kind::CLUSTER_ROLES].map(|kind| api.all(kind)) {
+        if let Some(ours) = objects.metadata(namespace).await?.filter(|object| label(object, key) == Some(value)) {
+            objects.delete(namespace, uid_of(&ours), None).await?;
+            found = true;
+        }
+    }
+    Ok(found)
+}

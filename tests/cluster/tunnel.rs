@@ -1,0 +1,272 @@
+//! The tunnel, in a lab of its own: home and peer have the same ranges and no route, third has its own range.
+//! These tests change the network between the clusters, so they run one at a time.
+
+use crate::harness::*;
+use crate::monitoring::Prometheus;
+
+const NODES: [&str; 4] = ["home-1", "home-2", "peer-1", "peer-2"];
+const NO_UDP: &str = "meta l4proto udp";
+const NOTHING_NEW: &str = "ct state new";
+/// Serves its name, its caller's address, and two megabytes.
+const SERVER: &str = "mkdir /tmp/cgi-bin; printf '#!/bin/sh\\necho; echo $REMOTE_ADDR' >/tmp/cgi-bin/who; chmod +x /tmp/cgi-bin/who; \
+    seq 300000 >/tmp/large; hostname >/tmp/index.html; httpd -p 0.0.0.0:8080 -h /tmp; trap 'exit 0' TERM; sleep 3600 & wait";
+
+fn walls(t: &Case, home: &[&str], peer: &[&str], reason: &str) {
+    for (cluster, matches) in [("home", home), ("peer", peer)] {
+        lab(&[&["wall", cluster], matches].concat());
+    }
+    t.reason("NetworkReady", reason);
+}
+
+/// A home that takes no connections, and a peer that takes only those to its API.
+fn walled_off() -> Case {
+    let t = Case::new();
+    walls(&t, &[NOTHING_NEW], &[NO_UDP], "TunnelOverAPIServer");
+    t
+}
+
+/// One server on each node of both clusters, named after it, with a Service each.
+fn servers(t: &Case, nodes: &[&str]) {
+    for node in nodes {
+        t.service(&format!("to-{node}"), &format!("{{selector: {{app: {node}}}, ports: [{{name: http, port: 80, targetPort: 8080}}, {{name: udp, port: 69, targetPort: 6969, protocol: UDP}}]}}"));
+        let cluster = if node.starts_with("home") { &t.home } else { &t.peer };
+        let resource = format!("lab.test/{node}");
+        cluster.patch(
+            "nodes",
+            &format!("{node}/status"),
+            &format!("status: {{capacity: {{{resource}: '99'}}, allocatable: {{{resource}: '99'}}}}"),
+        );
+        let spec = if node.starts_with("home") { "{nodeSelector: null, tolerations: null}" } else { "{}" };
+        t.pod(node, SERVER, &format!("{{main: {{resources: {{limits: {{{resource}: 1}}}}}}, spec: {spec}}}"));
+    }
+    for node in nodes {
+        t.home.wait("pods", node, |pod| holds(pod, "Ready") && pod["status"]["podIP"].is_string());
+    }
+}
+
+/// The address of a server that works on the cluster of `from`.
+fn address(t: &Case, from: &str, to: &str) -> String {
+    let cluster = if from.starts_with("home") { &t.home } else { &t.peer };
+    let listed = || {
+        cluster
+            .list("endpointslices", &format!("kubernetes.io/service-name=to-{to}"))
+            .iter()
+            .find_map(|slice| slice["endpoints"][0]["addresses"][0].as_str().map(str::to_owned))
+    };
+    until(listed, Option::is_some).unwrap()
+}
+
+fn assert_large_transfers(t: &Case, one: &str, other: &str) {
+    for (from, to) in [(one, other), (other, one)] {
+        t.home.sees(from, &format!("timeout 30 wget -qO- http://to-{to}/large | tail -n 1"), "300000");
+    }
+}
+
+fn on_node(node: &str, script: &str) -> String {
+    lab(&["in", node, "sh", "-c", script])
+}
+
+/// Busybox has no UDP server, so the receiver's count of datagrams to closed ports is the witness.
+fn assert_udp(t: &Case, from: &str, to: &str) {
+    let received = "awk '/^Udp: [0-9]/ { print $3 }' /proc/net/snmp";
+    let before = t.home.sh(to, received);
+    until(
+        || {
+            (t.home.try_sh(from, &format!("timeout 1 nslookup -port=69 x. $(nslookup -type=a to-{to} | awk '/^Address/ {{ a = $2 }} END {{ print a }}')")), t.home.sh(to, received))
+        },
+        |(_, now)| *now != before,
+    );
+}
+
+#[test]
+fn pods_with_the_same_ranges_talk_through_the_api_server_alone() {
+    let t = walled_off();
+    servers(&t, &NODES);
+    for (from, to) in
+        NODES.iter().flat_map(|from| NODES.map(|to| (*from, to))).filter(|(from, to)| from[..4] != to[..4])
+    {
+        t.home.fetches(from, &format!("to-{to}"), to);
+        t.home.fetches(from, &format!("{}:8080/cgi-bin/who", address(&t, from, to)), &address(&t, to, from));
+        t.home.sh(from, &format!("ping -c 1 -W 20 -s 3000 {}", address(&t, from, to)));
+    }
+    assert_udp(&t, "home-1", "peer-2");
+    assert_udp(&t, "peer-1", "home-2");
+    let [at_home, abroad] =
+        [&t.home, &t.peer].map(|cluster| text(&cluster.get("pods", "peer-2")["status"]["podIP"]).to_owned());
+    assert!(
+        at_home.starts_with("248.")
+            && abroad.starts_with("10.1.")
+            && at_home.split('.').skip(2).eq(abroad.split('.').skip(2)),
+        "{at_home} {abroad}"
+    );
+    assert_eq!(on_node("home-2", &format!("curl -s --noproxy '*' --max-time 20 {at_home}:8080")), "peer-2");
+    t.home.sees(
+        "peer-1",
+        "timeout 3 wget -qO- http://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT 2>&1 | grep -o 400",
+        "400",
+    );
+
+    t.pod("advertiser", IDLE, "main: {env: [{name: IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]}");
+    assert_contains(&t.home.event("advertiser", "AddressIsAliased"), "disjoint ranges");
+    until(|| spillway("status").ok(), |status| status.contains("tunnel over APIServer, round trip"));
+    Prometheus::scraping(&t, "app.kubernetes.io/component=operator")
+        .answers_dashboard("peer", |query| query.contains("spillway_tunnel"));
+}
+
+#[test]
+fn each_side_reaches_only_what_it_should() {
+    let (t, private) = (walled_off(), Case::at(Site::Home));
+    servers(&t, &["home-1", "peer-1"]);
+    private.pod("private", SERVE, "{}");
+    private.peer.make("Namespace", &private.name, "{}");
+    until(
+        || {
+            private.peer.try_create(merged(
+                private.template("private", SERVE, "{}"),
+                &yaml("{kind: Pod, metadata: {name: private}}"),
+            ))
+        },
+        Result::is_ok,
+    )
+    .unwrap();
+    let layout = &t.home.get("foreignclusters", "peer")["status"]["tunnel"];
+    for (client, server, side, cluster) in
+        [("peer-1", "home-1", "home", &private.home), ("home-1", "peer-1", "peer", &private.peer)]
+    {
+        t.home.fetches(client, &format!("to-{server}"), server);
+        let network: Vec<_> = text(&layout[side]["ranges"][0]["alias"]).split('.').take(2).collect();
+        let aliased = |real: &str| network.iter().copied().chain(real.split('.').skip(2)).collect::<Vec<_>>().join(".");
+        let (pod, transit) =
+            (aliased(text(&cluster.ready("private")["status"]["podIP"])), text(&layout[side]["transit"]));
+        let gateway = aliased(text(
+            &cluster.within("").list("pods", "app.kubernetes.io/component=gateway")[0]["status"]["podIP"],
+        ));
+        let targets = format!("{pod}:8080 {gateway}:9090 {}:10250 {transit}:9090", aliased("10.1.1.1"));
+        assert_eq!(t.home.sh(client, &format!("for target in {targets}; do (timeout 3 nc ${{target%:*}} ${{target#*:}} -e true && echo $target) & done; wait")), "");
+    }
+    // Any pod at home, such as an ingress controller, may call a foreign pod.
+    private.home.fetches("private", &format!("to-peer-1.{}", t.name), "peer-1");
+
+    let kubeconfig =
+        decode(&t.home.within("spillway-system").get("secrets", "spillway-peer-peer")["data"]["kubeconfig"]);
+    let account = Api::from_file(t.file("account", kubeconfig).as_ref()).within(&gateway_namespace(&t));
+    for target in ["spillway-gateway-0", "spillway-gateway-0/log", "other/portforward"] {
+        assert!(account.try_get("pods", target).unwrap_err().starts_with("403"));
+    }
+    private.peer.delete("namespaces", &private.name);
+}
+
+fn gateway_namespace(t: &Case) -> String {
+    format!("spillway-network-{}", text(&t.home.get("foreignclusters", &t.foreign_cluster)["status"]["account"]))
+}
+
+#[test]
+fn the_transport_follows_the_network_and_a_small_mtu_does_no_harm() {
+    let t = walled_off();
+    servers(&t, &["home-2", "peer-2"]);
+    for node in NODES {
+        on_node(
+            node,
+            "ip link set eth0 mtu 1400; nft 'table ip noicmp { chain out { type filter hook postrouting priority 0; oifname eth0 ip protocol icmp drop; }; }'",
+        );
+    }
+    let behind_nat: [(&[&str], &[&str], _); 3] = [
+        (&[NOTHING_NEW], &[], "TunnelOverUDP"),
+        (&[NO_UDP], &[NO_UDP], "TunnelOverAPIServer"),
+        (&[], &["meta l4proto udp ct direction original"], "TunnelOverUDP"),
+    ];
+    for (home, peer, reason) in behind_nat {
+        walls(&t, home, peer, reason);
+        assert_large_transfers(&t, "home-2", "peer-2");
+    }
+    for node in NODES {
+        on_node(node, "ip link set eth0 mtu 1500; nft delete table ip noicmp");
+    }
+    spillway("doctor peer").says(0, "tunnel: It runs over UDP");
+}
+
+#[test]
+fn forwarding_outlives_outages_and_mends_itself() {
+    let t = Case::new();
+    walls(&t, &[], &[], "TunnelOverUDP");
+    servers(&t, &["home-1", "peer-1"]);
+    let layout = t.home.get("foreignclusters", "peer")["status"]["tunnel"].clone();
+    let works = || t.home.fetches("home-1", "to-peer-1", "peer-1");
+    works();
+
+    let stopped = stop_operator();
+    lab(&["wall", "peer", "tcp dport 6443"]);
+    let gateway = t.home.within("spillway-network");
+    until(
+        || gateway.raw("/api/v1/namespaces/spillway-network/pods/spillway-gateway-0:9090/proxy/links/peer").unwrap(),
+        |report| report.contains(r#""trouble":""#),
+    );
+    works();
+    lab(&["wall", "peer"]);
+    drop(stopped);
+
+    for gateway in [gateway, t.peer.within(&gateway_namespace(&t))] {
+        let old = gateway.get("pods", "spillway-gateway-0");
+        gateway.delete("pods", "spillway-gateway-0");
+        gateway.wait("pods", "spillway-gateway-0", |new| uid_of(new) != uid_of(&old) && holds(new, "Ready"));
+        works();
+    }
+    for wipe in [
+        "ip route flush proto 83",
+        "nft delete table ip $(ls /sys/class/net | grep spv)",
+        "ip link del $(ls /sys/class/net | grep spv)",
+    ] {
+        on_node("home-1", wipe);
+        t.home.fetches("home-1", "to-peer-1/cgi-bin/who", &address(&t, "peer-1", "home-1"));
+    }
+    assert_eq!(t.home.get("foreignclusters", "peer")["status"]["tunnel"], layout);
+
+    let end = t.peer.within(&gateway_namespace(&t));
+    end.patch("statefulsets", "spillway-gateway", "spec: {replicas: 0}");
+    t.reason("NetworkReady", "TunnelDown");
+    for (cluster, service) in [(&t.home, "to-peer-1"), (&t.peer, "to-home-1")] {
+        until(
+            || cluster.list("endpointslices", &format!("kubernetes.io/service-name={service}")),
+            |slices| slices.iter().all(|slice| items(&slice["endpoints"]).is_empty()),
+        );
+    }
+    end.patch("statefulsets", "spillway-gateway", "spec: {replicas: 1}");
+    works();
+    t.home.fetches("peer-1", "to-home-1", "home-1");
+}
+
+#[test]
+fn a_disjoint_peer_keeps_its_addresses_reaches_the_other_and_leaves_no_trace() {
+    let node_state = || {
+        on_node(
+            "third-1",
+            "ls /sys/class/net | grep spv; ip route show table all proto 83; nft list tables | grep spv; true",
+        )
+    };
+    spillway("peer third --peer-kubeconfig @third").says(0, "--network tunnel");
+    spillway("peer third --peer-kubeconfig @third --network tunnel").ok();
+    let mut t = Case::on("third");
+    t.configure("network: {foreignPodRanges: [10.3.0.0/20]}");
+    t.offload("strategy: Manual");
+    t.home.patch("namespaceoffloadings", "offloading", "spec: {peerSelector: null}");
+    t.service("third", "selector: {app: advertiser}");
+    t.pod(
+        "advertiser",
+        &format!("echo $IP >/tmp/address; {SERVER}"),
+        "main: {env: [{name: IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]}",
+    );
+    (t.foreign_cluster, t.peer) = ("peer".to_owned(), Api::of("peer").within(&t.name));
+    servers(&t, &["home-1", "peer-1"]);
+    t.home.fetches("home-1", "$(timeout 3 wget -qO- http://third/address):8080", "advertiser");
+    t.home.fetches("advertiser", "to-home-1/cgi-bin/who", text(&t.home.get("pods", "advertiser")["status"]["podIP"]));
+    t.home.fetches("advertiser", "to-peer-1", "peer-1");
+    t.home.fetches("peer-1", "third", "advertiser");
+    assert_contains(&node_state(), "10.1.0.0/16");
+
+    spillway("unpeer third --peer-kubeconfig @third").ok();
+    until(node_state, String::is_empty);
+    until(
+        || on_node("home-1", "ip route show proto 83"),
+        |routes| !routes.contains("10.3.") && routes.contains("248."),
+    );
+}
