@@ -5,10 +5,18 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: packaged test unit lint image crds demo down
+.PHONY: bench chaos packaged test unit lint image crds demo down
 
 test: unit
 	tests/run $(TESTS)
+
+# Every fault run, the outages, and the main job between the oldest and the newest Kubernetes, each way round.
+OLDEST := 1.31.4
+SKEW := pods:: streams::exec batch::jobs_count identity::a_client reflection::a_service_spans two_commands account::the_account
+chaos:
+	FAULTS=all tests/run faults:: alone::availability outages::
+	HOME_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
+	PEER_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
 
 packaged:
 	tests/packaged
@@ -36,6 +44,9 @@ crds:
 
 demo: image
 	tests/demo $(TARGET)/release/spillway $(TARGET)/spillway-image.tar
+
+bench: image
+	tests/bench $(TARGET)/release/spillway
 
 down:
 	for lab in demo test tunnel bench; do LAB=$$lab tests/lab/lab down || exit; done

@@ -46,6 +46,14 @@ spec:
                   so that DNS names stay true.
                 maxProperties: 1000
                 type: object
+              outageToleranceSeconds:
+                description: >-
+                  How long offloaded pods stay bound while their peer, or Spillway, is away. It
+                  only ever lengthens a pod's own toleration, which is 300 by default.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
               peerSelector:
                 description: >-
                   Which ForeignClusters to use, by label. Each also has the label

@@ -5,6 +5,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Replicas divide the peers among them, and take over from one another.
+replicas: 2
+
 # Names this cluster on its peers. Default: the UID of kube-system. Set it before the first
 # peering if you may ever restore this cluster from a backup, and never change it afterwards.
 homeId: ""

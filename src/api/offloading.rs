@@ -47,6 +47,10 @@ pub struct OffloadingSpec {
     /// Which configuration is copied to peers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reflection: Reflection,
+    /// How long offloaded pods stay bound while their peer, or Spillway, is away. It only ever lengthens a pod's own toleration, which is 300 by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub outage_tolerance_seconds: Option<i32>,
 }
 
 fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {

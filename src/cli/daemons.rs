@@ -11,6 +11,7 @@ use crate::telemetry::logs;
 
 async fn start(access: &Access) -> Result<(Cluster, String, impl Future<Output = ()>)> {
     logs::install(logs::Format::Text, LevelFilter::INFO);
+    logs::exit_on_panic();
     let (config, mut terminate) = (access.home_config().await?, signal(SignalKind::terminate())?);
     let api = Cluster::connect("home", &config).map_err(|error| anyhow!(error))?;
     Ok((api, config.default_namespace, async move { _ = terminate.recv().await }))

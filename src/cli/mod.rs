@@ -121,6 +121,7 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         }
         Command::Operator(mut options) => {
             telemetry::logs::install(options.log_format, options.log_level);
+            telemetry::logs::exit_on_panic();
             options.namespace.clone_from(&access.operator_namespace);
             Ok(operator::run(options, access.home_config().await?).await?)
         }

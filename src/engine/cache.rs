@@ -10,9 +10,12 @@ use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::sync::watch;
 
+use super::budget::{Budget, Charge};
 use super::error::Error;
 use super::signal::{Signal, Subscription};
 use crate::plan::object::{Key, Slim, strip_bulk, version_of};
+
+const ENTRY_OVERHEAD: usize = 256;
 
 pub struct Change<T> {
     pub key: Key,
@@ -30,6 +33,7 @@ struct Entry<T> {
     listing: u32,
     /// From the answer to a write of ours, and not yet seen by the watch.
     ahead: bool,
+    _charge: Option<Charge>,
 }
 
 #[derive(Default)]
@@ -52,12 +56,13 @@ pub struct Cache<T> {
     state: RwLock<State<T>>,
     changes: Signal<Change<T>>,
     progress: watch::Sender<()>,
+    budget: Option<Arc<Budget>>,
 }
 
 impl<T> Default for Cache<T> {
     fn default() -> Self {
         let state = State { entries: BTreeMap::new(), scopes: HashMap::new(), last_scope: 0 };
-        Self { state: RwLock::new(state), changes: Signal::default(), progress: watch::Sender::new(()) }
+        Self { state: RwLock::new(state), changes: Signal::default(), progress: watch::Sender::new(()), budget: None }
     }
 }
 
@@ -69,6 +74,10 @@ pub(super) enum Origin {
 }
 
 impl<T: Slim> Cache<T> {
+    pub fn within(budget: &Arc<Budget>) -> Self {
+        Self { budget: Some(budget.clone()), ..Self::default() }
+    }
+
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
         self.state.read().entries.get(key).map(|entry| entry.value.clone())
     }
@@ -194,6 +203,14 @@ impl<T: Slim> Cache<T> {
             tracing::warn!(object = %key, "cannot read this object; keeping what was known of it");
             return;
         };
+        let Ok(charge) = self
+            .budget
+            .as_ref()
+            .map(|budget| budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + value.weight()))
+            .transpose()
+        else {
+            return;
+        };
         let old = {
             let state = &mut *self.state.write();
             let overtaken = state
@@ -208,6 +225,7 @@ impl<T: Slim> Cache<T> {
                 scope: scope.id,
                 listing: scope.listing,
                 ahead: origin == Origin::Write,
+                _charge: charge,
             };
             state.entries.insert(key.clone(), entry).map(|entry| entry.value)
         };

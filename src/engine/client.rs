@@ -12,12 +12,16 @@ use serde_json::{Value, json};
 use tower::BoxError;
 
 use super::error::{Absence, Error};
+use super::fence::Fence;
 use super::kind::Kind;
 use super::transport::{Reply, Transport};
 use crate::plan::json::merge_patch;
 use crate::telemetry::metrics::METRICS;
 
 const DEADLINE: Duration = Duration::from_secs(30);
+/// Parsed, a JSON value takes tens of bytes however short its text, so a peer's answers are limited in values too.
+const PEER_VALUES: usize = 500_000;
+const LIST_LIMIT: usize = 100_000;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const JSON: &str = "application/json";
@@ -28,12 +32,13 @@ pub struct Cluster {
     side: &'static str,
     peer: Arc<str>,
     deadline: Duration,
+    fence: Option<Fence>,
 }
 
 impl Cluster {
     /// A client whose calls fail until it is configured. `side` and `peer` label its metrics.
     pub fn unconfigured(side: &'static str, peer: &str) -> Self {
-        Self { transport: Arc::default(), side, peer: peer.into(), deadline: DEADLINE }
+        Self { transport: Arc::default(), side, peer: peer.into(), deadline: DEADLINE, fence: None }
     }
 
     pub fn connect(side: &'static str, config: &kube::Config) -> Result<Self, BoxError> {
@@ -49,6 +54,10 @@ impl Cluster {
     /// The same connection, with calls counted for `peer`.
     pub fn for_peer(&self, peer: &str) -> Self {
         Self { peer: peer.into(), ..self.clone() }
+    }
+
+    pub fn fenced(self, fence: &Fence) -> Self {
+        Self { fence: Some(fence.clone()), ..self }
     }
 
     pub fn within(&self, deadline: Duration) -> Self {
@@ -95,7 +104,11 @@ impl Cluster {
             _ if is_watch => "watch",
             _ => "get",
         };
-        let response = self.in_time(self.transport.send(request, is_watch)).await;
+        if request.method() != Method::GET && self.fence.as_ref().is_some_and(Fence::is_passed) {
+            return Err(Error::Unreachable("this replica no longer holds the peer's Lease".to_owned()));
+        }
+        let most_values = if self.side == "peer" { PEER_VALUES } else { usize::MAX };
+        let response = self.in_time(self.transport.send(request, is_watch, most_values)).await;
         let status = response.as_ref().map(Response::status);
         let code = status
             .as_ref()
@@ -233,12 +246,12 @@ impl Collection {
 
     async fn pages(&self, selectors: &[(&str, &str)], accept: &str) -> Result<Vec<Value>, Error> {
         let (mut items, mut next) = (Vec::new(), String::new());
-        for _ in 0..1000 {
+        for _ in 0..LIST_LIMIT / 500 {
             let path =
                 format!("{}?{}", self.path, query(&[selectors, &[("limit", "500"), ("continue", &next)]].concat()));
             let mut page = self.cluster.call(Method::GET, &path, accept, None).await?;
             match page.get_mut("items") {
-                Some(Value::Array(found)) => items.append(found),
+                Some(Value::Array(found)) if items.len() + found.len() <= LIST_LIMIT => items.append(found),
                 Some(Value::Null) => {}
                 _ => break,
             }

@@ -1,11 +1,13 @@
 //! Machinery for talking to API servers. Nothing here knows of offloading.
 
+pub mod budget;
 pub mod cache;
 pub mod client;
 mod connector;
 pub mod error;
 pub mod events;
 pub mod feed;
+pub mod fence;
 pub mod fresh;
 pub mod kind;
 pub mod pace;

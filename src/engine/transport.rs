@@ -58,12 +58,17 @@ impl Transport {
         self.current.read().clone().ok_or_else(|| Error::Unreachable("there is no usable kubeconfig".to_owned()))
     }
 
-    pub async fn send(&self, request: Request<Body>, is_watch: bool) -> Result<Response<Reply>, Error> {
+    pub async fn send(
+        &self,
+        request: Request<Body>,
+        is_watch: bool,
+        most_values: usize,
+    ) -> Result<Response<Reply>, Error> {
         let connection = self.connection()?;
         let lane = connection.lane();
         let response = connection.call(&lane, request).await?;
         let replaced = is_watch.then(|| Box::pin(connection.replaced.clone().cancelled_owned()));
-        Ok(response.map(|body| Reply { body, unbroken: 0, replaced, _lane: lane }))
+        Ok(response.map(|body| Reply { body, unbroken: 0, values: 0, most_values, replaced, _lane: lane }))
     }
 
     /// Sends over an HTTP/1.1 connection of its own, with no limit on the answer.
@@ -130,6 +135,8 @@ pub struct Reply {
     body: Incoming,
     /// Bytes since the last newline. Watch events end in one; other answers are a single line.
     unbroken: usize,
+    values: usize,
+    most_values: usize,
     replaced: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
     _lane: Lane,
 }
@@ -146,8 +153,11 @@ impl hyper::body::Body for Reply {
         if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
             let event_end = self.replaced.as_ref().and_then(|_| data.iter().rposition(|byte| *byte == b'\n'));
             self.unbroken = event_end.map_or(self.unbroken + data.len(), |end| data.len() - end);
-            if self.unbroken > REPLY_LIMIT {
-                return Poll::Ready(Some(Err(Error::Malformed("answer of at most 32 MiB").into())));
+            let separators =
+                data[event_end.unwrap_or(0)..].iter().filter(|byte| matches!(byte, b',' | b'{' | b'[')).count();
+            self.values = separators + if event_end.is_some() { 0 } else { self.values };
+            if self.unbroken > REPLY_LIMIT || self.values > self.most_values {
+                return Poll::Ready(Some(Err(Error::Malformed("answer of at most 32 MiB and 500,000 values").into())));
             }
         }
         Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))

@@ -1,6 +1,7 @@
 //! Starts every task, and ends the process if one of them ends.
 
 mod admin;
+mod leases;
 mod offloadings;
 pub mod options;
 mod session;
@@ -16,6 +17,7 @@ use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use crate::engine::{Cluster, kind, server};
 use crate::kubelet::{Kubelet, certificate};
@@ -23,6 +25,10 @@ use crate::peer::{Home, Peers};
 use crate::placement;
 use crate::plan::object::uid_of;
 use options::Options;
+
+/// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
+const LINGER: Duration = Duration::from_secs(2);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(8);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -48,11 +54,18 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
     let admin = server::listen(any, options.metrics_port)
         .await
         .map_err(io(format!("listen on port {}; set --metrics-port", options.metrics_port)))?;
-    tokio::select! {
-        () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
-        outcome = operate(options, config, address, ready) => outcome,
-        _ = terminate.recv() => Ok(()),
-        _ = tokio::signal::ctrl_c() => Ok(()),
+    let stop = CancellationToken::new();
+    let signalled = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+        stop.cancel();
+        tokio::time::sleep(FAREWELL_PATIENCE).await;
+    };
+    tokio::select! { () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
+        outcome = operate(options, config, address, ready, stop.clone()) => outcome,
+        () = signalled => Ok(()),
     }
 }
 
@@ -72,6 +85,7 @@ async fn operate(
     config: kube::Config,
     address: IpAddr,
     ready: watch::Sender<bool>,
+    stop: CancellationToken,
 ) -> Result<(), Error> {
     let (api, trust) = (Cluster::connect("home", &config).map_err(Error::Config)?, options.client_trust()?);
     let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), api));
@@ -90,7 +104,10 @@ async fn operate(
     }));
     tasks.spawn(offloadings::run(home.clone()).map(|()| "offloadings"));
     tasks.spawn(placement::run(home.clone(), peers.clone()).map(|()| "placement"));
-    tasks.spawn(supervisor::run(home.clone(), peers, kubelet).map(|()| "supervisor"));
+    let leases = leases::Leases::new(home.clone(), options.replica_name());
+    tasks.spawn(leases.clone().run().map(|()| "leases"));
+    let supervision =
+        supervisor::run(supervisor::Shared { home: home.clone(), peers, kubelet, leases }, stop.cancelled());
     match options.webhook_name {
         Some(name) => {
             let listener = server::listen(address, options.webhook_port)
@@ -100,5 +117,10 @@ async fn operate(
         }
         None => _ = ready.send_replace(true),
     }
-    Err(Error::TaskEnded(tasks.join_next().await.and_then(Result::ok).unwrap_or("that panicked")))
+    tokio::select! {
+        ended = tasks.join_next() => return Err(Error::TaskEnded(ended.and_then(Result::ok).unwrap_or("that panicked"))),
+        () = supervision => {}
+    }
+    tokio::time::sleep(LINGER).await;
+    Ok(())
 }

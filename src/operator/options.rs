@@ -23,6 +23,9 @@ pub struct Options {
     /// The address at which the home API server reaches this process [default: the one that routes to it]
     #[arg(long, env = "POD_IP")]
     address: Option<IpAddr>,
+    /// This replica's name, which no other running process may have [default: a random one]
+    #[arg(long, env = "POD_NAME")]
+    replica_name: Option<String>,
     /// Names this cluster on its peers [default: the UID of kube-system]
     #[arg(long, value_parser = home_id)]
     home_id: Option<String>,
@@ -94,6 +97,12 @@ impl Options {
             Ok(socket.local_addr()?.ip())
         };
         routed.await.map_err(io("find this machine's address; set --address"))
+    }
+
+    pub(super) fn replica_name(&self) -> String {
+        self.replica_name.clone().unwrap_or_else(|| {
+            format!("{:x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id()))
+        })
     }
 
     pub(super) fn settings(&self, cluster_id: String, address: IpAddr) -> Settings {

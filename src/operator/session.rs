@@ -8,21 +8,23 @@ use futures::future::{BoxFuture, join_all};
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
+use super::supervisor::Shared;
 use super::{status, teardown};
 use crate::api::ForeignCluster;
 use crate::engine::feed::Feeds;
+use crate::engine::fence::Fence;
 use crate::engine::kind;
-use crate::kubelet::{self, Kubelet};
-use crate::peer::{Home, Peer, Peers};
+use crate::kubelet;
+use crate::peer::{Home, Peer};
 use crate::plan::object::Key;
 use crate::plan::shape::{self, Shape};
 use crate::{network, node, peering, pods, reflect};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(home: Arc<Home>, peers: Arc<Peers>, kubelet: Arc<Kubelet>, resource: Arc<ForeignCluster>) {
+pub(super) async fn run(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) {
     loop {
-        match attempt(&home, &peers, &kubelet, &resource).await {
+        match attempt(shared, &resource, fence).await {
             Ok(()) => tracing::info!("starting afresh with this peer"),
             Err(error) => tracing::error!(%error, "cannot listen for the kubelet API"),
         }
@@ -43,10 +45,9 @@ fn shapes(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<Shape> {
 }
 
 async fn attempt(
-    home: &Arc<Home>,
-    peers: &Peers,
-    kubelet: &Kubelet,
+    Shared { home, peers, kubelet, .. }: &Shared,
     resource: &Arc<ForeignCluster>,
+    fence: &Fence,
 ) -> std::io::Result<()> {
     let name = resource.metadata.name.as_deref().unwrap_or_default();
     let (shapes, mut listeners, mut ports) = (shapes(home, name, resource), Vec::new(), Vec::new());
@@ -66,7 +67,7 @@ async fn attempt(
         ports.push((shape.name.clone(), listener.local_addr()?.port()));
         listeners.push((shape.name.clone(), listener));
     }
-    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect()));
+    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), fence));
     let _registration = peers.register(&peer);
     let mut tasks = JoinSet::new();
     for task in features(&peer) {

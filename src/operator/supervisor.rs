@@ -1,14 +1,18 @@
-//! The ForeignCluster controller: one session for each generation of each ForeignCluster.
+//! The ForeignCluster controller. For each peer whose Lease this replica holds, it runs one session
+//! for each generation of the ForeignCluster.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::future::join_all;
 use kube::Resource;
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::leases::Leases;
 use super::session;
 use crate::api::{ForeignCluster, keys};
 use crate::engine::client::Collection;
@@ -19,23 +23,29 @@ use crate::peer::{Home, Peers};
 use crate::plan::object::Key;
 use crate::telemetry::metrics::METRICS;
 
-/// The UID and generation that a session serves.
-type Edition = (Option<String>, Option<i64>);
-
-struct Supervisor {
-    home: Arc<Home>,
-    peers: Arc<Peers>,
-    kubelet: Arc<Kubelet>,
-    sessions: Mutex<HashMap<String, (Edition, AbortOnDropHandle<()>)>>,
+#[derive(Clone)]
+pub(super) struct Shared {
+    pub home: Arc<Home>,
+    pub peers: Arc<Peers>,
+    pub kubelet: Arc<Kubelet>,
+    pub leases: Arc<Leases>,
 }
 
-pub(super) async fn run(home: Arc<Home>, peers: Arc<Peers>, kubelet: Arc<Kubelet>) {
-    let queue = Queue::new("", "foreignclusters");
+/// Dropping the sender asks the task to release its Lease and end.
+type Steward = (watch::Sender<Arc<ForeignCluster>>, AbortOnDropHandle<()>);
+
+/// Returns after `stop`, once every Lease is released.
+pub(super) async fn run(shared: Shared, stop: impl Future<Output = ()>) {
+    let (queue, stewards) = (Queue::new("", "foreignclusters"), Mutex::<HashMap<String, Steward>>::default());
     let on_change = queue.clone();
-    let _trigger = home.foreign_clusters.subscribe(move |change| on_change.add(change.key.clone()));
-    queue.extend(home.foreign_clusters.keys(None));
-    let supervisor = Supervisor { home, peers, kubelet, sessions: Mutex::default() };
-    queue.run(8, |key| supervisor.reconcile(key)).await;
+    let _trigger = shared.home.foreign_clusters.subscribe(move |change| on_change.add(change.key.clone()));
+    queue.extend(shared.home.foreign_clusters.keys(None));
+    tokio::select! {
+        () = queue.run(8, |key| reconcile(&shared, &stewards, key)) => {}
+        () = stop => {}
+    }
+    let tasks: Vec<_> = stewards.lock().drain().map(|(_, (_, task))| task).collect();
+    tokio::join!(shared.leases.withdraw(), join_all(tasks));
 }
 
 pub(super) fn is_held(resource: &impl Resource) -> bool {
@@ -51,36 +61,58 @@ pub(super) async fn set_held(objects: &Collection, resource: &impl Resource, hel
     objects.change(None, &json!({"metadata": resource.meta()}), &json!({"metadata": metadata})).await.found().map(drop)
 }
 
-fn edition(resource: &ForeignCluster) -> Edition {
-    (resource.metadata.uid.clone(), resource.metadata.generation)
-}
-
-impl Supervisor {
-    async fn reconcile(&self, key: Key) -> Result<Again, Error> {
-        let resource = self.home.foreign_clusters.get(&key);
-        if let Some(unheld) =
-            resource.as_deref().filter(|resource| !is_held(*resource) && resource.metadata.deletion_timestamp.is_none())
-        {
-            return set_held(&self.home.api.all(kind::FOREIGN_CLUSTERS), unheld, true).await.map(|()| None);
-        }
-        let resource = resource.filter(|resource| is_held(&**resource));
-        if self.sessions.lock().get(&key.name).map(|(served, _)| served.clone()) == resource.as_deref().map(edition) {
+async fn reconcile(shared: &Shared, stewards: &Mutex<HashMap<String, Steward>>, key: Key) -> Result<Again, Error> {
+    let resource = shared.home.foreign_clusters.get(&key);
+    if let Some(unheld) =
+        resource.as_deref().filter(|resource| !is_held(*resource) && resource.metadata.deletion_timestamp.is_none())
+    {
+        return set_held(&shared.home.api.all(kind::FOREIGN_CLUSTERS), unheld, true).await.map(|()| None);
+    }
+    let (resource, steward) = (resource.filter(|resource| is_held(&**resource)), stewards.lock().remove(&key.name));
+    if let Some((editions, task)) = steward {
+        let uid = editions.borrow().metadata.uid.clone();
+        if let Some(resource) = resource.as_ref().filter(|resource| resource.metadata.uid == uid) {
+            editions.send_if_modified(|served| {
+                std::mem::replace(served, resource.clone()).metadata.generation != resource.metadata.generation
+            });
+            stewards.lock().insert(key.name, (editions, task));
             return Ok(None);
         }
-        let old = self.sessions.lock().remove(&key.name);
-        if let Some((_, old)) = old {
-            old.abort();
-            old.await.ok();
-        }
-        match resource {
-            Some(resource) => {
-                let session =
-                    session::run(self.home.clone(), self.peers.clone(), self.kubelet.clone(), resource.clone());
-                let task = tokio::spawn(session.instrument(tracing::error_span!("peer", name = key.name)));
-                self.sessions.lock().insert(key.name, (edition(&resource), AbortOnDropHandle::new(task)));
+        drop(editions);
+        task.await.ok();
+    }
+    if let Some(resource) = resource {
+        let (editions, received) = watch::channel(resource);
+        let task =
+            tokio::spawn(serve(shared.clone(), received).instrument(tracing::error_span!("peer", name = key.name)));
+        stewards.lock().insert(key.name, (editions, AbortOnDropHandle::new(task)));
+    }
+    Ok(None)
+}
+
+async fn serve(shared: Shared, mut editions: watch::Receiver<Arc<ForeignCluster>>) {
+    let first = editions.borrow().clone();
+    while editions.has_changed().is_ok() {
+        let mut term = tokio::select! {
+            term = shared.leases.acquire(&first) => term,
+            _ = editions.wait_for(|_| false) => return,
+        };
+        tracing::info!("serving this peer");
+        let fence = term.fence.clone();
+        let sessions = async {
+            loop {
+                let resource = editions.borrow_and_update().clone();
+                tokio::select! {
+                    () = session::run(&shared, resource, &fence) => {}
+                    changed = editions.changed() => if changed.is_err() { return },
+                }
             }
-            None => METRICS.forget_peer(&key.name),
+        };
+        tokio::select! {
+            () = sessions => {}
+            () = shared.leases.keep(&mut term) => {}
         }
-        Ok(None)
+        shared.leases.release(term).await;
+        METRICS.forget_peer(first.metadata.name.as_deref().unwrap_or_default());
     }
 }

@@ -14,6 +14,7 @@ use crate::plan::metadata::Owner;
 pub struct Link {
     pub owner: Owner,
     pub reflection: Reflection,
+    pub outage_tolerance: Option<i32>,
     /// Why the namespace is being emptied, if it is.
     pub closing: Option<Finding>,
 }

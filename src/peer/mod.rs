@@ -15,10 +15,12 @@ use tokio::sync::watch;
 pub use home::{Home, Settings};
 pub use shelf::{Shelf, kind_of};
 
-use crate::api::condition::{self, Verdict};
+use crate::api::condition::{self, Finding, Verdict};
 use crate::api::{ForeignCluster, ForeignClusterSpec};
+use crate::engine::budget::Budget;
 use crate::engine::events::Recorder;
 use crate::engine::feed::Feeds;
+use crate::engine::fence::Fence;
 use crate::engine::signal::Signal;
 use crate::engine::{Cache, Cluster};
 use crate::plan::account::Terms;
@@ -34,6 +36,8 @@ use crate::plan::pods::record::Record;
 use crate::plan::reflect::Reflected;
 use crate::plan::shape::{RealNode, Shape};
 use crate::plan::tunnel::LinkReport;
+
+const CACHE_LIMIT: usize = 192 << 20;
 
 /// Who answers at the peer's address.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,7 +68,6 @@ impl State {
 }
 
 /// Our objects on the peer, keyed by their *home* namespace.
-#[derive(Default)]
 pub struct Ours {
     pub pods: Cache<ForeignPod>,
     pub carriers: Cache<Carrier>,
@@ -78,6 +81,20 @@ pub struct Ours {
 }
 
 impl Ours {
+    fn within(budget: &Arc<Budget>) -> Self {
+        Self {
+            pods: Cache::within(budget),
+            carriers: Cache::within(budget),
+            claims: Cache::within(budget),
+            secrets: Cache::within(budget),
+            config_maps: Cache::within(budget),
+            services: Cache::within(budget),
+            slices: Cache::within(budget),
+            ingresses: Cache::within(budget),
+            policies: Cache::within(budget),
+        }
+    }
+
     pub fn shelf(&self, kind: Reflected) -> &dyn Shelf {
         match kind {
             Reflected::Secret => &self.secrets,
@@ -126,6 +143,8 @@ pub struct Peer {
     pub nodes: Cache<RealNode>,
     pub occupants: Cache<Occupant>,
     pub ours: Ours,
+    /// Shared by every cache of the peer's objects.
+    pub budget: Arc<Budget>,
     pub links: links::Links,
     pub ledger: ledger::Ledger,
     pub recorder: Recorder,
@@ -141,20 +160,22 @@ impl Peer {
         resource: Arc<ForeignCluster>,
         shapes: Vec<Shape>,
         ports: HashMap<String, u16>,
+        fence: &Fence,
     ) -> Self {
         let name = resource.metadata.name.clone().unwrap_or_default();
-        let api = Cluster::unconfigured("peer", &name);
+        let (api, budget) = (Cluster::unconfigured("peer", &name).fenced(fence), Budget::of(CACHE_LIMIT));
         Self {
-            home_api: home.api.for_peer(&name),
+            home_api: home.api.for_peer(&name).fenced(fence),
             feeds: Feeds::new(&api),
             state: watch::Sender::default(),
             latency: Mutex::default(),
             tunnel: Mutex::default(),
             credential: Mutex::default(),
             home_pods: Cache::default(),
-            nodes: Cache::default(),
-            occupants: Cache::default(),
-            ours: Ours::default(),
+            nodes: Cache::within(&budget),
+            occupants: Cache::within(&budget),
+            ours: Ours::within(&budget),
+            budget,
             links: links::Links::default(),
             ledger: ledger::Ledger::default(),
             recorder: Recorder::default(),
@@ -183,7 +204,17 @@ impl Peer {
     }
 
     pub fn is_up(&self) -> bool {
-        self.state.borrow().is_up()
+        self.state.borrow().is_up() && !self.budget.was_exceeded()
+    }
+
+    /// `None` until the first probe has ended.
+    pub fn health(&self) -> Option<Verdict> {
+        self.excess().map(Err).or_else(|| self.state.borrow().health().cloned())
+    }
+
+    pub fn excess(&self) -> Option<Finding> {
+        let message = "The peer's objects take more than 192 MiB to keep in view, so nothing is done there. If it is that large, set spec.capacity.fixed, which needs no view of its other pods.";
+        self.budget.was_exceeded().then(|| Finding::new("PeerTooLarge", message))
     }
 
     pub fn shape(&self, node: &str) -> Option<&Shape> {

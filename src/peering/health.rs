@@ -20,6 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A peer that was up stays so through this much silence, which covers a restart of its API server.
 const TOLERANCE: Duration = Duration::from_secs(15);
 
+/// How long a peer that overfilled our caches is left alone before we try again.
+const EXCESS_PAUSE: Duration = Duration::from_secs(300);
+
 struct Monitor<'a> {
     peer: &'a Peer,
     /// The versions of the Secrets when they were last read.
@@ -34,11 +37,11 @@ struct Monitor<'a> {
 enum Setback {
     Passing(Finding),
     Lasting(Finding),
-    /// Another cluster answers, so nothing that we have cached holds.
+    /// What we have cached no longer holds, as when another cluster answers.
     Replaced,
 }
 
-/// Returns only if another cluster has taken the peer's place.
+/// Returns only if the session must start afresh.
 pub async fn run(peer: Arc<Peer>) {
     let changed = Arc::new(Notify::new());
     let (on_secret, namespace, name) =
@@ -93,6 +96,13 @@ impl Monitor<'_> {
 
     async fn check(&mut self) -> Result<(), Setback> {
         let peer = self.peer;
+        if let Some(excess) = peer.excess() {
+            return Err(if self.answered.elapsed() > EXCESS_PAUSE {
+                Setback::Replaced
+            } else {
+                Setback::Lasting(excess)
+            });
+        }
         let versions = credentials::versions(peer);
         if self.read != Some(versions) {
             match credentials::load(peer).await {

@@ -51,7 +51,7 @@ fn not_ready(finding: Finding, again: impl Into<Again>) -> Finish {
 pub async fn run(peer: Arc<Peer>) {
     let linker = Linker {
         queue: Queue::new(&peer.name, "namespaces"),
-        tenancy: Tenancy::default(),
+        tenancy: Tenancy::new(&peer),
         watching: Mutex::default(),
         peer: peer.clone(),
     };
@@ -132,7 +132,7 @@ impl Linker {
             // That watch lags, and will bring us back.
             (Some(_), None) => return Ok(None),
         };
-        let Some(health) = peer.state.borrow().health().cloned() else { return Ok(None) };
+        let Some(health) = peer.health() else { return Ok(None) };
         // If the ForeignCluster were deleted before it names the cluster, nobody would clean up there.
         let recorded = peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
         let is_recorded = peer
@@ -235,7 +235,12 @@ impl Linker {
             .unwrap_or_default();
         self.publish(
             namespace,
-            Some(Reach::Open(Arc::new(Link { owner: owner.clone(), reflection, closing: refusal.clone() }))),
+            Some(Reach::Open(Arc::new(Link {
+                owner: owner.clone(),
+                reflection,
+                outage_tolerance: offloading.and_then(|offloading| offloading.spec.outage_tolerance_seconds),
+                closing: refusal.clone(),
+            }))),
         );
         match refusal {
             Some(_) => self.close(&owner, &holding).await,

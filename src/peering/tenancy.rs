@@ -25,13 +25,16 @@ pub(super) struct Holding {
     pub reserved: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Tenancy {
     pub made: Cache<Namespace>,
     claimed: Mutex<HashMap<String, Holding>>,
 }
 
 impl Tenancy {
+    pub fn new(peer: &Peer) -> Self {
+        Self { made: Cache::within(&peer.budget), claimed: Mutex::default() }
+    }
+
     pub async fn watch(&self, peer: &Peer) {
         peer.feeds
             .of(kind::NAMESPACES)

@@ -25,6 +25,8 @@ use crate::telemetry::metrics::METRICS;
 const RECHECK: Duration = Duration::from_secs(1);
 /// How long a gated pod waits for a namespace that was applied along with it to be set up.
 const SET_UP_PATIENCE: SignedDuration = SignedDuration::from_secs(10);
+/// How long it waits for the replicas that serve other peers to make an offer.
+const SHARING_PATIENCE: SignedDuration = SignedDuration::from_secs(2);
 /// How long a virtual node gets no more pods of a controller whose pod it handed back.
 const SHUNNING: Duration = Duration::from_secs(600);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
@@ -101,7 +103,15 @@ impl Placer {
         let node = if can_leave && !unbound.other_gates { self.choose(&candidate, strategy, rooms) } else { None };
 
         let is_set_up = self.peers.all().iter().any(|peer| peer.links.open(&key.namespace).is_some());
-        let is_early = can_leave && !is_set_up && now.duration_since(unbound.created) < SET_UP_PATIENCE;
+        let is_shared = peers.len() > self.peers.all().len();
+        let patience = if !is_set_up {
+            SET_UP_PATIENCE
+        } else if is_shared {
+            SHARING_PATIENCE
+        } else {
+            SignedDuration::ZERO
+        };
+        let is_early = can_leave && now.duration_since(unbound.created) < patience;
         if node.is_none() && (unbound.gate.is_none() || is_early) {
             return None;
         }

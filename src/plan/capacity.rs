@@ -25,6 +25,10 @@ pub fn maker(home: &str, peer: &str) -> String {
 }
 
 impl Slim for Occupant {
+    fn weight(&self) -> usize {
+        self.node.len() + self.requests.weight() + self.made_by.as_deref().map_or(0, str::len)
+    }
+
     fn slim(pod: Value) -> Option<Self> {
         Some(Self {
             node: text(&pod["spec"]["nodeName"]).into(),

@@ -18,6 +18,7 @@ pub mod reflect;
 pub mod resources;
 pub mod selector;
 pub mod shape;
+pub mod sharing;
 pub mod storage;
 pub mod tunnel;
 pub mod usage;

@@ -20,6 +20,10 @@ pub struct Namespace {
 impl Slim for Namespace {
     const METADATA_ONLY: bool = true;
 
+    fn weight(&self) -> usize {
+        self.stub.weight() + super::object::weight_of(&self.labels)
+    }
+
     fn slim(namespace: Value) -> Option<Self> {
         Some(Self { stub: Stub::of(&namespace), labels: string_map(&namespace["metadata"]["labels"]) })
     }

@@ -74,6 +74,10 @@ pub fn string_map(value: &Value) -> Labels {
     value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value).to_owned())).collect()
 }
 
+pub fn weight_of(labels: &Labels) -> usize {
+    labels.iter().map(|(key, value)| 96 + key.len() + value.len()).sum()
+}
+
 pub fn condition_of<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
     items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind)
 }
@@ -95,6 +99,11 @@ pub trait Slim: Sized + Send + Sync + 'static {
 
     /// `None` if the object cannot be read.
     fn slim(object: Value) -> Option<Self>;
+
+    /// Roughly the bytes that it holds on the heap. Whatever a peer's objects become must tell.
+    fn weight(&self) -> usize {
+        0
+    }
 }
 
 /// An object's identity and our marks on it.
@@ -157,6 +166,13 @@ impl Slim for Stub {
     fn slim(object: Value) -> Option<Self> {
         Some(Self::of(&object))
     }
+
+    fn weight(&self) -> usize {
+        [&self.uid, self.source(), self.digest().unwrap_or_default(), self.home_name().unwrap_or_default()]
+            .map(str::len)
+            .iter()
+            .sum()
+    }
 }
 
 /// A whole object as JSON text, a fraction of its typed size.
@@ -177,6 +193,10 @@ impl<K: DeserializeOwned + Default> Packed<K> {
         serde_json::from_str(&self.json).unwrap_or_default()
     }
 
+    pub fn size(&self) -> usize {
+        self.json.len() + self.stub.weight()
+    }
+
     /// A cheap test to run before opening many objects.
     pub fn mentions(&self, json: &str) -> bool {
         self.json.contains(json)
@@ -190,6 +210,10 @@ impl<K: DeserializeOwned + Default> Packed<K> {
 impl Slim for Packed {
     fn slim(object: Value) -> Option<Self> {
         Some(Self::of(&object))
+    }
+
+    fn weight(&self) -> usize {
+        self.size()
     }
 }
 

@@ -7,6 +7,9 @@ use serde_json::Value;
 use super::object::items;
 use crate::api::Labels;
 
+/// A peer could otherwise name enough resources to stall every sum.
+const MOST_NAMES: usize = 256;
+
 /// Thousandths of a unit, rounded up. Whatever is not a quantity of at most 10^24 gives `None`.
 pub fn parse_quantity(text: &str) -> Option<i128> {
     let text = text.strip_prefix('+').unwrap_or(text);
@@ -58,7 +61,7 @@ pub struct Resources(Vec<(Cow<'static, str>, i128)>);
 impl Resources {
     pub fn parse(map: &Value) -> Self {
         let mut resources = Self::default();
-        for (name, amount) in map.as_object().into_iter().flatten() {
+        for (name, amount) in map.as_object().into_iter().flatten().take(MOST_NAMES) {
             let amount = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
             resources.set(name, parse_quantity(&amount).unwrap_or(0));
         }
@@ -72,6 +75,7 @@ impl Resources {
     pub fn set(&mut self, name: &str, amount: i128) {
         match self.0.binary_search_by(|(known, _)| known.as_ref().cmp(name)) {
             Ok(index) => self.0[index].1 = amount,
+            Err(_) if self.0.len() >= MOST_NAMES => {}
             Err(index) => {
                 let common = ["cpu", "memory", "pods"].into_iter().find(|common| *common == name);
                 self.0.insert(index, (common.map_or_else(|| name.to_owned().into(), Cow::Borrowed), amount));
@@ -81,6 +85,10 @@ impl Resources {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
         self.0.iter().map(|(name, amount)| (name.as_ref(), *amount))
+    }
+
+    pub fn weight(&self) -> usize {
+        self.iter().map(|(name, _)| 48 + name.len()).sum()
     }
 
     fn combine(&mut self, other: &Self, operation: impl Fn(i128, i128) -> i128) {

@@ -99,6 +99,18 @@ impl RealNode {
 }
 
 impl Slim for RealNode {
+    fn weight(&self) -> usize {
+        let taints: usize = self
+            .taints
+            .iter()
+            .map(|taint| 128 + taint.key.len() + taint.effect.len() + taint.value.as_deref().map_or(0, str::len))
+            .sum();
+        super::object::weight_of(&self.labels)
+            + taints
+            + self.allocatable.weight()
+            + 32 * (self.pod_ranges.len() + self.addresses.len())
+    }
+
     fn slim(node: Value) -> Option<Self> {
         let labels = string_map(&node["metadata"]["labels"]);
         Some(Self {

@@ -8,10 +8,12 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::api::condition::shorten;
 use crate::engine::events::Notice;
 use crate::engine::{Queue, kind};
 use crate::peer::Peer;
 use crate::plan::metadata::Owner;
+use crate::plan::names::cut;
 use crate::plan::object::{Key, text};
 use crate::plan::pods::events::{self, Names};
 
@@ -52,6 +54,9 @@ fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
     let (kind, name, uid) = match text(&about["kind"]) {
         "Pod" => {
             let foreign = peer.ours.pods.get(&key).filter(|pod| about["uid"] == pod.uid())?;
+            peer.home_pods
+                .get(&Key::new(&owner.namespace, foreign.home_name()))
+                .filter(|home| home.uid() == foreign.source())?;
             (kind::PODS, foreign.home_name().to_owned(), foreign.source().to_owned())
         }
         "PersistentVolumeClaim" => {
@@ -67,10 +72,10 @@ fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
         kind,
         key: Key::new(&owner.namespace, name),
         uid,
-        field: about["fieldPath"].as_str().map(str::to_owned),
+        field: about["fieldPath"].as_str().map(|field| cut(field, 256).to_owned()),
         warning: event["type"] == "Warning",
-        reason: text(&event["reason"]).to_owned(),
-        message,
+        reason: cut(text(&event["reason"]), 128).to_owned(),
+        message: shorten(message),
         count: events::count(event),
     })
 }

@@ -19,7 +19,7 @@ use crate::plan::object::{Key, uid_of};
 use crate::plan::pods::home::HomePod;
 use crate::plan::pods::lifecycle::{self, Decision, Ending, Observed, Step, View};
 use crate::plan::pods::record::{Record, was_started};
-use crate::plan::pods::{status, tokens};
+use crate::plan::pods::{scheduling, status, tokens};
 
 const DEFAULT_HAND_BACK: i32 = 300;
 /// For when the API has contradicted a cache, which will soon catch up.
@@ -28,7 +28,7 @@ const SOON: Duration = Duration::from_secs(1);
 impl Pods {
     pub(super) async fn reconcile(&self, key: Key) -> Result<Again, Error> {
         let peer = &self.peer;
-        let Some(health) = peer.state.borrow().health().cloned() else { return Ok(None) };
+        let Some(health) = peer.health() else { return Ok(None) };
         let summary = peer.home_pods.get(&key);
         let opened = summary.as_ref().map(|home| home.packed.open());
         let home = summary.as_deref().zip(opened.as_ref());
@@ -65,9 +65,27 @@ impl Pods {
             self.departed.lock().remove(&key);
         }
         acted?;
+        if let Some(seconds) = link.and_then(|link| link.outage_tolerance) {
+            self.lengthen_tolerations(&key, seconds).await?;
+        }
         let timer =
             decision.wake_at.map(|moment| moment.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
         Ok(timer.into_iter().chain(again).min())
+    }
+
+    async fn lengthen_tolerations(&self, key: &Key, seconds: i32) -> Result<(), Error> {
+        let Some(home) = self.peer.home_pods.get(key).filter(|home| !home.is_deleting() && !home.phase.is_final())
+        else {
+            return Ok(());
+        };
+        let Some(tolerations) = home.packed.open().spec.and_then(|spec| scheduling::outlasting(&spec, seconds.into()))
+        else {
+            return Ok(());
+        };
+        let patch = json!({"metadata": {"resourceVersion": home.packed.stub.version.to_string()}, "spec": {"tolerations": tolerations}});
+        let written = self.peer.home_api.of(kind::PODS, &key.namespace).merge(&key.name, None, &patch).await.found()?;
+        written.into_iter().for_each(|written| self.peer.home_pods.note(&home.node, key.clone(), written));
+        Ok(())
     }
 
     fn reach(&self, namespace: &str) -> Reach {

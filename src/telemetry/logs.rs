@@ -19,3 +19,11 @@ pub fn install(format: Format, level: LevelFilter) {
     };
     tracing_subscriber::registry().with(output.with_filter(ours)).init();
 }
+
+/// A daemon with a dead task would look healthy and do nothing.
+pub fn exit_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        std::process::exit(101);
+    }));
+}

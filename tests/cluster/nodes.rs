@@ -76,18 +76,8 @@ fn allocatable_follows_the_peer_and_counts_our_pods_once() {
 
 #[test]
 fn a_cut_off_peer_is_not_ready_and_returns_with_the_same_pods() {
-    let mut t = Case::plain(Site::Peer);
-    t.foreign_cluster.clone_from(&t.name);
     let relay = servers::relay(0);
-    let (port, mut kubeconfig) = (relay.port, yaml(&std::fs::read_to_string(lab_file("peer/kubeconfig")).unwrap()));
-    kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = "kubernetes".into();
-    spillway(&format!(
-        "peer {} --peer-kubeconfig {} --network direct --peer-server https://{}:{port}",
-        t.name,
-        t.file("admin", kubeconfig.to_string()),
-        servers::ADDRESS
-    ))
-    .ok();
+    let (port, t) = (relay.port, Case::behind(&relay));
     t.offload("strategy: Manual");
     t.pod("app", IDLE, "{}");
     t.home.ready("app");

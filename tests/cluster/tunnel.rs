@@ -182,7 +182,7 @@ fn the_transport_follows_the_network_and_a_small_mtu_does_no_harm() {
     for node in NODES {
         on_node(node, "ip link set eth0 mtu 1500; nft delete table ip noicmp");
     }
-    spillway("doctor peer").says(0, "tunnel: It runs over UDP");
+    spillway("doctor peer").says(0, "cross the tunnel, over UDP");
 }
 
 #[test]
@@ -209,7 +209,9 @@ fn forwarding_outlives_outages_and_mends_itself() {
         let old = gateway.get("pods", "spillway-gateway-0");
         gateway.delete("pods", "spillway-gateway-0");
         gateway.wait("pods", "spillway-gateway-0", |new| uid_of(new) != uid_of(&old) && holds(new, "Ready"));
-        works();
+let started = std::time::Instant::now();
+works();
+report("traffic after a new gateway", started);
     }
     for wipe in [
         "ip route flush proto 83",

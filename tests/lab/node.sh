@@ -18,7 +18,18 @@ launch_node() {
   vacate_cgroup "$node"
 }
 
-daemon() { "$@" >"$NODE/$1.log" 2>&1 & }
+# Started again whenever it ends, so that tests can kill it.
+daemon() {
+  (
+    trap - EXIT
+    while true; do
+      "$@" >>"$NODE/$1.log" 2>&1 &
+      echo $! >"/run/$1.pid"
+      wait $! || true
+      sleep 1
+    done
+  ) &
+}
 
 # Gives the node private copies of every path and kernel setting that a kubelet writes to.
 isolate() {

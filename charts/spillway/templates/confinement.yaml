@@ -28,7 +28,7 @@ spec:
       expression: >-
         variables.resource != 'pods' ||
         (request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
-          ? !has(oldObject.spec.nodeName) && object.spec.containers == oldObject.spec.containers &&
+          ? oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') && object.spec.containers == oldObject.spec.containers &&
             object.spec.?initContainers.orValue([]) == oldObject.spec.?initContainers.orValue([])
           : oldObject.spec.?nodeName.orValue('').startsWith('spillway-'))
     - message: the operator may write only the volumes that stand for data on a peer

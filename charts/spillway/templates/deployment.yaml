@@ -23,9 +23,10 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "spillway.labels" . | nindent 4 }}
 spec:
-  replicas: 1
-  # Two operators must never serve one peer at once.
-  strategy: {type: Recreate}
+  replicas: {{ .Values.replicas }}
+  # On the host's network, a new replica needs an old one's ports.
+  strategy:
+    rollingUpdate: {{ ternary "{maxSurge: 0, maxUnavailable: 1}" "{maxSurge: 1, maxUnavailable: 0}" .Values.hostNetwork }}
   selector:
     matchLabels: {{- include "spillway.selector" . | nindent 6 }}
   template:
@@ -53,6 +54,13 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions: [{key: type, operator: NotIn, values: [virtual-kubelet]}]
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "spillway.selector" . | nindent 20 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -65,6 +73,7 @@ spec:
           args: {{- toYaml $arguments | nindent 12 }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}

@@ -18,6 +18,10 @@ pub struct Carrier {
 }
 
 impl Slim for Carrier {
+    fn weight(&self) -> usize {
+        self.stub.weight()
+    }
+
     fn slim(set: Value) -> Option<Self> {
         let refused =
             condition_of(&set, "ReplicaFailure").is_some_and(|failure| text(&failure["reason"]) == "FailedCreate");

@@ -71,6 +71,12 @@ pub fn is_held(spec: &Value) -> bool {
 }
 
 impl Slim for ForeignPod {
+    fn weight(&self) -> usize {
+        self.packed.size()
+            + self.node.as_deref().map_or(0, str::len)
+            + self.unschedulable.as_ref().map_or(0, |refusal| refusal.1.len())
+    }
+
     fn slim(mut pod: Value) -> Option<Self> {
         let (held, node) = (is_held(&pod["spec"]), pod["spec"]["nodeName"].as_str().map(Box::from));
         let spec = pod.get_mut("spec")?.as_object_mut()?;

@@ -270,6 +270,12 @@ impl<'a> Life<'a> {
                 self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod))
             }
             Some(pod) if pod.is_deleting() => self.decision.observed = Observed::Live(pod.clone()),
+            // It has run, yet stands as it did before it started: the peer was restored from a backup.
+            Some(pod)
+                if pod.node.is_none() && self.pod.status.as_ref().is_some_and(|status| status.start_time.is_some()) =>
+            {
+                self.decision.observed = Observed::Ended(None, Ending::Disrupted)
+            }
             Some(pod) => self.tend(pod, true),
             None if was_started(self.pod) => {
                 let last = self.last_seen();

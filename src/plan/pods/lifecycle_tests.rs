@@ -244,6 +244,14 @@ fn run_once_work_ends_as_it_really_did() {
 }
 
 #[test]
+fn a_restored_peer_does_not_run_started_work_again() {
+    let mut world = World::after(ONCE, &START);
+    world.pods = World::after(ONCE, &[Reconcile]).pods;
+    let world = world.settle();
+    assert_eq!((text(&world.status()["phase"]), world.pods.len()), ("Failed", 0));
+}
+
+#[test]
 fn a_deadline_ends_a_pod_that_would_run_for_ever() {
     let world = World::after("spec: {activeDeadlineSeconds: 20}", &START).settle();
     assert_eq!((text(&world.status()["reason"]), world.running(), world.carrier), ("DeadlineExceeded", 0, None));

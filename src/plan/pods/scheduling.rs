@@ -79,11 +79,23 @@ fn unmerged(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
     TopologySpreadConstraint { match_label_keys, ..spread.clone() }
 }
 
+fn is_about_outages(toleration: &Toleration) -> bool {
+    matches!(toleration.key.as_deref(), Some("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"))
+}
+
+/// The home pod's tolerations, if any must be lengthened to outlast an outage of this many seconds.
+pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
+    let mut tolerations = home.tolerations.clone()?;
+    tolerations.iter_mut().filter(|toleration| is_about_outages(toleration)).for_each(|toleration| {
+        toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds))
+    });
+    (home.tolerations.as_ref() != Some(&tolerations)).then_some(tolerations)
+}
+
 fn travels(toleration: &Toleration, shape: &Shape) -> bool {
     let key = toleration.key.as_deref().unwrap_or_default();
     // At home these say how long to wait for the whole peer. The peer adds its own for its nodes.
-    let about_outages = matches!(key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable");
-    !about_outages && !is_our_key(key) && !shape.extras.taints.iter().any(|taint| taint.key == key)
+    !is_about_outages(toleration) && !is_our_key(key) && !shape.extras.taints.iter().any(|taint| taint.key == key)
 }
 
 fn is_real_topology(key: &str, shape: &Shape) -> bool {

@@ -1,4 +1,5 @@
 //! Tests that stop or reconfigure the operator, and so run one at a time.
 
+mod availability;
 mod certificates;
 mod restarts;

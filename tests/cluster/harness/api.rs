@@ -69,6 +69,26 @@ impl Api {
         Self { client, kubeconfig: kubeconfig.to_owned(), namespace: String::new() }
     }
 
+    /// A client that adds no credential of its own.
+    pub fn anonymous(cluster: &str) -> kube::Client {
+        let mut kubeconfig = yaml(&std::fs::read_to_string(lab_file(&format!("{cluster}/kubeconfig"))).unwrap());
+        kubeconfig["users"][0]["user"] = json!({});
+        RUNTIME.block_on(async {
+            let mut config = Config::from_custom_kubeconfig(
+                serde_json::from_value(kubeconfig).unwrap(),
+                &KubeConfigOptions::default(),
+            )
+            .await
+            .unwrap();
+            config.default_retry = false;
+            config.try_into().unwrap()
+        })
+    }
+
+    pub fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
     /// An empty name means all namespaces.
     pub fn within(&self, namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), ..self.clone() }

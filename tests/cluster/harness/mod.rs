@@ -135,3 +135,12 @@ pub fn until_eq<T: Debug + PartialEq<E>, E>(look: impl FnMut() -> T, expected: E
 pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
 }
+
+/// Shows a figure even when the test passes. Nothing is asserted about it.
+pub fn note(figure: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("[{figure}] ").as_bytes()).unwrap();
+}
+
+pub fn report(what: &str, since: Instant) {
+    note(&format!("{what}: {:.1} s", since.elapsed().as_secs_f64()));
+}

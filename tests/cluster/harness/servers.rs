@@ -29,7 +29,8 @@ pub fn tcp<F: Future<Output = ()> + Send + 'static>(
     port: u16,
     connection: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> Server {
-    let listener = RUNTIME.block_on(TcpListener::bind((ADDRESS, port))).unwrap();
+    // A server that was just dropped may hold the port a moment longer.
+    let listener = until(|| RUNTIME.block_on(TcpListener::bind((ADDRESS, port))), Result::is_ok).unwrap();
     let port = listener.local_addr().unwrap().port();
     let task = RUNTIME.spawn(async move {
         let mut connections = JoinSet::new();
@@ -68,20 +69,22 @@ pub fn proxy() -> Server {
 }
 
 /// Gives the acceptor and its self-signed certificate.
-pub fn tls() -> (tokio_rustls::TlsAcceptor, String) {
+pub fn tls(protocols: &[&str]) -> (tokio_rustls::TlsAcceptor, String) {
     let made = rcgen::generate_simple_self_signed([ADDRESS.to_owned()]).unwrap();
     #[expect(deprecated, reason = "the one provider that is built in will do")]
     let config = rustls::ServerConfig::builder()
         .with_no_client_auth()
         .with_single_cert(vec![made.cert.der().clone()], PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into()));
-    (Arc::new(config.unwrap()).into(), made.cert.pem())
+    let mut config = config.unwrap();
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+    (Arc::new(config).into(), made.cert.pem())
 }
 
 /// Answers a path and a JSON body with JSON, or with 404. Also gives its certificate.
 pub fn https<F: Future<Output = Option<Value>> + Send>(
     answer: impl Fn(String, Value) -> F + Clone + Send + Sync + 'static,
 ) -> (Server, String) {
-    let (acceptor, certificate) = tls();
+    let (acceptor, certificate) = tls(&[]);
     let server = tcp(0, move |stream| {
         let (handshake, answer) = (acceptor.accept(stream), answer.clone());
         async move {

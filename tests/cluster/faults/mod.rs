@@ -1,0 +1,190 @@
+//! The promises under faults. The installed operator is stopped; each worker runs one of its own.
+//!
+//! `make test` runs a seeded sample. With FAULTS=all, as `make chaos` sets it, every run is made.
+
+mod hostile;
+mod proxy;
+mod rig;
+mod witness;
+mod workload;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::harness::*;
+use proxy::{Call, Controls, Treatment};
+use rig::Rig;
+use witness::Witness;
+
+const WORKERS: usize = 6;
+const LEAST_RUNS: usize = 200;
+const STORM_LENGTH: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    /// SIGKILL once the write has landed.
+    Kill,
+    LostReply,
+    Storm(Storm, Side),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Side {
+    Home,
+    Peer,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Storm {
+    Throttling,
+    Errors,
+    Timeouts,
+    Garbage,
+    Gone,
+    HalfLists,
+    LaggingPods,
+    LaggingAll,
+    /// Watches are down while the workload goes on.
+    Blindness,
+    /// Open connections stay established and fall silent.
+    Silence,
+}
+
+const STORMS: [Storm; 10] = [
+    Storm::Throttling,
+    Storm::Errors,
+    Storm::Timeouts,
+    Storm::Garbage,
+    Storm::Gone,
+    Storm::HalfLists,
+    Storm::LaggingPods,
+    Storm::LaggingAll,
+    Storm::Blindness,
+    Storm::Silence,
+];
+
+fn mix(seed: u64) -> u64 {
+    let mixed = (seed ^ (seed >> 30)).wrapping_add(0x9e37_79b9_7f4a_7c15).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    mixed ^ (mixed >> 29)
+}
+
+impl Storm {
+    fn begin(self, controls: &Controls) {
+        match self {
+            Self::Gone | Self::HalfLists | Self::Blindness => controls.expire_watches(),
+            Self::LaggingPods => *controls.lag.lock() = Some(("/pods", Duration::from_millis(700))),
+            Self::LaggingAll => *controls.lag.lock() = Some(("", Duration::from_millis(400))),
+            Self::Silence => controls.freeze_connections(),
+            Self::Throttling | Self::Errors | Self::Timeouts | Self::Garbage => {}
+        }
+    }
+
+    fn treat(self, call: &Call, dice: u64) -> Treatment {
+        match self {
+            Self::Throttling if dice < 3 => Treatment::Fail(429),
+            Self::Errors if dice < 2 => Treatment::Fail(500),
+            Self::Errors | Self::Timeouts if dice == 2 && call.is_write => Treatment::Land(Arc::new(|| ())),
+            Self::Timeouts if dice < 2 => Treatment::Hang(Duration::from_secs(3)),
+            Self::Garbage if dice < 2 && !call.is_watch => Treatment::Substitute(
+                ["<html>", "[]", "{}", r#"{"metadata": 7, "items": 7}"#][dice as usize * 2 + call.path.len() % 2]
+                    .into(),
+            ),
+            Self::HalfLists if call.is_list && dice < 4 => Treatment::Truncate,
+            Self::Blindness if call.is_list || call.is_watch => Treatment::Fail(503),
+            _ => Treatment::Pass,
+        }
+    }
+}
+
+/// Runs the workload with the fault striking at its `nth` write. Gives how many writes there were.
+fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
+    let (writes, began, rolls) =
+        (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(None::<Instant>)), Arc::new(AtomicU64::new(nth as u64)));
+    for (side, proxy) in [(Side::Home, &rig.home), (Side::Peer, &rig.peer)] {
+        let (writes, began, rolls, operator, scope) = (
+            writes.clone(),
+            began.clone(),
+            rolls.clone(),
+            rig.operator.clone(),
+            format!("/namespaces/{}/", rig.t.name),
+        );
+        let sides = [Arc::downgrade(&rig.home.controls), Arc::downgrade(&rig.peer.controls)];
+        proxy.controls.treat(move |call| {
+            let is_due = call.is_write
+                && call.path.contains(&scope)
+                && !call.path.contains("/events")
+                && writes.fetch_add(1, SeqCst) + 1 == nth;
+            let operator = operator.clone();
+            match fault {
+                Fault::Kill if is_due => Treatment::Land(Arc::new(move || operator.restart())),
+                Fault::LostReply if is_due => Treatment::Land(Arc::new(|| ())),
+                Fault::Storm(storm, target) => {
+                    if is_due {
+                        *began.lock() = Some(Instant::now());
+                        storm.begin(&sides[target as usize].upgrade().unwrap());
+                    }
+                    let rages = side == target && began.lock().is_some_and(|began| began.elapsed() < STORM_LENGTH);
+                    if rages { storm.treat(call, mix(rolls.fetch_add(1, SeqCst)) % 6) } else { Treatment::Pass }
+                }
+                _ => Treatment::Pass,
+            }
+        });
+    }
+    workload::run(&rig.t, witness);
+    [&rig.home, &rig.peer].iter().for_each(|proxy| proxy.controls.heal());
+    rig.operator.peak_memory();
+    writes.load(SeqCst)
+}
+
+/// A kill and a lost reply at every write, and storms at seeded moments.
+fn schedule(writes: usize, everything: bool) -> Vec<(Fault, usize)> {
+    let moment = |seed: usize| 1 + mix(seed as u64) as usize % (writes * 3 / 4);
+    let storms = STORMS.into_iter().flat_map(|storm| [Side::Home, Side::Peer].map(|side| Fault::Storm(storm, side)));
+    let at_each_write = (1..=writes).flat_map(|nth| [(Fault::Kill, nth), (Fault::LostReply, nth)]);
+    if everything {
+        let count = LEAST_RUNS.saturating_sub(2 * writes).max(2 * 2 * STORMS.len());
+        storms.cycle().take(count).enumerate().map(|(seed, fault)| (fault, moment(seed))).chain(at_each_write).collect()
+    } else {
+        let sample = storms
+            .enumerate()
+            .filter(|(index, _)| index % 2 == index / 2 % 2)
+            .map(|(_, fault)| fault)
+            .chain([Fault::Kill; 4])
+            .chain([Fault::LostReply; 2]);
+        sample.enumerate().map(|(seed, fault)| (fault, moment(seed))).collect()
+    }
+}
+
+#[test]
+fn every_run_ends_as_one_without_faults_does() {
+    let _stopped = stop_operator();
+    let writes = {
+        let rig = Rig::start();
+        run(&rig, &Witness::of(&rig.t), Fault::Kill, 0)
+    };
+    let mut runs = schedule(writes, std::env::var("FAULTS").is_ok_and(|faults| faults == "all"));
+    // The slowest come first, so that no worker is left with one at the end.
+    runs.sort_by_key(|(fault, _)| matches!(fault, Fault::Storm(Storm::Silence, _)));
+    let (total, runs, struck, failed) = (runs.len(), Mutex::new(runs), AtomicUsize::new(0), AtomicBool::new(false));
+    let work = || {
+        let rig = Rig::start();
+        let witness = Witness::of(&rig.t);
+        while let Some((fault, nth)) = { runs.lock().pop() }.filter(|_| !failed.load(SeqCst)) {
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&rig, &witness, fault, nth)));
+            let writes = outcome.unwrap_or_else(|panic| {
+                eprintln!("--- failed under {fault:?} at write {nth}, in {}", rig.t.name);
+                failed.store(true, SeqCst);
+                std::panic::resume_unwind(panic)
+            });
+            struck.fetch_add(usize::from(writes >= nth), SeqCst);
+        }
+    };
+    std::thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
+    // Runs differ by a few writes, so the very last moments do not come in each.
+    let struck = struck.into_inner();
+    note(&format!("{total} runs of a workload of {writes} writes; the fault struck in {struck}; no violation"));
+    assert!(struck * 10 >= total * 8);
+}
