@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
@@ -112,16 +112,7 @@ pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout:
     let tenants =
         api.all(kind::NAMESPACES).list_metadata(&[("labelSelector", &format!("{}={name}", keys::TENANT))]).await?;
     check_namespaces(api, &grant, &tenants).await?;
-    for object in grant.objects() {
-        let applied = api.holding(&object)?.apply(name_of(&object), &object).await;
-        applied.with_context(|| {
-            format!(
-                "cannot make {} {}; this takes a cluster admin of the peer, on Kubernetes 1.31 or later",
-                text(&object["kind"]),
-                name_of(&object)
-            )
-        })?;
-    }
+    tunnel::apply_all(api, &grant.objects()).await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
 
     let token = mint(api, &grant, valid_for, timeout).await?;

@@ -13,7 +13,8 @@ use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
 use crate::engine::kind;
 use crate::plan::names::{cut, enumerate};
 use crate::plan::namespaces;
-use crate::plan::object::name_of;
+use crate::plan::object::{Slim, name_of, uid_of};
+use crate::plan::pods::home::HomePod;
 use crate::plan::resources::Resources;
 
 #[derive(clap::Args)]
@@ -68,6 +69,21 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     }
     let home = access.home().await?;
     let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
+    // Dropping a peer evicts its pods, which a mistyped name must not bring about.
+    for peer in &options.peers {
+        home.api
+            .all(kind::FOREIGN_CLUSTERS)
+            .metadata(peer)
+            .await?
+            .with_context(|| format!("there is no peer {peer}; `spillway status` lists them"))?;
+    }
+    if !options.peers.is_empty() {
+        guard_volumes(
+            &home.api,
+            &format!("{}={namespace},{} notin ({})", keys::NAMESPACE, keys::PEER, options.peers.join(",")),
+        )
+        .await?;
+    }
     let written = match offloadings.get(keys::OFFLOADING_NAME).await? {
         Some(leaving) if leaving["metadata"]["deletionTimestamp"].is_string() => {
             bail!("{namespace} is being unoffloaded; `spillway status` says what that waits for")
@@ -93,6 +109,9 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
                 "On {peer} this namespace is {foreign}. Pods there find its Services as NAME or NAME.{foreign}; NAME.{namespace} means the peer's own namespace in DNS."
             ),
         );
+    }
+    if offloading.spec.strategy != Strategy::Remote {
+        unpin(&home, &namespace).await?;
     }
     if offloading.spec.strategy == Strategy::Overflow {
         warn_of_weightless(&home, &namespace).await;
@@ -193,6 +212,26 @@ async fn warn_of_weightless(home: &Connected, namespace: &str) {
     }
 }
 
+/// Remote keeps a pod off home's nodes with a selector that cannot be taken back, so one that still waits must be replaced.
+async fn unpin(home: &Connected, namespace: &str) -> Result<()> {
+    let pods = home.api.of(kind::PODS, namespace);
+    let waiting = pods.list(&[("fieldSelector", "spec.nodeName=")]).await.unwrap_or_default();
+    for pod in waiting.iter().filter(|pod| pod["spec"]["nodeSelector"][keys::VIRTUAL_NODE].is_string()) {
+        if HomePod::slim(pod.clone()).is_some_and(|pod| pod.is_replaceable()) {
+            pods.delete(name_of(pod), uid_of(pod), None).await?;
+        } else {
+            say(
+                Tone::Warning,
+                &format!(
+                    "The pod {} was made under Remote and waits for a peer. Make it again to let it run at home.",
+                    name_of(pod)
+                ),
+            );
+        }
+    }
+    Ok(())
+}
+
 pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
     let (namespace, home) = (access.chosen_namespace(namespace).await?, access.home().await?);
     let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
@@ -200,7 +239,7 @@ pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
         say(Tone::Good, &format!("{namespace} is not offloaded."));
         return Ok(());
     };
-    guard_volumes(&home.api, keys::NAMESPACE, &namespace).await?;
+    guard_volumes(&home.api, &format!("{}={namespace}", keys::NAMESPACE)).await?;
     offloadings.delete(keys::OFFLOADING_NAME, offloading.metadata.uid.as_deref().unwrap_or_default(), None).await?;
     until(access.timeout, async || {
         let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
@@ -212,6 +251,7 @@ pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
         }
     })
     .await?;
+    unpin(&home, &namespace).await?;
     say(Tone::Good, &format!("{namespace} is no longer offloaded."));
     Ok(())
 }

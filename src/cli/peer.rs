@@ -17,12 +17,13 @@ use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::tunnel::{self, NetworkOptions};
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
-use crate::api::{ForeignCluster, Labels, keys};
+use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
 use crate::engine::kind;
 use crate::operator::options::https_url;
 use crate::plan::account::{self, invitation::Invitation};
-use crate::plan::credential::{DEFAULT_KEY, Rules, SIZE_LIMIT};
-use crate::plan::names::cut;
+use crate::plan::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
+use crate::plan::json::merge_patch;
+use crate::plan::names::{cut, enumerate};
 use crate::plan::object::{label, name_of};
 
 /// How long a fault must stand to count, since it may be that of the credential that we just replaced.
@@ -89,14 +90,21 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         options.name
     );
     let home_ranges = options.network.learn_from(&home.api, &access.operator_namespace).await?;
+    if given.is_none() && options.peer_server.is_none() {
+        options.peer_server =
+            stored_server(access, &home, &options.name).await?.filter(|_| existing.as_ref().is_some_and(is_connected));
+    }
     let invitation = match given {
-        Some(invitation) => invitation,
+        Some(invitation) => {
+            check_account(&home, existing.as_ref(), &invitation.account).await?;
+            invitation
+        }
         None => invite_ourselves(access, &options, &home, existing.as_ref(), &home_ranges).await?,
     };
     if is_tunnel {
         tunnel::set_up_home(&home.api, &options.network.home_end(&access.operator_namespace)).await?;
     }
-    let (secret, wanted) =
+    let (secret, mut wanted) =
         (secret(access, &options, invitation.clone())?, foreign_cluster(&options, invitation.capacity.as_ref()));
     let secrets = home.api.holding(&secret)?;
     let is_foreign =
@@ -114,12 +122,17 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     })?;
     // A merge, so that what people have added to the ForeignCluster since stays.
     let peers = home.api.all(kind::FOREIGN_CLUSTERS);
+    if let Some(old) =
+        existing.as_ref().map(|existing| json!(existing.spec.capacity)).filter(|_| invitation.capacity.is_some())
+    {
+        wanted["spec"]["capacity"] = merge_patch(&old, &wanted["spec"]["capacity"]).unwrap_or(old);
+    }
     let is_untried = existing.is_none() && options.network.network.is_none();
     match existing {
         Some(_) => peers.merge(&options.name, None, &wanted).await?,
         None => peers.create(&wanted).await?,
     };
-    let publishes = await_ready(access, &home, &options.name).await?;
+    let publishes = await_ready(access, &home, &options.name, &secret).await?;
     if is_untried && publishes {
         try_routes(access, &home, &options.name).await;
     }
@@ -155,6 +168,42 @@ fn needs_repair(existing: Option<&ForeignCluster>) -> bool {
     existing
         .and_then(|existing| condition::find(&existing.status.as_ref()?.conditions, READY))
         .is_some_and(|ready| ready.reason == "PeerUnavailable")
+}
+
+fn is_connected(peer: &ForeignCluster) -> bool {
+    peer.status
+        .as_ref()
+        .and_then(|status| condition::find(&status.conditions, condition::CONNECTED))
+        .is_some_and(|connected| connected.status == "True")
+}
+
+/// The address that works now, which may be one that --peer-server gave earlier.
+async fn stored_server(access: &Access, home: &Connected, name: &str) -> Result<Option<String>> {
+    let secret = home.api.of(kind::SECRETS, &access.operator_namespace).get(&secret_name(name)).await?;
+    Ok(secret
+        .and_then(|secret| Credential::parse(&secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok())
+        .map(|credential| credential.server().to_owned()))
+}
+
+/// Another account would have no rights in the namespaces that the present one made.
+async fn check_account(home: &Connected, existing: Option<&ForeignCluster>, account: &str) -> Result<()> {
+    let Some(existing) = existing.filter(|existing| {
+        is_connected(existing) && existing.status.as_ref().and_then(|status| status.account.as_deref()) != Some(account)
+    }) else {
+        return Ok(());
+    };
+    let mut offloadings = home.api.all(kind::OFFLOADINGS).list_as::<NamespaceOffloading>(&[]).await?;
+    offloadings.retain(|offloading| {
+        offloading.status.iter().flat_map(|status| &status.peers).any(|standing| {
+            Some(&standing.name) == existing.metadata.name.as_ref() && standing.foreign_namespace.is_some()
+        })
+    });
+    let namespaces = enumerate(offloadings.iter().filter_map(|offloading| offloading.metadata.namespace.as_ref()));
+    ensure!(
+        offloadings.is_empty(),
+        "this would change the account under which {namespaces} are offloaded, and the new one could not reach their pods. Unoffload them first"
+    );
+    Ok(())
 }
 
 fn read_invitation(file: &Path) -> Result<Invitation> {
@@ -197,6 +246,12 @@ async fn invite_ourselves(
         .and_then(|existing| existing.status.as_ref())
         .filter(|status| status.cluster_id.as_ref() == Some(&peer.id));
     let account = status.and_then(|status| status.account.clone()).unwrap_or_else(fresh);
+    ensure!(
+        status.is_some() || !existing.is_some_and(is_connected),
+        "{} is connected to another cluster than this one. Unpeer it first, or choose another name",
+        options.name
+    );
+    check_account(home, existing, &account).await?;
     let grant = invite::grant_for(&peer.api, &account, &options.terms, &options.network, home_ranges).await?;
     let invitation = invite::issue(&peer, grant, invite::VALIDITY, access.timeout).await?;
     say(Tone::Good, &format!("The peer has the scoped account {account}."));
@@ -211,7 +266,7 @@ fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Res
     Ok(json!({
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": {"name": secret_name(&options.name), "namespace": access.operator_namespace, "labels": {keys::PEER: options.name}},
+        "metadata": {"name": secret_name(&options.name), "namespace": access.operator_namespace, "labels": {keys::PEER: options.name}, "annotations": {keys::ACCOUNT: invitation.account}},
         "data": {DEFAULT_KEY: STANDARD.encode(serde_saphyr::to_string(&credential.to_kubeconfig())?)},
     }))
 }
@@ -234,7 +289,12 @@ fn foreign_cluster(options: &Options, capacity: Option<&Labels>) -> Value {
 }
 
 /// Tells whether pod addresses are published across.
-async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<bool> {
+async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Value) -> Result<bool> {
+    let origin = Credential::parse(
+        &secret_value(secret, DEFAULT_KEY).unwrap_or_default(),
+        &Rules { allow_loopback: true, ..Rules::default() },
+    )?
+    .digest();
     let started = std::time::Instant::now();
     let conditions = until(access.timeout, async || {
         let peer: ForeignCluster = home
@@ -243,9 +303,20 @@ async fn await_ready(access: &Access, home: &Connected, name: &str) -> Result<bo
             .get_as(name)
             .await?
             .context("the ForeignCluster was deleted meanwhile")?;
+        // The operator keeps a credential once it has seen it work. Until then, the status may be about an earlier one.
+        let kept = home
+            .api
+            .of(kind::SECRETS, &access.operator_namespace)
+            .metadata(&kept_secret(name))
+            .await?
+            .unwrap_or_default();
+        let is_proven = label(&kept, keys::SOURCE_UID) == Some(&origin);
         let conditions = peer.status.unwrap_or_default().conditions;
         let is_connected =
             condition::find(&conditions, condition::CONNECTED).is_some_and(|connected| connected.status == "True");
+        if is_connected && !is_proven {
+            return Ok(Progress::Waiting("The operator is trying the new credential.".to_owned()));
+        }
         let network = condition::find(&conditions, condition::NETWORK_READY);
         let is_coming = |network: &&k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition| {
             network.status != "True" || network.observed_generation != peer.metadata.generation

@@ -24,7 +24,7 @@ pub struct NetworkOptions {
     /// How pods of the two clusters reach each other. tunnel runs pods with NET_ADMIN on both
     #[arg(long, value_enum, ignore_case = true)]
     pub network: Option<NetworkMode>,
-    /// The image of the tunnel's pods [default: the operator's]
+    /// The image of the tunnel's pods [default: the operator's; for `invite` and dry runs, spillway:VERSION]
     #[arg(long)]
     pub image: Option<String>,
     /// Home's pod ranges that the peer may route as they are. Others get an alias from 240.0.0.0/4
@@ -138,11 +138,21 @@ pub async fn set_up_home(api: &Cluster, objects: &[Value]) -> Result<()> {
     {
         return Ok(());
     }
+    apply_all(api, objects).await
+}
+
+/// A Service that exists is left as it is, since its admin may have made it a load balancer.
+pub async fn apply_all(api: &Cluster, objects: &[Value]) -> Result<()> {
     for object in objects {
-        api.holding(object)?
-            .apply(name_of(object), object)
-            .await
-            .with_context(|| format!("cannot make the tunnel's {} {}", text(&object["kind"]), name_of(object)))?;
+        let (objects, name) = (api.holding(object)?, name_of(object));
+        if object["kind"] != kind::SERVICES.name || objects.metadata(name).await?.is_none() {
+            objects.apply(name, object).await.with_context(|| {
+                format!(
+                    "cannot make {} {name}; this takes a cluster admin, on Kubernetes 1.31 or later",
+                    text(&object["kind"])
+                )
+            })?;
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! `spillway unpeer`: deletes a ForeignCluster, follows its drain, and removes what `peer` made.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::access::{Access, PeerAccess};
@@ -10,7 +10,7 @@ use super::{peer, revoke};
 use crate::api::{ForeignCluster, keys};
 use crate::engine::{Cluster, kind};
 use crate::plan::names::enumerate;
-use crate::plan::object::{label, name_of, text, uid_of};
+use crate::plan::object::{annotation, label, name_of, text, uid_of};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,9 +22,9 @@ pub struct Options {
     admin: PeerAccess,
 }
 
-/// Stops before anything is disturbed if volumes with this label would be stranded.
-pub async fn guard_volumes(api: &Cluster, key: &str, value: &str) -> Result<()> {
-    let volumes = match api.all(kind::VOLUMES).list(&[("labelSelector", &format!("{key}={value}"))]).await {
+/// Stops before anything is disturbed if volumes that the selector selects would be stranded.
+pub async fn guard_volumes(api: &Cluster, selector: &str) -> Result<()> {
+    let volumes = match api.all(kind::VOLUMES).list(&[("labelSelector", selector)]).await {
         // The operator keeps the same guard.
         Err(error) if error.code() == Some(403) => Vec::new(),
         other => other?,
@@ -47,60 +47,70 @@ pub async fn guard_volumes(api: &Cluster, key: &str, value: &str) -> Result<()> 
 
 pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     let (home, name) = (access.home().await?, &options.name);
-    let peers = home.api.all(kind::FOREIGN_CLUSTERS);
-    let peer: ForeignCluster =
-        peers.get_as(name).await?.with_context(|| format!("there is no peer {name}; `spillway status` lists them"))?;
-    let uid = peer.metadata.uid.clone().unwrap_or_default();
-    if options.force {
-        peers.merge(name, None, &json!({"metadata": {"annotations": {keys::FORCE: "true"}}})).await?;
-    } else {
-        guard_volumes(&home.api, keys::PEER, name).await?;
-    }
-    peers.delete(name, &uid, None).await?;
-    until(access.timeout, async || {
-        let Some(peer) = peers.get_as::<ForeignCluster>(name).await? else { return Ok(Progress::Done(())) };
-        match current_readiness(&peer.status.unwrap_or_default().conditions, peer.metadata.generation) {
-            Some(ready) if !options.force && matches!(ready.reason.as_str(), "PeerUnavailable" | "VolumesRemain") => {
-                bail!("{}", ready.message)
-            }
-            ready => Ok(Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned())),
-        }
-    })
-    .await?;
-
     let (secrets, secret) = (home.api.of(kind::SECRETS, &access.operator_namespace), peer::secret_name(name));
-    if let Some(ours) = secrets.metadata(&secret).await?.filter(|ours| label(ours, keys::PEER) == Some(name)) {
-        secrets.delete(&secret, uid_of(&ours), None).await?;
+    let ours = secrets.metadata(&secret).await?.filter(|ours| label(ours, keys::PEER) == Some(name));
+    let peer: Option<ForeignCluster> = home.api.all(kind::FOREIGN_CLUSTERS).get_as(name).await?;
+    // An earlier run may have timed out, and the operator finished its part since.
+    ensure!(peer.is_some() || ours.is_some(), "there is no peer {name}; `spillway status` lists them");
+    if let Some(peer) = &peer {
+        drain(access, &home.api, peer, options.force).await?;
+    }
+    if let Some(ours) = &ours {
+        secrets.delete(&secret, uid_of(ours), None).await?;
     }
     say(Tone::Good, &format!("{name} is unpeered."));
     super::tunnel::remove_home_if_unused(&home.api).await?;
-    for event in home
-        .api
-        .of(kind::EVENTS, "default")
-        .list(&[("fieldSelector", &format!("involvedObject.uid={uid},reason=Abandoned"))])
-        .await?
-    {
-        say(Tone::Warning, text(&event["message"]));
-    }
 
-    let status = peer.status.unwrap_or_default();
-    let Some(account) = status.account else { return Ok(()) };
+    let status = peer.as_ref().and_then(|peer| peer.status.clone()).unwrap_or_default();
+    let Some(account) = status.account.or_else(|| Some(annotation(ours.as_ref()?, keys::ACCOUNT)?.to_owned())) else {
+        return Ok(());
+    };
     let was_given = options.admin.is_given();
     if !was_given && !options.force {
-        options.admin.peer_context =
-            peer.metadata.annotations.and_then(|mut annotations| annotations.remove(keys::PEER_CONTEXT));
+        options.admin.peer_context = peer.and_then(|peer| peer.metadata.annotations?.remove(keys::PEER_CONTEXT));
     }
     let by_hand = format!(
         "The account {account} remains on the peer. Its admin removes it with: spillway invite {account} --revoke"
     );
     let admin = if options.admin.is_given() { Some(access.peer(&options.admin).await) } else { None };
     match admin {
-        Some(Ok(admin)) if Some(&admin.id) == status.cluster_id.as_ref() => {
+        Some(Ok(admin)) if status.cluster_id.map_or(was_given, |id| id == admin.id) => {
             return revoke::run(&admin.api, &account, false, access.timeout).await;
         }
         Some(Ok(_)) if was_given => bail!("that context is not the peer's. {by_hand}"),
         Some(Err(error)) if was_given => return Err(error.context(by_hand)),
         _ => say(Tone::Note, &by_hand),
+    }
+    Ok(())
+}
+
+async fn drain(access: &Access, api: &Cluster, peer: &ForeignCluster, force: bool) -> Result<()> {
+    let (peers, [name, uid]) = (
+        api.all(kind::FOREIGN_CLUSTERS),
+        [&peer.metadata.name, &peer.metadata.uid].map(|field| field.as_deref().unwrap_or_default()),
+    );
+    if force {
+        peers.merge(name, None, &json!({"metadata": {"annotations": {keys::FORCE: "true"}}})).await?;
+    } else {
+        guard_volumes(api, &format!("{}={name}", keys::PEER)).await?;
+    }
+    peers.delete(name, uid, None).await?;
+    until(access.timeout, async || {
+        let Some(peer) = peers.get_as::<ForeignCluster>(name).await? else { return Ok(Progress::Done(())) };
+        match current_readiness(&peer.status.unwrap_or_default().conditions, peer.metadata.generation) {
+            Some(ready) if !force && matches!(ready.reason.as_str(), "PeerUnavailable" | "VolumesRemain") => {
+                bail!("{}", ready.message)
+            }
+            ready => Ok(Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned())),
+        }
+    })
+    .await?;
+    for event in api
+        .of(kind::EVENTS, "default")
+        .list(&[("fieldSelector", &format!("involvedObject.uid={uid},reason=Abandoned"))])
+        .await?
+    {
+        say(Tone::Warning, text(&event["message"]));
     }
     Ok(())
 }

@@ -147,6 +147,11 @@ impl<T: Slim> Cache<T> {
         self.store(scope, key, object, Origin::Write);
     }
 
+    pub fn declare_empty(&self, scope: &str) {
+        self.open(scope);
+        self.end_listing(scope);
+    }
+
     pub(super) fn open(&self, scope: &str) -> u32 {
         self.close(scope, None);
         let mut state = self.state.write();

@@ -105,7 +105,7 @@ impl Cluster {
             _ => "get",
         };
         if request.method() != Method::GET && self.fence.as_ref().is_some_and(Fence::is_passed) {
-            return Err(Error::Unreachable("this replica no longer holds the peer's Lease".to_owned()));
+            return Err(Error::Unreachable("this replica no longer serves the peer".to_owned()));
         }
         let most_values = if self.side == "peer" { PEER_VALUES } else { usize::MAX };
         let response = self.in_time(self.transport.send(request, is_watch, most_values)).await;

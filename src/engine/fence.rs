@@ -6,24 +6,34 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 #[derive(Clone)]
-pub struct Fence(Arc<Mutex<Instant>>);
+pub struct Fence {
+    moment: Arc<Mutex<Instant>>,
+    closed: CancellationToken,
+}
 
 impl Fence {
     pub fn at(moment: Instant) -> Self {
-        Self(Arc::new(Mutex::new(moment)))
+        Self { moment: Arc::new(Mutex::new(moment)), closed: CancellationToken::new() }
+    }
+
+    /// A fence at the same moment, which also closes when its guard is dropped.
+    pub fn branch(&self) -> (Self, DropGuard) {
+        let closed = self.closed.child_token();
+        (Self { moment: self.moment.clone(), closed: closed.clone() }, closed.drop_guard())
     }
 
     pub fn move_to(&self, moment: Instant) {
-        *self.0.lock() = moment;
+        *self.moment.lock() = moment;
     }
 
     pub fn moment(&self) -> Instant {
-        *self.0.lock()
+        *self.moment.lock()
     }
 
     pub fn is_passed(&self) -> bool {
-        Instant::now() >= self.moment()
+        self.closed.is_cancelled() || Instant::now() >= self.moment()
     }
 }

@@ -88,10 +88,7 @@ fn judge(peer: &Peer, shape: &Shape, outcome: &Result<Again, Error>, refusals: &
         Ok(_) => drop(refusals.remove(&shape.name)),
     }
     let wanted: Vec<_> = peer.shapes.iter().filter(|shape| !shape.retired).map(|shape| &shape.name).collect();
-    let foreign: Vec<_> = wanted
-        .iter()
-        .filter(|name| peer.home.nodes.get(&Key::global(**name)).is_some() && live(peer, name).is_none())
-        .collect();
+    let foreign: Vec<_> = wanted.iter().filter(|name| peer.is_name_taken(name)).collect();
     let verdict = if !foreign.is_empty() {
         Err(Finding::new(
             "NodeNameTaken",

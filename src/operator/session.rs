@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
@@ -67,9 +68,12 @@ async fn attempt(
         ports.push((shape.name.clone(), listener.local_addr()?.port()));
         listeners.push((shape.name.clone(), listener));
     }
-    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), fence));
-    let _registration = peers.register(&peer);
     let mut tasks = JoinSet::new();
+    // Stopping the watches empties the caches, so writing must end first. Declared after the tasks, this is dropped before them.
+    let (fence, writing) = fence.branch();
+    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), &fence));
+    let _registration = peers.register(&peer);
+
     for task in features(&peer) {
         tasks.spawn(task.in_current_span());
     }
@@ -77,6 +81,7 @@ async fn attempt(
         _ = tasks.join_next() => {}
         () = kubelet.accept(name, &listeners) => {}
     }
+    drop(writing);
     tasks.shutdown().await;
     Ok(())
 }
@@ -101,11 +106,32 @@ fn features(peer: &Arc<Peer>) -> Vec<BoxFuture<'static, ()>> {
     tasks
 }
 
+/// Ends, and so restarts the session, when one of our node names is taken or freed by a node that is not ours.
 async fn watch(peer: Arc<Peer>) {
-    let at_home = Feeds::new(&peer.home_api);
-    let bound = peer.shapes.iter().map(|shape| {
-        at_home.of(kind::PODS).fields(&format!("spec.nodeName={}", shape.name)).scope(&shape.name).fill(&peer.home_pods)
+    let (at_home, changed) = (Feeds::new(&peer.home_api), Arc::new(Notify::new()));
+    let on_node = changed.clone();
+    let _trigger = peer.home.nodes.subscribe(move |_| on_node.notify_one());
+    let taken = || peer.shapes.iter().map(|shape| peer.is_name_taken(&shape.name)).collect::<Vec<_>>();
+    let taken_at_start = taken();
+    // The pods of someone else's node are none of our business.
+    let bound = peer.shapes.iter().zip(&taken_at_start).filter_map(|(shape, is_taken)| {
+        if *is_taken {
+            peer.home_pods.declare_empty(&shape.name);
+        }
+        (!is_taken).then(|| {
+            at_home
+                .of(kind::PODS)
+                .fields(&format!("spec.nodeName={}", shape.name))
+                .scope(&shape.name)
+                .fill(&peer.home_pods)
+        })
     });
+    let bound = join_all(bound);
+    let names_change = async {
+        while taken() == taken_at_start {
+            changed.notified().await;
+        }
+    };
     let abroad = async {
         peer.until(|state| state.is_up()).await;
         let occupants = peer.reads_all_pods().then(|| {
@@ -116,5 +142,8 @@ async fn watch(peer: Arc<Peer>) {
         });
         tokio::join!(peer.feeds.of(kind::NODES).fill(&peer.nodes), join_all(occupants));
     };
-    tokio::join!(join_all(bound), abroad);
+    tokio::select! {
+     _ = futures::future::join(bound, abroad) => {}
+     () = names_change => {}
+    }
 }

@@ -39,7 +39,14 @@ async fn step(peer: &Peer) -> Result<Again, Error> {
         .is_some_and(|value| is_yes(value));
     let was_connected = latest.status.as_ref().is_some_and(|status| status.cluster_id.is_some());
     match blocker(peer, was_connected) {
-        Some(_) if is_forced => abandon(peer).await?,
+        Some(_) if is_forced => {
+            // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
+            let is_clear = nodes(peer).is_empty() && lingering_pods(peer).is_empty();
+            abandon(peer).await?;
+            if !is_clear {
+                return Ok(Some(RECHECK));
+            }
+        }
         Some(blocker) => {
             peer.judge(condition::READY, Err(blocker));
             return Ok(Some(RECHECK));
@@ -61,11 +68,15 @@ fn nodes(peer: &Peer) -> Vec<(String, String)> {
     })
 }
 
+/// A pod that only someone's finalizer keeps is no longer ours to wait for.
+fn lingering_pods(peer: &Peer) -> Vec<Key> {
+    peer.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()))
+}
+
 fn blocker(peer: &Peer, was_connected: bool) -> Option<Finding> {
     let waiting = |message: String| Some(Finding::new("Draining", message));
     let (namespaces, health) = (peer.links.remaining(), peer.state.borrow().health().cloned());
-    // A pod that only someone's finalizer keeps is no longer ours to wait for.
-    let pods = peer.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()));
+    let pods = lingering_pods(peer);
     if let Some(Err(down)) = health.filter(|_| was_connected) {
         let force = format!(
             "To let go without cleaning up there, run `spillway unpeer {} --force` or set the annotation {}=true.",

@@ -39,6 +39,8 @@ use crate::plan::tunnel::LinkReport;
 
 const CACHE_LIMIT: usize = 192 << 20;
 
+type ControllerAndNode = (Box<str>, Box<str>);
+
 /// Who answers at the peer's address.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
@@ -151,7 +153,7 @@ pub struct Peer {
     /// Asks every feature to look again at one home namespace, or at all.
     pub revisit: Signal<Option<String>>,
     /// When each controller's pod was last handed back by each virtual node.
-    pub handed_back: Mutex<HashMap<(Box<str>, Box<str>), Instant>>,
+    pub handed_back: Mutex<HashMap<ControllerAndNode, Instant>>,
 }
 
 impl Peer {
@@ -215,6 +217,14 @@ impl Peer {
     pub fn excess(&self) -> Option<Finding> {
         let message = "The peer's objects take more than 192 MiB to keep in view, so nothing is done there. If it is that large, set spec.capacity.fixed, which needs no view of its other pods.";
         self.budget.was_exceeded().then(|| Finding::new("PeerTooLarge", message))
+    }
+
+    /// Whether a node that is not this peer's has the name.
+    pub fn is_name_taken(&self, node: &str) -> bool {
+        self.home
+            .nodes
+            .get(&Key::global(node))
+            .is_some_and(|node| node.as_virtual().is_none_or(|node| node.peer != self.name))
     }
 
     pub fn shape(&self, node: &str) -> Option<&Shape> {

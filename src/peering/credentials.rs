@@ -15,7 +15,7 @@ use crate::peer::Peer;
 use crate::plan::account::{SERVICE_ACCOUNT, Terms};
 use crate::plan::credential::{self, Credential, DEFAULT_KEY};
 use crate::plan::metadata::{is_owned_by, seal};
-use crate::plan::names;
+
 use crate::plan::object::{Key, label, text, uid_of};
 
 #[derive(Clone, PartialEq)]
@@ -28,7 +28,7 @@ pub(super) struct Held {
 }
 
 fn own_name(peer: &Peer) -> String {
-    format!("spillway-credential-{}", peer.name)
+    credential::kept_secret(&peer.name)
 }
 
 fn own_labels(peer: &Peer) -> Labels {
@@ -47,13 +47,12 @@ pub(super) async fn load(peer: &Peer) -> Result<Result<Held, Finding>, Error> {
     let (given, own) = tokio::try_join!(secrets.get(&reference.name), secrets.get(&own_name))?;
     let given = credential::from_secret(given.as_ref(), &settings.namespace, reference)
         .and_then(|bytes| Credential::parse(&bytes, &settings.credential_rules));
-    let given =
-        given.map(|credential| Held { origin: names::digest(&credential.to_kubeconfig()), credential, renewed: false });
+    let given = given.map(|credential| Held { origin: credential.digest(), credential, renewed: false });
     let own = own.filter(|own| is_owned_by(own, &own_labels(peer))).and_then(|own| {
         let credential =
             Credential::parse(&credential::secret_value(&own, DEFAULT_KEY)?, &settings.credential_rules).ok()?;
         let origin = label(&own, keys::SOURCE_UID)?.to_owned();
-        Some(Held { renewed: names::digest(&credential.to_kubeconfig()) != origin, credential, origin })
+        Some(Held { renewed: credential.digest() != origin, credential, origin })
     });
     Ok(match (given, own) {
         (Ok(given), Some(own)) if given.origin == own.origin => Ok(own),

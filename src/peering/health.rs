@@ -31,6 +31,8 @@ struct Monitor<'a> {
     kept: bool,
     /// Identity and rights are known for this credential.
     vetted: bool,
+    /// Our watches may have listed a cluster that we then turned down.
+    met_stranger: bool,
     answered: Instant,
 }
 
@@ -52,8 +54,15 @@ pub async fn run(peer: Arc<Peer>) {
         }
     });
     let unread = Err(Finding::new("Connecting", "The kubeconfig has not been read yet."));
-    let mut monitor =
-        Monitor { peer: &peer, read: None, held: unread, kept: false, vetted: false, answered: Instant::now() };
+    let mut monitor = Monitor {
+        peer: &peer,
+        read: None,
+        held: unread,
+        kept: false,
+        vetted: false,
+        met_stranger: false,
+        answered: Instant::now(),
+    };
     loop {
         let checked = monitor.check().await;
         let pause = if checked.is_ok() { PERIOD } else { RETRY };
@@ -128,7 +137,12 @@ impl Monitor<'_> {
         let cluster_id = probe::cluster_id(&api).await.inspect_err(|_| *peer.latency.lock() = None).map_err(fail)?;
         *peer.latency.lock() = Some(started.elapsed());
         METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
-        self.recognise(&cluster_id).await?;
+        self.recognise(&cluster_id)
+            .await
+            .inspect_err(|_| self.met_stranger = peer.state.borrow().identity.is_some())?;
+        if self.met_stranger {
+            return Err(Setback::Replaced);
+        }
 
         let forbidden = [peer.nodes.trouble(""), peer.occupants.trouble("")]
             .iter()

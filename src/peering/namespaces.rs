@@ -181,8 +181,9 @@ impl Linker {
         let holding = match (holding, &refusal) {
             (Some(holding), _) => holding,
             (None, Some(refusal)) => {
-                // Unpeering waits for a terminating namespace; nothing else does.
-                let lingers = peer.is_leaving() && self.tenancy.holding(namespace).is_some();
+                // Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
+                let has_pods = self.blocker(namespace, Vec::new()).is_some_and(|blocker| blocker.reason == "Draining");
+                let lingers = (peer.is_leaving() || has_pods) && self.tenancy.holding(namespace).is_some();
                 let lingering = lingers.then(|| {
                     Reach::Unknown(Some(Finding::new(
                         "NamespaceTerminating",

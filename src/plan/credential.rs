@@ -62,6 +62,11 @@ fn unsafe_field(message: String) -> Finding {
     Finding::new("KubeconfigUnsafe", message)
 }
 
+/// The Secret in which the operator keeps a credential that it has seen work.
+pub fn kept_secret(peer: &str) -> String {
+    format!("spillway-credential-{peer}")
+}
+
 pub fn secret_value(secret: &Value, key: &str) -> Option<Vec<u8>> {
     STANDARD.decode(secret["data"][key].as_str()?).ok()
 }
@@ -252,6 +257,10 @@ impl Credential {
 
     pub fn client_certificate(&self) -> Option<Vec<u8>> {
         STANDARD.decode(self.user["client-certificate-data"].as_str()?).ok()
+    }
+
+    pub fn digest(&self) -> String {
+        super::names::digest(&self.to_kubeconfig())
     }
 
     pub fn to_kubeconfig(&self) -> Value {

@@ -59,11 +59,7 @@ impl Pods {
         {
             self.report(&key, home, &decision.observed, hindrance.as_ref(), decision.finished && acted.is_ok()).await?;
         }
-        if home.is_none_or(|(home, _)| home.phase.is_final())
-            || matches!(&decision.observed, Observed::Live(pod) if !pod.held && pod.is_active())
-        {
-            self.departed.lock().remove(&key);
-        }
+        self.forget_departed(&key, home.map(|(home, _)| home), &decision.observed);
         acted?;
         if let Some(seconds) = link.and_then(|link| link.outage_tolerance) {
             self.lengthen_tolerations(&key, seconds).await?;
@@ -71,6 +67,15 @@ impl Pods {
         let timer =
             decision.wake_at.map(|moment| moment.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
         Ok(timer.into_iter().chain(again).min())
+    }
+
+    /// The pod that was live when this pass began may have departed since, and that must be remembered.
+    fn forget_departed(&self, key: &Key, home: Option<&HomePod>, observed: &Observed) {
+        let mut departed = self.departed.lock();
+        let is_succeeded = |old: &lifecycle::Departed| matches!(observed, Observed::Live(pod) if !pod.held && pod.is_active() && pod.uid() != old.pod.uid());
+        if home.is_none_or(|home| home.phase.is_final()) || departed.get(key).is_some_and(is_succeeded) {
+            departed.remove(key);
+        }
     }
 
     async fn lengthen_tolerations(&self, key: &Key, seconds: i32) -> Result<(), Error> {

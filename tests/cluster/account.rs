@@ -90,6 +90,7 @@ fn the_account_is_refused_all_that_reaches_beyond_its_namespaces() {
         (theirs.try_get("pods", "fine/log"), "cannot get"),
         (theirs.try_delete("pods", "fine"), "cannot delete"),
         (theirs.try_make("ConfigMap", "x", "{}"), "cannot create"),
+        (api.try_patch("pods", "fine/status", "status: {podIP: 10.2.1.1}"), "addresses may not"),
         (pod("hostNetwork: true"), "PodSecurity"),
         (pod("nodeName: peer-1"), "name its node"),
         (pod("priorityClassName: system-node-critical"), "system priority"),
@@ -205,6 +206,8 @@ fn the_token_is_renewed_into_the_operators_own_secret() {
     t.home.ready("app");
     let foreign = t.peer.get("pods", "app");
     spillway(&format!("peer {} --peer-kubeconfig @peer", t.name)).ok();
+    let other = t.file("other", spillway(&format!("invite {}-other --kubeconfig @peer", t.name)).ok());
+    spillway(&format!("peer {} --invitation {other}", t.name)).says(1, "Unoffload them first");
     t.home.make("ConfigMap", "later", "{}");
     t.peer.exists("configmaps", "later");
     assert_eq!(uid_of(&t.peer.get("pods", "app")), uid_of(&foreign));

@@ -83,6 +83,8 @@ fn a_cut_off_peer_is_not_ready_and_returns_with_the_same_pods() {
     t.home.ready("app");
     let foreign = t.peer.get("pods", "app");
 
+    // Running it again without --peer-server keeps the address, or the cut below would cut nothing.
+    spillway(&format!("peer {0} --peer-kubeconfig {1}", t.name, lab_file(&format!("{}-admin", t.name)).display())).ok();
     drop(relay);
     t.reason("Ready", "Unreachable");
     t.home.wait("nodes", &t.node(), |node| condition(node, "Ready")["status"] == "False");
@@ -130,4 +132,29 @@ fn daemon_sets_never_leave_home_and_doctors_patch_keeps_them_healthy() {
     run(tool("sh").args(["-c", fix]), "").ok();
     t.home.kubectl(&["rollout", "status", "daemonset/agent", "--timeout=120s"]);
     t.home.replicas("agent", 1);
+}
+
+#[test]
+fn someone_elses_node_of_the_same_name_and_its_pods_are_left_alone() {
+    let mut t = Case::plain(Site::Peer);
+    t.foreign_cluster.clone_from(&t.name);
+    t.borrow(&t.home, "Node", "nodes", &t.node(), "{}");
+    t.pod("theirs", IDLE, &format!("spec: {{nodeName: {}, restartPolicy: Never}}", t.node()));
+    t.home.patch("pods", "theirs/status", "status: {phase: Running, startTime: '2020-01-01T00:00:00Z'}");
+    let invitation = t.file("invitation", spillway(&format!("invite {} --kubeconfig @peer", t.name)).ok());
+    run(
+        &mut t.home.within("").command(&["apply", "-f", "-"]),
+        &spillway(&format!("peer {} --invitation {invitation} --dry-run", t.name)).ok(),
+    )
+    .ok();
+    t.reason("Ready", "NodeNameTaken");
+    spillway(&format!("unpeer {}", t.name)).ok();
+    let pod = t.home.get("pods", "theirs");
+    assert!(
+        pod["status"]["phase"] == "Running"
+            && pod["metadata"]["deletionTimestamp"].is_null()
+            && t.home.get("nodes", &t.node()).is_object(),
+        "{pod}"
+    );
+    t.home.delete("pods", "theirs?grace=0");
 }

@@ -256,7 +256,7 @@ fn z_everything_can_be_removed() {
     for peer in t.home.names("foreignclusters", "") {
         spillway(&format!("unpeer {peer} {}", if peer == "peer" { "--peer-kubeconfig @peer" } else { "--force" })).ok();
     }
-    t.home.kubectl(&["delete", "namespaceoffloadings", "--all", "--all-namespaces"]);
+    t.home.within("").kubectl(&["delete", "namespaceoffloadings", "--all", "--all-namespaces"]);
     run(tool("helm").args(["uninstall", "spillway", "-n", "spillway-system", "--wait"]), "").ok();
     t.home.kubectl(&["delete", "crd", "foreignclusters.spillway.dev", "namespaceoffloadings.spillway.dev"]);
     t.home.kubectl(&["delete", "namespace", "spillway-system"]);

@@ -209,9 +209,9 @@ fn forwarding_outlives_outages_and_mends_itself() {
         let old = gateway.get("pods", "spillway-gateway-0");
         gateway.delete("pods", "spillway-gateway-0");
         gateway.wait("pods", "spillway-gateway-0", |new| uid_of(new) != uid_of(&old) && holds(new, "Ready"));
-let started = std::time::Instant::now();
-works();
-report("traffic after a new gateway", started);
+        let started = std::time::Instant::now();
+        works();
+        report("traffic after a new gateway", started);
     }
     for wipe in [
         "ip route flush proto 83",

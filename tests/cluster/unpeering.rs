@@ -32,11 +32,9 @@ fn unpeering_respects_budgets_and_leaves_both_clusters_as_they_were() {
     assert_contains(&t.home.event(name_of(&pod), "DrainBlocked"), "disruption budget");
     assert!(t.peer.get("pods", name_of(&pod))["metadata"]["deletionTimestamp"].is_null());
 
-    let mut unpeer = Background::start(
-        tool("spillway").args(["unpeer", &t.name, "--peer-kubeconfig"]).arg(lab_file("peer/kubeconfig")),
-    );
     t.home.delete("poddisruptionbudgets", "web");
-    assert!(unpeer.0.wait().unwrap().success());
+    t.home.gone("foreignclusters", &t.name);
+    spillway(&format!("unpeer {} --peer-kubeconfig @peer", t.name)).ok();
     until(|| traces(&t), Vec::is_empty);
     spillway(&format!("peer {} --peer-kubeconfig @peer --network direct", t.name)).ok();
     t.home.replicas("web", 1);
@@ -66,7 +64,16 @@ fn unoffloading_brings_pods_home() {
     spillway(&format!("offload {} --peer peer --strategy remote", t.name)).ok();
     t.workload("Deployment", "web", t.template("web", IDLE, "{}"), "replicas: 1");
     assert_eq!(t.home.replicas("web", 1)[0]["spec"]["nodeName"], "spillway-peer");
+    spillway(&format!("offload {} --peer mistyped", t.name)).says(1, "no peer mistyped");
+    t.workload(
+        "Deployment",
+        "pinned",
+        t.template("pinned", IDLE, "spec: {nodeSelector: {kubernetes.io/hostname: home-1}}"),
+        "replicas: 1",
+    );
+    t.home.event(&until(|| t.home.names("pods", "app=pinned"), |pods| pods.len() == 1)[0], "NoPeerFits");
     spillway(&format!("unoffload -n {}", t.name)).ok();
+    t.home.replicas("pinned", 1);
     assert_eq!(t.home.replicas("web", 1)[0]["spec"]["nodeName"], "home-1");
     t.peer.gone("namespaces", &t.name);
 }

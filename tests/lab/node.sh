@@ -69,7 +69,7 @@ control_plane() {
   await kubectl get --raw /readyz
   # Made before the allocator runs, so that each node has the range that the lab routes to it.
   local number
-  for number in $(seq "$NODES"); do
+  for number in $(seq "${NODES:?}"); do
     echo "{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"$CLUSTER-$number\"}, \"spec\": {\"podCIDR\": \"$POD_NET.$number.0/24\"}}"
   done | kubectl create -f -
   daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \

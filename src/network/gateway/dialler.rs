@@ -65,7 +65,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
     };
     tokio::join!(
         Feeds::new(&gateway.api).of(kind::SECRETS).namespace(&gateway.namespace).fill(&secrets),
-        queue.run(4, |key| reconcile(key))
+        queue.run(4, &reconcile)
     );
 }
 

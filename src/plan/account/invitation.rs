@@ -81,6 +81,9 @@ impl Invitation {
 
     /// Points the invitation at another address of the same cluster.
     pub fn redirect(&mut self, server: &str) {
+        if self.cluster["server"] == server {
+            return;
+        }
         // The certificate is known to cover the admin's loopback address, and may cover no other.
         let old = self.cluster["server"]
             .as_str()

@@ -59,6 +59,14 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
             ),
             "only namespaces that this account made may be deleted".to_owned(),
         ),
+        // It writes the status for readiness gates. A tunnel lets home reach whatever address a pod of its shows.
+        (
+            "pods",
+            ["podIP", "podIPs", "hostIP", "hostIPs"]
+                .map(|field| format!("object.status.?{field} == oldObject.status.?{field}"))
+                .join(" && "),
+            "a pod's addresses may not be changed".to_owned(),
+        ),
         ("rolebindings", is_own("namespaceObject"), "roles may be bound only in this account's namespaces".to_owned()),
         (
             "rolebindings",
@@ -159,6 +167,7 @@ pub(super) fn objects(grant: &Grant) -> Vec<Value> {
         "matchConstraints": {"resourceRules": [
             watch("", &["namespaces"], &["CREATE", "DELETE"]),
             watch("", &["serviceaccounts/token"], &["CREATE"]),
+            watch("", &["pods/status"], &["UPDATE"]),
             watch("rbac.authorization.k8s.io", &["rolebindings"], &["CREATE"]),
         ]},
     });

@@ -47,6 +47,11 @@ impl HomePod {
         self.controller.as_ref().map(|(kind, _)| &**kind)
     }
 
+    /// Its controller makes another at no cost, which a Job does not.
+    pub fn is_replaceable(&self) -> bool {
+        matches!(self.controller_kind(), Some("ReplicaSet" | "ReplicationController" | "StatefulSet"))
+    }
+
     pub fn claims(&self) -> impl Iterator<Item = &str> {
         self.references
             .iter()

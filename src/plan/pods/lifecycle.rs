@@ -250,7 +250,13 @@ impl<'a> Life<'a> {
     }
 
     fn create(&mut self, name: String) {
-        self.decision.hindrance = self.view.barred.cloned();
+        let lingering = self
+            .view
+            .foreign
+            .iter()
+            .find(|pod| pod.source() != self.home.uid() && pod.deletion_grace == Some(0) && !pod.may_be_running());
+        let lingering = lingering.map(|pod| Finding::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
+        self.decision.hindrance = self.view.barred.cloned().or(lingering);
         if self.decision.sweeps.is_none() && self.view.barred.is_none() {
             self.decision.steps.push(Step::Create { name, held: self.home.runs_once || self.home.is_exclusive() });
         }
@@ -279,7 +285,7 @@ impl<'a> Life<'a> {
             Some(pod) => self.tend(pod, true),
             None if was_started(self.pod) => {
                 let last = self.last_seen();
-                self.decision.presumes_lost = last.is_none();
+                self.decision.presumes_lost = last.as_ref().is_none_or(|last| !last.phase.is_final());
                 self.decision.observed = Observed::Ended(
                     last.clone(),
                     last.filter(|pod| pod.phase.is_final()).map_or(Ending::Disrupted, |pod| ending_of(&pod)),
@@ -379,9 +385,7 @@ impl<'a> Life<'a> {
 
     /// Only a pod that we placed has anywhere else to go, and only if it has no data here.
     fn consider_handing_back(&mut self, pod: &ForeignPod) {
-        let replaceable =
-            matches!(self.home.controller_kind(), Some("ReplicaSet" | "ReplicationController" | "StatefulSet"));
-        let movable = replaceable
+        let movable = self.home.is_replaceable()
             && self.home.claims().next().is_none()
             && super::annotation(self.pod, keys::OFFERED_AT).is_some();
         if let Some((refusal, patience)) = pod.unschedulable.as_ref().zip(self.view.hand_back_after).filter(|_| movable)

@@ -261,7 +261,11 @@ impl Api {
 
     pub fn command(&self, arguments: &[&str]) -> std::process::Command {
         let mut command = tool("kubectl");
-        command.arg("--kubeconfig").arg(&self.kubeconfig).args(["-n", &self.namespace]).args(arguments);
+        command
+            .arg("--kubeconfig")
+            .arg(&self.kubeconfig)
+            .args((!self.namespace.is_empty()).then(|| format!("--namespace={}", self.namespace)))
+            .args(arguments);
         command
     }
 

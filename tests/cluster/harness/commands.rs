@@ -103,20 +103,18 @@ pub fn operator_metric(series: &str) -> f64 {
 }
 
 /// The operator starts again when this is dropped.
-pub struct Stopped(Api, Value);
+pub struct Stopped;
 
 pub fn stop_operator() -> Stopped {
+    helm_upgrade(&["replicas=0"]);
     let system = Api::of("home").within("spillway-system");
-    let replicas = system.get("deployments", "spillway")["spec"]["replicas"].clone();
-    system.patch("deployments", "spillway", "spec: {replicas: 0}");
     until(|| system.names("pods", "app.kubernetes.io/component=operator"), Vec::is_empty);
-    Stopped(system, replicas)
+    Stopped
 }
 
 impl Drop for Stopped {
     fn drop(&mut self) {
-        self.0.patch("deployments", "spillway", &format!("spec: {{replicas: {}}}", self.1));
-        self.0.wait("deployments", "spillway", |deployment| deployment["status"]["readyReplicas"] == self.1);
+        helm_upgrade(&[]);
     }
 }
 
