@@ -46,7 +46,7 @@ demo: image
 	tests/demo $(TARGET)/release/spillway $(TARGET)/spillway-image.tar
 
 bench: image
-	tests/bench $(TARGET)/release/spillway
+	tests/bench/run $(TARGET)/release/spillway $(PARTS)
 
 down:
 	for lab in demo test tunnel bench; do LAB=$$lab tests/lab/lab down || exit; done

@@ -68,6 +68,10 @@ pub struct ForeignClusterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub hand_back_after_seconds: Option<i32>,
+    /// How many ReplicaSets to make on the peer each second. Pods do not wait for them. Default 2, which suits a controller manager with default flags; use up to a tenth of its --kube-api-qps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1000))]
+    pub replica_sets_per_second: Option<i32>,
 }
 
 pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -12,7 +12,7 @@ use crate::engine::pace::Pace;
 use crate::plan::object::Key;
 use crate::telemetry::metrics::METRICS;
 
-const INTERVAL: Duration = Duration::from_millis(400);
+const DEFAULT_RATE: i32 = 2;
 const BURST: u32 = 8;
 
 pub(super) struct Adoption {
@@ -51,8 +51,9 @@ impl Adoption {
         self.unowned.set(turns.len() as i64);
     }
 
-    pub async fn run(&self, pods: &Queue<Key>) {
-        let pace = &Pace::new(INTERVAL, BURST);
+    pub async fn run(&self, pods: &Queue<Key>, per_second: Option<i32>) {
+        let pace =
+            &Pace::new(Duration::from_secs(1) / per_second.unwrap_or(DEFAULT_RATE).max(1).cast_unsigned(), BURST);
         let grant = |key: Key| async move {
             if self.turns.lock().contains_key(&key) {
                 pace.turn().await;

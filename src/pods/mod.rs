@@ -51,7 +51,10 @@ pub async fn run(peer: Arc<Peer>) {
     });
     let _triggers = subscribe(&pods);
     pods.revisit(None);
-    tokio::join!(pods.queue.run(WORKERS, |key| pods.reconcile(key)), pods.adoption.run(&pods.queue));
+    tokio::join!(
+        pods.queue.run(WORKERS, |key| pods.reconcile(key)),
+        pods.adoption.run(&pods.queue, pods.peer.spec().replica_sets_per_second)
+    );
 }
 
 fn subscribe(pods: &Arc<Pods>) -> Vec<Subscription> {

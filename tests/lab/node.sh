@@ -74,7 +74,8 @@ control_plane() {
   done | kubectl create -f -
   daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
     --service-account-private-key-file=accounts.key --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
-    --allocate-node-cidrs --cluster-cidr="$POD_NET.0.0/16" --flex-volume-plugin-dir=/run/volume-plugins
+    --allocate-node-cidrs --cluster-cidr="$POD_NET.0.0/16" --flex-volume-plugin-dir=/run/volume-plugins \
+    ${CONTROLLER_RATE:+"--kube-api-qps=$CONTROLLER_RATE" "--kube-api-burst=$CONTROLLER_RATE"}
   daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0
   daemon coredns -conf Corefile
 }

@@ -28,7 +28,7 @@ const GROUPS: [(&str, &str); 14] = [
 const CLUSTER_WIDE: &str = "apiservices certificatesigningrequests clusterrolebindings clusterroles foreignclusters mutatingwebhookconfigurations namespaces nodes \
     persistentvolumes priorityclasses runtimeclasses storageclasses validatingadmissionpolicies validatingadmissionpolicybindings";
 
-fn api_version(plural: &str) -> &'static str {
+pub fn api_version(plural: &str) -> &'static str {
     GROUPS
         .iter()
         .find(|(_, plurals)| plurals.split(' ').any(|known| known == plural))
@@ -199,6 +199,10 @@ impl Api {
     /// `target` is a name, with a query if need be.
     pub fn try_delete(&self, plural: &str, target: &str) -> Result<Value, String> {
         self.json("DELETE", &format!("{}/{target}", self.path(plural)), Some(("application/json", &json!({"propagationPolicy": "Background", "gracePeriodSeconds": target.split_once("?grace=").map(|(_, grace)| grace.parse::<u32>().unwrap())}))))
+    }
+
+    pub fn try_delete_all(&self, plural: &str) -> Result<String, String> {
+        RUNTIME.block_on(self.call("DELETE", &self.path(plural), None))
     }
 
     #[track_caller]

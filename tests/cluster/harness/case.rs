@@ -67,12 +67,7 @@ impl Case {
     pub fn behind(relay: &servers::Server) -> Self {
         let mut case = Self::plain(Site::Peer);
         case.foreign_cluster.clone_from(&case.name);
-        let mut kubeconfig = yaml(&std::fs::read_to_string(lab_file("peer/kubeconfig")).unwrap());
-        kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = "kubernetes".into();
-        let (admin, address) =
-            (case.file("admin", kubeconfig.to_string()), format!("https://{}:{}", servers::ADDRESS, relay.port));
-        spillway(&format!("peer {} --peer-kubeconfig {admin} --network direct --peer-server {address}", case.name))
-            .ok();
+        peer_through(relay, &case.name);
         case
     }
 

@@ -51,6 +51,17 @@ pub fn spillway(line: &str) -> Outcome {
     run(tool("spillway").args(line.split_whitespace().map(argument)), "")
 }
 
+/// Makes a ForeignCluster that reaches the peer through a relay.
+#[track_caller]
+pub fn peer_through(relay: &servers::Server, name: &str) {
+    let mut kubeconfig = yaml(&std::fs::read_to_string(lab_file("peer/kubeconfig")).unwrap());
+    kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = "kubernetes".into();
+    let (admin, address) = (lab_file(&format!("{name}-admin")), format!("https://{}:{}", servers::ADDRESS, relay.port));
+    std::fs::write(&admin, kubeconfig.to_string()).unwrap();
+    spillway(&format!("peer {name} --peer-kubeconfig {} --network direct --peer-server {address}", admin.display()))
+        .ok();
+}
+
 #[track_caller]
 pub fn lab(arguments: &[&str]) -> String {
     run(Command::new(project_file("tests/lab/lab")).args(arguments), "").ok()
@@ -89,6 +100,10 @@ pub fn operator_log() -> String {
 
 /// The sum, over all replicas, of the series that start with this text.
 pub fn operator_metric(series: &str) -> f64 {
+    operator_metric_where(|line| line.starts_with(series))
+}
+
+pub fn operator_metric_where(is_counted: impl Fn(&str) -> bool) -> f64 {
     let home = Api::of("home").within("spillway-system");
     let pages = home
         .names("pods", "app.kubernetes.io/component=operator")
@@ -97,7 +112,7 @@ pub fn operator_metric(series: &str) -> f64 {
     pages
         .collect::<String>()
         .lines()
-        .filter(|line| line.starts_with(series))
+        .filter(|line| is_counted(line))
         .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
         .sum()
 }

@@ -10,10 +10,11 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-pub use api::Api;
+pub use api::{Api, api_version};
 pub use case::{Case, IDLE, SERVE, Site};
 pub use commands::{
-    Background, Outcome, helm_upgrade, lab, operator_log, operator_metric, run, spillway, stop_operator, tool,
+    Background, Outcome, helm_upgrade, lab, operator_log, operator_metric, operator_metric_where, peer_through, run,
+    spillway, stop_operator, tool,
 };
 pub use serde_json::{Value, json};
 

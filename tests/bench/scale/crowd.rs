@@ -1,0 +1,113 @@
+//! Ten Deployments of 1,000 pods, each in its own namespace, with the controller managers' rate raised.
+
+use std::time::{Duration, Instant};
+
+use crate::figure::{Figure, rounds};
+use crate::harness::*;
+use crate::meter::{self, Costs};
+use crate::sightings::{Sightings, seconds, wait_for};
+use crate::{hollow, workload};
+
+const GROUP: usize = 1000;
+const GROUPS: usize = 10;
+const REST: Duration = Duration::from_secs(20);
+
+pub fn run() -> Vec<Figure> {
+    let (home, _nodes) = (Api::of("home"), hollow::nodes_for(GROUP * GROUPS));
+    home.patch("foreignclusters", "peer", "spec: {replicaSetsPerSecond: 50}");
+    let spaces: Vec<_> = (0..GROUPS).map(|number| workload::offloaded(&format!("shop-{number}"), "peer")).collect();
+    let beats = Sightings::of(&home.within("kube-node-lease"), "leases", "metadata.name=spillway-peer", |lease| {
+        vec![("renewed", text(&lease.data["spec"]["renewTime"]).to_owned())]
+    });
+    meter::await_quiet();
+    let (empty, start, began) = (meter::resident(), Costs::now(), Instant::now());
+    let mut per_pod = Vec::new();
+    for ((home, abroad), groups) in spaces.iter().zip(1..) {
+        let foreign = Sightings::of_pods(abroad);
+        workload::deploy(home, &format!("checkout-{groups}"), GROUP);
+        foreign.reach("owned", GROUP);
+        meter::await_quiet();
+        let (pods, resident) = (groups * GROUP, meter::resident());
+        let costs = start.since_per_pod(pods);
+        eprintln!("{pods} pods after {:.0?}: {resident:.1} MB, {:.2} ms each", began.elapsed(), costs.operator_cpu);
+        per_pod.push((costs, (resident - empty) * 1000.0 / pods as f64));
+    }
+    let ((first_costs, first_memory), (costs, memory)) = (per_pod[0], per_pod[GROUPS - 1]);
+    let resting: Vec<_> = (0..rounds()).map(|_| share_of_a_core()).collect();
+    relist();
+    let peak = meter::peak();
+    let mut beats: Vec<_> = beats.all("renewed").into_values().collect();
+    beats.sort();
+    let gaps: Vec<_> = beats.windows(2).map(|pair| seconds(pair[0], pair[1])).collect();
+
+    let (mut serving, mut written, mut restart_peaks) = (Vec::new(), 0, Vec::new());
+    for round in 0..rounds() {
+        let (time, writes) = restart(&spaces[GROUPS - 1], &format!("newcomer-{round}"));
+        serving.push(time);
+        written += writes;
+        restart_peaks.push(meter::peak());
+    }
+    let mut figures = vec![
+        Figure::new("10,000 pods: peak memory, through a relist", "MB", [peak]).at_most(100.0),
+        Figure::new("10,000 pods: peak memory after a restart", "MB", restart_peaks).at_most(100.0),
+        Figure::new("10,000 pods: from a restart to serving a new pod", "s", serving).at_most(15.0),
+        Figure::new("10,000 pods: writes to them after those restarts", "", [written as f64]).at_most(0.0),
+        Figure::new("10,000 pods: CPU at rest", "% of a core", resting).at_most(1.0),
+        Figure::new("10,000 pods: time between heartbeats, due every 10 s", "s", gaps),
+        Figure::new("Memory per pod, 10,000 against 1,000", "kB", [memory]).against([first_memory]).at_most(1.2),
+        Figure::new("Operator CPU per pod, 10,000 against 1,000", "ms", [costs.operator_cpu])
+            .against([first_costs.operator_cpu])
+            .at_most(1.2),
+    ];
+    figures.extend(Costs::figures(&[costs], &[], "10,000 pods, all adopted").into_iter().skip(1));
+    figures
+}
+
+fn share_of_a_core() -> f64 {
+    let before = meter::operator_cpu_seconds();
+    std::thread::sleep(REST);
+    100.0 * (meter::operator_cpu_seconds() - before) / REST.as_secs_f64()
+}
+
+/// Resets the operator's connections to both clusters until every watch has given up resuming.
+fn relist() {
+    let operator = &Api::of("home").within("spillway-system").list("pods", "app.kubernetes.io/component=operator")[0];
+    let reject = |change: &str, node: &str, source: &str| {
+        let rule = format!("iptables {change} INPUT -s {source} -p tcp --dport 6443 -j REJECT --reject-with tcp-reset");
+        lab(&["in", node, "sh", "-c", &rule]);
+    };
+    // On its way to the peer, the operator has its node's address.
+    let sides =
+        [("peer-1", "198.18.1.1", "ReplicaSet"), ("home-1", text(&operator["status"]["podIP"]), "ForeignCluster")];
+    for (node, source, kind) in sides {
+        reject("-I", node, source);
+        until(operator_log, |log| log.lines().any(|line| line.contains("cannot watch") && line.contains(kind)));
+    }
+    let lists = meter::calls(r#"code="200""#);
+    sides.iter().for_each(|(node, source, _)| reject("-D", node, source));
+    // Home pods, foreign pods, ReplicaSets and Secrets, in pages.
+    wait_for(Duration::from_secs(1), || meter::calls(r#"code="200""#) - lists >= (4 * GROUP * GROUPS / 100) as f64);
+    meter::await_quiet();
+}
+
+/// The seconds from the process's start until a pod that was bound meanwhile exists on the peer, and the
+/// operator's writes to other pods, their ReplicaSets and their Secrets.
+fn restart((home, abroad): &(Api, Api), name: &str) -> (f64, usize) {
+    let logs = || ["home", "peer"].map(|side| std::fs::read_to_string(lab_file(&format!("{side}/audit.log"))).unwrap());
+    let newcomer = Sightings::of(abroad, "pods", &format!("metadata.name={name}"), |_| vec![("exists", String::new())]);
+    let before = logs().map(|log| log.len());
+    meter::restart_operator(|| _ = home.create(workload::bound_pod(name, "peer")));
+    let created = newcomer.reach("exists", 1);
+    let time = seconds(meter::operator_start(), created);
+    meter::await_operator();
+    let logs = logs();
+    let writes = logs.iter().zip(before).flat_map(|(log, skipped)| log[skipped..].lines());
+    let of_others = writes.map(|line| serde_json::from_str::<Value>(line).unwrap()).filter(|write| {
+        let target = &write["objectRef"];
+        let is_newcomers = target["name"] == name || (target["resource"] == "secrets" && write["verb"] == "create");
+        ["pods", "replicasets", "secrets"].contains(&text(&target["resource"]))
+            && text(&target["namespace"]).starts_with("shop-")
+            && !is_newcomers
+    });
+    (time, of_others.count())
+}

@@ -1,0 +1,53 @@
+//! What a part has measured, and how it stands to its target.
+
+use serde::{Deserialize, Serialize};
+
+/// How often a case is repeated. ROUNDS overrides it.
+pub fn rounds() -> usize {
+    std::env::var("ROUNDS").ok().and_then(|rounds| rounds.parse().ok()).unwrap_or(3)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Figure {
+    pub case: String,
+    pub unit: String,
+    pub samples: Vec<f64>,
+    pub baseline: Vec<f64>,
+    /// Judged by its 99th percentile, not its median.
+    pub tail: bool,
+    /// The most that it may be: in its unit, or times its baseline if it has one.
+    pub limit: Option<f64>,
+}
+
+impl Figure {
+    pub fn new(case: &str, unit: &str, samples: impl Into<Vec<f64>>) -> Self {
+        let (case, unit, samples) = (case.to_owned(), unit.to_owned(), samples.into());
+        assert!(!samples.is_empty(), "nothing was measured for: {case}");
+        Self { case, unit, samples, baseline: Vec::new(), tail: false, limit: None }
+    }
+
+    pub fn against(self, baseline: impl Into<Vec<f64>>) -> Self {
+        Self { baseline: baseline.into(), ..self }
+    }
+
+    pub fn at_most(self, limit: f64) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    pub fn tail_at_most(self, limit: f64) -> Self {
+        Self { tail: true, ..self.at_most(limit) }
+    }
+
+    /// What the limit applies to.
+    pub fn result(&self) -> f64 {
+        let own = quantile(&self.samples, if self.tail { 0.99 } else { 0.5 });
+        if self.baseline.is_empty() { own } else { own / quantile(&self.baseline, 0.5) }
+    }
+}
+
+/// By nearest rank.
+pub fn quantile(samples: &[f64], share: f64) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[((share * sorted.len() as f64).ceil() as usize).max(1) - 1]
+}

@@ -1,0 +1,42 @@
+//! `scale PART FOLDER` measures one part on the lab that `tests/bench/run` has set up, and saves its
+//! figures in the folder. `scale report FOLDER` writes all saved figures into the docs.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is test code")]
+
+#[allow(dead_code, unused_imports, unused_macros, reason = "shared with the cluster tests, which use all of it")]
+#[path = "../../cluster/harness/mod.rs"]
+mod harness;
+
+mod burst;
+mod crowd;
+mod distance;
+mod figure;
+mod footprint;
+mod hollow;
+mod latency;
+mod meter;
+mod report;
+mod sightings;
+mod wide;
+mod workload;
+
+use std::path::Path;
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().collect();
+    let [_, part, folder] = &arguments[..] else { panic!("usage: scale PART FOLDER") };
+    let figures = match part.as_str() {
+        "report" => return report::write_docs(Path::new(folder)),
+        "latency" => latency::run(),
+        "deployment" => burst::deployment(),
+        "burst" => burst::bound_pods(),
+        "crowd" => crowd::run(),
+        "secrets" => footprint::secrets(),
+        "namespaces" => footprint::namespaces(),
+        "peers" => footprint::peers(),
+        "wide" => wide::run(),
+        _ => panic!("there is no part named {part}"),
+    };
+    println!("{}", report::table(&figures));
+    std::fs::write(report::file(Path::new(folder), part), serde_json::to_vec(&figures).unwrap()).unwrap();
+}
