@@ -6,6 +6,7 @@ COPY src src
 COPY charts/spillway/files/tunnel.yaml charts/spillway/files/
 COPY scripts/rootfs scripts/
 COPY tests/cluster/main.rs tests/cluster/
+COPY tests/bench/scale/main.rs tests/bench/scale/
 RUN apt-get update && apt-get install -y --no-install-recommends iproute2 nftables
 RUN cargo build --release --locked
 RUN for program in target/release/spillway /bin/ip /sbin/bridge /usr/sbin/nft; do scripts/rootfs $program /image; done

@@ -114,12 +114,16 @@ impl<T: Slim> Cache<T> {
             .any(|(_, entry)| test(&entry.value))
     }
 
-    /// The keys of one namespace, or of all.
-    pub fn keys(&self, namespace: Option<&str>) -> Vec<Key> {
+    /// The entries of one namespace, or of all.
+    pub fn entries(&self, namespace: Option<&str>) -> Vec<(Key, Arc<T>)> {
         match namespace {
-            Some(namespace) => self.under(namespace, "").into_iter().map(|(key, _)| key).collect(),
-            None => self.select(|key, _| Some(key.clone())),
+            Some(namespace) => self.under(namespace, ""),
+            None => self.select(|key, value| Some((key.clone(), value.clone()))),
         }
+    }
+
+    pub fn keys(&self, namespace: Option<&str>) -> Vec<Key> {
+        self.entries(namespace).into_iter().map(|(key, _)| key).collect()
     }
 
     pub fn subscribe(&self, callback: impl Fn(&Change<T>) + Send + Sync + 'static) -> Subscription {

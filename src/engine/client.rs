@@ -68,6 +68,11 @@ impl Cluster {
         &self.peer
     }
 
+    /// How far away the server is, however busy it may be. Zero until it has answered.
+    pub fn round_trip(&self) -> Duration {
+        self.transport.round_trip()
+    }
+
     pub fn all(&self, kind: Kind) -> Collection {
         Collection { cluster: self.clone(), kind, path: kind.path(None) }
     }

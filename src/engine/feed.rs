@@ -7,13 +7,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use kube::api::{Api, ObjectMeta};
 use kube_runtime::watcher::{self, Event};
-use serde::{Deserialize, Deserializer};
+use serde::de::{Deserialize, DeserializeSeed, Deserializer};
 use serde_json::Value;
 
 use super::cache::{Cache, Origin};
+use super::lean::Lean;
 use super::queue::backoff;
 use super::{Cluster, Error, Kind};
-use crate::plan::object::{Key, Slim, strip_bulk};
+use crate::plan::object::{Key, Slim};
 use crate::telemetry::metrics::METRICS;
 
 /// A list that has brought nothing for this long hangs.
@@ -36,8 +37,7 @@ impl<const M: bool> std::fmt::Debug for Raw<M> {
 
 impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut object = Value::deserialize(deserializer)?;
-        strip_bulk(&mut object);
+        let object = Lean::Object.deserialize(deserializer)?;
         let resource_version = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
         Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
     }
@@ -120,6 +120,10 @@ impl Feed {
 
     pub fn fields(self, selector: &str) -> Self {
         Self { config: self.config.fields(selector), ..self }
+    }
+
+    pub fn page_size(self, objects: u32) -> Self {
+        Self { config: self.config.page_size(objects), ..self }
     }
 
     pub fn scope(self, scope: &str) -> Self {

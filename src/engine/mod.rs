@@ -10,6 +10,7 @@ pub mod feed;
 pub mod fence;
 pub mod fresh;
 pub mod kind;
+mod lean;
 pub mod pace;
 pub mod queue;
 pub mod server;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash, RandomState};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,9 @@ use crate::telemetry::metrics::METRICS;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
+/// While other keys wait, routine ones get one turn in this many.
+const ROUTINE_SHARE: u32 = 8;
+
 /// When to look at a key again if nothing changes.
 pub type Again = Option<Duration>;
 
@@ -29,6 +33,11 @@ pub fn backoff(failures: u32, error: &Error) -> Duration {
 struct State<K> {
     line: VecDeque<K>,
     wanted: HashSet<K>,
+    /// Keys that most likely need nothing, or nothing soon. They give way to `line`.
+    routine: BTreeSet<K>,
+    /// The last of those to be taken. The rest are taken in turn from there.
+    last_routine: Option<K>,
+    turns: u32,
     busy: HashSet<K>,
     timers: BTreeSet<(Instant, K)>,
     due: HashMap<K, Instant>,
@@ -61,6 +70,13 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
         }
     }
 
+    fn take_routine(&mut self) -> Option<K> {
+        let after = self.last_routine.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
+        let mut keys = self.routine.range((after, Bound::Unbounded)).chain(&self.routine);
+        self.last_routine = keys.find(|key| !self.busy.contains(key) && !self.wanted.contains(key)).cloned();
+        self.last_routine.clone()
+    }
+
     fn take(&mut self) -> Option<K> {
         let now = Instant::now();
         while let Some((_, key)) = self.timers.first().filter(|(at, _)| *at <= now).cloned() {
@@ -71,8 +87,11 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
         if self.paused_until.is_some() {
             return None;
         }
-        let key = self.line.pop_front()?;
+        self.turns = (self.turns + 1) % ROUTINE_SHARE;
+        let routine = (self.turns == 0 || self.line.is_empty()).then(|| self.take_routine()).flatten();
+        let key = routine.or_else(|| self.line.pop_front())?;
         self.wanted.remove(&key);
+        self.routine.remove(&key);
         self.busy.insert(key.clone());
         Some(key)
     }
@@ -82,6 +101,9 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
     pub fn new(peer: &str, name: &'static str) -> Arc<Self> {
         let state = State {
             line: VecDeque::new(),
+            routine: BTreeSet::new(),
+            last_routine: None,
+            turns: 0,
             wanted: HashSet::new(),
             busy: HashSet::new(),
             timers: BTreeSet::new(),
@@ -102,11 +124,27 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
         self.wake.notify_one();
     }
 
+    /// Adds keys that should not hold up the others.
+    pub fn extend_routinely(&self, keys: impl IntoIterator<Item = K>) {
+        self.state.lock().routine.extend(keys);
+        self.wake.notify_one();
+    }
+
     /// Works on at most `workers` keys at a time, for as long as it is polled.
     pub async fn run<F: Future<Output = Result<Again, Error>>>(&self, workers: usize, work: impl Fn(K) -> F) {
+        self.run_within(|| workers, work).await;
+    }
+
+    /// The same, with a limit that may change.
+    pub async fn run_within<F: Future<Output = Result<Again, Error>>>(
+        &self,
+        limit: impl Fn() -> usize,
+        work: impl Fn(K) -> F,
+    ) {
         let depth = METRICS.queue_depth.with_label_values(&[&self.peer, self.name]);
         let mut running = FuturesUnordered::new();
         loop {
+            let workers = limit();
             while running.len() < workers {
                 let Some(key) = self.state.lock().take() else { break };
                 // Boxed, so that an idle queue does not hold the memory of a worker.
@@ -115,7 +153,7 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
             }
             let alarm = {
                 let state = self.state.lock();
-                depth.set(state.line.len() as i64);
+                depth.set((state.line.len() + state.routine.len()) as i64);
                 state.paused_until.or(state.timers.first().map(|(at, _)| *at)).filter(|_| running.len() < workers)
             };
             tokio::select! {
@@ -193,6 +231,19 @@ mod tests {
             Ok(None)
         });
         assert_eq!(log.await, [(1, 0), (1, 10)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn routine_keys_give_way_but_do_not_starve() {
+        let log = passes(&[0], |queue, _, pass| {
+            if pass == 1 {
+                queue.extend_routinely([0, 9, 100, 101]);
+                queue.extend(1..=9);
+            }
+            Ok(None)
+        });
+        let order: Vec<_> = log.await.into_iter().map(|(key, _)| key).collect();
+        assert_eq!(order, [0, 1, 2, 3, 4, 5, 0, 6, 7, 8, 9, 100, 101]);
     }
 
     #[tokio::test(start_paused = true)]

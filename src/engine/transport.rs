@@ -4,7 +4,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -32,6 +32,8 @@ type Lane = Arc<Client<Connector, Body>>;
 #[derive(Default)]
 pub struct Transport {
     current: RwLock<Option<Arc<Connection>>>,
+    /// The shortest time in which the server has begun an answer.
+    quickest: Mutex<Option<Duration>>,
 }
 
 struct Connection {
@@ -54,6 +56,10 @@ impl Transport {
         Ok(())
     }
 
+    pub fn round_trip(&self) -> Duration {
+        self.quickest.lock().unwrap_or_default()
+    }
+
     fn connection(&self) -> Result<Arc<Connection>, Error> {
         self.current.read().clone().ok_or_else(|| Error::Unreachable("there is no usable kubeconfig".to_owned()))
     }
@@ -65,8 +71,10 @@ impl Transport {
         most_values: usize,
     ) -> Result<Response<Reply>, Error> {
         let connection = self.connection()?;
-        let lane = connection.lane();
+        let (lane, asked) = (connection.lane(), Instant::now());
         let response = connection.call(&lane, request).await?;
+        let (taken, mut quickest) = (asked.elapsed(), self.quickest.lock());
+        *quickest = Some(quickest.map_or(taken, |quickest| quickest.min(taken)));
         let replaced = is_watch.then(|| Box::pin(connection.replaced.clone().cancelled_owned()));
         Ok(response.map(|body| Reply { body, unbroken: 0, values: 0, most_values, replaced, _lane: lane }))
     }

@@ -34,7 +34,7 @@ pub async fn run(peer: Arc<Peer>) {
         move || queue.extend(0..count)
     };
     let [on_own, on_node, on_occupant] = std::array::from_fn(|_| refresh.clone());
-    let (name, us) = (peer.name.clone(), capacity::maker(&peer.home.settings.id, &peer.name));
+    let name = peer.name.clone();
     let _triggers = [
         peer.home.nodes.subscribe(move |change| {
             if change.old.iter().chain(&change.new).any(|node| node.as_virtual().is_some_and(|node| node.peer == name))
@@ -48,9 +48,7 @@ pub async fn run(peer: Arc<Peer>) {
             }
         }),
         peer.occupants.subscribe(move |change| {
-            if change.old != change.new
-                && change.old.iter().chain(&change.new).any(|pod| pod.made_by.as_deref() != Some(&us))
-            {
+            if change.old != change.new {
                 on_occupant();
             }
         }),
@@ -63,7 +61,10 @@ pub async fn run(peer: Arc<Peer>) {
         }
     };
     let on_listed = async {
-        tokio::join!(peer.nodes.listed(""), peer.occupants.listed(""));
+        peer.nodes.listed("").await;
+        for scope in peer.occupant_scopes() {
+            peer.occupants.listed(&scope).await;
+        }
         refresh();
     };
     let (peer, outcomes, pace) =
@@ -119,7 +120,7 @@ async fn reconcile(peer: &Peer, shape: &Shape) -> Result<Again, Error> {
     if shape.retired && is_drained(peer, shape).await {
         return remove(peer, shape, existing).await;
     }
-    let is_read = !shape.retired && peer.nodes.is_listed("") && (shape.is_fixed() || peer.occupants.is_listed(""));
+    let is_read = !shape.retired && peer.nodes.is_listed("") && (shape.is_fixed() || peer.are_occupants_listed());
     let backing = is_read.then(|| {
         let real = peer.nodes.values();
         let real = || real.iter().map(Arc::as_ref);

@@ -134,9 +134,11 @@ async fn watch(peer: Arc<Peer>) {
     };
     let abroad = async {
         peer.until(|state| state.is_up()).await;
-        let occupants = peer.reads_all_pods().then(|| {
+        let occupants = peer.occupant_scopes().into_iter().filter(|_| peer.reads_all_pods()).map(|selector| {
             peer.feeds
                 .of(kind::PODS)
+                .labels(&selector)
+                .scope(&selector)
                 .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
                 .fill(&peer.occupants)
         });

@@ -19,6 +19,9 @@ use crate::plan::object::{Key, Packed, Stub, text};
 use crate::plan::reflect::Reflected;
 use crate::plan::storage::{self, Site};
 
+/// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
+const BULKY_PAGE: u32 = 20;
+
 pub struct Settings {
     pub id: String,
     /// The UID of kube-system, even if the ID is set to something else.
@@ -98,8 +101,12 @@ impl Home {
             feeds.of(kind::VOLUMES).fill(&self.volumes).boxed(),
             feeds.of(kind::STORAGE_CLASSES).fill(&self.storage_classes).boxed(),
         ];
-        join_all(others.into_iter().chain(Reflected::ALL.map(|kind| self.shelf(kind).fill(feeds.of(kind_of(kind))))))
-            .await;
+        let reflected = Reflected::ALL.map(|kind| {
+            let feed = feeds.of(kind_of(kind));
+            let may_be_bulky = matches!(kind, Reflected::Secret | Reflected::ConfigMap);
+            self.shelf(kind).fill(if may_be_bulky { feed.page_size(BULKY_PAGE) } else { feed })
+        });
+        join_all(others.into_iter().chain(reflected)).await;
     }
 
     pub async fn listed(&self) {

@@ -238,9 +238,18 @@ impl Peer {
 
     /// What pods other than ours request on each of the peer's nodes.
     pub fn usage_of_others(&self) -> Usage {
-        let (us, mut usage) = (capacity::maker(&self.home.settings.id, &self.name), Usage::default());
-        self.occupants.select(|_, occupant| (occupant.made_by.as_deref() != Some(&us)).then(|| usage.add(occupant)));
+        let mut usage = Usage::default();
+        self.occupants.values().iter().for_each(|occupant| usage.add(occupant));
         usage
+    }
+
+    /// The selector of each watch on `occupants`, which is also its scope.
+    pub fn occupant_scopes(&self) -> [String; 2] {
+        capacity::selectors_of_others(&self.home.settings.id, &self.name)
+    }
+
+    pub fn are_occupants_listed(&self) -> bool {
+        self.occupant_scopes().iter().all(|scope| self.occupants.is_listed(scope))
     }
 
     pub fn owner(&self, namespace: &str, foreign_namespace: &str) -> Owner {

@@ -144,9 +144,11 @@ impl Monitor<'_> {
             return Err(Setback::Replaced);
         }
 
-        let forbidden = [peer.nodes.trouble(""), peer.occupants.trouble("")]
+        let forbidden = peer
+            .occupant_scopes()
             .iter()
-            .flatten()
+            .filter_map(|scope| peer.occupants.trouble(scope))
+            .chain(peer.nodes.trouble(""))
             .any(|error| error.code() == Some(403));
         if !self.vetted || forbidden {
             let (identity, missing) = probe::identify(peer, &api, cluster_id).await.map_err(fail)?;

@@ -20,6 +20,7 @@ struct Placer {
     unbound: Cache<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
     offers: Mutex<HashMap<String, rooms::Offer>>,
+    census: Mutex<Option<rooms::Census>>,
     recorder: Recorder,
 }
 
@@ -29,6 +30,7 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
         peers,
         unbound: Cache::default(),
         offers: Mutex::default(),
+        census: Mutex::default(),
         recorder: Recorder::default(),
     };
     // One key: a pass sees all waiting pods, since each offer changes the room for the next.

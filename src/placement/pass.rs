@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, json};
 
 use super::Placer;
-use super::rooms::{Offer, rooms};
+use super::rooms::{Census, Offer, Rooms};
 use crate::api::Strategy;
 use crate::api::condition::Finding;
 use crate::engine::error::Absence;
@@ -32,8 +32,6 @@ const SHUNNING: Duration = Duration::from_secs(600);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
 const HANDOVER: Duration = Duration::from_secs(1);
 
-type Rooms = Vec<(Arc<Peer>, Room)>;
-
 struct Candidate<'a> {
     key: &'a Key,
     unbound: &'a Arc<Unbound>,
@@ -53,7 +51,8 @@ impl Placer {
             .unbound
             .select(|key, pod| (!pod.pod.is_deleting() && wants(key, pod)).then(|| (key.clone(), pod.clone())));
         self.expire_offers();
-        let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty();
+        self.census.lock().take_if(|census| !census.is_current());
+        let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty() || self.census.lock().is_some();
         waiting.retain(|(_, pod)| {
             pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_PATIENCE)
         });
@@ -61,12 +60,11 @@ impl Placer {
             return Ok(is_waiting.then_some(RECHECK));
         }
         waiting.sort_by_key(|(_, pod)| (-pod.priority, pod.created));
-        let with_peer = |peer: Arc<Peer>| {
-            rooms(&peer, &self.offers.lock()).into_iter().flatten().map(move |room| (peer.clone(), room))
+        let changes: Vec<_> = {
+            let mut census = self.census.lock();
+            let rooms = &mut census.get_or_insert_with(|| Census::take(&self.peers.all(), &self.offers.lock())).rooms;
+            waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, rooms, now)).collect()
         };
-        let mut rooms: Rooms = self.peers.all().into_iter().flat_map(with_peer).collect();
-        let changes: Vec<_> =
-            waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, &mut rooms, now)).collect();
         let writes: Vec<_> = changes.iter().map(|(old, new)| self.write(old, new)).collect();
         let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
         outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(RECHECK))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::peer::Peer;
 use crate::plan::capacity::Occupant;
@@ -18,10 +18,34 @@ pub(super) struct Offer {
     pub left: Option<Instant>,
 }
 
+/// Counting the rooms takes time in proportion to the pods, so a count serves for a time in proportion too.
+const LIFE_PER_POD: Duration = Duration::from_micros(100);
+
+/// The rooms of all peers, less what has been offered since they were counted.
+pub(super) struct Census {
+    pub rooms: Rooms,
+    expires: Instant,
+}
+
+pub(super) type Rooms = Vec<(Arc<Peer>, Room)>;
+
+impl Census {
+    pub fn take(peers: &[Arc<Peer>], offers: &HashMap<String, Offer>) -> Self {
+        let pods: usize = peers.iter().map(|peer| peer.home_pods.len() + peer.occupants.len()).sum();
+        let rooms =
+            peers.iter().flat_map(|peer| rooms(peer, offers).into_iter().flatten().map(|room| (peer.clone(), room)));
+        Self { rooms: rooms.collect(), expires: Instant::now() + LIFE_PER_POD * pods.min(20_000) as u32 }
+    }
+
+    pub fn is_current(&self) -> bool {
+        Instant::now() < self.expires
+    }
+}
+
 /// `None` until the peer has been read.
-pub(super) fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
+fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
     let is_read = peer.nodes.is_listed("")
-        && (!peer.reads_all_pods() || peer.occupants.is_listed(""))
+        && (!peer.reads_all_pods() || peer.are_occupants_listed())
         && peer.shapes.iter().all(|shape| peer.home_pods.is_listed(&shape.name));
     if !is_read || !peer.is_up() {
         return None;
@@ -37,7 +61,7 @@ pub(super) fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<
     let bound = peer.home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
     for (namespace, pod) in &bound {
         match placed.get(pod.uid()) {
-            Some(node) => usage.add(&Occupant { node: node.clone(), requests: pod.requests.clone(), made_by: None }),
+            Some(node) => usage.add(&Occupant { node: node.clone(), requests: pod.requests.clone() }),
             None if pod.needs_copies(peer.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
             None => {}
         }

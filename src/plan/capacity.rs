@@ -4,37 +4,32 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::object::{Slim, label, text};
+use super::object::{Slim, text};
 use super::resources::Resources;
 use super::shape::{RealNode, Shape};
 use crate::api::keys;
 
 const DEFAULT_PODS: i128 = 110_000;
 
-/// An unfinished pod on one of the peer's nodes.
+/// Someone else's unfinished pod on one of the peer's nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Occupant {
     pub node: Box<str>,
     pub requests: Resources,
-    /// The home and the peer name, on a pod that some Spillway made.
-    pub made_by: Option<Box<str>>,
 }
 
-pub fn maker(home: &str, peer: &str) -> String {
-    format!("{home}/{peer}")
+/// Label selectors that between them take each pod once, apart from this home's pods for this peer.
+pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
+    [format!("{}!={home}", keys::HOME), format!("{}={home},{}!={peer}", keys::HOME, keys::PEER)]
 }
 
 impl Slim for Occupant {
     fn weight(&self) -> usize {
-        self.node.len() + self.requests.weight() + self.made_by.as_deref().map_or(0, str::len)
+        self.node.len() + self.requests.weight()
     }
 
     fn slim(pod: Value) -> Option<Self> {
-        Some(Self {
-            node: text(&pod["spec"]["nodeName"]).into(),
-            requests: Resources::requested_by(&pod["spec"]),
-            made_by: label(&pod, keys::HOME).zip(label(&pod, keys::PEER)).map(|(home, peer)| maker(home, peer).into()),
-        })
+        Some(Self { node: text(&pod["spec"]["nodeName"]).into(), requests: Resources::requested_by(&pod["spec"]) })
     }
 }
 
@@ -87,7 +82,7 @@ mod tests {
         ];
         let mut others = Usage::default();
         for (node, requests) in [("plain", "{cpu: 1500m, pods: 1}"), ("gpu", "{cpu: 99, x/gpu: 1}")] {
-            others.add(&Occupant { node: node.into(), requests: Resources::parse(&yaml(requests)), made_by: None });
+            others.add(&Occupant { node: node.into(), requests: Resources::parse(&yaml(requests)) });
         }
         for (spec, expected) in [
             ("", "[{cpu: 2500m, memory: '0', pods: '19', x/gpu: '3'}]"),

@@ -1,9 +1,7 @@
 //! The forms in which caches keep objects.
 
-use std::marker::PhantomData;
-
 use jiff::Timestamp;
-use serde::de::DeserializeOwned;
+
 use serde_json::Value;
 
 use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
@@ -87,10 +85,14 @@ pub fn take(object: &mut Value, pointer: &str, field: &str) -> Option<Value> {
     object.pointer_mut(pointer)?.as_object_mut()?.remove(field)
 }
 
-/// Drops what is large and that no decision reads. The annotation repeats a Secret's data.
+pub const MANAGED_FIELDS: &str = "managedFields";
+/// It repeats a Secret's data.
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// Drops what is large and that no decision reads.
 pub fn strip_bulk(object: &mut Value) {
-    take(object, "/metadata", "managedFields");
-    take(object, "/metadata/annotations", "kubectl.kubernetes.io/last-applied-configuration");
+    take(object, "/metadata", MANAGED_FIELDS);
+    take(object, "/metadata/annotations", LAST_APPLIED);
 }
 
 /// What a cache keeps of an object.
@@ -177,33 +179,23 @@ impl Slim for Stub {
 
 /// A whole object as JSON text, a fraction of its typed size.
 #[derive(Clone, Debug)]
-pub struct Packed<K = Value> {
+pub struct Packed {
     pub stub: Stub,
     json: Box<str>,
-    kind: PhantomData<fn() -> K>,
 }
 
-impl<K: DeserializeOwned + Default> Packed<K> {
+impl Packed {
     pub fn of(object: &Value) -> Self {
-        Self { stub: Stub::of(object), json: object.to_string().into(), kind: PhantomData }
+        Self { stub: Stub::of(object), json: object.to_string().into() }
     }
 
-    /// Home's API server has validated its objects; a peer's are tried with `parse` before they are cached.
-    pub fn open(&self) -> K {
+    pub fn open(&self) -> Value {
         serde_json::from_str(&self.json).unwrap_or_default()
-    }
-
-    pub fn size(&self) -> usize {
-        self.json.len() + self.stub.weight()
     }
 
     /// A cheap test to run before opening many objects.
     pub fn mentions(&self, json: &str) -> bool {
         self.json.contains(json)
-    }
-
-    pub fn parse(&self) -> Option<K> {
-        serde_json::from_str(&self.json).ok()
     }
 }
 
@@ -213,7 +205,7 @@ impl Slim for Packed {
     }
 
     fn weight(&self) -> usize {
-        self.size()
+        self.json.len() + self.stub.weight()
     }
 }
 

@@ -8,7 +8,7 @@ mod steps;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -19,12 +19,17 @@ use crate::engine::signal::Subscription;
 use crate::peer::Peer;
 use crate::plan::object::Key;
 use crate::plan::pods::Phase;
+use crate::plan::pods::carrier::Carrier;
 use crate::plan::pods::foreign::ForeignPod;
 use crate::plan::pods::home::HomePod;
 use crate::plan::pods::lifecycle::Departed;
 use crate::telemetry::metrics::METRICS;
 
-const WORKERS: usize = 32;
+/// Enough to keep an API server busy. More would only wait there, ahead of everyone else's calls.
+const WORKERS: usize = 8;
+/// Calls to a distant peer are mostly under way, so it gets one more worker for each of these in its round trip.
+const DISTANCE_PER_WORKER: Duration = Duration::from_millis(4);
+const MOST_WORKERS: usize = 64;
 
 struct Pods {
     peer: Arc<Peer>,
@@ -51,8 +56,10 @@ pub async fn run(peer: Arc<Peer>) {
     });
     let _triggers = subscribe(&pods);
     pods.revisit(None);
+    let workers =
+        || MOST_WORKERS.min(WORKERS + pods.peer.api.round_trip().div_duration_f64(DISTANCE_PER_WORKER) as usize);
     tokio::join!(
-        pods.queue.run(WORKERS, |key| pods.reconcile(key)),
+        pods.queue.run_within(workers, |key| pods.reconcile(key)),
         pods.adoption.run(&pods.queue, pods.peer.spec().replica_sets_per_second)
     );
 }
@@ -64,10 +71,10 @@ fn subscribe(pods: &Arc<Pods>) -> Vec<Subscription> {
     vec![
         peer.home_pods.subscribe(move |change| on_home.home_changed(change)),
         peer.ours.pods.subscribe(move |change| on_foreign.foreign_changed(change)),
-        peer.ours.carriers.subscribe(move |change| on_carrier.queue.add(change.key.clone())),
+        peer.ours.carriers.subscribe(move |change| on_carrier.carrier_changed(change)),
         peer.ours.secrets.subscribe(move |change| {
             let name = change.new.as_ref().or(change.old.as_ref()).and_then(|secret| secret.home_name());
-            on_secret.queue.extend(name.map(|name| Key::new(&change.key.namespace, name)));
+            name.into_iter().for_each(|name| on_secret.changed_abroad(Key::new(&change.key.namespace, name)));
         }),
         peer.revisit.subscribe(move |namespace| on_revisit.revisit(namespace.as_deref())),
         peer.ledger.changes.subscribe(move |(_, key)| on_copy.wake_waiting(Some(&key.namespace))),
@@ -109,19 +116,34 @@ impl Pods {
             let last = change.last.as_ref().filter(|_| old.is_deleting() || !old.phase.is_final()).unwrap_or(old);
             self.departed.lock().insert(key.clone(), Departed { pod: last.clone(), at: Timestamp::now() });
         }
-        self.queue.add(key);
+        self.changed_abroad(key);
     }
 
+    /// A ReplicaSet's status changes several times over, and that decides nothing.
+    fn carrier_changed(&self, change: &Change<Carrier>) {
+        if !change.old.as_ref().zip(change.new.as_ref()).is_some_and(|(old, new)| old.is_like(new)) {
+            self.changed_abroad(change.key.clone());
+        }
+    }
+
+    /// A namespace that is still being listed is revisited as a whole once its link opens.
+    fn changed_abroad(&self, key: Key) {
+        self.queue.extend(self.peer.links.open(&key.namespace).map(|_| key));
+    }
+
+    /// Pods that are starting or ending go first, so that thousands of running ones do not hold them up.
     fn revisit(&self, namespace: Option<&str>) {
-        let ours = &self.peer.ours;
-        self.queue.extend(self.peer.home_pods.keys(namespace));
-        self.queue.extend(ours.carriers.keys(namespace));
-        let of_home = |key: &Key, name: Option<&str>| {
-            name.filter(|_| namespace.is_none_or(|only| only == key.namespace))
-                .map(|name| Key::new(&key.namespace, name))
-        };
-        self.queue.extend(ours.pods.select(|key, pod| of_home(key, Some(pod.home_name()))));
-        self.queue.extend(ours.secrets.select(|key, secret| of_home(key, secret.home_name())));
+        let (ours, pods) = (&self.peer.ours, self.peer.home_pods.entries(namespace));
+        let (settled, moving): (Vec<_>, Vec<_>) =
+            pods.into_iter().partition(|(_, pod)| (pod.ready || pod.phase.is_final()) && !pod.is_deleting());
+        self.queue.extend(moving.into_iter().map(|(key, _)| key));
+        self.queue.extend_routinely(settled.into_iter().map(|(key, _)| key));
+        self.queue.extend_routinely(ours.carriers.keys(namespace));
+        let foreign = ours.pods.entries(namespace).into_iter();
+        self.queue.extend_routinely(foreign.map(|(key, pod)| Key::new(key.namespace, pod.home_name())));
+        let secrets = ours.secrets.entries(namespace).into_iter();
+        self.queue
+            .extend_routinely(secrets.filter_map(|(key, secret)| Some(Key::new(key.namespace, secret.home_name()?))));
     }
 
     fn wake_waiting(&self, namespace: Option<&str>) {

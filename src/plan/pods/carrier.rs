@@ -17,6 +17,13 @@ pub struct Carrier {
     pub broken: bool,
 }
 
+impl Carrier {
+    /// Whether they differ in nothing but their version.
+    pub fn is_like(&self, other: &Self) -> bool {
+        *other == Self { stub: Stub { version: other.stub.version, ..self.stub.clone() }, ..*self }
+    }
+}
+
 impl Slim for Carrier {
     fn weight(&self) -> usize {
         self.stub.weight()

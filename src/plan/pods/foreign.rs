@@ -1,12 +1,12 @@
 //! What we keep of a foreign pod.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use super::Phase;
+use super::packed::PackedPod;
 use crate::api::keys;
-use crate::plan::object::{Packed, Slim, condition_of, items, name_of, text};
+use crate::plan::object::{Slim, condition_of, items, name_of, text};
 
 const SPEC_FIELDS: [&str; 6] = [
     "containers",
@@ -21,7 +21,7 @@ const CONTAINER_FIELDS: [&str; 3] = ["name", "image", "resources"];
 #[derive(Clone, Debug)]
 pub struct ForeignPod {
     /// With only the parts of the spec that can be edited.
-    pub packed: Packed<Pod>,
+    pub packed: PackedPod,
     pub name: Box<str>,
     pub phase: Phase,
     /// Behind our scheduling gate.
@@ -88,7 +88,7 @@ impl Slim for ForeignPod {
         }
         let refused = condition_of(&pod, "PodScheduled")
             .filter(|condition| condition["reason"] == "Unschedulable" && node.is_none());
-        let packed = Packed::of(&pod);
+        let packed = PackedPod::of(&pod);
         packed.parse()?;
         Some(Self {
             packed,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use super::Phase;
+use super::packed::PackedPod;
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Finding;
-use crate::plan::object::{Packed, Slim, annotation, condition_of, items, name_of, text};
+use crate::plan::object::{Slim, annotation, condition_of, items, name_of, text};
 use crate::plan::resources::Resources;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -20,7 +20,7 @@ pub enum Reference {
 
 #[derive(Clone, Debug)]
 pub struct HomePod {
-    pub packed: Packed<Pod>,
+    pub packed: PackedPod,
     pub node: Box<str>,
     pub phase: Phase,
     pub ready: bool,
@@ -92,7 +92,7 @@ impl Slim for HomePod {
         let controller = items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
         let may_end = |policy: &Value| policy.is_string() && policy != "Always";
         Some(Self {
-            packed: Packed::of(&pod),
+            packed: PackedPod::of(&pod),
             node: text(&spec["nodeName"]).into(),
             phase: Phase::parse(text(&pod["status"]["phase"])),
             ready: condition_of(&pod, "Ready").is_some_and(|ready| ready["status"] == "True"),

@@ -7,6 +7,7 @@ pub mod events;
 pub mod foreign;
 pub mod home;
 pub mod lifecycle;
+mod packed;
 pub mod record;
 pub mod scheduling;
 pub mod spec;

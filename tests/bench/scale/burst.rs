@@ -97,7 +97,10 @@ impl Stage {
     /// The seconds from the operator's start until all pods exist, and the lags of changes meanwhile.
     fn burst(&self) -> (f64, [Vec<f64>; 2]) {
         let pods = Sightings::of_pods(&self.abroad);
-        ["secrets", "endpointslices"].map(|plural| (self.count(plural, 0), self.abroad.exists(plural, "counter")));
+        for plural in ["secrets", "endpointslices"] {
+            self.count(plural, 0);
+            self.abroad.exists(plural, "counter");
+        }
         meter::await_quiet();
         meter::restart_operator(|| {
             workload::for_each(PODS, |number| {
