@@ -7,24 +7,20 @@ use http::{Method, Request, Response, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tower::BoxError;
 
-use super::error::{Absence, Error};
+use super::collection::Collection;
+use super::error::Error;
 use super::fence::Fence;
 use super::kind::Kind;
 use super::transport::{Reply, Transport};
-use crate::plan::json::merge_patch;
 use crate::telemetry::metrics::METRICS;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Parsed, a JSON value takes tens of bytes however short its text, so a peer's answers are limited in values too.
 const PEER_VALUES: usize = 500_000;
-const LIST_LIMIT: usize = 100_000;
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -74,11 +70,11 @@ impl Cluster {
     }
 
     pub fn all(&self, kind: Kind) -> Collection {
-        Collection { cluster: self.clone(), kind, path: kind.path(None) }
+        Collection::new(self.clone(), kind, None)
     }
 
     pub fn of(&self, kind: Kind, namespace: &str) -> Collection {
-        Collection { cluster: self.clone(), kind, path: kind.path(Some(&segment(namespace))) }
+        Collection::new(self.clone(), kind, Some(namespace))
     }
 
     /// The collection that a whole object belongs to.
@@ -140,7 +136,7 @@ impl Cluster {
         self.call(Method::GET, path, JSON, None).await
     }
 
-    async fn call(
+    pub(super) async fn call(
         &self,
         method: Method,
         path: &str,
@@ -205,124 +201,6 @@ pub fn segment(name: &str) -> String {
 
 pub fn query(pairs: &[(&str, &str)]) -> String {
     form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
-}
-
-fn decode<T: DeserializeOwned>(kind: Kind, object: Value) -> Result<T, Error> {
-    serde_json::from_value(object).map_err(|_| Error::Malformed(kind.name))
-}
-
-/// The objects of one kind, in one namespace or in all.
-#[derive(Clone)]
-pub struct Collection {
-    cluster: Cluster,
-    kind: Kind,
-    path: String,
-}
-
-impl Collection {
-    pub fn path(&self, name: &str, subresource: Option<&str>) -> String {
-        let tail = subresource.map(|subresource| format!("/{subresource}")).unwrap_or_default();
-        format!("{}/{}{tail}", self.path, segment(name))
-    }
-
-    pub async fn get(&self, name: &str) -> Result<Option<Value>, Error> {
-        self.cluster.read(&self.path(name, None)).await.found()
-    }
-
-    pub async fn get_as<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
-        self.get(name).await?.map(|object| decode(self.kind, object)).transpose()
-    }
-
-    pub async fn metadata(&self, name: &str) -> Result<Option<Value>, Error> {
-        self.cluster.call(Method::GET, &self.path(name, None), METADATA, None).await.found()
-    }
-
-    pub async fn list(&self, selectors: &[(&str, &str)]) -> Result<Vec<Value>, Error> {
-        self.pages(selectors, JSON).await
-    }
-
-    pub async fn list_as<T: DeserializeOwned>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
-        self.list(selectors).await?.into_iter().map(|object| decode(self.kind, object)).collect()
-    }
-
-    pub async fn list_metadata(&self, selectors: &[(&str, &str)]) -> Result<Vec<Value>, Error> {
-        self.pages(selectors, METADATA_LIST).await
-    }
-
-    async fn pages(&self, selectors: &[(&str, &str)], accept: &str) -> Result<Vec<Value>, Error> {
-        let (mut items, mut next) = (Vec::new(), String::new());
-        for _ in 0..LIST_LIMIT / 500 {
-            let path =
-                format!("{}?{}", self.path, query(&[selectors, &[("limit", "500"), ("continue", &next)]].concat()));
-            let mut page = self.cluster.call(Method::GET, &path, accept, None).await?;
-            match page.get_mut("items") {
-                Some(Value::Array(found)) if items.len() + found.len() <= LIST_LIMIT => items.append(found),
-                Some(Value::Null) => {}
-                _ => break,
-            }
-            match page["metadata"]["continue"].as_str() {
-                None | Some("") => return Ok(items),
-                Some(token) => token.clone_into(&mut next),
-            }
-        }
-        Err(Error::Malformed("list"))
-    }
-
-    pub async fn create(&self, object: &Value) -> Result<Value, Error> {
-        self.cluster.call(Method::POST, &self.path, JSON, Some((JSON, object))).await
-    }
-
-    pub async fn try_create(&self, object: &Value) -> Result<Value, Error> {
-        self.cluster.call(Method::POST, &format!("{}?dryRun=All", self.path), JSON, Some((JSON, object))).await
-    }
-
-    pub async fn post(&self, name: &str, subresource: &str, body: &Value) -> Result<Value, Error> {
-        self.cluster.call(Method::POST, &self.path(name, Some(subresource)), JSON, Some((JSON, body))).await
-    }
-
-    pub async fn replace(&self, name: &str, subresource: Option<&str>, object: &Value) -> Result<Value, Error> {
-        self.cluster.call(Method::PUT, &self.path(name, subresource), JSON, Some((JSON, object))).await
-    }
-
-    pub async fn apply(&self, name: &str, object: &Value) -> Result<Value, Error> {
-        let path = format!("{}?fieldManager=spillway&force=true", self.path(name, None));
-        self.cluster.call(Method::PATCH, &path, JSON, Some(("application/apply-patch+yaml", object))).await
-    }
-
-    pub async fn merge(&self, name: &str, subresource: Option<&str>, patch: &Value) -> Result<Value, Error> {
-        self.patch(name, subresource, "application/merge-patch+json", patch).await
-    }
-
-    pub async fn merge_strategically(
-        &self,
-        name: &str,
-        subresource: Option<&str>,
-        patch: &Value,
-    ) -> Result<Value, Error> {
-        self.patch(name, subresource, "application/strategic-merge-patch+json", patch).await
-    }
-
-    async fn patch(&self, name: &str, subresource: Option<&str>, format: &str, patch: &Value) -> Result<Value, Error> {
-        self.cluster.call(Method::PATCH, &self.path(name, subresource), JSON, Some((format, patch))).await
-    }
-
-    /// Writes what differs between `old` and `new`, unless the object has changed since `old` was read.
-    pub async fn change(&self, subresource: Option<&str>, old: &Value, new: &Value) -> Result<Option<Value>, Error> {
-        let Some(mut patch) = merge_patch(old, new) else { return Ok(None) };
-        patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
-        let name = old["metadata"]["name"].as_str().unwrap_or_default();
-        self.merge(name, subresource, &patch).await.map(Some)
-    }
-
-    /// Deletes the object with this UID. It is no error if that object is gone or has a successor.
-    /// Gives the object if it lingers.
-    pub async fn delete(&self, name: &str, uid: &str, grace_seconds: Option<i64>) -> Result<Option<Value>, Error> {
-        let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds, "propagationPolicy": "Background"});
-        match self.cluster.call(Method::DELETE, &self.path(name, None), JSON, Some((JSON, &options))).await {
-            Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
-            answer => Ok(Some(answer?).filter(|object| object["metadata"]["deletionTimestamp"].is_string())),
-        }
-    }
 }
 
 #[cfg(test)]

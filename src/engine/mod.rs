@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod cache;
 pub mod client;
+mod collection;
 mod connector;
 pub mod error;
 pub mod events;
@@ -20,6 +21,7 @@ mod transport;
 
 pub use cache::Cache;
 pub use client::Cluster;
+pub use collection::Collection;
 pub use error::Error;
 pub use kind::Kind;
 pub use queue::{Again, Queue};

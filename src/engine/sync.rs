@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::client::Collection;
+use super::Collection;
 use super::error::Error;
 use crate::api::{Labels, keys};
 use crate::plan::json::contains;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::api::ForeignCluster;
-use crate::engine::client::Collection;
+use crate::engine::Collection;
 use crate::engine::fence::Fence;
 use crate::engine::{Cache, Error, kind};
 use crate::peer::Home;

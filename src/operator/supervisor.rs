@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::leases::Leases;
 use super::session;
 use crate::api::{ForeignCluster, keys};
-use crate::engine::client::Collection;
+use crate::engine::Collection;
 use crate::engine::error::Absence;
 use crate::engine::{Again, Error, Queue, kind};
 use crate::kubelet::Kubelet;

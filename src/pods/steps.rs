@@ -11,7 +11,7 @@ use super::Pods;
 use super::prerequisites::{self, Wait};
 use crate::api::condition::Finding;
 use crate::api::keys;
-use crate::engine::client::Collection;
+use crate::engine::Collection;
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
 use crate::engine::sync::{Synced, converge};
