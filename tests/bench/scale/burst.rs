@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kube::api::DynamicObject;
 
-use crate::figure::{Figure, rounds};
+use crate::figure::{Figure, progress, quantile, rounds};
 use crate::harness::*;
 use crate::meter::{self, Costs};
 use crate::sightings::{Sightings, seconds};
@@ -114,6 +114,8 @@ impl Stage {
                 .map(|thread| thread.join().unwrap())
         });
         let time = seconds(meter::operator_start(), pods.reach("exists", PODS));
+        let tails = lags.each_ref().map(|lags| [0.5, 0.99].map(|share| quantile(lags, share)));
+        progress(&format!("{PODS} pods exist after {time:.1} s; lags in ms, median and p99: {tails:.0?}"));
         pods.reach("ready", PODS);
         meter::await_quiet();
         (time, lags)

@@ -1,8 +1,8 @@
 //! Ten Deployments of 1,000 pods, each in its own namespace, with the controller managers' rate raised.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::figure::{Figure, rounds};
+use crate::figure::{Figure, progress, rounds};
 use crate::harness::*;
 use crate::meter::{self, Costs};
 use crate::sightings::{Sightings, seconds, wait_for};
@@ -20,7 +20,7 @@ pub fn run() -> Vec<Figure> {
         vec![("renewed", text(&lease.data["spec"]["renewTime"]).to_owned())]
     });
     meter::await_quiet();
-    let (empty, start, began) = (meter::resident(), Costs::now(), Instant::now());
+    let (empty, start) = (meter::resident(), Costs::now());
     let mut per_pod = Vec::new();
     for ((home, abroad), groups) in spaces.iter().zip(1..) {
         let foreign = Sightings::of_pods(abroad);
@@ -29,13 +29,14 @@ pub fn run() -> Vec<Figure> {
         meter::await_quiet();
         let (pods, resident) = (groups * GROUP, meter::resident());
         let costs = start.since_per_pod(pods);
-        eprintln!("{pods} pods after {:.0?}: {resident:.1} MB, {:.2} ms each", began.elapsed(), costs.operator_cpu);
+        progress(&format!("{pods} pods adopted: {resident:.1} MB, {:.2} ms of CPU each", costs.operator_cpu));
         per_pod.push((costs, (resident - empty) * 1000.0 / pods as f64));
     }
     let ((first_costs, first_memory), (costs, memory)) = (per_pod[0], per_pod[GROUPS - 1]);
     let resting: Vec<_> = (0..rounds()).map(|_| share_of_a_core()).collect();
     relist();
     let peak = meter::peak();
+    progress(&format!("relisted: {peak:.1} MB at the peak; at rest {resting:.2?}% of a core"));
     let mut beats: Vec<_> = beats.all("renewed").into_values().collect();
     beats.sort();
     let gaps: Vec<_> = beats.windows(2).map(|pair| seconds(pair[0], pair[1])).collect();
@@ -43,6 +44,7 @@ pub fn run() -> Vec<Figure> {
     let (mut serving, mut written, mut restart_peaks) = (Vec::new(), 0, Vec::new());
     for round in 0..rounds() {
         let (time, writes) = restart(&spaces[GROUPS - 1], &format!("newcomer-{round}"));
+        progress(&format!("restarted: serving after {time:.1} s"));
         serving.push(time);
         written += writes;
         restart_peaks.push(meter::peak());

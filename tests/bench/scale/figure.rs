@@ -7,6 +7,11 @@ pub fn rounds() -> usize {
     std::env::var("ROUNDS").ok().and_then(|rounds| rounds.parse().ok()).unwrap_or(3)
 }
 
+/// Says what was just done, since a part takes minutes.
+pub fn progress(what: &str) {
+    eprintln!("  {} {what}", jiff::Timestamp::now().strftime("%T"));
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
     pub case: String,

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::figure::progress;
 use crate::harness::*;
 use crate::meter;
 use crate::sightings::{Sightings, seconds, wait_for};
@@ -56,7 +57,9 @@ pub fn replicated(kind: &str, name: &str, replicas: usize) -> Value {
 pub fn deploy(api: &Api, name: &str, replicas: usize) -> f64 {
     let (pods, started) = (Sightings::of_pods(api), Instant::now());
     api.create(replicated("Deployment", name, replicas));
-    seconds(started, pods.reach("ready", replicas))
+    let time = seconds(started, pods.reach("ready", replicas));
+    progress(&format!("{replicas} pods Ready in {} after {time:.1} s", api.namespace));
+    time
 }
 
 /// Does `work` for each number below `count`, eight at a time.
@@ -74,4 +77,5 @@ pub fn clear(api: &Api) {
     let none_left = || api.raw(&format!("/api/v1/namespaces/{}/pods?limit=1", api.namespace));
     wait_for(Duration::from_secs(1), || items(&yaml(&none_left().unwrap())["items"]).is_empty());
     meter::await_quiet();
+    progress(&format!("cleared {}", api.namespace));
 }

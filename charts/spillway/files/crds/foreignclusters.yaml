@@ -395,6 +395,16 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              replicaSetsPerSecond:
+                description: >-
+                  How many ReplicaSets to make on the peer each second. Pods do not wait for
+                  them. Default 2, which suits a controller manager with default flags; use up to a
+                  tenth of its --kube-api-qps.
+                format: int32
+                maximum: 1000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               suspend:
                 description: Take no new pods. Those that are there go on running.
                 type: boolean
