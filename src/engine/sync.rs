@@ -7,7 +7,21 @@ use super::error::Error;
 use crate::api::{Labels, keys};
 use crate::plan::json::contains;
 use crate::plan::metadata;
-use crate::plan::object::{annotation, label, uid_of};
+use crate::plan::object::{Stub, annotation, label, name_of, uid_of};
+
+/// What a cache says of the object. It can save a read, and does no harm if it is stale.
+#[derive(Clone, Copy)]
+pub enum Hint<'a> {
+    Unknown,
+    Absent,
+    Ours(&'a Stub),
+}
+
+impl<'a> From<Option<&'a Stub>> for Hint<'a> {
+    fn from(cached: Option<&'a Stub>) -> Self {
+        cached.map_or(Self::Absent, Self::Ours)
+    }
+}
 
 pub enum Synced {
     /// The object as it now stands.
@@ -18,19 +32,19 @@ pub enum Synced {
     Leaving,
 }
 
-/// `wanted` carries a digest of itself. `probably_absent` saves a read.
-pub async fn converge(
-    objects: &Collection,
-    owner: &Labels,
-    wanted: &Value,
-    probably_absent: bool,
-) -> Result<Synced, Error> {
-    let name = wanted["metadata"]["name"].as_str().unwrap_or_default();
-    if probably_absent {
-        match objects.create(wanted).await {
-            Err(error) if error.is_conflict() => {}
-            created => return created.map(Synced::Current),
+/// `wanted` carries a digest of itself.
+pub async fn converge(objects: &Collection, owner: &Labels, wanted: &Value, hint: Hint<'_>) -> Result<Synced, Error> {
+    let name = name_of(wanted);
+    let attempt = match hint {
+        Hint::Absent => Some(objects.create(wanted).await),
+        Hint::Ours(cached) if let Some(update) = metadata::blind_update(cached, wanted) => {
+            Some(objects.replace(name, None, &update).await)
+                .filter(|replaced| !matches!(replaced, Err(error) if error.is_not_found() || error.code() == Some(422)))
         }
+        _ => None,
+    };
+    if let Some(written) = attempt.filter(|attempt| !attempt.as_ref().is_err_and(Error::is_conflict)) {
+        return written.map(Synced::Current);
     }
     let Some(live) = objects.get(name).await? else {
         return objects.create(wanted).await.map(Synced::Current);

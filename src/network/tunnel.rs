@@ -11,7 +11,7 @@ use super::{discovered, publish};
 use crate::api::condition::{self, Finding};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, Labels, keys};
-use crate::engine::sync::{Synced, converge};
+use crate::engine::sync::{Hint, Synced, converge};
 use crate::engine::{Cluster, Error, kind};
 use crate::peer::Peer;
 use crate::plan::addresses::Addressing;
@@ -225,7 +225,8 @@ impl Watcher<'_> {
         let secret: Value = seal(json!({"metadata": {"name": key.name, "labels": marks}, "data": data}));
         if home.secrets.get(&key).is_none_or(|stored| stored.digest() != annotation(&secret, keys::DIGEST))
             && let Synced::Current(written) =
-                converge(&peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), &labels(peer), &secret, false).await?
+                converge(&peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), &labels(peer), &secret, Hint::Unknown)
+                    .await?
         {
             home.secrets.note("", key, written);
         }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::api::condition::Finding;
 use crate::api::{Labels, keys};
-use crate::engine::sync::{Synced, converge};
+use crate::engine::sync::{Hint, Synced, converge};
 use crate::engine::{Error, kind};
 use crate::peer::Peer;
 use crate::plan::account::{SERVICE_ACCOUNT, Terms};
@@ -67,7 +67,7 @@ pub(super) async fn keep(peer: &Peer, held: &Held) -> Result<(), Error> {
     let data = STANDARD.encode(held.credential.to_kubeconfig().to_string());
     let (namespace, name) = (&peer.home.settings.namespace, own_name(peer));
     let secret = seal(json!({"metadata": {"name": name, "labels": labels}, "data": {DEFAULT_KEY: data}}));
-    match converge(&peer.home_api.of(kind::SECRETS, namespace), &own_labels(peer), &secret, false).await? {
+    match converge(&peer.home_api.of(kind::SECRETS, namespace), &own_labels(peer), &secret, Hint::Unknown).await? {
         Synced::Current(written) => peer.home.secrets.note("", Key::new(namespace, name), written),
         Synced::Taken | Synced::Leaving => {
             tracing::warn!(secret = name, "cannot keep the credential: another Secret has this name")

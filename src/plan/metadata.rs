@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::names;
-use super::object::{label, string_map, text};
+use super::object::{Stub, annotation, items, label, string_map, text};
 use crate::api::{Labels, keys};
 
 /// Keys that would wake a controller on the peer, or that describe the object's life at home.
@@ -145,6 +145,30 @@ pub fn overlay(live: &Value, wanted: &Value) -> Value {
     merged
 }
 
+/// Whether others have put metadata on the object, which an update must keep.
+pub fn is_shared(metadata: &Value) -> bool {
+    let owned = Owned::read(metadata);
+    let has_theirs = |field: &str, ours: &[String]| {
+        metadata[field].as_object().into_iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))
+    };
+    ["finalizers", "ownerReferences"].iter().any(|field| !items(&metadata[field]).is_empty())
+        || has_theirs("labels", &owned.labels)
+        || has_theirs("annotations", &owned.annotations)
+}
+
+/// An update that needs no read first, if the cached object is outdated and wholly ours.
+/// The server refuses it if the object has changed since.
+pub fn blind_update(cached: &Stub, wanted: &Value) -> Option<Value> {
+    let marks = cached.marks.as_ref().filter(|marks| !marks.shared && !cached.deleting && cached.version > 0)?;
+    let is_outdated = Some(&**marks.digest.as_ref()?) != annotation(wanted, keys::DIGEST);
+    (is_outdated && label(wanted, keys::SOURCE_UID) == Some(&marks.source)).then(|| {
+        let mut update = wanted.clone();
+        update["metadata"]["uid"] = json!(cached.uid);
+        update["metadata"]["resourceVersion"] = cached.version.to_string().into();
+        update
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -167,6 +191,35 @@ mod tests {
             ("app", true),
         ] {
             assert_eq!(filter.apply([(key.to_owned(), String::new())].into()).len(), usize::from(travels), "{key}");
+        }
+    }
+
+    #[test]
+    fn only_an_outdated_object_that_is_wholly_ours_is_updated_unread() {
+        let copy = |source, data| {
+            let labels = [("app".to_owned(), "web".to_owned())].into();
+            seal(json!({"metadata": owner().metadata("n", source, labels, Labels::new()), "data": data}))
+        };
+        let wanted = copy("u", 2);
+        for (live, field, value, is_blind) in [
+            (copy("u", 1), "/generation", json!(3), true),
+            (copy("u", 2), "/generation", json!(3), false),
+            (copy("earlier", 1), "/generation", json!(3), false),
+            (copy("u", 1), "labels/theirs", json!("x"), false),
+            (copy("u", 1), "annotations/theirs", json!("x"), false),
+            (copy("u", 1), "/finalizers", json!(["f"]), false),
+            (copy("u", 1), "/ownerReferences", json!([{}]), false),
+            (copy("u", 1), "/deletionTimestamp", json!("2026-01-01T00:00:00Z"), false),
+            (copy("u", 1), "annotations/spillway.dev/digest", Value::Null, false),
+        ] {
+            let (mut live, (map, key)) = (live, field.split_once('/').unwrap());
+            let metadata = &mut live["metadata"];
+            (metadata["uid"], metadata["resourceVersion"]) = (json!("id"), json!("7"));
+            (if map.is_empty() { metadata } else { &mut metadata[map] })[key] = value;
+            let preconditions = blind_update(&Stub::of(&live), &wanted).map(|update| {
+                json!([update["metadata"]["uid"], update["metadata"]["resourceVersion"], update["data"]])
+            });
+            assert_eq!(preconditions, is_blind.then(|| json!(["id", "7", 2])), "{live}");
         }
     }
 

@@ -125,6 +125,8 @@ pub struct Marks {
     pub digest: Option<Box<str>>,
     pub home_name: Option<Box<str>>,
     pub renew_at: Option<Timestamp>,
+    /// Others have put metadata on it too.
+    pub shared: bool,
 }
 
 impl Stub {
@@ -134,6 +136,7 @@ impl Stub {
             digest: annotation(object, keys::DIGEST).map(Box::from),
             home_name: annotation(object, keys::HOME_NAME).map(Box::from),
             renew_at: annotation(object, keys::RENEW_AT).and_then(|time| time.parse().ok()),
+            shared: super::metadata::is_shared(&object["metadata"]),
         });
         Self {
             uid: uid_of(object).into(),

@@ -286,9 +286,9 @@ impl<'a> Executor<'a> {
                 (error.is_refusal() || error.is_not_found()).then(|| Finding::new("TokenUnavailable", message));
         })?;
         let secret = seal(tokens::secret(&link.owner, pod, &issued, Timestamp::now()));
-        let is_new = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret))).is_none();
+        let cached = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret)));
         if let Synced::Current(written) =
-            converge(&self.abroad(kind::SECRETS, link), &link.owner.labels(), &secret, is_new).await?
+            converge(&self.abroad(kind::SECRETS, link), &link.owner.labels(), &secret, cached.as_deref().into()).await?
         {
             self.note(&self.peer.ours.secrets, written);
         }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::api::condition::Finding;
 use crate::api::keys;
 use crate::engine::events::Notice;
-use crate::engine::sync::{Synced, converge};
+use crate::engine::sync::{Hint, Synced, converge};
 use crate::engine::{Again, Error};
 use crate::peer::ledger::{Entry, Item, Outcome};
 use crate::peer::links::Link;
@@ -227,7 +227,7 @@ impl Mirror<'_> {
                 &self.peer.api.of(kind, &owner.foreign_namespace),
                 &owner.labels(),
                 wanted,
-                self.copy.is_none() && !was_taken,
+                if was_taken { Hint::Unknown } else { self.copy.as_ref().into() },
             )
             .await?
             {

@@ -31,7 +31,8 @@ pub fn nodes_for(pods: usize) -> Hollow {
             "spec": {"podCIDR": format!("10.2.{}.0/24", 100 + number)},
             "status": {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]},
         }));
-        peer.within("kube-node-lease").make("Lease", &format!("hollow-{number}"), "{}");
+        // The node controller never takes a Lease that it first saw without a time for renewed.
+        peer.within("kube-node-lease").make("Lease", &format!("hollow-{number}"), &renewal().to_string());
     }
     let offered = (count * PODS_PER_NODE).to_string();
     let task = RUNTIME.spawn(async move { _ = tokio::join!(beat(&peer, count), run_pods(&peer)) });
@@ -47,9 +48,12 @@ async fn beat(peer: &Api, count: usize) {
     for number in (0..count).cycle() {
         turns.tick().await;
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/hollow-{number}");
-        let renewal = json!({"spec": {"renewTime": format!("{:.6}", Timestamp::now())}});
-        peer.call("PATCH", &path, Some((MERGE, &renewal))).await.ok();
+        peer.call("PATCH", &path, Some((MERGE, &renewal()))).await.ok();
     }
+}
+
+fn renewal() -> Value {
+    json!({"spec": {"renewTime": format!("{:.6}", Timestamp::now())}})
 }
 
 async fn run_pods(peer: &Api) {
