@@ -6,6 +6,7 @@ pub mod webhook;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -20,6 +21,10 @@ struct Placer {
     unbound: Cache<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
     offers: Mutex<HashMap<String, rooms::Offer>>,
+    /// When each pod was last told that nothing fits it.
+    explained: Mutex<HashMap<String, Instant>>,
+    /// When our change to each pod last failed.
+    failed: Mutex<HashMap<String, Instant>>,
     census: Mutex<Option<rooms::Census>>,
     recorder: Recorder,
 }
@@ -30,6 +35,8 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
         peers,
         unbound: Cache::default(),
         offers: Mutex::default(),
+        explained: Mutex::default(),
+        failed: Mutex::default(),
         census: Mutex::default(),
         recorder: Recorder::default(),
     };

@@ -32,6 +32,13 @@ const SHUNNING: Duration = Duration::from_secs(600);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
 const HANDOVER: Duration = Duration::from_secs(1);
 
+/// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
+const FAILURE_PAUSE: Duration = Duration::from_secs(2);
+/// The most pods that one pass changes. Each is held whole, and its offer ages, until it is written.
+const BATCH: usize = 48;
+/// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
+const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
+
 struct Candidate<'a> {
     key: &'a Key,
     unbound: &'a Arc<Unbound>,
@@ -51,10 +58,13 @@ impl Placer {
             .unbound
             .select(|key, pod| (!pod.pod.is_deleting() && wants(key, pod)).then(|| (key.clone(), pod.clone())));
         self.expire_offers();
+        self.explained.lock().retain(|_, at| at.elapsed() < EXPLANATION_LIFE);
+        self.failed.lock().retain(|_, at| at.elapsed() < FAILURE_PAUSE);
         self.census.lock().take_if(|census| !census.is_current());
         let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty() || self.census.lock().is_some();
         waiting.retain(|(_, pod)| {
-            pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_PATIENCE)
+            (pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_PATIENCE))
+                && !self.failed.lock().contains_key(pod.pod.uid())
         });
         if waiting.is_empty() {
             return Ok(is_waiting.then_some(RECHECK));
@@ -63,11 +73,12 @@ impl Placer {
         let changes: Vec<_> = {
             let mut census = self.census.lock();
             let rooms = &mut census.get_or_insert_with(|| Census::take(&self.peers.all(), &self.offers.lock())).rooms;
-            waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, rooms, now)).collect()
+            waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, rooms, now)).take(BATCH).collect()
         };
         let writes: Vec<_> = changes.iter().map(|(old, new)| self.write(old, new)).collect();
         let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
-        outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(RECHECK))
+        let pause = if changes.len() == BATCH { Duration::ZERO } else { RECHECK };
+        outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(pause))
     }
 
     fn strategy(&self, pod: &Key) -> Option<Strategy> {
@@ -86,6 +97,12 @@ impl Placer {
 
     /// The pod as it is and as it should be, if it is to change.
     fn consider(&self, key: &Key, unbound: &Arc<Unbound>, rooms: &mut Rooms, now: Timestamp) -> Option<(Value, Value)> {
+        if unbound.gate.is_none()
+            && self.explained.lock().contains_key(unbound.pod.uid())
+            && !rooms.iter().any(|(_, room)| room.free.covers(&unbound.pod.requests))
+        {
+            return None;
+        }
         let (pod, strategy) = (unbound.pod.packed.open(), unbound.gate.or(self.strategy(key))?);
         // Until its claims exist, nobody can tell where it belongs, and the scheduler could not bind it either.
         let sites: Vec<_> = unbound
@@ -144,6 +161,7 @@ impl Placer {
                 let finding =
                     Finding::new("NoPeerFits", format!("No peer can take the pod now. {}.", objections.join("; ")));
                 self.recorder.record(Notice::warning(kind::PODS, key, unbound.pod.uid(), &finding));
+                self.explained.lock().insert(unbound.pod.uid().to_owned(), Instant::now());
             }
             return None;
         };
@@ -163,7 +181,11 @@ impl Placer {
     async fn write(&self, old: &Value, new: &Value) -> Result<(), Error> {
         let key = Key::of(old);
         let written = self.home.api.of(kind::PODS, &key.namespace).change(None, old, new).await.found();
-        match written.inspect_err(|_| drop(self.offers.lock().remove(uid_of(old)))) {
+        if let Err(error) = &written {
+            self.offers.lock().remove(uid_of(old));
+            self.failed.lock().extend((!error.is_conflict()).then(|| (uid_of(old).to_owned(), Instant::now())));
+        }
+        match written {
             Ok(written) => {
                 written.flatten().into_iter().for_each(|written| self.unbound.note("", key.clone(), written))
             }
