@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -9,6 +10,7 @@ use kube::api::{Api, ObjectMeta};
 use kube_runtime::watcher::{self, Event};
 use serde::de::{Deserialize, DeserializeSeed, Deserializer};
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use super::cache::{Cache, Origin};
 use super::lean::Lean;
@@ -21,6 +23,9 @@ use crate::telemetry::metrics::METRICS;
 const LIST_PATIENCE: Duration = Duration::from_secs(60);
 /// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
 const FAILURES_BEFORE_RELIST: u32 = 3;
+
+/// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
+const LISTS_AT_ONCE: usize = 10;
 
 /// Any object as JSON, so that one unreadable object cannot stop a watch.
 #[derive(Clone)]
@@ -73,8 +78,7 @@ impl<const M: bool> kube::Resource for Raw<M> {
 /// Which objects to watch.
 #[derive(Clone)]
 pub struct Feed {
-    client: kube::Client,
-    peer: String,
+    source: Feeds,
     kind: Kind,
     namespace: Option<String>,
     config: watcher::Config,
@@ -88,24 +92,17 @@ pub struct Feed {
 pub struct Feeds {
     client: kube::Client,
     peer: String,
+    lists: Arc<Semaphore>,
 }
 
 impl Feeds {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { client: cluster.kube(), peer: cluster.peer().to_owned() }
+        Self { client: cluster.kube(), peer: cluster.peer().to_owned(), lists: Arc::new(Semaphore::new(LISTS_AT_ONCE)) }
     }
 
     pub fn of(&self, kind: Kind) -> Feed {
         let config = watcher::Config::default().page_size(100);
-        Feed {
-            client: self.client.clone(),
-            peer: self.peer.clone(),
-            kind,
-            namespace: None,
-            config,
-            scope: String::new(),
-            refiled: false,
-        }
+        Feed { source: self.clone(), kind, namespace: None, config, scope: String::new(), refiled: false }
     }
 }
 
@@ -170,15 +167,19 @@ impl Feed {
 
     async fn watch<const M: bool>(&self, on_event: &(dyn Fn(Result<Event<Value>, Error>) + Sync)) {
         let api: Api<Raw<M>> = match &self.namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.kind),
-            None => Api::all_with(self.client.clone(), &self.kind),
+            Some(namespace) => Api::namespaced_with(self.source.client.clone(), namespace, &self.kind),
+            None => Api::all_with(self.source.client.clone(), &self.kind),
         };
         let mut failures = 0;
         loop {
             let mut events = pin!(watcher::watcher(api.clone(), self.config.clone()));
             let mut listing = true;
+            let mut turn = None;
             loop {
                 let next = if listing {
+                    if turn.is_none() {
+                        turn = self.source.lists.acquire().await.ok();
+                    }
                     tokio::time::timeout(LIST_PATIENCE, events.next()).await
                 } else {
                     Ok(events.next().await)
@@ -186,15 +187,17 @@ impl Feed {
                 let error = match next {
                     Ok(Some(Ok(event))) => {
                         listing = matches!(event, Event::Init | Event::InitApply(_));
-                        failures = if listing { failures } else { 0 };
+                        if !listing {
+                            (failures, turn) = (0, None);
+                        }
                         on_event(Ok(unwrap_event(event)));
                         continue;
                     }
                     Ok(Some(Err(error))) => cause(error),
                     Ok(None) | Err(_) => Error::Timeout(LIST_PATIENCE),
                 };
-                failures += 1;
-                METRICS.count_error(&self.peer, error.reason());
+                (failures, turn) = (failures + 1, None);
+                METRICS.count_error(&self.source.peer, error.reason());
                 if failures == FAILURES_BEFORE_RELIST {
                     tracing::warn!(kind = self.kind.name, namespace = self.namespace, %error, "cannot watch");
                 }

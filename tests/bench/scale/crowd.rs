@@ -11,6 +11,9 @@ use crate::{hollow, workload};
 const GROUP: usize = 1000;
 const GROUPS: usize = 10;
 const REST: Duration = Duration::from_secs(20);
+const RENEW_AT: &str = "spillway.dev/renew-at";
+/// Of the default service account token.
+const RENEWAL_PERIOD: Duration = Duration::from_secs(36 * 60);
 
 pub fn run() -> Vec<Figure> {
     let (home, _nodes) = (Api::of("home"), hollow::nodes_for(GROUP * GROUPS));
@@ -34,6 +37,7 @@ pub fn run() -> Vec<Figure> {
     }
     let ((first_costs, first_memory), (costs, memory)) = (per_pod[0], per_pod[GROUPS - 1]);
     let resting: Vec<_> = (0..rounds()).map(|_| share_of_a_core()).collect();
+    let renewals = share_for_renewals(&spaces[0].1);
     relist();
     let peak = meter::peak();
     progress(&format!("relisted: {peak:.1} MB at the peak; at rest {resting:.2?}% of a core"));
@@ -55,6 +59,7 @@ pub fn run() -> Vec<Figure> {
         Figure::new("10,000 pods: from a restart to serving a new pod", "s", serving).at_most(15.0),
         Figure::new("10,000 pods: writes to them after those restarts", "", [written as f64]).at_most(0.0),
         Figure::new("10,000 pods: CPU at rest", "% of a core", resting).at_most(1.0),
+        Figure::new("10,000 pods: more CPU for token renewals, on average", "% of a core", [renewals]),
         Figure::new("10,000 pods: time between heartbeats, due every 10 s", "s", gaps),
         Figure::new("Memory per pod, 10,000 against 1,000", "kB", [memory]).against([first_memory]).at_most(1.2),
         Figure::new("Operator CPU per pod, 10,000 against 1,000", "ms", [costs.operator_cpu])
@@ -71,25 +76,41 @@ fn share_of_a_core() -> f64 {
     100.0 * (meter::operator_cpu_seconds() - before) / REST.as_secs_f64()
 }
 
+/// What renewing every pod's token adds to that on average, from making one namespace's renewals due.
+fn share_for_renewals(abroad: &Api) -> f64 {
+    let tokens =
+        abroad.list("secrets", "").into_iter().filter(|secret| secret["metadata"]["annotations"][RENEW_AT].is_string());
+    let names: Vec<_> = tokens.map(|secret| text(&secret["metadata"]["name"]).to_owned()).collect();
+    assert_eq!(names.len(), GROUP);
+    let updates = || meter::calls(r#"side="peer",verb="update""#);
+    let (done, before) = (updates() + GROUP as f64, meter::operator_cpu_seconds());
+    let due = json!({"metadata": {"annotations": {RENEW_AT: "2000-01-01T00:00:00Z"}}}).to_string();
+    workload::for_each(GROUP, |number| _ = abroad.patch("secrets", &names[number], &due));
+    wait_for(Duration::from_secs(1), || updates() >= done);
+    meter::await_quiet();
+    100.0 * (meter::operator_cpu_seconds() - before) * GROUPS as f64 / RENEWAL_PERIOD.as_secs_f64()
+}
+
 /// Resets the operator's connections to both clusters until every watch has given up resuming.
 fn relist() {
-    let operator = &Api::of("home").within("spillway-system").list("pods", "app.kubernetes.io/component=operator")[0];
-    let reject = |change: &str, node: &str, source: &str| {
-        let rule = format!("iptables {change} INPUT -s {source} -p tcp --dport 6443 -j REJECT --reject-with tcp-reset");
-        lab(&["in", node, "sh", "-c", &rule]);
+    let reject = |change: &str, port: u16| {
+        meter::in_operator_network(&format!(
+            "iptables {change} OUTPUT -p tcp --dport {port} -j REJECT --reject-with tcp-reset"
+        ))
     };
-    // On its way to the peer, the operator has its node's address.
-    let sides =
-        [("peer-1", "198.18.1.1", "ReplicaSet"), ("home-1", text(&operator["status"]["podIP"]), "ForeignCluster")];
-    for (node, source, kind) in sides {
-        reject("-I", node, source);
-        until(operator_log, |log| log.lines().any(|line| line.contains("cannot watch") && line.contains(kind)));
-    }
+    // The peer first. Home's turn is then short enough for the operator to keep its Lease, and so its caches.
+    let sides = [(6443, "ReplicaSet", GROUPS), (443, "ForeignCluster", 1)];
     let lists = meter::calls(r#"code="200""#);
-    sides.iter().for_each(|(node, source, _)| reject("-D", node, source));
+    for (port, kind, watches) in sides {
+        reject("-I", port);
+        let has_failed = |line: &&str| line.contains("cannot watch") && line.contains(kind);
+        until(operator_log, |log| log.lines().filter(has_failed).count() >= watches);
+    }
+    sides.iter().for_each(|(port, ..)| reject("-D", *port));
     // Home pods, foreign pods, ReplicaSets and Secrets, in pages.
     wait_for(Duration::from_secs(1), || meter::calls(r#"code="200""#) - lists >= (4 * GROUP * GROUPS / 100) as f64);
     meter::await_quiet();
+    assert!(!operator_log().contains("lost the Lease"), "the operator started afresh, which is no relist");
 }
 
 /// The seconds from the process's start until a pod that was bound meanwhile exists on the peer, and the

@@ -15,6 +15,10 @@ fn on_node(node: &str, script: &str) -> String {
     lab(&["in", node, "sh", "-c", script])
 }
 
+pub fn in_operator_network(command: &str) {
+    on_node("home-1", &format!("nsenter --net={OPERATOR}/ns/net {command}"));
+}
+
 fn field(line: &str, index: usize) -> f64 {
     line.split_whitespace().nth(index).unwrap().parse().unwrap()
 }
