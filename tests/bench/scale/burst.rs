@@ -18,10 +18,9 @@ pub fn deployment() -> Vec<Figure> {
     let _nodes = hollow::nodes_for(PODS);
     let ((home, _), direct) = (workload::offloaded("shop", "peer"), workload::namespace("peer", "direct"));
     let measure = |api: &Api| {
+        [&home, &direct].into_iter().for_each(workload::clear);
         let before = Costs::now();
-        let outcome = (workload::deploy(api, "checkout", PODS), before.since_per_pod(PODS));
-        workload::clear(api);
-        outcome
+        (workload::deploy(api, "checkout", PODS), before.since_per_pod(PODS))
     };
     type Rounds = (Vec<f64>, Vec<Costs>);
     let ((baseline, baseline_costs), (offloaded, costs)): (Rounds, Rounds) =

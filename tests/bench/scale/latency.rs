@@ -18,11 +18,13 @@ pub fn run() -> Vec<Figure> {
     let _nodes = hollow::nodes_for(1000);
     let (at_home, on_peer) = (Sightings::of_pods(&home), Sightings::of_pods(&abroad));
     let (mut outward, mut homeward) = (Vec::new(), Vec::new());
-    for name in (0..70 * rounds()).map(|number| format!("hollow-{number}")) {
+    for name in (0..50 * rounds()).map(|number| format!("hollow-{number}")) {
         home.create(workload::pod(&name));
         homeward.push(1000.0 * seconds(on_peer.when("ready", &name), at_home.when("ready", &name)));
         outward.push(1000.0 * seconds(at_home.when("bound", &name), on_peer.when("exists", &name)));
-        std::thread::sleep(Duration::from_millis(150));
+        // Idle means that no earlier pod still waits for its ReplicaSet.
+        on_peer.when("owned", &name);
+        std::thread::sleep(Duration::from_millis(250));
     }
     vec![
         Figure::new("One pod on a real kubelet, create to Ready", "s", offloaded).against(baseline).at_most(1.1),

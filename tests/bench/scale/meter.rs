@@ -28,6 +28,11 @@ fn cpu_seconds(node: &str, process: &str) -> f64 {
     (field(&stat, 13) + field(&stat, 14)) / TICKS
 }
 
+fn machine_cpu_seconds() -> f64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    [1, 2, 3, 6, 7].map(|index| field(&stat, index)).iter().sum::<f64>() / TICKS
+}
+
 pub fn operator_cpu_seconds() -> f64 {
     cpu_seconds("home-1", OPERATOR)
 }
@@ -70,13 +75,9 @@ pub fn await_operator() {
 
 /// Waits for a second in which less than one core was busy.
 pub fn await_quiet() {
-    let busy = || {
-        let stat = std::fs::read_to_string("/proc/stat").unwrap();
-        [1, 2, 3, 6, 7].map(|index| field(&stat, index)).iter().sum::<f64>() / TICKS
-    };
     let mut before = f64::MIN;
     wait_for(Duration::from_secs(1), || {
-        let now = busy();
+        let now = machine_cpu_seconds();
         now - std::mem::replace(&mut before, now) < 0.8
     });
 }
@@ -90,7 +91,8 @@ pub fn calls(labels: &str) -> f64 {
 #[derive(Clone, Copy)]
 pub struct Costs {
     pub operator_cpu: f64,
-    pub servers_cpu: f64,
+    servers_cpu: f64,
+    machine_cpu: f64,
     calls_home: f64,
     calls_peer: f64,
 }
@@ -100,6 +102,7 @@ impl Costs {
         Self {
             operator_cpu: operator_cpu_seconds(),
             servers_cpu: cpu_seconds("home-1", API_SERVER) + cpu_seconds("peer-1", API_SERVER),
+            machine_cpu: machine_cpu_seconds(),
             calls_home: calls(r#"side="home""#),
             calls_peer: calls(r#"side="peer""#),
         }
@@ -111,18 +114,21 @@ impl Costs {
         Self {
             operator_cpu: (now.operator_cpu - self.operator_cpu) * 1000.0 / pods,
             servers_cpu: (now.servers_cpu - self.servers_cpu) * 1000.0 / pods,
+            machine_cpu: (now.machine_cpu - self.machine_cpu) * 1000.0 / pods,
             calls_home: (now.calls_home - self.calls_home) / pods,
             calls_peer: (now.calls_peer - self.calls_peer) / pods,
         }
     }
 
-    pub fn figures(rounds: &[Self], baseline: &[Self], what: &str) -> [Figure; 4] {
+    pub fn figures(rounds: &[Self], baseline: &[Self], what: &str) -> [Figure; 5] {
         let each = |rounds: &[Self], pick: fn(&Self) -> f64| rounds.iter().map(pick).collect::<Vec<_>>();
         let figure = |name: &str, unit, pick| Figure::new(&format!("{what}: {name}"), unit, each(rounds, pick));
         [
             figure("operator CPU per pod", "ms", |costs| costs.operator_cpu),
             figure("CPU of both API servers per pod", "ms", |costs| costs.servers_cpu)
                 .against(each(baseline, |costs| costs.servers_cpu)),
+            figure("CPU of the whole machine per pod", "ms", |costs| costs.machine_cpu)
+                .against(each(baseline, |costs| costs.machine_cpu)),
             figure("calls to home per pod", "calls", |costs| costs.calls_home),
             figure("calls to the peer per pod", "calls", |costs| costs.calls_peer),
         ]
