@@ -27,7 +27,8 @@ unit:
 lint:
 	$(TOOLS) lint
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets --test cluster -- -D warnings
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --test cluster -- -D warnings
 	shellcheck -x $$(git grep -lE '^(#!/usr/bin/env bash|# shellcheck shell=)')
 	helm lint --strict charts/spillway
 	actionlint

@@ -208,7 +208,7 @@ impl<T: Slim> Cache<T> {
             return;
         }
         // Slimming is the costly part, so it runs outside the lock.
-        let Some(value) = T::slim(object).map(Arc::new) else {
+        let Some(value) = slim_after(self.get(&key).as_deref(), object) else {
             tracing::warn!(object = %key, "cannot read this object; keeping what was known of it");
             return;
         };
@@ -274,8 +274,15 @@ impl<T: Slim> Cache<T> {
             }
             state.entries.remove(&key).map(|entry| entry.value)
         };
-        self.changes.emit(&Change { key, old, new: None, last: T::slim(object).map(Arc::new) });
+        let last = slim_after(old.as_deref(), object);
+        self.changes.emit(&Change { key, old, new: None, last });
     }
+}
+
+fn slim_after<T: Slim>(earlier: Option<&T>, object: Value) -> Option<Arc<T>> {
+    let mut value = T::slim(object)?;
+    earlier.into_iter().for_each(|earlier| value.inherit(earlier));
+    Some(Arc::new(value))
 }
 
 #[cfg(test)]

@@ -35,7 +35,8 @@ impl Expected<'_> {
             Self::List => kind.ends_with("List"),
             Self::AnyKind => !kind.is_empty(),
             Self::Deleted(name) => {
-                Self::Named(name).fits(answer) || (kind == "Status" && answer["status"] == "Success")
+                // If someone else's delete won, the server answers with an object that has no version.
+                name_of(answer) == name || (kind == "Status" && answer["status"] == "Success")
             }
         }
     }
@@ -197,6 +198,7 @@ mod tests {
             (Expected::List, "{kind: PodList, items: []}", "{items: []}"),
             (Expected::AnyKind, "{kind: TokenRequest}", "{status: ok}"),
             (Expected::Deleted("web"), pod, "{kind: Status, status: Failure}"),
+            (Expected::Deleted("web"), "{kind: Pod, metadata: {name: web}}", "{kind: Pod, metadata: {name: db}}"),
             (Expected::Deleted("web"), "{kind: Status, status: Success}", "{status: Success}"),
         ] {
             assert!(expected.fits(&yaml(right)), "{expected:?}");

@@ -24,9 +24,6 @@ pub use auth::ClientTrust;
 
 const PORT_RANGE: u16 = 1024;
 
-/// A connection, and the peer and node whose port it came to.
-type Arrival = (TcpStream, String, String);
-
 pub struct Kubelet {
     home: Arc<Home>,
     peers: Arc<Peers>,
@@ -34,7 +31,7 @@ pub struct Kubelet {
     pub serving: Arc<Serving>,
     gate: auth::Gate,
     usage: usage::Meters,
-    arrivals: mpsc::Sender<Arrival>,
+    arrivals: mpsc::Sender<TcpStream>,
 }
 
 impl Kubelet {
@@ -45,7 +42,7 @@ impl Kubelet {
         first_port: u16,
         trust: ClientTrust,
     ) -> (Arc<Self>, impl Future<Output = ()>) {
-        let (arrivals, mut arrived) = mpsc::channel::<Arrival>(16);
+        let (arrivals, mut arrived) = mpsc::channel::<TcpStream>(16);
         let kubelet = Arc::new(Self {
             gate: auth::Gate::new(home.clone(), trust),
             home,
@@ -60,7 +57,7 @@ impl Kubelet {
             let (acceptor, mut connections) = (server.serving.acceptor(), JoinSet::new());
             loop {
                 tokio::select! {
-                    Some((stream, peer, node)) = arrived.recv() => drop(connections.spawn(server.clone().connection(acceptor.accept(stream), peer, node))),
+                    Some(stream) = arrived.recv() => drop(connections.spawn(server.clone().connection(acceptor.accept(stream)))),
                     Some(_) = connections.join_next() => {}
                 }
             }
@@ -80,18 +77,19 @@ impl Kubelet {
         outcome
     }
 
-    pub async fn accept(&self, peer: &str, listeners: &[(String, TcpListener)]) {
-        let each = listeners.iter().map(|(node, listener)| async move {
-            while self.arrivals.send((server::accept(listener).await, peer.to_owned(), node.clone())).await.is_ok() {}
-        });
+    pub async fn accept(&self, listeners: &[TcpListener]) {
+        let each = listeners
+            .iter()
+            .map(|listener| async move { while self.arrivals.send(server::accept(listener).await).await.is_ok() {} });
         join_all(each).await;
     }
 
-    async fn connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>, peer: String, node: String) {
+    async fn connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>) {
         let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_PATIENCE, handshake).await else { return };
+        let Ok(local) = stream.get_ref().0.local_addr() else { return };
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let exchange =
-            routes::Exchange { kubelet: &self, peer: &peer, node: &node, chain: &chain, upgraded: Mutex::default() };
+            routes::Exchange { kubelet: &self, port: local.port(), chain: &chain, upgraded: Mutex::default() };
         server::converse(stream, |request| exchange.answer(request)).await;
         if let Some(splice) = exchange.upgraded.into_inner() {
             splice.await;

@@ -1,7 +1,9 @@
 //! Answers the requests of one connection.
 
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
-use http::{Request, StatusCode};
+use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
@@ -10,13 +12,14 @@ use serde_json::json;
 use super::{Kubelet, relay};
 use crate::engine::Error;
 use crate::engine::server::{self, Response, text};
+use crate::peer::Peer;
 use crate::plan::kubelet::Route;
 use crate::telemetry::metrics::METRICS;
 
 pub(super) struct Exchange<'a> {
     pub kubelet: &'a Kubelet,
-    pub peer: &'a str,
-    pub node: &'a str,
+    /// A connection can outlive a node, whose port then passes to another. So each request looks its node up.
+    pub port: u16,
     pub chain: &'a [CertificateDer<'static>],
     /// What is to become of the connection once it has been upgraded.
     pub upgraded: Mutex<Option<BoxFuture<'static, ()>>>,
@@ -24,20 +27,25 @@ pub(super) struct Exchange<'a> {
 
 impl Exchange<'_> {
     pub async fn answer(&self, request: Request<Incoming>) -> Response {
-        self.try_answer(request).await.unwrap_or_else(|error| {
-            METRICS.count_error(self.peer, error.reason());
-            text(StatusCode::SERVICE_UNAVAILABLE, format!("{} cannot serve this now: {error}", self.node))
+        let Some((peer, node)) = self.kubelet.peers.at_port(self.port) else {
+            let mut response = text(StatusCode::SERVICE_UNAVAILABLE, "the peer is being reconnected; try again");
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            return response;
+        };
+        self.try_answer(&peer, &node, request).await.unwrap_or_else(|error| {
+            METRICS.count_error(&peer.name, error.reason());
+            text(StatusCode::SERVICE_UNAVAILABLE, format!("{node} cannot serve this now: {error}"))
         })
     }
 
-    async fn try_answer(&self, request: Request<Incoming>) -> Result<Response, Error> {
-        let Kubelet { gate, peers, usage, .. } = self.kubelet;
+    async fn try_answer(&self, peer: &Arc<Peer>, node: &str, request: Request<Incoming>) -> Result<Response, Error> {
+        let Kubelet { gate, usage, .. } = self.kubelet;
         let Some(caller) = gate.authenticate(self.chain, request.headers()).await? else {
             return Ok(text(StatusCode::UNAUTHORIZED, "Unauthorized"));
         };
         let route = Route::parse(request.uri().path(), request.uri().query().unwrap_or_default());
         let (verb, subresources) = route.permission();
-        if !gate.authorise(&caller, self.node, verb, subresources).await? {
+        if !gate.authorise(&caller, node, verb, subresources).await? {
             return Ok(text(
                 StatusCode::FORBIDDEN,
                 format!(
@@ -46,24 +54,20 @@ impl Exchange<'_> {
                 ),
             ));
         }
-        let Some(peer) = peers.get(self.peer) else {
-            return Ok(text(StatusCode::SERVICE_UNAVAILABLE, "the peer is being reconnected; try again"));
-        };
+
         Ok(match route {
             Route::Stream(stream) => {
-                let (response, splice) = relay::open(&peer, self.node, &stream, request).await?;
+                let (response, splice) = relay::open(peer, node, &stream, request).await?;
                 *self.upgraded.lock() = splice;
                 response
             }
             Route::Health => text(StatusCode::OK, "ok"),
             Route::Pods => {
-                let pods = peer.home_pods.select(|_, pod| (*pod.node == *self.node).then(|| pod.packed.open()));
+                let pods = peer.home_pods.select(|_, pod| (*pod.node == *node).then(|| pod.packed.open()));
                 server::json(&json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods}))
             }
-            Route::Summary => server::json(&usage.read(&peer, self.node, |meter| meter.summary(self.node)).await),
-            Route::ResourceMetrics => {
-                server::exposition(usage.read(&peer, self.node, |meter| meter.exposition()).await)
-            }
+            Route::Summary => server::json(&usage.read(peer, node, |meter| meter.summary(node)).await),
+            Route::ResourceMetrics => server::exposition(usage.read(peer, node, |meter| meter.exposition()).await),
             Route::NoMetrics => server::exposition(String::new()),
             Route::Unknown => text(StatusCode::NOT_FOUND, "a virtual node does not serve this path"),
         })

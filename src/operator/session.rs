@@ -66,7 +66,7 @@ async fn attempt(
             )
             .await?;
         ports.push((shape.name.clone(), listener.local_addr()?.port()));
-        listeners.push((shape.name.clone(), listener));
+        listeners.push(listener);
     }
     let mut tasks = JoinSet::new();
     // Stopping the watches empties the caches, so writing must end first. Declared after the tasks, this is dropped before them.
@@ -79,7 +79,7 @@ async fn attempt(
     }
     tokio::select! {
         _ = tasks.join_next() => {}
-        () = kubelet.accept(name, &listeners) => {}
+        () = kubelet.accept(&listeners) => {}
     }
     drop(writing);
     tasks.shutdown().await;

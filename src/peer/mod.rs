@@ -299,8 +299,10 @@ impl Peers {
         Registration(self, peer.clone())
     }
 
-    pub fn get(&self, name: &str) -> Option<Arc<Peer>> {
-        self.0.read().get(name).cloned()
+    /// The peer and the virtual node whose kubelet API has this port.
+    pub fn at_port(&self, port: u16) -> Option<(Arc<Peer>, String)> {
+        let node_of = |peer: &Peer| Some(peer.ports.iter().find(|(_, own)| **own == port)?.0.clone());
+        self.0.read().values().find_map(|peer| node_of(peer).map(|node| (peer.clone(), node)))
     }
 
     pub fn all(&self) -> Vec<Arc<Peer>> {

@@ -102,6 +102,9 @@ pub trait Slim: Sized + Send + Sync + 'static {
     /// `None` if the object cannot be read.
     fn slim(object: Value) -> Option<Self>;
 
+    /// Takes over what only an earlier version under the same name could tell.
+    fn inherit(&mut self, _earlier: &Self) {}
+
     /// Roughly the bytes that it holds on the heap. Whatever a peer's objects become must tell.
     fn weight(&self) -> usize {
         0

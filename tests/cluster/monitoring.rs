@@ -38,7 +38,8 @@ fn usage_comes_home_under_home_names() {
     t.offload(&format!("{{strategy: Manual, foreignNames: {{{0}: {0}-abroad}}}}", t.name));
     t.pod("busy", "trap exit TERM; while true; do :; done", "main: {resources: {limits: {cpu: 50m}}}");
     assert_contains(&t.reason("MetricsAvailable", "NoMetricsAPI"), "metrics-server");
-    let scrape = |path: &str| t.home.raw(&format!("/api/v1/nodes/{}/proxy/{path}", t.node())).unwrap();
+    let scrape =
+        |path: &str| until(|| t.home.raw(&format!("/api/v1/nodes/{}/proxy/{path}", t.node())), Result::is_ok).unwrap();
     for path in ["metrics", "metrics/cadvisor", "metrics/probes"] {
         assert_eq!(scrape(path), "");
     }

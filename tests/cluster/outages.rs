@@ -241,9 +241,9 @@ fn a_soak_returns_to_its_baseline() {
     let gauges = || {
         ["spillway_tasks", "spillway_process_open_fds", "spillway_process_resident_memory_bytes"].map(operator_metric)
     };
-    settle((0..3).map(round).last().unwrap());
+    settle((0..3).map(round).collect::<Vec<_>>().remove(2));
     let [tasks, sockets, memory] = gauges();
-    settle((0..12).map(round).last().unwrap());
+    settle((0..12).map(round).collect::<Vec<_>>().remove(11));
     let after = until(gauges, |now| now[0] <= tasks + 4.0 && now[1] <= sockets + 4.0);
     note(&format!("tasks, files, bytes: {:?} then {after:?}", [tasks, sockets, memory]));
 }

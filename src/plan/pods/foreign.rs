@@ -30,6 +30,8 @@ pub struct ForeignPod {
     pub owned: bool,
     pub own_grace: i64,
     pub deletion_grace: Option<i64>,
+    /// The second at which its deletion was first asked for.
+    pub asked_to_go: Option<i64>,
     /// Since when, and the scheduler's words.
     pub unschedulable: Option<Box<(Timestamp, String)>>,
 }
@@ -77,6 +79,13 @@ impl Slim for ForeignPod {
             + self.unschedulable.as_ref().map_or(0, |refusal| refusal.1.len())
     }
 
+    /// The kubelet's own delete, once the pod has stopped, moves the deletion's time to after the stop.
+    fn inherit(&mut self, earlier: &Self) {
+        if self.uid() == earlier.uid() && self.is_deleting() {
+            self.asked_to_go = earlier.asked_to_go.or(self.asked_to_go);
+        }
+    }
+
     fn slim(mut pod: Value) -> Option<Self> {
         let (held, node) = (is_held(&pod["spec"]), pod["spec"]["nodeName"].as_str().map(Box::from));
         let spec = pod.get_mut("spec")?.as_object_mut()?;
@@ -88,6 +97,8 @@ impl Slim for ForeignPod {
         }
         let refused = condition_of(&pod, "PodScheduled")
             .filter(|condition| condition["reason"] == "Unschedulable" && node.is_none());
+        let deletion_grace = pod["metadata"]["deletionGracePeriodSeconds"].as_i64();
+        let deadline = text(&pod["metadata"]["deletionTimestamp"]).parse::<Timestamp>().ok();
         let packed = PackedPod::of(&pod);
         packed.parse()?;
         Some(Self {
@@ -98,7 +109,8 @@ impl Slim for ForeignPod {
             node,
             owned: items(&pod["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true),
             own_grace: pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or(30),
-            deletion_grace: pod["metadata"]["deletionGracePeriodSeconds"].as_i64(),
+            deletion_grace,
+            asked_to_go: deadline.map(|deadline| deadline.as_second().saturating_sub(deletion_grace.unwrap_or(0))),
             unschedulable: refused.and_then(|refused| {
                 Some(Box::new((
                     text(&refused["lastTransitionTime"]).parse().ok()?,
@@ -106,5 +118,26 @@ impl Slim for ForeignPod {
                 )))
             }),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plan::fixtures::at;
+
+    #[test]
+    fn the_kubelets_delete_does_not_hide_when_a_pod_was_asked_to_go() {
+        let deleted = |uid, deadline, grace| {
+            let metadata = json!({"uid": uid, "deletionTimestamp": at(deadline), "deletionGracePeriodSeconds": grace});
+            ForeignPod::slim(json!({"metadata": metadata, "spec": {"containers": []}})).unwrap()
+        };
+        for (uid, asked) in [("same", 10), ("successor", 12)] {
+            let mut last = deleted(uid, 12, 0);
+            last.inherit(&deleted("same", 40, 30));
+            assert_eq!(last.asked_to_go, Some(at(asked).as_second()));
+        }
     }
 }

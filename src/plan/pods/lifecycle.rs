@@ -399,18 +399,14 @@ impl<'a> Life<'a> {
 /// A pod that exits cleanly on the peer's SIGTERM has not finished its work.
 fn ending_of(foreign: &ForeignPod) -> Ending {
     let pod = foreign.packed.open();
-    let asked_to_go = pod
-        .metadata
-        .deletion_timestamp
-        .as_ref()
-        .map(|deadline| deadline.0.as_second().saturating_sub(foreign.deletion_grace.unwrap_or(0)));
+
     let statuses = pod.status.iter().flat_map(|status| {
         status.container_statuses.iter().flatten().chain(status.init_container_statuses.iter().flatten())
     });
     let finished = statuses
         .filter_map(|status| Some(status.state.as_ref()?.terminated.as_ref()?.finished_at.as_ref()?.0.as_second()))
         .max();
-    let cut_short = asked_to_go.is_some_and(|asked| finished.is_none_or(|finished| finished >= asked));
+    let cut_short = foreign.asked_to_go.is_some_and(|asked| finished.is_none_or(|finished| finished >= asked));
     if cut_short || (foreign.phase == super::Phase::Failed && super::holds(&pod, "DisruptionTarget")) {
         Ending::Disrupted
     } else {

@@ -72,7 +72,7 @@ pub fn for_each(count: usize, work: impl Fn(usize) + Sync) {
 /// Deletes the workloads of a namespace, and waits until they are gone and the machine is quiet.
 pub fn clear(api: &Api) {
     for plural in ["deployments", "replicasets", "pods"] {
-        wait_for(Duration::from_secs(1), || api.try_delete_all(plural).is_ok());
+        wait_for(Duration::from_secs(1), || RUNTIME.block_on(api.call("DELETE", &api.path(plural), None)).is_ok());
     }
     let none_left = || api.raw(&format!("/api/v1/namespaces/{}/pods?limit=1", api.namespace));
     wait_for(Duration::from_secs(1), || items(&yaml(&none_left().unwrap())["items"]).is_empty());

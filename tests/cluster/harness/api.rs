@@ -94,7 +94,7 @@ impl Api {
         Self { namespace: namespace.to_owned(), ..self.clone() }
     }
 
-    fn path(&self, plural: &str) -> String {
+    pub fn path(&self, plural: &str) -> String {
         let version = api_version(plural);
         let is_scoped = !self.namespace.is_empty() && !CLUSTER_WIDE.split(' ').any(|known| known == plural);
         let scope = if is_scoped { format!("/namespaces/{}", self.namespace) } else { String::new() };
@@ -201,10 +201,6 @@ impl Api {
         self.json("DELETE", &format!("{}/{target}", self.path(plural)), Some(("application/json", &json!({"propagationPolicy": "Background", "gracePeriodSeconds": target.split_once("?grace=").map(|(_, grace)| grace.parse::<u32>().unwrap())}))))
     }
 
-    pub fn try_delete_all(&self, plural: &str) -> Result<String, String> {
-        RUNTIME.block_on(self.call("DELETE", &self.path(plural), None))
-    }
-
     #[track_caller]
     pub fn delete(&self, plural: &str, target: &str) {
         self.try_delete(plural, target).unwrap();
@@ -284,7 +280,9 @@ impl Api {
 
     #[track_caller]
     pub fn sh(&self, pod: &str, script: &str) -> String {
-        self.try_sh(pod, script).ok()
+        // As tests add and remove peers, one may be on its way to the other replica. The script has then not run.
+        let is_moving = |error: &str| error.contains("being reconnected") || error.contains("error dialing backend");
+        until(|| self.try_sh(pod, script), |outcome| !is_moving(&outcome.err)).ok()
     }
 
     /// Waits until a script prints what is expected.

@@ -10,12 +10,9 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-pub use api::{Api, api_version};
+pub use api::*;
 pub use case::{Case, IDLE, SERVE, Site};
-pub use commands::{
-    Background, Outcome, helm_upgrade, lab, operator_log, operator_metric, operator_metric_where, peer_through, run,
-    spillway, stop_operator, tool,
-};
+pub use commands::*;
 pub use serde_json::{Value, json};
 
 /// Generous, since it only decides how soon a failure is reported.
