@@ -70,6 +70,7 @@ log:
   format: text
   level: info
 
+# Enough for 5,000 offloaded pods on a few peers; see docs/performance.md.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
   limits: {memory: 512Mi}
