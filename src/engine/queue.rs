@@ -87,9 +87,10 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
         if self.paused_until.is_some() {
             return None;
         }
-        self.turns = (self.turns + 1) % ROUTINE_SHARE;
-        let routine = (self.turns == 0 || self.line.is_empty()).then(|| self.take_routine()).flatten();
+        let turn = (self.turns + 1) % ROUTINE_SHARE;
+        let routine = (turn == 0 || self.line.is_empty()).then(|| self.take_routine()).flatten();
         let key = routine.or_else(|| self.line.pop_front())?;
+        self.turns = turn;
         self.wanted.remove(&key);
         self.routine.remove(&key);
         self.busy.insert(key.clone());
@@ -157,6 +158,8 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
                 state.paused_until.or(state.timers.first().map(|(at, _)| *at)).filter(|_| running.len() < workers)
             };
             tokio::select! {
+                // No chance decides the order of the keys.
+                biased;
                 Some((key, outcome)) = running.next() => self.finish(key, outcome),
                 () = self.wake.notified() => {}
                 () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
@@ -243,7 +246,7 @@ mod tests {
             Ok(None)
         });
         let order: Vec<_> = log.await.into_iter().map(|(key, _)| key).collect();
-        assert_eq!(order, [0, 1, 2, 3, 4, 5, 0, 6, 7, 8, 9, 100, 101]);
+        assert_eq!(order, [0, 1, 2, 3, 4, 5, 6, 0, 7, 8, 9, 100, 101]);
     }
 
     #[tokio::test(start_paused = true)]
