@@ -168,8 +168,7 @@ impl Collection {
     pub async fn change(&self, subresource: Option<&str>, old: &Value, new: &Value) -> Result<Option<Value>, Error> {
         let Some(mut patch) = merge_patch(old, new) else { return Ok(None) };
         patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
-        let name = old["metadata"]["name"].as_str().unwrap_or_default();
-        self.merge(name, subresource, &patch).await.map(Some)
+        self.merge(name_of(old), subresource, &patch).await.map(Some)
     }
 
     /// Deletes the object with this UID. It is no error if that object is gone or has a successor.

@@ -14,6 +14,7 @@ pub mod kind;
 mod lean;
 pub mod pace;
 pub mod queue;
+pub mod recent;
 pub mod server;
 pub mod signal;
 pub mod sync;

@@ -35,16 +35,19 @@ pub enum Synced {
 /// `wanted` carries a digest of itself.
 pub async fn converge(objects: &Collection, owner: &Labels, wanted: &Value, hint: Hint<'_>) -> Result<Synced, Error> {
     let name = name_of(wanted);
-    let attempt = match hint {
-        Hint::Absent => Some(objects.create(wanted).await),
+    // Where the hint turns out wrong, the object is read after all.
+    match hint {
+        Hint::Absent => match objects.create(wanted).await {
+            Err(error) if error.is_conflict() => {}
+            created => return created.map(Synced::Current),
+        },
         Hint::Ours(cached) if let Some(update) = metadata::blind_update(cached, wanted) => {
-            Some(objects.replace(name, None, &update).await)
-                .filter(|replaced| !matches!(replaced, Err(error) if error.is_not_found() || error.code() == Some(422)))
+            match objects.replace(name, None, &update).await {
+                Err(error) if error.is_conflict() || error.is_not_found() || error.code() == Some(422) => {}
+                replaced => return replaced.map(Synced::Current),
+            }
         }
-        _ => None,
-    };
-    if let Some(written) = attempt.filter(|attempt| !attempt.as_ref().is_err_and(Error::is_conflict)) {
-        return written.map(Synced::Current);
+        _ => {}
     }
     let Some(live) = objects.get(name).await? else {
         return objects.create(wanted).await.map(Synced::Current);

@@ -7,7 +7,7 @@ mod shelf;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
@@ -21,6 +21,7 @@ use crate::engine::budget::Budget;
 use crate::engine::events::Recorder;
 use crate::engine::feed::Feeds;
 use crate::engine::fence::Fence;
+use crate::engine::recent::Recent;
 use crate::engine::signal::Signal;
 use crate::engine::{Cache, Cluster};
 use crate::plan::account::Terms;
@@ -38,6 +39,8 @@ use crate::plan::shape::{RealNode, Shape};
 use crate::plan::tunnel::LinkReport;
 
 const CACHE_LIMIT: usize = 192 << 20;
+/// How long a virtual node gets no more pods of a controller whose pod it handed back.
+const SHUNNING: Duration = Duration::from_secs(600);
 
 type ControllerAndNode = (Box<str>, Box<str>);
 
@@ -152,8 +155,8 @@ pub struct Peer {
     pub recorder: Recorder,
     /// Asks every feature to look again at one home namespace, or at all.
     pub revisit: Signal<Option<String>>,
-    /// When each controller's pod was last handed back by each virtual node.
-    pub handed_back: Mutex<HashMap<ControllerAndNode, Instant>>,
+    /// The controllers whose pod each virtual node has handed back.
+    pub handed_back: Recent<ControllerAndNode>,
 }
 
 impl Peer {
@@ -182,7 +185,7 @@ impl Peer {
             ledger: ledger::Ledger::default(),
             recorder: Recorder::default(),
             revisit: Signal::default(),
-            handed_back: Mutex::default(),
+            handed_back: Recent::new(SHUNNING),
             name,
             resource,
             shapes,

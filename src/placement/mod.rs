@@ -6,14 +6,20 @@ pub mod webhook;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use crate::engine::events::Recorder;
+use crate::engine::recent::Recent;
 use crate::engine::{Cache, Queue, kind};
 use crate::peer::{Home, Peers};
 use crate::plan::placement::Unbound;
+
+/// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
+const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
+/// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
+const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 
 struct Placer {
     home: Arc<Home>,
@@ -21,10 +27,10 @@ struct Placer {
     unbound: Cache<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
     offers: Mutex<HashMap<String, rooms::Offer>>,
-    /// When each pod was last told that nothing fits it.
-    explained: Mutex<HashMap<String, Instant>>,
-    /// When our change to each pod last failed.
-    failed: Mutex<HashMap<String, Instant>>,
+    /// The pods that were told that nothing fits them.
+    explained: Recent<String>,
+    /// The pods whose change failed.
+    failed: Recent<String>,
     census: Mutex<Option<rooms::Census>>,
     recorder: Recorder,
 }
@@ -35,8 +41,8 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
         peers,
         unbound: Cache::default(),
         offers: Mutex::default(),
-        explained: Mutex::default(),
-        failed: Mutex::default(),
+        explained: Recent::new(EXPLANATION_LIFE),
+        failed: Recent::new(FAILURE_PAUSE),
         census: Mutex::default(),
         recorder: Recorder::default(),
     };

@@ -27,17 +27,11 @@ const RECHECK: Duration = Duration::from_secs(1);
 const SET_UP_PATIENCE: SignedDuration = SignedDuration::from_secs(10);
 /// How long it waits for the replicas that serve other peers to make an offer.
 const SHARING_PATIENCE: SignedDuration = SignedDuration::from_secs(2);
-/// How long a virtual node gets no more pods of a controller whose pod it handed back.
-const SHUNNING: Duration = Duration::from_secs(600);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
 const HANDOVER: Duration = Duration::from_secs(1);
 
-/// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
-const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 /// The most pods that one pass changes. Each is held whole, and its offer ages, until it is written.
 const BATCH: usize = 48;
-/// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
-const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
 
 struct Candidate<'a> {
     key: &'a Key,
@@ -58,13 +52,11 @@ impl Placer {
             .unbound
             .select(|key, pod| (!pod.pod.is_deleting() && wants(key, pod)).then(|| (key.clone(), pod.clone())));
         self.expire_offers();
-        self.explained.lock().retain(|_, at| at.elapsed() < EXPLANATION_LIFE);
-        self.failed.lock().retain(|_, at| at.elapsed() < FAILURE_PAUSE);
         self.census.lock().take_if(|census| !census.is_current());
         let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty() || self.census.lock().is_some();
         waiting.retain(|(_, pod)| {
             (pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_PATIENCE))
-                && !self.failed.lock().contains_key(pod.pod.uid())
+                && !self.failed.has(pod.pod.uid())
         });
         if waiting.is_empty() {
             return Ok(is_waiting.then_some(RECHECK));
@@ -98,7 +90,7 @@ impl Placer {
     /// The pod as it is and as it should be, if it is to change.
     fn consider(&self, key: &Key, unbound: &Arc<Unbound>, rooms: &mut Rooms, now: Timestamp) -> Option<(Value, Value)> {
         if unbound.gate.is_none()
-            && self.explained.lock().contains_key(unbound.pod.uid())
+            && self.explained.has(unbound.pod.uid())
             && !rooms.iter().any(|(_, room)| room.free.covers(&unbound.pod.requests))
         {
             return None;
@@ -161,7 +153,7 @@ impl Placer {
                 let finding =
                     Finding::new("NoPeerFits", format!("No peer can take the pod now. {}.", objections.join("; ")));
                 self.recorder.record(Notice::warning(kind::PODS, key, unbound.pod.uid(), &finding));
-                self.explained.lock().insert(unbound.pod.uid().to_owned(), Instant::now());
+                self.explained.note(unbound.pod.uid().to_owned());
             }
             return None;
         };
@@ -183,7 +175,9 @@ impl Placer {
         let written = self.home.api.of(kind::PODS, &key.namespace).change(None, old, new).await.found();
         if let Err(error) = &written {
             self.offers.lock().remove(uid_of(old));
-            self.failed.lock().extend((!error.is_conflict()).then(|| (uid_of(old).to_owned(), Instant::now())));
+            if !error.is_conflict() {
+                self.failed.note(uid_of(old).to_owned());
+            }
         }
         match written {
             Ok(written) => {
@@ -206,12 +200,7 @@ impl Placer {
 /// What rules out a virtual node whatever room it has.
 fn bar(peer: &Peer, room: &Room, candidate: &Candidate) -> Option<&'static str> {
     let pod = &candidate.unbound.pod;
-    let handed_back = |controller: &str| {
-        peer.handed_back
-            .lock()
-            .get(&(controller.into(), room.node.name.as_str().into()))
-            .is_some_and(|at| at.elapsed() < SHUNNING)
-    };
+    let handed_back = |controller: &str| peer.handed_back.has(&(controller.into(), room.node.name.as_str().into()));
     if pod.obstacle(peer.spec()).is_some() {
         Some("does not allow host namespaces")
     } else if candidate.sites.iter().any(|site| matches!(site, Site::Peer(holder) if *holder != peer.name)) {

@@ -159,7 +159,7 @@ pub fn is_shared(metadata: &Value) -> bool {
 /// An update that needs no read first, if the cached object is outdated and wholly ours.
 /// The server refuses it if the object has changed since.
 pub fn blind_update(cached: &Stub, wanted: &Value) -> Option<Value> {
-    let marks = cached.marks.as_ref().filter(|marks| !marks.shared && !cached.deleting && cached.version > 0)?;
+    let marks = cached.marks.as_ref().filter(|marks| marks.wholly_ours && !cached.deleting && cached.version > 0)?;
     let is_outdated = Some(&**marks.digest.as_ref()?) != annotation(wanted, keys::DIGEST);
     (is_outdated && label(wanted, keys::SOURCE_UID) == Some(&marks.source)).then(|| {
         let mut update = wanted.clone();
@@ -216,7 +216,7 @@ mod tests {
             let metadata = &mut live["metadata"];
             (metadata["uid"], metadata["resourceVersion"]) = (json!("id"), json!("7"));
             (if map.is_empty() { metadata } else { &mut metadata[map] })[key] = value;
-            let preconditions = blind_update(&Stub::of(&live), &wanted).map(|update| {
+            let preconditions = blind_update(&Stub::of_copy(&live), &wanted).map(|update| {
                 json!([update["metadata"]["uid"], update["metadata"]["resourceVersion"], update["data"]])
             });
             assert_eq!(preconditions, is_blind.then(|| json!(["id", "7", 2])), "{live}");

@@ -128,8 +128,8 @@ pub struct Marks {
     pub digest: Option<Box<str>>,
     pub home_name: Option<Box<str>>,
     pub renew_at: Option<Timestamp>,
-    /// Others have put metadata on it too.
-    pub shared: bool,
+    /// Nobody else has put metadata on it. Only `Stub::of_copy` finds that out.
+    pub wholly_ours: bool,
 }
 
 impl Stub {
@@ -139,7 +139,7 @@ impl Stub {
             digest: annotation(object, keys::DIGEST).map(Box::from),
             home_name: annotation(object, keys::HOME_NAME).map(Box::from),
             renew_at: annotation(object, keys::RENEW_AT).and_then(|time| time.parse().ok()),
-            shared: super::metadata::is_shared(&object["metadata"]),
+            wholly_ours: false,
         });
         Self {
             uid: uid_of(object).into(),
@@ -148,6 +148,15 @@ impl Stub {
             reflect: annotation(object, keys::REFLECT).map(is_yes),
             marks: marks.map(Box::new),
         }
+    }
+
+    /// For the kinds that are updated whole.
+    pub fn of_copy(object: &Value) -> Self {
+        let mut stub = Self::of(object);
+        if let Some(marks) = &mut stub.marks {
+            marks.wholly_ours = !super::metadata::is_shared(&object["metadata"]);
+        }
+        stub
     }
 
     pub fn source(&self) -> &str {
@@ -172,7 +181,7 @@ impl Slim for Stub {
     const METADATA_ONLY: bool = true;
 
     fn slim(object: Value) -> Option<Self> {
-        Some(Self::of(&object))
+        Some(Self::of_copy(&object))
     }
 
     fn weight(&self) -> usize {
@@ -192,7 +201,7 @@ pub struct Packed {
 
 impl Packed {
     pub fn of(object: &Value) -> Self {
-        Self { stub: Stub::of(object), json: object.to_string().into() }
+        Self { stub: Stub::of_copy(object), json: object.to_string().into() }
     }
 
     pub fn open(&self) -> Value {

@@ -1,8 +1,8 @@
 //! Carries out the steps of a decision.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
@@ -28,7 +28,8 @@ use crate::telemetry::metrics::METRICS;
 
 /// For waits that no watch of ours ends.
 const RECHECK: Duration = Duration::from_secs(5);
-const HAND_BACK_MEMORY: Duration = Duration::from_secs(3600);
+/// A pod this new most likely need not wait, so its tokens are asked for while its copies are checked.
+const JUST_ARRIVED: Duration = Duration::from_millis(50);
 
 pub(super) struct Executor<'a> {
     pods: &'a Pods,
@@ -124,12 +125,8 @@ impl<'a> Executor<'a> {
                 home.uid(),
                 &Finding::new("HandedBack", message),
             ));
-            {
-                let mut handed_back = peer.handed_back.lock();
-                handed_back.retain(|_, at| at.elapsed() < HAND_BACK_MEMORY);
-                handed_back.extend(
-                    home.controller.clone().map(|(_, controller)| ((controller, home.node.clone()), Instant::now())),
-                );
+            if let Some((_, controller)) = &home.controller {
+                peer.handed_back.note((controller.clone(), home.node.clone()));
             }
             METRICS.placements.with_label_values(&[peer.name.as_str(), "handed_back"]).inc();
             return pods.delete(&self.key.name, home.uid(), None).await.map(drop);
@@ -159,7 +156,7 @@ impl<'a> Executor<'a> {
         let (ours, Subject { link, .. }) = (&self.peer.ours, subject);
         match step {
             Step::Create { name, held } => return self.create(subject, name, *held).await,
-            Step::IssueTokens => return self.issue_tokens(subject).await,
+            Step::IssueTokens => return self.issue_tokens(subject, None).await,
             Step::Release { name, uid } => {
                 self.note(
                     &ours.pods,
@@ -223,8 +220,13 @@ impl<'a> Executor<'a> {
         // Before the check, so that no change between the two is missed.
         self.wait();
         let arrived = self.pods.arrivals.lock().get(self.key).copied();
-        let copies = self.pods.lookups.check(peer, &self.key.namespace, home, pod, arrived).await?;
-        let (withheld, mut wanted) = match copies.and_then(|withheld| Ok((withheld, self.translate(subject)?))) {
+        let lacks_tokens = peer.ours.secrets.get(&Key::new(&self.key.namespace, tokens::secret_name(pod))).is_none();
+        let is_prompt = lacks_tokens && arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED);
+        let (copies, issued) = tokio::join!(
+            self.pods.lookups.check(peer, &self.key.namespace, home, pod, arrived),
+            OptionFuture::from(is_prompt.then(|| self.request_tokens(pod)))
+        );
+        let (withheld, mut wanted) = match copies?.and_then(|withheld| Ok((withheld, self.translate(subject)?))) {
             Ok(ready) => ready,
             Err(wait) => {
                 (self.hindrance, self.again) = (wait, Some(RECHECK));
@@ -232,8 +234,8 @@ impl<'a> Executor<'a> {
             }
         };
         self.pods.waiting.lock().get_mut(&self.key.namespace).map(|waiting| waiting.remove(self.key));
-        if peer.ours.secrets.get(&Key::new(&self.key.namespace, tokens::secret_name(pod))).is_none() {
-            self.issue_tokens(subject).await?;
+        if lacks_tokens {
+            self.issue_tokens(subject, issued).await?;
         }
         wanted.pod["metadata"]["name"] = name.into();
         if held {
@@ -267,24 +269,34 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    async fn issue_tokens(&mut self, Subject { pod, link, .. }: Subject<'_>) -> Result<(), Error> {
-        let (wanted, accounts) = (
-            tokens::wanted(pod, self.peer.spec()),
-            &self.peer.home_api.of(kind::SERVICE_ACCOUNTS, &self.key.namespace),
-        );
-        if wanted.is_empty() {
-            return Ok(());
-        }
-        let issue = |token: tokens::Token| async move {
+    async fn request_tokens(&self, pod: &Pod) -> Result<Vec<tokens::Issued>, Error> {
+        let accounts = &self.peer.home_api.of(kind::SERVICE_ACCOUNTS, &self.key.namespace);
+        let request = |token: tokens::Token| async move {
             let status = &accounts.post(tokens::account(pod), "token", &token.request(pod)).await?["status"];
             let expires = text(&status["expirationTimestamp"]).parse().map_err(|_| Error::Malformed("TokenRequest"))?;
-            Ok::<_, Error>(tokens::Issued { key: token.key(), token: text(&status["token"]).to_owned(), expires })
+            Ok(tokens::Issued { key: token.key(), token: text(&status["token"]).to_owned(), expires })
         };
-        let issued = try_join_all(wanted.into_iter().map(issue)).await.inspect_err(|error| {
+        try_join_all(tokens::wanted(pod, self.peer.spec()).into_iter().map(request)).await
+    }
+
+    /// `answer` is home's, if it has been asked already.
+    async fn issue_tokens(
+        &mut self,
+        Subject { pod, link, .. }: Subject<'_>,
+        answer: Option<Result<Vec<tokens::Issued>, Error>>,
+    ) -> Result<(), Error> {
+        let answer = match answer {
+            Some(answer) => answer,
+            None => self.request_tokens(pod).await,
+        };
+        let issued = answer.inspect_err(|error| {
             let message = format!("Home gives no token for service account {}: {error}", tokens::account(pod));
             self.hindrance =
                 (error.is_refusal() || error.is_not_found()).then(|| Finding::new("TokenUnavailable", message));
         })?;
+        if issued.is_empty() {
+            return Ok(());
+        }
         let secret = seal(tokens::secret(&link.owner, pod, &issued, Timestamp::now()));
         let cached = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret)));
         if let Synced::Current(written) =
