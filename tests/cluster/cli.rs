@@ -47,11 +47,12 @@ fn status_shows_peers_and_namespaces() {
     t.pod("app", IDLE, "main: {resources: {requests: {cpu: 100m}}}");
     while watcher.line() != format!("{}: 1 Running", t.node()) {}
     assert_eq!(watcher.line(), "cpu     [#...................]  0.1 of 2");
-    let report = yaml(&spillway(&format!("status -o yaml -n {}", t.name)).ok());
-    let peer = items(&report["peers"]).iter().find(|peer| peer["name"] == *t.name).unwrap();
-    assert!(
-        peer["ready"] == true && peer["latencyMs"].is_number() && report["namespaces"][0]["offloadedPods"] == 1,
-        "{report}"
+    until(
+        || yaml(&spillway(&format!("status -o yaml -n {}", t.name)).ok()),
+        |report| {
+            let peer = items(&report["peers"]).iter().find(|peer| peer["name"] == *t.name).unwrap();
+            peer["ready"] == true && peer["latencyMs"].is_number() && report["namespaces"][0]["offloadedPods"] == 1
+        },
     );
 }
 

@@ -74,11 +74,12 @@ fn usage_comes_home_under_home_names() {
             .count(),
         0
     );
-    let pod = &serde_json::from_str::<Value>(&scrape("stats/summary")).unwrap()["pods"][0];
-    assert!(
-        pod["podRef"]["uid"] == uid_of(&t.home.get("pods", "busy"))
-            && pod["containers"][0]["memory"]["workingSetBytes"].as_u64() > Some(1),
-        "{pod}"
+    until(
+        || serde_json::from_str::<Value>(&scrape("stats/summary")).unwrap()["pods"][0].take(),
+        |pod| {
+            pod["podRef"]["uid"] == uid_of(&t.home.get("pods", "busy"))
+                && pod["containers"][0]["memory"]["workingSetBytes"].as_u64() > Some(1)
+        },
     );
 }
 

@@ -95,8 +95,10 @@ fn selectors_suspend_cordon_and_drain_steer_pods() {
     assert_eq!(nodes_of(&t.home.replicas("web", 1)), [t.node()]);
 
     t.home.kubectl(&["drain", &t.node(), "--ignore-daemonsets", "--timeout=120s"]);
-    assert!(t.peer.list("pods", "").is_empty());
-    assert_contains(&t.home.event(&t.home.names("pods", "")[0], "NoPeerFits"), "cordoned");
+    // A lagging ReplicaSet controller may yet make a gated spare, which never runs.
+    assert!(t.peer.list("pods", "").iter().all(|pod| pod["spec"]["nodeName"].is_null()));
+    let successor = until(|| t.home.names("pods", ""), |pods| pods.len() == 1).remove(0);
+    assert_contains(&t.home.event(&successor, "NoPeerFits"), "cordoned");
     t.home.kubectl(&["uncordon", &t.node()]);
     t.home.replicas("web", 1);
 }
@@ -124,7 +126,7 @@ fn a_pool_is_a_node_of_its_own_and_is_drained_when_removed() {
     assert_eq!(t.peer.get("pods", "trainer")["spec"]["tolerations"][0]["key"], "gpu");
     t.configure("pools: null");
     t.home.gone("nodes", &pool);
-    assert_eq!(t.peer.names("pods", ""), ["plain"]);
+    until_eq(|| t.peer.names("pods", ""), ["plain"]);
 }
 
 #[test]

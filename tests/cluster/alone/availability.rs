@@ -16,11 +16,15 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
     t.pod("app", IDLE, "{}");
     let ready_since = |object: &Value| condition(object, "Ready")["lastTransitionTime"].clone();
     let (pod, node) = (t.home.ready("app"), t.home.get("nodes", &t.node()));
-    let replicas = system.names("pods", "app.kubernetes.io/component=operator");
-    until(
-        || t.home.names("foreignclusters", "").iter().map(|peer| holder(&system, peer)).collect::<Vec<_>>(),
-        |holders| replicas.len() == 2 && replicas.iter().all(|replica| holders.contains(replica)),
-    );
+    let await_division = || {
+        let holders =
+            || t.home.names("foreignclusters", "").iter().map(|peer| holder(&system, peer)).collect::<Vec<_>>();
+        until(
+            || (system.names("pods", "app.kubernetes.io/component=operator"), holders()),
+            |(replicas, holders)| replicas.len() == 2 && replicas.iter().all(|replica| holders.contains(replica)),
+        );
+    };
+    await_division();
 
     let served_by_another = |old: &str, what: &str, since| {
         until(
@@ -38,6 +42,8 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
     served_by_another(&stopped, "after a stop", Instant::now());
     system.gone("pods", &stopped);
     system.wait("deployments", "spillway", |deployment| deployment["status"]["readyReplicas"] == 2);
+    await_division();
+    t.home.sees("app", "hostname", "app");
 
     // Frozen, not killed: to the other replica that is the same, and this one must not write when it thaws.
     let frozen = system.get("pods", &holder(&system, &t.name));

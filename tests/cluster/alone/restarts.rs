@@ -52,7 +52,8 @@ fn settled_workload() -> (Case, Vec<Value>) {
 #[test]
 fn a_converged_operator_writes_only_heartbeats_and_a_reinstall_disturbs_nothing() {
     let (t, pods) = settled_workload();
-    await_heartbeats(1);
+    // The first may come at once, while an Event is still on its way.
+    await_heartbeats(2);
     let before = writes(&t);
     assert!(before.iter().any(|call| call.contains("replicasets")), "the audit log shows nothing");
     await_heartbeats(2);

@@ -16,6 +16,8 @@ pub struct Testimony {
     pub violations: BTreeSet<String>,
     /// For each app, the containers that were started on the peer.
     pub starts: BTreeMap<String, BTreeSet<String>>,
+    /// Those of earlier runs too, since word of them may come late.
+    containers: BTreeSet<String>,
     phases: BTreeMap<String, usize>,
     members: BTreeSet<String>,
 }
@@ -89,7 +91,9 @@ impl Testimony {
 
     fn abroad(&mut self, pod: &Value, is_gone: bool) {
         let app = text(&pod["metadata"]["labels"]["app"]);
-        if let Some(container) = first_container(pod)["containerID"].as_str() {
+        if let Some(container) = first_container(pod)["containerID"].as_str()
+            && self.containers.insert(container.to_owned())
+        {
             self.starts.entry(app.to_owned()).or_default().insert(container.to_owned());
         }
         if app.starts_with("db")
