@@ -15,6 +15,17 @@ const PODS: usize = 1000;
 const OWN_PODS: usize = 200;
 
 pub fn deployment() -> Vec<Figure> {
+    let (time, [costs, baseline]) = deployments("A Deployment of 1,000, until all are Ready", rounds());
+    [time.at_most(1.1)].into_iter().chain(Costs::figures(&costs, &baseline, "That Deployment")).collect()
+}
+
+/// With slower controller managers, a small machine is no longer what the pods wait for. One round shows that.
+pub fn unhurried_deployment() -> Vec<Figure> {
+    vec![deployments("That Deployment, with the controller managers at half their rate", 1).0]
+}
+
+/// The time against its baseline, and the costs of each.
+fn deployments(case: &str, rounds: usize) -> (Figure, [Vec<Costs>; 2]) {
     let _nodes = hollow::nodes_for(PODS);
     let ((home, _), direct) = (workload::offloaded("shop", "peer"), workload::namespace("peer", "direct"));
     let measure = |api: &Api| {
@@ -24,9 +35,8 @@ pub fn deployment() -> Vec<Figure> {
     };
     type Rounds = (Vec<f64>, Vec<Costs>);
     let ((baseline, baseline_costs), (offloaded, costs)): (Rounds, Rounds) =
-        (0..rounds()).map(|_| (measure(&direct), measure(&home))).unzip();
-    let time = Figure::new("A Deployment of 1,000, until all are Ready", "s", offloaded).against(baseline).at_most(1.1);
-    [time].into_iter().chain(Costs::figures(&costs, &baseline_costs, "That Deployment")).collect()
+        (0..rounds).map(|_| (measure(&direct), measure(&home))).unzip();
+    (Figure::new(case, "s", offloaded).against(baseline), [costs, baseline_costs])
 }
 
 pub fn bound_pods() -> Vec<Figure> {

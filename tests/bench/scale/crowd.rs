@@ -47,7 +47,7 @@ pub fn run() -> Vec<Figure> {
 
     let (mut serving, mut written, mut restart_peaks) = (Vec::new(), 0, Vec::new());
     for round in 0..rounds() {
-        let (time, writes) = restart(&spaces[GROUPS - 1], &format!("newcomer-{round}"));
+        let (time, writes) = restart(&spaces, &format!("newcomer-{round}"));
         progress(&format!("restarted: serving after {time:.1} s"));
         serving.push(time);
         written += writes;
@@ -56,7 +56,7 @@ pub fn run() -> Vec<Figure> {
     let mut figures = vec![
         Figure::new("10,000 pods: peak memory, through a relist", "MB", [peak]).at_most(100.0),
         Figure::new("10,000 pods: peak memory after a restart", "MB", restart_peaks).at_most(100.0),
-        Figure::new("10,000 pods: from a restart to serving a new pod", "s", serving).at_most(15.0),
+        Figure::new("10,000 pods: from a restart to a new pod in every namespace", "s", serving).at_most(15.0),
         Figure::new("10,000 pods: writes to them after those restarts", "", [written as f64]).at_most(0.0),
         Figure::new("10,000 pods: CPU at rest", "% of a core", resting).at_most(1.0),
         Figure::new("10,000 pods: more CPU for token renewals, on average", "% of a core", [renewals]),
@@ -113,14 +113,16 @@ fn relist() {
     assert!(!operator_log().contains("lost the Lease"), "the operator started afresh, which is no relist");
 }
 
-/// The seconds from the process's start until a pod that was bound meanwhile exists on the peer, and the
-/// operator's writes to other pods, their ReplicaSets and their Secrets.
-fn restart((home, abroad): &(Api, Api), name: &str) -> (f64, usize) {
+/// The seconds from the process's start until the pod that was bound meanwhile in each namespace exists on the
+/// peer, and the operator's writes to other pods, their ReplicaSets and their Secrets.
+fn restart(spaces: &[(Api, Api)], name: &str) -> (f64, usize) {
     let logs = || ["home", "peer"].map(|side| std::fs::read_to_string(lab_file(&format!("{side}/audit.log"))).unwrap());
-    let newcomer = Sightings::of(abroad, "pods", &format!("metadata.name={name}"), |_| vec![("exists", String::new())]);
+    let watch =
+        |abroad| Sightings::of(abroad, "pods", &format!("metadata.name={name}"), |_| vec![("exists", String::new())]);
+    let newcomers: Vec<_> = spaces.iter().map(|(_, abroad)| watch(abroad)).collect();
     let before = logs().map(|log| log.len());
-    meter::restart_operator(|| _ = home.create(workload::bound_pod(name, "peer")));
-    let created = newcomer.reach("exists", 1);
+    meter::restart_operator(|| spaces.iter().for_each(|(home, _)| _ = home.create(workload::bound_pod(name, "peer"))));
+    let created = newcomers.iter().map(|newcomer| newcomer.reach("exists", 1)).max().unwrap();
     let time = seconds(meter::operator_start(), created);
     meter::await_operator();
     let logs = logs();

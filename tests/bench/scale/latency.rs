@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::figure::{Figure, rounds};
 use crate::harness::*;
 use crate::sightings::{Sightings, seconds};
-use crate::{hollow, workload};
+use crate::{hollow, meter, workload};
 
 pub fn run() -> Vec<Figure> {
     let ((home, abroad), direct) = (workload::offloaded("shop", "peer"), workload::namespace("peer", "direct"));
@@ -17,7 +17,7 @@ pub fn run() -> Vec<Figure> {
 
     let _nodes = hollow::nodes_for(1000);
     let (at_home, on_peer) = (Sightings::of_pods(&home), Sightings::of_pods(&abroad));
-    let (mut outward, mut homeward) = (Vec::new(), Vec::new());
+    let (mut outward, mut homeward, before) = (Vec::new(), Vec::new(), time_in_servers());
     for name in (0..50 * rounds()).map(|number| format!("hollow-{number}")) {
         home.create(workload::pod(&name));
         homeward.push(1000.0 * seconds(on_peer.when("ready", &name), at_home.when("ready", &name)));
@@ -26,11 +26,30 @@ pub fn run() -> Vec<Figure> {
         on_peer.when("owned", &name);
         std::thread::sleep(Duration::from_millis(250));
     }
+    let (pods, after) = (outward.len(), time_in_servers());
+    let [outward_inside, homeward_inside] = [0, 1].map(|way| {
+        Figure::new("Of that, inside the API servers, on average", "ms", [(after[way] - before[way]) / pods as f64])
+    });
     vec![
         Figure::new("One pod on a real kubelet, create to Ready", "s", offloaded).against(baseline).at_most(1.1),
         Figure::new("Bound at home to created on the peer", "ms", outward).tail_at_most(50.0),
+        outward_inside,
         Figure::new("Ready on the peer to Ready at home", "ms", homeward).tail_at_most(50.0),
+        homeward_inside,
+        Figure::new(&format!("Memory with those {pods} pods"), "MB", [meter::resident()]),
     ]
+}
+
+/// For the calls that follow one another on a pod's way out, and for the one that brings its status home.
+fn time_in_servers() -> [f64; 2] {
+    let time = |cluster, resource, subresource, verb| {
+        let labels = [("resource", resource), ("subresource", subresource), ("verb", verb)];
+        meter::time_in_server(cluster, &labels.map(|(name, value)| format!(r#",{name}="{value}""#)))
+    };
+    let outward = time("home", "serviceaccounts", "token", "POST")
+        + time("peer", "secrets", "", "POST")
+        + time("peer", "pods", "", "POST");
+    [outward, time("home", "pods", "status", "PATCH")]
 }
 
 fn start_one(api: &Api, round: usize) -> f64 {

@@ -29,6 +29,7 @@ fn main() {
         "report" => return report::write_docs(Path::new(folder)),
         "latency" => latency::run(),
         "deployment" => burst::deployment(),
+        "unhurried" => burst::unhurried_deployment(),
         "burst" => burst::bound_pods(),
         "crowd" => crowd::run(),
         "secrets" => footprint::secrets(),

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::figure::{Figure, quantile};
 use crate::harness::project_file;
 
-const PARTS: [&str; 8] = ["latency", "deployment", "burst", "crowd", "secrets", "namespaces", "peers", "wide"];
+const PARTS: [&str; 9] =
+    ["latency", "deployment", "unhurried", "burst", "crowd", "secrets", "namespaces", "peers", "wide"];
 const MARK: &str = "<!-- make bench -->\n";
 
 pub fn file(folder: &Path, part: &str) -> PathBuf {
