@@ -19,7 +19,7 @@ use crate::plan::account::invitation::Invitation;
 use crate::plan::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
 use crate::plan::credential::{is_loopback, secret_value};
 use crate::plan::names::enumerate;
-use crate::plan::object::{annotation, label, name_of, text, uid_of};
+use crate::plan::object::{annotation, label, name_of, text};
 
 pub const VALIDITY: Duration = Duration::from_secs(86400);
 
@@ -173,9 +173,7 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[Value]) -
     for (objects, name) in
         quotas.chain((!grant.durable).then(|| (api.of(kind::SECRETS, &grant.terms.namespace()), DURABLE_SECRET)))
     {
-        if let Some(unwanted) = objects.metadata(name).await?.filter(|object| label(object, keys::ACCOUNT).is_some()) {
-            objects.delete(name, uid_of(&unwanted), None).await?;
-        }
+        objects.delete_if(name, |object| label(object, keys::ACCOUNT).is_some()).await?;
     }
     Ok(())
 }

@@ -171,10 +171,7 @@ fn needs_repair(existing: Option<&ForeignCluster>) -> bool {
 }
 
 fn is_connected(peer: &ForeignCluster) -> bool {
-    peer.status
-        .as_ref()
-        .and_then(|status| condition::find(&status.conditions, condition::CONNECTED))
-        .is_some_and(|connected| connected.status == "True")
+    peer.status.as_ref().is_some_and(|status| condition::holds(&status.conditions, condition::CONNECTED))
 }
 
 /// The address that works now, which may be one that --peer-server gave earlier.
@@ -312,8 +309,7 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Val
             .unwrap_or_default();
         let is_proven = label(&kept, keys::SOURCE_UID) == Some(&origin);
         let conditions = peer.status.unwrap_or_default().conditions;
-        let is_connected =
-            condition::find(&conditions, condition::CONNECTED).is_some_and(|connected| connected.status == "True");
+        let is_connected = condition::holds(&conditions, condition::CONNECTED);
         if is_connected && !is_proven {
             return Ok(Progress::Waiting("The operator is trying the new credential.".to_owned()));
         }
@@ -342,5 +338,5 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Val
     {
         say(Tone::Warning, &condition.message);
     }
-    Ok(condition::find(&conditions, condition::NETWORK_READY).is_some_and(|network| network.status == "True"))
+    Ok(condition::holds(&conditions, condition::NETWORK_READY))
 }

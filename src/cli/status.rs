@@ -109,7 +109,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
     for peer in api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await? {
         let (name, status) = (peer.metadata.name.unwrap_or_default(), peer.status.unwrap_or_default());
         let mut report = PeerReport {
-            ready: is_ready(&status.conditions),
+            ready: condition::holds(&status.conditions, READY),
             version: status.version,
             latency_ms: None,
             tunnel: None,
@@ -145,7 +145,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
         let (name, status) = (offloading.metadata.namespace.unwrap_or_default(), offloading.status.unwrap_or_default());
         NamespaceReport {
             strategy: offloading.spec.strategy,
-            ready: is_ready(&status.conditions),
+            ready: condition::holds(&status.conditions, READY),
             message: condition::find(&status.conditions, READY).map(|ready| ready.message.clone()).unwrap_or_default(),
             offloaded_pods: pods_by_namespace.get(&name).copied().unwrap_or(0),
             foreign_namespaces: status
@@ -162,10 +162,6 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
 /// As of a virtual node's last heartbeat.
 pub fn tunnel_report(lease: &serde_json::Value) -> Option<LinkReport> {
     serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()
-}
-
-fn is_ready(conditions: &[Condition]) -> bool {
-    condition::find(conditions, READY).is_some_and(|ready| ready.status == "True")
 }
 
 fn shares(allocatable: &Resources, requested: &Resources) -> Vec<Share> {

@@ -9,7 +9,7 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::engine::{Cluster, kind};
 use crate::plan::account::Terms;
-use crate::plan::object::{Slim, annotation, label, name_of, text, uid_of};
+use crate::plan::object::{Slim, annotation, label, name_of, text};
 use crate::plan::shape::RealNode;
 use crate::plan::tunnel::manifests::{self, TunnelTerms};
 use crate::plan::tunnel::{HOME_NAMESPACE, aliases};
@@ -171,10 +171,7 @@ pub async fn remove_home_if_unused(api: &Cluster) -> Result<()> {
 pub async fn remove_end(api: &Cluster, namespace: &str, (key, value): (&str, &str)) -> Result<bool> {
     let mut found = false;
     for objects in [kind::NAMESPACES, kind::CLUSTER_ROLE_BINDINGS, kind::CLUSTER_ROLES].map(|kind| api.all(kind)) {
-        if let Some(ours) = objects.metadata(namespace).await?.filter(|object| label(object, key) == Some(value)) {
-            objects.delete(namespace, uid_of(&ours), None).await?;
-            found = true;
-        }
+        found |= objects.delete_if(namespace, |object| label(object, key) == Some(value)).await?;
     }
     Ok(found)
 }

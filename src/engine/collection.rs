@@ -8,7 +8,7 @@ use super::client::{Cluster, JSON, query, segment};
 use super::error::{Absence, Error};
 use super::kind::Kind;
 use crate::plan::json::merge_patch;
-use crate::plan::object::{name_of, text};
+use crate::plan::object::{name_of, text, uid_of};
 
 const LIST_LIMIT: usize = 100_000;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
@@ -179,6 +179,12 @@ impl Collection {
             Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
             answer => Ok(Some(answer?).filter(|object| object["metadata"]["deletionTimestamp"].is_string())),
         }
+    }
+
+    /// Deletes the object of this name if its metadata passes the test, and tells whether it did.
+    pub async fn delete_if(&self, name: &str, test: impl Fn(&Value) -> bool) -> Result<bool, Error> {
+        let Some(object) = self.metadata(name).await?.filter(test) else { return Ok(false) };
+        self.delete(name, uid_of(&object), None).await.map(|_| true)
     }
 }
 

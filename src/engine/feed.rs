@@ -16,7 +16,7 @@ use super::cache::{Cache, Origin};
 use super::lean::Lean;
 use super::queue::backoff;
 use super::{Cluster, Error, Kind};
-use crate::plan::object::{Key, Slim};
+use crate::plan::object::{Detail, Key, Slim};
 use crate::telemetry::metrics::METRICS;
 
 /// A list that has brought nothing for this long hangs.
@@ -27,28 +27,33 @@ const FAILURES_BEFORE_RELIST: u32 = 3;
 /// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
 const LISTS_AT_ONCE: usize = 10;
 
+// A type's parameter cannot be an enum.
+const METADATA: u8 = Detail::Metadata as u8;
+const OUTLINE: u8 = Detail::Outline as u8;
+const WHOLE: u8 = Detail::Whole as u8;
+
 /// Any object as JSON, so that one unreadable object cannot stop a watch.
 #[derive(Clone)]
-struct Raw<const METADATA_ONLY: bool> {
+struct Raw<const DETAIL: u8> {
     metadata: ObjectMeta,
     object: Value,
 }
 
-impl<const M: bool> std::fmt::Debug for Raw<M> {
+impl<const D: u8> std::fmt::Debug for Raw<D> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.metadata.name.fmt(formatter)
     }
 }
 
-impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let object = Lean::Object.deserialize(deserializer)?;
+impl<'de, const D: u8> Deserialize<'de> for Raw<D> {
+    fn deserialize<S: Deserializer<'de>>(deserializer: S) -> Result<Self, S::Error> {
+        let object = if D == OUTLINE { Lean::Outline } else { Lean::Object }.deserialize(deserializer)?;
         let resource_version = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
         Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
     }
 }
 
-impl<const M: bool> kube::Resource for Raw<M> {
+impl<const D: u8> kube::Resource for Raw<D> {
     type DynamicType = Kind;
     type Scope = kube::core::DynamicResourceScope;
 
@@ -71,7 +76,7 @@ impl<const M: bool> kube::Resource for Raw<M> {
         &mut self.metadata
     }
     fn metadata_api() -> bool {
-        M
+        D == METADATA
     }
 }
 
@@ -152,7 +157,11 @@ impl Feed {
                 Err(_) => {}
             }
         };
-        if T::METADATA_ONLY { self.watch::<true>(&on_event).await } else { self.watch::<false>(&on_event).await }
+        match T::DETAIL {
+            Detail::Metadata => self.watch::<METADATA>(&on_event).await,
+            Detail::Outline => self.watch::<OUTLINE>(&on_event).await,
+            Detail::Whole => self.watch::<WHOLE>(&on_event).await,
+        }
     }
 
     /// Passes on each object that appears or changes, and keeps none.
@@ -162,11 +171,11 @@ impl Feed {
                 on_object(object);
             }
         };
-        self.watch::<false>(&on_event).await;
+        self.watch::<WHOLE>(&on_event).await;
     }
 
-    async fn watch<const M: bool>(&self, on_event: &(dyn Fn(Result<Event<Value>, Error>) + Sync)) {
-        let api: Api<Raw<M>> = match &self.namespace {
+    async fn watch<const D: u8>(&self, on_event: &(dyn Fn(Result<Event<Value>, Error>) + Sync)) {
+        let api: Api<Raw<D>> = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.source.client.clone(), namespace, &self.kind),
             None => Api::all_with(self.source.client.clone(), &self.kind),
         };
@@ -214,7 +223,7 @@ impl Feed {
     }
 }
 
-fn unwrap_event<const M: bool>(event: Event<Raw<M>>) -> Event<Value> {
+fn unwrap_event<const D: u8>(event: Event<Raw<D>>) -> Event<Value> {
     match event {
         Event::Init => Event::Init,
         Event::InitDone => Event::InitDone,

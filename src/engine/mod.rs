@@ -1,4 +1,4 @@
-//! Machinery for talking to API servers. Nothing here knows of offloading.
+//! Machinery for talking to API servers. Of offloading, it knows only our kinds and labels.
 
 pub mod budget;
 pub mod cache;

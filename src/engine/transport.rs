@@ -161,13 +161,20 @@ impl hyper::body::Body for Reply {
         if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
             let event_end = self.replaced.as_ref().and_then(|_| data.iter().rposition(|byte| *byte == b'\n'));
             self.unbroken = event_end.map_or(self.unbroken + data.len(), |end| data.len() - end);
-            let separators =
-                data[event_end.unwrap_or(0)..].iter().filter(|byte| matches!(byte, b',' | b'{' | b'[')).count();
-            self.values = separators + if event_end.is_some() { 0 } else { self.values };
+            self.values =
+                separators(&data[event_end.unwrap_or(0)..]) + if event_end.is_some() { 0 } else { self.values };
             if self.unbroken > REPLY_LIMIT || self.values > self.most_values {
                 return Poll::Ready(Some(Err(Error::Malformed("answer of at most 32 MiB and 500,000 values").into())));
             }
         }
         Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))
     }
+}
+
+/// At least the number of values in this JSON. Counted in bytes, many of which fit one instruction.
+fn separators(json: &[u8]) -> usize {
+    let count = |chunk: &[u8]| {
+        chunk.iter().map(|byte| u8::from(*byte == b',') | u8::from(*byte == b'{') | u8::from(*byte == b'[')).sum::<u8>()
+    };
+    json.chunks(128).map(|chunk| usize::from(count(chunk))).sum()
 }

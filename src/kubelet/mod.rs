@@ -23,6 +23,7 @@ use crate::tls::Serving;
 pub use auth::ClientTrust;
 
 const PORT_RANGE: u16 = 1024;
+const RECONNECTING: &str = "the peer is being reconnected; try again";
 
 pub struct Kubelet {
     home: Arc<Home>,

@@ -9,10 +9,12 @@ use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tower::BoxError;
 
+use super::RECONNECTING;
 use crate::engine::client::failure;
 use crate::engine::server::{Response, text};
 use crate::engine::{Error, kind};
 use crate::peer::Peer;
+use crate::peer::links::Reach;
 use crate::plan::kubelet::Stream;
 use crate::telemetry::metrics::METRICS;
 
@@ -58,6 +60,9 @@ pub(super) async fn open(
     let foreign =
         home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(peer.links.open(&stream.pod.namespace));
     let Some((foreign, link)) = foreign else {
+        if matches!(peer.links.reach(&stream.pod.namespace), Some(Reach::Unknown(None))) {
+            return Ok((text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING), None));
+        }
         return Ok((
             text(
                 StatusCode::BAD_REQUEST,

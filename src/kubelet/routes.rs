@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
-use super::{Kubelet, relay};
+use super::{Kubelet, RECONNECTING, relay};
 use crate::engine::Error;
 use crate::engine::server::{self, Response, text};
 use crate::peer::Peer;
@@ -28,7 +28,7 @@ pub(super) struct Exchange<'a> {
 impl Exchange<'_> {
     pub async fn answer(&self, request: Request<Incoming>) -> Response {
         let Some((peer, node)) = self.kubelet.peers.at_port(self.port) else {
-            let mut response = text(StatusCode::SERVICE_UNAVAILABLE, "the peer is being reconnected; try again");
+            let mut response = text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING);
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             return response;
         };

@@ -19,7 +19,7 @@ use crate::plan::credential::DEFAULT_KEY;
 use crate::plan::metadata::{is_owned_by, seal};
 use crate::plan::namespaces;
 use crate::plan::node::HomeNode;
-use crate::plan::object::{Key, annotation, items, text, uid_of};
+use crate::plan::object::{Key, annotation, items, text};
 use crate::plan::tunnel::aliases::{self, HOME_POOLS, Space};
 use crate::plan::tunnel::manifests::TunnelTerms;
 use crate::plan::tunnel::{
@@ -286,10 +286,8 @@ impl Watcher<'_> {
 /// Has home's gateway drop the link, if there is one.
 pub async fn cancel(peer: &Peer) -> Result<(), Error> {
     let (secrets, name) = (peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), tunnel::link_secret(&peer.name));
-    if peer.home.secrets.get(&Key::new(HOME_NAMESPACE, &name)).is_some()
-        && let Some(order) = secrets.metadata(&name).await?.filter(|order| is_owned_by(order, &labels(peer)))
-    {
-        secrets.delete(&name, uid_of(&order), None).await?;
+    if peer.home.secrets.get(&Key::new(HOME_NAMESPACE, &name)).is_some() {
+        secrets.delete_if(&name, |order| is_owned_by(order, &labels(peer))).await?;
     }
     Ok(())
 }

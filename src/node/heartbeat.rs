@@ -24,10 +24,11 @@ pub async fn run(peer: Arc<Peer>) {
 async fn beat(peer: &Peer, node: &str) {
     let leases = peer.home_api.within(PERIOD / 2).of(kind::LEASES, "kube-node-lease");
     loop {
-        let uid =
-            peer.home.nodes.get(&Key::global(node)).and_then(|node| {
-                Some(node.as_virtual().filter(|node| node.peer == peer.name)?.packed.stub.uid.clone())
-            });
+        let uid = peer
+            .home
+            .nodes
+            .get(&Key::global(node))
+            .and_then(|node| Some(node.of_peer(&peer.name)?.packed.stub.uid.clone()));
         let Some(uid) = uid else {
             tokio::time::sleep(RETRY).await;
             continue;

@@ -37,8 +37,7 @@ pub async fn run(peer: Arc<Peer>) {
     let name = peer.name.clone();
     let _triggers = [
         peer.home.nodes.subscribe(move |change| {
-            if change.old.iter().chain(&change.new).any(|node| node.as_virtual().is_some_and(|node| node.peer == name))
-            {
+            if change.old.iter().chain(&change.new).any(|node| node.of_peer(&name).is_some()) {
                 on_own();
             }
         }),
@@ -109,7 +108,7 @@ fn judge(peer: &Peer, shape: &Shape, outcome: &Result<Again, Error>, refusals: &
 }
 
 fn live(peer: &Peer, name: &str) -> Option<Value> {
-    Some(peer.home.nodes.get(&Key::global(name))?.as_virtual().filter(|node| node.peer == peer.name)?.packed.open())
+    Some(peer.home.nodes.get(&Key::global(name))?.of_peer(&peer.name)?.packed.open())
 }
 
 async fn reconcile(peer: &Peer, shape: &Shape) -> Result<Again, Error> {

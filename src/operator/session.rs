@@ -37,9 +37,7 @@ pub(super) async fn run(shared: &Shared, resource: Arc<ForeignCluster>, fence: &
 fn shapes(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<Shape> {
     let mut shapes = shape::shapes(name, &resource.spec);
     shapes.iter_mut().for_each(|shape| shape.retired = resource.metadata.deletion_timestamp.is_some());
-    let existing = home
-        .nodes
-        .select(|key, node| node.as_virtual().is_some_and(|node| node.peer == name).then(|| key.name.clone()));
+    let existing = home.nodes.select(|key, node| node.of_peer(name).map(|_| key.name.clone()));
     let retired: Vec<_> = existing.into_iter().filter(|node| shapes.iter().all(|shape| shape.name != *node)).collect();
     shapes.extend(retired.into_iter().map(|name| Shape { name, retired: true, ..Shape::default() }));
     shapes

@@ -61,11 +61,9 @@ async fn step(peer: &Peer) -> Result<Again, Error> {
 }
 
 fn nodes(peer: &Peer) -> Vec<(String, String)> {
-    peer.home.nodes.select(|key, node| {
-        node.as_virtual()
-            .filter(|node| node.peer == peer.name)
-            .map(|node| (key.name.clone(), node.packed.stub.uid.to_string()))
-    })
+    peer.home
+        .nodes
+        .select(|key, node| node.of_peer(&peer.name).map(|node| (key.name.clone(), node.packed.stub.uid.to_string())))
 }
 
 /// A pod that only someone's finalizer keeps is no longer ours to wait for.

@@ -224,10 +224,7 @@ impl Peer {
 
     /// Whether a node that is not this peer's has the name.
     pub fn is_name_taken(&self, node: &str) -> bool {
-        self.home
-            .nodes
-            .get(&Key::global(node))
-            .is_some_and(|node| node.as_virtual().is_none_or(|node| node.peer != self.name))
+        self.home.nodes.get(&Key::global(node)).is_some_and(|node| node.of_peer(&self.name).is_none())
     }
 
     pub fn shape(&self, node: &str) -> Option<&Shape> {

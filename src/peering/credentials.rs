@@ -16,7 +16,7 @@ use crate::plan::account::{SERVICE_ACCOUNT, Terms};
 use crate::plan::credential::{self, Credential, DEFAULT_KEY};
 use crate::plan::metadata::{is_owned_by, seal};
 
-use crate::plan::object::{Key, label, text, uid_of};
+use crate::plan::object::{Key, label, text};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Held {
@@ -93,8 +93,5 @@ pub(super) async fn renew(peer: &Peer, held: &Held, terms: &Terms) -> Result<Opt
 
 pub async fn discard(peer: &Peer) -> Result<(), Error> {
     let secrets = peer.home_api.of(kind::SECRETS, &peer.home.settings.namespace);
-    if let Some(own) = secrets.metadata(&own_name(peer)).await?.filter(|own| is_owned_by(own, &own_labels(peer))) {
-        secrets.delete(&own_name(peer), uid_of(&own), None).await?;
-    }
-    Ok(())
+    secrets.delete_if(&own_name(peer), |own| is_owned_by(own, &own_labels(peer))).await.map(drop)
 }

@@ -95,12 +95,8 @@ impl Monitor<'_> {
             .resource
             .status
             .as_ref()
-            .and_then(|status| condition::find(&status.conditions, condition::CONNECTED));
-        self.peer
-            .state
-            .borrow()
-            .health()
-            .map_or(stored.is_some_and(|connected| connected.status == "True"), Result::is_ok)
+            .is_some_and(|status| condition::holds(&status.conditions, condition::CONNECTED));
+        self.peer.state.borrow().health().map_or(stored, Result::is_ok)
     }
 
     async fn check(&mut self) -> Result<(), Setback> {

@@ -83,13 +83,12 @@ pub async fn run(peer: Arc<Peer>) {
             }
         }),
     ];
-    peer.home_pods_listed().await;
-    everything();
+    let on_listed = peer.home_pods_listed().map(|()| everything());
     let watch = async {
         peer.until(|state| state.is_up()).await;
         tokio::join!(linker.tenancy.watch(&peer), linker.survey());
     };
-    tokio::join!(watch, linker.queue.run(4, |namespace| linker.reconcile(namespace)));
+    tokio::join!(on_listed, watch, linker.queue.run(4, |namespace| linker.reconcile(namespace)));
 }
 
 impl Linker {
@@ -132,6 +131,9 @@ impl Linker {
             // That watch lags, and will bring us back.
             (Some(_), None) => return Ok(None),
         };
+        if peer.home_pods_listed().now_or_never().is_none() {
+            return self.get_ahead(&namespace).await.map(|()| None);
+        }
         let Some(health) = peer.health() else { return Ok(None) };
         // If the ForeignCluster were deleted before it names the cluster, nobody would clean up there.
         let recorded = peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
@@ -162,6 +164,17 @@ impl Linker {
             self.record(&offloading, &namespace, finish.standing).await?;
         }
         Ok(finish.again)
+    }
+
+    /// Nothing can be decided until home's pods are listed, but the peer's objects can be listed meanwhile.
+    async fn get_ahead(&self, namespace: &str) -> Result<(), Error> {
+        let is_due =
+            self.peer.is_up() && self.peer.links.is_complete() && !self.watching.lock().contains_key(namespace);
+        if let Some(holding) = self.tenancy.holding(namespace).filter(|holding| is_due && !holding.deleting) {
+            self.tenancy.authorise(&self.peer, &holding).await?;
+            self.start_watching(&self.peer.owner(namespace, &holding.name), &holding);
+        }
+        Ok(())
     }
 
     async fn link(

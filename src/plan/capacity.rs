@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::object::{Slim, text};
+use super::object::{Detail, Slim, text};
 use super::resources::Resources;
 use super::shape::{RealNode, Shape};
 use crate::api::keys;
@@ -24,6 +24,8 @@ pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
 }
 
 impl Slim for Occupant {
+    const DETAIL: Detail = Detail::Outline;
+
     fn weight(&self) -> usize {
         self.node.len() + self.requests.weight()
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::account::Terms;
 use super::metadata::Owner;
 use super::names::enumerate;
-use super::object::{Slim, Stub, string_map};
+use super::object::{Detail, Slim, Stub, string_map};
 use super::selector::selects;
 use crate::api::condition::{Finding, Verdict};
 use crate::api::offloading::PeerStanding;
@@ -18,7 +18,7 @@ pub struct Namespace {
 }
 
 impl Slim for Namespace {
-    const METADATA_ONLY: bool = true;
+    const DETAIL: Detail = Detail::Metadata;
 
     fn weight(&self) -> usize {
         self.stub.weight() + super::object::weight_of(&self.labels)

@@ -82,6 +82,11 @@ impl HomeNode {
         if let Self::Virtual(node) = self { Some(node) } else { None }
     }
 
+    /// If it is one of this peer's virtual nodes.
+    pub fn of_peer(&self, peer: &str) -> Option<&VirtualNode> {
+        self.as_virtual().filter(|node| node.peer == peer)
+    }
+
     /// Home's allocator gives virtual nodes a range too, which no pod uses.
     pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
         if let Self::Real { pod_ranges, .. } = self { pod_ranges } else { &[] }

@@ -95,9 +95,17 @@ pub fn strip_bulk(object: &mut Value) {
     take(object, "/metadata/annotations", LAST_APPLIED);
 }
 
+/// How much of an object a watch reads.
+pub enum Detail {
+    Metadata,
+    /// A pod or ReplicaSet without the bulk of its spec. A container has only its name, image, resources and restart policy.
+    Outline,
+    Whole,
+}
+
 /// What a cache keeps of an object.
 pub trait Slim: Sized + Send + Sync + 'static {
-    const METADATA_ONLY: bool = false;
+    const DETAIL: Detail = Detail::Whole;
 
     /// `None` if the object cannot be read.
     fn slim(object: Value) -> Option<Self>;
@@ -178,7 +186,7 @@ pub fn is_yes(value: &str) -> bool {
 }
 
 impl Slim for Stub {
-    const METADATA_ONLY: bool = true;
+    const DETAIL: Detail = Detail::Metadata;
 
     fn slim(object: Value) -> Option<Self> {
         Some(Self::of_copy(&object))

@@ -30,9 +30,17 @@ impl Pods {
         let peer = &self.peer;
         let Some(health) = peer.health() else { return Ok(None) };
         let summary = peer.home_pods.get(&key);
+        let reach = self.reach(&key.namespace);
+        // After a restart that is nearly every pod. Each is revisited when its link opens.
+        if health.is_ok()
+            && matches!(reach, Reach::Unknown(_))
+            && summary.as_ref().is_some_and(|home| home.ready && !home.is_deleting())
+        {
+            return Ok(None);
+        }
         let opened = summary.as_ref().map(|home| home.packed.open());
         let home = summary.as_deref().zip(opened.as_ref());
-        let (link, absence) = match (self.reach(&key.namespace), health) {
+        let (link, absence) = match (reach, health) {
             (Reach::Open(link), Ok(_)) => (Some(link), None),
             (Reach::Absent(why), _) => (None, Some(why)),
             (_, Err(down)) => {

@@ -6,7 +6,7 @@ use super::foreign::is_held;
 use crate::api::{Labels, keys};
 use crate::plan::metadata::Owner;
 use crate::plan::names;
-use crate::plan::object::{Slim, Stub, condition_of, label, name_of, text};
+use crate::plan::object::{Detail, Slim, Stub, condition_of, label, name_of, text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Carrier {
@@ -25,6 +25,8 @@ impl Carrier {
 }
 
 impl Slim for Carrier {
+    const DETAIL: Detail = Detail::Outline;
+
     fn weight(&self) -> usize {
         self.stub.weight()
     }

@@ -1,12 +1,14 @@
 //! What we keep of a foreign pod.
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Phase;
 use super::packed::PackedPod;
 use crate::api::keys;
-use crate::plan::object::{Slim, condition_of, items, name_of, text};
+use crate::plan::object::{Detail, Slim, condition_of, items, name_of, text};
 
 const SPEC_FIELDS: [&str; 6] = [
     "containers",
@@ -73,6 +75,8 @@ pub fn is_held(spec: &Value) -> bool {
 }
 
 impl Slim for ForeignPod {
+    const DETAIL: Detail = Detail::Outline;
+
     fn weight(&self) -> usize {
         self.packed.size()
             + self.node.as_deref().map_or(0, str::len)
@@ -99,10 +103,9 @@ impl Slim for ForeignPod {
             .filter(|condition| condition["reason"] == "Unschedulable" && node.is_none());
         let deletion_grace = pod["metadata"]["deletionGracePeriodSeconds"].as_i64();
         let deadline = text(&pod["metadata"]["deletionTimestamp"]).parse::<Timestamp>().ok();
-        let packed = PackedPod::of(&pod);
-        packed.parse()?;
+        Pod::deserialize(&pod).ok()?;
         Some(Self {
-            packed,
+            packed: PackedPod::of(&pod),
             name: name_of(&pod).into(),
             phase: Phase::parse(text(&pod["status"]["phase"])),
             held,

@@ -90,13 +90,9 @@ impl PackedPod {
         String::from_utf8(self.json.open()).unwrap_or_default()
     }
 
-    /// Home's API server has validated its pods; a peer's are tried with `parse` before they are cached.
+    /// Home's API server has validated its pods; a peer's are tried before they are cached.
     pub fn open(&self) -> Pod {
-        self.parse().unwrap_or_default()
-    }
-
-    pub fn parse(&self) -> Option<Pod> {
-        serde_json::from_str(&self.json()).ok()
+        serde_json::from_str(&self.json()).unwrap_or_default()
     }
 
     /// Before compression, so that a peer gains nothing by repeating itself, and with the model that it keeps alive.
@@ -133,7 +129,7 @@ mod tests {
             let pods: Vec<_> = notes.iter().zip(0..).map(|((text, repeats), uid)| pod("any", uid, &text.repeat(*repeats))).collect();
             let packed: Vec<_> = pods.iter().map(PackedPod::of).collect();
             for (pod, packed) in pods.into_iter().zip(packed) {
-                prop_assert_eq!(packed.parse(), Some(serde_json::from_value(pod).unwrap()));
+                prop_assert_eq!(packed.open(), serde_json::from_value(pod).unwrap());
             }
         }
     }

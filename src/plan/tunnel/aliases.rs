@@ -7,6 +7,7 @@ use std::net::Ipv4Addr;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{Alias, Side};
+use crate::plan::addresses::overlap;
 
 /// Peers' pods, at home.
 pub const HOME_POOLS: [Ipv4Net; 2] =
@@ -17,7 +18,7 @@ const BLOCK: u8 = 11;
 const TRANSIT_BLOCK: u8 = 30;
 
 pub fn collides(prefix: &Ipv4Net, others: &[Ipv4Net]) -> bool {
-    others.iter().any(|other| other.contains(&prefix.network()) || prefix.contains(&other.network()))
+    others.iter().any(|other| overlap(&IpNet::V4(*prefix), &IpNet::V4(*other)))
 }
 
 pub fn only_v4(ranges: &[IpNet]) -> Vec<Ipv4Net> {
