@@ -21,7 +21,7 @@ keepHome: []
 allowedCommands: []
 
 kubeletApi:
-  # The first virtual node's port. Each further node takes the next.
+  # Each virtual node takes the first free port from here. With hostNetwork, the node's kubelet holds 10250.
   port: 10250
   # On EKS: beta.eks.amazonaws.com/app-serving.
   signerName: kubernetes.io/kubelet-serving
@@ -67,7 +67,9 @@ metrics:
     labels: {grafana_dashboard: "1"}
 
 log:
+  # text or json.
   format: text
+  # error, warn, info or debug.
   level: info
 
 # Enough for 5,000 offloaded pods on a few peers; see docs/performance.md.
