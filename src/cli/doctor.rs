@@ -174,7 +174,9 @@ impl Doctor<'_> {
 
         let lease =
             self.api.of(kind::LEASES, "kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
-        if let Some(tunnel) = super::status::tunnel_report(&lease).filter(|tunnel| tunnel.transport.is_some()) {
+        if let Some(tunnel) =
+            super::status::tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some())
+        {
             self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
         }
         let canary = Canary {

@@ -17,7 +17,6 @@ use crate::engine::{Cluster, kind};
 use crate::plan::object::{annotation, label, name_of, text};
 use crate::plan::pods::Phase;
 use crate::plan::resources::{Resources, format_quantity};
-
 use crate::plan::tunnel::LinkReport;
 
 const BAR: usize = 20;
@@ -120,7 +119,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
         for node in nodes.iter().filter(|node| label(node, keys::PEER) == Some(&report.name)) {
             let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
             report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
-            report.tunnel = tunnel_report(&lease);
+            report.tunnel = tunnel_report(&lease, &report.conditions);
             let (mut pods, mut requested) = (BTreeMap::new(), Resources::default());
             for pod in
                 api.all(kind::PODS).list(&[("fieldSelector", &format!("spec.nodeName={}", name_of(node)))]).await?
@@ -159,9 +158,10 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
     Ok(Report { peers, namespaces: namespaces.collect() })
 }
 
-/// As of a virtual node's last heartbeat.
-pub fn tunnel_report(lease: &serde_json::Value) -> Option<LinkReport> {
-    serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()
+/// As of a virtual node's last heartbeat. The conditions are written at once, so they may have outdated it.
+pub fn tunnel_report(lease: &serde_json::Value, conditions: &[Condition]) -> Option<LinkReport> {
+    let report: LinkReport = serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()?;
+    report.agrees_with(&condition::find(conditions, condition::NETWORK_READY)?.reason).then_some(report)
 }
 
 fn shares(allocatable: &Resources, requested: &Resources) -> Vec<Share> {

@@ -62,8 +62,8 @@ pub(super) async fn run(peer: &Peer) {
                 transport.is_ok(),
             );
             let verdict = transport.map(|transport| match transport {
-                Transport::Udp => Finding::new("TunnelOverUDP", "Full-size probes cross the tunnel, over UDP."),
-                Transport::ApiServer => Finding::new("TunnelOverAPIServer", "Full-size probes cross the tunnel, through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable."),
+                Transport::Udp => Finding::new(transport.reason(), "Full-size probes cross the tunnel, over UDP."),
+                Transport::ApiServer => Finding::new(transport.reason(), "Full-size probes cross the tunnel, through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable."),
             });
             publish(peer, addressing, verdict);
         }
@@ -193,7 +193,7 @@ impl Watcher<'_> {
         self.measure(&report);
         let why = report.trouble.as_deref().unwrap_or("no probe comes back");
         report.transport.ok_or_else(|| {
-            Finding::new("TunnelDown", format!("The tunnel is down, so no pod address is published across: {why}."))
+            Finding::new(tunnel::DOWN, format!("The tunnel is down, so no pod address is published across: {why}."))
         })
     }
 

@@ -148,7 +148,18 @@ impl Transport {
             Self::ApiServer => "APIServer",
         }
     }
+
+    /// The reason of `NetworkReady` while this carries the tunnel.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Udp => "TunnelOverUDP",
+            Self::ApiServer => "TunnelOverAPIServer",
+        }
+    }
 }
+
+/// Its reason while nothing does.
+pub const DOWN: &str = "TunnelDown";
 
 /// How one link of home's gateway is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -161,6 +172,12 @@ pub struct LinkReport {
     pub handshake_age_seconds: Option<u64>,
     pub sent_bytes: u64,
     pub received_bytes: u64,
+}
+
+impl LinkReport {
+    pub fn agrees_with(&self, reason: &str) -> bool {
+        self.transport.map_or(DOWN, Transport::reason) == reason
+    }
 }
 
 impl std::fmt::Display for LinkReport {
@@ -186,6 +203,15 @@ pub(crate) mod tests {
         typed(
             "{home: {transit: 240.1.0.1, ranges: [{range: 10.1.0.0/16, alias: 240.0.0.0/16}]}, peer: {transit: 248.1.0.1, ranges: [{range: 10.1.0.0/20, alias: 248.0.0.0/20}]}}",
         )
+    }
+
+    #[test]
+    fn a_report_agrees_only_with_the_reason_of_its_own_transport() {
+        let reasons = ["TunnelDown", "TunnelOverUDP", "TunnelOverAPIServer", "NoHomeGateway"];
+        for (transport, own) in [None, Some(Transport::Udp), Some(Transport::ApiServer)].into_iter().zip(reasons) {
+            let report = LinkReport { transport, ..LinkReport::default() };
+            assert_eq!(reasons.into_iter().filter(|reason| report.agrees_with(reason)).collect::<Vec<_>>(), [own]);
+        }
     }
 
     #[test]
