@@ -38,6 +38,7 @@ pub fn run() -> Vec<Figure> {
     let ((first_costs, first_memory), (costs, memory)) = (per_pod[0], per_pod[GROUPS - 1]);
     let resting: Vec<_> = (0..rounds()).map(|_| share_of_a_core()).collect();
     let renewals = share_for_renewals(&spaces[0].1);
+    let renewing: Vec<_> = resting.iter().map(|share| share + renewals).collect();
     relist();
     let peak = meter::peak();
     progress(&format!("relisted: {peak:.1} MB at the peak; at rest {resting:.2?}% of a core"));
@@ -58,8 +59,8 @@ pub fn run() -> Vec<Figure> {
         Figure::new("10,000 pods: peak memory after a restart", "MB", restart_peaks).at_most(100.0),
         Figure::new("10,000 pods: from a restart to a new pod in every namespace", "s", serving).at_most(15.0),
         Figure::new("10,000 pods: writes to them after those restarts", "", [written as f64]).at_most(0.0),
-        Figure::new("10,000 pods: CPU at rest", "% of a core", resting).at_most(1.0),
-        Figure::new("10,000 pods: more CPU for token renewals, on average", "% of a core", [renewals]),
+        Figure::new("10,000 pods: CPU at rest, token renewals included", "% of a core", renewing).at_most(1.0),
+        Figure::new("Of that, between renewals", "% of a core", resting),
         Figure::new("10,000 pods: time between heartbeats, due every 10 s", "s", gaps),
         Figure::new("Memory per pod, 10,000 against 1,000", "kB", [memory]).against([first_memory]).at_most(1.2),
         Figure::new("Operator CPU per pod, 10,000 against 1,000", "ms", [costs.operator_cpu])

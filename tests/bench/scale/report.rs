@@ -15,7 +15,7 @@ pub fn file(folder: &Path, part: &str) -> PathBuf {
 
 /// Three digits at most, unless it is a whole number with more.
 fn number(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().position(|least| value.abs() >= *least).unwrap_or(2);
+    let decimals = [100.0, 10.0, 1.0].iter().position(|least| value.abs() >= *least).unwrap_or(3);
     let digits = format!("{value:.decimals$}");
     if decimals == 0 { digits } else { digits.trim_end_matches('0').trim_end_matches('.').to_owned() }
 }
