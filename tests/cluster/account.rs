@@ -6,7 +6,7 @@ const POD: &str = "containers: [{name: main, image: 'busybox:1'}]";
 const CLAIM: &str = "accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}";
 
 /// A client with the credential in an invitation.
-fn invite(t: &Case, account: &str, flags: &str) -> Api {
+pub fn invite(t: &Case, account: &str, flags: &str) -> Api {
     let invitation = t.file(account, spillway(&format!("invite {account} --kubeconfig @peer {flags}")).ok());
     let objects: Value =
         serde_json::from_str(&spillway(&format!("peer x --invitation {invitation} --dry-run -o json")).ok()).unwrap();
@@ -74,9 +74,15 @@ fn the_account_is_refused_all_that_reaches_beyond_its_namespaces() {
             api.try_patch("namespaces", name, "metadata: {labels: {pod-security.kubernetes.io/enforce: privileged}}"),
             "cannot patch",
         ),
+        (api.try_patch("namespaces", name, "metadata: {labels: {spillway.dev/tenant: null}}"), "cannot patch"),
+        (api.try_patch("namespaces", name, "metadata: {labels: {other: x}}"), "cannot patch"),
+        (api.try_patch("namespaces", name, "metadata: {annotations: {other: x}}"), "cannot patch"),
+        (api.try_patch("namespaces", name, "metadata: {finalizers: [lab.test/hold]}"), "cannot patch"),
+        (api.try_patch("namespaces", other, "metadata: {labels: {spillway.dev/peer: x}}"), "cannot patch"),
+        (api.try_patch("namespaces", "default", &format!("metadata: {{{labelled}}}")), "cannot patch"),
         (api.try_delete("namespaces", other), "this account made"),
         (api.try_delete("namespaces", &own.namespace), "this account made"),
-        (bind(&api, "cluster-admin", name), ""),
+        (bind(&api, "cluster-admin", name), "not currently held"),
         (bind(&api, &role, other), "only to this account"),
         (bind(&theirs, &role, name), "this account's namespaces"),
         (bind(&own, &role, name), "this account's namespaces"),
@@ -205,11 +211,14 @@ fn the_token_is_renewed_into_the_operators_own_secret() {
     t.pod("app", IDLE, "{}");
     t.home.ready("app");
     let foreign = t.peer.get("pods", "app");
+    let renewed = || secrets.get("secrets", &format!("spillway-credential-{}", t.name))["data"].take();
+    let before = renewed();
     spillway(&format!("peer {} --peer-kubeconfig @peer", t.name)).ok();
     let other = t.file("other", spillway(&format!("invite {}-other --kubeconfig @peer", t.name)).ok());
     spillway(&format!("peer {} --invitation {other}", t.name)).says(1, "Unoffload them first");
     t.home.make("ConfigMap", "later", "{}");
     t.peer.exists("configmaps", "later");
     assert_eq!(uid_of(&t.peer.get("pods", "app")), uid_of(&foreign));
-    until_eq(|| life(format!("spillway-credential-{}", t.name)), 48);
+    until(renewed, |now| *now != before);
+    assert_eq!(life(format!("spillway-credential-{}", t.name)), 48);
 }

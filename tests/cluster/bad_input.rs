@@ -72,6 +72,15 @@ fn each_fault_in_a_credential_has_its_own_reason_and_clears_when_mended() {
 }
 
 #[test]
+fn numbers_past_32_bits_are_taken() {
+    let t = Case::with_own_peer(Site::Peer, "");
+    t.configure("capacity: {fixed: {cpu: 8, memory: 4294967296}}");
+    t.home.wait("nodes", &t.node(), |node| node["status"]["allocatable"]["memory"] == "4Gi");
+    t.home.patch("foreignclusters", &t.name, "spec: {capacity: {fixed: {memory: '1e99'}}}");
+    assert_contains(&t.reason("Ready", "CapacityTooLarge"), "memory");
+}
+
+#[test]
 fn bad_specs_are_refused_when_applied() {
     let t = Case::new();
     let peer = |name: &str, spec: &str| {

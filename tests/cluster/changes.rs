@@ -55,33 +55,14 @@ parity! {
 #[test]
 fn the_peers_admission_neither_leaks_home_nor_starts_a_fight() {
     let t = Case::new();
-    let (webhook, certificate) = servers::https(async |_, review| {
-        let patch = json!([
+    let _webhook = t.mutate_pods_on_peer("[CREATE]", || {
+        json!([
             {"op": "add", "path": "/spec/containers/0", "value": {"name": "mesh", "image": "busybox:1", "command": ["sh", "-c", IDLE]}},
             {"op": "add", "path": "/spec/containers/1/image", "value": "docker.io/library/busybox:1"},
             {"op": "add", "path": "/spec/schedulingGates", "value": [{"name": "lab.test/queue"}]},
             {"op": "add", "path": "/metadata/labels/mesh", "value": "joined"},
-        ]);
-        let response = json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": encode(patch.to_string())});
-        Some(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+        ])
     });
-    let hook = json!({
-        "name": "mesh.lab.test", "sideEffects": "None", "admissionReviewVersions": ["v1"],
-        "clientConfig": {"url": format!("https://{}:{}", servers::ADDRESS, webhook.port), "caBundle": encode(certificate)},
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": t.name}},
-        "rules": yaml("[{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: [CREATE]}]"),
-    });
-    t.borrow(
-        &t.peer,
-        "MutatingWebhookConfiguration",
-        "mutatingwebhookconfigurations",
-        &t.name,
-        &format!("webhooks: [{hook}]"),
-    );
-    until(
-        || run(&mut t.peer.command(&["run", "probe", "--image=x", "--dry-run=server", "-o", "yaml"]), ""),
-        |tried| tried.out.contains("joined"),
-    );
 
     t.pod("app", IDLE, "metadata: {labels: {old: x}}");
     t.peer.exists("pods", "app");

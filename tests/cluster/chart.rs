@@ -35,9 +35,12 @@ fn the_operator_cannot_touch_what_is_not_its_own_at_home() {
     let t = Case::plain(Site::Home);
     t.pod("app", IDLE, "{}");
     t.home.ready("app");
+    // Unlike `kubectl patch`, this needs no right to read the node first.
+    let cordon =
+        t.file("cordon", "{apiVersion: v1, kind: Node, metadata: {name: home-1}, spec: {unschedulable: true}}");
     let operator = "--as=system:serviceaccount:spillway-system:spillway";
     for (arguments, words) in [
-        (vec!["patch", "node", "home-1", "-p", r#"{"spec":{"unschedulable":true}}"#], ""),
+        (vec!["apply", "--server-side", "--force-conflicts", "-f", &cordon], "only its virtual nodes"),
         (vec!["delete", "node", "home-1"], "only its virtual nodes"),
         (vec!["delete", "pod", "app"], "only the pods of virtual nodes"),
         (vec!["set", "image", "pod/app", "main=other"], "only the pods of virtual nodes"),

@@ -22,5 +22,7 @@ mod pods;
 mod reflection;
 mod stateful;
 mod streams;
+mod trust;
 mod tunnel;
 mod unpeering;
+mod upgrade;

@@ -245,6 +245,7 @@ fn a_soak_returns_to_its_baseline() {
     let [tasks, sockets, memory] = gauges();
     settle((0..12).map(round).collect::<Vec<_>>().remove(11));
     let after = until(gauges, |now| now[0] <= tasks + 4.0 && now[1] <= sockets + 4.0);
+    assert!(after[2] < 1.15 * memory, "memory grew from {memory} to {}", after[2]);
     note(&format!("tasks, files, bytes: {:?} then {after:?}", [tasks, sockets, memory]));
 }
 

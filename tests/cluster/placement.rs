@@ -156,3 +156,37 @@ fn a_pod_that_the_peer_cannot_schedule_is_handed_back_but_a_jobs_is_not() {
     assert_eq!(nodes_of(&t.home.replicas("web", 1)), ["home-1"]);
     assert_eq!(t.home.list("pods", "app=job").iter().map(uid_of).collect::<Vec<_>>(), [uid_of(&job[0])]);
 }
+
+#[test]
+fn a_pod_that_the_peers_quota_refuses_is_handed_back() {
+    let t = Case::with_own_peer(Site::Unstated, "");
+    let resource = t.stock(&[("peer-1", 1)]);
+    t.configure("handBackAfterSeconds: 2");
+    t.offload("{}");
+    t.quota("pods: '0'");
+    t.workload("Deployment", "web", t.template("web", IDLE, &needs(&resource, 1)), "replicas: 1");
+    until(|| t.home.list("events", ""), |events| events.iter().any(|event| event["reason"] == "HandedBack"));
+    t.stock(&[("home-1", 1)]);
+    assert_eq!(nodes_of(&t.home.replicas("web", 1)), ["home-1"]);
+}
+
+#[test]
+fn eight_pools_of_three_labels_leave_the_main_nodes_pods_small() {
+    let t = Case::with_own_peer(Site::Peer, "");
+    let selector = |pool: u8| json!({format!("{}/a{pool}", t.name): "x", format!("{}/b{pool}", t.name): "x", format!("{}/c{pool}", t.name): "x"});
+    // The first node is in a pool, and the second has all but one of that pool's labels.
+    t.peer.patch("nodes", "peer-1", &format!("metadata: {{labels: {}}}", selector(0)));
+    t.peer.patch(
+        "nodes",
+        "peer-2",
+        &format!("metadata: {{labels: {}}}", merged(selector(0), &json!({format!("{}/c0", t.name): "y"}))),
+    );
+    let pools: Vec<_> =
+        (0..8).map(|pool| json!({"name": format!("p{pool}"), "nodeSelector": selector(pool)})).collect();
+    t.configure(&json!({"pools": pools}).to_string());
+    t.offload("strategy: Manual");
+    t.pod("app", IDLE, &format!("spec: {{nodeName: {}}}", t.node()));
+    t.home.ready("app");
+    let spec = t.peer.get("pods", "app")["spec"].take();
+    assert!(spec["nodeName"] == "peer-2" && spec["affinity"].to_string().len() < 4000, "{spec}");
+}

@@ -106,12 +106,11 @@ fn the_peers_refusals_show_at_home_and_clear_by_themselves() {
     t.pod("privileged", IDLE, "main: {securityContext: {privileged: true}}");
     assert_contains(&t.home.event("privileged", "ForeignRefused"), "PodSecurity");
 
-    t.peer.make("ResourceQuota", "none", "spec: {hard: {pods: '0'}}");
-    t.peer.wait("resourcequotas", "none", |quota| quota["status"]["hard"].is_object());
+    t.quota("pods: '0'");
     t.pod("app", IDLE, "{}");
     t.home.wait("pods", "app", |pod| text(&pod["status"]["message"]).contains("exceeded quota"));
     assert_contains(&t.home.kubectl(&["describe", "pod", "app"]), "exceeded quota");
-    t.peer.delete("resourcequotas", "none");
+    t.peer.delete("resourcequotas", "quota");
     assert!(t.home.ready("app")["status"]["message"].is_null());
 
     let resource = t.stock(&[("peer-1", 1), ("peer-2", 1)]);

@@ -117,15 +117,37 @@ fn copies_are_mended_and_immutable_ones_replaced() {
 #[test]
 fn services_of_every_type_get_the_peers_own_addresses() {
     let t = Case::new();
-    let port = t.service("ports", "type: NodePort")["spec"]["ports"][0]["nodePort"].clone();
+    // Kubernetes hands out the lowest addresses and ports only when asked for them.
+    let fixed = "type: NodePort, clusterIP: 10.96.0.77, ports: [{port: 80, nodePort: 30007}]";
+    t.peer.make("Service", "theirs", &format!("spec: {{{fixed}}}"));
+    t.service("ports", &format!("{{{fixed}}}"));
     t.service("balanced", "{type: LoadBalancer, externalTrafficPolicy: Local}");
     t.service("alias", "{type: ExternalName, externalName: db.lab.test, selector: null}");
-    assert!(t.peer.exists("services", "ports")["spec"]["ports"][0]["nodePort"].is_u64() && port.is_u64());
+    let copy = t.peer.exists("services", "ports")["spec"].take();
+    assert!(copy["ports"][0]["nodePort"].as_u64() > Some(30007) && copy["clusterIP"] != "10.96.0.77", "{copy}");
     assert_eq!(t.peer.exists("services", "balanced")["spec"]["type"], "ClusterIP");
     assert_eq!(t.peer.exists("services", "alias")["spec"]["externalName"], "db.lab.test");
     t.home.patch("services", "balanced", "metadata: {annotations: {spillway.dev/foreign-type: LoadBalancer}}");
     assert_contains(&t.home.event("balanced", "ReflectionRefused"), "--load-balancers");
     assert_eq!(t.peer.get("services", "balanced")["spec"]["type"], "ClusterIP");
+    t.home.delete("services", "ports");
+    t.peer.delete("services", "theirs");
+}
+
+#[test]
+fn a_service_that_the_peer_refuses_or_holds_on_to_holds_up_no_pod() {
+    let t = Case::new();
+    t.service("held", "{}");
+    t.peer.exists("services", "held");
+    t.peer.patch("services", "held", "metadata: {finalizers: [lab.test/hold]}");
+    t.home.delete("services", "held");
+    t.service("held", "{}");
+    t.quota("services.nodeports: '0'");
+    t.service("door", "type: NodePort");
+    assert_contains(&t.home.event("door", "ReflectionRefused"), "exceeded quota");
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    t.peer.patch("services", "held", "metadata: {finalizers: null}");
 }
 
 #[test]

@@ -45,12 +45,13 @@ parity! {
     }
 }
 
-#[test]
-fn a_member_never_runs_twice_on_the_peer() {
-    let t = Case::new();
+/// A StatefulSet whose copies keep signing their volume, also for this many seconds after they are told to stop.
+pub fn signing_member(t: &Case, seconds: u32) {
     t.disks(1);
-    // Each copy keeps signing the volume, also for a while after it is told to stop.
-    let script = "me=$(cat /proc/sys/kernel/random/uuid); left=-1; trap left=20 TERM; while [ $((left -= 1)) != 0 ]; do echo $me >>/data/log; sleep 0.2; done";
+    let script = &format!(
+        "me=$(cat /proc/sys/kernel/random/uuid); left=-1; trap left={} TERM; while [ $((left -= 1)) != 0 ]; do echo $me >>/data/log; sleep 0.2; done",
+        5 * seconds
+    );
     let spec = format!(
         "{{replicas: 1, serviceName: db, volumeClaimTemplates: [{{metadata: {{name: data}}, spec: {}}}]}}",
         t.claim_spec()
@@ -61,6 +62,12 @@ fn a_member_never_runs_twice_on_the_peer() {
         t.template("db", script, &format!("{{{MOUNT}, spec: {{terminationGracePeriodSeconds: 20}}}}")),
         &spec,
     );
+}
+
+#[test]
+fn a_member_never_runs_twice_on_the_peer() {
+    let t = Case::new();
+    signing_member(&t, 4);
     let foreign = || {
         name_of(&until(|| t.peer.replicas("db", 1).remove(0), |pod| pod["metadata"]["ownerReferences"].is_array()))
             .to_owned()

@@ -77,3 +77,23 @@ fn unoffloading_brings_pods_home() {
     assert_eq!(t.home.replicas("web", 1)[0]["spec"]["nodeName"], "home-1");
     t.peer.gone("namespaces", &t.name);
 }
+
+#[test]
+fn unoffloading_brings_home_the_pods_that_never_started() {
+    for (strategy, site) in [("Remote", Site::Unstated), ("Manual", Site::Peer)] {
+        let t = Case::plain(site);
+        t.offload(&format!("strategy: {strategy}"));
+        t.quota("pods: '0'");
+        t.workload("Deployment", "web", t.template("web", IDLE, "{}"), "replicas: 2");
+        let refused = until(
+            || t.home.list("pods", ""),
+            |pods| pods.len() == 2 && pods.iter().all(|pod| pod["status"]["reason"] == "ForeignRefused"),
+        );
+        t.home.delete("namespaceoffloadings", "offloading");
+        refused.iter().for_each(|pod| t.home.gone("pods", name_of(pod)));
+        t.home.gone("namespaceoffloadings", "offloading");
+        if site == Site::Unstated {
+            assert!(t.home.replicas("web", 2).iter().all(|pod| pod["spec"]["nodeName"] == "home-1"));
+        }
+    }
+}

@@ -55,8 +55,31 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
             "",
         )
     };
+    // Were it to go on serving, it would put its own address back on the node.
+    let its_writes = || {
+        let by_frozen =
+            |write: &&Value| write["user"]["extra"]["authentication.kubernetes.io/pod-name"][0] == name_of(&frozen);
+        let lease = format!("spillway-peer-{}", t.name);
+        let (node, lease) = (("nodes", t.node()), ("leases", lease));
+        let about = |write: &Value, (plural, name): &(&str, String)| {
+            write["objectRef"]["resource"] == *plural && write["objectRef"]["name"] == *name
+        };
+        let writes = operator_writes();
+        let writes = writes.iter().filter(by_frozen);
+        writes
+            .filter_map(|write| {
+                if about(write, &node) {
+                    Some("node")
+                } else {
+                    (about(write, &lease) && write["responseStatus"]["code"] == 200).then_some("lease")
+                }
+            })
+            .collect::<Vec<_>>()
+    };
     signal("SIGSTOP").ok();
     served_by_another(name_of(&frozen), "after a freeze", Instant::now());
+    let before = its_writes();
+    assert!(before.contains(&"node"), "the audit log does not show this replica");
     signal("SIGCONT");
     until(
         || {
@@ -65,6 +88,8 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
         },
         |seen| seen.contains("lost the Lease") || seen.contains("terminated"),
     );
+    t.home.sees("app", "hostname", "app");
+    assert_ne!(its_writes().get(before.len()), Some(&"node"), "it wrote before it had the Lease again");
     assert_eq!(
         (ready_since(&t.home.get("nodes", &t.node())), ready_since(&t.home.get("pods", "app"))),
         (ready_since(&node), ready_since(&pod))

@@ -3,3 +3,4 @@
 mod availability;
 mod certificates;
 mod restarts;
+mod rollback;

@@ -4,14 +4,7 @@ use crate::harness::*;
 
 /// The operator's writes about a test's objects, or about the shared peer, from both audit logs.
 fn writes(t: &Case) -> Vec<String> {
-    let logs =
-        ["home", "peer"].map(|cluster| std::fs::read_to_string(lab_file(&format!("{cluster}/audit.log"))).unwrap());
-    let entries = logs
-        .iter()
-        .flat_map(|log| log.lines())
-        .filter(|line| line.contains("\"userAgent\":\"spillway/"))
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let calls = entries.map(|entry| {
+    let calls = operator_writes().into_iter().map(|entry| {
         format!("{} {} {}", text(&entry["requestReceivedTimestamp"]), text(&entry["verb"]), text(&entry["requestURI"]))
     });
     calls
@@ -124,6 +117,20 @@ fn what_happened_while_the_operator_was_away_is_caught_up() {
     assert!(holds(&t.home.phase("lost", "Failed"), "DisruptionTarget"));
     t.home.wait("pods", "healed", |pod| first_container(pod)["restartCount"] == 1 && holds(pod, "Ready"));
     until_eq(|| t.peer.names("pods", "app!=healed"), [""; 0]);
+}
+
+#[test]
+fn a_restart_does_not_let_a_member_run_twice() {
+    let t = Case::new();
+    crate::stateful::signing_member(&t, 18);
+    t.home.sees("db-0", "sort -u /data/log | wc -l", "1");
+    t.peer.wait("pods", "db-0", |pod| pod["metadata"]["ownerReferences"].is_array());
+    let _stopped = stop_operator();
+    t.peer.delete("pods", "db-0?grace=0");
+    let _operator =
+        Background::start(tool("spillway").args(["operator", "--metrics-port", &servers::free_port().to_string()]));
+    t.home.sees("db-0", "[ $(grep -c $(tail -n 1 /data/log) /data/log) -gt 10 ] && sort -u /data/log | wc -l", "2");
+    assert_eq!(t.home.sh("db-0", "uniq /data/log | wc -l"), "2", "two copies took turns writing");
 }
 
 #[test]

@@ -17,6 +17,7 @@ fn forged_and_oversized_replies_do_no_harm() {
     let (t, controls) = (&rig.t, &rig.peer.controls);
     t.home_pod("victim", "victim");
     t.pod("app", IDLE, "{}");
+    t.pod("barred", IDLE, "spec: {volumes: [{name: v, hostPath: {path: /tmp}}]}");
     let (victim, app) = (t.home.ready("victim"), t.home.ready("app"));
     let rewrite = |from: &Value, to: &Value| {
         let (from, to) = (from.to_string(), to.to_string());
@@ -48,10 +49,16 @@ fn forged_and_oversized_replies_do_no_harm() {
         |pod| pod["status"]["podIP"].is_null(),
     );
     controls.heal();
-    let mut labels = t.peer.get("pods", "app")["metadata"]["labels"].clone();
-    labels["spillway.dev/source-uid"] = uid_of(&victim).into();
-    t.peer.make("Pod", "victim", &format!("{{metadata: {{labels: {labels}}}, spec: {{restartPolicy: Never, containers: [{{name: main, image: 'busybox:1', command: ['false']}}]}}}}"));
+    // One of these pods is on a real node, and the other on the virtual node that it may not leave through.
+    let barred = t.home.wait("pods", "barred", |pod| pod["status"]["reason"] == "UnsupportedField");
+    for target in [&victim, &barred] {
+        let mut forged = blank_copy("Pod", name_of(target), &t.foreign_labels(), uid_of(target));
+        forged["spec"] =
+            yaml("{restartPolicy: Never, containers: [{name: main, image: 'busybox:1', command: ['false']}]}");
+        t.peer.create(forged);
+    }
     t.peer.phase("victim", "Failed");
+    t.peer.wait("pods", "barred", |pod| pod.is_null() || pod["status"]["phase"] == "Failed");
 
     for flood in [
         format!(r#"{{"items": ["{}"]}}"#, "x".repeat(40 << 20)),
@@ -70,7 +77,7 @@ fn forged_and_oversized_replies_do_no_harm() {
         controls.expire_watches();
         until(|| served.load(SeqCst), |served| *served > 2);
     }
-    assert_eq!(t.home.get("pods", "victim"), victim);
+    assert_eq!(["victim", "barred"].map(|name| t.home.get("pods", name)), [victim, barred]);
     t.home.wait("pods", "app", |pod| holds(pod, "Ready") && first_container(pod)["restartCount"] == 0);
 
     let (page, padding) = (AtomicUsize::new(0), "x".repeat(2 << 20));

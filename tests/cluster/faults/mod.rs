@@ -3,8 +3,10 @@
 //! `make test` runs a seeded sample. With FAULTS=all, as `make chaos` sets it, every run is made.
 
 mod hostile;
+mod mischief;
 mod proxy;
 mod rig;
+mod unreadable;
 mod witness;
 mod workload;
 
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::harness::*;
+use mischief::Mischief;
 use proxy::{Call, Controls, Treatment};
 use rig::Rig;
 use witness::Witness;
@@ -29,6 +32,7 @@ enum Fault {
     Kill,
     LostReply,
     Storm(Storm, Side),
+    Mischief(Mischief),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,6 +107,7 @@ impl Storm {
 fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
     let (writes, began, rolls) =
         (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(None::<Instant>)), Arc::new(AtomicU64::new(nth as u64)));
+    let (due, awaited) = std::sync::mpsc::channel();
     for (side, proxy) in [(Side::Home, &rig.home), (Side::Peer, &rig.peer)] {
         let (writes, began, rolls, operator, scope) = (
             writes.clone(),
@@ -112,7 +117,16 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
             format!("/namespaces/{}/", rig.t.name),
         );
         let sides = [Arc::downgrade(&rig.home.controls), Arc::downgrade(&rig.peer.controls)];
+        let (due, testimony, own) = (due.clone(), witness.testimony.clone(), rig.t.name.clone());
         proxy.controls.treat(move |call| {
+            // Looking into a namespace takes a RoleBinding there, which holds nothing of home's.
+            let elsewhere = call
+                .path
+                .split_once("/namespaces/")
+                .filter(|(_, rest)| !rest.contains(&own) && !rest.ends_with("/rolebindings"));
+            if side == Side::Peer && call.is_write && !call.is_deletion && elsewhere.is_some() {
+                testimony.lock().violations.insert(format!("something was sent to {}", call.path));
+            }
             let is_due = call.is_write
                 && call.path.contains(&scope)
                 && !call.path.contains("/events")
@@ -121,6 +135,10 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
             match fault {
                 Fault::Kill if is_due => Treatment::Land(Arc::new(move || operator.restart())),
                 Fault::LostReply if is_due => Treatment::Land(Arc::new(|| ())),
+                Fault::Mischief(_) if is_due => {
+                    due.send(true).ok();
+                    Treatment::Pass
+                }
                 Fault::Storm(storm, target) => {
                     if is_due {
                         *began.lock() = Some(Instant::now());
@@ -133,20 +151,34 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
             }
         });
     }
-    workload::run(&rig.t, witness);
+    let other = matches!(fault, Fault::Mischief(_)).then(|| Case::plain(Site::Home));
+    std::thread::scope(|scope| {
+        if let (Fault::Mischief(mischief), Some(other)) = (fault, &other) {
+            let strike = mischief.prepare(&rig.t, other);
+            // The limit ends this thread if the workload fails before the mischief is due.
+            scope.spawn(move || awaited.recv_timeout(Duration::from_secs(120)).is_ok_and(|is_due| is_due).then(strike));
+        }
+        workload::run(&rig.t, witness);
+        due.send(false).ok();
+    });
+    assert!(witness.testimony.lock().violations.is_empty());
     [&rig.home, &rig.peer].iter().for_each(|proxy| proxy.controls.heal());
     rig.operator.peak_memory();
     writes.load(SeqCst)
 }
 
-/// A kill and a lost reply at every write, and storms at seeded moments.
+/// A kill and a lost reply at every write, and storms and mischief at seeded moments.
 fn schedule(writes: usize, everything: bool) -> Vec<(Fault, usize)> {
     let moment = |seed: usize| 1 + mix(seed as u64) as usize % (writes * 3 / 4);
     let storms = STORMS.into_iter().flat_map(|storm| [Side::Home, Side::Peer].map(|side| Fault::Storm(storm, side)));
     let at_each_write = (1..=writes).flat_map(|nth| [(Fault::Kill, nth), (Fault::LostReply, nth)]);
+    let mischief = Mischief::ALL.map(Fault::Mischief).into_iter();
+    let at_seeded_moments =
+        |faults: Vec<Fault>| faults.into_iter().enumerate().map(move |(seed, fault)| (fault, moment(seed)));
     if everything {
+        let mischief = mischief.cycle().take(4 * Mischief::ALL.len());
         let count = LEAST_RUNS.saturating_sub(2 * writes).max(2 * 2 * STORMS.len());
-        storms.cycle().take(count).enumerate().map(|(seed, fault)| (fault, moment(seed))).chain(at_each_write).collect()
+        at_seeded_moments(storms.cycle().take(count).chain(mischief).collect()).chain(at_each_write).collect()
     } else {
         let sample = storms
             .enumerate()
@@ -154,7 +186,7 @@ fn schedule(writes: usize, everything: bool) -> Vec<(Fault, usize)> {
             .map(|(_, fault)| fault)
             .chain([Fault::Kill; 4])
             .chain([Fault::LostReply; 2]);
-        sample.enumerate().map(|(seed, fault)| (fault, moment(seed))).collect()
+        at_seeded_moments(sample.chain(mischief).collect()).collect()
     }
 }
 
@@ -179,12 +211,16 @@ fn every_run_ends_as_one_without_faults_does() {
                 failed.store(true, SeqCst);
                 std::panic::resume_unwind(panic)
             });
-            struck.fetch_add(usize::from(writes >= nth), SeqCst);
+            // Runs differ by a few writes, so one may end before its fault is due. It is then made again.
+            if writes >= nth {
+                struck.fetch_add(1, SeqCst);
+            } else {
+                assert!(writes > 0, "the proxies saw no write");
+                runs.lock().push((fault, writes));
+            }
         }
     };
     std::thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
-    // Runs differ by a few writes, so the very last moments do not come in each.
-    let struck = struck.into_inner();
-    note(&format!("{total} runs of a workload of {writes} writes; the fault struck in {struck}; no violation"));
-    assert!(struck * 10 >= total * 8);
+    assert_eq!(struck.into_inner(), total);
+    note(&format!("{total} runs of a workload of {writes} writes, each struck by its fault; no violation"));
 }

@@ -22,6 +22,7 @@ type Reply = Result<Response<UnsyncBoxBody<Bytes, std::io::Error>>, std::io::Err
 pub struct Call {
     pub path: String,
     pub is_write: bool,
+    pub is_deletion: bool,
     pub is_watch: bool,
     pub is_list: bool,
 }
@@ -122,6 +123,7 @@ async fn relay(upstream: kube::Client, shard: String, controls: Arc<Controls>, r
     let (path, query) = (head.uri.path().to_owned(), head.uri.query().unwrap_or_default());
     let call = Call {
         is_write: head.method != Method::GET,
+        is_deletion: head.method == Method::DELETE,
         is_watch: query.contains("watch=true"),
         is_list: query.contains("limit=") && !query.contains("watch=true"),
         path,

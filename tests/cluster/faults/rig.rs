@@ -1,12 +1,18 @@
 //! An operator process of a test's own, with the chart's rights, behind a proxy on each side.
+//!
+//! Each has a home ID and an account of its own, so to the peer each is another home.
 
 use std::process::{Child, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
 use super::proxy::Proxy;
 use crate::harness::*;
+
+/// Below the ports that the kernel hands out, so that none is taken while its operator restarts.
+static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
 
 pub struct Rig {
     pub home: Proxy,
@@ -18,6 +24,7 @@ pub struct Rig {
 pub struct Operator {
     name: String,
     kubeconfig: String,
+    metrics_port: u16,
     process: Mutex<Option<Child>>,
 }
 
@@ -33,7 +40,9 @@ impl Operator {
             &self.kubeconfig,
             "--replica-name",
             &self.name,
-            "--metrics-port=0",
+            &format!("--metrics-port={}", self.metrics_port),
+            "--home-id",
+            &self.name,
             "--kubelet-secret=none",
         ]);
         *self.process.lock() = Some(command.stdin(Stdio::null()).stderr(log).spawn().unwrap());
@@ -48,6 +57,19 @@ impl Operator {
 
     pub fn log_file(&self) -> String {
         format!("{}.log", self.kubeconfig)
+    }
+
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let page = run(
+            tool("curl").args([
+                "-sS",
+                "--noproxy",
+                "*",
+                &format!("http://{}:{}/metrics", servers::ADDRESS, self.metrics_port),
+            ]),
+            "",
+        );
+        page.ok().lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
     }
 
     /// Its peak resident memory, in MiB. It fails if the process has died.
@@ -97,6 +119,7 @@ impl Rig {
         let operator = Arc::new(Operator {
             name: t.name.clone(),
             kubeconfig: t.file("kubeconfig", kubeconfig(&home.cluster, &own)),
+            metrics_port: NEXT_PORT.fetch_add(1, SeqCst),
             process: Mutex::default(),
         });
         operator.restart();

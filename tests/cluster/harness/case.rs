@@ -8,6 +8,8 @@ use super::*;
 
 pub const IDLE: &str = "trap 'exit 0' TERM; sleep 3600 & wait";
 pub const SERVE: &str = "hostname >/tmp/index.html; httpd -p 8080 -h /tmp; trap 'exit 0' TERM; sleep 3600 & wait";
+pub const UNBOUND_CLAIM: &str =
+    "spec: {accessModes: [ReadWriteOnce], storageClassName: none, resources: {requests: {storage: 1Mi}}}";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Site {
@@ -130,6 +132,38 @@ impl Case {
     pub fn borrow(&self, cluster: &Api, kind: &str, plural: &'static str, name: &str, body: &str) -> Value {
         self.leftovers.lock().push((cluster.clone(), plural, name.to_owned()));
         cluster.make(kind, name, body)
+    }
+
+    /// The labels of this case's foreign namespace, as anyone on the peer can copy them.
+    pub fn foreign_labels(&self) -> Value {
+        let mut labels = self.peer.exists("namespaces", &self.name)["metadata"]["labels"].take();
+        labels.as_object_mut().unwrap().remove("kubernetes.io/metadata.name");
+        labels
+    }
+
+    /// Has the peer's admission patch this case's pods. The patch must set the label `mesh: joined`.
+    pub fn mutate_pods_on_peer(&self, operations: &str, patch: fn() -> Value) -> servers::Server {
+        let (webhook, certificate) = servers::https(move |_, review| async move {
+            let response = json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": encode(patch().to_string())});
+            Some(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+        });
+        let hook = json!({
+            "name": "mesh.lab.test", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+            "clientConfig": {"url": format!("https://{}:{}", servers::ADDRESS, webhook.port), "caBundle": encode(certificate)},
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": self.name}},
+            "rules": yaml(&format!("[{{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: {operations}}}]")),
+        });
+        let (kind, plural) = ("MutatingWebhookConfiguration", "mutatingwebhookconfigurations");
+        self.borrow(&self.peer, kind, plural, &self.name, &format!("webhooks: [{hook}]"));
+        let probe = ["run", "probe", "--image=x", "--annotations=a=b", "--dry-run=server", "-o", "yaml"];
+        until(|| run(&mut self.peer.command(&probe), ""), |tried| tried.out.contains("joined"));
+        webhook
+    }
+
+    /// Gives the foreign namespace a quota, and waits until the peer enforces it.
+    pub fn quota(&self, hard: &str) {
+        self.peer.make("ResourceQuota", "quota", &format!("spec: {{hard: {{{hard}}}}}"));
+        self.peer.wait("resourcequotas", "quota", |quota| quota["status"]["hard"].is_object());
     }
 
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {

@@ -22,6 +22,7 @@ impl Outcome {
     /// Asserts the exit code, and that either stream has these words.
     #[track_caller]
     pub fn says(&self, code: i32, words: &str) {
+        assert!(!words.is_empty(), "any output has the empty text");
         assert!(
             self.code == code && (self.err.contains(words) || self.out.contains(words)),
             "wanted {code} and {words:?}, got {self:?}"
@@ -96,6 +97,14 @@ pub fn operator_log() -> String {
         "",
     )
     .out
+}
+
+/// The entries of both audit logs that record a write by an operator.
+pub fn operator_writes() -> Vec<Value> {
+    let logs =
+        ["home", "peer"].map(|cluster| std::fs::read_to_string(lab_file(&format!("{cluster}/audit.log"))).unwrap());
+    let lines = logs.iter().flat_map(|log| log.lines()).filter(|line| line.contains("\"userAgent\":\"spillway/"));
+    lines.filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 /// The sum, over all replicas, of the series that start with this text.

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use api::*;
-pub use case::{Case, IDLE, SERVE, Site};
+pub use case::{Case, IDLE, SERVE, Site, UNBOUND_CLAIM};
 pub use commands::*;
 pub use serde_json::{Value, json};
 
@@ -92,6 +92,12 @@ pub fn holds(object: &Value, kind: &str) -> bool {
 
 pub fn first_container(pod: &Value) -> &Value {
     &pod["status"]["containerStatuses"][0]
+}
+
+/// An empty object that passes for our copy of the home object with this UID.
+pub fn blank_copy(kind: &str, name: &str, labels: &Value, source: &str) -> Value {
+    let labels = merged(labels.clone(), &json!({"spillway.dev/source-uid": source}));
+    json!({"kind": kind, "metadata": {"name": name, "labels": labels, "annotations": {"spillway.dev/digest": "0"}}})
 }
 
 pub fn encode(text: impl AsRef<[u8]>) -> String {

@@ -1,0 +1,245 @@
+//! Home decides: what a peer's admin, or another home on that peer, writes is never authority.
+
+use crate::account;
+use crate::harness::*;
+
+fn standing(offloading: &Value) -> &Value {
+    &offloading["status"]["peers"][0]
+}
+
+#[test]
+fn a_namespace_that_the_peer_made_up_gets_nothing() {
+    let (t, private) = (Case::with_own_peer(Site::Peer, ""), Case::plain(Site::Home));
+    t.offload("strategy: Manual");
+    let source = private.home.make("ConfigMap", "settings", "data: {K: home only}");
+    let labels = merged(t.foreign_labels(), &json!({"spillway.dev/namespace": private.name}));
+    t.borrow(&t.peer, "Namespace", "namespaces", &private.name, "{}");
+    private.peer.make("PersistentVolumeClaim", "anchor", UNBOUND_CLAIM);
+    private.peer.create(blank_copy("ConfigMap", "settings", &labels, uid_of(&source)));
+    t.peer.patch("namespaces", &private.name, &format!("metadata: {{labels: {labels}}}"));
+    assert_eq!(
+        private.peer.wait("configmaps", "settings", |copy| copy.is_null() || copy["data"].is_object()),
+        Value::Null
+    );
+}
+
+#[test]
+fn a_deselected_peer_gets_only_what_its_last_pods_refer_to() {
+    let t = Case::new();
+    t.home.patch("namespaceoffloadings", "offloading", "spec: {reflection: {secrets: All}}");
+    for name in ["used", "other"] {
+        t.home.make("Secret", name, "stringData: {K: old}");
+    }
+    t.pod("app", IDLE, "main: {envFrom: [{secretRef: {name: used}}]}");
+    t.home.make("PodDisruptionBudget", "app", "spec: {minAvailable: 1, selector: {matchLabels: {app: app}}}");
+    t.peer.make("PersistentVolumeClaim", "anchor", UNBOUND_CLAIM);
+    t.home.ready("app");
+    t.peer.exists("secrets", "other");
+
+    t.home.patch("namespaceoffloadings", "offloading", "spec: {peerSelector: {matchLabels: {trusted: 'yes'}}}");
+    t.home.event("app", "DrainBlocked");
+    for name in ["other", "used"] {
+        t.home.patch("secrets", name, "stringData: {K: new}");
+    }
+    let is_new = |copy: &Value| decode(&copy["data"]["K"]) == "new";
+    t.peer.wait("secrets", "used", is_new);
+    assert_eq!(t.peer.wait("secrets", "other", |copy| copy.is_null() || is_new(copy)), Value::Null);
+
+    t.home.delete("poddisruptionbudgets", "app");
+    t.home.wait("namespaceoffloadings", "offloading", |offloading| standing(offloading)["reason"] == "VolumesRemain");
+    until(|| t.peer.names("secrets", ""), Vec::is_empty);
+    t.peer.delete("persistentvolumeclaims", "anchor");
+}
+
+#[test]
+fn another_homes_lookalike_takes_over_nothing_and_matches_no_policy() {
+    let t = Case::with_own_peer(Site::Peer, "");
+    t.offload("strategy: Manual");
+    let (rival, lookalike) = (format!("{}b", t.name), format!("a{}", t.name));
+    let labels = merged(t.foreign_labels(), &json!({"spillway.dev/tenant": rival}));
+    let theirs = account::invite(&t, &rival, "");
+    t.borrow(&theirs, "Namespace", "namespaces", &lookalike, &format!("metadata: {{labels: {labels}}}"));
+
+    t.home.make("NetworkPolicy", "ours", "spec: {podSelector: {}, ingress: [{from: [{namespaceSelector: {}}]}]}");
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    let selector = t.peer.get("networkpolicies", "ours")["spec"]["ingress"][0]["from"][0]["namespaceSelector"].take();
+    let selector: kube::core::Selector =
+        serde_json::from_value::<k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector>(selector)
+            .unwrap()
+            .try_into()
+            .unwrap();
+    assert_eq!(t.peer.names("namespaces", &selector.to_string()), [t.name.as_str()]);
+
+    spillway(&format!("unoffload {}", t.name)).ok();
+    t.peer.gone("namespaces", &t.name);
+    assert_eq!(t.peer.get("namespaces", &lookalike)["status"]["phase"], "Active");
+}
+
+#[test]
+fn lost_labels_are_put_back_and_fail_nothing() {
+    let t = Case::new();
+    t.pod("work", IDLE, "spec: {restartPolicy: Never}");
+    t.pod("app", IDLE, "{}");
+    t.home.ready("work");
+    t.home.ready("app");
+    t.peer.evict(name_of(&t.peer.wait("pods", "app", |pod| pod["metadata"]["ownerReferences"].is_array())));
+    t.home.wait("pods", "app", |pod| holds(pod, "Ready") && first_container(pod)["restartCount"] == 1);
+    let replacement = t.peer.replicas("app", 1).remove(0);
+
+    for (plural, name) in [("namespaces", t.name.as_str()), ("pods", "work"), ("pods", name_of(&replacement))] {
+        let labels = t.peer.get(plural, name)["metadata"]["labels"].take();
+        for change in
+            ["spillway.dev/peer: null", "spillway.dev/namespace: kube-system", "spillway.dev/source-uid: null"]
+        {
+            t.peer.patch(plural, name, &format!("metadata: {{labels: {{{change}}}}}"));
+            t.peer.wait(plural, name, |object| object["metadata"]["labels"] == labels);
+        }
+    }
+    assert_eq!(["work", "app"].map(|name| first_container(&t.home.ready(name))["restartCount"].clone()), [0, 1]);
+}
+
+#[test]
+fn a_namespace_made_again_by_someone_else_is_not_used_until_home_accepts_it() {
+    let relay = servers::relay(0);
+    let (port, t) = (relay.port, Case::behind(&relay));
+    t.offload("strategy: Manual");
+    t.home.make("ConfigMap", "settings", "{}");
+    let (labels, first) = (t.foreign_labels(), t.peer.get("namespaces", &t.name));
+    assert_eq!(standing(&t.home.get("namespaceoffloadings", "offloading"))["foreignNamespaceUID"], uid_of(&first));
+
+    drop(relay);
+    t.peer.delete("namespaces", &t.name);
+    t.peer.gone("namespaces", &t.name);
+    t.peer.make("Namespace", &t.name, &format!("metadata: {{labels: {labels}}}"));
+    let _relay = servers::relay(port);
+    let offloading = t
+        .home
+        .wait("namespaceoffloadings", "offloading", |offloading| standing(offloading)["reason"] == "NamespaceReplaced");
+    assert!(t.peer.list("configmaps", "spillway.dev/home").is_empty());
+    run(tool("sh").args(["-c", text(&standing(&offloading)["message"]).split_once("run: ").unwrap().1]), "").ok();
+    t.peer.exists("configmaps", "settings");
+}
+
+#[test]
+fn a_forged_pod_gets_nothing_of_a_pod_that_may_not_leave() {
+    let t = Case::new();
+    let barred = t.pod("agent", IDLE, "spec: {volumes: [{name: v, hostPath: {path: /tmp}}]}");
+    t.home.event("agent", "UnsupportedField");
+    let mut forged = blank_copy("Pod", "agent", &t.foreign_labels(), uid_of(&barred));
+    forged["spec"] = yaml("containers: [{name: main, image: 'busybox:1', command: [sleep, '1000']}]");
+    until(|| t.peer.try_create(forged.clone()), Result::is_ok).unwrap();
+    let seen = || (t.peer.names("secrets", ""), t.peer.names("replicasets", ""), t.peer.names("pods", ""));
+    assert_eq!(until(seen, |(tokens, _, pods)| !tokens.is_empty() || pods.is_empty()), (vec![], vec![], vec![]));
+    assert_eq!(t.home.get("pods", "agent")["status"]["reason"], "UnsupportedField");
+}
+
+#[test]
+fn a_label_does_not_make_a_node_ours() {
+    let mut t = Case::plain(Site::Peer);
+    t.foreign_cluster.clone_from(&t.name);
+    t.borrow(&t.home, "Node", "nodes", &t.name, &format!("metadata: {{labels: {{spillway.dev/peer: {}}}}}", t.name));
+    t.pod("theirs", IDLE, &format!("spec: {{nodeName: {}}}", t.name));
+    t.home.patch("pods", "theirs/status", "status: {phase: Running, startTime: '2020-01-01T00:00:00Z'}");
+    spillway(&format!("peer {} --peer-kubeconfig @peer --network direct", t.name)).ok();
+    t.offload("strategy: Manual");
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    assert!(
+        t.home.get("pods", "theirs")["metadata"]["deletionTimestamp"].is_null() && t.peer.names("pods", "") == ["app"]
+    );
+    let owner = t.home.get("nodes", &t.node())["metadata"]["ownerReferences"][0].take();
+    assert_eq!(owner["uid"], uid_of(&t.home.get("foreignclusters", &t.name)));
+    assert!(!spillway("status").ok().contains(&format!("  {}: ", t.name)));
+    t.home.delete("pods", "theirs?grace=0");
+}
+
+#[test]
+fn a_foreign_name_cannot_be_another_home_namespaces() {
+    let (t, other) = (Case::plain(Site::Peer), Case::plain(Site::Home));
+    t.try_offload(&format!("foreignNames: {{peer: {}}}", other.name));
+    let offloading = t.home.wait("namespaceoffloadings", "offloading", |offloading| standing(offloading).is_object());
+    assert_contains(text(&standing(&offloading)["message"]), "another namespace of this cluster");
+    assert!(t.peer.get("namespaces", &other.name).is_null());
+
+    let later = format!("{}-later", t.name);
+    t.home.patch("namespaceoffloadings", "offloading", &format!("spec: {{foreignNames: {{peer: {later}}}}}"));
+    t.peer.exists("namespaces", &later);
+    t.borrow(&t.home, "Namespace", "namespaces", &later, "{}");
+    assert_contains(&t.home.event("offloading", "NamespaceShadowed"), &later);
+}
+
+#[test]
+fn a_replica_set_that_was_scaled_on_the_peer_is_mended() {
+    let t = Case::new();
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+    t.peer.wait("replicasets", "app", |set| {
+        set.is_object() && set["spec"]["template"]["spec"]["schedulingGates"].is_null()
+    });
+    t.peer.patch("replicasets", "app", "spec: {replicas: 3}");
+    t.peer.wait("replicasets", "app", |set| set["spec"]["replicas"] == 1);
+    assert_eq!(name_of(&t.peer.replicas("app", 1)[0]), "app");
+}
+
+#[test]
+fn a_write_that_the_peer_keeps_undoing_is_slowed_and_reported() {
+    let t = Case::new();
+    let _webhook = t.mutate_pods_on_peer("[CREATE, UPDATE]", || {
+        json!([
+            {"op": "add", "path": "/metadata/labels/mesh", "value": "joined"},
+            {"op": "add", "path": "/metadata/annotations/stamp", "value": jiff::Timestamp::now().to_string()},
+        ])
+    });
+    t.pod("app", IDLE, "metadata: {labels: {mesh: ours}}");
+    assert_contains(&t.home.event("app", "WriteUndone"), "webhook");
+    // A change at home does not wait for the back-off.
+    t.home.patch("pods", "app", "metadata: {labels: {mesh: null, tier: gold}}");
+    t.peer.wait("pods", "app", |pod| pod["metadata"]["labels"]["tier"] == "gold");
+
+    t.home.make("ConfigMap", "settings", "data: {K: ours}");
+    let is_reported = |event: &Value| event["reason"] == "WriteUndone" && event["involvedObject"]["name"] == "settings";
+    until(
+        || (t.peer.try_patch("configmaps", "settings", "data: {K: theirs}").ok(), t.home.list("events", "")).1,
+        |events| events.iter().any(is_reported),
+    );
+    t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "ours");
+}
+
+#[test]
+fn a_peer_that_keeps_stripping_a_label_neither_hides_a_pod_nor_keeps_it() {
+    let t = Case::new();
+    t.pod("work", IDLE, "spec: {restartPolicy: Never}");
+    t.home.ready("work");
+    let _webhook = t.mutate_pods_on_peer("[CREATE, UPDATE]", || {
+        json!([
+            {"op": "add", "path": "/metadata/labels/mesh", "value": "joined"},
+            {"op": "add", "path": "/metadata/labels/spillway.dev~1home", "value": "another"},
+        ])
+    });
+    t.peer.patch("pods", "work", "metadata: {labels: {touched: x}}");
+    t.home.event("work", "WriteUndone");
+    let pod = t.home.wait("pods", "work", |pod| condition(pod, "Ready")["reason"] == "WriteUndone");
+    assert_eq!(pod["status"]["phase"], "Running");
+    t.home.delete("namespaceoffloadings", "offloading");
+    t.home.wait("pods", "work", |pod| pod["metadata"]["deletionTimestamp"].is_string());
+}
+
+#[test]
+fn a_reserved_namespace_without_our_rights_holds_up_no_other() {
+    let t = Case::with_own_peer(Site::Peer, "--reserve $NAME-a --reserve $NAME-b");
+    t.peer.within(&format!("{}-a", t.name)).delete("rolebindings", "spillway");
+    t.configure("handBackAfterSeconds: 100");
+    t.offload(&format!("{{strategy: Manual, foreignNames: {{{0}: {0}-b}}}}", t.name));
+    t.pod("app", IDLE, "{}");
+    t.home.ready("app");
+
+    let given = t.peer.within(&format!("{}-b", t.name));
+    given.delete("configmaps", "spillway-claim");
+    t.home.patch("namespaceoffloadings", "offloading", "spec: {outageToleranceSeconds: 600}");
+    given.exists("configmaps", "spillway-claim");
+    given.delete("rolebindings", "spillway");
+    t.home.delete("pods", "app?grace=0");
+    t.home.delete("namespaceoffloadings", "offloading");
+    t.home.gone("namespaceoffloadings", "offloading");
+}

@@ -1,0 +1,84 @@
+//! The released version, with work running through a tunnel, is upgraded to this tree. `make upgrade` runs this.
+
+use crate::harness::*;
+
+/// Each container on the peer, and how often it has restarted at home.
+fn containers(t: &Case) -> Vec<String> {
+    let describe = |pod: &Value| {
+        format!("{} {} {}", name_of(pod), first_container(pod)["containerID"], first_container(pod)["restartCount"])
+    };
+    [&t.home, &t.peer]
+        .iter()
+        .flat_map(|cluster| cluster.list("pods", "app in (web, db, job)"))
+        .map(|pod| describe(&pod))
+        .collect()
+}
+
+#[test]
+fn nothing_restarts_and_the_old_invitation_goes_on_working() {
+    let mut t = Case::plain(Site::Unstated);
+    let foreign = format!("{}-abroad", t.name);
+    let invite = "invite old --kubeconfig @peer --network tunnel --image spillway:dev";
+    spillway(&format!("peer peer --network tunnel --invitation {}", t.file("invitation", spillway(invite).ok()))).ok();
+    spillway(&format!("offload {} --strategy remote --foreign-name peer={foreign}", t.name)).ok();
+    t.peer = t.peer.within(&foreign);
+    t.home.make("Secret", "login", "stringData: {K: one}");
+    t.home.make("NetworkPolicy", "ours", "spec: {podSelector: {}, ingress: [{from: [{namespaceSelector: {}}]}]}");
+    t.service("web", "{}");
+    t.service("near", "{}");
+    t.pod("near", SERVE, "metadata: {annotations: {spillway.dev/own-placement: 'true'}}");
+    t.workload(
+        "Deployment",
+        "web",
+        t.template("web", SERVE, "main: {envFrom: [{secretRef: {name: login}}]}"),
+        "replicas: 2",
+    );
+    crate::stateful::signing_member(&t, 1);
+    t.workload(
+        "Job",
+        "job",
+        t.template("job", "until [ -e /tmp/go ]; do sleep 0.3; done", "spec: {restartPolicy: Never}"),
+        "backoffLimit: 0",
+    );
+    let [web, _, job] =
+        [("web", 2), ("db", 1), ("job", 1)].map(|(app, count)| name_of(&t.home.replicas(app, count)[0]).to_owned());
+    until(
+        || t.peer.list("pods", "app!=job"),
+        |pods| pods.iter().all(|pod| pod["metadata"]["ownerReferences"].is_array()),
+    );
+    t.home.fetches(&web, "near", "near");
+    let record = || t.home.get("namespaceoffloadings", "offloading")["status"]["peers"][0].take();
+    let ready_since =
+        || t.home.list("pods", "app in (web, db, job)").iter().map(|pod| condition(pod, "Ready")).collect::<Vec<_>>();
+    let (before, was_ready, node) = (containers(&t), ready_since(), t.home.get("nodes", "spillway-peer"));
+    assert!(
+        record()["foreignNamespaceUID"].is_null() && node["metadata"]["ownerReferences"].is_null(),
+        "this is not the released version"
+    );
+
+    run(tool(&project_file("tests/lab/install")).arg(env!("CARGO_BIN_EXE_spillway")), "").ok();
+    until_eq(|| record()["foreignNamespaceUID"].take(), uid_of(&t.peer.get("namespaces", &foreign)));
+    assert_eq!(
+        uid_of(&t.home.wait("nodes", "spillway-peer", |node| node["metadata"]["ownerReferences"].is_array())),
+        uid_of(&node)
+    );
+    t.reason("Synced", "Synced");
+    t.pod("new", IDLE, "{}");
+    t.home.fetches("new", "near", "near");
+    t.home.sees("near", "timeout 3 wget -qO- http://web | cut -d- -f1", "web");
+    t.home.patch("secrets", "login", "stringData: {K: two}");
+    t.peer.wait("secrets", "login", |copy| decode(&copy["data"]["K"]) == "two");
+    t.peer.wait("networkpolicies", "ours", |policy| policy["spec"].to_string().contains(&foreign));
+
+    // The old account may not put a label back, and says which command lets it.
+    t.peer.patch("namespaces", &foreign, "metadata: {labels: {spillway.dev/peer: null}}");
+    assert_contains(&t.home.event("offloading", "LabelsLost"), "run: spillway invite old");
+    spillway("invite old --kubeconfig @peer").ok();
+    t.peer.wait("namespaces", &foreign, |namespace| namespace["metadata"]["labels"]["spillway.dev/peer"] == "peer");
+    assert_eq!((containers(&t), ready_since()), (before, was_ready));
+
+    t.home.sh(&job, "touch /tmp/go");
+    t.home.wait("jobs", "job", |job| holds(job, "Complete"));
+    t.home.delete("pods", "db-0");
+    t.home.sees("db-0", "uniq /data/log | wc -l", "2");
+}
