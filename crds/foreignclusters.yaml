@@ -100,9 +100,10 @@ spec:
                 type: object
               handBackAfterSeconds:
                 description: >-
-                  How long a replaceable pod may stay unschedulable on the peer before it is
-                  deleted, so that its successor goes elsewhere. Default 300; 0 means never.
-                format: int32
+                  How long a replaceable pod may stay unschedulable on the peer, or refused by
+                  it, before it is deleted, so that its successor goes elsewhere. Default 300; 0
+                  means never.
+                format: int64
                 minimum: 0.0
                 nullable: true
                 type: integer
@@ -424,7 +425,7 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready, Connected, NodesReady, NetworkReady, KubeletAPIReady and
+                  Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady and
                   MetricsAvailable.
                 items:
                   description: >-

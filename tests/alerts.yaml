@@ -61,3 +61,19 @@ tests:
           - exp_labels: {severity: warning, peer: farm}
             exp_annotations:
               summary: 'The token for farm cannot be renewed and will expire. See the operator log.'
+  - input_series:
+      - {series: 'spillway_failing_watches{peer="farm", kind="Pod"}', values: 1x20}
+      - {series: 'spillway_unreadable_objects{peer="farm", kind="Pod"}', values: 0x20}
+      - {series: 'spillway_unreadable_objects{kind="ForeignCluster"}', values: 1x20}
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayUnreadable, eval_time: 1m}
+      - alertname: SpillwayUnreadable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: farm, kind: Pod}
+            exp_annotations:
+              summary: 'The operator cannot watch or parse some Pod objects. `spillway status` says which.'
+          - exp_labels: {severity: warning, kind: ForeignCluster}
+            exp_annotations:
+              summary: 'The operator cannot watch or parse some ForeignCluster objects. `spillway status` says which.'

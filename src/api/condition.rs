@@ -2,10 +2,12 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use serde::{Deserialize, Deserializer};
 
 pub const READY: &str = "Ready";
 pub const CONNECTED: &str = "Connected";
 pub const NODES_READY: &str = "NodesReady";
+pub const SYNCED: &str = "Synced";
 pub const KUBELET_API_READY: &str = "KubeletAPIReady";
 pub const NETWORK_READY: &str = "NetworkReady";
 pub const METRICS_AVAILABLE: &str = "MetricsAvailable";
@@ -40,6 +42,12 @@ pub type Verdict = Result<Finding, Finding>;
 
 pub fn status_text(holds: bool) -> String {
     if holds { "True" } else { "False" }.to_owned()
+}
+
+/// The schema accepts times that we cannot represent. Such a condition is left out, and so is written anew.
+pub fn readable<'de, D: Deserializer<'de>>(conditions: D) -> Result<Vec<Condition>, D::Error> {
+    let conditions = Vec::<serde_json::Value>::deserialize(conditions)?;
+    Ok(conditions.iter().filter_map(|condition| Condition::deserialize(condition).ok()).collect())
 }
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -64,10 +64,10 @@ pub struct ForeignClusterSpec {
     /// Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the peer's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_host_namespaces: bool,
-    /// How long a replaceable pod may stay unschedulable on the peer before it is deleted, so that its successor goes elsewhere. Default 300; 0 means never.
+    /// How long a replaceable pod may stay unschedulable on the peer, or refused by it, before it is deleted, so that its successor goes elsewhere. Default 300; 0 means never.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
-    pub hand_back_after_seconds: Option<i32>,
+    pub hand_back_after_seconds: Option<i64>,
     /// How many ReplicaSets to make on the peer each second. Pods do not wait for them. Default 2, which suits a controller manager with default flags; use up to a tenth of its --kube-api-qps.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1000))]
@@ -135,7 +135,7 @@ pub struct Capacity {
     /// Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods default to 110.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "quantities")]
-    pub fixed: Option<BTreeMap<String, IntOrString>>,
+    pub fixed: Option<BTreeMap<String, Quantity>>,
     /// Offer this share of what is free.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
@@ -242,8 +242,8 @@ pub struct Classes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ForeignClusterStatus {
-    /// Ready, Connected, NodesReady, NetworkReady, KubeletAPIReady and MetricsAvailable.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    /// Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady and MetricsAvailable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.

@@ -23,6 +23,7 @@ pub const KEEP_NODE_PORTS: &str = "spillway.dev/keep-node-ports";
 pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
 pub const FORCE: &str = "spillway.dev/force-unpeer";
 pub const ACCEPT_CLUSTER: &str = "spillway.dev/accept-cluster";
+pub const ACCEPT_NAMESPACE: &str = "spillway.dev/accept-namespace";
 pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
 pub const ENDPOINTS: &str = "spillway.dev/endpoints";
 pub const PLACEMENT: &str = "spillway.dev/placement";

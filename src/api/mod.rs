@@ -4,6 +4,8 @@ pub mod condition;
 pub mod foreign_cluster;
 pub mod keys;
 pub mod offloading;
+#[cfg(test)]
+mod schema_tests;
 
 pub use foreign_cluster::{ForeignCluster, ForeignClusterSpec};
 pub use offloading::{NamespaceOffloading, Strategy};

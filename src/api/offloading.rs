@@ -50,7 +50,21 @@ pub struct OffloadingSpec {
     /// How long offloaded pods stay bound while their peer, or Spillway, is away. It only ever lengthens a pod's own toleration, which is 300 by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
-    pub outage_tolerance_seconds: Option<i32>,
+    pub outage_tolerance_seconds: Option<i64>,
+}
+
+/// The reason of an entry whose foreign namespace is gone, while another has its name.
+pub const REPLACED: &str = "NamespaceReplaced";
+
+impl NamespaceOffloading {
+    pub fn standing(&self, peer: &str) -> Option<&PeerStanding> {
+        self.status.as_ref()?.peers.iter().find(|standing| standing.name == peer)
+    }
+
+    /// The namespace that home holds for this one on the peer, by its own record.
+    pub fn foreign_namespace(&self, peer: &str) -> Option<&str> {
+        self.standing(peer).filter(|standing| standing.reason != REPLACED)?.foreign_namespace.as_deref()
+    }
 }
 
 fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
@@ -95,7 +109,7 @@ pub enum Extent {
 #[serde(rename_all = "camelCase")]
 pub struct OffloadingStatus {
     /// Ready is true when the namespace is set up on every peer that it selects.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.
@@ -117,6 +131,9 @@ pub struct PeerStanding {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub foreign_namespace: Option<String>,
+    /// That namespace's UID. No other namespace is used, whatever its name and labels.
+    #[serde(rename = "foreignNamespaceUID", skip_serializing_if = "Option::is_none")]
+    pub foreign_namespace_uid: Option<String>,
     /// The generation that this entry describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,

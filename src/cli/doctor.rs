@@ -9,7 +9,9 @@ use super::access::Access;
 use super::canary::{Canary, DEFAULT_IMAGE};
 use super::output::{self, Tone};
 use super::progress::NO_WORD;
-use crate::api::condition::{self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY};
+use crate::api::condition::{
+    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
+};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::engine::{Cluster, kind};
@@ -167,6 +169,7 @@ impl Doctor<'_> {
             Tone::Warning,
             diagnosis::version(status.version.as_deref().unwrap_or_default(), Some(&self.version.clone())),
         )?;
+        self.report(&format!("{name} watches"), Tone::Bad, stated(SYNCED))?;
         self.report(&format!("{name} metrics"), Tone::Warning, stated(METRICS_AVAILABLE))?;
         self.daemon_sets(name).await?;
         let expects_network = self.report(&format!("{name} addresses"), Tone::Bad, stated(NETWORK_READY))?

@@ -112,13 +112,17 @@ pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout:
     let tenants =
         api.all(kind::NAMESPACES).list_metadata(&[("labelSelector", &format!("{}={name}", keys::TENANT))]).await?;
     check_namespaces(api, &grant, &tenants).await?;
-    tunnel::apply_all(api, &grant.objects()).await?;
+    // An earlier release's account has a token already, and a policy that does not limit all that this role allows.
+    let (role, others): (Vec<_>, Vec<_>) =
+        grant.objects().into_iter().partition(|object| name_of(object) == grant.terms.workload_role());
+    tunnel::apply_all(api, &others).await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
 
     let token = mint(api, &grant, valid_for, timeout).await?;
     let mut config = peer.config.clone();
     config.auth_info = serde_json::from_value(json!({"token": token}))?;
     await_policies(&Cluster::connect("peer", &config).map_err(|error| anyhow!(error))?, &grant, timeout).await?;
+    tunnel::apply_all(api, &role).await?;
     Ok(Invitation {
         account: name.to_owned(),
         cluster: cluster_entry(&peer.config),
@@ -209,9 +213,7 @@ async fn await_policies(as_account: &Cluster, grant: &Grant, timeout: Duration) 
                 .post(SERVICE_ACCOUNT, "token", &json!({"spec": {"expirationSeconds": terms.token_seconds + 1}}))
                 .await
             {
-                Err(error) if error.to_string().contains(&format!("at most {} seconds", terms.token_seconds)) => {
-                    Progress::Done(())
-                }
+                Err(error) if error.to_string().contains(&terms.token_limit()) => Progress::Done(()),
                 Err(error) => Progress::Waiting(format!("The account does not work yet: {error}")),
                 Ok(_) => Progress::Waiting("The peer does not enforce the account's admission policy yet.".to_owned()),
             },

@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use serde::Serialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::access::Access;
 use super::output::{self, Format, Tone, printable};
 use crate::api::condition::{self, READY};
-use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
-use crate::engine::{Cluster, kind};
-use crate::plan::object::{annotation, label, name_of, text};
+use crate::api::foreign_cluster::ForeignClusterStatus;
+use crate::api::offloading::OffloadingStatus;
+use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::engine::troubles::unreadable;
+use crate::engine::{Cluster, Kind, kind};
+use crate::plan::node;
+use crate::plan::object::{Key, Slim, annotation, name_of, text};
 use crate::plan::pods::Phase;
 use crate::plan::resources::{Resources, format_quantity};
 use crate::plan::tunnel::LinkReport;
@@ -69,7 +73,7 @@ struct Share {
 #[serde(rename_all = "camelCase")]
 struct NamespaceReport {
     name: String,
-    strategy: Strategy,
+    strategy: String,
     ready: bool,
     message: String,
     offloaded_pods: usize,
@@ -105,8 +109,10 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
 async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
     let nodes = api.all(kind::NODES).list(&[("labelSelector", keys::PEER)]).await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
-    for peer in api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await? {
-        let (name, status) = (peer.metadata.name.unwrap_or_default(), peer.status.unwrap_or_default());
+    for peer in api.all(kind::FOREIGN_CLUSTERS).list(&[]).await? {
+        let (name, mut status) =
+            (name_of(&peer).to_owned(), ForeignClusterStatus::deserialize(&peer["status"]).unwrap_or_default());
+        mark_if_unreadable::<ForeignCluster>(kind::FOREIGN_CLUSTERS, peer, &mut status.conditions);
         let mut report = PeerReport {
             ready: condition::holds(&status.conditions, READY),
             version: status.version,
@@ -116,7 +122,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             nodes: Vec::new(),
             name,
         };
-        for node in nodes.iter().filter(|node| label(node, keys::PEER) == Some(&report.name)) {
+        for node in nodes.iter().filter(|node| node::peer_of(node) == Some(&report.name)) {
             let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
             report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
             report.tunnel = tunnel_report(&lease, &report.conditions);
@@ -140,10 +146,12 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
         peers.push(report);
     }
     let offloadings = only.map_or_else(|| api.all(kind::OFFLOADINGS), |namespace| api.of(kind::OFFLOADINGS, namespace));
-    let namespaces = offloadings.list_as::<NamespaceOffloading>(&[]).await?.into_iter().map(|offloading| {
-        let (name, status) = (offloading.metadata.namespace.unwrap_or_default(), offloading.status.unwrap_or_default());
+    let namespaces = offloadings.list(&[]).await?.into_iter().map(|offloading| {
+        let (name, strategy) = (Key::of(&offloading).namespace, text(&offloading["spec"]["strategy"]).to_owned());
+        let mut status = OffloadingStatus::deserialize(&offloading["status"]).unwrap_or_default();
+        mark_if_unreadable::<NamespaceOffloading>(kind::OFFLOADINGS, offloading, &mut status.conditions);
         NamespaceReport {
-            strategy: offloading.spec.strategy,
+            strategy,
             ready: condition::holds(&status.conditions, READY),
             message: condition::find(&status.conditions, READY).map(|ready| ready.message.clone()).unwrap_or_default(),
             offloaded_pods: pods_by_namespace.get(&name).copied().unwrap_or(0),
@@ -158,8 +166,16 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
     Ok(Report { peers, namespaces: namespaces.collect() })
 }
 
+/// The operator says the same, but it may be down or of another version.
+fn mark_if_unreadable<T: Slim>(kind: Kind, object: Value, conditions: &mut Vec<Condition>) {
+    let key = Key::of(&object);
+    if let Err(why) = T::read(object) {
+        condition::set(conditions, READY, &Err(unreadable(kind, &key, &why)), None, jiff::Timestamp::now());
+    }
+}
+
 /// As of a virtual node's last heartbeat. The conditions are written at once, so they may have outdated it.
-pub fn tunnel_report(lease: &serde_json::Value, conditions: &[Condition]) -> Option<LinkReport> {
+pub fn tunnel_report(lease: &Value, conditions: &[Condition]) -> Option<LinkReport> {
     let report: LinkReport = serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()?;
     report.agrees_with(&condition::find(conditions, condition::NETWORK_READY)?.reason).then_some(report)
 }
@@ -205,7 +221,8 @@ impl Report {
                 .filter(|condition| condition.status != "True")
                 .map(|condition| &condition.message)
                 .collect();
-            troubles.dedup();
+            let mut said = std::collections::HashSet::new();
+            troubles.retain(|message| said.insert(*message));
             lines.extend(
                 troubles.into_iter().map(|message| format!("  {}", Tone::Warning.line(message, coloured).trim_end())),
             );
@@ -237,7 +254,7 @@ impl Report {
             lines.push(format!(
                 "{name:width$}  {}  {:8}  {offloaded_pods} offloaded  {detail}",
                 health(*ready),
-                format!("{strategy:?}")
+                printable(strategy)
             ));
         }
         lines.join("\n") + "\n"

@@ -11,7 +11,6 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::budget::{Budget, Charge};
-use super::error::Error;
 use super::signal::{Signal, Subscription};
 use crate::plan::object::{Key, Slim, strip_bulk, version_of};
 
@@ -43,7 +42,6 @@ struct Scope {
     listed: bool,
     /// The newest version that the watch has delivered.
     watched: u64,
-    trouble: Option<Error>,
 }
 
 struct State<T> {
@@ -71,6 +69,12 @@ pub(super) enum Origin {
     List,
     Watch,
     Write,
+}
+
+/// An object that could not be parsed. Whoever remembers that holds its share of the budget.
+pub(super) struct Unreadable {
+    pub why: String,
+    _charge: Option<Charge>,
 }
 
 impl<T: Slim> Cache<T> {
@@ -140,14 +144,10 @@ impl<T: Slim> Cache<T> {
         while !self.is_listed(scope) && progress.changed().await.is_ok() {}
     }
 
-    /// Why the scope's watch is not running, if it is not.
-    pub fn trouble(&self, scope: &str) -> Option<Error> {
-        self.state.read().scopes.get(scope)?.trouble.clone()
-    }
-
     /// Takes in the server's answer to a write of ours.
     pub fn note(&self, scope: &str, key: Key, mut object: Value) {
         strip_bulk(&mut object);
+        // If the answer cannot be read, the watch brings the same object and reports it.
         self.store(scope, key, object, Origin::Write);
     }
 
@@ -175,12 +175,6 @@ impl<T: Slim> Cache<T> {
         }
     }
 
-    pub(super) fn set_trouble(&self, scope: &str, trouble: Option<Error>) {
-        if let Some(scope) = self.state.write().scopes.get_mut(scope) {
-            scope.trouble = trouble;
-        }
-    }
-
     pub(super) fn begin_listing(&self, scope: &str) {
         if let Some(scope) = self.state.write().scopes.get_mut(scope) {
             scope.listing += 1;
@@ -202,23 +196,21 @@ impl<T: Slim> Cache<T> {
         self.progress.send_replace(());
     }
 
-    pub(super) fn store(&self, scope: &str, key: Key, object: Value, origin: Origin) {
+    /// What was known of an object that cannot be read is kept.
+    pub(super) fn store(&self, scope: &str, key: Key, object: Value, origin: Origin) -> Option<Unreadable> {
         let version = version_of(&object);
         if !self.admit(&mut self.state.write(), scope, &key, version, origin) {
-            return;
+            return None;
         }
         // Slimming is the costly part, so it runs outside the lock.
-        let Some(value) = slim_after(self.get(&key).as_deref(), object) else {
-            tracing::warn!(object = %key, "cannot read this object; keeping what was known of it");
-            return;
-        };
-        let Ok(charge) = self
-            .budget
-            .as_ref()
-            .map(|budget| budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + value.weight()))
-            .transpose()
-        else {
-            return;
+        let value = slim_after(self.get(&key).as_deref(), object);
+        let weight = value.as_ref().map_or_else(String::len, |value| value.weight());
+        let charge =
+            |budget: &Arc<Budget>| budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + weight);
+        let charge = self.budget.as_ref().map(charge).transpose().ok()?;
+        let value = match value {
+            Ok(value) => value,
+            Err(why) => return Some(Unreadable { why, _charge: charge }),
         };
         let old = {
             let state = &mut *self.state.write();
@@ -227,7 +219,7 @@ impl<T: Slim> Cache<T> {
                 .get(&key)
                 .is_some_and(|entry| origin != Origin::List && entry.ahead && entry.version >= version);
             let stale = overtaken || (origin == Origin::Write && !self.admit(state, scope, &key, version, origin));
-            let Some(scope) = state.scopes.get(scope).filter(|_| !stale) else { return };
+            let scope = state.scopes.get(scope).filter(|_| !stale)?;
             let entry = Entry {
                 value: value.clone(),
                 version,
@@ -239,6 +231,7 @@ impl<T: Slim> Cache<T> {
             state.entries.insert(key.clone(), entry).map(|entry| entry.value)
         };
         self.changes.emit(&Change { key, old, new: Some(value), last: None });
+        None
     }
 
     /// Whether this version is news. If the object exists at all, its entry survives the listing under way.
@@ -274,15 +267,15 @@ impl<T: Slim> Cache<T> {
             }
             state.entries.remove(&key).map(|entry| entry.value)
         };
-        let last = slim_after(old.as_deref(), object);
+        let last = slim_after(old.as_deref(), object).ok();
         self.changes.emit(&Change { key, old, new: None, last });
     }
 }
 
-fn slim_after<T: Slim>(earlier: Option<&T>, object: Value) -> Option<Arc<T>> {
-    let mut value = T::slim(object)?;
+fn slim_after<T: Slim>(earlier: Option<&T>, object: Value) -> Result<Arc<T>, String> {
+    let mut value = T::read(object)?;
     earlier.into_iter().for_each(|earlier| value.inherit(earlier));
-    Some(Arc::new(value))
+    Ok(Arc::new(value))
 }
 
 #[cfg(test)]
@@ -310,8 +303,8 @@ mod tests {
             match event {
                 Relist => cache.begin_listing(""),
                 Done => cache.end_listing(""),
-                Listed(name, version) => cache.store("", Key::new("", *name), object(version), Origin::List),
-                Watched(name, version) => cache.store("", Key::new("", *name), object(version), Origin::Watch),
+                Listed(name, version) => drop(cache.store("", Key::new("", *name), object(version), Origin::List)),
+                Watched(name, version) => drop(cache.store("", Key::new("", *name), object(version), Origin::Watch)),
                 Wrote(name, version) => cache.note("", Key::new("", *name), object(version)),
                 Deleted(name, version) => cache.remove("", Key::new("", *name), object(version)),
             }

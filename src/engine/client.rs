@@ -64,6 +64,11 @@ impl Cluster {
         &self.peer
     }
 
+    /// Where the cluster is, as a message says it.
+    pub(super) fn place(&self) -> String {
+        if self.side == "peer" { format!("on {}", self.peer) } else { "in this cluster".to_owned() }
+    }
+
     /// How far away the server is, however busy it may be. Zero until it has answered.
     pub fn round_trip(&self) -> Duration {
         self.transport.round_trip()
@@ -214,6 +219,28 @@ mod tests {
         {
             assert_eq!(segment(name), expected);
         }
+    }
+
+    #[tokio::test]
+    async fn a_client_past_its_fence_reads_but_does_not_write() {
+        let now = std::time::Instant::now();
+        let fence = Fence::at(now + Duration::from_secs(3600));
+        let (branch, guard) = fence.branch();
+        // With no kubeconfig, a call that gets past the fence fails for that reason.
+        let fenced = async |fence: &Fence| {
+            let pods = Cluster::unconfigured("peer", "").fenced(fence).of(super::super::kind::PODS, "shop");
+            let errors = [
+                pods.get("web").await.err(),
+                pods.create(&Value::Null).await.err(),
+                pods.delete("web", "u", None).await.err(),
+            ];
+            errors.map(|error| error.unwrap().to_string().contains("no longer serves"))
+        };
+        assert_eq!(fenced(&branch).await, [false; 3]);
+        drop(guard);
+        assert_eq!([fenced(&branch).await, fenced(&fence).await], [[false, true, true], [false; 3]]);
+        fence.move_to(now);
+        assert_eq!(fenced(&fence).await, [false, true, true]);
     }
 
     #[test]

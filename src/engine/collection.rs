@@ -1,16 +1,19 @@
 //! The calls on the objects of one kind.
 
+use std::marker::PhantomData;
+
 use http::Method;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::{Cluster, JSON, query, segment};
 use super::error::{Absence, Error};
 use super::kind::Kind;
+use super::troubles::unreadable;
 use crate::plan::json::merge_patch;
-use crate::plan::object::{name_of, text, uid_of};
+use crate::plan::object::{Key, Slim, name_of, text, uid_of};
 
 const LIST_LIMIT: usize = 100_000;
+const PAGE: u32 = 500;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
@@ -42,23 +45,40 @@ impl Expected<'_> {
     }
 }
 
-fn decode<T: DeserializeOwned>(kind: Kind, object: Value) -> Result<T, Error> {
-    serde_json::from_value(object).map_err(|_| Error::Malformed(kind.name))
+fn decode<T: Slim>(kind: Kind, object: Value) -> Result<T, Error> {
+    let key = Key::of(&object);
+    T::read(object).map_err(|why| Error::Unreadable(unreadable(kind, &key, &why)))
 }
 
-/// The objects of one kind, in one namespace or in all.
+/// The size to ask for after a page was too large, unless it held only one object.
+pub(super) fn smaller_page(size: u32) -> Option<u32> {
+    (size > 1).then(|| size.div_ceil(4))
+}
+
+/// May read and delete.
 #[derive(Clone)]
-pub struct Collection {
+pub struct Deletes;
+/// May also change an object that exists.
+#[derive(Clone)]
+pub struct Updates;
+/// May make any call.
+#[derive(Clone)]
+pub struct Creates;
+
+pub trait MayUpdate {}
+impl MayUpdate for Updates {}
+impl MayUpdate for Creates {}
+
+/// The objects of one kind, in one namespace or in all. `Access` says which calls its holder can make.
+#[derive(Clone)]
+pub struct Collection<Access = Creates> {
     cluster: Cluster,
     kind: Kind,
     path: String,
+    access: PhantomData<Access>,
 }
 
-impl Collection {
-    pub(super) fn new(cluster: Cluster, kind: Kind, namespace: Option<&str>) -> Self {
-        Self { cluster, kind, path: kind.path(namespace.map(segment).as_deref()) }
-    }
-
+impl<Access> Collection<Access> {
     async fn read(&self, path: &str, accept: &str, expected: Expected<'_>) -> Result<Value, Error> {
         self.checked(self.cluster.call(Method::GET, path, accept, None).await?, expected)
     }
@@ -86,7 +106,7 @@ impl Collection {
         self.read(&self.path(name, None), JSON, Expected::Named(name)).await.found()
     }
 
-    pub async fn get_as<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+    pub async fn get_as<T: Slim>(&self, name: &str) -> Result<Option<T>, Error> {
         self.get(name).await?.map(|object| decode(self.kind, object)).transpose()
     }
 
@@ -98,7 +118,7 @@ impl Collection {
         self.pages(selectors, JSON).await
     }
 
-    pub async fn list_as<T: DeserializeOwned>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+    pub async fn list_as<T: Slim>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
         self.list(selectors).await?.into_iter().map(|object| decode(self.kind, object)).collect()
     }
 
@@ -107,11 +127,18 @@ impl Collection {
     }
 
     async fn pages(&self, selectors: &[(&str, &str)], accept: &str) -> Result<Vec<Value>, Error> {
-        let (mut items, mut next) = (Vec::new(), String::new());
-        for _ in 0..LIST_LIMIT / 500 {
-            let path =
-                format!("{}?{}", self.path, query(&[selectors, &[("limit", "500"), ("continue", &next)]].concat()));
-            let mut page = self.read(&path, accept, Expected::List).await?;
+        let (mut items, mut next, mut size, mut asked) = (Vec::new(), String::new(), PAGE, 0);
+        while asked < LIST_LIMIT {
+            let paging = query(&[selectors, &[("limit", &size.to_string()), ("continue", &next)]].concat());
+            let path = format!("{}?{paging}", self.path);
+            let mut page = match self.read(&path, accept, Expected::List).await {
+                Err(Error::TooLarge) if let Some(smaller) = smaller_page(size) => {
+                    size = smaller;
+                    continue;
+                }
+                page => page?,
+            };
+            asked += size as usize;
             match page.get_mut("items") {
                 Some(Value::Array(found)) if items.len() + found.len() <= LIST_LIMIT => items.append(found),
                 Some(Value::Null) => {}
@@ -125,26 +152,26 @@ impl Collection {
         Err(Error::Malformed("list"))
     }
 
-    pub async fn create(&self, object: &Value) -> Result<Value, Error> {
-        self.write(Method::POST, &self.path, (JSON, object), Expected::OfKind(self.kind.name)).await
+    /// Deletes the object with this UID. It is no error if that object is gone or has a successor.
+    /// Gives the object if it lingers.
+    pub async fn delete(&self, name: &str, uid: &str, grace_seconds: Option<i64>) -> Result<Option<Value>, Error> {
+        let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds, "propagationPolicy": "Background"});
+        match self.write(Method::DELETE, &self.path(name, None), (JSON, &options), Expected::Deleted(name)).await {
+            Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
+            answer => Ok(Some(answer?).filter(|object| object["metadata"]["deletionTimestamp"].is_string())),
+        }
     }
 
-    pub async fn try_create(&self, object: &Value) -> Result<Value, Error> {
-        self.write(Method::POST, &format!("{}?dryRun=All", self.path), (JSON, object), Expected::OfKind(self.kind.name))
-            .await
+    /// Deletes the object of this name if its metadata passes the test, and tells whether it did.
+    pub async fn delete_if(&self, name: &str, test: impl Fn(&Value) -> bool) -> Result<bool, Error> {
+        let Some(object) = self.metadata(name).await?.filter(test) else { return Ok(false) };
+        self.delete(name, uid_of(&object), None).await.map(|_| true)
     }
+}
 
-    pub async fn post(&self, name: &str, subresource: &str, body: &Value) -> Result<Value, Error> {
-        self.write(Method::POST, &self.path(name, Some(subresource)), (JSON, body), Expected::AnyKind).await
-    }
-
+impl<Access: MayUpdate> Collection<Access> {
     pub async fn replace(&self, name: &str, subresource: Option<&str>, object: &Value) -> Result<Value, Error> {
         self.write(Method::PUT, &self.path(name, subresource), (JSON, object), Expected::Named(name)).await
-    }
-
-    pub async fn apply(&self, name: &str, object: &Value) -> Result<Value, Error> {
-        let path = format!("{}?fieldManager=spillway&force=true", self.path(name, None));
-        self.write(Method::PATCH, &path, ("application/apply-patch+yaml", object), Expected::Named(name)).await
     }
 
     pub async fn merge(&self, name: &str, subresource: Option<&str>, patch: &Value) -> Result<Value, Error> {
@@ -170,21 +197,33 @@ impl Collection {
         patch["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
         self.merge(name_of(old), subresource, &patch).await.map(Some)
     }
+}
 
-    /// Deletes the object with this UID. It is no error if that object is gone or has a successor.
-    /// Gives the object if it lingers.
-    pub async fn delete(&self, name: &str, uid: &str, grace_seconds: Option<i64>) -> Result<Option<Value>, Error> {
-        let options = json!({"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds, "propagationPolicy": "Background"});
-        match self.write(Method::DELETE, &self.path(name, None), (JSON, &options), Expected::Deleted(name)).await {
-            Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
-            answer => Ok(Some(answer?).filter(|object| object["metadata"]["deletionTimestamp"].is_string())),
-        }
+impl Collection {
+    pub(super) fn new(cluster: Cluster, kind: Kind, namespace: Option<&str>) -> Self {
+        Self { cluster, kind, path: kind.path(namespace.map(segment).as_deref()), access: PhantomData }
     }
 
-    /// Deletes the object of this name if its metadata passes the test, and tells whether it did.
-    pub async fn delete_if(&self, name: &str, test: impl Fn(&Value) -> bool) -> Result<bool, Error> {
-        let Some(object) = self.metadata(name).await?.filter(test) else { return Ok(false) };
-        self.delete(name, uid_of(&object), None).await.map(|_| true)
+    pub fn limited<Access>(self) -> Collection<Access> {
+        Collection { cluster: self.cluster, kind: self.kind, path: self.path, access: PhantomData }
+    }
+
+    pub async fn create(&self, object: &Value) -> Result<Value, Error> {
+        self.write(Method::POST, &self.path, (JSON, object), Expected::OfKind(self.kind.name)).await
+    }
+
+    pub async fn try_create(&self, object: &Value) -> Result<Value, Error> {
+        self.write(Method::POST, &format!("{}?dryRun=All", self.path), (JSON, object), Expected::OfKind(self.kind.name))
+            .await
+    }
+
+    pub async fn post(&self, name: &str, subresource: &str, body: &Value) -> Result<Value, Error> {
+        self.write(Method::POST, &self.path(name, Some(subresource)), (JSON, body), Expected::AnyKind).await
+    }
+
+    pub async fn apply(&self, name: &str, object: &Value) -> Result<Value, Error> {
+        let path = format!("{}?fieldManager=spillway&force=true", self.path(name, None));
+        self.write(Method::PATCH, &path, ("application/apply-patch+yaml", object), Expected::Named(name)).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! How a call to an API server fails. No variant holds any part of an object.
+//! How a call to an API server fails. No variant holds any part of an object that may be secret.
 
 use std::time::Duration;
 
@@ -20,6 +20,11 @@ pub enum Error {
     Timeout(Duration),
     #[error("the answer was not a valid {0}")]
     Malformed(&'static str),
+    #[error("the answer was past the limit of 32 MiB and 500,000 values")]
+    TooLarge,
+    /// Only for our own resources, which hold nothing secret.
+    #[error("{0}")]
+    Unreadable(crate::api::condition::Finding),
 }
 
 impl Error {
@@ -42,7 +47,10 @@ impl Error {
     /// The server understood the request and said no, so that a person must act.
     pub fn is_refusal(&self) -> bool {
         match self {
-            Self::Status { code: 500, message, .. } => message.contains("webhook"),
+            // A cluster that has run out of Service addresses or node ports answers so too.
+            Self::Status { code: 500, message, .. } => {
+                message.contains("webhook") || message.contains("failed to allocate")
+            }
             Self::Status { code, .. } => matches!(code, 400 | 403 | 413 | 422),
             _ => false,
         }
@@ -69,7 +77,7 @@ impl Error {
             Self::Untrusted(_) => "Untrusted",
             Self::Unreachable(_) => "Unreachable",
             Self::Timeout(_) => "Timeout",
-            Self::Malformed(_) => "Malformed",
+            Self::Malformed(_) | Self::TooLarge | Self::Unreadable(_) => "Malformed",
         }
     }
 

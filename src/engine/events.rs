@@ -1,6 +1,6 @@
 //! Writes Events in the background, at a bounded rate, and each one only once.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::pace::Pace;
-use super::{Cluster, Kind, kind};
+use super::{Cluster, Error, Kind, kind};
 use crate::api::condition::{Finding, shorten};
 use crate::plan::names;
 use crate::plan::object::Key;
@@ -42,7 +42,11 @@ impl Notice {
         names::digest(&json!([self.uid, self.field, self.reason, self.message]))
     }
 
-    pub async fn write(&self, cluster: &Cluster) {
+    fn subject(&self) -> (String, String) {
+        (self.uid.clone(), self.reason.clone())
+    }
+
+    async fn write(&self, cluster: &Cluster) -> Result<(), Error> {
         let namespace = if self.key.namespace.is_empty() { "default" } else { &self.key.namespace };
         let name = format!("{}.{}", names::cut(&self.key.name, 200), self.identity());
         let (events, now) = (cluster.of(kind::EVENTS, namespace), Time(Timestamp::now()));
@@ -52,11 +56,10 @@ impl Notice {
             }
             other => other,
         };
-        // A terminating namespace takes no Events.
-        if let Err(error) = written
-            && !matches!(error.code(), Some(403 | 404 | 409))
-        {
-            METRICS.count_error(cluster.peer(), error.reason());
+        match written {
+            // A terminating namespace takes no Events.
+            Err(error) if error.is_refusal() || error.is_not_found() || error.is_conflict() => Ok(()),
+            written => written.map(drop),
         }
     }
 
@@ -80,9 +83,30 @@ impl Notice {
 
 #[derive(Default)]
 struct Backlog {
-    /// Warnings have a line of their own, so that a burst of routine Events cannot bury them.
-    lines: [VecDeque<Notice>; 2],
+    /// Our own Warnings are never dropped. Each object has at most one of each reason here, which bounds them.
+    own: VecDeque<Notice>,
+    own_queued: HashSet<(String, String)>,
+    /// The peer's Warnings, and its routine Events, which must not bury them. Both lines are bounded.
+    relayed: [VecDeque<Notice>; 2],
     said: HashMap<String, (i64, Instant)>,
+}
+
+impl Backlog {
+    fn is_said(&self, notice: &Notice) -> bool {
+        self.said.get(&notice.identity()).is_some_and(|(count, at)| *count >= notice.count && at.elapsed() < MEMORY)
+    }
+
+    fn remember(&mut self, notice: &Notice) {
+        if self.said.len() >= MEMORY_CAPACITY {
+            self.said.clear();
+        }
+        self.said.insert(notice.identity(), (notice.count, Instant::now()));
+    }
+
+    fn next(&mut self) -> Option<Notice> {
+        let own = self.own.pop_front().inspect(|notice| _ = self.own_queued.remove(&notice.subject()));
+        own.or_else(|| self.relayed.iter_mut().find_map(VecDeque::pop_front))
+    }
 }
 
 #[derive(Default)]
@@ -93,28 +117,42 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn record(&self, notice: Notice) {
-        let (identity, now) = (notice.identity(), Instant::now());
         let backlog = &mut *self.backlog.lock();
-        let line = &mut backlog.lines[usize::from(!notice.warning)];
-        let known = backlog.said.get(&identity).is_some_and(|(count, at)| *count >= notice.count && now - *at < MEMORY);
-        if known || line.len() >= BACKLOG {
-            return;
+        if !backlog.is_said(&notice) && backlog.own_queued.insert(notice.subject()) {
+            backlog.remember(&notice);
+            backlog.own.push_back(notice);
+            self.wake.notify_one();
         }
-        if backlog.said.len() >= MEMORY_CAPACITY {
-            backlog.said.clear();
+    }
+
+    /// For an Event of the peer's, which is dropped if too many wait.
+    pub fn relay(&self, notice: Notice) {
+        let (backlog, line) = (&mut *self.backlog.lock(), usize::from(!notice.warning));
+        if !backlog.is_said(&notice) && backlog.relayed[line].len() < BACKLOG {
+            backlog.remember(&notice);
+            backlog.relayed[line].push_back(notice);
+            self.wake.notify_one();
         }
-        backlog.said.insert(identity, (notice.count, now));
-        line.push_back(notice);
-        self.wake.notify_one();
+    }
+
+    /// For what is said only once, and so must not wait in memory.
+    pub async fn write_now(&self, cluster: &Cluster, notice: Notice) -> Result<(), Error> {
+        if !self.backlog.lock().is_said(&notice) {
+            notice.write(cluster).await?;
+            self.backlog.lock().remember(&notice);
+        }
+        Ok(())
     }
 
     pub async fn run(&self, cluster: &Cluster) {
         let pace = Pace::new(Duration::from_millis(100), 50);
         loop {
-            let next = self.backlog.lock().lines.iter_mut().find_map(VecDeque::pop_front);
+            let next = self.backlog.lock().next();
             match next {
                 Some(notice) => {
-                    notice.write(cluster).await;
+                    if let Err(error) = notice.write(cluster).await {
+                        METRICS.count_error(cluster.peer(), error.reason());
+                    }
                     pace.turn().await;
                 }
                 None => self.wake.notified().await,
@@ -128,15 +166,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn repeats_are_dropped_and_a_flood_leaves_room_for_warnings() {
+    fn a_flood_drops_only_the_peers_events_and_repeats() {
         let recorder = Recorder::default();
-        let (key, finding) = (Key::new("shop", "web"), Finding::new("Pulled", "done"));
+        let notice = |uid: usize, reason, message: &str| {
+            Notice::warning(kind::PODS, &Key::new("shop", "web"), &uid.to_string(), &Finding::new(reason, message))
+        };
         for uid in 0..2 * BACKLOG {
-            recorder.record(Notice { warning: false, ..Notice::warning(kind::PODS, &key, &uid.to_string(), &finding) });
+            recorder.relay(Notice { warning: false, ..notice(uid, "Pulled", "done") });
+            ["one", "one", "two"].into_iter().for_each(|message| recorder.record(notice(uid, "Lost", message)));
         }
         for count in [1, 1, 2] {
-            recorder.record(Notice { count, ..Notice::warning(kind::PODS, &key, "u", &finding) });
+            recorder.relay(Notice { count, ..notice(0, "BackOff", "again") });
         }
-        assert_eq!(recorder.backlog.lock().lines.each_ref().map(VecDeque::len), [2, BACKLOG]);
+        let reasons: Vec<_> =
+            std::iter::from_fn(|| recorder.backlog.lock().next()).map(|notice| notice.reason).collect();
+        let runs: Vec<_> = reasons.chunk_by(String::eq).map(|run| (run[0].as_str(), run.len())).collect();
+        assert_eq!(runs, [("Lost", 2 * BACKLOG), ("BackOff", 2), ("Pulled", BACKLOG)]);
     }
 }

@@ -1,9 +1,10 @@
 //! Watches that never end, and that fill caches.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use kube::api::{Api, ObjectMeta};
@@ -13,8 +14,10 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::cache::{Cache, Origin};
+use super::collection::smaller_page;
 use super::lean::Lean;
 use super::queue::backoff;
+use super::troubles::{Cause, Reported, Trouble, Troubles};
 use super::{Cluster, Error, Kind};
 use crate::plan::object::{Detail, Key, Slim};
 use crate::telemetry::metrics::METRICS;
@@ -23,6 +26,11 @@ use crate::telemetry::metrics::METRICS;
 const LIST_PATIENCE: Duration = Duration::from_secs(60);
 /// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
 const FAILURES_BEFORE_RELIST: u32 = 3;
+
+/// How long calls may fail, as they do while an API server restarts, before what we know counts as stale.
+pub const TOLERANCE: Duration = Duration::from_secs(15);
+/// A watch that has begun says nothing, so one that failed before counts as mended after this long without an error.
+const PROBATION: Duration = Duration::from_secs(2);
 
 /// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
 const LISTS_AT_ONCE: usize = 10;
@@ -98,11 +106,17 @@ pub struct Feeds {
     client: kube::Client,
     peer: String,
     lists: Arc<Semaphore>,
+    pub troubles: Arc<Troubles>,
 }
 
 impl Feeds {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { client: cluster.kube(), peer: cluster.peer().to_owned(), lists: Arc::new(Semaphore::new(LISTS_AT_ONCE)) }
+        Self {
+            client: cluster.kube(),
+            peer: cluster.peer().to_owned(),
+            lists: Arc::new(Semaphore::new(LISTS_AT_ONCE)),
+            troubles: Troubles::new(cluster.peer(), &cluster.place()),
+        }
     }
 
     pub fn of(&self, kind: Kind) -> Feed {
@@ -144,44 +158,81 @@ impl Feed {
             let key = Key::of(object);
             if self.refiled { Key::new(&self.scope, key.name) } else { key }
         };
-        let on_event = |event: Result<Event<Value>, Error>| {
-            if !matches!(event, Ok(Event::Init)) {
-                cache.set_trouble(&self.scope, event.as_ref().err().cloned());
-            }
-            match event {
-                Ok(Event::Init) => cache.begin_listing(&self.scope),
-                Ok(Event::InitApply(object)) => cache.store(&self.scope, key(&object), object, Origin::List),
-                Ok(Event::InitDone) => cache.end_listing(&self.scope),
-                Ok(Event::Apply(object)) => cache.store(&self.scope, key(&object), object, Origin::Watch),
-                Ok(Event::Delete(object)) => cache.remove(&self.scope, key(&object), object),
-                Err(_) => {}
+        // The objects that cannot be read, and whether the listing under way has brought each.
+        let mut unreadable = HashMap::new();
+        let mut on_event = |event: Event<Value>| {
+            let (object, origin) = match event {
+                Event::InitApply(object) => (object, Origin::List),
+                Event::Apply(object) => (object, Origin::Watch),
+                Event::Init => {
+                    unreadable.values_mut().for_each(|(is_listed, _)| *is_listed = false);
+                    return cache.begin_listing(&self.scope);
+                }
+                Event::InitDone => {
+                    cache.end_listing(&self.scope);
+                    return unreadable.retain(|_, (is_listed, _)| *is_listed);
+                }
+                Event::Delete(object) => {
+                    let key = key(&object);
+                    cache.remove(&self.scope, key.clone(), object);
+                    return drop(unreadable.remove(&key));
+                }
+            };
+            let key = key(&object);
+            match cache.store(&self.scope, key.clone(), object, origin) {
+                Some(object) => {
+                    let reported = self.report(Cause::Unreadable(key.clone(), object.why.clone()));
+                    unreadable.insert(key, (true, (reported, object)));
+                }
+                None => drop(unreadable.remove(&key)),
             }
         };
         match T::DETAIL {
-            Detail::Metadata => self.watch::<METADATA>(&on_event).await,
-            Detail::Outline => self.watch::<OUTLINE>(&on_event).await,
-            Detail::Whole => self.watch::<WHOLE>(&on_event).await,
+            Detail::Metadata => self.watch::<METADATA>(&mut on_event).await,
+            Detail::Outline => self.watch::<OUTLINE>(&mut on_event).await,
+            Detail::Whole => self.watch::<WHOLE>(&mut on_event).await,
         }
     }
 
     /// Passes on each object that appears or changes, and keeps none.
-    pub async fn follow(self, on_object: impl Fn(Value) + Sync) {
-        let on_event = |event| {
-            if let Ok(Event::Apply(object) | Event::InitApply(object)) = event {
+    pub async fn follow(self, on_object: impl Fn(Value) + Send) {
+        let mut on_event = move |event| {
+            if let Event::Apply(object) | Event::InitApply(object) = event {
                 on_object(object);
             }
         };
-        self.watch::<WHOLE>(&on_event).await;
+        self.watch::<WHOLE>(&mut on_event).await;
     }
 
-    async fn watch<const D: u8>(&self, on_event: &(dyn Fn(Result<Event<Value>, Error>) + Sync)) {
+    fn report(&self, cause: Cause) -> Reported {
+        self.source.troubles.report(Trouble {
+            kind: self.kind,
+            namespace: self.refiled.then(|| self.scope.clone()),
+            cause,
+        })
+    }
+
+    /// Reports the error if it says something new.
+    fn fail(&self, earlier: Option<Outage>, error: &Error, was_listing: bool) -> Outage {
+        let since = earlier.as_ref().map_or_else(Instant::now, |outage| outage.since);
+        let said = (since.elapsed() > TOLERANCE, error.reason());
+        match earlier {
+            Some(outage) if outage.said == said => Outage { was_listing, ..outage },
+            _ => {
+                let cause = if said.0 { Cause::Stale } else { Cause::Interrupted };
+                Outage { since, was_listing, said, _reported: self.report(cause(error.clone())) }
+            }
+        }
+    }
+
+    async fn watch<const D: u8>(&self, on_event: &mut (dyn FnMut(Event<Value>) + Send)) {
         let api: Api<Raw<D>> = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.source.client.clone(), namespace, &self.kind),
             None => Api::all_with(self.source.client.clone(), &self.kind),
         };
-        let mut failures = 0;
+        let (mut failures, mut outage, mut page_size) = (0, None::<Outage>, self.config.page_size);
         loop {
-            let mut events = pin!(watcher::watcher(api.clone(), self.config.clone()));
+            let mut events = pin!(watcher::watcher(api.clone(), watcher::Config { page_size, ..self.config.clone() }));
             let mut listing = true;
             let mut turn = None;
             loop {
@@ -190,30 +241,45 @@ impl Feed {
                         turn = self.source.lists.acquire().await.ok();
                     }
                     tokio::time::timeout(LIST_PATIENCE, events.next()).await
+                } else if outage.is_some() {
+                    tokio::time::timeout(PROBATION, events.next()).await
                 } else {
                     Ok(events.next().await)
                 };
                 let error = match next {
                     Ok(Some(Ok(event))) => {
+                        let ends_list = matches!(event, Event::InitDone);
                         listing = matches!(event, Event::Init | Event::InitApply(_));
+                        on_event(unwrap_event(event));
                         if !listing {
-                            (failures, turn) = (0, None);
+                            (failures, turn, page_size) = (0, None, self.config.page_size);
+                            // A list that works says nothing of a watch that did not.
+                            outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
-                        on_event(Ok(unwrap_event(event)));
                         continue;
                     }
                     Ok(Some(Err(error))) => cause(error),
+                    Err(_) if !listing => {
+                        outage = None;
+                        continue;
+                    }
                     Ok(None) | Err(_) => Error::Timeout(LIST_PATIENCE),
                 };
+                if let Some(smaller) =
+                    page_size.and_then(smaller_page).filter(|_| listing && matches!(error, Error::TooLarge))
+                {
+                    page_size = Some(smaller);
+                    break;
+                }
                 (failures, turn) = (failures + 1, None);
                 METRICS.count_error(&self.source.peer, error.reason());
-                if failures == FAILURES_BEFORE_RELIST {
-                    tracing::warn!(kind = self.kind.name, namespace = self.namespace, %error, "cannot watch");
+                // The watcher lists again by itself after a version has expired, which is routine.
+                if listing || error.code() != Some(410) {
+                    outage = Some(self.fail(outage, &error, listing));
                 }
                 let pause =
                     backoff(failures, &error).min(Duration::from_secs(4).max(error.retry_after().unwrap_or_default()));
-                let relist = listing || failures >= FAILURES_BEFORE_RELIST || matches!(error, Error::Malformed(_));
-                on_event(Err(error));
+                let relist = listing || failures >= FAILURES_BEFORE_RELIST || error.reason() == "Malformed";
                 tokio::time::sleep(pause).await;
                 if relist {
                     break;
@@ -221,6 +287,16 @@ impl Feed {
             }
         }
     }
+}
+
+/// The failures of one watch since it last worked.
+struct Outage {
+    since: Instant,
+    /// Whether the last of them was a list's.
+    was_listing: bool,
+    /// Whether it was reported as stale, and for which reason.
+    said: (bool, &'static str),
+    _reported: Reported,
 }
 
 fn unwrap_event<const D: u8>(event: Event<Raw<D>>) -> Event<Value> {

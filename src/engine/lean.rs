@@ -137,7 +137,7 @@ mod tests {
             (Occupant::slim(pod), foreign.packed.open(), foreign.held, foreign.node, foreign.own_grace)
         };
         assert_eq!(kept(pod_outline), kept(pod));
-        assert!(Carrier::slim(set.clone()).is_some_and(|carrier| carrier.held && !carrier.broken));
+        assert!(Carrier::slim(set.clone()).is_some_and(|carrier| carrier.held && !carrier.scaled));
         assert_eq!(Carrier::slim(set_outline), Carrier::slim(set));
     }
 }

@@ -164,7 +164,7 @@ impl hyper::body::Body for Reply {
             self.values =
                 separators(&data[event_end.unwrap_or(0)..]) + if event_end.is_some() { 0 } else { self.values };
             if self.unbroken > REPLY_LIMIT || self.values > self.most_values {
-                return Poll::Ready(Some(Err(Error::Malformed("answer of at most 32 MiB and 500,000 values").into())));
+                return Poll::Ready(Some(Err(Error::TooLarge.into())));
             }
         }
         Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))

@@ -10,12 +10,13 @@ use tokio::io::AsyncWriteExt;
 use tower::BoxError;
 
 use super::RECONNECTING;
+use crate::engine::Error;
 use crate::engine::client::failure;
 use crate::engine::server::{Response, text};
-use crate::engine::{Error, kind};
 use crate::peer::Peer;
-use crate::peer::links::Reach;
 use crate::plan::kubelet::Stream;
+use crate::plan::namespaces::lifecycle::State;
+use crate::plan::pods::record::was_started;
 use crate::telemetry::metrics::METRICS;
 
 const ERROR_LIMIT: usize = 64 << 10;
@@ -56,12 +57,15 @@ pub(super) async fn open(
     stream: &Stream,
     mut request: Request<Incoming>,
 ) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
-    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node);
-    let foreign =
-        home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(peer.links.open(&stream.pod.namespace));
-    let Some((foreign, link)) = foreign else {
-        if matches!(peer.links.reach(&stream.pod.namespace), Some(Reach::Unknown(None))) {
-            return Ok((text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING), None));
+    // What a user types must not reach a pod that the peer made up for one that never left home.
+    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.packed.open()));
+    let link = peer.link(&stream.pod.namespace).filter(|link| !matches!(link.state(), State::Orphaned(_)));
+    let Some((foreign, link)) = home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(link) else {
+        if let Some(State::Syncing(why)) = peer.links.state(&stream.pod.namespace) {
+            return Ok((
+                text(StatusCode::SERVICE_UNAVAILABLE, why.map_or(RECONNECTING.to_owned(), |why| why.message)),
+                None,
+            ));
         }
         return Ok((
             text(
@@ -71,14 +75,10 @@ pub(super) async fn open(
             None,
         ));
     };
-    let path = peer.api.of(kind::PODS, &link.owner.foreign_namespace).path(&foreign.name, Some(stream.subresource));
-    let mut outgoing = Request::builder()
-        .method(request.method())
-        .uri(format!("{path}?{}", stream.query))
-        .body(kube::client::Body::empty())
-        .map_err(BoxError::from)?;
-    *outgoing.headers_mut() = negotiation(request.headers());
-    let (mut answer, counted) = (peer.api.relay(outgoing).await?, Counted::new(&peer.name));
+    let mut outgoing = Request::builder().method(request.method());
+    outgoing.headers_mut().into_iter().for_each(|headers| *headers = negotiation(request.headers()));
+    let mut answer = link.relay((&foreign.name, stream.subresource, &stream.query), outgoing).await?;
+    let counted = Counted::new(&peer.name);
 
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         let mut response = text(answer.status(), "");

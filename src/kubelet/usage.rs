@@ -27,10 +27,11 @@ impl Meters {
     pub async fn read<T>(&self, peer: &Arc<Peer>, node: &str, render: impl FnOnce(&Meter) -> T) -> T {
         let is_offered =
             peer.is_up() && !matches!(peer.state.borrow().verdicts.get(condition::METRICS_AVAILABLE), Some(Err(_)));
-        let mut links = peer.links.all_open();
-        links.retain(|link| {
-            is_offered && peer.home_pods.any(&link.owner.namespace, |pod| *pod.node == *node && !pod.phase.is_final())
-        });
+        let has_pods = |namespace: &String| {
+            is_offered && peer.home_pods.any(namespace, |pod| *pod.node == *node && !pod.phase.is_final())
+        };
+        let links: Vec<_> =
+            peer.links.all_open().into_iter().filter(has_pods).filter_map(|namespace| peer.link(&namespace)).collect();
         let reads: Vec<_> = links.iter().map(|link| samples(peer, link, node)).collect();
         let samples: Vec<_> =
             stream::iter(reads).buffer_unordered(8).take_until(tokio::time::sleep(PATIENCE)).collect().await;
@@ -43,7 +44,7 @@ impl Meters {
 }
 
 async fn samples(peer: &Peer, link: &Link, node: &str) -> Vec<Sample> {
-    let listed = peer.api.of(kind::POD_METRICS, &link.owner.foreign_namespace).list(&[]).await;
+    let listed = link.cleaner(kind::POD_METRICS).list(&[]).await;
     let listed = listed.inspect_err(|error| METRICS.count_error(&peer.name, error.reason())).unwrap_or_default();
     let of_home = |metrics| {
         let foreign = peer
@@ -64,8 +65,8 @@ async fn samples(peer: &Peer, link: &Link, node: &str) -> Vec<Sample> {
 pub async fn discover(peer: Arc<Peer>) {
     loop {
         peer.until(|state| state.is_up()).await;
-        match peer.api.read(&format!("/apis/{}", kind::POD_METRICS.api_version)).await {
-            Ok(_) => {
+        match peer.discover(kind::POD_METRICS.api_version).await {
+            Ok(()) => {
                 _ = peer.judge(
                     condition::METRICS_AVAILABLE,
                     Ok(Finding::new("Available", "Usage comes from the peer's metrics.k8s.io.")),

@@ -4,22 +4,25 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use futures::FutureExt;
 use ipnet::Ipv4Net;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{discovered, publish};
 use crate::api::condition::{self, Finding};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, Labels, keys};
-use crate::engine::sync::{Hint, Synced, converge};
+use crate::engine::sync::{Hint, converge};
 use crate::engine::{Cluster, Error, kind};
 use crate::peer::Peer;
 use crate::plan::addresses::Addressing;
 use crate::plan::credential::DEFAULT_KEY;
 use crate::plan::metadata::{is_owned_by, seal};
-use crate::plan::namespaces;
+use crate::plan::namespaces::Admission;
 use crate::plan::node::HomeNode;
 use crate::plan::object::{Key, annotation, items, text};
+use crate::plan::pods::record::may_run;
 use crate::plan::tunnel::aliases::{self, HOME_POOLS, Space};
 use crate::plan::tunnel::manifests::TunnelTerms;
 use crate::plan::tunnel::{
@@ -203,16 +206,24 @@ impl Watcher<'_> {
         if peer.is_leaving() && peer.links.remaining().is_empty() {
             return Ok(());
         }
+        // Until home's pods are known, the order that stands is kept.
+        if peer.home_pods_listed().now_or_never().is_none() {
+            return Ok(());
+        }
         let Some((credential, terms)) = peer.credential.lock().clone().zip(peer.terms()) else { return Ok(()) };
         let (latest, key) = (peer.latest(), Key::new(HOME_NAMESPACE, tunnel::link_secret(&peer.name)));
+        // Only home's own objects count, so that a restart closes nothing and the peer opens nothing.
         let is_open = |name: &String| {
-            let admitted = home.offloading(name).zip(home.namespaces.get(&Key::global(name)));
-            peer.links.open(name).is_some()
-                || admitted.is_some_and(|(offloading, namespace)| {
-                    namespaces::refusal(&offloading, &namespace.labels, &latest, &home.settings.namespace).is_none()
-                })
+            let is_recorded =
+                home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
+            let has_pods = || {
+                peer.home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.packed.open(), Timestamp::now()))
+            };
+            (is_recorded && matches!(peer.admission(name), Admission::Granted(_))) || has_pods()
         };
-        let namespaces = home.offloadings.keys(None).into_iter().map(|key| key.namespace).filter(is_open).collect();
+        let mut namespaces: Vec<_> = home.offloaded_namespaces().into_iter().filter(is_open).collect();
+        namespaces.sort();
+        namespaces.dedup();
         let order = LinkOrder {
             peer: peer.name.clone(),
             gateway_namespace: tunnel::peer_namespace(&terms.account),
@@ -224,9 +235,10 @@ impl Watcher<'_> {
         marks.insert(keys::SOURCE_UID.to_owned(), latest.metadata.uid.clone().unwrap_or_default());
         let secret: Value = seal(json!({"metadata": {"name": key.name, "labels": marks}, "data": data}));
         if home.secrets.get(&key).is_none_or(|stored| stored.digest() != annotation(&secret, keys::DIGEST))
-            && let Synced::Current(written) =
+            && let Some(written) =
                 converge(&peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), &labels(peer), &secret, Hint::Unknown)
                     .await?
+                    .current()
         {
             home.secrets.note("", key, written);
         }

@@ -97,6 +97,11 @@ fn judge(peer: &Peer, shape: &Shape, outcome: &Result<Again, Error>, refusals: &
                 enumerate(foreign)
             ),
         ))
+    } else if let Some(resource) = peer.shapes.iter().find_map(capacity::uncountable) {
+        Err(Finding::new(
+            "CapacityTooLarge",
+            format!("The fixed capacity of {resource} cannot be counted. Use at most 1e24, in at most 30 digits."),
+        ))
     } else if !refusals.is_empty() {
         Err(Finding::new("NodeRefused", enumerate(refusals.values())))
     } else if wanted.iter().all(|name| live(peer, name).is_some()) {
@@ -127,6 +132,7 @@ async fn reconcile(peer: &Peer, shape: &Shape) -> Result<Again, Error> {
     });
     let wanted = Wanted {
         peer: &peer.name,
+        peer_uid: peer.resource.metadata.uid.as_deref().unwrap_or_default(),
         shape,
         suspended: peer.spec().suspend,
         health,

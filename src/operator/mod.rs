@@ -8,6 +8,7 @@ mod session;
 mod status;
 mod supervisor;
 mod teardown;
+mod unreadable;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -103,6 +104,7 @@ async fn operate(
         "certificate"
     }));
     tasks.spawn(offloadings::run(home.clone()).map(|()| "offloadings"));
+    tasks.spawn(unreadable::run(home.clone()).map(|()| "unreadable"));
     tasks.spawn(placement::run(home.clone(), peers.clone()).map(|()| "placement"));
     let leases = leases::Leases::new(home.clone(), options.replica_name());
     tasks.spawn(leases.clone().run().map(|()| "leases"));

@@ -21,16 +21,23 @@ pub(super) async fn run(home: Arc<Home>) {
     let watched = home.clone();
     let everything = move || on_peer.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace));
     everything();
+    let on_trouble = everything.clone();
     let _triggers = [
         home.offloadings.subscribe(move |change| on_offloading.add(change.key.namespace.clone())),
         home.namespaces.subscribe(move |change| on_namespace.add(change.key.name.clone())),
         home.foreign_clusters.subscribe(move |_| everything()),
+        home.feeds.troubles.subscribe(move |trouble| {
+            if [kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&trouble.kind) {
+                on_trouble();
+            }
+        }),
     ];
     queue.run(4, |namespace| reconcile(&home, namespace)).await;
 }
 
 async fn reconcile(home: &Home, name: String) -> Result<Again, Error> {
-    let Some((old, namespace)) = home.offloading(&name).zip(home.namespaces.get(&Key::global(&name))) else {
+    let readable = home.offloading(&name).filter(|_| home.unreadable_offloading(&name).is_none());
+    let Some((old, namespace)) = readable.zip(home.namespaces.get(&Key::global(&name))) else {
         return Ok(None);
     };
     let (offloadings, is_deleted) = (home.api.of(kind::OFFLOADINGS, &name), old.metadata.deletion_timestamp.is_some());
@@ -50,7 +57,9 @@ async fn reconcile(home: &Home, name: String) -> Result<Again, Error> {
     });
     let mut new = (*old).clone();
     let status = new.status.get_or_insert_default();
-    status.peers.retain(|standing| peers.iter().any(|(name, _)| *name == standing.name));
+    status.peers.retain(|standing| {
+        home.unreadable_peer(&standing.name).is_some() || peers.iter().any(|(name, _)| *name == standing.name)
+    });
     if is_deleted && status.peers.is_empty() {
         return set_held(&offloadings, &*old, false).await.map(|()| None);
     }
@@ -62,11 +71,9 @@ async fn reconcile(home: &Home, name: String) -> Result<Again, Error> {
         .filter(|standing| standing.observed_generation == old.metadata.generation)
         .cloned()
         .collect();
-    let verdict = namespaces::readiness(
-        &selected,
-        &peers.iter().filter_map(|(_, refusal)| refusal.clone()).collect::<Vec<_>>(),
-        &current,
-    );
+    let refusals: Vec<_> = peers.iter().filter_map(|(_, refusal)| refusal.clone()).collect();
+    let unreadable = status.peers.iter().find_map(|standing| home.unreadable_peer(&standing.name));
+    let verdict = unreadable.map_or_else(|| namespaces::readiness(&selected, &refusals, &current), Err);
     status.observed_generation = old.metadata.generation;
     condition::set(&mut status.conditions, condition::READY, &verdict, old.metadata.generation, Timestamp::now());
     let written = offloadings.change(Some("status"), &json!(*old), &json!(new)).await.found()?;

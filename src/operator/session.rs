@@ -12,9 +12,8 @@ use tracing::Instrument;
 use super::supervisor::Shared;
 use super::{status, teardown};
 use crate::api::ForeignCluster;
-use crate::engine::feed::Feeds;
 use crate::engine::fence::Fence;
-use crate::engine::kind;
+use crate::engine::{Cluster, kind};
 use crate::kubelet;
 use crate::peer::{Home, Peer};
 use crate::plan::object::Key;
@@ -69,10 +68,12 @@ async fn attempt(
     let mut tasks = JoinSet::new();
     // Stopping the watches empties the caches, so writing must end first. Declared after the tasks, this is dropped before them.
     let (fence, writing) = fence.branch();
-    let peer = Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), &fence));
+    let (home_api, api) = (home.api.for_peer(name).fenced(&fence), Cluster::unconfigured("peer", name).fenced(&fence));
+    let peer =
+        Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), home_api, api.clone()));
     let _registration = peers.register(&peer);
 
-    for task in features(&peer) {
+    for task in features(&peer, api) {
         tasks.spawn(task.in_current_span());
     }
     tokio::select! {
@@ -84,13 +85,14 @@ async fn attempt(
     Ok(())
 }
 
-fn features(peer: &Arc<Peer>) -> Vec<BoxFuture<'static, ()>> {
+/// Only the peering itself gets the whole of the peer's API.
+fn features(peer: &Arc<Peer>, api: Cluster) -> Vec<BoxFuture<'static, ()>> {
     let recording = peer.clone();
     let mut tasks = vec![
         watch(peer.clone()).boxed(),
         async move { recording.recorder.run(&recording.home_api).await }.boxed(),
-        peering::health::run(peer.clone()).boxed(),
-        peering::namespaces::run(peer.clone()).boxed(),
+        peering::health::run(peer.clone(), api.clone()).boxed(),
+        peering::namespaces::run(peer.clone(), api).boxed(),
         network::run(peer.clone()).boxed(),
         node::run(peer.clone()).boxed(),
         node::heartbeat(peer.clone()).boxed(),
@@ -106,7 +108,7 @@ fn features(peer: &Arc<Peer>) -> Vec<BoxFuture<'static, ()>> {
 
 /// Ends, and so restarts the session, when one of our node names is taken or freed by a node that is not ours.
 async fn watch(peer: Arc<Peer>) {
-    let (at_home, changed) = (Feeds::new(&peer.home_api), Arc::new(Notify::new()));
+    let changed = Arc::new(Notify::new());
     let on_node = changed.clone();
     let _trigger = peer.home.nodes.subscribe(move |_| on_node.notify_one());
     let taken = || peer.shapes.iter().map(|shape| peer.is_name_taken(&shape.name)).collect::<Vec<_>>();
@@ -117,7 +119,7 @@ async fn watch(peer: Arc<Peer>) {
             peer.home_pods.declare_empty(&shape.name);
         }
         (!is_taken).then(|| {
-            at_home
+            peer.home_feeds
                 .of(kind::PODS)
                 .fields(&format!("spec.nodeName={}", shape.name))
                 .scope(&shape.name)

@@ -10,6 +10,7 @@ use crate::api::condition::{self, Finding, Verdict};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
+use crate::engine::troubles::{Trouble, Troubles};
 use crate::engine::{Again, Error, Queue, kind};
 use crate::peer::{Peer, State, kind_of};
 use crate::plan::object::Key;
@@ -24,6 +25,10 @@ pub(super) async fn run(peer: Arc<Peer>) {
     let (on_edit, name) = (queue.clone(), peer.name.clone());
     let _trigger =
         peer.home.foreign_clusters.subscribe(move |change| on_edit.extend((change.key.name == name).then_some(())));
+    let _troubles = peer.troubles().map(|troubles| {
+        let on_trouble = queue.clone();
+        troubles.subscribe(move |_| on_trouble.add(()))
+    });
     let follow = async {
         let (mut state, mut certificate) = (peer.state.subscribe(), peer.home.kubelet_api.subscribe());
         loop {
@@ -46,11 +51,12 @@ pub(super) async fn run(peer: Arc<Peer>) {
 }
 
 /// Ready means that pods can be offloaded. The other conditions say what else works.
-fn readiness(state: &State) -> Option<Verdict> {
+fn readiness(peer: &Peer, state: &State) -> Option<Verdict> {
     if let Some(teardown) = state.verdicts.get(condition::READY) {
         return Some(teardown.clone());
     }
     Some(match state.health()?.clone() {
+        Ok(_) if let Some(stale) = peer.troubles().into_iter().find_map(Troubles::stale_everywhere) => Err(stale),
         Ok(_) => {
             state.verdicts.get(condition::NETWORK_READY)?;
             state.verdicts.get(condition::NODES_READY)?.clone().map(|nodes| Finding::new("Ready", nodes.message))
@@ -59,9 +65,21 @@ fn readiness(state: &State) -> Option<Verdict> {
     })
 }
 
+fn synced(peer: &Peer) -> Verdict {
+    // An unreadable resource of ours has a condition of its own.
+    let matters =
+        |trouble: &Trouble| ![kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&trouble.kind) || trouble.is_stale();
+    let trouble = peer.troubles().into_iter().find_map(|troubles| troubles.find(matters));
+    trouble.map_or_else(|| Ok(Finding::new("Synced", "Every watch works, and every object can be read.")), Err)
+}
+
 async fn write(peer: &Peer) -> Result<Again, Error> {
+    if peer.home.unreadable_peer(&peer.name).is_some() {
+        return Ok(None);
+    }
+    let synced = synced(peer);
     let (state, old) = (peer.state.borrow().clone(), peer.latest());
-    let Some(ready) = readiness(&state).filter(|_| old.metadata.uid == peer.resource.metadata.uid) else {
+    let Some(ready) = readiness(peer, &state).filter(|_| old.metadata.uid == peer.resource.metadata.uid) else {
         return Ok(None);
     };
     let (mut new, generation) = ((*old).clone(), peer.resource.metadata.generation);
@@ -77,7 +95,7 @@ async fn write(peer: &Peer) -> Result<Again, Error> {
     {
         status.tunnel = serde_json::from_value(json!(addressing.layout)).unwrap_or_default();
     }
-    for (kind, verdict) in state.verdicts.iter().chain([(&condition::READY, &ready)]) {
+    for (kind, verdict) in state.verdicts.iter().chain([(&condition::READY, &ready), (&condition::SYNCED, &synced)]) {
         let is_news = condition::find(&status.conditions, kind)
             .is_none_or(|old| verdict.as_ref().is_err_and(|finding| finding.reason != old.reason));
         if let Some(finding) = verdict.as_ref().err().filter(|_| is_news && *kind == condition::READY) {

@@ -114,8 +114,7 @@ async fn abandon(peer: &Peer) -> Result<(), Error> {
     );
     tracing::warn!("{message}");
     let uid = peer.resource.metadata.uid.as_deref().unwrap_or_default();
-    Notice::warning(kind::FOREIGN_CLUSTERS, &Key::global(&peer.name), uid, &Finding::new("Abandoned", message))
-        .write(&peer.home_api)
-        .await;
-    Ok(())
+    let notice =
+        Notice::warning(kind::FOREIGN_CLUSTERS, &Key::global(&peer.name), uid, &Finding::new("Abandoned", message));
+    peer.recorder.write_now(&peer.home_api, notice).await
 }

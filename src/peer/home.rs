@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::shelf::{Shelf, kind_of};
-use crate::api::condition::Verdict;
+use crate::api::condition::{Finding, Verdict};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::engine::feed::Feeds;
 use crate::engine::{Cache, Cluster, kind};
@@ -122,6 +122,28 @@ impl Home {
 
     pub fn offloading(&self, namespace: &str) -> Option<std::sync::Arc<NamespaceOffloading>> {
         self.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))
+    }
+
+    pub fn unreadable_offloading(&self, namespace: &str) -> Option<Finding> {
+        self.feeds.troubles.unreadable(kind::OFFLOADINGS, |key| key.namespace == namespace)
+    }
+
+    pub fn unreadable_peer(&self, name: &str) -> Option<Finding> {
+        self.feeds.troubles.unreadable(kind::FOREIGN_CLUSTERS, |key| key.name == name)
+    }
+
+    /// Whether the namespace has a NamespaceOffloading, readable or not.
+    pub fn is_offloaded(&self, namespace: &str) -> bool {
+        self.unreadable_offloading(namespace).is_some() || self.offloading(namespace).is_some()
+    }
+
+    pub fn offloaded_namespaces(&self) -> Vec<String> {
+        let unreadable = self.feeds.troubles.unreadable_keys(kind::OFFLOADINGS);
+        unreadable.into_iter().chain(self.offloadings.keys(None)).map(|key| key.namespace).collect()
+    }
+
+    pub fn unoffloaded_at(&self, namespace: &str) -> Option<jiff::Timestamp> {
+        Some(self.offloading(namespace)?.metadata.deletion_timestamp.as_ref()?.0)
     }
 
     pub fn class_of(&self, claim: &Value) -> Option<Value> {

@@ -16,19 +16,21 @@ pub use home::{Home, Settings};
 pub use shelf::{Shelf, kind_of};
 
 use crate::api::condition::{self, Finding, Verdict};
-use crate::api::{ForeignCluster, ForeignClusterSpec};
+use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
 use crate::engine::budget::Budget;
+use crate::engine::contention::Contention;
 use crate::engine::events::Recorder;
 use crate::engine::feed::Feeds;
-use crate::engine::fence::Fence;
 use crate::engine::recent::Recent;
 use crate::engine::signal::Signal;
-use crate::engine::{Cache, Cluster};
+use crate::engine::troubles::Troubles;
+use crate::engine::{Cache, Cluster, Error, kind};
 use crate::plan::account::Terms;
 use crate::plan::addresses::Addressing;
 use crate::plan::capacity::{self, Occupant, Usage};
 use crate::plan::credential::Credential;
 use crate::plan::metadata::Owner;
+use crate::plan::namespaces::{self, Admission};
 use crate::plan::object::{Key, Packed, Stub};
 use crate::plan::pods::carrier::Carrier;
 use crate::plan::pods::foreign::{ForeignPod, name_prefix};
@@ -134,7 +136,9 @@ pub struct Peer {
     pub shapes: Vec<Shape>,
     pub home: Arc<Home>,
     pub home_api: Cluster,
-    pub api: Cluster,
+    pub home_feeds: Feeds,
+    /// Private, so that features reach the peer's objects only through a link.
+    api: Cluster,
     pub feeds: Feeds,
     pub state: watch::Sender<State>,
     pub latency: Mutex<Option<Duration>>,
@@ -153,6 +157,7 @@ pub struct Peer {
     pub links: links::Links,
     pub ledger: ledger::Ledger,
     pub recorder: Recorder,
+    pub contention: Contention,
     /// Asks every feature to look again at one home namespace, or at all.
     pub revisit: Signal<Option<String>>,
     /// The controllers whose pod each virtual node has handed back.
@@ -165,12 +170,15 @@ impl Peer {
         resource: Arc<ForeignCluster>,
         shapes: Vec<Shape>,
         ports: HashMap<String, u16>,
-        fence: &Fence,
+        home_api: Cluster,
+        api: Cluster,
     ) -> Self {
         let name = resource.metadata.name.clone().unwrap_or_default();
-        let (api, budget) = (Cluster::unconfigured("peer", &name).fenced(fence), Budget::of(CACHE_LIMIT));
+        let budget = Budget::of(CACHE_LIMIT);
         Self {
-            home_api: home.api.for_peer(&name).fenced(fence),
+            home_feeds: Feeds::new(&home_api),
+            home_api,
+            contention: Contention::default(),
             feeds: Feeds::new(&api),
             state: watch::Sender::default(),
             latency: Mutex::default(),
@@ -202,6 +210,51 @@ impl Peer {
     /// The ForeignCluster with its present metadata and status.
     pub fn latest(&self) -> Arc<ForeignCluster> {
         self.home.foreign_clusters.get(&Key::global(&self.name)).unwrap_or_else(|| self.resource.clone())
+    }
+
+    pub fn admission(&self, namespace: &str) -> Admission {
+        let home = &self.home;
+        match (home.unreadable_offloading(namespace), home.offloading(namespace)) {
+            (Some(why), _) => Admission::Unknown(why),
+            (None, None) => Admission::Refused(namespaces::not_offloaded(namespace)),
+            (None, Some(_))
+                if let Some(why) = home.unreadable_peer(&self.name)
+                    && home.unoffloaded_at(namespace).is_none() =>
+            {
+                Admission::Unknown(why)
+            }
+            (None, Some(offloading)) => {
+                let at_home = home.namespaces.get(&Key::global(namespace));
+                let labels = at_home.as_ref().map(|at_home| &at_home.labels);
+                namespaces::admission(&offloading, labels, &self.latest(), &home.settings.namespace)
+            }
+        }
+    }
+
+    /// Nothing is evicted or deleted on a cache's word that the namespace has no NamespaceOffloading.
+    pub async fn confirms_refusal(&self, namespace: &str) -> Result<bool, Error> {
+        if self.home.is_offloaded(namespace) {
+            return Ok(matches!(self.admission(namespace), Admission::Refused(_)));
+        }
+        Ok(self.home_api.of(kind::OFFLOADINGS, namespace).metadata(keys::OFFLOADING_NAME).await?.is_none())
+    }
+
+    pub fn link(&self, namespace: &str) -> Option<links::Link> {
+        Some(links::Link::new(self.links.open(namespace)?, self.admission(namespace), self.api.clone()))
+    }
+
+    pub fn round_trip(&self) -> Duration {
+        self.api.round_trip()
+    }
+
+    /// Fails unless the peer serves this group and version.
+    pub async fn discover(&self, api_version: &str) -> Result<(), Error> {
+        self.api.read(&format!("/apis/{api_version}")).await.map(drop)
+    }
+
+    /// Those of every watch that serving this peer depends on.
+    pub fn troubles(&self) -> [&Troubles; 3] {
+        [&self.feeds, &self.home_feeds, &self.home.feeds].map(|feeds| &*feeds.troubles)
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -263,6 +316,11 @@ impl Peer {
 
     pub fn terms(&self) -> Option<Terms> {
         self.state.borrow().identity.as_ref()?.terms.clone()
+    }
+
+    /// The scoped account in use, which the tenant label of our namespaces names.
+    pub fn tenant(&self) -> Option<String> {
+        Some(self.state.borrow().identity.as_ref()?.terms.as_ref()?.account.clone())
     }
 
     pub fn addressing(&self) -> Arc<Addressing> {

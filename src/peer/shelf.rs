@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::engine::feed::Feed;
 use crate::engine::signal::Subscription;
-use crate::engine::{Cache, Error, Kind, kind};
+use crate::engine::{Cache, Kind, kind};
 use crate::plan::object::{Key, Packed, Slim, Stub};
 use crate::plan::reflect::Reflected;
 
@@ -30,7 +30,6 @@ pub trait Shelf: Send + Sync {
     fn on_change(&self, callback: Box<dyn Fn(&Key) + Send + Sync>) -> Subscription;
     fn fill(&self, feed: Feed) -> BoxFuture<'_, ()>;
     fn listed<'a>(&'a self, scope: &'a str) -> BoxFuture<'a, ()>;
-    fn trouble(&self, scope: &str) -> Option<Error>;
 }
 
 trait Shelved: Slim {
@@ -80,8 +79,5 @@ impl<T: Shelved> Shelf for Cache<T> {
     }
     fn listed<'a>(&'a self, scope: &'a str) -> BoxFuture<'a, ()> {
         Cache::listed(self, scope).boxed()
-    }
-    fn trouble(&self, scope: &str) -> Option<Error> {
-        Cache::trouble(self, scope)
     }
 }

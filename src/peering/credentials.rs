@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::api::condition::Finding;
 use crate::api::{Labels, keys};
 use crate::engine::sync::{Hint, Synced, converge};
-use crate::engine::{Error, kind};
+use crate::engine::{Cluster, Error, kind};
 use crate::peer::Peer;
 use crate::plan::account::{SERVICE_ACCOUNT, Terms};
 use crate::plan::credential::{self, Credential, DEFAULT_KEY};
@@ -68,7 +68,9 @@ pub(super) async fn keep(peer: &Peer, held: &Held) -> Result<(), Error> {
     let (namespace, name) = (&peer.home.settings.namespace, own_name(peer));
     let secret = seal(json!({"metadata": {"name": name, "labels": labels}, "data": {DEFAULT_KEY: data}}));
     match converge(&peer.home_api.of(kind::SECRETS, namespace), &own_labels(peer), &secret, Hint::Unknown).await? {
-        Synced::Current(written) => peer.home.secrets.note("", Key::new(namespace, name), written),
+        Synced::Written(written) | Synced::Unchanged(written) => {
+            peer.home.secrets.note("", Key::new(namespace, name), written)
+        }
         Synced::Taken | Synced::Leaving => {
             tracing::warn!(secret = name, "cannot keep the credential: another Secret has this name")
         }
@@ -77,14 +79,13 @@ pub(super) async fn keep(peer: &Peer, held: &Held) -> Result<(), Error> {
 }
 
 /// A scoped account's expiring token is renewed on first use, since an invitation's is short, and then at half its life.
-pub(super) async fn renew(peer: &Peer, held: &Held, terms: &Terms) -> Result<Option<Held>, Error> {
+pub(super) async fn renew(api: &Cluster, held: &Held, terms: &Terms) -> Result<Option<Held>, Error> {
     let Some((issued, expires)) = held.credential.token().and_then(credential::token_life) else { return Ok(None) };
     if held.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
         return Ok(None);
     }
     let request = json!({"spec": {"expirationSeconds": terms.token_seconds}});
-    let answer =
-        peer.api.of(kind::SERVICE_ACCOUNTS, &terms.namespace()).post(SERVICE_ACCOUNT, "token", &request).await?;
+    let answer = api.of(kind::SERVICE_ACCOUNTS, &terms.namespace()).post(SERVICE_ACCOUNT, "token", &request).await?;
     let token = Some(text(&answer["status"]["token"]))
         .filter(|token| credential::token_life(token).is_some())
         .ok_or(Error::Malformed("TokenRequest"))?;

@@ -9,22 +9,22 @@ use super::credentials::{self, Held};
 use super::probe;
 use crate::api::condition::{self, Finding};
 use crate::api::keys;
-use crate::engine::Error;
 use crate::engine::client::config_for;
+use crate::engine::feed::TOLERANCE;
+use crate::engine::{Cluster, Error};
 use crate::peer::Peer;
 use crate::telemetry::metrics::METRICS;
 
 const PERIOD: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A peer that was up stays so through this much silence, which covers a restart of its API server.
-const TOLERANCE: Duration = Duration::from_secs(15);
 
 /// How long a peer that overfilled our caches is left alone before we try again.
 const EXCESS_PAUSE: Duration = Duration::from_secs(300);
 
 struct Monitor<'a> {
     peer: &'a Peer,
+    api: Cluster,
     /// The versions of the Secrets when they were last read.
     read: Option<[Option<u64>; 2]>,
     held: Result<Held, Finding>,
@@ -44,7 +44,7 @@ enum Setback {
 }
 
 /// Returns only if the session must start afresh.
-pub async fn run(peer: Arc<Peer>) {
+pub async fn run(peer: Arc<Peer>, api: Cluster) {
     let changed = Arc::new(Notify::new());
     let (on_secret, namespace, name) =
         (changed.clone(), peer.home.settings.namespace.clone(), peer.spec().kubeconfig_secret_ref.name.clone());
@@ -56,6 +56,7 @@ pub async fn run(peer: Arc<Peer>) {
     let unread = Err(Finding::new("Connecting", "The kubeconfig has not been read yet."));
     let mut monitor = Monitor {
         peer: &peer,
+        api,
         read: None,
         held: unread,
         kept: false,
@@ -129,7 +130,7 @@ impl Monitor<'_> {
                 Setback::Passing(finding)
             }
         };
-        let (api, started) = (peer.api.within(PATIENCE), Instant::now());
+        let (api, started) = (self.api.within(PATIENCE), Instant::now());
         let cluster_id = probe::cluster_id(&api).await.inspect_err(|_| *peer.latency.lock() = None).map_err(fail)?;
         *peer.latency.lock() = Some(started.elapsed());
         METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
@@ -141,11 +142,9 @@ impl Monitor<'_> {
         }
 
         let forbidden = peer
-            .occupant_scopes()
-            .iter()
-            .filter_map(|scope| peer.occupants.trouble(scope))
-            .chain(peer.nodes.trouble(""))
-            .any(|error| error.code() == Some(403));
+            .feeds
+            .troubles
+            .any(|trouble| trouble.namespace.is_none() && trouble.error().and_then(Error::code) == Some(403));
         if !self.vetted || forbidden {
             let (identity, missing) = probe::identify(peer, &api, cluster_id).await.map_err(fail)?;
             if !missing.is_empty() {
@@ -204,7 +203,7 @@ impl Monitor<'_> {
 
     async fn maintain(&mut self, held: Held) -> Result<(), Error> {
         if let Some(terms) = self.peer.terms()
-            && let Some(renewed) = credentials::renew(self.peer, &held, &terms).await?
+            && let Some(renewed) = credentials::renew(&self.api, &held, &terms).await?
         {
             credentials::keep(self.peer, &renewed).await?;
             tracing::info!("renewed the account's token");
@@ -227,7 +226,7 @@ impl Monitor<'_> {
         };
         *self.peer.credential.lock() = self.held.as_ref().ok().map(|held| held.credential.clone());
         if self.held.is_err() {
-            self.peer.api.configure(None).ok();
+            self.api.configure(None).ok();
         }
     }
 
@@ -242,7 +241,7 @@ impl Monitor<'_> {
         let config = config_for(&held.credential)
             .await
             .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
-        let api = self.peer.api.clone();
+        let api = self.api.clone();
         // An allowed credential plugin runs here, and may work the next time.
         let configured =
             tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await.unwrap_or(false);

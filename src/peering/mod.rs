@@ -4,5 +4,6 @@ pub mod credentials;
 pub mod health;
 pub mod namespaces;
 mod probe;
+mod record;
 mod tenancy;
 mod watches;

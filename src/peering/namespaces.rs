@@ -1,76 +1,76 @@
-//! Opens a link for each home namespace that may use the peer, and closes it when that ends.
+//! Takes each home namespace through its life on the peer: gather, decide, act, publish the state, store the record.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::tenancy::{Holding, Tenancy};
+use super::record::{self, Stored};
+use super::tenancy::Tenancy;
 use super::watches;
 use crate::api::condition::Finding;
-use crate::api::offloading::PeerStanding;
-use crate::api::{NamespaceOffloading, keys};
-use crate::engine::error::Absence;
+use crate::api::keys;
+use crate::engine::feed::TOLERANCE;
 use crate::engine::queue::backoff;
-use crate::engine::{Again, Error, Queue, kind};
+use crate::engine::{Again, Cluster, Error, Queue, kind};
 use crate::peer::Peer;
-use crate::peer::links::{Link, Reach};
 use crate::plan::metadata::{Owner, is_owned_by};
-use crate::plan::names::enumerate;
-use crate::plan::namespaces;
+use crate::plan::namespaces::Admission;
+use crate::plan::namespaces::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Step, View};
 use crate::plan::object::{Key, name_of, text};
-use crate::plan::pods::record::was_started;
-
-const SOON: Duration = Duration::from_secs(1);
-const LATER: Duration = Duration::from_secs(5);
+use crate::plan::pods::lifecycle::must_leave;
+use crate::plan::storage;
 
 struct Linker {
     peer: Arc<Peer>,
     queue: Arc<Queue<String>>,
     tenancy: Tenancy,
-    /// The watches of each home namespace, and the UID of the holding that they watch.
+    /// The watches of each home namespace, and the UID of the foreign namespace that they watch.
     watching: Mutex<HashMap<String, (String, AbortOnDropHandle<()>)>>,
+    /// The last admission of each namespace that has a NamespaceOffloading.
+    admissions: Mutex<HashMap<String, Admission>>,
+    /// Since when each namespace's passes have failed.
+    failing: Mutex<HashMap<String, Instant>>,
 }
 
-/// What one pass found.
-#[derive(Default)]
-struct Finish {
-    /// For the NamespaceOffloading's status: none, ready, or why not.
-    standing: Option<Result<(), Finding>>,
-    again: Again,
-}
-
-fn not_ready(finding: Finding, again: impl Into<Again>) -> Finish {
-    Finish { standing: Some(Err(finding)), again: again.into() }
-}
-
-pub async fn run(peer: Arc<Peer>) {
+pub async fn run(peer: Arc<Peer>, api: Cluster) {
     let linker = Linker {
         queue: Queue::new(&peer.name, "namespaces"),
-        tenancy: Tenancy::new(&peer),
+        tenancy: Tenancy::new(peer.clone(), api),
         watching: Mutex::default(),
+        admissions: Mutex::default(),
+        failing: Mutex::default(),
         peer: peer.clone(),
     };
-    let [on_offloading, on_namespace, on_made] = std::array::from_fn(|_| linker.queue.clone());
+    let [on_offloading, on_namespace, on_labelled, on_trouble] = std::array::from_fn(|_| linker.queue.clone());
     let everything = {
         let (peer, queue) = (peer.clone(), linker.queue.clone());
         move || {
-            queue.extend(peer.home.offloadings.keys(None).into_iter().map(|key| key.namespace));
+            queue.extend(peer.home.offloaded_namespaces());
             queue.extend(peer.links.remaining().into_iter().map(|(namespace, _)| namespace));
         }
     };
-    let (on_revisit, on_labels, name) = (everything.clone(), everything.clone(), peer.name.clone());
+    let [on_revisit, on_labels, on_stale, on_unreadable] = std::array::from_fn(|_| everything.clone());
+    let name = peer.name.clone();
     let _triggers = [
         peer.home.offloadings.subscribe(move |change| on_offloading.add(change.key.namespace.clone())),
         peer.home.namespaces.subscribe(move |change| on_namespace.add(change.key.name.clone())),
-        linker.tenancy.made.subscribe(move |change| {
-            on_made.extend(
-                change.old.iter().chain(&change.new).filter_map(|made| made.labels.get(keys::NAMESPACE).cloned()),
-            )
+        linker.tenancy.labelled.subscribe(move |change| {
+            let states = change.old.iter().chain(&change.new);
+            on_labelled.extend(states.filter_map(|foreign| foreign.labels.get(keys::NAMESPACE).cloned()));
+        }),
+        peer.feeds.troubles.subscribe(move |trouble| match &trouble.namespace {
+            Some(namespace) => on_trouble.add(namespace.clone()),
+            None if trouble.is_stale() => on_stale(),
+            None => {}
+        }),
+        peer.home.feeds.troubles.subscribe(move |trouble| {
+            if [kind::OFFLOADINGS, kind::FOREIGN_CLUSTERS].contains(&trouble.kind) {
+                on_unreadable();
+            }
         }),
         peer.revisit.subscribe(move |namespace| {
             if namespace.is_none() {
@@ -86,7 +86,7 @@ pub async fn run(peer: Arc<Peer>) {
     let on_listed = peer.home_pods_listed().map(|()| everything());
     let watch = async {
         peer.until(|state| state.is_up()).await;
-        tokio::join!(linker.tenancy.watch(&peer), linker.survey());
+        tokio::join!(linker.tenancy.watch(), linker.survey());
     };
     tokio::join!(on_listed, watch, linker.queue.run(4, |namespace| linker.reconcile(namespace)));
 }
@@ -95,302 +95,274 @@ impl Linker {
     async fn survey(&self) {
         let peer = &self.peer;
         peer.until(|state| state.addressing.is_some()).await;
+        self.tenancy.labelled.listed("").await;
+        // Recorded namespaces do not need the claims, so they do not wait long for them.
+        let began = Instant::now();
         for failures in 1.. {
-            match self.tenancy.survey(peer).await {
-                Ok(held) => {
-                    held.iter().for_each(|namespace| _ = peer.links.set(namespace, Some(Reach::Unknown(None))));
-                    peer.links.mark_complete();
-                    return peer.revisit.emit(&None);
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "cannot read the reserved namespaces");
-                    tokio::time::sleep(backoff(failures, &error)).await;
-                }
+            let Err(error) = self.tenancy.read_claims().await else { break };
+            tracing::warn!(%error, "cannot read the reserved namespaces");
+            if began.elapsed() > TOLERANCE {
+                break;
             }
+            tokio::time::sleep(backoff(failures, &error)).await;
+        }
+        for namespace in self.tenancy.named().into_iter().chain(peer.home.offloaded_namespaces()) {
+            peer.links.set(&peer.owner(&namespace, ""), State::Syncing(None), None);
+        }
+        peer.links.mark_complete();
+        peer.revisit.emit(&None);
+    }
+
+    fn publish(&self, owner: &Owner, state: State, blocker: Option<Finding>) {
+        let (peer, namespace, is_open) = (&self.peer, &owner.namespace, state.is_open());
+        let is_forgotten = matches!(state, State::Lost(_)) && !peer.home.is_offloaded(namespace);
+        if if is_forgotten { peer.links.remove(namespace) } else { peer.links.set(owner, state, blocker) } {
+            if !is_open {
+                peer.ledger.forget(namespace);
+            }
+            peer.revisit.emit(&Some(namespace.clone()));
         }
     }
 
-    fn publish(&self, namespace: &str, reach: Option<Reach>) {
-        let is_open = matches!(reach, Some(Reach::Open(_)));
-        let changed = self.peer.links.set(namespace, reach);
-        if changed && !is_open {
-            self.peer.ledger.forget(namespace);
-        }
-        if changed {
+    /// Features learn of a change at home at once, however long the peer takes to answer.
+    fn admission(&self, namespace: &str) -> Admission {
+        let admission = self.peer.admission(namespace);
+        let earlier = if self.peer.home.is_offloaded(namespace) {
+            self.admissions.lock().insert(namespace.to_owned(), admission.clone())
+        } else {
+            self.admissions.lock().remove(namespace)
+        };
+        if earlier.is_some_and(|earlier| earlier != admission) {
             self.peer.revisit.emit(&Some(namespace.to_owned()));
         }
+        admission
     }
 
     async fn reconcile(&self, namespace: String) -> Result<Again, Error> {
-        let (peer, offloading) = (&self.peer, self.peer.home.offloading(&namespace));
-        let refusal = match (&offloading, peer.home.namespaces.get(&Key::global(&namespace))) {
-            (None, _) => Some(namespaces::not_offloaded(&namespace)),
-            (Some(offloading), Some(home)) => {
-                namespaces::refusal(offloading, &home.labels, &peer.latest(), &peer.home.settings.namespace)
-            }
-            // That watch lags, and will bring us back.
-            (Some(_), None) => return Ok(None),
-        };
+        // The record is read first, so that a status is never written for a later spec than the admission's.
+        let stored = Stored::read(&self.peer, &namespace).await?;
+        let (peer, admission) = (&self.peer, self.admission(&namespace));
         if peer.home_pods_listed().now_or_never().is_none() {
-            return self.get_ahead(&namespace).await.map(|()| None);
+            return self.get_ahead(&namespace, &stored).await.map(|()| None);
         }
-        let Some(health) = peer.health() else { return Ok(None) };
-        // If the ForeignCluster were deleted before it names the cluster, nobody would clean up there.
-        let recorded = peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
-        let is_recorded = peer
+        // Without the peer's nodes and namespaces, nothing can be decided either.
+        let unlisted = peer.feeds.troubles.stale_everywhere().filter(|_| !peer.links.is_complete());
+        match peer.health().map(|health| health.and_then(|up| unlisted.map_or(Ok(up), Err))) {
+            Some(Ok(_)) if peer.links.is_complete() && self.is_cluster_recorded() => {}
+            Some(Err(down)) => {
+                let (owner, contents) = (peer.owner(&namespace, ""), self.contents(&namespace, &admission));
+                let standing = lifecycle::standing_while_unseen(
+                    &owner,
+                    &admission,
+                    &contents,
+                    Finding::new("PeerUnavailable", down.message),
+                );
+                let again = (standing.is_some() && matches!(admission, Admission::Refused(_))).then_some(LATER);
+                return stored.write(peer, stored.record(), standing).await.map(|()| again);
+            }
+            _ => return Ok(None),
+        }
+        let name = lifecycle::foreign_name(
+            &admission,
+            stored.record().as_ref(),
+            || self.volumes(&namespace).iter().find_map(storage::foreign_namespace),
+            || {
+                self.tenancy
+                    .labelled_for(&namespace)
+                    .into_iter()
+                    .find(|name| !record::is_anothers(peer, &namespace, name))
+            },
+        );
+        let owner = peer.owner(&namespace, name.as_deref().unwrap_or_default());
+        match self.advance(&owner, &admission, &stored).await {
+            Ok(decision) => {
+                self.failing.lock().remove(&namespace);
+                stored.write(peer, decision.record, decision.standing).await.map(|()| decision.again)
+            }
+            Err(error) => self.show_failure(&owner, &admission, &stored, &error).await.and(Err(error)),
+        }
+    }
+
+    /// If the ForeignCluster were deleted before it names the cluster, nobody would clean up there.
+    fn is_cluster_recorded(&self) -> bool {
+        let recorded = self.peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
+        self.peer
             .state
             .borrow()
             .identity
             .as_ref()
-            .is_some_and(|identity| Some(&identity.cluster_id) == recorded.as_ref());
-        let finish = match health {
-            Err(down) if refusal.is_none() => not_ready(Finding::new("PeerUnavailable", down.message), None),
-            Err(_) => {
-                self.blocker(&namespace, Vec::new()).map_or(Finish::default(), |blocker| not_ready(blocker, LATER))
-            }
-            Ok(_) if !peer.links.is_complete() || !is_recorded => return Ok(None),
-            Ok(_) => match self.link(&namespace, offloading.as_deref(), refusal).await {
-                Err(error) if error.is_refusal() => {
-                    let finding = Finding::new("NamespaceRefused", format!("{} refused: {error}", peer.name));
-                    if self.tenancy.holding(&namespace).is_none() {
-                        self.publish(&namespace, Some(Reach::Absent(finding.clone())));
-                    }
-                    not_ready(finding, LATER)
-                }
-                other => other?,
-            },
-        };
-        if let Some(offloading) = offloading {
-            self.record(&offloading, &namespace, finish.standing).await?;
-        }
-        Ok(finish.again)
+            .is_some_and(|identity| Some(&identity.cluster_id) == recorded.as_ref())
     }
 
     /// Nothing can be decided until home's pods are listed, but the peer's objects can be listed meanwhile.
-    async fn get_ahead(&self, namespace: &str) -> Result<(), Error> {
-        let is_due =
-            self.peer.is_up() && self.peer.links.is_complete() && !self.watching.lock().contains_key(namespace);
-        if let Some(holding) = self.tenancy.holding(namespace).filter(|holding| is_due && !holding.deleting) {
-            self.tenancy.authorise(&self.peer, &holding).await?;
-            self.start_watching(&self.peer.owner(namespace, &holding.name), &holding);
+    async fn get_ahead(&self, namespace: &str, stored: &Stored) -> Result<(), Error> {
+        let Some(record) = stored.record().filter(|_| self.peer.is_up() && self.peer.links.is_complete()) else {
+            return Ok(());
+        };
+        let owner = self.peer.owner(namespace, &record.name);
+        let found = self.tenancy.cached(&owner, record.uid.as_deref()).filter(|found| !found.deleting);
+        self.follow(&owner, found.as_ref()).await
+    }
+
+    async fn advance(&self, owner: &Owner, admission: &Admission, stored: &Stored) -> Result<Decision, Error> {
+        let (peer, Owner { namespace, foreign_namespace: name, .. }, record) = (&self.peer, owner, stored.record());
+        let recorded_uid = record.as_ref().and_then(|record| record.uid.as_deref());
+        let found = if name.is_empty() { None } else { self.tenancy.look_up(owner, recorded_uid).await? };
+        let is_recorded = found.as_ref().is_some_and(|found| Some(found.uid.as_str()) == recorded_uid);
+        let watched = self.watching.lock().get(namespace).map(|(uid, _)| uid.clone());
+        let watches = watched.map(|uid| watches::progress(peer, namespace, uid));
+        let view = View {
+            owner,
+            admission,
+            record: record.as_ref(),
+            was_ready: stored.was_ready(),
+            found: found.as_ref(),
+            accepted: stored.accepted_uid(),
+            is_anothers: !is_recorded && !name.is_empty() && record::is_anothers(peer, namespace, name),
+            shadows: name != namespace && peer.home.namespaces.get(&Key::global(name)).is_some(),
+            reserved: &self.tenancy.reserved(),
+            watches: watches.as_ref(),
+            contents: &self.contents(namespace, admission),
+            is_unpeering: peer.is_leaving(),
+            is_deleted_at_home: peer.home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.stub.deleting),
+        };
+        let mut decision = lifecycle::decide(&view);
+        if decision.step == Some(Step::Release) {
+            let contents = Contents { volumes: self.tenancy.volumes_in(owner).await?, ..Contents::default() };
+            decision = lifecycle::decide(&View { contents: &contents, ..view });
+        }
+
+        self.follow(owner, found.as_ref().filter(|_| decision.watch)).await?;
+        if decision.step == Some(Step::Acquire) {
+            // Publishing that it is on its way would clear each pod's reason, should the peer refuse again.
+            let uid = Some(self.tenancy.acquire(owner, found.as_ref()).await?);
+            return Ok(Decision { record: Some(Record { name: name.clone(), uid }), ..decision });
+        }
+        self.publish(owner, decision.state.clone(), decision.blocker.clone());
+        match (decision.step, &found) {
+            (Some(Step::RestoreLabels), Some(found)) => self.restore_labels(owner, found, &mut decision).await?,
+            (Some(Step::Release), Some(found)) if self.may_release(namespace, is_recorded).await? => {
+                self.tenancy.release(owner, found).await?;
+            }
+            _ => {}
+        }
+        Ok(decision)
+    }
+
+    /// A NamespaceOffloading that cannot be read may hold the record of what looks like an orphan.
+    async fn may_release(&self, namespace: &str, is_recorded: bool) -> Result<bool, Error> {
+        let are_records_known = self.peer.home.feeds.troubles.unreadable(kind::OFFLOADINGS, |_| true).is_none();
+        Ok((is_recorded || are_records_known) && self.peer.confirms_refusal(namespace).await?)
+    }
+
+    async fn restore_labels(&self, owner: &Owner, found: &Found, decision: &mut Decision) -> Result<(), Error> {
+        let peer = &self.peer;
+        let why = if peer.contention.pause(&found.uid).is_some() {
+            "something there keeps changing them".to_owned()
+        } else {
+            match self.tenancy.restore_labels(owner, found).await {
+                Err(error) if error.is_refusal() => match peer.tenant() {
+                    Some(account) => format!("the account may not patch it. There, run: spillway invite {account}"),
+                    None => error.to_string(),
+                },
+                Ok(false) => {
+                    format!("its ConfigMap {} has other labels, so another home may use it too", keys::NAMESPACE_CLAIM)
+                }
+                restored => return restored.map(|_| peer.contention.wrote(&found.uid)),
+            }
+        };
+        if let Some(Ok(remark)) = &mut decision.standing {
+            let lost = format!("Namespace {} on {} works, but has lost our labels", owner.foreign_namespace, peer.name);
+            *remark = Finding::new("LabelsLost", format!("{lost}: {why}"));
         }
         Ok(())
     }
 
-    async fn link(
+    /// A refusal of a namespace that home wants shows at once, and any other failure once it has lasted.
+    async fn show_failure(
         &self,
-        namespace: &str,
-        offloading: Option<&NamespaceOffloading>,
-        refusal: Option<Finding>,
-    ) -> Result<Finish, Error> {
-        let (peer, holding) = (&self.peer, self.tenancy.holding(namespace));
-        let is_watched = holding
-            .as_ref()
-            .is_some_and(|holding| self.watching.lock().get(namespace).is_some_and(|(uid, _)| *uid == holding.uid));
-        let holding = holding.filter(|holding| !(holding.deleting && refusal.is_some()));
-        if !is_watched || holding.is_none() {
-            self.stop_watching(namespace).await;
-        }
-        let holding = match (holding, &refusal) {
-            (Some(holding), _) => holding,
-            (None, Some(refusal)) => {
-                // Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
-                let has_pods = self.blocker(namespace, Vec::new()).is_some_and(|blocker| blocker.reason == "Draining");
-                let lingers = (peer.is_leaving() || has_pods) && self.tenancy.holding(namespace).is_some();
-                let lingering = lingers.then(|| {
-                    Reach::Unknown(Some(Finding::new(
-                        "NamespaceTerminating",
-                        format!("Namespace {namespace} is being deleted on the peer."),
-                    )))
-                });
-                self.publish(namespace, lingering.or(offloading.map(|_| Reach::Absent(refusal.clone()))));
-                return Ok(Finish::default());
-            }
-            (None, None) => {
-                let name = offloading
-                    .and_then(|offloading| offloading.spec.foreign_names.get(&peer.name))
-                    .map_or(namespace, String::as_str);
-                return Ok(match self.tenancy.acquire(peer, &peer.owner(namespace, name)).await? {
-                    Ok(()) => Finish { standing: None, again: Some(Duration::ZERO) },
-                    Err(finding) => {
-                        self.publish(namespace, Some(Reach::Absent(finding.clone())));
-                        not_ready(finding, LATER)
-                    }
-                });
-            }
+        owner: &Owner,
+        admission: &Admission,
+        stored: &Stored,
+        error: &Error,
+    ) -> Result<(), Error> {
+        let (peer, record) = (&self.peer, stored.record());
+        let since = *self.failing.lock().entry(owner.namespace.clone()).or_insert_with(Instant::now);
+        let is_wanted = !matches!(admission, Admission::Refused(_));
+        let finding = if error.is_refusal() && is_wanted {
+            Finding::new("NamespaceRefused", format!("{} refused: {error}", peer.name))
+        } else if since.elapsed() > TOLERANCE {
+            Finding::new(
+                "NamespaceUnreadable",
+                format!("{} fails on namespace {}: {error}", peer.name, owner.foreign_namespace),
+            )
+        } else {
+            return Ok(());
         };
-        let (owner, trouble) =
-            (peer.owner(namespace, &holding.name), watches::trouble(peer, namespace).filter(Error::is_refusal));
-        let terminating = Finding::new(
-            "NamespaceTerminating",
-            format!("Namespace {} is being deleted on {}; it is made again afterwards.", holding.name, peer.name),
-        );
-        if !is_watched && holding.deleting {
-            self.publish(namespace, Some(Reach::Unknown(Some(terminating.clone()))));
-            return Ok(not_ready(terminating, None));
+        if !peer.links.is_open(&owner.namespace) {
+            let why = finding.clone();
+            let is_absent = is_wanted && record.is_none() && error.is_refusal();
+            self.publish(owner, if is_absent { State::Lost(why) } else { State::Syncing(Some(why)) }, None);
         }
-        if !is_watched || trouble.is_some() {
-            self.tenancy.authorise(peer, &holding).await?;
+        let standing =
+            lifecycle::standing_while_unseen(owner, admission, &self.contents(&owner.namespace, admission), finding);
+        stored.write(peer, record, standing).await
+    }
+
+    /// Keeps the namespace's watches on this foreign namespace, or on none.
+    async fn follow(&self, owner: &Owner, found: Option<&Found>) -> Result<(), Error> {
+        let (peer, namespace) = (&self.peer, &owner.namespace);
+        let watched = self.watching.lock().get(namespace).map(|(uid, _)| uid.clone());
+        let is_watched = watched.as_ref() == found.map(|found| &found.uid);
+        if let Some((_, task)) = (!is_watched).then(|| self.watching.lock().remove(namespace)).flatten() {
+            // The link closes first, so that nobody takes the emptied caches for the truth.
+            self.publish(owner, State::Syncing(None), None);
+            task.abort();
+            task.await.ok();
+        }
+        let Some(found) = found else { return Ok(()) };
+        if !found.deleting && (!is_watched || watches::is_refused(peer, namespace)) {
+            self.tenancy.authorise(owner).await?;
         }
         if !is_watched {
-            self.start_watching(&owner, &holding);
+            let (peer, queue, owner) = (peer.clone(), self.queue.clone(), owner.clone());
+            let task = tokio::spawn(async move {
+                let announce = watches::listed(&peer, &owner.namespace).map(|()| queue.add(owner.namespace.clone()));
+                tokio::join!(watches::fill(&peer, &owner), announce);
+            });
+            self.watching.lock().insert(namespace.clone(), (found.uid.clone(), AbortOnDropHandle::new(task)));
         }
-        if watches::listed(peer, namespace).now_or_never().is_none() {
-            let why =
-                trouble.map(|error| Finding::new("NamespaceUnreadable", format!("{} refused: {error}", peer.name)));
-            self.publish(namespace, Some(Reach::Unknown(why.clone())));
-            // After a restart, what the status says most likely still holds.
-            let standing = why.map(Err).or_else(|| offloading.and_then(|offloading| self.stored(offloading)));
-            return Ok(Finish { standing, again: Some(SOON) });
-        }
-        let reflection = offloading
-            .map(|offloading| offloading.spec.reflection)
-            .or(peer.links.open(namespace).map(|link| link.reflection))
-            .unwrap_or_default();
-        self.publish(
-            namespace,
-            Some(Reach::Open(Arc::new(Link {
-                owner: owner.clone(),
-                reflection,
-                outage_tolerance: offloading.and_then(|offloading| offloading.spec.outage_tolerance_seconds),
-                closing: refusal.clone(),
-            }))),
-        );
-        match refusal {
-            Some(_) => self.close(&owner, &holding).await,
-            None if holding.deleting => Ok(not_ready(terminating, None)),
-            None => Ok(Finish { standing: Some(Ok(())), again: Some(LATER * 6) }),
-        }
+        Ok(())
     }
 
-    fn start_watching(&self, owner: &Owner, holding: &Holding) {
-        let (peer, queue, watched) = (self.peer.clone(), self.queue.clone(), owner.clone());
-        let task = tokio::spawn(async move {
-            let announce = watches::listed(&peer, &watched.namespace).map(|()| queue.add(watched.namespace.clone()));
-            tokio::join!(watches::fill(&peer, &watched), announce);
-        });
-        self.watching.lock().insert(owner.namespace.clone(), (holding.uid.clone(), AbortOnDropHandle::new(task)));
-    }
-
-    /// The link closes first, so that nobody takes the emptied caches for the truth.
-    async fn stop_watching(&self, namespace: &str) {
-        let Some((_, task)) = self.watching.lock().remove(namespace) else { return };
-        self.publish(namespace, Some(Reach::Unknown(None)));
-        task.abort();
-        task.await.ok();
-    }
-
-    async fn close(&self, owner: &Owner, holding: &Holding) -> Result<Finish, Error> {
-        let peer = &self.peer;
-        let blocker = match self.blocker(&owner.namespace, Vec::new()) {
-            None => self.blocker(&owner.namespace, self.tenancy.volumes_in(peer, owner, holding).await?),
-            blocker => blocker,
-        };
-        let Some(blocker) = blocker else {
-            self.stop_watching(&owner.namespace).await;
-            self.tenancy.release(peer, owner, holding).await?;
-            return Ok(Finish { standing: None, again: Some(SOON) });
-        };
-        peer.links.set_blocker(&owner.namespace, blocker.clone());
-        // Retained data stays on the peer, and is no reason to keep a deleted namespace at home.
-        let is_gone = peer.home.namespaces.get(&Key::global(&owner.namespace)).is_none_or(|home| home.stub.deleting);
-        Ok(if blocker.reason == "Draining" {
-            not_ready(blocker, SOON)
-        } else {
-            Finish { standing: (!is_gone).then_some(Err(blocker)), again: Some(LATER) }
-        })
-    }
-
-    fn blocker(&self, namespace: &str, foreign_claims: Vec<String>) -> Option<Finding> {
-        let (peer, labels) = (&self.peer, self.peer.owner(namespace, "").labels());
-        let at_home = peer
-            .home_pods
-            .under(namespace, "")
-            .into_iter()
-            .filter(|(_, pod)| !pod.phase.is_final() && was_started(&pod.packed.open()));
-        let mut pods: Vec<_> = at_home.map(|(key, _)| key.name).collect();
-        if pods.is_empty() && peer.is_up() {
-            pods.extend(
-                peer.ours
-                    .pods
-                    .under(namespace, "")
-                    .into_iter()
-                    .filter(|(_, pod)| !pod.phase.is_final())
-                    .map(|(key, _)| key.name),
-            );
-        }
-        let ours = peer
+    /// Home's volumes that stand for data of this namespace on the peer.
+    fn volumes(&self, namespace: &str) -> Vec<serde_json::Value> {
+        let labels = self.peer.owner(namespace, "").labels();
+        let mention = format!(r#""{}":"{namespace}""#, keys::NAMESPACE);
+        let named = self
+            .peer
             .home
             .volumes
-            .select(|_, volume| volume.stub.marks.is_some().then(|| volume.open()))
-            .into_iter()
-            .filter(|volume| is_owned_by(volume, &labels));
-        let volumes: Vec<_> = ours
-            .map(|volume| format!("{} (claim {})", name_of(&volume), text(&volume["spec"]["claimRef"]["name"])))
-            .collect();
-        let volumes = if volumes.is_empty() { foreign_claims } else { volumes };
-        if !pods.is_empty() {
-            Some(Finding::new(
-                "Draining",
-                format!("Waiting for pods of {namespace} to leave {}: {}.", peer.name, enumerate(pods)),
-            ))
-        } else if !volumes.is_empty() {
-            let fix = "Delete their claims; to drop a retained volume, set its reclaim policy to Delete.";
-            Some(Finding::new(
-                "VolumesRemain",
-                format!("{} still holds data of {namespace}: {}. {fix}", peer.name, enumerate(volumes)),
-            ))
-        } else {
-            None
-        }
+            .select(|_, volume| (volume.stub.marks.is_some() && volume.mentions(&mention)).then(|| volume.open()));
+        named.into_iter().filter(|volume| is_owned_by(volume, &labels)).collect()
     }
 
-    fn stored(&self, offloading: &NamespaceOffloading) -> Option<Result<(), Finding>> {
-        let standing = offloading.status.as_ref()?.peers.iter().find(|standing| standing.name == self.peer.name)?;
-        Some(if standing.ready { Ok(()) } else { Err(Finding::new("Pending", "Reading the foreign namespace.")) })
-    }
-
-    async fn record(
-        &self,
-        offloading: &NamespaceOffloading,
-        namespace: &str,
-        standing: Option<Result<(), Finding>>,
-    ) -> Result<(), Error> {
-        let mut updated = offloading.clone();
-        let peers = &mut updated.status.get_or_insert_default().peers;
-        let earlier = peers.extract_if(.., |standing| standing.name == self.peer.name).last();
-        let unsurveyed = earlier
-            .as_ref()
-            .and_then(|earlier| earlier.foreign_namespace.clone())
-            .filter(|_| !self.peer.links.is_complete());
-        let new = standing.map(|standing| {
-            let Finding { reason, message } = standing.clone().err().unwrap_or(Finding::new("Ready", ""));
-            let foreign_namespace = self.tenancy.holding(namespace).map(|holding| holding.name).or(unsurveyed);
-            PeerStanding {
-                name: self.peer.name.clone(),
-                foreign_namespace,
-                observed_generation: offloading.metadata.generation,
-                ready: standing.is_ok(),
-                reason: reason.to_owned(),
-                message,
-            }
-        });
-        if new == earlier {
-            return Ok(());
+    /// Nothing, for a namespace that is to stay.
+    fn contents(&self, namespace: &str, admission: &Admission) -> Contents {
+        if matches!(admission, Admission::Granted(_)) {
+            return Contents::default();
         }
-        peers.extend(new);
-        peers.sort_by(|one, other| one.name.cmp(&other.name));
-        let written = self
-            .peer
-            .home_api
-            .of(kind::OFFLOADINGS, namespace)
-            .change(Some("status"), &json!(offloading), &json!(updated))
-            .await
-            .found()?;
-        written
-            .flatten()
-            .into_iter()
-            .for_each(|written| self.peer.home.offloadings.note("", Key::of(&written), written));
-        Ok(())
+        let (peer, unoffloaded) = (&self.peer, self.peer.home.unoffloaded_at(namespace));
+        let home_pods = peer.home_pods.under(namespace, "").into_iter();
+        let home_pods =
+            home_pods.filter(|(_, pod)| !pod.phase.is_final() && must_leave(pod, &pod.packed.open(), unoffloaded));
+        let foreign_pods = peer.ours.pods.under(namespace, "").into_iter();
+        let foreign_pods = foreign_pods.filter(|(_, pod)| !pod.phase.is_final() && peer.is_up());
+        let describe = |volume| format!("{} (claim {})", name_of(volume), text(&volume["spec"]["claimRef"]["name"]));
+        Contents {
+            home_pods: home_pods.map(|(key, _)| key.name).collect(),
+            foreign_pods: foreign_pods.map(|(key, _)| key.name).collect(),
+            volumes: self.volumes(namespace).iter().map(describe).collect(),
+        }
     }
 }

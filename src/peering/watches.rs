@@ -2,9 +2,11 @@
 
 use futures::{FutureExt, future::join_all};
 
+use crate::engine::troubles::Trouble;
 use crate::engine::{Error, kind};
 use crate::peer::{Peer, kind_of};
 use crate::plan::metadata::Owner;
+use crate::plan::namespaces::lifecycle::Watches;
 use crate::plan::reflect::Reflected;
 
 pub(super) async fn fill(peer: &Peer, owner: &Owner) {
@@ -35,12 +37,20 @@ pub(super) async fn listed(peer: &Peer, namespace: &str) {
     );
 }
 
-pub(super) fn trouble(peer: &Peer, namespace: &str) -> Option<Error> {
-    let ours = &peer.ours;
-    let copies = Reflected::ALL.map(|kind| ours.shelf(kind).trouble(namespace));
-    [ours.pods.trouble(namespace), ours.carriers.trouble(namespace), ours.claims.trouble(namespace)]
-        .into_iter()
-        .chain(copies)
-        .flatten()
-        .next()
+/// How the watches that were started on the foreign namespace with this UID are doing.
+pub(super) fn progress(peer: &Peer, namespace: &str, uid: String) -> Watches {
+    let is_stale = |trouble: &Trouble| trouble.namespace.as_deref() == Some(namespace) && trouble.is_stale();
+    let of_pods = peer.feeds.troubles.find(|trouble| is_stale(trouble) && trouble.kind == kind::PODS);
+    Watches {
+        uid,
+        listed: listed(peer, namespace).now_or_never().is_some(),
+        pods_are_stale: of_pods.is_some(),
+        stale: of_pods.or_else(|| peer.feeds.troubles.find(is_stale)),
+    }
+}
+
+pub(super) fn is_refused(peer: &Peer, namespace: &str) -> bool {
+    peer.feeds.troubles.any(|trouble| {
+        trouble.namespace.as_deref() == Some(namespace) && trouble.error().is_some_and(Error::is_refusal)
+    })
 }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::Placer;
 use super::rooms::{Census, Offer, Rooms};
-use crate::api::Strategy;
 use crate::api::condition::Finding;
+use crate::api::{Strategy, keys};
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
 use crate::engine::{Again, Error, kind};
@@ -77,6 +77,18 @@ impl Placer {
         Some(self.home.offloading(&pod.namespace)?.spec.strategy)
     }
 
+    /// The webhook goes on gating pods for a moment after a namespace has left Remote, and a pin is for good.
+    fn is_still_remote(&self, namespace: &str) -> bool {
+        match self.home.offloading(namespace) {
+            Some(offloading) => namespaces::placement_label(&offloading) == Some("Remote"),
+            None => self
+                .home
+                .namespaces
+                .get(&Key::global(namespace))
+                .is_none_or(|found| found.labels.contains_key(keys::PLACEMENT)),
+        }
+    }
+
     fn expire_offers(&self) {
         self.offers.lock().retain(|uid, offer| {
             if self.unbound.get(&offer.key).is_none_or(|pod| pod.pod.uid() != uid) {
@@ -109,7 +121,7 @@ impl Placer {
         let candidate = Candidate { key, unbound, pod: &pod, spec: pod.spec.as_ref()?, sites };
         let node = if can_leave && !unbound.other_gates { self.choose(&candidate, strategy, rooms) } else { None };
 
-        let is_set_up = self.peers.all().iter().any(|peer| peer.links.open(&key.namespace).is_some());
+        let is_set_up = self.peers.all().iter().any(|peer| peer.links.is_open(&key.namespace));
         let is_shared = peers.len() > self.peers.all().len();
         let patience = if !is_set_up {
             SET_UP_PATIENCE
@@ -122,8 +134,8 @@ impl Placer {
         if node.is_none() && (unbound.gate.is_none() || is_early) {
             return None;
         }
-        let pinned = can_leave && unbound.gate == Some(Strategy::Remote);
-        if pinned && self.strategy(key).is_none() {
+        let pinned = can_leave && unbound.gate == Some(Strategy::Remote) && self.is_still_remote(&key.namespace);
+        if pinned && !self.home.is_offloaded(&key.namespace) {
             self.recorder.record(Notice::warning(
                 kind::PODS,
                 key,
@@ -139,7 +151,7 @@ impl Placer {
         let (mut objections, mut fitting) = (Vec::new(), Vec::new());
         for (peer, room) in rooms.iter_mut() {
             let Some(link) =
-                peer.links.open(&key.namespace).filter(|link| link.closing.is_none() && !room.is_offered(spec))
+                peer.link(&key.namespace).filter(|link| link.state().may_create() && !room.is_offered(spec))
             else {
                 continue;
             };
@@ -206,7 +218,7 @@ fn bar(peer: &Peer, room: &Room, candidate: &Candidate) -> Option<&'static str> 
     } else if candidate.sites.iter().any(|site| matches!(site, Site::Peer(holder) if *holder != peer.name)) {
         Some("does not have the pod's data")
     } else if pod.controller.as_ref().is_some_and(|(_, controller)| handed_back(controller)) {
-        Some("recently could not schedule a pod like this")
+        Some("recently could not schedule, or refused, a pod like this")
     } else {
         None
     }

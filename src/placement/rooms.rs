@@ -42,12 +42,12 @@ impl Census {
     }
 }
 
-/// `None` until the peer has been read.
+/// `None` until the peer has been read, and while what we know of it is stale.
 fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
     let is_read = peer.nodes.is_listed("")
         && (!peer.reads_all_pods() || peer.are_occupants_listed())
         && peer.shapes.iter().all(|shape| peer.home_pods.is_listed(&shape.name));
-    if !is_read || !peer.is_up() {
+    if !is_read || !peer.is_up() || peer.feeds.troubles.stale_everywhere().is_some() {
         return None;
     }
     // Our own pods are counted from our own watch, so that none is missed or counted twice between two watches.

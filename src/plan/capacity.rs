@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::object::{Detail, Slim, text};
-use super::resources::Resources;
+use super::resources::{Resources, parse_quantity};
 use super::shape::{RealNode, Shape};
 use crate::api::keys;
 
@@ -49,6 +49,12 @@ impl Usage {
         self.0.get(node.name.as_str()).into_iter().for_each(|used| free.subtract(used));
         free
     }
+}
+
+/// A resource whose fixed amount is past what we can count.
+pub fn uncountable(shape: &Shape) -> Option<&str> {
+    let mut amounts = shape.capacity.fixed.iter().flatten();
+    amounts.find(|(_, amount)| parse_quantity(&amount.0).is_none()).map(|(name, _)| name.as_str())
 }
 
 /// `others` leaves out our own pods: home's scheduler subtracts those itself.

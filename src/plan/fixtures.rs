@@ -1,7 +1,8 @@
 //! Small objects for tests.
 
 use jiff::Timestamp;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -24,6 +25,14 @@ pub fn at(second: i64) -> Timestamp {
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}
+
+/// Checks a property under several seeds, which each explore other orders of events.
+pub fn under_seeds<S: Strategy>(cases: u32, strategy: &S, property: impl Fn(S::Value) -> Result<(), TestCaseError>) {
+    for seed in 1..=4 {
+        let config = Config { rng_seed: RngSeed::Fixed(seed), cases, ..seeded() };
+        TestRunner::new(config).run(strategy, &property).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    }
 }
 
 pub fn owner() -> Owner {

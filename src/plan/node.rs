@@ -4,18 +4,21 @@ use std::net::SocketAddr;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::Resource;
 use serde_json::{Value, json};
 
 use super::metadata::{self, Owned, falls_under};
-use super::object::{Packed, Slim, condition_of, items, label, string_map, text};
+use super::object::{Packed, Slim, condition_of, items, label, name_of, string_map, text};
 use super::resources::Resources;
-use super::shape::{RealNode, Shape};
+use super::shape::{self, RealNode, Shape};
 use crate::api::condition::{Verdict, status_text};
-use crate::api::{Labels, keys};
+use crate::api::{ForeignCluster, Labels, keys};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 /// As often as a kubelet writes an unchanged status.
 pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
+
+const RUNTIME: &str = "spillway://";
 
 const FIXED_LABELS: [(&str, &str); 6] = [
     keys::NODE_TYPE,
@@ -29,7 +32,7 @@ const FIXED_LABELS: [(&str, &str); 6] = [
 const KEEP_AWAY: [(&str, &str); 2] =
     [("cluster-autoscaler.kubernetes.io/scale-down-disabled", "true"), ("karpenter.sh/do-not-disrupt", "true")];
 
-/// Labels by which a controller at home would take the node for one of its own.
+/// Labels by which a controller at home would take the node for one of its own, or that admins trust for isolation.
 const NOT_INHERITED: &[&str] = &[
     HOSTNAME,
     "agentpool",
@@ -40,6 +43,7 @@ const NOT_INHERITED: &[&str] = &[
     "karpenter.sh/",
     "kubernetes.azure.com/agentpool",
     "kubernetes.azure.com/cluster",
+    "node-restriction.kubernetes.io/",
     "node-role.kubernetes.io/",
     "spillway.dev/",
 ];
@@ -93,9 +97,25 @@ impl HomeNode {
     }
 }
 
+fn is_peer_reference(owner: &Value) -> bool {
+    owner["kind"] == *ForeignCluster::kind(&()) && text(&owner["apiVersion"]).starts_with(keys::PREFIX)
+}
+
+/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, but cannot choose its name.
+pub fn peer_of(node: &Value) -> Option<&str> {
+    let peer = shape::peer_of(name_of(node))?;
+    let is_owned = items(&node["metadata"]["ownerReferences"])
+        .iter()
+        .any(|owner| is_peer_reference(owner) && owner["name"] == peer);
+    // The first release set no owner. Its nodes are adopted, unless a real kubelet reports on them.
+    let runtime = text(&node["status"]["nodeInfo"]["containerRuntimeVersion"]);
+    let is_adoptable = label(node, keys::PEER) == Some(peer) && (runtime.is_empty() || runtime.starts_with(RUNTIME));
+    (is_owned || is_adoptable).then_some(peer)
+}
+
 impl Slim for HomeNode {
     fn slim(node: Value) -> Option<Self> {
-        let ours = label(&node, keys::PEER).map(|peer| (peer.to_owned(), Packed::of(&node)));
+        let ours = peer_of(&node).map(|peer| (peer.to_owned(), Packed::of(&node)));
         let summary = RealNode::slim(node)?;
         Some(match ours {
             Some((peer, packed)) => Self::Virtual(Box::new(VirtualNode { peer, summary, packed })),
@@ -106,6 +126,8 @@ impl Slim for HomeNode {
 
 pub struct Wanted<'a> {
     pub peer: &'a str,
+    /// The ForeignCluster's.
+    pub peer_uid: &'a str,
     pub shape: &'a Shape,
     pub suspended: bool,
     pub health: &'a Verdict,
@@ -164,6 +186,9 @@ impl Wanted<'_> {
         let mut node = live.clone();
         node["metadata"] = metadata::overlay(&live["metadata"], &json!({"labels": labels, "annotations": annotations}));
         node["metadata"]["name"] = self.shape.name.as_str().into();
+        let owner = json!({"apiVersion": ForeignCluster::api_version(&()), "kind": ForeignCluster::kind(&()), "name": self.peer, "uid": self.peer_uid});
+        let others = items(&live["metadata"]["ownerReferences"]).iter().filter(|other| !is_peer_reference(other));
+        node["metadata"]["ownerReferences"] = std::iter::once(owner).chain(others.cloned()).collect();
         let is_ours = |taint: &Value| {
             before.taints.contains(&taint_id(taint)) || taints.iter().any(|ours| taint_id(ours) == taint_id(taint))
         };
@@ -202,7 +227,7 @@ impl Wanted<'_> {
         let platform = |key: &str| text(&live["metadata"]["labels"][key]).to_owned();
         status["nodeInfo"]["operatingSystem"] = platform("kubernetes.io/os").into();
         status["nodeInfo"]["architecture"] = platform("kubernetes.io/arch").into();
-        status["nodeInfo"]["containerRuntimeVersion"] = concat!("spillway://", env!("CARGO_PKG_VERSION")).into();
+        status["nodeInfo"]["containerRuntimeVersion"] = format!("{RUNTIME}{}", env!("CARGO_PKG_VERSION")).into();
         if let Some(version) = self.version {
             status["nodeInfo"]["kubeletVersion"] = version.into();
         }
@@ -255,6 +280,7 @@ mod tests {
         let backing = offer.map(|offer| (typed("{arch: arm}"), Resources::parse(&yaml(offer))));
         let wanted = Wanted {
             peer: "p",
+            peer_uid: "u",
             shape,
             suspended: false,
             health: &Ok(Finding::new("Up", "up")),
@@ -298,10 +324,43 @@ mod tests {
     }
 
     #[test]
+    fn a_node_is_ours_by_its_owner_or_once_by_its_name_but_never_by_a_label_alone() {
+        let owned = "ownerReferences: [{apiVersion: spillway.dev/v1alpha1, kind: ForeignCluster, name: farm}]";
+        let labelled = "labels: {spillway.dev/peer: farm}";
+        for (name, metadata, runtime, is_ours) in [
+            ("spillway-farm", owned, "", true),
+            ("spillway-farm.gpu", labelled, "spillway://0.1.0", true),
+            ("spillway-farm.gpu", labelled, "containerd://2", false),
+            ("spillway-farm", "labels: {}", "", false),
+            ("spillway-farmer", labelled, "", false),
+            ("worker", labelled, "spillway://0.1.0", false),
+            ("worker", owned, "", false),
+        ] {
+            let node = yaml(&format!(
+                "{{metadata: {{name: {name}, {metadata}}}, status: {{nodeInfo: {{containerRuntimeVersion: '{runtime}'}}}}}}"
+            ));
+            assert_eq!(peer_of(&node), is_ours.then_some("farm"), "{node}");
+        }
+        let mut made = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
+        made["metadata"]["labels"] = json!({});
+        assert_eq!(peer_of(&made), Some("p"));
+    }
+
+    #[test]
     fn only_shared_and_harmless_labels_are_inherited() {
         let nodes = [
-            real_node("a", "{arch: arm, zone: a, karpenter.sh/nodepool: x}", "[]", "{}"),
-            real_node("b", "{arch: arm, zone: b, karpenter.sh/nodepool: x}", "[]", "{}"),
+            real_node(
+                "a",
+                "{arch: arm, zone: a, karpenter.sh/nodepool: x, node-restriction.kubernetes.io/pci: x, a.node-restriction.kubernetes.io/b: x}",
+                "[]",
+                "{}",
+            ),
+            real_node(
+                "b",
+                "{arch: arm, zone: b, karpenter.sh/nodepool: x, node-restriction.kubernetes.io/pci: x, a.node-restriction.kubernetes.io/b: x}",
+                "[]",
+                "{}",
+            ),
             real_node("control", "{arch: x86}", "[{key: control, effect: NoSchedule}]", "{}"),
         ];
         assert_eq!(inherited_labels(&Shape::default(), &nodes), typed("{arch: arm}"));

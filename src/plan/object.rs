@@ -110,6 +110,11 @@ pub trait Slim: Sized + Send + Sync + 'static {
     /// `None` if the object cannot be read.
     fn slim(object: Value) -> Option<Self>;
 
+    /// The same, with the reason why not, which must quote nothing secret.
+    fn read(object: Value) -> Result<Self, String> {
+        Self::slim(object).ok_or_else(|| "a field has a type or a value that this version does not know".to_owned())
+    }
+
     /// Takes over what only an earlier version under the same name could tell.
     fn inherit(&mut self, _earlier: &Self) {}
 
@@ -232,14 +237,18 @@ impl Slim for Packed {
     }
 }
 
-impl Slim for ForeignCluster {
-    fn slim(object: Value) -> Option<Self> {
-        serde_json::from_value(object).ok()
-    }
-}
+/// Our own resources, which are kept whole.
+pub trait OwnResource: serde::de::DeserializeOwned + Send + Sync + 'static {}
 
-impl Slim for NamespaceOffloading {
+impl OwnResource for ForeignCluster {}
+impl OwnResource for NamespaceOffloading {}
+
+impl<T: OwnResource> Slim for T {
     fn slim(object: Value) -> Option<Self> {
-        serde_json::from_value(object).ok()
+        Self::read(object).ok()
+    }
+
+    fn read(object: Value) -> Result<Self, String> {
+        serde_path_to_error::deserialize(object).map_err(|error| error.to_string())
     }
 }

@@ -84,7 +84,8 @@ pub struct Room {
 impl Room {
     /// Among the real nodes that fit, the emptiest, which the peer's scheduler would choose too.
     fn real_node_for(&self, spec: &PodSpec, requests: &Resources, owner: &Owner) -> Option<usize> {
-        let abroad = scheduling::abroad(spec, &self.shape, &self.node.labels, owner);
+        // The nodes of other pools are not among `real`.
+        let abroad = scheduling::abroad(spec, &self.shape, &self.node.labels, owner, &[]);
         let fits = |(node, free): &(Arc<RealNode>, Resources)| {
             free.covers(requests)
                 && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), requests)

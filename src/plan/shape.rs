@@ -11,6 +11,8 @@ use super::selector;
 use crate::api::foreign_cluster::{Capacity, NodeExtras, Pool};
 use crate::api::{ForeignClusterSpec, Labels, keys};
 
+const NODE_PREFIX: &str = "spillway-";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub name: String,
@@ -26,7 +28,12 @@ pub struct Shape {
 }
 
 pub fn main_node_name(peer: &str) -> String {
-    format!("spillway-{peer}")
+    format!("{NODE_PREFIX}{peer}")
+}
+
+/// The peer that would have a virtual node of this name.
+pub fn peer_of(node: &str) -> Option<&str> {
+    node.strip_prefix(NODE_PREFIX)?.split('.').next()
 }
 
 pub fn shapes(peer: &str, spec: &ForeignClusterSpec) -> Vec<Shape> {

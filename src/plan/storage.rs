@@ -63,6 +63,11 @@ pub fn volume(owner: &Owner, claim: &Value, class: &Value) -> Result<Value, Find
     }))
 }
 
+/// The foreign namespace that holds a volume's data.
+pub fn foreign_namespace(volume: &Value) -> Option<String> {
+    text(&volume["spec"]["csi"]["volumeHandle"]).split('/').nth(1).map(str::to_owned)
+}
+
 pub fn foreign_claim(owner: &Owner, volume: &Value, peer: &ForeignClusterSpec) -> Value {
     let spec = &volume["spec"];
     let annotations = [(keys::HOME_NAME.to_owned(), text(&spec["claimRef"]["name"]).to_owned())];

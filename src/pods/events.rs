@@ -14,16 +14,18 @@ use crate::engine::{Queue, kind};
 use crate::peer::Peer;
 use crate::plan::metadata::Owner;
 use crate::plan::names::cut;
-use crate::plan::object::{Key, text};
+use crate::plan::object::{Key, text, uid_of};
 use crate::plan::pods::events::{self, Names};
+use crate::plan::storage;
 
 pub async fn run(peer: Arc<Peer>) {
     let (queue, watches) = (Queue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
     let on_revisit = queue.clone();
     let _trigger = peer.revisit.subscribe(move |namespace| on_revisit.extend(namespace.clone()));
-    queue.extend(peer.links.all_open().iter().map(|link| link.owner.namespace.clone()));
+    queue.extend(peer.links.all_open());
     let reconcile = |namespace: String| {
-        match peer.links.open(&namespace) {
+        // What a namespace that home does not hold says about home's objects is not passed on.
+        match peer.link(&namespace).filter(|link| link.state().may_update()) {
             Some(link) => drop(
                 watches
                     .lock()
@@ -37,12 +39,13 @@ pub async fn run(peer: Arc<Peer>) {
     queue.run(1, reconcile).await;
 }
 
-async fn follow(peer: Arc<Peer>, owner: Owner) {
+async fn follow(peer: Arc<Peer>, owner: Arc<Owner>) {
     let on_event =
-        |event: Value| notice(&peer, &owner, &event).into_iter().for_each(|notice| peer.recorder.record(notice));
+        |event: Value| notice(&peer, &owner, &event).into_iter().for_each(|notice| peer.recorder.relay(notice));
     peer.feeds
         .of(kind::EVENTS)
         .namespace(&owner.foreign_namespace)
+        .filed_under(&owner.namespace)
         .fields("involvedObject.apiVersion=v1")
         .follow(on_event)
         .await;
@@ -56,13 +59,13 @@ fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
             let foreign = peer.ours.pods.get(&key).filter(|pod| about["uid"] == pod.uid())?;
             peer.home_pods
                 .get(&Key::new(&owner.namespace, foreign.home_name()))
-                .filter(|home| home.uid() == foreign.source())?;
+                .filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
             (kind::PODS, foreign.home_name().to_owned(), foreign.source().to_owned())
         }
         "PersistentVolumeClaim" => {
             let name = peer.ours.claims.get(&key)?.home_name()?.to_owned();
-            let uid = peer.home.claims.get(&Key::new(&owner.namespace, &name))?.stub.uid.to_string();
-            (kind::CLAIMS, name, uid)
+            let claim = peer.home.claims.get(&Key::new(&owner.namespace, &name))?.open();
+            (storage::volume_name(&claim) == key.name).then(|| (kind::CLAIMS, name, uid_of(&claim).to_owned()))?
         }
         _ => return None,
     };

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use crate::engine::Queue;
 use crate::engine::cache::Change;
 use crate::engine::signal::Subscription;
+use crate::engine::troubles::Cause;
 use crate::peer::Peer;
 use crate::plan::object::Key;
 use crate::plan::pods::Phase;
@@ -56,8 +57,7 @@ pub async fn run(peer: Arc<Peer>) {
     });
     let _triggers = subscribe(&pods);
     pods.revisit(None);
-    let workers =
-        || MOST_WORKERS.min(WORKERS + pods.peer.api.round_trip().div_duration_f64(DISTANCE_PER_WORKER) as usize);
+    let workers = || MOST_WORKERS.min(WORKERS + pods.peer.round_trip().div_duration_f64(DISTANCE_PER_WORKER) as usize);
     tokio::join!(
         pods.queue.run_within(workers, |key| pods.reconcile(key)),
         pods.adoption.run(&pods.queue, pods.peer.spec().replica_sets_per_second)
@@ -66,7 +66,7 @@ pub async fn run(peer: Arc<Peer>) {
 
 fn subscribe(pods: &Arc<Pods>) -> Vec<Subscription> {
     let peer = &pods.peer;
-    let [on_home, on_foreign, on_carrier, on_secret, on_revisit, on_copy, on_claim, on_volume] =
+    let [on_home, on_foreign, on_carrier, on_secret, on_revisit, on_copy, on_claim, on_volume, on_trouble] =
         std::array::from_fn(|_| pods.clone());
     vec![
         peer.home_pods.subscribe(move |change| on_home.home_changed(change)),
@@ -77,6 +77,11 @@ fn subscribe(pods: &Arc<Pods>) -> Vec<Subscription> {
             name.into_iter().for_each(|name| on_secret.changed_abroad(Key::new(&change.key.namespace, name)));
         }),
         peer.revisit.subscribe(move |namespace| on_revisit.revisit(namespace.as_deref())),
+        peer.feeds.troubles.subscribe(move |trouble| {
+            if !matches!(trouble.cause, Cause::Interrupted(_)) {
+                on_trouble.revisit(trouble.namespace.as_deref());
+            }
+        }),
         peer.ledger.changes.subscribe(move |(_, key)| on_copy.wake_waiting(Some(&key.namespace))),
         peer.home.claims.subscribe(move |change| on_claim.wake_waiting(Some(&change.key.namespace))),
         peer.home.volumes.subscribe(move |_| on_volume.wake_waiting(None)),
@@ -105,18 +110,14 @@ impl Pods {
     }
 
     fn foreign_changed(&self, change: &Change<ForeignPod>) {
-        let Some(pod) = change.new.as_ref().or(change.old.as_ref()) else { return };
-        let key = Key::new(&change.key.namespace, pod.home_name());
-        if let Some(old) = change
-            .old
-            .as_ref()
-            .filter(|old| old.node.is_some() && change.new.as_ref().is_none_or(|new| new.uid() != old.uid()))
+        let home_key = |pod: &ForeignPod| Key::new(&change.key.namespace, pod.home_name());
+        let is_gone = |old: &&Arc<ForeignPod>| change.new.as_ref().is_none_or(|new| new.uid() != old.uid());
+        if let Some(old) = change.old.as_ref().filter(is_gone)
+            && let Some(departed) = Departed::of(old, change.last.as_ref(), Timestamp::now())
         {
-            // A pod that had finished before anyone deleted it is remembered so.
-            let last = change.last.as_ref().filter(|_| old.is_deleting() || !old.phase.is_final()).unwrap_or(old);
-            self.departed.lock().insert(key.clone(), Departed { pod: last.clone(), at: Timestamp::now() });
+            self.departed.lock().insert(home_key(old), departed);
         }
-        self.changed_abroad(key);
+        change.old.iter().chain(&change.new).for_each(|pod| self.changed_abroad(home_key(pod)));
     }
 
     /// A ReplicaSet's status changes several times over, and that decides nothing.
@@ -128,7 +129,7 @@ impl Pods {
 
     /// A namespace that is still being listed is revisited as a whole once its link opens.
     fn changed_abroad(&self, key: Key) {
-        self.queue.extend(self.peer.links.open(&key.namespace).map(|_| key));
+        self.queue.extend(self.peer.links.is_open(&key.namespace).then_some(key));
     }
 
     /// Pods that are starting or ending go first, so that thousands of running ones do not hold them up.

@@ -88,7 +88,7 @@ fn copies_ready<'a>(
         Some((entry, time)) if entry.source >= source => match entry.outcome {
             Outcome::Copied(_) | Outcome::Withheld => Ok(time),
             // The pod can do without that Service. It must not read someone else's configuration, or run without its policy.
-            Outcome::Taken(_) if kind == Reflected::Service && name != keys::HOME_API => Ok(time),
+            Outcome::Taken(_) | Outcome::Refused(_) if kind == Reflected::Service && name != keys::HOME_API => Ok(time),
             Outcome::Taken(finding) | Outcome::Refused(finding) => Err(Some(finding)),
         },
         _ => Err(None),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Pods;
 use super::steps::Executor;
@@ -12,16 +12,17 @@ use crate::api::condition::Finding;
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
 use crate::engine::{Again, Error, kind};
-use crate::peer::links::{Link, Reach};
-use crate::plan::metadata::Owner;
-use crate::plan::namespaces;
+use crate::peer::links::Link;
+use crate::plan::namespaces::lifecycle::State;
+use crate::plan::namespaces::{self, Admission, Offloaded};
 use crate::plan::object::{Key, uid_of};
+use crate::plan::pods::foreign::name_prefix;
 use crate::plan::pods::home::HomePod;
-use crate::plan::pods::lifecycle::{self, Decision, Ending, Observed, Step, View};
+use crate::plan::pods::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
 use crate::plan::pods::record::{Record, was_started};
 use crate::plan::pods::{scheduling, status, tokens};
 
-const DEFAULT_HAND_BACK: i32 = 300;
+const DEFAULT_HAND_BACK: i64 = 300;
 /// For when the API has contradicted a cache, which will soon catch up.
 const SOON: Duration = Duration::from_secs(1);
 
@@ -29,36 +30,46 @@ impl Pods {
     pub(super) async fn reconcile(&self, key: Key) -> Result<Again, Error> {
         let peer = &self.peer;
         let Some(health) = peer.health() else { return Ok(None) };
-        let summary = peer.home_pods.get(&key);
-        let reach = self.reach(&key.namespace);
+        let (summary, link) = (peer.home_pods.get(&key), peer.link(&key.namespace));
+        let state = self.state(&key, link.as_ref());
         // After a restart that is nearly every pod. Each is revisited when its link opens.
         if health.is_ok()
-            && matches!(reach, Reach::Unknown(_))
+            && state == State::Syncing(None)
             && summary.as_ref().is_some_and(|home| home.ready && !home.is_deleting())
         {
             return Ok(None);
         }
         let opened = summary.as_ref().map(|home| home.packed.open());
         let home = summary.as_deref().zip(opened.as_ref());
-        let (link, absence) = match (reach, health) {
-            (Reach::Open(link), Ok(_)) => (Some(link), None),
-            (Reach::Absent(why), _) => (None, Some(why)),
+        match (&state, health) {
+            (State::Lost(_), _) => {}
             (_, Err(down)) => {
-                return self
-                    .while_unseen(&key, home, Some(Finding::new("PeerUnavailable", down.message)), Observed::Silence)
-                    .await;
+                return self.while_unseen(&key, home, Some(Finding::new("PeerUnavailable", down.message))).await;
             }
-            (Reach::Unknown(why), _) => return self.while_unseen(&key, home, why, Observed::Nothing).await,
-        };
-        let decision = self.decide(&key, home, link.as_deref(), absence);
+            (State::Syncing(why), _) => return self.while_unseen(&key, home, why.clone()).await,
+            _ => {}
+        }
+        let admission = link.as_ref().map_or_else(|| peer.admission(&key.namespace), |link| link.admission.clone());
+        let mut decision = self.decide(&key, home, &state, &admission);
         if !decision.steps.contains(&Step::CreateCarrier) {
             self.adoption.leave(&key);
         }
-        if !self.is_confirmed(&key, &decision, opened.as_ref(), link.as_ref().map(|link| &link.owner)).await? {
+        let mut executor = Executor::new(self, &key, home, link.as_ref());
+        // Eviction comes before any call to the peer, which could otherwise put it off for ever.
+        if decision.steps.pop_if(|last| *last == Step::Evict).is_some() {
+            self.evict(&key, home, &mut executor).await?;
+        }
+        if let Some(live) = self.presumed_lost(&key, &decision, opened.as_ref(), link.as_ref()).await? {
+            let restored = executor.restore_pod(&live).await;
+            if let Some(why) = executor.hindrance {
+                self.while_unseen(&key, home, Some(why)).await?;
+            }
+            return restored.map(|()| executor.again.or(Some(SOON)));
+        }
+        if !self.is_confirmed(&key, &decision).await? {
             return Ok(Some(SOON));
         }
 
-        let mut executor = Executor::new(self, &key, home, link.as_deref());
         let acted = executor.run(&decision.steps).await;
         let (hindrance, again) = (executor.hindrance.or(decision.hindrance), executor.again);
         // If the peer did not answer, nothing is known about what hinders the pod.
@@ -69,7 +80,7 @@ impl Pods {
         }
         self.forget_departed(&key, home.map(|(home, _)| home), &decision.observed);
         acted?;
-        if let Some(seconds) = link.and_then(|link| link.outage_tolerance) {
+        if let Admission::Granted(Offloaded { outage_tolerance: Some(seconds), .. }) = admission {
             self.lengthen_tolerations(&key, seconds).await?;
         }
         let timer =
@@ -86,13 +97,12 @@ impl Pods {
         }
     }
 
-    async fn lengthen_tolerations(&self, key: &Key, seconds: i32) -> Result<(), Error> {
+    async fn lengthen_tolerations(&self, key: &Key, seconds: i64) -> Result<(), Error> {
         let Some(home) = self.peer.home_pods.get(key).filter(|home| !home.is_deleting() && !home.phase.is_final())
         else {
             return Ok(());
         };
-        let Some(tolerations) = home.packed.open().spec.and_then(|spec| scheduling::outlasting(&spec, seconds.into()))
-        else {
+        let Some(tolerations) = home.packed.open().spec.and_then(|spec| scheduling::outlasting(&spec, seconds)) else {
             return Ok(());
         };
         let patch = json!({"metadata": {"resourceVersion": home.packed.stub.version.to_string()}, "spec": {"tolerations": tolerations}});
@@ -101,27 +111,38 @@ impl Pods {
         Ok(())
     }
 
-    fn reach(&self, namespace: &str) -> Reach {
-        let is_asked_for = || self.peer.home.offloading(namespace).is_some();
-        self.peer.links.reach(namespace).unwrap_or_else(|| {
-            if is_asked_for() { Reach::Unknown(None) } else { Reach::Absent(namespaces::not_offloaded(namespace)) }
-        })
+    /// The namespace's state, as it holds for this pod.
+    fn state(&self, key: &Key, link: Option<&Link>) -> State {
+        let (peer, troubles) = (&self.peer, &self.peer.feeds.troubles);
+        let may_be_own =
+            |foreign: &Key| foreign.namespace == key.namespace && foreign.name.starts_with(name_prefix(&key.name));
+        let unreadable =
+            || [kind::PODS, kind::REPLICA_SETS].into_iter().find_map(|kind| troubles.unreadable(kind, may_be_own));
+        match link.map(|link| link.state().clone()).or_else(|| peer.links.state(&key.namespace)) {
+            Some(_) if let Some(why) = unreadable() => State::Syncing(Some(why)),
+            Some(state) if link.is_some() || matches!(state, State::Lost(_) | State::Syncing(Some(_))) => state,
+            None if !peer.home.is_offloaded(&key.namespace) => State::Lost(namespaces::not_offloaded(&key.namespace)),
+            // No link opens while the peer's nodes or namespaces cannot be listed.
+            _ => State::Syncing(troubles.stale_everywhere()),
+        }
     }
 
-    fn decide(
-        &self,
-        key: &Key,
-        home: Option<(&HomePod, &Pod)>,
-        link: Option<&Link>,
-        absence: Option<Finding>,
-    ) -> Decision {
+    fn is_retired(&self, home: &HomePod) -> bool {
+        self.peer.shape(&home.node).is_none_or(|shape| shape.retired)
+    }
+
+    fn decide(&self, key: &Key, home: Option<(&HomePod, &Pod)>, state: &State, admission: &Admission) -> Decision {
         let (peer, spec) = (&self.peer, self.peer.spec());
-        let retired = home.is_some_and(|(home, _)| peer.shape(&home.node).is_none_or(|shape| shape.retired));
-        let closing = link
-            .and_then(|link| link.closing.clone())
-            .or(retired.then(|| Finding::new("NodeRetired", "The virtual node is being removed.")));
-        let is_unwanted = absence.is_some() && peer.home.offloading(&key.namespace).is_none();
-        let barred = home.and_then(|(home, _)| home.obstacle(spec)).or(absence).or(closing.clone());
+        let retired = home.is_some_and(|(home, _)| self.is_retired(home));
+        let (obstacle, retirement) = (
+            home.and_then(|(home, _)| home.obstacle(spec)),
+            retired.then(|| Finding::new("NodeRetired", "The virtual node is being removed.")),
+        );
+        let permit = match obstacle.as_ref().or(state.hindrance()).or(retirement.as_ref()) {
+            None => Permit::All,
+            Some(why) if obstacle.is_none() && state.may_update() => Permit::Upkeep(why),
+            Some(why) => Permit::Nothing(why),
+        };
         let secrets = peer.ours.secrets.under(&key.namespace, &tokens::secret_prefix(&key.name));
         let departed = self.departed.lock().get(key).cloned();
         let patience = spec.hand_back_after_seconds.unwrap_or(DEFAULT_HAND_BACK);
@@ -132,59 +153,88 @@ impl Pods {
             token_secrets: &secrets.into_iter().map(|(key, secret)| (key.name, secret)).collect::<Vec<_>>(),
             departed: departed.as_ref(),
             needs_tokens: home.is_some_and(|(_, pod)| !tokens::wanted(pod, spec).is_empty()),
-            barred: barred.as_ref(),
-            draining: closing.is_some() || is_unwanted,
-            hand_back_after: (patience > 0).then(|| SignedDuration::from_secs(patience.into())),
+            watched_since: peer.links.watched_since(&key.namespace),
+            permit,
+            draining: retired || matches!(admission, Admission::Refused(_)),
+            unoffloaded: peer.home.unoffloaded_at(&key.namespace),
+            hand_back_after: (patience > 0).then(|| SignedDuration::from_secs(patience)),
             now: Timestamp::now(),
         })
     }
 
-    /// What cannot be undone is not done on a cache's word that something is gone.
-    async fn is_confirmed(
+    /// The recorded foreign pod, if the decision takes it for lost although it exists. It may have lost our labels.
+    async fn presumed_lost(
         &self,
         key: &Key,
         decision: &Decision,
         pod: Option<&Pod>,
-        owner: Option<&Owner>,
-    ) -> Result<bool, Error> {
-        if let Some(source) = decision.sweeps.as_ref().filter(|_| !decision.steps.is_empty())
-            && self
-                .peer
-                .home_api
-                .of(kind::PODS, &key.namespace)
-                .metadata(&key.name)
-                .await?
-                .is_some_and(|live| uid_of(&live) == source)
+        link: Option<&Link>,
+    ) -> Result<Option<Value>, Error> {
+        let keeper = link.filter(|_| decision.presumes_lost).and_then(|link| link.keeper(kind::PODS));
+        let Some((pods, record)) = keeper.zip(pod.and_then(Record::of)) else { return Ok(None) };
+        let live = pods.metadata(record.name.as_ref().unwrap_or(&key.name)).await?;
+        Ok(live.filter(|live| uid_of(live) == record.uid))
+    }
+
+    /// What cannot be undone is not done on a cache's word that something is gone.
+    async fn is_confirmed(&self, key: &Key, decision: &Decision) -> Result<bool, Error> {
+        let Some(source) = decision.sweeps.as_ref().filter(|_| !decision.steps.is_empty()) else { return Ok(true) };
+        // Whose a foreign pod is comes from its labels, so home's records have the last word.
+        if decision
+            .steps
+            .iter()
+            .any(|step| matches!(step, Step::DeletePod { name, uid, .. } if self.is_recorded(key, name, uid)))
         {
             return Ok(false);
         }
-        if let Some((record, owner)) = pod.and_then(Record::of).zip(owner).filter(|_| decision.presumes_lost) {
-            let live = self.peer.api.of(kind::PODS, &owner.foreign_namespace).metadata(&key.name).await?;
-            return Ok(live.is_none_or(|live| uid_of(&live) != record.uid));
-        }
-        Ok(true)
+        let live = self.peer.home_api.of(kind::PODS, &key.namespace).metadata(&key.name).await?;
+        Ok(live.is_none_or(|live| uid_of(&live) != source))
     }
 
-    /// While we cannot see the foreign namespace, only pods that never got there can be let go.
+    /// Whether an unfinished home pod has recorded this foreign pod.
+    fn is_recorded(&self, key: &Key, name: &str, uid: &str) -> bool {
+        let pods = self.peer.home_pods.under(&key.namespace, "");
+        let mut candidates =
+            pods.iter().filter(|(key, home)| name.starts_with(name_prefix(&key.name)) && !home.phase.is_final());
+        candidates.any(|(_, home)| Record::of(&home.packed.open()).is_some_and(|record| record.uid == uid))
+    }
+
+    async fn evict(&self, key: &Key, home: Option<(&HomePod, &Pod)>, executor: &mut Executor<'_>) -> Result<(), Error> {
+        if home.is_some_and(|(home, _)| self.is_retired(home)) || self.peer.confirms_refusal(&key.namespace).await? {
+            return executor.run(&[Step::Evict]).await;
+        }
+        executor.again = Some(SOON);
+        Ok(())
+    }
+
+    /// While we cannot see the foreign pod, only one that never got there can be let go. A reason means that this lasts.
     async fn while_unseen(
         &self,
         key: &Key,
         home: Option<(&HomePod, &Pod)>,
         why: Option<Finding>,
-        observed: Observed,
     ) -> Result<Again, Error> {
-        let Some((summary, pod)) = home else { return Ok(None) };
+        let (peer, Some((summary, pod))) = (&self.peer, home) else { return Ok(None) };
+        let mut executor = Executor::new(self, key, home, None);
+        if matches!(peer.admission(&key.namespace), Admission::Refused(_))
+            && !summary.phase.is_final()
+            && !summary.is_deleting()
+            && lifecycle::must_leave(summary, pod, peer.home.unoffloaded_at(&key.namespace))
+        {
+            self.evict(key, home, &mut executor).await?;
+        }
         let has_ended = summary.runs_once && summary.phase.is_final();
         if was_started(pod) && !(has_ended && summary.is_deleting()) {
-            if matches!(observed, Observed::Silence) {
-                self.report(key, (summary, pod), &observed, None, false).await?;
+            if why.is_some() {
+                self.report(key, (summary, pod), &Observed::Silence, why.as_ref().filter(|_| peer.is_up()), false)
+                    .await?;
             }
         } else if summary.is_deleting() {
             self.report(key, (summary, pod), &Observed::Ended(None, Ending::Natural), None, true).await?;
-        } else if let Some(why) = summary.obstacle(self.peer.spec()).or(why) {
+        } else if let Some(why) = summary.obstacle(peer.spec()).or(why) {
             self.report(key, (summary, pod), &Observed::Nothing, Some(&why), false).await?;
         }
-        Ok(None)
+        Ok(executor.again)
     }
 
     async fn report(

@@ -11,25 +11,36 @@ use super::Pods;
 use super::prerequisites::{self, Wait};
 use crate::api::condition::Finding;
 use crate::api::keys;
-use crate::engine::Collection;
 use crate::engine::error::Absence;
 use crate::engine::events::Notice;
-use crate::engine::sync::{Synced, converge};
-use crate::engine::{Again, Cache, Error, Kind, kind};
+use crate::engine::sync::{Synced, converge, refresh};
+use crate::engine::{Again, Cache, Error, contention, kind};
 use crate::peer::Peer;
 use crate::peer::links::Link;
+use crate::plan::json::contains;
 use crate::plan::metadata::{is_owned_by, seal};
-use crate::plan::object::{Key, Slim, name_of, text};
+use crate::plan::object::{Key, Slim, label, name_of, text, uid_of};
 use crate::plan::pods::home::HomePod;
 use crate::plan::pods::lifecycle::Step;
 use crate::plan::pods::spec::{self, Destination, Translated};
-use crate::plan::pods::{carrier, edits, tokens};
+use crate::plan::pods::{carrier, edits, pools, tokens};
 use crate::telemetry::metrics::METRICS;
 
 /// For waits that no watch of ours ends.
 const RECHECK: Duration = Duration::from_secs(5);
 /// A pod this new most likely need not wait, so its tokens are asked for while its copies are checked.
 const JUST_ARRIVED: Duration = Duration::from_millis(50);
+
+// What a pod's writes are about, in the words of an Event.
+const POD: &str = "the foreign pod";
+const LABELS: &str = "the foreign pod's labels";
+const CARRIER: &str = "the pod's ReplicaSet";
+const TOKENS: &str = "the pod's tokens";
+
+/// A change at home makes another intent, unless the write would be the same whatever the home pod says.
+fn intent<'a>(home: &'a HomePod, what: &'a str) -> impl std::hash::Hash {
+    (home.uid(), matches!(what, POD | CARRIER).then_some(home.packed.stub.version), what)
+}
 
 pub(super) struct Executor<'a> {
     pods: &'a Pods,
@@ -67,12 +78,8 @@ impl<'a> Executor<'a> {
                 ) => self.remove(step, link).await?,
                 (_, Some((home, pod)), Some(link)) => {
                     let done = self.keep_up(step, Subject { home, pod, link }, &mut translated).await;
-                    if let Some(error) = done.as_ref().err().filter(|error| error.is_refusal()) {
-                        let finding = Finding::new("ForeignRefused", format!("{} refused: {error}", self.peer.name));
-                        self.peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), &finding));
-                        self.hindrance =
-                            self.hindrance.take().or(Some(finding).filter(|_| matches!(step, Step::Create { .. })));
-                    }
+                    let refusal = done.as_ref().err().and_then(|error| self.warn_of_refusal(error));
+                    self.hindrance = self.hindrance.take().or(refusal.filter(|_| matches!(step, Step::Create { .. })));
                     outcome = outcome.and(done);
                 }
                 _ => {}
@@ -81,31 +88,72 @@ impl<'a> Executor<'a> {
         outcome
     }
 
-    fn abroad(&self, kind: Kind, link: &Link) -> Collection {
-        self.peer.api.of(kind, &link.owner.foreign_namespace)
-    }
-
-    fn note<T: Slim>(&self, cache: &Cache<T>, written: impl Into<Option<Value>>) {
-        if let Some(written) = written.into() {
-            cache.note(&self.key.namespace, Key::new(&self.key.namespace, name_of(&written)), written);
+    fn warn(&self, finding: &Finding) {
+        if let Some((home, _)) = self.home {
+            self.peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), finding));
         }
     }
 
-    async fn remove(&self, step: &Step, link: &Link) -> Result<(), Error> {
-        let (ours, carriers) = (&self.peer.ours, self.abroad(kind::REPLICA_SETS, link));
+    fn warn_of_refusal(&self, error: &Error) -> Option<Finding> {
+        let finding =
+            error.is_refusal().then(|| Finding::new("ForeignRefused", format!("{} refused: {error}", self.peer.name)));
+        finding.inspect(|finding| self.warn(finding))
+    }
+
+    /// A write must wait if it has been undone too often.
+    fn must_wait(&mut self, home: &HomePod, what: &str) -> bool {
+        let Some(pause) = self.peer.contention.pause(intent(home, what)) else { return false };
+        self.warn(&contention::undone(&self.peer.name, what));
+        self.again = self.again.into_iter().chain([pause]).min();
+        true
+    }
+
+    fn wrote(&self, home: &HomePod, what: &str) {
+        self.peer.contention.wrote(intent(home, what));
+    }
+
+    /// Puts our labels back on a foreign pod that our watch does not show. It may only be lagging.
+    pub async fn restore_pod(&mut self, live: &Value) -> Result<(), Error> {
+        let Some(((home, pod), link)) = self.home.zip(self.link) else { return Ok(()) };
+        let patch = edits::relabel(&link.owner, pod, uid_of(live));
+        let Some(pods) = link.keeper(kind::PODS).filter(|_| !contains(live, &patch)) else { return Ok(()) };
+        let undone = Some(contention::undone(&self.peer.name, LABELS));
+        if self.must_wait(home, LABELS) {
+            self.hindrance = undone;
+            return Ok(());
+        }
+        let restored = pods.merge(name_of(live), None, &patch).await.found();
+        self.hindrance = match &restored {
+            Ok(answer) => undone.filter(|_| answer.as_ref().is_some_and(|answer| !contains(answer, &patch))),
+            Err(error) => self.warn_of_refusal(error),
+        };
+        self.note(&self.peer.ours.pods, restored?);
+        self.wrote(home, LABELS);
+        Ok(())
+    }
+
+    /// An answer that lacks our labels is not cached, since no watch would ever update it.
+    fn note<T: Slim>(&mut self, cache: &Cache<T>, written: impl Into<Option<Value>>) {
+        let Some((written, link)) = written.into().zip(self.link) else { return };
+        if is_owned_by(&written, &link.owner.labels()) {
+            cache.note(&self.key.namespace, Key::new(&self.key.namespace, name_of(&written)), written);
+        } else {
+            self.again = Some(RECHECK);
+        }
+    }
+
+    async fn remove(&mut self, step: &Step, link: &Link) -> Result<(), Error> {
+        let (ours, name) = (&self.peer.ours, &self.key.name);
         match (step, ours.carriers.get(self.key)) {
             (Step::DeletePod { name, uid, grace }, _) => {
-                self.note(&ours.pods, self.abroad(kind::PODS, link).delete(name, uid, *grace).await?)
+                self.note(&ours.pods, link.cleaner(kind::PODS).delete(name, uid, *grace).await?)
             }
-            (Step::DeleteTokens { name, uid }, _) => {
-                drop(self.abroad(kind::SECRETS, link).delete(name, uid, None).await?)
-            }
+            (Step::DeleteTokens { name, uid }, _) => drop(link.cleaner(kind::SECRETS).delete(name, uid, None).await?),
             (Step::HoldCarrier, Some(carrier)) => {
-                let patch = json!({"metadata": {"uid": carrier.stub.uid}, "spec": {"template": {"spec": {"schedulingGates": carrier::hold_gates()}}}});
-                self.note(&ours.carriers, carriers.merge(&self.key.name, None, &patch).await.found()?);
+                self.note(&ours.carriers, link.hold_carrier(name, &carrier.stub.uid).await?)
             }
             (Step::DeleteCarrier, Some(carrier)) => {
-                drop(carriers.delete(&self.key.name, &carrier.stub.uid, None).await?)
+                drop(link.cleaner(kind::REPLICA_SETS).delete(name, &carrier.stub.uid, None).await?)
             }
             _ => {}
         }
@@ -116,15 +164,10 @@ impl<'a> Executor<'a> {
         let (peer, pods) = (self.peer, self.peer.home_api.of(kind::PODS, &self.key.namespace));
         if *step == Step::HandBack {
             let message = format!(
-                "{} could not schedule the pod in time. It is deleted, so that its successor can go elsewhere.",
+                "{} has not taken the pod in time. It is deleted, so that its successor can go elsewhere.",
                 peer.name
             );
-            peer.recorder.record(Notice::warning(
-                kind::PODS,
-                self.key,
-                home.uid(),
-                &Finding::new("HandedBack", message),
-            ));
+            self.warn(&Finding::new("HandedBack", message));
             if let Some((_, controller)) = &home.controller {
                 peer.handed_back.note((controller.clone(), home.node.clone()));
             }
@@ -134,12 +177,7 @@ impl<'a> Executor<'a> {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": self.key.name}, "deleteOptions": {"preconditions": {"uid": home.uid()}}});
         match pods.post(&self.key.name, "eviction", &eviction).await.found() {
             Err(error) if error.code() == Some(429) => {
-                peer.recorder.record(Notice::warning(
-                    kind::PODS,
-                    self.key,
-                    home.uid(),
-                    &Finding::new("DrainBlocked", format!("The pod must leave {}: {error}", peer.name)),
-                ));
+                self.warn(&Finding::new("DrainBlocked", format!("The pod must leave {}: {error}", peer.name)));
                 self.again = Some(RECHECK);
                 Ok(())
             }
@@ -153,18 +191,14 @@ impl<'a> Executor<'a> {
         subject: Subject<'_>,
         translated: &mut Option<Translated>,
     ) -> Result<(), Error> {
-        let (ours, Subject { link, .. }) = (&self.peer.ours, subject);
+        let (ours, Subject { home, link, .. }) = (&self.peer.ours, subject);
         match step {
             Step::Create { name, held } => return self.create(subject, name, *held).await,
-            Step::IssueTokens => return self.issue_tokens(subject, None).await,
+            Step::IssueTokens if self.must_wait(home, TOKENS) => return Ok(()),
+            Step::IssueTokens => return self.issue_tokens(subject, None).await.map(|()| self.wrote(home, TOKENS)),
             Step::Release { name, uid } => {
-                self.note(
-                    &ours.pods,
-                    self.abroad(kind::PODS, link)
-                        .merge_strategically(name, None, &edits::release(uid))
-                        .await
-                        .found()?,
-                );
+                let Some(pods) = link.keeper(kind::PODS) else { return Ok(()) };
+                self.note(&ours.pods, pods.merge_strategically(name, None, &edits::release(uid)).await.found()?);
                 return Ok(());
             }
             Step::CreateCarrier if !self.pods.adoption.take_turn(self.key) => return Ok(()),
@@ -174,21 +208,44 @@ impl<'a> Executor<'a> {
             *translated = self.translate(subject).inspect_err(|_| self.wait()).ok();
         }
         let Some(wanted) = translated else { return Ok(()) };
-        let carriers = self.abroad(kind::REPLICA_SETS, link);
         match (step, ours.carriers.get(self.key)) {
-            (Step::Edit, _) => self.edit(subject, wanted).await?,
-            (Step::CreateCarrier, None) => {
-                self.note(&ours.carriers, carriers.create(&carrier::build(&link.owner, &wanted.pod, true)).await?)
-            }
+            (Step::Edit, _) => self.edit(subject, wanted).await,
+            (Step::CreateCarrier, None) => self.create_carrier(subject, wanted).await,
             (Step::UpdateCarrier { held }, Some(live))
-                if live.held != *held || live.stub.digest() != Some(&carrier::digest(&wanted.pod)) =>
+                if live.scaled || live.held != *held || live.stub.digest() != Some(&carrier::digest(&wanted.pod)) =>
             {
+                let Some(carriers) = link.keeper(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, CARRIER)) else {
+                    return Ok(());
+                };
                 let mut update = carrier::build(&link.owner, &wanted.pod, *held);
                 update["metadata"]["uid"] = json!(live.stub.uid);
                 self.note(&ours.carriers, carriers.replace(&self.key.name, None, &update).await.found()?);
+                self.wrote(home, CARRIER);
+                Ok(())
             }
-            _ => {}
+            _ => Ok(()),
         }
+    }
+
+    async fn create_carrier(
+        &mut self,
+        Subject { home, pod, link }: Subject<'_>,
+        wanted: &Translated,
+    ) -> Result<(), Error> {
+        let Some(carriers) = link.writer(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, CARRIER)) else {
+            return Ok(());
+        };
+        let written = match carriers.create(&carrier::build(&link.owner, &wanted.pod, true)).await {
+            // Ours may exist already, and have lost the labels that our watch selects.
+            Err(error) if error.is_conflict() => {
+                let live = carriers.get(&self.key.name).await?;
+                let ours = live.filter(|live| carrier::source_of(live) == Some(home.uid())).ok_or(error)?;
+                carriers.merge(&self.key.name, None, &edits::relabel(&link.owner, pod, uid_of(&ours))).await?
+            }
+            created => created?,
+        };
+        self.note(&self.peer.ours.carriers, written);
+        self.wrote(home, CARRIER);
         Ok(())
     }
 
@@ -197,10 +254,12 @@ impl<'a> Executor<'a> {
         let claims = prerequisites::claims(peer, &self.key.namespace, home)?;
         let api = peer.ours.services.get(&Key::new(&self.key.namespace, keys::HOME_API)).ok_or(None)?.open();
         let node = peer.home.nodes.get(&Key::global(&*home.node));
+        let shape = peer.shape(&home.node).ok_or(None)?;
         let destination = Destination {
             owner: &link.owner,
             peer: peer.spec(),
-            shape: peer.shape(&home.node).ok_or(None)?,
+            shape,
+            pool_terms: &pools::outside_other_pools(shape, || peer.nodes.values()),
             node_labels: &node.and_then(|node| Some(node.as_virtual()?.summary.labels.clone())).unwrap_or_default(),
             filter: &settings.filter,
             home_api: text(&api["spec"]["clusterIP"]),
@@ -217,6 +276,7 @@ impl<'a> Executor<'a> {
 
     async fn create(&mut self, subject: Subject<'_>, name: &str, held: bool) -> Result<(), Error> {
         let (peer, Subject { home, pod, link }) = (self.peer, subject);
+        let Some(pods) = link.writer(kind::PODS) else { return Ok(()) };
         // Before the check, so that no change between the two is missed.
         self.wait();
         let arrived = self.pods.arrivals.lock().get(self.key).copied();
@@ -241,13 +301,20 @@ impl<'a> Executor<'a> {
         if held {
             wanted.pod["spec"]["schedulingGates"] = carrier::hold_gates();
         }
-        let pods = self.abroad(kind::PODS, link);
+        // These are said only now, so they are written before the pod is, where no burst or restart can lose them.
+        let renamed = spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods());
+        for finding in withheld.iter().chain(&wanted.losses).chain(&renamed) {
+            peer.recorder.write_now(&peer.home_api, Notice::warning(kind::PODS, self.key, home.uid(), finding)).await?;
+        }
         match pods.create(&wanted.pod).await {
             Ok(created) => self.note(&peer.ours.pods, created),
-            Err(error)
-                if error.is_conflict()
-                    && pods.metadata(name).await?.is_some_and(|live| !is_owned_by(&live, &link.owner.labels())) =>
-            {
+            Err(error) if error.is_conflict() => {
+                let live =
+                    pods.metadata(name).await?.filter(|live| !is_owned_by(live, &link.owner.labels())).ok_or(error)?;
+                // Ours may lose a label before home has recorded it.
+                if label(&live, keys::SOURCE_UID) == Some(home.uid()) {
+                    return self.restore_pod(&live).await;
+                }
                 let message = format!(
                     "A pod that is not ours is named {name} in namespace {} on {}. Remove it, or rename this one.",
                     link.owner.foreign_namespace, peer.name
@@ -260,12 +327,6 @@ impl<'a> Executor<'a> {
         arrived.into_iter().for_each(|arrived| {
             METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64())
         });
-        let renamed = spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods());
-        withheld
-            .iter()
-            .chain(&wanted.losses)
-            .chain(&renamed)
-            .for_each(|finding| peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), finding)));
         Ok(())
     }
 
@@ -299,27 +360,28 @@ impl<'a> Executor<'a> {
         }
         let secret = seal(tokens::secret(&link.owner, pod, &issued, Timestamp::now()));
         let cached = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret)));
-        if let Synced::Current(written) =
-            converge(&self.abroad(kind::SECRETS, link), &link.owner.labels(), &secret, cached.as_deref().into()).await?
-        {
-            self.note(&self.peer.ours.secrets, written);
-        }
+        let owner = link.owner.labels();
+        let synced = match (link.writer(kind::SECRETS), link.keeper(kind::SECRETS)) {
+            (Some(secrets), _) => Some(converge(&secrets, &owner, &secret, cached.as_deref().into()).await?),
+            (None, Some(secrets)) => refresh(&secrets, &owner, &secret).await?,
+            (None, None) => None,
+        };
+        self.note(&self.peer.ours.secrets, synced.and_then(Synced::current));
         Ok(())
     }
 
-    async fn edit(&self, Subject { home, pod, link }: Subject<'_>, wanted: &Translated) -> Result<(), Error> {
-        let Some(foreign) = self.peer.ours.current_pod(self.key, home).filter(|foreign| foreign.is_active()) else {
+    async fn edit(&mut self, Subject { home, pod, link }: Subject<'_>, wanted: &Translated) -> Result<(), Error> {
+        let foreign = self.peer.ours.current_pod(self.key, home).filter(|foreign| foreign.is_active());
+        let Some((foreign, pods)) = foreign.zip(link.keeper(kind::PODS)) else { return Ok(()) };
+        let edits = edits::edits(pod, &foreign.packed.open(), wanted);
+        if edits.is_empty() || self.must_wait(home, POD) {
             return Ok(());
-        };
-        for edit in edits::edits(pod, &foreign.packed.open(), wanted) {
-            self.note(
-                &self.peer.ours.pods,
-                self.abroad(kind::PODS, link)
-                    .merge_strategically(&foreign.name, edit.subresource, &edit.patch)
-                    .await
-                    .found()?,
-            );
         }
+        for edit in edits {
+            let written = pods.merge_strategically(&foreign.name, edit.subresource, &edit.patch).await.found()?;
+            self.note(&self.peer.ours.pods, written);
+        }
+        self.wrote(home, POD);
         Ok(())
     }
 }

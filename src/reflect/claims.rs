@@ -9,6 +9,7 @@ use crate::api::keys;
 use crate::engine::events::Notice;
 use crate::engine::{Again, Error, Queue, kind};
 use crate::peer::Peer;
+use crate::peer::links::Link;
 use crate::plan::metadata::is_owned_by;
 use crate::plan::object::{Key, annotation, label, text, uid_of};
 use crate::plan::storage::{self, Need};
@@ -47,7 +48,7 @@ pub(super) async fn run(peer: &Arc<Peer>) {
 
 /// Home's scheduler names the node, and binds the pod once the claim has its volume.
 async fn provision(peer: &Peer, key: &Key) -> Result<Again, Error> {
-    let Some(link) = peer.links.open(&key.namespace).filter(|link| link.closing.is_none()) else { return Ok(None) };
+    let Some(link) = peer.link(&key.namespace).filter(|link| link.state().may_create()) else { return Ok(None) };
     let Some(claim) = peer.home.claims.get(key).filter(|claim| !claim.stub.deleting).map(|claim| claim.open()) else {
         return Ok(None);
     };
@@ -68,8 +69,11 @@ async fn provision(peer: &Peer, key: &Key) -> Result<Again, Error> {
 
 async fn tend(peer: &Peer, name: &str) -> Result<Again, Error> {
     let Some(volume) = peer.home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(None) };
-    let link = label(&volume, keys::NAMESPACE).and_then(|namespace| peer.links.open(namespace));
-    let Some(link) = link.filter(|link| peer.is_up() && is_owned_by(&volume, &link.owner.labels())) else {
+    let link = label(&volume, keys::NAMESPACE).and_then(|namespace| peer.link(namespace));
+    // A namespace that only looks like the one with the data must not make the data count as gone.
+    let holds_data = |link: &Link| storage::foreign_namespace(&volume).as_ref() == Some(&link.owner.foreign_namespace);
+    let Some(link) = link.filter(|link| peer.is_up() && is_owned_by(&volume, &link.owner.labels()) && holds_data(link))
+    else {
         return Ok(None);
     };
     let (key, bound) = (Key::new(&link.owner.namespace, name), &volume["spec"]["claimRef"]);
@@ -81,14 +85,14 @@ async fn tend(peer: &Peer, name: &str) -> Result<Again, Error> {
             finding,
         ))
     };
-    let (claims, volumes) =
-        (peer.api.of(kind::CLAIMS, &link.owner.foreign_namespace), peer.home_api.all(kind::VOLUMES));
+    let (claims, volumes) = (link.cleaner(kind::CLAIMS), peer.home_api.all(kind::VOLUMES));
     let foreign = peer.ours.claims.get(&key);
     let foreign_uid = foreign.as_ref().map_or("", |claim| &claim.uid);
     match storage::need(&volume, foreign.as_deref()) {
         Need::Nothing => {}
         Need::Lost(finding) => warn(&finding),
         Need::CreateClaim => {
+            let Some(claims) = link.writer(kind::CLAIMS) else { return Ok(None) };
             let refused = |error: &Error| {
                 error.is_refusal().then(|| {
                     warn(&Finding::new("ProvisioningFailed", format!("{} refused the claim: {error}", peer.name)))

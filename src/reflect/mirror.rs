@@ -1,20 +1,25 @@
 //! Brings one copy into line with its source.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use crate::api::condition::Finding;
-use crate::api::keys;
+use crate::api::offloading::{Extent, Reflection};
+use crate::api::{NamespaceOffloading, keys};
 use crate::engine::events::Notice;
-use crate::engine::sync::{Hint, Synced, converge};
-use crate::engine::{Again, Error};
+use crate::engine::sync::{Hint, Synced, converge, refresh};
+use crate::engine::{Again, Error, contention};
 use crate::peer::ledger::{Entry, Item, Outcome};
 use crate::peer::links::Link;
 use crate::peer::{Peer, kind_of};
+use crate::plan::metadata::Owner;
+use crate::plan::namespaces::Admission;
 use crate::plan::object::{Key, Stub, annotation, label, version_of};
-use crate::plan::pods::home::Reference;
-use crate::plan::reflect::{self, Context, Demand, Reflected, SERVICE_NAME, generated};
+use crate::plan::pods::home::{HomePod, Reference};
+use crate::plan::pods::record::was_started;
+use crate::plan::reflect::{self, Context, Demand, Reflected, SERVICE_NAME, Treatment, Use, generated};
 
 /// We do not watch other people's objects, so a taken name is checked on a timer.
 const TAKEN_RECHECK: Duration = Duration::from_secs(10);
@@ -36,9 +41,13 @@ struct Wish {
     object: Result<Option<Value>, Finding>,
 }
 
+impl Wish {
+    const NOTHING: Self = Self { source: 0, demand: Demand::None, object: Ok(None) };
+}
+
 pub(super) async fn reconcile(peer: &Peer, item: Item) -> Result<Again, Error> {
     let (kind, key) = (item.0, &item.1);
-    let Some(link) = peer.links.open(&key.namespace).filter(|_| peer.is_up()) else { return Ok(None) };
+    let Some(link) = peer.link(&key.namespace).filter(|_| peer.is_up()) else { return Ok(None) };
     let home_key = Key::new(&key.namespace, kind.home_name(&key.name));
     let (source, copy, known) = (
         peer.home.shelf(kind).stub(&home_key),
@@ -55,7 +64,13 @@ pub(super) async fn reconcile(peer: &Peer, item: Item) -> Result<Again, Error> {
     if kind.is_managed_elsewhere(&key.name) {
         return Ok(None);
     }
-    let wish = if kind.is_generated(&key.name) { Some(mirror.generated()) } else { mirror.copied().await? };
+    let demand = mirror.demand();
+    let wish = match reflect::treatment(link.state(), kind, demand, || mirror.used()) {
+        Treatment::Leave => None,
+        Treatment::Remove => Some(Wish::NOTHING),
+        Treatment::Send if kind.is_generated(&key.name) => Some(mirror.generated()),
+        Treatment::Send => mirror.copied(demand).await?,
+    };
     let Some(Wish { source, demand, object }) = wish else { return Ok(None) };
     let digest = object.iter().flatten().find_map(|object| annotation(object, keys::DIGEST)).map(str::to_owned);
     let record = |outcome| {
@@ -70,7 +85,20 @@ pub(super) async fn reconcile(peer: &Peer, item: Item) -> Result<Again, Error> {
         {
             Ok(mirror.known.clone().map(|known| known.outcome))
         }
-        Ok(Some(wanted)) => mirror.write(&wanted).await,
+        Ok(Some(wanted)) => {
+            // Writing what we have written before means that someone has changed it since.
+            let repeat = mirror.known.as_ref().filter(|known| known.digest == digest).map(|_| (&item, &digest));
+            if let Some(pause) = repeat.and_then(|repeat| peer.contention.pause(repeat)) {
+                mirror.warn(&contention::undone(&peer.name, "its copy"));
+                return Ok(Some(pause));
+            }
+            let synced = mirror.write(&wanted).await;
+            repeat
+                .filter(|_| matches!(synced, Ok(Some(Synced::Written(_)))))
+                .into_iter()
+                .for_each(|repeat| peer.contention.wrote(repeat));
+            synced.map(|synced| synced.map(|synced| mirror.outcome(synced)))
+        }
     };
     match outcome {
         Ok(outcome) => {
@@ -103,29 +131,52 @@ impl Mirror<'_> {
         known.outcome == self.copy.as_ref().map_or(Outcome::Withheld, |copy| Outcome::Copied(copy.version))
     }
 
-    fn is_referenced(&self) -> bool {
+    /// Whether one of the pods that pass the test refers to the object. Every pod relies on the kinds that none names.
+    fn is_used_by(&self, test: impl Fn(&HomePod) -> bool) -> bool {
         let reference = match self.kind {
-            Reflected::Secret => Reference::Secret(self.home_key.name.as_str().into()),
-            Reflected::ConfigMap => Reference::ConfigMap(self.home_key.name.as_str().into()),
-            _ => return false,
+            Reflected::Secret => Some(Reference::Secret(self.home_key.name.as_str().into())),
+            Reflected::ConfigMap if !self.kind.is_generated(&self.key.name) => {
+                Some(Reference::ConfigMap(self.home_key.name.as_str().into()))
+            }
+            _ => None,
         };
-        self.peer
-            .home_pods
-            .any(&self.key.namespace, |pod| pod.needs_copies(self.peer.spec()) && pod.references.contains(&reference))
+        self.peer.home_pods.any(&self.key.namespace, |pod| {
+            pod.needs_copies(self.peer.spec())
+                && reference.as_ref().is_none_or(|named| pod.references.contains(named))
+                && test(pod)
+        })
+    }
+
+    fn used(&self) -> Use {
+        if self.is_used_by(|pod| !pod.is_deleting() && was_started(&pod.packed.open())) {
+            Use::Live
+        } else if self.is_used_by(|_| true) {
+            Use::Passing
+        } else {
+            Use::None
+        }
+    }
+
+    /// Without an admission there is no policy, and `reflect::treatment` narrows the widest one.
+    fn demand(&self) -> Demand {
+        let policy = match &self.link.admission {
+            Admission::Granted(offloaded) => offloaded.reflection,
+            _ => Reflection { secrets: Extent::All, config_maps: Extent::All },
+        };
+        let is_referenced = || self.kind != Reflected::Ingress && self.is_used_by(|_| true);
+        match &self.source {
+            _ if self.kind.is_generated(&self.key.name) => Demand::Specific,
+            Some(source) => {
+                reflect::demand(self.kind, &self.key.namespace, &self.home_key.name, source, policy, is_referenced)
+            }
+            None => Demand::None,
+        }
     }
 
     /// `None` if nothing has changed on either side, so that the source need not be read.
-    async fn copied(&self) -> Result<Option<Wish>, Error> {
+    async fn copied(&self, demand: Demand) -> Result<Option<Wish>, Error> {
         let (peer, namespace) = (self.peer, &self.key.namespace);
-        let nothing = || Ok(Some(Wish { source: 0, demand: Demand::None, object: Ok(None) }));
-        let Some(stub) = &self.source else { return nothing() };
-        let demand = reflect::demand(self.kind, namespace, &self.home_key.name, stub, self.link.reflection, || {
-            self.is_referenced()
-        });
-        // Nothing new leaves a namespace that is being unoffloaded, but its last pods keep what they have.
-        if demand == Demand::None || (self.link.closing.is_some() && self.copy.is_none()) {
-            return nothing();
-        }
+        let Some(stub) = &self.source else { return Ok(None) };
         let source = match peer.home.shelf(self.kind).whole(&self.home_key) {
             Some(source) => source,
             None if self.known.as_ref().is_some_and(|known| {
@@ -144,16 +195,15 @@ impl Mirror<'_> {
         if self.kind == Reflected::Slice
             && !label(&source, SERVICE_NAME).is_some_and(|name| name != keys::HOME_API && self.has_service(name))
         {
-            return nothing();
+            return Ok(Some(Wish::NOTHING));
         }
-        let labels_of = |key: Key| {
-            Some((key.namespace.clone(), peer.home.namespaces.get(&Key::global(key.namespace))?.labels.clone()))
+        let recorded = |key: &Key, offloading: &Arc<NamespaceOffloading>| {
+            let labels = peer.home.namespaces.get(&Key::global(&key.namespace))?.labels.clone();
+            Some((offloading.foreign_namespace(&peer.name)?.to_owned(), labels))
         };
-        let namespaces: Vec<_> = if self.kind == Reflected::Policy {
-            peer.home.offloadings.keys(None).into_iter().filter_map(labels_of).collect()
-        } else {
-            Vec::new()
-        };
+        let namespaces =
+            if self.kind == Reflected::Policy { peer.home.offloadings.select(recorded) } else { Vec::new() };
+        let tenant = peer.tenant();
         let context = Context {
             owner: &self.link.owner,
             peer: peer.spec(),
@@ -162,6 +212,7 @@ impl Mirror<'_> {
             demand,
             virtual_nodes: &peer.shapes.iter().map(|shape| shape.name.as_str()).collect::<Vec<_>>(),
             namespaces: &namespaces,
+            tenant: tenant.as_deref(),
         };
         let copy = reflect::translate(self.kind, &source, &context);
         copy.warnings.iter().for_each(|warning| self.warn(warning));
@@ -197,11 +248,9 @@ impl Mirror<'_> {
             (_, keys::HOME_API) => Ok(Some(generated::api_variables(owner, server))),
             _ => {
                 source = peer.ledger.time();
-                generated::service_variables(
-                    owner,
-                    peer.ours.services.under(&owner.namespace, "").iter().map(|(_, copy)| copy.open()),
-                )
-                .map(Some)
+                let copies = peer.ours.services.under(&owner.namespace, "").into_iter();
+                let current = copies.filter(|(key, _)| peer.home.services.get(key).is_some());
+                generated::service_variables(owner, current.map(|(_, copy)| copy.open())).map(Some)
             }
         };
         Wish { source, demand: Demand::Specific, object }
@@ -209,44 +258,49 @@ impl Mirror<'_> {
 
     async fn remove(&self) -> Result<(), Error> {
         if let Some(copy) = self.copy.as_ref().filter(|copy| !copy.deleting && copy.digest().is_some()) {
-            self.peer
-                .api
-                .of(kind_of(self.kind), &self.link.owner.foreign_namespace)
-                .delete(&self.key.name, &copy.uid, None)
-                .await?;
+            self.link.cleaner(kind_of(self.kind)).delete(&self.key.name, &copy.uid, None).await?;
         }
         Ok(())
     }
 
-    /// `None` while an earlier copy is still going; its end brings us back.
-    async fn write(&self, wanted: &Value) -> Result<Option<Outcome>, Error> {
-        let (owner, kind) = (&self.link.owner, kind_of(self.kind));
+    /// `None` if the link allows no such write.
+    async fn write(&self, wanted: &Value) -> Result<Option<Synced>, Error> {
+        let (kind, owner) = (kind_of(self.kind), self.link.owner.labels());
         let was_taken = self.known.as_ref().is_some_and(|known| matches!(known.outcome, Outcome::Taken(_)));
-        Ok(
-            match converge(
-                &self.peer.api.of(kind, &owner.foreign_namespace),
-                &owner.labels(),
-                wanted,
-                if was_taken { Hint::Unknown } else { self.copy.as_ref().into() },
-            )
-            .await?
-            {
-                Synced::Current(copy) => {
-                    let version = version_of(&copy);
-                    self.peer.ours.shelf(self.kind).note(self.key.clone(), copy);
-                    Some(Outcome::Copied(version))
-                }
-                Synced::Taken => {
-                    let message = format!(
-                        "{} {} is not copied to {}: an object that is not ours has that name in namespace {} there. Rename or remove one of them.",
-                        kind.name, self.key.name, owner.peer, owner.foreign_namespace
-                    );
-                    let finding = Finding::new("NameTaken", message);
-                    self.warn(&finding);
-                    Some(Outcome::Taken(finding))
-                }
-                Synced::Leaving => None,
-            },
-        )
+        if let Some(objects) = self.link.writer(kind) {
+            let hint = if was_taken { Hint::Unknown } else { self.copy.as_ref().into() };
+            converge(&objects, &owner, wanted, hint).await.map(Some)
+        } else if let Some(objects) = self.link.keeper(kind).filter(|_| self.copy.is_some()) {
+            refresh(&objects, &owner, wanted).await
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn outcome(&self, synced: Synced) -> Outcome {
+        let Owner { peer, foreign_namespace: namespace, .. } = &*self.link.owner;
+        let not_copied = format!("{} {} is not copied to {peer}", kind_of(self.kind).name, self.key.name);
+        match synced {
+            Synced::Written(copy) | Synced::Unchanged(copy) => {
+                let version = version_of(&copy);
+                self.peer.ours.shelf(self.kind).note(self.key.clone(), copy);
+                Outcome::Copied(version)
+            }
+            Synced::Taken => {
+                let message = format!(
+                    "{not_copied}: an object that is not ours has that name in namespace {namespace} there. Rename or remove one of them."
+                );
+                let finding = Finding::new("NameTaken", message);
+                self.warn(&finding);
+                Outcome::Taken(finding)
+            }
+            // The end of the earlier copy brings this key back.
+            Synced::Leaving => Outcome::Refused(Finding::new(
+                "PredecessorLingers",
+                format!(
+                    "{not_copied}: its earlier copy is still being deleted. If this lasts, remove its finalizers there."
+                ),
+            )),
+        }
     }
 }

@@ -25,13 +25,20 @@ pub(super) fn subscribe(peer: &Arc<Peer>, queue: &Arc<Queue<Item>>) -> Vec<Subsc
         subscriptions.push(peer.home.shelf(kind).on_change(Box::new(move |key| on_source.source_changed(kind, key))));
         subscriptions.push(peer.ours.shelf(kind).on_change(Box::new(move |key| on_copy.add((kind, key.clone())))));
     }
-    let [on_pod, on_ledger, on_revisit, on_namespace, on_offloading] = std::array::from_fn(|_| triggers.clone());
+    let [on_pod, on_ledger, on_service, on_revisit, on_namespace, on_offloading] =
+        std::array::from_fn(|_| triggers.clone());
     subscriptions.extend([
         peer.home_pods
             .subscribe(move |change| on_pod.pod_changed(&change.key, change.old.as_deref(), change.new.as_deref())),
         peer.ledger.changes.subscribe(move |(kind, key)| {
             if *kind == Reflected::Service {
                 on_ledger.service_settled(key);
+            }
+        }),
+        // The ledger may settle a Service before the watch shows that its copy is gone.
+        peer.ours.services.subscribe(move |change| {
+            if change.new.is_none() {
+                on_service.service_settled(&change.key);
             }
         }),
         peer.revisit.subscribe(move |namespace| on_revisit.revisit(namespace.as_deref())),
@@ -47,10 +54,10 @@ impl Triggers {
     fn source_changed(&self, kind: Reflected, key: &Key) {
         if (kind, key.namespace.as_str(), key.name.as_str()) == (Reflected::Slice, "default", "kubernetes") {
             self.queue.extend(
-                self.peer.links.all_open().iter().map(|link| (kind, Key::new(&link.owner.namespace, keys::HOME_API))),
+                self.peer.links.all_open().into_iter().map(|namespace| (kind, Key::new(namespace, keys::HOME_API))),
             );
         }
-        if self.peer.links.open(&key.namespace).is_some() {
+        if self.peer.links.is_open(&key.namespace) {
             self.queue.add((kind, Key::new(&key.namespace, kind.foreign_name(&key.name).unwrap_or(&key.name))));
         }
     }
@@ -88,11 +95,8 @@ impl Triggers {
     }
 
     fn revisit(&self, namespace: Option<&str>) {
-        let links = namespace.map_or_else(
-            || self.peer.links.all_open(),
-            |namespace| self.peer.links.open(namespace).into_iter().collect(),
-        );
-        for namespace in links.iter().map(|link| link.owner.namespace.as_str()) {
+        let namespaces = namespace.map_or_else(|| self.peer.links.all_open(), |namespace| vec![namespace.to_owned()]);
+        for namespace in namespaces.iter().filter(|namespace| self.peer.links.is_open(namespace)) {
             self.queue.extend(generated::ALL.map(|(kind, name)| (kind, Key::new(namespace, name))));
             for kind in Reflected::ALL {
                 self.peer.home.shelf(kind).keys(Some(namespace)).iter().for_each(|key| self.source_changed(kind, key));

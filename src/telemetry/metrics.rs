@@ -19,6 +19,8 @@ pub struct Metrics {
     pub created_seconds: HistogramVec,
     pub ready_seconds: HistogramVec,
     pub reflected: IntGaugeVec,
+    pub failing_watches: IntGaugeVec,
+    pub unreadable_objects: IntGaugeVec,
     pub queue_depth: IntGaugeVec,
     pub errors: IntCounterVec,
     pub api_requests: IntCounterVec,
@@ -117,6 +119,16 @@ impl Metrics {
             reflected: add.gauge(
                 "spillway_reflected_objects",
                 "Objects that we keep on the peer.",
+                &["peer", "kind"],
+            )?,
+            failing_watches: add.gauge(
+                "spillway_failing_watches",
+                "Watches that keep failing, so that their data is stale.",
+                &["peer", "kind"],
+            )?,
+            unreadable_objects: add.gauge(
+                "spillway_unreadable_objects",
+                "Objects that exist but cannot be parsed.",
                 &["peer", "kind"],
             )?,
             queue_depth: add.gauge("spillway_queue_depth", "Keys waiting for a worker.", &["peer", "queue"])?,

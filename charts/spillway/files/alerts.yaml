@@ -37,3 +37,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 'The token for {{ $labels.peer }} cannot be renewed and will expire. See the operator log.'
+      - alert: SpillwayUnreadable
+        expr: max by (peer, kind) ({__name__=~"spillway_failing_watches|spillway_unreadable_objects"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The operator cannot watch or parse some {{ $labels.kind }} objects. `spillway status` says which.'

@@ -11,7 +11,7 @@ metadata:
   name: spillway
   labels: {{- include "spillway.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [spillway.dev], resources: [foreignclusters, namespaceoffloadings], verbs: [list, watch, patch]}
+  - {apiGroups: [spillway.dev], resources: [foreignclusters, namespaceoffloadings], verbs: [get, list, watch, patch]}
   - {apiGroups: [spillway.dev], resources: [foreignclusters/status, namespaceoffloadings/status], verbs: [patch]}
   # What is copied to peers.
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}

@@ -54,7 +54,12 @@ impl Terms {
         format!("spillway:{}", self.account)
     }
 
-    fn workload_role(&self) -> String {
+    /// The account's policy refuses a longer token with these words, which no earlier release's policy uses.
+    pub fn token_limit(&self) -> String {
+        format!("a token of this account may last at most {} seconds", self.token_seconds)
+    }
+
+    pub fn workload_role(&self) -> String {
         format!("{}:workload", self.role())
     }
 
@@ -119,7 +124,7 @@ impl Grant {
         objects.extend([
             terms.object("v1", "Namespace", &home, None, json!({"metadata": {"annotations": {keys::TERMS: json!(terms).to_string(), keys::GRANT: json!(self).to_string()}}})),
             terms.object("v1", "ServiceAccount", SERVICE_ACCOUNT, Some(&home), json!({"automountServiceAccountToken": false})),
-            terms.object(RBAC, "ClusterRole", &terms.workload_role(), None, json!({"rules": rights::rules(rights::WORKLOAD)})),
+            terms.object(RBAC, "ClusterRole", &terms.workload_role(), None, json!({"rules": rights::rules(&[rights::WORKLOAD, &[rights::RELABEL]].concat())})),
             terms.object(RBAC, "ClusterRole", &terms.role(), None, json!({"rules": self.cluster_rules()})),
             terms.object(RBAC, "Role", SERVICE_ACCOUNT, Some(&home), json!({"rules": [{"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [SERVICE_ACCOUNT], "verbs": ["create"]}]})),
             terms.binding("RoleBinding", SERVICE_ACCOUNT, Some(&home), ("Role", SERVICE_ACCOUNT)),

@@ -27,6 +27,14 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
         literal(terms.namespace())
     );
     let plain = "!has(object.metadata.annotations) && !has(object.metadata.finalizers) && !has(object.metadata.ownerReferences)";
+    let was_made = format!("{} && {} == ''", is_own("oldObject"), label("oldObject", keys::RESERVED));
+    let kept = ["annotations", "finalizers", "ownerReferences"]
+        .map(|field| format!("object.metadata.?{field} == oldObject.metadata.?{field}"))
+        .join(" && ");
+    let relabelled = format!(
+        "[object, oldObject].all(o, o.metadata.labels.all(k, k in {} || object.metadata.labels[?k] == oldObject.metadata.labels[?k]))",
+        literal([keys::HOME, keys::PEER, keys::NAMESPACE])
+    );
     vec![
         (
             "namespaces",
@@ -52,11 +60,13 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
         ),
         (
             "namespaces",
-            format!(
-                "request.operation != 'DELETE' || ({} && {} == '')",
-                is_own("oldObject"),
-                label("oldObject", keys::RESERVED)
-            ),
+            format!("request.operation != 'UPDATE' || ({was_made} && {kept} && {relabelled})"),
+            "this account cannot patch a namespace, except to put Spillway's labels back on one that it made"
+                .to_owned(),
+        ),
+        (
+            "namespaces",
+            format!("request.operation != 'DELETE' || ({was_made})"),
             "only namespaces that this account made may be deleted".to_owned(),
         ),
         // It writes the status for readiness gates. A tunnel lets home reach whatever address a pod of its shows.
@@ -79,7 +89,7 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
         (
             "serviceaccounts",
             format!("object.spec.?expirationSeconds.orValue(3600) <= {}", terms.token_seconds),
-            format!("a token may last at most {} seconds", terms.token_seconds),
+            terms.token_limit(),
         ),
     ]
 }
@@ -165,7 +175,7 @@ pub(super) fn objects(grant: &Grant) -> Vec<Value> {
     let account = json!({
         "matchConditions": [{"name": "account", "expression": format!("request.userInfo.username == {}", literal(terms.user()))}],
         "matchConstraints": {"resourceRules": [
-            watch("", &["namespaces"], &["CREATE", "DELETE"]),
+            watch("", &["namespaces"], &["CREATE", "UPDATE", "DELETE"]),
             watch("", &["serviceaccounts/token"], &["CREATE"]),
             watch("", &["pods/status"], &["UPDATE"]),
             watch("rbac.authorization.k8s.io", &["rolebindings"], &["CREATE"]),

@@ -21,6 +21,9 @@ pub const WORKLOAD: &[Right] = &[
     ("metrics.k8s.io", &["pods"], &["get", "list"]),
 ];
 
+/// Bound within a namespace, this reaches that namespace's own object. Accounts of the first release lack it.
+pub const RELABEL: Right = ("", &["namespaces"], &["patch"]);
+
 pub fn cluster_wide(reads_all_pods: bool, makes_namespaces: bool) -> Vec<Right> {
     let mut rights: Vec<Right> = vec![("", &["namespaces", "nodes"], READ)];
     rights.extend(reads_all_pods.then_some::<Right>(("", &["pods"], &["list", "watch"])));

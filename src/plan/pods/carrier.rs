@@ -13,8 +13,10 @@ pub struct Carrier {
     pub stub: Stub,
     /// Its template has our scheduling gate.
     pub held: bool,
-    /// The peer refuses its pods, or someone has scaled it.
-    pub broken: bool,
+    /// The peer refuses its pods.
+    pub refused: bool,
+    /// Someone has changed its number of replicas.
+    pub scaled: bool,
 }
 
 impl Carrier {
@@ -34,12 +36,23 @@ impl Slim for Carrier {
     fn slim(set: Value) -> Option<Self> {
         let refused =
             condition_of(&set, "ReplicaFailure").is_some_and(|failure| text(&failure["reason"]) == "FailedCreate");
+        // Its selector cannot be edited, unlike its label.
+        let mut stub = Stub::of(&set);
+        if let Some(source) = source_of(&set) {
+            stub.marks.get_or_insert_default().source = source.into();
+        }
         Some(Self {
-            stub: Stub::of(&set),
+            stub,
             held: is_held(&set["spec"]["template"]["spec"]),
-            broken: refused || set["spec"]["replicas"] != 1,
+            refused,
+            scaled: set["spec"]["replicas"] != 1,
         })
     }
+}
+
+/// The UID of the home pod that a ReplicaSet was made for.
+pub fn source_of(set: &Value) -> Option<&str> {
+    set["spec"]["selector"]["matchLabels"][keys::SOURCE_UID].as_str()
 }
 
 pub fn hold_gates() -> Value {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::spec::Translated;
 use crate::api::{Labels, keys};
 use crate::plan::json::{contains, merge_patch};
+use crate::plan::metadata::Owner;
 use crate::plan::object::{annotation, items, text};
 use crate::plan::{metadata, names};
 
@@ -47,6 +48,13 @@ pub struct Edit {
 
 pub fn release(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"name": keys::HOLD_GATE, "$patch": "delete"}]}})
+}
+
+/// Makes a foreign pod or its ReplicaSet known as ours again.
+pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
+    let name = [(keys::HOME_NAME.to_owned(), super::name(home).to_owned())];
+    let ours = owner.metadata("", super::uid(home), Labels::new(), name.into());
+    json!({"metadata": {"uid": uid, "labels": ours["labels"], "annotations": ours["annotations"]}})
 }
 
 pub fn edits(home: &Pod, foreign: &Pod, wanted: &Translated) -> Vec<Edit> {

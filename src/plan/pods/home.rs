@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::core::v1::Pod;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Phase;
@@ -88,6 +90,7 @@ impl HomePod {
 
 impl Slim for HomePod {
     fn slim(pod: Value) -> Option<Self> {
+        Pod::deserialize(&pod).ok()?;
         let spec = &pod["spec"];
         let controller = items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
         let may_end = |policy: &Value| policy.is_string() && policy != "Always";

@@ -19,12 +19,36 @@ use crate::plan::object::Stub;
 
 /// A kubelet gives a container at least this long after its grace.
 const KILL_ALLOWANCE: i64 = 3;
+const DEFAULT_GRACE: i64 = 30;
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(60);
 
 /// The last that we saw of a foreign pod that is gone.
 #[derive(Clone)]
 pub struct Departed {
     pub pod: Arc<ForeignPod>,
     pub at: Timestamp,
+    /// Its containers may have outlived it, as they do after a forced deletion.
+    pub may_run: bool,
+}
+
+impl Departed {
+    /// `last` is the pod's final state, if the watch told it. `None` if the pod cannot have started.
+    pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
+        // A pod that had finished before anyone deleted it is remembered so.
+        let pod = last.filter(|_| cached.is_deleting() || !cached.phase.is_final()).unwrap_or(cached).clone();
+        // If the watch missed its end, it may have started unseen.
+        let may_run = pod.may_be_running() || (last.is_none() && !pod.held && !pod.phase.is_final());
+        (may_run || pod.node.is_some()).then_some(Self { pod, at: now, may_run })
+    }
+}
+
+/// What home lets the peer have of this pod, and why not more.
+#[derive(Clone, Copy)]
+pub enum Permit<'a> {
+    All,
+    /// What has started is kept current, and nothing is made.
+    Upkeep(&'a Finding),
+    Nothing(&'a Finding),
 }
 
 pub struct View<'a> {
@@ -34,10 +58,13 @@ pub struct View<'a> {
     pub token_secrets: &'a [(String, Arc<Stub>)],
     pub departed: Option<&'a Departed>,
     pub needs_tokens: bool,
-    /// Why no foreign pod may be started.
-    pub barred: Option<&'a Finding>,
-    /// The namespace or the node is being emptied.
+    /// A foreign pod that is gone, and that we did not see go, was gone by this time.
+    pub watched_since: Timestamp,
+    pub permit: Permit<'a>,
+    /// Home is emptying the namespace or the node.
     pub draining: bool,
+    /// When the namespace's NamespaceOffloading was deleted.
+    pub unoffloaded: Option<Timestamp>,
     pub hand_back_after: Option<SignedDuration>,
     pub now: Timestamp,
 }
@@ -58,6 +85,23 @@ pub enum Step {
     HandBack,
 }
 
+impl Step {
+    fn is_within(&self, permit: Permit) -> bool {
+        match self {
+            Self::Create { .. } | Self::CreateCarrier => matches!(permit, Permit::All),
+            Self::Release { .. } | Self::Edit | Self::UpdateCarrier { .. } | Self::IssueTokens => {
+                !matches!(permit, Permit::Nothing(_))
+            }
+            Self::DeletePod { .. }
+            | Self::HoldCarrier
+            | Self::DeleteCarrier
+            | Self::DeleteTokens { .. }
+            | Self::Evict
+            | Self::HandBack => true,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     /// As the foreign pod ended.
@@ -71,7 +115,7 @@ pub enum Ending {
 pub enum Observed {
     #[default]
     Nothing,
-    /// The peer does not answer.
+    /// The foreign pod cannot be seen, so what we know of it is stale.
     Silence,
     Live(Arc<ForeignPod>),
     /// A replacement is still to come.
@@ -115,7 +159,25 @@ pub fn decide(view: &View) -> Decision {
         }
         .decide();
     }
+    decision.steps.retain(|step| step.is_within(view.permit));
     decision
+}
+
+/// Whether placement sent this very pod. A template made from such a pod has the annotation too, with an earlier time.
+fn was_offered(pod: &Pod) -> bool {
+    let offered = super::annotation(pod, keys::OFFERED_AT).and_then(|time| time.parse::<Timestamp>().ok());
+    offered.is_some_and(|offered| created(pod).duration_since(offered) < CLOCK_SKEW)
+}
+
+fn created(pod: &Pod) -> Timestamp {
+    pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}
+
+/// Whether emptying its namespace evicts the pod. One that chose the virtual node by itself, and came after the
+/// offloading ended, stays Pending: its successor would only do the same.
+pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> bool {
+    let came_earlier = unoffloaded.is_some_and(|ended| created(pod) <= ended);
+    was_started(pod) || was_offered(pod) || (came_earlier && home.lasting_obstacle().is_none())
 }
 
 /// What exists on the peer for one home pod.
@@ -175,6 +237,10 @@ struct Life<'a> {
 
 impl<'a> Life<'a> {
     fn decide(mut self) {
+        self.decision.presumes_lost = self.record.is_some()
+            && !self.home.phase.is_final()
+            && self.recorded().is_none()
+            && self.departed().is_none_or(|departed| !departed.pod.phase.is_final());
         if self.home.is_deleting() {
             self.decision.finished = self.end(self.pod.metadata.deletion_grace_period_seconds, Ending::Natural);
         } else if self.home.phase.is_final() {
@@ -187,14 +253,20 @@ impl<'a> Life<'a> {
         } else if self.is_past_deadline() {
             self.end(None, Ending::Deadline);
         } else {
-            if self.home.runs_once {
-                self.run_once()
-            } else {
-                self.keep_running()
+            let is_abroad = !self.own.pods.is_empty() && self.home.lasting_obstacle().is_none();
+            let leaves = self.view.draining && (is_abroad || must_leave(self.home, self.pod, self.view.unoffloaded));
+            match self.view.permit {
+                // Anyone on the peer can label a pod with this one's UID, so such a pod earns nothing.
+                Permit::Upkeep(why) | Permit::Nothing(why) if !was_started(self.pod) => {
+                    self.decision.hindrance = Some(why.clone());
+                    if !leaves && matches!(self.view.permit, Permit::Nothing(_)) {
+                        self.own.remove(self.decision, None, None);
+                    }
+                }
+                _ if self.home.runs_once => self.run_once(),
+                _ => self.keep_running(),
             }
-            if self.view.draining && (was_started(self.pod) || !self.own.pods.is_empty()) {
-                self.decision.steps.push(Step::Evict);
-            }
+            self.decision.steps.extend(leaves.then_some(Step::Evict));
         }
     }
 
@@ -239,7 +311,8 @@ impl<'a> Life<'a> {
         // Finalizers on the peer may keep a pod long after it has stopped.
         let done =
             self.own.pods.iter().all(|pod| pod.is_deleting() && pod.deletion_grace == Some(0) && !pod.may_be_running())
-                && self.own.carrier.is_none_or(|carrier| carrier.stub.deleting);
+                && self.own.carrier.is_none_or(|carrier| carrier.stub.deleting)
+                && (self.home.runs_once || self.has_outlasted_forced_deletion());
         self.decision.observed = match self.recorded() {
             _ if done => Observed::Ended(self.last_seen(), ending),
             Some(pod) if self.home.runs_once && pod.phase.is_final() => Observed::Ended(Some(pod.clone()), ending),
@@ -256,8 +329,17 @@ impl<'a> Life<'a> {
             .iter()
             .find(|pod| pod.source() != self.home.uid() && pod.deletion_grace == Some(0) && !pod.may_be_running());
         let lingering = lingering.map(|pod| Finding::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
-        self.decision.hindrance = self.view.barred.cloned().or(lingering);
-        if self.decision.sweeps.is_none() && self.view.barred.is_none() {
+        self.decision.hindrance = match self.view.permit {
+            Permit::All => lingering,
+            Permit::Upkeep(why) | Permit::Nothing(why) => Some(why.clone()),
+        };
+        // The peer's quota is the usual way for it to be full.
+        let reason = self.pod.status.as_ref().and_then(|status| status.reason.as_deref());
+        if matches!(reason, Some("ForeignRefused" | "ReflectionRefused"))
+            && self.has_waited_too_long(Timestamp::UNIX_EPOCH)
+        {
+            self.decision.steps.push(Step::HandBack);
+        } else if self.decision.sweeps.is_none() {
             self.decision.steps.push(Step::Create { name, held: self.home.runs_once || self.home.is_exclusive() });
         }
     }
@@ -285,7 +367,6 @@ impl<'a> Life<'a> {
             Some(pod) => self.tend(pod, true),
             None if was_started(self.pod) => {
                 let last = self.last_seen();
-                self.decision.presumes_lost = last.as_ref().is_none_or(|last| !last.phase.is_final());
                 self.decision.observed = Observed::Ended(
                     last.clone(),
                     last.filter(|pod| pod.phase.is_final()).map_or(Ending::Disrupted, |pod| ending_of(&pod)),
@@ -298,7 +379,8 @@ impl<'a> Life<'a> {
     fn keep_running(&mut self) {
         let active = self.own.pods.iter().copied().filter(|pod| pod.is_active());
         let current = active.min_by_key(|pod| (pod.held, Some(pod.uid()) != self.record, pod.name.clone()));
-        let broken = self.own.carrier.is_some_and(|carrier| carrier.broken && !carrier.stub.deleting);
+        let broken =
+            self.own.carrier.is_some_and(|carrier| (carrier.refused || carrier.scaled) && !carrier.stub.deleting);
         // The carrier removes its own surplus, and nobody removes finished pods.
         for pod in self
             .own
@@ -314,7 +396,7 @@ impl<'a> Life<'a> {
             self.decision.observed =
                 if was_started(self.pod) { Observed::Between(self.last_seen()) } else { Observed::Nothing };
             if broken {
-                // It backs off for minutes and tells us little. We do better ourselves.
+                // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
                 self.decision.steps.push(Step::DeleteCarrier);
             } else if self.own.carrier.is_none() && self.is_alone(None) {
                 let name = super::name(self.pod);
@@ -338,25 +420,30 @@ impl<'a> Life<'a> {
             Some(carrier) if !carrier.stub.deleting => self.decision.steps.push(Step::UpdateCarrier { held }),
             _ => {}
         }
-        self.consider_handing_back(current);
+        if current.unschedulable.as_ref().is_some_and(|refusal| self.has_waited_too_long(refusal.0)) {
+            self.decision.steps.push(Step::HandBack);
+        }
     }
 
     /// Whether no other copy can be running, or that does not matter.
     fn is_alone(&mut self, but: Option<&Arc<ForeignPod>>) -> bool {
-        if !self.home.is_exclusive() {
-            return true;
-        }
         let others =
             self.own.pods.iter().any(|pod| but.is_none_or(|but| but.uid() != pod.uid()) && pod.may_be_running());
-        // A forced deletion on the peer removes the object first, and the kubelet then takes its time.
-        let forced = self.departed().filter(|departed| departed.pod.may_be_running());
-        !others
-            && forced.is_none_or(|forced| {
-                self.has_passed(
-                    forced.at,
-                    SignedDuration::from_secs(forced.pod.own_grace.saturating_add(KILL_ALLOWANCE)),
-                )
-            })
+        !(others && self.home.is_exclusive()) && self.has_outlasted_forced_deletion()
+    }
+
+    /// A forced deletion on the peer removes the object first, and the kubelet then takes its time.
+    fn has_outlasted_forced_deletion(&mut self) -> bool {
+        let grace =
+            self.pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds).unwrap_or(DEFAULT_GRACE);
+        let (since, grace) = match self.departed() {
+            _ if !self.home.is_exclusive() => return true,
+            Some(departed) if departed.may_run => (departed.at, departed.pod.own_grace.max(grace)),
+            // Nobody saw it go, as after a restart, so it may have been forced at the last moment.
+            None if self.record.is_some() && self.recorded().is_none() => (self.view.watched_since, grace),
+            _ => return true,
+        };
+        self.has_passed(since, SignedDuration::from_secs(grace.saturating_add(KILL_ALLOWANCE)))
     }
 
     fn tend(&mut self, pod: &Arc<ForeignPod>, record_first: bool) {
@@ -384,15 +471,16 @@ impl<'a> Life<'a> {
     }
 
     /// Only a pod that we placed has anywhere else to go, and only if it has no data here.
-    fn consider_handing_back(&mut self, pod: &ForeignPod) {
+    fn has_waited_too_long(&mut self, abroad_since: Timestamp) -> bool {
         let movable = self.home.is_replaceable()
             && self.home.claims().next().is_none()
-            && super::annotation(self.pod, keys::OFFERED_AT).is_some();
-        if let Some((refusal, patience)) = pod.unschedulable.as_ref().zip(self.view.hand_back_after).filter(|_| movable)
-            && self.has_passed(refusal.0, patience)
-        {
-            self.decision.steps.push(Step::HandBack);
-        }
+            && was_offered(self.pod)
+            && !self.home.ready;
+        // Home's own times keep the peer from cutting the wait short.
+        let at_home = ["PodScheduled", "Ready"]
+            .map(|kind| Some(super::condition(self.pod, kind)?.last_transition_time.as_ref()?.0));
+        let since = at_home.into_iter().flatten().fold(abroad_since.max(created(self.pod)), Timestamp::max);
+        self.view.hand_back_after.is_some_and(|patience| movable && self.has_passed(since, patience))
     }
 }
 

@@ -1,209 +1,45 @@
 //! Plays a pod's life against a model of the peer, with its events in any order.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use jiff::SignedDuration;
 use proptest::prelude::*;
-use serde_json::{Value, json};
+use proptest::sample::select;
+use serde_json::Value;
 
 use super::carrier::Carrier;
-use super::foreign::ForeignPod;
 use super::home::HomePod;
-use super::lifecycle::{Departed, Step, View, decide};
-use super::{Phase, holds, status};
-use crate::plan::fixtures::{at, direct, home_pod, patched, seeded, yaml};
+use super::lifecycle::{Permit, Step, View, decide, must_leave};
+use super::lifecycle_model::Event::{self, *};
+use super::lifecycle_model::{World, slim};
+use super::{Phase, holds};
+use crate::plan::fixtures::{at, home_pod, patched, under_seeds, yaml};
 use crate::plan::object::{Slim, items, text};
 
 const STATELESS: &str = "{}";
 const ONCE: &str = "spec: {restartPolicy: Never}";
 const MEMBER: &str =
     "metadata: {ownerReferences: [{kind: StatefulSet, controller: true, name: db, uid: s, apiVersion: apps/v1}]}";
+const BARRED: &str = "spec: {volumes: [{name: v, hostPath: {path: /}}]}";
 
-#[derive(Clone, Copy, Debug)]
-enum Event {
-    Reconcile,
-    /// The operator dies after this many writes, and forgets all that it kept in memory.
-    Crash(usize),
-    KubeletStarts,
-    KubeletStops,
-    ControllerSyncs,
-    WorkEnds,
-    Evicted,
-    NodeLost,
-    CarrierDeleted,
-    HomeDeleted,
-}
-use Event::*;
-
-#[derive(Default)]
-struct World {
-    home: Option<Value>,
-    pods: Vec<Value>,
-    carrier: Option<bool>,
-    departed: Option<Departed>,
-    started: BTreeSet<String>,
-    made: usize,
-    now: i64,
-}
-
-fn slim(pod: &Value) -> Arc<ForeignPod> {
-    Arc::new(ForeignPod::slim(pod.clone()).unwrap())
-}
-
-impl World {
-    fn after(kind: &str, events: &[Event]) -> Self {
-        let mut world = Self { home: Some(home_pod(kind)), now: 100, ..Self::default() };
-        events.iter().for_each(|event| world.play(*event));
-        world
-    }
-
-    fn pod(&self) -> Pod {
-        serde_json::from_value(self.home.clone().unwrap()).unwrap()
-    }
-
-    fn make(&mut self, name: &str, held: bool, owned: bool) {
-        self.made += 1;
-        self.pods.push(json!({
-            "metadata": {"name": name, "uid": format!("f{}", self.made), "labels": {"spillway.dev/source-uid": "h"}, "ownerReferences": [{"controller": owned}]},
-            "spec": {"schedulingGates": if held { super::carrier::hold_gates() } else { json!([]) }},
-        }));
-    }
-
-    fn each(&mut self, when: impl Fn(&ForeignPod) -> bool, patch: &Value) {
-        self.pods.iter_mut().filter(|pod| when(&slim(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
-    }
-
-    fn remove(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        for pod in self.pods.extract_if(.., |pod| when(&slim(pod))) {
-            self.departed = Some(Departed { pod: slim(&pod), at: at(self.now) });
-        }
-    }
-
-    fn delete(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        self.remove(|pod| when(pod) && !pod.may_be_running());
-        self.each(
-            |pod| when(pod) && !pod.is_deleting(),
-            &json!({"metadata": {"deletionTimestamp": at(self.now + 30), "deletionGracePeriodSeconds": 30}}),
-        );
-    }
-
-    fn exit(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        let containers =
-            json!([{"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": at(self.now)}}}]);
-        self.each(
-            |pod| when(pod) && pod.may_be_running(),
-            &json!({"status": {"phase": "Succeeded", "conditions": [], "containerStatuses": containers}}),
-        );
-    }
-
-    fn play(&mut self, event: Event) {
-        self.now += 1;
-        match event {
-            Reconcile => drop(self.reconcile(usize::MAX)),
-            Crash(writes) => {
-                self.reconcile(writes);
-                self.departed = None;
-            }
-            KubeletStarts => {
-                let ready = yaml("[{type: Ready, status: 'True'}, {type: ContainersReady, status: 'True'}]");
-                let containers = yaml("[{name: main, ready: true, state: {running: {}}}, {name: injected}]");
-                let status = json!({"phase": "Running", "startTime": at(self.now), "podIPs": [{"ip": "10.2.0.7"}], "conditions": ready, "containerStatuses": containers});
-                self.each(
-                    |pod| pod.is_active() && !pod.held && pod.node.is_none(),
-                    &json!({"spec": {"nodeName": "real"}, "status": status}),
-                );
-                self.started.extend(
-                    self.pods.iter().map(slim).filter(|pod| pod.node.is_some()).map(|pod| pod.uid().to_owned()),
-                );
-            }
-            KubeletStops => {
-                self.exit(ForeignPod::is_deleting);
-                self.remove(ForeignPod::is_deleting);
-            }
-            ControllerSyncs => {
-                let Some(held) = self.carrier else { return self.delete(|pod| pod.owned) };
-                self.each(ForeignPod::is_active, &json!({"metadata": {"ownerReferences": [{"controller": true}]}}));
-                match self.pods.iter().map(slim).filter(|pod| pod.is_active()).min_by_key(|pod| pod.node.is_none()) {
-                    Some(kept) => self.delete(|pod| pod.is_active() && pod.uid() != kept.uid()),
-                    None => self.make(&format!("web-{}", self.made), held, true),
-                }
-            }
-            WorkEnds => self.exit(|_| true),
-            Evicted => self.delete(|_| true),
-            NodeLost => self.remove(|_| true),
-            CarrierDeleted => self.carrier = None,
-            HomeDeleted => self.home.iter_mut().for_each(|home| home["metadata"]["deletionTimestamp"] = json!(at(0))),
-        }
-    }
-
-    /// Makes at most `budget` writes, and tells how many it made.
-    fn reconcile(&mut self, budget: usize) -> usize {
-        let home = self.home.clone().map(|home| (HomePod::slim(home).unwrap(), self.pod()));
-        let carrier = self.carrier.map(|held| Carrier {
-            held,
-            ..Carrier::slim(yaml("{metadata: {labels: {spillway.dev/source-uid: h}}, spec: {replicas: 1}}")).unwrap()
-        });
-        let decision = decide(&View {
-            home: home.as_ref().map(|(summary, pod)| (summary, pod)),
-            foreign: &self.pods.iter().map(slim).collect::<Vec<_>>(),
-            carrier: carrier.as_ref(),
-            token_secrets: &[],
-            departed: self.departed.as_ref(),
-            needs_tokens: false,
-            barred: None,
-            draining: false,
-            hand_back_after: None,
-            now: at(self.now),
-        });
-        let is_write = |step: &&Step| {
-            **step != Step::Edit && Some(*step) != self.carrier.map(|held| Step::UpdateCarrier { held }).as_ref()
-        };
-        let steps: Vec<_> = decision.steps.iter().filter(is_write).take(budget).collect();
-        let mut writes = steps.len();
-        for step in steps {
-            match step {
-                Step::Create { name, held } => {
-                    assert!(self.pods.iter().all(|pod| pod["metadata"]["name"] != **name), "{name} is taken");
-                    self.make(name, *held, false);
-                }
-                Step::Release { uid, .. } => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
-                Step::DeletePod { uid, .. } => self.delete(|pod| pod.uid() == uid),
-                Step::CreateCarrier | Step::HoldCarrier => self.carrier = Some(true),
-                Step::UpdateCarrier { held } => self.carrier = Some(*held),
-                Step::DeleteCarrier => self.carrier = None,
-                other => panic!("unexpected {other:?}"),
-            }
-        }
-        if let Some((_, old)) = home.filter(|_| writes < budget) {
-            let new = status::report(&old, &decision.observed, None, &direct(), at(self.now));
-            assert!(
-                Phase::of(&new) as u8 >= Phase::of(&old) as u8 && (!Phase::of(&old).is_final() || new == old),
-                "the phase went back"
-            );
-            writes += usize::from(new != old) + usize::from(decision.finished);
-            assert!(!decision.finished || Phase::of(&new).is_final());
-            self.home = (!decision.finished).then(|| json!(new));
-        }
-        writes
-    }
-
-    fn settle(mut self) -> Self {
-        for _ in 0..12 {
-            self.now += 10;
-            [Reconcile, ControllerSyncs, KubeletStarts, KubeletStops].into_iter().for_each(|event| self.play(event));
-        }
-        assert_eq!(self.reconcile(usize::MAX), 0, "planning again wrote something");
-        self
-    }
-
-    fn running(&self) -> usize {
-        self.pods.iter().filter(|pod| slim(pod).may_be_running()).count()
-    }
-
-    fn status(&self) -> &Value {
-        &self.home.as_ref().unwrap()["status"]
-    }
+/// The steps for a home pod, with the world's foreign pods.
+fn steps(home: &Value, world: &World, carrier: Option<&Carrier>, now: i64) -> Vec<Step> {
+    let view = View {
+        home: Some((&HomePod::slim(home.clone()).unwrap(), &serde_json::from_value(home.clone()).unwrap())),
+        foreign: &world.abroad.pods.iter().map(slim).collect::<Vec<_>>(),
+        carrier,
+        token_secrets: &[],
+        departed: None,
+        needs_tokens: false,
+        watched_since: at(0),
+        permit: Permit::All,
+        draining: false,
+        unoffloaded: None,
+        hand_back_after: Some(SignedDuration::from_secs(20)),
+        now: at(now),
+    };
+    decide(&view).steps
 }
 
 const START: [Event; 7] = [Reconcile, Reconcile, Reconcile, KubeletStarts, Reconcile, ControllerSyncs, Reconcile];
@@ -246,15 +82,18 @@ fn run_once_work_ends_as_it_really_did() {
 #[test]
 fn a_restored_peer_does_not_run_started_work_again() {
     let mut world = World::after(ONCE, &START);
-    world.pods = World::after(ONCE, &[Reconcile]).pods;
+    world.abroad.pods = World::after(ONCE, &[Reconcile]).abroad.pods;
     let world = world.settle();
-    assert_eq!((text(&world.status()["phase"]), world.pods.len()), ("Failed", 0));
+    assert_eq!((text(&world.status()["phase"]), world.abroad.pods.len()), ("Failed", 0));
 }
 
 #[test]
 fn a_deadline_ends_a_pod_that_would_run_for_ever() {
     let world = World::after("spec: {activeDeadlineSeconds: 20}", &START).settle();
-    assert_eq!((text(&world.status()["reason"]), world.running(), world.carrier), ("DeadlineExceeded", 0, None));
+    assert_eq!(
+        (text(&world.status()["reason"]), world.containers.len(), world.abroad.carrier.as_ref()),
+        ("DeadlineExceeded", 0, None)
+    );
 }
 
 #[test]
@@ -264,60 +103,127 @@ fn deletion_holds_the_carrier_then_deletes_the_pod_then_the_carrier() {
         let home = home_pod(&format!(
             "metadata: {{deletionTimestamp: '2000-01-01T00:00:00Z', deletionGracePeriodSeconds: {grace}}}"
         ));
-        let view = View {
-            home: Some((&HomePod::slim(home.clone()).unwrap(), &serde_json::from_value(home).unwrap())),
-            foreign: &[slim(&world.pods[0])],
-            carrier: Some(&Carrier::slim(yaml("metadata: {labels: {spillway.dev/source-uid: h}}")).unwrap()),
-            token_secrets: &[],
-            departed: None,
-            needs_tokens: false,
-            barred: None,
-            draining: false,
-            hand_back_after: None,
-            now: at(0),
-        };
+        let carrier = Carrier::slim(yaml("metadata: {labels: {spillway.dev/source-uid: h}}"));
         let expected = [
             Step::HoldCarrier,
             Step::DeletePod { name: "web".into(), uid: "f1".into(), grace: Some(passed) },
             Step::DeleteCarrier,
         ];
-        assert_eq!(decide(&view).steps, expected[..2 + usize::from(carrier_goes)]);
+        assert_eq!(steps(&home, &world, carrier.as_ref(), 0), expected[..2 + usize::from(carrier_goes)]);
     }
+}
+
+#[test]
+fn a_forced_member_is_not_succeeded_within_its_grace_whatever_happens_meanwhile() {
+    for meanwhile in [Reconcile, Crash(0), CarrierDeleted, HomeDeleted] {
+        let mut world = World::after(MEMBER, &[&START[..], &[ForcedAbroad, meanwhile]].concat());
+        for event in [Reconcile, ControllerSyncs, Reconcile, KubeletStarts].repeat(6) {
+            world.play(event);
+        }
+        assert!(world.containers.len() == 1 && world.home.is_some(), "{meanwhile:?}");
+        assert_eq!(world.settle().starts["h"], if meanwhile == HomeDeleted { 1 } else { 2 });
+    }
+}
+
+#[test]
+fn only_a_lasting_refusal_of_a_pod_that_we_placed_hands_it_back() {
+    let refused = |patch| {
+        patched(
+            World::after(MEMBER, &[]).home.unwrap(),
+            &patched(yaml("status: {reason: ForeignRefused}"), &yaml(patch)),
+        )
+    };
+    for (patch, now, is_handed_back) in [
+        ("{}", 120, true),
+        ("{}", 119, false),
+        ("status: {reason: ReflectionRefused}", 120, true),
+        ("status: {reason: TokenUnavailable}", 120, false),
+        (
+            "status: {conditions: [{type: PodScheduled, status: 'True', lastTransitionTime: '1970-01-01T00:02:00Z'}]}",
+            120,
+            false,
+        ),
+        ("metadata: {annotations: {spillway.dev/offered-at: '1970-01-01T00:00:00Z'}}", 120, false),
+        ("metadata: {ownerReferences: [{kind: Job, controller: true}]}", 120, false),
+    ] {
+        assert_eq!(steps(&refused(patch), &World::default(), None, now) == [Step::HandBack], is_handed_back, "{patch}");
+    }
+}
+
+#[test]
+fn a_pod_whose_successor_would_be_bound_again_is_evicted_only_once() {
+    for (kind, unoffloaded, leaves) in [
+        (STATELESS, Some(100), true),
+        (STATELESS, Some(99), false),
+        (STATELESS, None, false),
+        (BARRED, Some(100), false),
+    ] {
+        let home = patched(home_pod(kind), &yaml("metadata: {creationTimestamp: '1970-01-01T00:01:40Z'}"));
+        let (summary, pod) = (HomePod::slim(home.clone()).unwrap(), serde_json::from_value(home).unwrap());
+        assert_eq!(must_leave(&summary, &pod, unoffloaded.map(at)), leaves, "{kind} {unoffloaded:?}");
+    }
+}
+
+#[test]
+fn a_forged_pod_earns_nothing_for_a_pod_that_may_not_leave() {
+    let world = World::after(BARRED, &[Reconcile, PodForged, Reconcile, Reconcile]).settle();
+    assert_eq!(
+        (world.taken.iter().map(String::as_str).collect::<Vec<_>>(), world.status()),
+        (vec!["DeletePod"], &yaml("phase: Pending"))
+    );
 }
 
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
-        8 => Just(Reconcile),
-        2 => (0..3_usize).prop_map(Crash),
-        8 => prop::sample::select(&[KubeletStarts, KubeletStops, ControllerSyncs][..]),
-        3 => prop::sample::select(&[WorkEnds, Evicted, NodeLost, CarrierDeleted][..]),
+        24 => Just(Reconcile),
+        4 => (0..3_usize).prop_map(Crash),
+        20 => select(&[KubeletStarts, KubeletStops, ControllerSyncs, TimePasses][..]),
+        6 => select(&[HomeLags, PeerLags, CachesCatchUp, CachesCatchUp][..]),
+        7 => select(&[WorkEnds, Evicted, ForcedAbroad, NodeLost, CarrierDeleted, CarrierScaled, TokensDeleted, LabelsStripped][..]),
+        1 => select(&[PeerFills, Unoffloaded, HomeDeleted, HomeReplaced][..]),
     ]
 }
 
-proptest! {
-    #![proptest_config(seeded())]
-    #[test]
-    fn any_order_of_events_converges_and_nothing_runs_twice(
-        kind in prop::sample::select(&[STATELESS, ONCE, MEMBER][..]),
-        mut events in prop::collection::vec(event(), 0..40),
-        deleted_at in prop::option::weighted(0.3, 0..40_usize),
-    ) {
-        if let Some(index) = deleted_at {
-            events.insert(index.min(events.len()), HomeDeleted);
-        }
+#[test]
+fn any_order_of_events_converges_and_nothing_runs_twice() {
+    let taken = RefCell::new(BTreeSet::new());
+    // Chance seldom gets as far as these beginnings do. In the last, a stale cache has the pod made again.
+    let beginnings = select(vec![
+        &[][..],
+        &START,
+        &[PeerFills, Reconcile, Reconcile, Reconcile, KubeletStarts],
+        &[Reconcile, HomeLags, Reconcile, NodeLost, Reconcile],
+    ]);
+    let cases = (select(&[STATELESS, ONCE, MEMBER][..]), beginnings, prop::collection::vec(event(), 0..50));
+    under_seeds(150, &cases, |(kind, beginning, rest)| {
+        let events = [beginning, &rest].concat();
+        // With both objects forced away, nothing is left to tell that containers still run.
+        let is_forced_twice = events.contains(&HomeReplaced) && events.contains(&ForcedAbroad);
         let mut world = World::after(kind, &[]);
-        for event in events {
-            world.play(event);
-            prop_assert!(kind == STATELESS || world.running() <= 1);
+        for event in &events {
+            world.play(*event);
+            prop_assert!(kind != MEMBER || is_forced_twice || world.containers.len() <= 1);
         }
         let world = world.settle();
-        prop_assert!(kind != ONCE || world.started.len() <= 1);
-        if deleted_at.is_some() {
-            prop_assert!(world.home.is_none() && world.pods.is_empty() && world.carrier.is_none());
+        taken.borrow_mut().extend(world.taken.clone());
+        prop_assert!(kind != ONCE || world.starts.values().all(|starts| *starts == 1));
+        let is_asked_to_go = [HomeDeleted, Unoffloaded, PeerFills].iter().any(|cause| events.contains(cause));
+        if world.home.is_none() {
+            prop_assert!(is_asked_to_go && world.abroad.pods.is_empty() && world.abroad.carrier.is_none());
         } else if kind == ONCE {
-            prop_assert_eq!(Phase::of(&world.pod()).is_final(), world.running() == 0);
+            prop_assert_eq!(Phase::of(&world.pod()).is_final(), world.containers.is_empty());
+            let is_disrupted = [Evicted, ForcedAbroad, NodeLost].iter().any(|cause| events.contains(cause));
+            prop_assert!(is_disrupted || Phase::of(&world.pod()) != Phase::Failed);
         } else {
-            prop_assert!(holds(&world.pod(), "Ready") && world.pods.len() == 1 && world.carrier == Some(kind == MEMBER));
+            let (carrier, is_kept) = (
+                world.abroad.carrier.as_ref().unwrap(),
+                events.contains(&HomeReplaced) || !events.contains(&HomeDeleted),
+            );
+            prop_assert!(is_kept && !events.contains(&Unoffloaded) && holds(&world.pod(), "Ready"));
+            prop_assert_eq!((world.abroad.pods.len(), carrier.held, carrier.scaled), (1, kind == MEMBER, false));
         }
-    }
+        Ok(())
+    });
+    let all = "Create, CreateCarrier, DeleteCarrier, DeletePod, DeleteTokens, Edit, Evict, HandBack, HoldCarrier, IssueTokens, Release, UpdateCarrier, a sweep, an impostor";
+    assert_eq!(taken.into_inner().into_iter().collect::<Vec<_>>().join(", "), all);
 }

@@ -8,6 +8,7 @@ pub mod foreign;
 pub mod home;
 pub mod lifecycle;
 mod packed;
+pub mod pools;
 pub mod record;
 pub mod scheduling;
 pub mod spec;
@@ -15,6 +16,8 @@ pub mod status;
 pub mod tokens;
 mod volumes;
 
+#[cfg(test)]
+mod lifecycle_model;
 #[cfg(test)]
 mod lifecycle_tests;
 

@@ -90,7 +90,7 @@ impl PackedPod {
         String::from_utf8(self.json.open()).unwrap_or_default()
     }
 
-    /// Home's API server has validated its pods; a peer's are tried before they are cached.
+    /// Pods are tried before they are cached, so this cannot fail.
     pub fn open(&self) -> Pod {
         serde_json::from_str(&self.json()).unwrap_or_default()
     }

@@ -1,27 +1,29 @@
 //! Which of a pod's scheduling constraints apply on the peer, and those that its pool adds.
 
 use k8s_openapi::api::core::v1::{
-    Affinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration,
-    TopologySpreadConstraint, WeightedPodAffinityTerm,
+    Affinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration, TopologySpreadConstraint,
+    WeightedPodAffinityTerm,
 };
 
 use super::non_empty;
+use super::pools::Term;
 use crate::api::Labels;
 use crate::plan::metadata::{Owner, is_our_key};
 use crate::plan::node::{HOSTNAME, is_virtual_only};
 use crate::plan::selector;
 use crate::plan::shape::Shape;
 
-/// A spec that holds only the constraints for the peer's scheduler.
-pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner) -> PodSpec {
+/// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
+pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner, pool_terms: &[Term]) -> PodSpec {
     let mut node_selector = home.node_selector.clone().unwrap_or_default();
     node_selector.retain(|key, _| !is_virtual_only(key, shape));
     node_selector.extend(shape.selector.clone());
 
     let mut affinity = home.affinity.clone().unwrap_or_default();
     let mut nodes = affinity.node_affinity.take().unwrap_or_default();
-    nodes.required_during_scheduling_ignored_during_execution = non_empty(required_terms(home, shape, node_labels))
-        .map(|node_selector_terms| NodeSelector { node_selector_terms });
+    nodes.required_during_scheduling_ignored_during_execution =
+        non_empty(required_terms(home, shape, node_labels, pool_terms))
+            .map(|node_selector_terms| NodeSelector { node_selector_terms });
     let mut preferred = nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default();
     preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, shape));
     nodes.preferred_during_scheduling_ignored_during_execution = non_empty(preferred);
@@ -85,7 +87,8 @@ fn is_about_outages(toleration: &Toleration) -> bool {
 
 /// The home pod's tolerations, if any must be lengthened to outlast an outage of this many seconds.
 pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
-    let mut tolerations = home.tolerations.clone()?;
+    // Kubernetes counts them in nanoseconds, which much more would overflow.
+    let (mut tolerations, seconds) = (home.tolerations.clone()?, seconds.min(i32::MAX.into()));
     tolerations.iter_mut().filter(|toleration| is_about_outages(toleration)).for_each(|toleration| {
         toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds))
     });
@@ -111,7 +114,7 @@ fn strip_virtual(term: &mut NodeSelectorTerm, shape: &Shape) -> bool {
     term.match_expressions.is_some()
 }
 
-fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels) -> Vec<NodeSelectorTerm> {
+fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels, pool_terms: &[Term]) -> Vec<NodeSelectorTerm> {
     let mut terms = selector::required_terms(home).cloned().unwrap_or_default();
     // Terms are alternatives. One that did not choose this virtual node must not widen the choice abroad.
     if terms.iter().any(|term| selector::term_matches(term, &shape.name, node_labels)) {
@@ -120,20 +123,12 @@ fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels) -> Vec<No
     if !terms.iter_mut().all(|term| strip_virtual(term, shape)) || terms.is_empty() {
         terms = vec![NodeSelectorTerm::default()];
     }
-    // A node is outside another pool if any one of that pool's labels differs.
-    let may_overlap =
-        |other: &&Labels| other.iter().all(|(key, value)| shape.selector.get(key).is_none_or(|ours| ours == value));
-    for other in shape.excluded.iter().filter(may_overlap) {
-        let differing = |term: &NodeSelectorTerm, (key, value): (&String, &String)| {
-            let mut term = term.clone();
-            term.match_expressions.get_or_insert_default().push(NodeSelectorRequirement {
-                key: key.clone(),
-                operator: "NotIn".to_owned(),
-                values: Some(vec![value.clone()]),
-            });
-            term
+    if !pool_terms.is_empty() {
+        let both = |own: &NodeSelectorTerm, pools: &Term| NodeSelectorTerm {
+            match_expressions: non_empty([own.match_expressions.as_deref().unwrap_or_default(), pools].concat()),
+            match_fields: None,
         };
-        terms = terms.iter().flat_map(|term| other.iter().map(|label| differing(term, label))).collect();
+        terms = terms.iter().flat_map(|own| pool_terms.iter().map(|pools| both(own, pools))).collect();
     }
     terms.retain(|term| term.match_expressions.is_some());
     terms
@@ -160,13 +155,8 @@ fn pod_terms(
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-    use crate::api::ForeignClusterSpec;
-    use crate::api::foreign_cluster::Pool;
-    use crate::plan::fixtures::{owner, real_node, seeded, typed};
-    use crate::plan::shape::shapes;
+    use crate::plan::fixtures::{owner, typed};
 
     #[test]
     fn only_terms_that_chose_the_virtual_node_apply() {
@@ -188,25 +178,7 @@ mod tests {
             ),
             (format!("{{matchExpressions: [{farm}]}}, {{matchExpressions: [{gpu}]}}"), PodSpec::default()),
         ] {
-            assert_eq!(abroad(&required(&home), &Shape::default(), &labels, &owner()), foreign, "{home}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-        #[test]
-        fn pods_can_land_on_exactly_their_pools_nodes(
-            selectors in prop::collection::vec(prop::collection::btree_map("[a-c]", "[pq]", 1..3), 0..4),
-            labels in prop::collection::btree_map("[a-c]", "[pq]", 0..4),
-        ) {
-            let pools = selectors.into_iter().map(|node_selector| Pool { node_selector, ..Pool::default() }).collect();
-            let shapes = shapes("farm", &ForeignClusterSpec { pools, ..ForeignClusterSpec::default() });
-            let node = crate::plan::shape::RealNode { labels, ..real_node("one", "{}", "[]", "{}") };
-            prop_assert_eq!(shapes.iter().filter(|shape| shape.includes(&node)).count(), 1);
-            for shape in &shapes {
-                let spec = abroad(&PodSpec::default(), shape, &Labels::new(), &owner());
-                prop_assert_eq!(selector::allows_node(&spec, "one", &node.labels), shape.includes(&node));
-            }
+            assert_eq!(abroad(&required(&home), &Shape::default(), &labels, &owner(), &[]), foreign, "{home}");
         }
     }
 }

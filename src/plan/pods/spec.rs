@@ -20,6 +20,8 @@ pub struct Destination<'a> {
     pub peer: &'a ForeignClusterSpec,
     pub shape: &'a Shape,
     pub node_labels: &'a Labels,
+    /// What keeps the pod off the nodes of other pools.
+    pub pool_terms: &'a [super::pools::Term],
     pub filter: &'a Filter,
     /// The address, on the peer, of the Service that leads to the home API.
     pub home_api: &'a str,
@@ -107,7 +109,13 @@ fn environment(
 
 fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     let home = pod.spec.clone().unwrap_or_default();
-    let constraints = scheduling::abroad(&home, destination.shape, destination.node_labels, destination.owner);
+    let constraints = scheduling::abroad(
+        &home,
+        destination.shape,
+        destination.node_labels,
+        destination.owner,
+        destination.pool_terms,
+    );
     // No `..`: a field that Kubernetes adds must be decided here.
     let PodSpec {
         active_deadline_seconds,
@@ -267,6 +275,7 @@ pub(super) mod tests {
             shape: &shapes("farm", &peer).pop().unwrap(),
             peer: &peer,
             node_labels: &Labels::new(),
+            pool_terms: &[],
             filter: &Filter::default(),
             home_api: "10.96.0.9",
             cluster_domain: "cluster.local",

@@ -43,7 +43,8 @@ pub fn report(
     match observed {
         Observed::Nothing => {}
         Observed::Silence if holds(home, "Ready") => {
-            report.set("Ready", Err(("PeerUnreachable", "The peer's API does not answer.".to_owned())))
+            let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
+            report.set("Ready", Err(hindrance.map_or_else(unreachable, |why| (why.reason, why.message.clone()))));
         }
         Observed::Silence => {}
         Observed::Live(foreign) => report.follow(foreign),
@@ -99,8 +100,12 @@ impl Report<'_> {
 
     /// A replacement counts as a restart of each container that had started.
     fn switch_to(&mut self, foreign: &ForeignPod) {
-        let mut record =
-            Record { home: super::uid(self.home).to_owned(), uid: foreign.uid().to_owned(), ..Record::default() };
+        let mut record = Record {
+            home: super::uid(self.home).to_owned(),
+            uid: foreign.uid().to_owned(),
+            name: Some(foreign.name.to_string()).filter(|name| name != super::name(self.home)),
+            ..Record::default()
+        };
         if self.record.is_some() {
             self.stop_containers();
             for status in

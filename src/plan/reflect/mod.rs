@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::addresses::Addressing;
 use super::metadata::{Filter, Owner, seal};
+use super::namespaces::lifecycle::State;
 use super::object::{Stub, name_of, string_map, uid_of};
 use crate::api::condition::Finding;
 use crate::api::offloading::{Extent, Reflection};
@@ -97,6 +98,41 @@ pub fn demand(
     }
 }
 
+/// Whether the home pods on the peer have any use for a copy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Use {
+    None,
+    /// Only pods that are being deleted or have not started.
+    Passing,
+    Live,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Treatment {
+    /// Create or update the copy, as far as the link allows.
+    Send,
+    Leave,
+    Remove,
+}
+
+pub fn treatment(state: &State, kind: Reflected, demand: Demand, used: impl FnOnce() -> Use) -> Treatment {
+    let is_configuration = matches!(kind, Reflected::Secret | Reflected::ConfigMap);
+    match state {
+        // Pods may still be stopping there.
+        State::Orphaned(_) if kind == Reflected::Policy => Treatment::Leave,
+        // Whether the source exists plays no part, so that a forged copy learns nothing.
+        State::Orphaned(_) => Treatment::Remove,
+        State::Syncing(_) | State::Lost(_) => Treatment::Leave,
+        _ if demand == Demand::None => Treatment::Remove,
+        State::Active => Treatment::Send,
+        State::Draining(_) | State::Paused(_) => match used() {
+            Use::Live => Treatment::Send,
+            Use::None if is_configuration && matches!(state, State::Draining(_)) => Treatment::Remove,
+            Use::None | Use::Passing => Treatment::Leave,
+        },
+    }
+}
+
 pub struct Context<'a> {
     pub owner: &'a Owner,
     pub peer: &'a ForeignClusterSpec,
@@ -105,8 +141,10 @@ pub struct Context<'a> {
     pub demand: Demand,
     /// For slices: the peer's virtual nodes.
     pub virtual_nodes: &'a [&'a str],
-    /// For policies: the labels of each home namespace that is offloaded.
+    /// For policies: each foreign namespace that home has recorded on this peer, with its labels at home.
     pub namespaces: &'a [(String, Labels)],
+    /// For policies: the scoped account, if one is in use.
+    pub tenant: Option<&'a str>,
 }
 
 /// A copy in the making. A kind's translation fills in the body.
@@ -154,7 +192,7 @@ mod tests {
     use crate::plan::fixtures::{direct, owner, typed, yaml};
 
     pub fn copy_with(kind: Reflected, source: &str, peer: &str, addressing: &Addressing, demand: Demand) -> Copy {
-        let namespaces = [("shop".to_owned(), typed("{kubernetes.io/metadata.name: shop, team: a}"))];
+        let namespaces = [("shop-2".to_owned(), typed("{kubernetes.io/metadata.name: shop, team: a}"))];
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
         let context = Context {
             owner: &owner(),
@@ -164,6 +202,7 @@ mod tests {
             demand,
             virtual_nodes: &["spillway-farm"],
             namespaces: &namespaces,
+            tenant: Some("acme"),
         };
         translate(kind, &yaml(source), &context)
     }

@@ -61,21 +61,24 @@ fn translate(end: &Value, dns_only: bool, context: &Context) -> Option<Value> {
     }
     let selector = LabelSelector::deserialize(&end["namespaceSelector"]).ok()?;
     let mut translated = end.clone();
-    translated["namespaceSelector"] = if dns_only
-        && selects(Some(&selector), &[(NAMESPACE_NAME.to_owned(), "kube-system".to_owned())].into())
-    {
-        json!({"matchLabels": {NAMESPACE_NAME: "kube-system"}})
-    } else {
-        // The peer's own namespaces may carry the same labels, so ours are named one by one.
-        let names: Vec<_> = context
-            .namespaces
-            .iter()
-            .filter(|(_, labels)| selects(Some(&selector), labels))
-            .map(|(name, _)| name)
-            .collect();
-        names.first()?;
-        json!({"matchLabels": {keys::HOME: context.owner.home}, "matchExpressions": [{"key": keys::NAMESPACE, "operator": "In", "values": names}]})
-    };
+    translated["namespaceSelector"] =
+        if dns_only && selects(Some(&selector), &[(NAMESPACE_NAME.to_owned(), "kube-system".to_owned())].into()) {
+            json!({"matchLabels": {NAMESPACE_NAME: "kube-system"}})
+        } else {
+            // Anyone's namespace may carry our labels. The API server sets the name's label, and admission guards the tenant's.
+            let names: Vec<_> = context
+                .namespaces
+                .iter()
+                .filter(|(_, labels)| selects(Some(&selector), labels))
+                .map(|(name, _)| name)
+                .collect();
+            names.first()?;
+            let mut ours = json!({"matchExpressions": [{"key": NAMESPACE_NAME, "operator": "In", "values": names}]});
+            if let Some(tenant) = context.tenant {
+                ours["matchLabels"] = json!({keys::TENANT: tenant});
+            }
+            ours
+        };
     Some(translated)
 }
 
@@ -87,7 +90,7 @@ mod tests {
 
     #[test]
     fn policies_fail_closed_and_say_so() {
-        let ours = "{matchLabels: {spillway.dev/home: h1}, matchExpressions: [{key: spillway.dev/namespace, operator: In, values: [shop]}]}";
+        let ours = "{matchLabels: {spillway.dev/tenant: acme}, matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: [shop-2]}]}";
         let dns = "egress: [{ports: [{port: 53}], to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]}]";
         let (overlapping, _) =
             addresses::decide(&typed("{}"), &typed::<Vec<_>>("[10.1.0.0/16]"), &typed::<Vec<_>>("[10.1.0.0/16]"));

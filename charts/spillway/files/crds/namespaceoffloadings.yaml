@@ -50,7 +50,7 @@ spec:
                 description: >-
                   How long offloaded pods stay bound while their peer, or Spillway, is away. It
                   only ever lengthens a pod's own toleration, which is 300 by default.
-                format: int32
+                format: int64
                 minimum: 0.0
                 nullable: true
                 type: integer
@@ -184,6 +184,10 @@ spec:
                     foreignNamespace:
                       description: The namespace in use on the peer.
                       maxLength: 63
+                      nullable: true
+                      type: string
+                    foreignNamespaceUID:
+                      description: That namespace's UID. No other namespace is used, whatever its name and labels.
                       nullable: true
                       type: string
                     message:

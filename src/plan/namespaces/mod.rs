@@ -1,5 +1,9 @@
 //! Which namespaces use which peers, and what stands for one there.
 
+pub mod lifecycle;
+#[cfg(test)]
+mod lifecycle_tests;
+
 use serde_json::{Value, json};
 
 use super::account::Terms;
@@ -8,13 +12,22 @@ use super::names::enumerate;
 use super::object::{Detail, Slim, Stub, string_map};
 use super::selector::selects;
 use crate::api::condition::{Finding, Verdict};
-use crate::api::offloading::PeerStanding;
+use crate::api::offloading::{PeerStanding, REPLACED, Reflection};
 use crate::api::{ForeignCluster, Labels, NamespaceOffloading, Strategy, keys};
+
+/// The reason of a namespace that is being set up.
+pub const PENDING: &str = "Pending";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Namespace {
     pub stub: Stub,
     pub labels: Labels,
+}
+
+impl Namespace {
+    pub fn of(namespace: &Value) -> Self {
+        Self { stub: Stub::of(namespace), labels: string_map(&namespace["metadata"]["labels"]) }
+    }
 }
 
 impl Slim for Namespace {
@@ -25,8 +38,44 @@ impl Slim for Namespace {
     }
 
     fn slim(namespace: Value) -> Option<Self> {
-        Some(Self { stub: Stub::of(&namespace), labels: string_map(&namespace["metadata"]["labels"]) })
+        Some(Self::of(&namespace))
     }
+}
+
+/// Whether home lets a namespace use a peer. Nothing on the peer has any bearing on it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Admission {
+    Granted(Offloaded),
+    Refused(Finding),
+    /// An object that decides it cannot be read.
+    Unknown(Finding),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offloaded {
+    /// The name that the spec asks for on the peer.
+    pub foreign_name: String,
+    pub reflection: Reflection,
+    pub outage_tolerance: Option<i64>,
+}
+
+/// `labels` are the namespace's, if its watch has brought it.
+pub fn admission(
+    offloading: &NamespaceOffloading,
+    labels: Option<&Labels>,
+    peer: &ForeignCluster,
+    operator_namespace: &str,
+) -> Admission {
+    let Some(labels) = labels else { return Admission::Unknown(Finding::new(PENDING, "Reading the namespace.")) };
+    let renamed = peer.metadata.name.as_ref().and_then(|peer| offloading.spec.foreign_names.get(peer));
+    let granted = || {
+        Admission::Granted(Offloaded {
+            foreign_name: renamed.or(offloading.metadata.namespace.as_ref()).cloned().unwrap_or_default(),
+            reflection: offloading.spec.reflection,
+            outage_tolerance: offloading.spec.outage_tolerance_seconds,
+        })
+    };
+    refusal(offloading, labels, peer, operator_namespace).map_or_else(granted, Admission::Refused)
 }
 
 pub fn not_offloaded(namespace: &str) -> Finding {
@@ -93,9 +142,9 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
 
 /// `selected` names the peers that the namespace may use; `refusals` says why not the others.
 pub fn readiness(selected: &[&str], refusals: &[Finding], standings: &[PeerStanding]) -> Verdict {
-    let standing = |name: &str| standings.iter().find(|standing| standing.name == name);
-    let troubles: Vec<_> = standings
-        .iter()
+    let settled = || standings.iter().filter(|standing| standing.reason != PENDING);
+    let standing = |name: &str| settled().find(|standing| standing.name == name);
+    let troubles: Vec<_> = settled()
         .filter(|standing| !standing.ready)
         .map(|standing| format!("{}: {}", standing.name, standing.message))
         .collect();
