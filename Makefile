@@ -5,7 +5,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: bench chaos packaged test unit lint image crds demo down
+.PHONY: bench chaos upgrade packaged test unit lint image crds demo down
 
 test: unit
 	tests/run $(TESTS)
@@ -17,6 +17,10 @@ chaos:
 	FAULTS=all tests/run faults:: alone::availability outages::
 	HOME_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
 	PEER_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
+
+# Builds the released commit, runs work with it, and upgrades to this tree.
+upgrade:
+	RELEASED=eb6d953 tests/run upgrade::
 
 packaged:
 	tests/packaged
@@ -50,4 +54,4 @@ bench: image
 	tests/bench/run $(TARGET)/release/spillway $(PARTS)
 
 down:
-	for lab in demo test tunnel bench; do LAB=$$lab tests/lab/lab down || exit; done
+	for lab in demo test tunnel upgrade bench; do LAB=$$lab tests/lab/lab down || exit; done
