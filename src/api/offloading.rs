@@ -7,7 +7,8 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, foreign_cluster::is_default};
+use super::Labels;
+use super::foreign_cluster::is_default;
 
 /// Lets the pods of this namespace run on peers.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

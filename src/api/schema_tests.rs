@@ -5,8 +5,8 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::{ForeignCluster, NamespaceOffloading};
-use crate::plan::fixtures::seeded;
-use crate::plan::object::{Slim, items, text};
+use crate::fixtures::seeded;
+use crate::k8s::object::{Slim, items, text};
 
 /// The API server checks only the shape of a time.
 const TIMES: [&str; 5] = [

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 
-use crate::engine::{Cluster, kind};
-use crate::plan::names::enumerate;
-use crate::plan::object::uid_of;
+use crate::k8s::names::enumerate;
+use crate::k8s::object::uid_of;
+use crate::k8s::{Cluster, kind};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]

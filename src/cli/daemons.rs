@@ -5,9 +5,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::access::Access;
-use crate::engine::Cluster;
-use crate::network::{agent, gateway};
+use crate::k8s::Cluster;
 use crate::telemetry::logs;
+use crate::tunnel::{agent, gateway};
 
 async fn start(access: &Access) -> Result<(Cluster, String, impl Future<Output = ()>)> {
     logs::install(logs::Format::Text, LevelFilter::INFO);

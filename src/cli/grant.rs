@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::access::duration;
+use crate::account::{Grant, Limits, Terms};
 use crate::api::Labels;
-use crate::plan::account::{Grant, Limits, Terms};
-use crate::plan::names::is_dns_label;
-use crate::plan::resources::parse_quantity;
+use crate::k8s::names::is_dns_label;
+use crate::k8s::resources::parse_quantity;
 
 const SHORTEST_TOKEN: Duration = Duration::from_secs(600);
 const LONGEST_TOKEN: Duration = Duration::from_secs(10 * 365 * 86400);

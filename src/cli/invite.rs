@@ -12,14 +12,14 @@ use super::output::{self, Preview, Tone, say};
 use super::progress::{Progress, until};
 use super::revoke;
 use super::tunnel::{self, NetworkOptions};
+use crate::account::credential::{is_loopback, secret_value};
+use crate::account::invitation::Invitation;
+use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
 use crate::api::keys;
-use crate::engine::{Cluster, kind};
+use crate::k8s::names::enumerate;
+use crate::k8s::object::{annotation, label, name_of, text};
+use crate::k8s::{Cluster, kind};
 use crate::operator::options::https_url;
-use crate::plan::account::invitation::Invitation;
-use crate::plan::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
-use crate::plan::credential::{is_loopback, secret_value};
-use crate::plan::names::enumerate;
-use crate::plan::object::{annotation, label, name_of, text};
 
 pub const VALIDITY: Duration = Duration::from_secs(86400);
 
@@ -166,7 +166,7 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[Value]) -
     if grant.terms.tunnel.is_none() {
         tunnel::remove_end(
             api,
-            &crate::plan::tunnel::peer_namespace(&grant.terms.account),
+            &crate::tunnel::plan::peer_namespace(&grant.terms.account),
             (keys::ACCOUNT, &grant.terms.account),
         )
         .await?;

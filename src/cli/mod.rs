@@ -1,7 +1,6 @@
 //! The commands, and what they print.
 
 mod access;
-mod canary;
 #[cfg(target_os = "linux")]
 mod daemons;
 mod doctor;
@@ -63,10 +62,10 @@ enum Command {
     Operator(operator::options::Options),
     /// Run a tunnel gateway
     #[cfg(target_os = "linux")]
-    Gateway(crate::network::gateway::Options),
+    Gateway(crate::tunnel::gateway::Options),
     /// Run the tunnel's node agent
     #[cfg(target_os = "linux")]
-    Agent(crate::network::agent::Options),
+    Agent(crate::tunnel::agent::Options),
     /// Print the CustomResourceDefinitions
     Crds {
         /// Print only the one with this plural name

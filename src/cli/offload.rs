@@ -10,12 +10,12 @@ use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::unpeer::guard_volumes;
 use crate::api::offloading::OffloadingSpec;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
-use crate::engine::kind;
-use crate::plan::names::{cut, enumerate};
-use crate::plan::namespaces;
-use crate::plan::object::{Slim, name_of, uid_of};
-use crate::plan::pods::home::HomePod;
-use crate::plan::resources::Resources;
+use crate::k8s::kind;
+use crate::k8s::names::{cut, enumerate};
+use crate::k8s::object::{Slim, name_of, uid_of};
+use crate::k8s::resources::Resources;
+use crate::namespaces;
+use crate::pods::plan::home::HomePod;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -60,7 +60,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     if let Some(format) = options.preview.format() {
         let strategy = options.strategy.unwrap_or_default();
         wanted["spec"]["strategy"] = json!(strategy);
-        let label = namespaces::placement_label(&NamespaceOffloading::new(
+        let label = namespaces::plan::placement_label(&NamespaceOffloading::new(
             "",
             OffloadingSpec { strategy, ..OffloadingSpec::default() },
         ));

@@ -9,22 +9,23 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::access::{Access, Connected, PeerAccess};
-use super::canary::{self, Canary};
+use super::doctor::canary::{self, Canary};
 use super::grant::{GrantOptions, label_of_at_most};
 use super::invite;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::tunnel::{self, NetworkOptions};
+use crate::account;
+use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
+use crate::account::invitation::Invitation;
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
-use crate::engine::kind;
+use crate::k8s::kind;
+use crate::k8s::names::{cut, enumerate};
+use crate::k8s::object::{label, name_of};
+use crate::k8s::patch::merge_patch;
 use crate::operator::options::https_url;
-use crate::plan::account::{self, invitation::Invitation};
-use crate::plan::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
-use crate::plan::json::merge_patch;
-use crate::plan::names::{cut, enumerate};
-use crate::plan::object::{label, name_of};
 
 /// How long a fault must stand to count, since it may be that of the credential that we just replaced.
 const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
@@ -152,7 +153,7 @@ async fn try_routes(access: &Access, home: &Connected, name: &str) {
         timeout: CANARY_PATIENCE,
     };
     match canary.fly(true).await.map(|results| {
-        crate::plan::diagnosis::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
+        super::doctor::plan::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
     }) {
         Ok(Ok(_)) => say(Tone::Good, "Pod addresses already route between the clusters."),
         Ok(Err(advice)) => say(Tone::Warning, &advice),
@@ -234,7 +235,7 @@ async fn invite_ourselves(
     // Checked before anything is made on the peer.
     let server = options.peer_server.clone().unwrap_or_else(|| peer.config.cluster_url.to_string());
     ensure!(
-        options.peer_server.is_some() || !crate::plan::credential::is_loopback(&server),
+        options.peer_server.is_some() || !crate::account::credential::is_loopback(&server),
         "the peer's address {server} is a loopback address, which the operator cannot reach. Pass --peer-server; for kind, https://NAME-control-plane:6443"
     );
     // With home's ID in it, two homes can use the same name for one peer.

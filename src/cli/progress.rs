@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::output::{Tone, say};
 use crate::api::condition;
-use crate::engine::Error;
+use crate::k8s::Error;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 const POLL: Duration = Duration::from_millis(250);

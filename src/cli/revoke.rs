@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use super::output::{Tone, say};
 use super::progress::{Progress, until};
 use crate::api::keys;
-use crate::engine::{Cluster, Kind, kind};
-use crate::plan::names::enumerate;
-use crate::plan::object::{Key, name_of, uid_of};
+use crate::k8s::names::enumerate;
+use crate::k8s::object::{Key, name_of, uid_of};
+use crate::k8s::{Cluster, Kind, kind};
 
 pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Duration) -> Result<()> {
     let [own, tenant] = [keys::ACCOUNT, keys::TENANT].map(|key| format!("{key}={account}"));

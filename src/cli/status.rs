@@ -15,13 +15,13 @@ use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::offloading::OffloadingStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::engine::troubles::unreadable;
-use crate::engine::{Cluster, Kind, kind};
-use crate::plan::node;
-use crate::plan::object::{Key, Slim, annotation, name_of, text};
-use crate::plan::pods::Phase;
-use crate::plan::resources::{Resources, format_quantity};
-use crate::plan::tunnel::LinkReport;
+use crate::k8s::object::{Key, Slim, annotation, name_of, text};
+use crate::k8s::problems::unreadable;
+use crate::k8s::resources::{Resources, format_quantity};
+use crate::k8s::{Cluster, Kind, kind};
+use crate::nodes;
+use crate::pods::plan::Phase;
+use crate::tunnel::plan::LinkReport;
 
 const BAR: usize = 20;
 
@@ -122,7 +122,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             nodes: Vec::new(),
             name,
         };
-        for node in nodes.iter().filter(|node| node::peer_of(node) == Some(&report.name)) {
+        for node in nodes.iter().filter(|node| nodes::plan::peer_of(node) == Some(&report.name)) {
             let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
             report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
             report.tunnel = tunnel_report(&lease, &report.conditions);

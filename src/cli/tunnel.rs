@@ -5,14 +5,14 @@ use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value;
 
 use super::output::{Tone, say};
+use crate::account::Terms;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
-use crate::engine::{Cluster, kind};
-use crate::plan::account::Terms;
-use crate::plan::object::{Slim, annotation, label, name_of, text};
-use crate::plan::shape::RealNode;
-use crate::plan::tunnel::manifests::{self, TunnelTerms};
-use crate::plan::tunnel::{HOME_NAMESPACE, aliases};
+use crate::k8s::object::{Slim, annotation, label, name_of, text};
+use crate::k8s::{Cluster, kind};
+use crate::nodes::plan::partition::RealNode;
+use crate::tunnel::plan::manifests::{self, TunnelTerms};
+use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
 
 const DEFAULT_IMAGE: &str = concat!("spillway:", env!("CARGO_PKG_VERSION"));
 /// On home's end if we made it, and not the chart.

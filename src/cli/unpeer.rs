@@ -8,9 +8,9 @@ use super::output::{Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::{peer, revoke};
 use crate::api::{ForeignCluster, keys};
-use crate::engine::{Cluster, kind};
-use crate::plan::names::enumerate;
-use crate::plan::object::{annotation, label, name_of, text, uid_of};
+use crate::k8s::names::enumerate;
+use crate::k8s::object::{annotation, label, name_of, text, uid_of};
+use crate::k8s::{Cluster, kind};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -7,10 +7,10 @@ use http::HeaderMap;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
-use crate::engine::fresh::Fresh;
-use crate::engine::{Error, kind};
-use crate::peer::Home;
-use crate::plan::object::{items, text};
+use crate::cluster::Home;
+use crate::k8s::object::{items, text};
+use crate::k8s::single_flight::Fresh;
+use crate::k8s::{Error, kind};
 use crate::tls::{Caller, ClientAuthority};
 
 const MEMORY: Duration = Duration::from_secs(30);

@@ -9,11 +9,11 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::sync::Notify;
 
+use crate::account::credential::secret_value;
 use crate::api::condition::{Finding, Verdict};
-use crate::engine::{Error, kind};
-use crate::peer::Home;
-use crate::plan::credential::secret_value;
-use crate::plan::object::{Key, condition_of, name_of, text, uid_of};
+use crate::cluster::Home;
+use crate::k8s::object::{Key, condition_of, name_of, text, uid_of};
+use crate::k8s::{Error, kind};
 use crate::tls::{self, Identity, Serving, SigningRequest};
 
 const SIGNING_PATIENCE: Duration = Duration::from_secs(10);

@@ -4,6 +4,7 @@
 
 mod auth;
 pub mod certificate;
+pub mod plan;
 mod relay;
 mod routes;
 pub mod usage;
@@ -16,8 +17,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::engine::server::{self, HANDSHAKE_PATIENCE};
-use crate::peer::{Home, Peers};
+use crate::cluster::{Home, Peers};
+use crate::k8s::server::{self, HANDSHAKE_PATIENCE};
 use crate::tls::Serving;
 
 pub use auth::ClientTrust;

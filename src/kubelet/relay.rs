@@ -10,13 +10,13 @@ use tokio::io::AsyncWriteExt;
 use tower::BoxError;
 
 use super::RECONNECTING;
-use crate::engine::Error;
-use crate::engine::client::failure;
-use crate::engine::server::{Response, text};
-use crate::peer::Peer;
-use crate::plan::kubelet::Stream;
-use crate::plan::namespaces::lifecycle::State;
-use crate::plan::pods::record::was_started;
+use super::plan::Stream;
+use crate::cluster::Peer;
+use crate::k8s::Error;
+use crate::k8s::client::failure;
+use crate::k8s::server::{Response, text};
+use crate::namespaces::plan::lifecycle::State;
+use crate::pods::plan::record::was_started;
 use crate::telemetry::metrics::METRICS;
 
 const ERROR_LIMIT: usize = 64 << 10;

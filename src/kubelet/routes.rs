@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
+use super::plan::Route;
 use super::{Kubelet, RECONNECTING, relay};
-use crate::engine::Error;
-use crate::engine::server::{self, Response, text};
-use crate::peer::Peer;
-use crate::plan::kubelet::Route;
+use crate::cluster::Peer;
+use crate::k8s::Error;
+use crate::k8s::server::{self, Response, text};
 use crate::telemetry::metrics::METRICS;
 
 pub(super) struct Exchange<'a> {

@@ -8,12 +8,12 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::plan::usage::{self, Meter, Sample};
 use crate::api::condition::{self, Finding};
-use crate::engine::kind;
-use crate::peer::Peer;
-use crate::peer::links::Link;
-use crate::plan::object::{Key, name_of};
-use crate::plan::usage::{self, Meter, Sample};
+use crate::cluster::Peer;
+use crate::cluster::bindings::Link;
+use crate::k8s::kind;
+use crate::k8s::object::{Key, name_of};
 use crate::telemetry::metrics::METRICS;
 
 /// Within metrics-server's own limit of 10 s.

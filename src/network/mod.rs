@@ -1,12 +1,7 @@
 //! Pod traffic between the clusters: which addresses are published across, and the tunnel's daemons.
 
-#[cfg(target_os = "linux")]
-pub mod agent;
-#[cfg(target_os = "linux")]
-pub mod gateway;
-#[cfg(target_os = "linux")]
-mod kernel;
-pub mod tunnel;
+pub mod link;
+pub mod plan;
 
 use std::sync::Arc;
 
@@ -15,8 +10,8 @@ use tokio::sync::Notify;
 
 use crate::api::condition::{self, Verdict};
 use crate::api::foreign_cluster::NetworkMode;
-use crate::peer::Peer;
-use crate::plan::addresses::{self, Addressing};
+use crate::cluster::Peer;
+use plan::Addressing;
 
 pub async fn run(peer: Arc<Peer>) {
     let changed = Arc::new(Notify::new());
@@ -27,13 +22,13 @@ pub async fn run(peer: Arc<Peer>) {
     ];
     peer.nodes.listed("").await;
     if peer.spec().network.mode == NetworkMode::Tunnel {
-        return tunnel::run(&peer).await;
+        return link::run(&peer).await;
     }
     loop {
         let (home, foreign) = discovered(&peer);
-        let (addressing, verdict) = addresses::decide(&peer.spec().network, &home, &foreign);
+        let (addressing, verdict) = plan::decide(&peer.spec().network, &home, &foreign);
         publish(&peer, addressing, verdict);
-        if let Err(error) = tunnel::cancel(&peer).await {
+        if let Err(error) = link::cancel(&peer).await {
             tracing::warn!(%error, "cannot remove the tunnel's link");
         }
         changed.notified().await;

@@ -4,7 +4,7 @@ use http::StatusCode;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::engine::server::{self, Response, text};
+use crate::k8s::server::{self, Response, text};
 use crate::telemetry::metrics::METRICS;
 
 pub(super) async fn serve(listener: TcpListener, ready: watch::Receiver<bool>) {

@@ -10,13 +10,12 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::plan::{LEASE_DURATION, Lease, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Roster};
 use crate::api::ForeignCluster;
-use crate::engine::Collection;
-use crate::engine::fence::Fence;
-use crate::engine::{Cache, Error, kind};
-use crate::peer::Home;
-use crate::plan::object::{Key, Slim};
-use crate::plan::sharing::{LEASE_DURATION, Lease, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Roster};
+use crate::cluster::Home;
+use crate::k8s::fence::Fence;
+use crate::k8s::object::{Key, Slim};
+use crate::k8s::{Cache, Collection, Error, kind};
 use crate::telemetry::metrics::METRICS;
 
 const RETRY: Duration = Duration::from_millis(500);

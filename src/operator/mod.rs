@@ -2,12 +2,10 @@
 
 mod admin;
 mod leases;
-mod offloadings;
 pub mod options;
+pub mod plan;
 mod session;
-mod status;
-mod supervisor;
-mod teardown;
+pub mod supervisor;
 mod unreadable;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -20,11 +18,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::{Cluster, kind, server};
+use crate::cluster::{Home, Peers};
+use crate::k8s::object::uid_of;
+use crate::k8s::{Cluster, kind, server};
 use crate::kubelet::{Kubelet, certificate};
-use crate::peer::{Home, Peers};
 use crate::placement;
-use crate::plan::object::uid_of;
 use options::Options;
 
 /// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
@@ -103,7 +101,7 @@ async fn operate(
         outcome.inspect_err(|error| tracing::error!(%error)).ok();
         "certificate"
     }));
-    tasks.spawn(offloadings::run(home.clone()).map(|()| "offloadings"));
+    tasks.spawn(crate::namespaces::offloadings::run(home.clone()).map(|()| "offloadings"));
     tasks.spawn(unreadable::run(home.clone()).map(|()| "unreadable"));
     tasks.spawn(placement::run(home.clone(), peers.clone()).map(|()| "placement"));
     let leases = leases::Leases::new(home.clone(), options.replica_name());

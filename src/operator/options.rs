@@ -7,12 +7,12 @@ use std::sync::Arc;
 use tracing::level_filters::LevelFilter;
 
 use super::{Error, io};
+use crate::account::credential::Rules;
+use crate::cluster::Settings;
+use crate::k8s::names::is_dns_label;
 use crate::kubelet::{ClientTrust, certificate};
-use crate::peer::Settings;
-use crate::plan::credential::Rules;
-use crate::plan::metadata::Filter;
-use crate::plan::names::is_dns_label;
-use crate::plan::reflect::generated::host_and_port;
+use crate::ownership::plan::Filter;
+use crate::reflection::plan::generated::host_and_port;
 use crate::telemetry::logs;
 use crate::tls::ClientAuthority;
 

@@ -10,15 +10,14 @@ use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use super::supervisor::Shared;
-use super::{status, teardown};
 use crate::api::ForeignCluster;
-use crate::engine::fence::Fence;
-use crate::engine::{Cluster, kind};
-use crate::kubelet;
-use crate::peer::{Home, Peer};
-use crate::plan::object::Key;
-use crate::plan::shape::{self, Shape};
-use crate::{network, node, peering, pods, reflect};
+use crate::cluster::{Home, Peer};
+use crate::k8s::fence::Fence;
+use crate::k8s::object::Key;
+use crate::k8s::{Cluster, kind};
+use crate::nodes::plan::partition::{self, Shape};
+use crate::peering::{self, status, teardown};
+use crate::{kubelet, network, nodes, pods, reflection};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
@@ -34,7 +33,7 @@ pub(super) async fn run(shared: &Shared, resource: Arc<ForeignCluster>, fence: &
 
 /// The nodes that the spec asks for, and those that it no longer does.
 fn shapes(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<Shape> {
-    let mut shapes = shape::shapes(name, &resource.spec);
+    let mut shapes = partition::shapes(name, &resource.spec);
     shapes.iter_mut().for_each(|shape| shape.retired = resource.metadata.deletion_timestamp.is_some());
     let existing = home.nodes.select(|key, node| node.of_peer(name).map(|_| key.name.clone()));
     let retired: Vec<_> = existing.into_iter().filter(|node| shapes.iter().all(|shape| shape.name != *node)).collect();
@@ -92,13 +91,13 @@ fn features(peer: &Arc<Peer>, api: Cluster) -> Vec<BoxFuture<'static, ()>> {
         watch(peer.clone()).boxed(),
         async move { recording.recorder.run(&recording.home_api).await }.boxed(),
         peering::health::run(peer.clone(), api.clone()).boxed(),
-        peering::namespaces::run(peer.clone(), api).boxed(),
+        crate::namespaces::run(peer.clone(), api).boxed(),
         network::run(peer.clone()).boxed(),
-        node::run(peer.clone()).boxed(),
-        node::heartbeat(peer.clone()).boxed(),
+        nodes::run(peer.clone()).boxed(),
+        nodes::heartbeat(peer.clone()).boxed(),
         pods::run(peer.clone()).boxed(),
         pods::events::run(peer.clone()).boxed(),
-        reflect::run(peer.clone()).boxed(),
+        reflection::run(peer.clone()).boxed(),
         kubelet::usage::discover(peer.clone()).boxed(),
         status::run(peer.clone()).boxed(),
     ];

@@ -15,12 +15,11 @@ use tracing::Instrument;
 use super::leases::Leases;
 use super::session;
 use crate::api::{ForeignCluster, keys};
-use crate::engine::Collection;
-use crate::engine::error::Absence;
-use crate::engine::{Again, Error, Queue, kind};
+use crate::cluster::{Home, Peers};
+use crate::k8s::error::Absence;
+use crate::k8s::object::Key;
+use crate::k8s::{Again, Collection, Error, Queue, kind};
 use crate::kubelet::Kubelet;
-use crate::peer::{Home, Peers};
-use crate::plan::object::Key;
 use crate::telemetry::metrics::METRICS;
 
 #[derive(Clone)]
@@ -48,12 +47,12 @@ pub(super) async fn run(shared: Shared, stop: impl Future<Output = ()>) {
     tokio::join!(shared.leases.withdraw(), join_all(tasks));
 }
 
-pub(super) fn is_held(resource: &impl Resource) -> bool {
+pub fn is_held(resource: &impl Resource) -> bool {
     resource.meta().finalizers.iter().flatten().any(|finalizer| finalizer == keys::FINALIZER)
 }
 
 /// Adds or removes our finalizer.
-pub(super) async fn set_held(objects: &Collection, resource: &impl Resource, held: bool) -> Result<(), Error> {
+pub async fn set_held(objects: &Collection, resource: &impl Resource, held: bool) -> Result<(), Error> {
     let mut metadata = resource.meta().clone();
     let finalizers = metadata.finalizers.get_or_insert_default();
     finalizers.retain(|finalizer| finalizer != keys::FINALIZER);

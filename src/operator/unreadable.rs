@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::api::condition;
-use crate::engine::error::Absence;
-use crate::engine::troubles::Cause;
-use crate::engine::{Again, Error, Kind, Queue, kind};
-use crate::peer::Home;
-use crate::plan::object::Key;
+use crate::cluster::Home;
+use crate::k8s::error::Absence;
+use crate::k8s::object::Key;
+use crate::k8s::problems::Cause;
+use crate::k8s::{Again, Error, Kind, Queue, kind};
 
 const KINDS: [Kind; 2] = [kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS];
 

@@ -7,16 +7,16 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
 use serde_json::json;
 
+use crate::account::credential::{self, Credential, DEFAULT_KEY};
+use crate::account::{SERVICE_ACCOUNT, Terms};
 use crate::api::condition::Finding;
 use crate::api::{Labels, keys};
-use crate::engine::sync::{Hint, Synced, converge};
-use crate::engine::{Cluster, Error, kind};
-use crate::peer::Peer;
-use crate::plan::account::{SERVICE_ACCOUNT, Terms};
-use crate::plan::credential::{self, Credential, DEFAULT_KEY};
-use crate::plan::metadata::{is_owned_by, seal};
+use crate::cluster::Peer;
+use crate::k8s::{Cluster, Error, kind};
+use crate::ownership::plan::{is_owned_by, seal};
+use crate::ownership::{Hint, Synced, converge};
 
-use crate::plan::object::{Key, label, text};
+use crate::k8s::object::{Key, label, text};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Held {

@@ -9,10 +9,10 @@ use super::credentials::{self, Held};
 use super::probe;
 use crate::api::condition::{self, Finding};
 use crate::api::keys;
-use crate::engine::client::config_for;
-use crate::engine::feed::TOLERANCE;
-use crate::engine::{Cluster, Error};
-use crate::peer::Peer;
+use crate::cluster::Peer;
+use crate::k8s::client::config_for;
+use crate::k8s::informer::TOLERANCE;
+use crate::k8s::{Cluster, Error};
 use crate::telemetry::metrics::METRICS;
 
 const PERIOD: Duration = Duration::from_secs(5);

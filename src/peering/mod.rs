@@ -2,8 +2,6 @@
 
 pub mod credentials;
 pub mod health;
-pub mod namespaces;
 mod probe;
-mod record;
-mod tenancy;
-mod watches;
+pub mod status;
+pub mod teardown;

@@ -4,14 +4,14 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::json;
 
+use crate::account::credential::{self, Credential};
+use crate::account::{self, Terms, rights};
 use crate::api::condition::Finding;
 use crate::api::keys;
-use crate::engine::{Cluster, Error, kind};
-use crate::peer::{Identity, Peer};
-use crate::plan::account::{self, Terms, rights};
-use crate::plan::credential::{self, Credential};
-use crate::plan::names::{cut, enumerate};
-use crate::plan::object::{annotation, text, uid_of};
+use crate::cluster::{Identity, Peer};
+use crate::k8s::names::{cut, enumerate};
+use crate::k8s::object::{annotation, text, uid_of};
+use crate::k8s::{Cluster, Error, kind};
 use crate::tls;
 
 /// The probe reads a real object, so it fails when the peer's storage or our credential does.

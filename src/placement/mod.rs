@@ -1,7 +1,8 @@
 //! Offers pods that are not bound yet to virtual nodes where they fit.
 
 mod pass;
-mod rooms;
+pub mod plan;
+mod snapshot;
 pub mod webhook;
 
 use std::collections::HashMap;
@@ -10,11 +11,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::engine::events::Recorder;
-use crate::engine::recent::Recent;
-use crate::engine::{Cache, Queue, kind};
-use crate::peer::{Home, Peers};
-use crate::plan::placement::Unbound;
+use crate::cluster::{Home, Peers};
+use crate::k8s::events::Recorder;
+use crate::k8s::ttl_set::Recent;
+use crate::k8s::{Cache, Queue, kind};
+use plan::Unbound;
 
 /// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
 const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
@@ -26,12 +27,12 @@ struct Placer {
     peers: Arc<Peers>,
     unbound: Cache<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
-    offers: Mutex<HashMap<String, rooms::Offer>>,
+    offers: Mutex<HashMap<String, snapshot::Offer>>,
     /// The pods that were told that nothing fits them.
     explained: Recent<String>,
     /// The pods whose change failed.
     failed: Recent<String>,
-    census: Mutex<Option<rooms::Census>>,
+    census: Mutex<Option<snapshot::Census>>,
     recorder: Recorder,
 }
 

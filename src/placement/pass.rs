@@ -9,17 +9,17 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, json};
 
 use super::Placer;
-use super::rooms::{Census, Offer, Rooms};
+use super::plan::{self, OFFER_PATIENCE, Room, Unbound};
+use super::snapshot::{Census, Offer, Rooms};
 use crate::api::condition::Finding;
 use crate::api::{Strategy, keys};
-use crate::engine::error::Absence;
-use crate::engine::events::Notice;
-use crate::engine::{Again, Error, kind};
-use crate::peer::Peer;
-use crate::plan::namespaces;
-use crate::plan::object::{Key, uid_of};
-use crate::plan::placement::{self, OFFER_PATIENCE, Room, Unbound};
-use crate::plan::storage::Site;
+use crate::cluster::Peer;
+use crate::k8s::error::Absence;
+use crate::k8s::events::Notice;
+use crate::k8s::object::{Key, uid_of};
+use crate::k8s::{Again, Error, kind};
+use crate::namespaces;
+use crate::storage::plan::Site;
 use crate::telemetry::metrics::METRICS;
 
 const RECHECK: Duration = Duration::from_secs(1);
@@ -80,7 +80,7 @@ impl Placer {
     /// The webhook goes on gating pods for a moment after a namespace has left Remote, and a pin is for good.
     fn is_still_remote(&self, namespace: &str) -> bool {
         match self.home.offloading(namespace) {
-            Some(offloading) => namespaces::placement_label(&offloading) == Some("Remote"),
+            Some(offloading) => namespaces::plan::placement_label(&offloading) == Some("Remote"),
             None => self
                 .home
                 .namespaces
@@ -140,10 +140,10 @@ impl Placer {
                 kind::PODS,
                 key,
                 unbound.pod.uid(),
-                &namespaces::not_offloaded(&key.namespace),
+                &namespaces::plan::not_offloaded(&key.namespace),
             ));
         }
-        Some((json!(pod), placement::placed(candidate.pod, strategy, node.as_deref(), pinned, now)))
+        Some((json!(pod), plan::placed(candidate.pod, strategy, node.as_deref(), pinned, now)))
     }
 
     fn choose(&self, candidate: &Candidate, strategy: Strategy, rooms: &mut Rooms) -> Option<String> {

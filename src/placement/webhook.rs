@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use super::plan::admission_patch;
+use crate::account::credential::secret_value;
 use crate::api::keys;
-use crate::engine::server::{self, HANDSHAKE_PATIENCE, Response};
-use crate::engine::{Again, Cache, Error, Queue, kind};
-use crate::peer::Home;
-use crate::plan::credential::secret_value;
-use crate::plan::object::{Key, Packed, uid_of};
-use crate::plan::placement::admission_patch;
+use crate::cluster::Home;
+use crate::k8s::object::{Key, Packed, uid_of};
+use crate::k8s::server::{self, HANDSHAKE_PATIENCE, Response};
+use crate::k8s::{Again, Cache, Error, Queue, kind};
 use crate::tls::{self, Identity, Serving};
 
 const REVIEW_LIMIT: usize = 4 << 20;

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::engine::Queue;
-use crate::engine::pace::Pace;
-use crate::plan::object::Key;
+use crate::k8s::Queue;
+use crate::k8s::object::Key;
+use crate::k8s::rate_limiter::Pace;
 use crate::telemetry::metrics::METRICS;
 
 const DEFAULT_RATE: i32 = 2;

@@ -8,15 +8,15 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::plan::events::{self, Names};
 use crate::api::condition::shorten;
-use crate::engine::events::Notice;
-use crate::engine::{Queue, kind};
-use crate::peer::Peer;
-use crate::plan::metadata::Owner;
-use crate::plan::names::cut;
-use crate::plan::object::{Key, text, uid_of};
-use crate::plan::pods::events::{self, Names};
-use crate::plan::storage;
+use crate::cluster::Peer;
+use crate::k8s::events::Notice;
+use crate::k8s::names::cut;
+use crate::k8s::object::{Key, text, uid_of};
+use crate::k8s::{Queue, kind};
+use crate::ownership::plan::Owner;
+use crate::storage;
 
 pub async fn run(peer: Arc<Peer>) {
     let (queue, watches) = (Queue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
@@ -65,7 +65,7 @@ fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
         "PersistentVolumeClaim" => {
             let name = peer.ours.claims.get(&key)?.home_name()?.to_owned();
             let claim = peer.home.claims.get(&Key::new(&owner.namespace, &name))?.open();
-            (storage::volume_name(&claim) == key.name).then(|| (kind::CLAIMS, name, uid_of(&claim).to_owned()))?
+            (storage::plan::volume_name(&claim) == key.name).then(|| (kind::CLAIMS, name, uid_of(&claim).to_owned()))?
         }
         _ => return None,
     };

@@ -1,10 +1,11 @@
 //! Runs the pods of one peer's virtual nodes there, and brings their status home.
 
 mod adoption;
+mod dependencies;
 pub mod events;
-mod prerequisites;
+mod execute;
+pub mod plan;
 mod reconcile;
-mod steps;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,18 +14,18 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::engine::Queue;
-use crate::engine::cache::Change;
-use crate::engine::signal::Subscription;
-use crate::engine::troubles::Cause;
-use crate::peer::Peer;
-use crate::plan::object::Key;
-use crate::plan::pods::Phase;
-use crate::plan::pods::carrier::Carrier;
-use crate::plan::pods::foreign::ForeignPod;
-use crate::plan::pods::home::HomePod;
-use crate::plan::pods::lifecycle::Departed;
+use crate::cluster::Peer;
+use crate::k8s::Queue;
+use crate::k8s::object::Key;
+use crate::k8s::problems::Cause;
+use crate::k8s::signal::Subscription;
+use crate::k8s::store::Change;
 use crate::telemetry::metrics::METRICS;
+use plan::Phase;
+use plan::foreign::ForeignPod;
+use plan::home::HomePod;
+use plan::lifecycle::Departed;
+use plan::replica_set::Carrier;
 
 /// Enough to keep an API server busy. More would only wait there, ahead of everyone else's calls.
 const WORKERS: usize = 8;
@@ -36,7 +37,7 @@ struct Pods {
     peer: Arc<Peer>,
     queue: Arc<Queue<Key>>,
     adoption: adoption::Adoption,
-    lookups: prerequisites::Lookups,
+    lookups: dependencies::Lookups,
     /// When we first saw each pod that has yet to be Ready.
     arrivals: Mutex<HashMap<Key, Instant>>,
     departed: Mutex<HashMap<Key, Departed>>,
@@ -49,7 +50,7 @@ pub async fn run(peer: Arc<Peer>) {
     let pods = Arc::new(Pods {
         queue: Queue::new(&peer.name, "pods"),
         adoption: adoption::Adoption::new(&peer.name),
-        lookups: prerequisites::Lookups::default(),
+        lookups: dependencies::Lookups::default(),
         arrivals: Mutex::default(),
         departed: Mutex::default(),
         waiting: Mutex::default(),

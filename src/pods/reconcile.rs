@@ -7,20 +7,21 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::Pods;
-use super::steps::Executor;
+use super::execute::Executor;
+use super::plan::foreign::name_prefix;
+use super::plan::home::HomePod;
+use super::plan::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
+use super::plan::record::{Record, was_started};
+use super::plan::{scheduling, status};
 use crate::api::condition::Finding;
-use crate::engine::error::Absence;
-use crate::engine::events::Notice;
-use crate::engine::{Again, Error, kind};
-use crate::peer::links::Link;
-use crate::plan::namespaces::lifecycle::State;
-use crate::plan::namespaces::{self, Admission, Offloaded};
-use crate::plan::object::{Key, uid_of};
-use crate::plan::pods::foreign::name_prefix;
-use crate::plan::pods::home::HomePod;
-use crate::plan::pods::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
-use crate::plan::pods::record::{Record, was_started};
-use crate::plan::pods::{scheduling, status, tokens};
+use crate::cluster::bindings::Link;
+use crate::k8s::error::Absence;
+use crate::k8s::events::Notice;
+use crate::k8s::object::{Key, uid_of};
+use crate::k8s::{Again, Error, kind};
+use crate::namespaces::plan::lifecycle::State;
+use crate::namespaces::plan::{Admission, Offloaded};
+use crate::{namespaces, tokens};
 
 const DEFAULT_HAND_BACK: i64 = 300;
 /// For when the API has contradicted a cache, which will soon catch up.
@@ -121,7 +122,9 @@ impl Pods {
         match link.map(|link| link.state().clone()).or_else(|| peer.links.state(&key.namespace)) {
             Some(_) if let Some(why) = unreadable() => State::Syncing(Some(why)),
             Some(state) if link.is_some() || matches!(state, State::Lost(_) | State::Syncing(Some(_))) => state,
-            None if !peer.home.is_offloaded(&key.namespace) => State::Lost(namespaces::not_offloaded(&key.namespace)),
+            None if !peer.home.is_offloaded(&key.namespace) => {
+                State::Lost(namespaces::plan::not_offloaded(&key.namespace))
+            }
             // No link opens while the peer's nodes or namespaces cannot be listed.
             _ => State::Syncing(troubles.stale_everywhere()),
         }
@@ -143,7 +146,7 @@ impl Pods {
             Some(why) if obstacle.is_none() && state.may_update() => Permit::Upkeep(why),
             Some(why) => Permit::Nothing(why),
         };
-        let secrets = peer.ours.secrets.under(&key.namespace, &tokens::secret_prefix(&key.name));
+        let secrets = peer.ours.secrets.under(&key.namespace, &tokens::plan::secret_prefix(&key.name));
         let departed = self.departed.lock().get(key).cloned();
         let patience = spec.hand_back_after_seconds.unwrap_or(DEFAULT_HAND_BACK);
         lifecycle::decide(&View {
@@ -152,7 +155,7 @@ impl Pods {
             carrier: peer.ours.carriers.get(key).as_deref(),
             token_secrets: &secrets.into_iter().map(|(key, secret)| (key.name, secret)).collect::<Vec<_>>(),
             departed: departed.as_ref(),
-            needs_tokens: home.is_some_and(|(_, pod)| !tokens::wanted(pod, spec).is_empty()),
+            needs_tokens: home.is_some_and(|(_, pod)| !tokens::plan::wanted(pod, spec).is_empty()),
             watched_since: peer.links.watched_since(&key.namespace),
             permit,
             draining: retired || matches!(admission, Admission::Refused(_)),

@@ -1,0 +1,147 @@
+//! An invitation: a scoped account's credential as text that survives mail and chat.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::credential::{self, Credential};
+use crate::k8s::names;
+
+const BEGIN: &str = "-----BEGIN SPILLWAY INVITATION-----";
+const END: &str = "-----END SPILLWAY INVITATION-----";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Invitation {
+    pub account: String,
+    pub cluster: Value,
+    pub token: String,
+    /// The peer has a gateway for this account.
+    pub tunnel: bool,
+    /// Set if the account cannot read the peer's pods to find what is free.
+    pub capacity: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "this is not an invitation: it has no line {BEGIN}. The peer's admin makes one with `spillway invite NAME`"
+    )]
+    NotAnInvitation,
+    #[error("the invitation is truncated or damaged. Copy it again, from its BEGIN line to its END line")]
+    Truncated,
+    #[error("the invitation is larger than 1 MiB, so this is not the right file")]
+    TooLarge,
+    #[error("the invitation comes from a newer Spillway. Upgrade this one")]
+    TooNew,
+    #[error("the invitation expired at {0:.0}. Ask the peer's admin to run `spillway invite` again")]
+    Expired(Timestamp),
+}
+
+impl Invitation {
+    pub fn encode(&self) -> String {
+        let content = json!(self).to_string();
+        let body = STANDARD.encode(format!("{VERSION} {} {content}", names::digest_bytes(content.as_bytes())));
+        let lines: Vec<_> = body.as_bytes().chunks(76).map(String::from_utf8_lossy).collect();
+        format!("{BEGIN}\n{}\n{END}\n", lines.join("\n"))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        if bytes.len() > credential::SIZE_LIMIT {
+            return Err(Error::TooLarge);
+        }
+        // Mail quotes lines with ">" and rewraps them anywhere, the markers included.
+        let squeeze = |text: &str| text.replace(|character: char| character.is_whitespace() || character == '>', "");
+        let text = squeeze(&credential::decode_text(bytes).ok_or(Error::NotAnInvitation)?);
+        let missing_start = if text.contains(&squeeze(END)) { Error::Truncated } else { Error::NotAnInvitation };
+        let (_, rest) = text.split_once(&squeeze(BEGIN)).ok_or(missing_start)?;
+        let (body, _) = rest.split_once(&squeeze(END)).ok_or(Error::Truncated)?;
+        let body = STANDARD.decode(body).ok().and_then(|body| String::from_utf8(body).ok()).ok_or(Error::Truncated)?;
+        match body.splitn(3, ' ').collect::<Vec<_>>()[..] {
+            [version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => Err(Error::TooNew),
+            [_, digest, content] if digest == names::digest_bytes(content.as_bytes()) => serde_json::from_str(content)
+                .ok()
+                .filter(|read: &Self| read.cluster.is_object())
+                .ok_or(Error::Truncated),
+            _ => Err(Error::Truncated),
+        }
+    }
+
+    pub fn expires(&self) -> Option<Timestamp> {
+        credential::token_life(&self.token).map(|(_, end)| end)
+    }
+
+    pub fn check_expiry(&self, now: Timestamp) -> Result<(), Error> {
+        self.expires().filter(|end| *end <= now).map_or(Ok(()), |end| Err(Error::Expired(end)))
+    }
+
+    /// Points the invitation at another address of the same cluster.
+    pub fn redirect(&mut self, server: &str) {
+        if self.cluster["server"] == server {
+            return;
+        }
+        // The certificate is known to cover the admin's loopback address, and may cover no other.
+        let old = self.cluster["server"]
+            .as_str()
+            .filter(|old| credential::is_loopback(old) && self.cluster["tls-server-name"].is_null());
+        if let Some((host, _)) = old.and_then(crate::reflection::plan::generated::host_and_port) {
+            self.cluster["tls-server-name"] = host.into();
+        }
+        (self.cluster["server"], self.cluster["proxy-url"]) = (server.into(), Value::Null);
+    }
+
+    pub fn credential(&self) -> Credential {
+        Credential { cluster: self.cluster.clone(), user: json!({"token": self.token}) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::at;
+
+    fn invitation() -> Invitation {
+        let claims = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(r#"{"exp": 100}"#);
+        Invitation {
+            account: "acme".into(),
+            cluster: json!({"server": "https://peer.test", "certificate-authority-data": "x".repeat(200)}),
+            token: format!("h.{claims}.s"),
+            ..Invitation::default()
+        }
+    }
+
+    #[test]
+    fn it_survives_mail_and_editors() {
+        let text = invitation().encode();
+        for changed in [
+            text.replace('\n', "\r\n"),
+            text.replace('\n', "\n\n"),
+            text.replace('\n', " "),
+            format!("\u{feff}Hello,\n> {}Bye", text.replace('\n', "\n> ")),
+        ] {
+            assert!(Invitation::decode(changed.as_bytes()) == Ok(invitation()), "{changed}");
+        }
+    }
+
+    #[test]
+    fn any_lost_line_or_tail_is_reported_as_truncation() {
+        let text = invitation().encode();
+        let without_a_line = text.lines().map(|line| text.replacen(line, "", 1));
+        for damaged in without_a_line.chain((BEGIN.len()..text.len() - 1).map(|length| text[..length].to_owned())) {
+            assert_eq!(Invitation::decode(damaged.as_bytes()).err(), Some(Error::Truncated), "{damaged}");
+        }
+        assert_eq!(Invitation::decode(b"apiVersion: v1").err(), Some(Error::NotAnInvitation));
+    }
+
+    #[test]
+    fn it_expires_with_its_token() {
+        assert_eq!(
+            [99, 100].map(|second| invitation().check_expiry(at(second))),
+            [Ok(()), Err(Error::Expired(at(100)))]
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! Small objects for tests.
+
+use jiff::Timestamp;
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::k8s::object::Slim;
+use crate::network;
+use crate::network::plan::Addressing;
+use crate::nodes::plan::partition::RealNode;
+use crate::ownership::plan::Owner;
+
+pub fn yaml(text: &str) -> Value {
+    serde_saphyr::from_str(text).unwrap()
+}
+
+pub fn typed<T: DeserializeOwned>(text: &str) -> T {
+    serde_json::from_value(yaml(text)).unwrap()
+}
+
+pub fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}
+
+/// Checks a property under several seeds, which each explore other orders of events.
+pub fn under_seeds<S: Strategy>(cases: u32, strategy: &S, property: impl Fn(S::Value) -> Result<(), TestCaseError>) {
+    for seed in 1..=4 {
+        let config = Config { rng_seed: RngSeed::Fixed(seed), cases, ..seeded() };
+        TestRunner::new(config).run(strategy, &property).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    }
+}
+
+pub fn owner() -> Owner {
+    Owner { home: "h1".into(), peer: "farm".into(), namespace: "shop".into(), foreign_namespace: "shop-2".into() }
+}
+
+pub fn direct() -> Addressing {
+    network::plan::decide(&typed("{}"), &typed::<Vec<_>>("[10.1.0.0/16]"), &typed::<Vec<_>>("[10.2.0.0/16]")).0
+}
+
+pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> RealNode {
+    let status = json!({"allocatable": yaml(allocatable), "conditions": [{"type": "Ready", "status": "True"}]});
+    RealNode::slim(
+        json!({"metadata": {"name": name, "labels": yaml(labels)}, "spec": {"taints": yaml(taints)}, "status": status}),
+    )
+    .unwrap()
+}
+
+/// `base` with `patch` merged in, as a JSON merge patch does.
+pub fn patched(mut base: Value, patch: &Value) -> Value {
+    let Value::Object(fields) = patch else { return patch.clone() };
+    for (key, value) in fields {
+        base[key] = patched(base[key].take(), value);
+    }
+    if base.is_null() { json!({}) } else { base }
+}
+
+/// A home pod named web, with one container and whatever `patch` adds.
+pub fn home_pod(patch: &str) -> Value {
+    let base = "{metadata: {name: web, namespace: shop, uid: h}, spec: {nodeName: spillway-farm, restartPolicy: Always, containers: [{name: main, image: app}]}, status: {phase: Pending}}";
+    patched(yaml(base), &yaml(patch))
+}

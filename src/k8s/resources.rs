@@ -1,0 +1,217 @@
+//! Quantities, and what a pod asks of a node.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::object::items;
+use crate::api::Labels;
+
+/// A peer could otherwise name enough resources to stall every sum.
+const MOST_NAMES: usize = 256;
+
+/// Thousandths of a unit, rounded up. Whatever is not a quantity of at most 10^24 gives `None`.
+pub fn parse_quantity(text: &str) -> Option<i128> {
+    let text = text.strip_prefix('+').unwrap_or(text);
+    let (number, suffix) = text
+        .split_at(text.find(|character: char| !character.is_ascii_digit() && character != '.').unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: i128 = format!("{whole}{fraction}").parse().ok()?;
+    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|index| index as i32);
+    let (binary, decimal) = match (
+        position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]),
+        position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]),
+    ) {
+        (Some(index), _) => (1_i128 << (10 * (index + 1)), 0),
+        (_, Some(index)) => (1, 3 * (index - 3)),
+        _ => (1, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
+    };
+    let exponent = decimal + 3 - i32::try_from(fraction.len()).ok()?;
+    let (scaled, power) = (digits.checked_mul(binary)?, 10_i128.checked_pow(exponent.unsigned_abs())?);
+    let millis = if exponent >= 0 { scaled.checked_mul(power)? } else { scaled.checked_add(power - 1)? / power };
+    (millis <= 10_i128.pow(27)).then_some(millis)
+}
+
+/// In the API server's canonical form, so that what we read back equals what we wrote.
+pub fn format_quantity(name: &str, millis: i128) -> String {
+    if name == "cpu" && millis % 1000 != 0 {
+        return format!("{millis}m");
+    }
+    let mut amount = millis / 1000;
+    let in_bytes = matches!(name, "memory" | "ephemeral-storage") || name.starts_with("hugepages-");
+    let (base, suffixes) = if in_bytes && amount % 1024 == 0 {
+        (1024, ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"])
+    } else {
+        (1000, ["k", "M", "G", "T", "P", "E"])
+    };
+    let mut suffix = "";
+    for larger in suffixes {
+        if amount == 0 || amount % base != 0 {
+            break;
+        }
+        (amount, suffix) = (amount / base, larger);
+    }
+    format!("{amount}{suffix}")
+}
+
+/// Amounts in thousandths, sorted by name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Resources(Vec<(Cow<'static, str>, i128)>);
+
+impl Resources {
+    pub fn parse(map: &Value) -> Self {
+        let mut resources = Self::default();
+        for (name, amount) in map.as_object().into_iter().flatten().take(MOST_NAMES) {
+            let amount = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
+            resources.set(name, parse_quantity(&amount).unwrap_or(0));
+        }
+        resources
+    }
+
+    pub fn get(&self, name: &str) -> i128 {
+        self.0.iter().find(|(known, _)| known == name).map_or(0, |(_, amount)| *amount)
+    }
+
+    pub fn set(&mut self, name: &str, amount: i128) {
+        match self.0.binary_search_by(|(known, _)| known.as_ref().cmp(name)) {
+            Ok(index) => self.0[index].1 = amount,
+            Err(_) if self.0.len() >= MOST_NAMES => {}
+            Err(index) => {
+                let common = ["cpu", "memory", "pods"].into_iter().find(|common| *common == name);
+                self.0.insert(index, (common.map_or_else(|| name.to_owned().into(), Cow::Borrowed), amount));
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, i128)> {
+        self.0.iter().map(|(name, amount)| (name.as_ref(), *amount))
+    }
+
+    pub fn weight(&self) -> usize {
+        self.iter().map(|(name, _)| 48 + name.len()).sum()
+    }
+
+    fn combine(&mut self, other: &Self, operation: impl Fn(i128, i128) -> i128) {
+        other.iter().for_each(|(name, amount)| self.set(name, operation(self.get(name), amount)));
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other, i128::saturating_add);
+    }
+
+    /// Never goes below zero, and gains no name.
+    pub fn subtract(&mut self, other: &Self) {
+        self.0.iter_mut().for_each(|(name, amount)| *amount = (*amount - other.get(name)).max(0));
+    }
+
+    pub fn percent(mut self, percent: i32) -> Self {
+        self.0.iter_mut().for_each(|(_, amount)| *amount = amount.saturating_mul(percent.into()) / 100);
+        self
+    }
+
+    pub fn covers(&self, request: &Self) -> bool {
+        request.iter().all(|(name, amount)| amount <= self.get(name))
+    }
+
+    pub fn to_quantities(&self) -> Labels {
+        self.iter().map(|(name, amount)| (name.to_owned(), format_quantity(name, amount))).collect()
+    }
+
+    /// Whether a pod of this spec asks for nothing. A limit counts, as it becomes the request.
+    pub fn are_unstated_in(spec: &Value) -> bool {
+        let holders = items(&spec["containers"]).iter().chain(items(&spec["initContainers"])).chain([spec]);
+        holders
+            .flat_map(|holder| ["requests", "limits"].map(|field| Self::parse(&holder["resources"][field])))
+            .all(|stated| stated.iter().all(|(_, amount)| amount == 0))
+    }
+
+    /// What the scheduler counts for a pod with this spec, its slot included.
+    pub fn requested_by(spec: &Value) -> Self {
+        let of = |holder: &Value| Self::parse(&holder["resources"]["requests"]);
+        let (mut total, mut start_up) = (Self::default(), Self::default());
+        for container in items(&spec["initContainers"]) {
+            let mut running = total.clone();
+            running.add(&of(container));
+            start_up.combine(&running, i128::max);
+            if container["restartPolicy"] == "Always" {
+                total = running;
+            }
+        }
+        items(&spec["containers"]).iter().for_each(|container| total.add(&of(container)));
+        total.combine(&start_up, i128::max);
+        total.combine(&of(spec), |_, pod_level| pod_level);
+        total.add(&Self::parse(&spec["overhead"]));
+        total.set("pods", 1000);
+        total.0.shrink_to_fit();
+        total
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fixtures::{seeded, yaml};
+
+    #[test]
+    fn quantities_parse() {
+        let valid = [
+            ("1", 1000),
+            ("250m", 250),
+            ("0.5", 500),
+            (".5", 500),
+            ("1.5Ki", 1_536_000),
+            ("2k", 2_000_000),
+            ("1e3", 1_000_000),
+            ("1E", 10_i128.pow(21)),
+            ("100n", 1),
+        ];
+        for (text, millis) in valid {
+            assert_eq!(parse_quantity(text), Some(millis), "{text}");
+        }
+        for text in ["", "-1", "1.2.3", "Gi", "1GB", "1e99", "9".repeat(60).as_str()] {
+            assert_eq!(parse_quantity(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn quantities_are_written_canonically() {
+        for (name, given, written) in [
+            ("cpu", "1.5", "1500m"),
+            ("cpu", "2000m", "2"),
+            ("memory", "2048Mi", "2Gi"),
+            ("memory", "1M", "1M"),
+            ("pods", "3000", "3k"),
+            ("x/gpu", "2.5", "2"),
+            ("memory", "0", "0"),
+        ] {
+            assert_eq!(format_quantity(name, parse_quantity(given).unwrap()), written);
+        }
+    }
+
+    #[test]
+    fn requests_follow_the_schedulers_sum() {
+        let spec = yaml(
+            "
+            overhead: {cpu: 10m}
+            initContainers:
+            - {restartPolicy: Always, resources: {requests: {cpu: 100m, memory: 1Mi}}}
+            - {resources: {requests: {cpu: '2'}}}
+            containers: [{resources: {requests: {cpu: 500m, memory: 2Mi, x/gpu: '1'}}}, {}]",
+        );
+        assert_eq!(
+            Resources::requested_by(&spec),
+            Resources::parse(&yaml("{cpu: 2110m, memory: 3Mi, x/gpu: 1, pods: 1}"))
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn written_quantities_read_back(units in 0_i128..1 << 40, shift in 0_u32..30, name in "cpu|memory|pods") {
+            let millis = if name == "cpu" { units } else { (units << shift) * 1000 };
+            prop_assert_eq!(parse_quantity(&format_quantity(&name, millis)), Some(millis));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Label selectors, node selectors and tolerations, as Kubernetes evaluates them.
+
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+use crate::api::Labels;
+
+fn holds(operator: &str, values: Option<&Vec<String>>, actual: Option<&str>) -> bool {
+    let listed = || values.into_iter().flatten().any(|value| Some(value.as_str()) == actual);
+    let numbers = || Some((actual?.parse::<i64>().ok()?, values?.first()?.parse::<i64>().ok()?));
+    match operator {
+        "In" => listed(),
+        "NotIn" => !listed(),
+        "Exists" => actual.is_some(),
+        "DoesNotExist" => actual.is_none(),
+        "Gt" => numbers().is_some_and(|(actual, bound)| actual > bound),
+        "Lt" => numbers().is_some_and(|(actual, bound)| actual < bound),
+        _ => false,
+    }
+}
+
+pub fn has_all(wanted: &Labels, labels: &Labels) -> bool {
+    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+/// No selector selects everything.
+pub fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
+    selector.is_none_or(|selector| {
+        let mut expressions = selector.match_expressions.iter().flatten();
+        selector.match_labels.iter().all(|wanted| has_all(wanted, labels))
+            && expressions
+                .all(|rule| holds(&rule.operator, rule.values.as_ref(), labels.get(&rule.key).map(String::as_str)))
+    })
+}
+
+pub fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &Labels) -> bool {
+    let check = |rule: &NodeSelectorRequirement, actual| holds(&rule.operator, rule.values.as_ref(), actual);
+    let (expressions, fields) =
+        (term.match_expressions.as_deref().unwrap_or_default(), term.match_fields.as_deref().unwrap_or_default());
+    expressions.len() + fields.len() > 0
+        && expressions.iter().all(|rule| check(rule, labels.get(&rule.key).map(String::as_str)))
+        && fields.iter().all(|rule| check(rule, Some(name)))
+}
+
+pub fn required_terms(spec: &PodSpec) -> Option<&Vec<NodeSelectorTerm>> {
+    let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+    Some(&affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms)
+}
+
+/// Whether the pod's nodeSelector and required node affinity allow this node.
+pub fn allows_node(spec: &PodSpec, name: &str, labels: &Labels) -> bool {
+    spec.node_selector.iter().all(|wanted| has_all(wanted, labels))
+        && required_terms(spec).is_none_or(|terms| terms.iter().any(|term| term_matches(term, name, labels)))
+}
+
+/// Whether the taint lets a pod with these tolerations be scheduled.
+pub fn lets_in(taint: &Taint, tolerations: &[Toleration]) -> bool {
+    let same_or_any =
+        |given: &Option<String>, actual: &str| given.as_deref().is_none_or(|given| given.is_empty() || given == actual);
+    taint.effect == "PreferNoSchedule"
+        || tolerations.iter().any(|toleration| {
+            let same_value =
+                toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+            same_or_any(&toleration.effect, &taint.effect)
+                && same_or_any(&toleration.key, &taint.key)
+                && (toleration.operator.as_deref() == Some("Exists") || same_value)
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn node_constraints_are_evaluated() {
+        let labels = typed("{gpu: a100, count: '4'}");
+        let required = |terms| {
+            format!(
+                "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: {terms}}}}}}}"
+            )
+        };
+        for (spec, allowed) in [
+            ("{}".to_owned(), true),
+            ("nodeSelector: {gpu: t4}".to_owned(), false),
+            (required("[{}]"), false),
+            (
+                required(
+                    "[{matchExpressions: [{key: count, operator: Gt, values: ['3']}, {key: x, operator: NotIn, values: [z]}]}]",
+                ),
+                true,
+            ),
+            (
+                required(
+                    "[{matchExpressions: [{key: gpu, operator: DoesNotExist}]}, {matchFields: [{key: metadata.name, operator: In, values: [one]}]}]",
+                ),
+                true,
+            ),
+        ] {
+            assert_eq!(allows_node(&typed(&spec), "one", &labels), allowed, "{spec}");
+        }
+    }
+
+    #[test]
+    fn tolerations_are_evaluated() {
+        let taint = typed("{key: k, value: v, effect: NoSchedule}");
+        for (toleration, tolerated) in [
+            ("{operator: Exists}", true),
+            ("{key: k, value: v}", true),
+            ("{key: k, value: w}", false),
+            ("{key: k, operator: Exists, effect: NoExecute}", false),
+        ] {
+            assert_eq!(lets_in(&taint, &[typed(toleration)]), tolerated, "{toleration}");
+        }
+    }
+}

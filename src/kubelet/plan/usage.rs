@@ -1,0 +1,188 @@
+//! Resource usage in a kubelet's formats. The peer's metrics API gives rates, which are integrated
+//! into the counters that metrics-server expects.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+
+use crate::k8s::object::{Key, items, text};
+use crate::k8s::resources::parse_quantity;
+use crate::pods;
+
+/// metrics-server drops a whole pod or node over a zero.
+const LEAST_CORES: f64 = 1e-9;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub pod: Key,
+    pub uid: String,
+    pub container: String,
+    pub started: Timestamp,
+    pub at: Timestamp,
+    pub cores: f64,
+    pub bytes: u64,
+}
+
+/// The running containers of a home pod, as its foreign pod's PodMetrics has them.
+pub fn samples(home: &Pod, metrics: &Value) -> Vec<Sample> {
+    let statuses = home
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().chain(&status.init_container_statuses).flatten());
+    let sample = |status: &k8s_openapi::api::core::v1::ContainerStatus| {
+        let usage = &items(&metrics["containers"]).iter().find(|container| container["name"] == *status.name)?["usage"];
+        let cpu = text(&usage["cpu"]);
+        // Quantities are read to a thousandth, and idle containers use less.
+        let cores = cpu
+            .strip_suffix('n')
+            .and_then(|nano| Some(nano.parse::<u64>().ok()? as f64 / 1e9))
+            .or_else(|| Some(parse_quantity(cpu)? as f64 / 1e3))?;
+        Some(Sample {
+            pod: Key::new(home.metadata.namespace.clone()?, pods::plan::name(home)),
+            uid: pods::plan::uid(home).to_owned(),
+            container: status.name.clone(),
+            started: status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0,
+            at: text(&metrics["timestamp"]).parse().ok()?,
+            cores: cores.max(LEAST_CORES),
+            bytes: u64::try_from(parse_quantity(text(&usage["memory"]))? / 1000).ok()?.max(1),
+        })
+    };
+    statuses.filter_map(sample).collect()
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Timestamp,
+    cores: f64,
+    seconds: f64,
+    bytes: u64,
+}
+
+impl Reading {
+    fn sum<'a>(readings: impl Iterator<Item = &'a Self>) -> Self {
+        let zero = Self { at: Timestamp::UNIX_EPOCH, cores: 0.0, seconds: 0.0, bytes: 0 };
+        readings.fold(zero, |sum, one| Self {
+            at: sum.at.max(one.at),
+            cores: sum.cores + one.cores,
+            seconds: sum.seconds + one.seconds,
+            bytes: sum.bytes.saturating_add(one.bytes),
+        })
+    }
+
+    fn stats(&self, mut entry: Value) -> Value {
+        entry["cpu"] = json!({"time": Time(self.at), "usageNanoCores": (self.cores * 1e9) as u64, "usageCoreNanoSeconds": (self.seconds * 1e9) as u64});
+        entry["memory"] = json!({"time": Time(self.at), "workingSetBytes": self.bytes});
+        entry
+    }
+}
+
+type Containers = BTreeMap<String, (Timestamp, Reading)>;
+
+/// The counters of one virtual node.
+#[derive(Default)]
+pub struct Meter {
+    node: Option<Reading>,
+    pods: BTreeMap<(Key, String), Containers>,
+}
+
+impl Meter {
+    pub fn update(&mut self, samples: Vec<Sample>, now: Timestamp) {
+        let earlier = std::mem::take(&mut self.pods);
+        for Sample { pod, uid, container, started, at, cores, bytes } in samples {
+            let key = (pod, uid);
+            let before = earlier
+                .get(&key)
+                .and_then(|containers| containers.get(&container))
+                .filter(|(since, _)| *since == started);
+            let (from, so_far) = before.map_or((started, LEAST_CORES), |(_, reading)| (reading.at, reading.seconds));
+            let seconds = so_far + cores * at.duration_since(from).as_secs_f64().max(0.0);
+            self.pods.entry(key).or_default().insert(container, (started, Reading { at, cores, seconds, bytes }));
+        }
+        // Not a sum of counters, which would fall when a pod leaves.
+        let total = Reading::sum(self.pods.values().flatten().map(|(_, (_, reading))| reading));
+        let cores = total.cores.max(LEAST_CORES);
+        let seconds = self
+            .node
+            .map_or(LEAST_CORES, |node| node.seconds + cores * now.duration_since(node.at).as_secs_f64().max(0.0));
+        self.node = Some(Reading { at: now, cores, seconds, bytes: total.bytes.max(1) });
+    }
+
+    /// The body of /metrics/resource. Names are home's, so they need no escaping.
+    pub fn exposition(&self) -> String {
+        let mut series: BTreeMap<String, String> = BTreeMap::new();
+        let mut add = |level: &str, labels: &str, reading: &Reading, started: Option<Timestamp>| {
+            let values = [
+                ("cpu_usage_seconds_total", Some(reading.seconds)),
+                ("memory_working_set_bytes", Some(reading.bytes as f64)),
+                ("start_time_seconds", started.map(|at| at.as_second() as f64)),
+            ];
+            for (name, value) in
+                values.into_iter().filter_map(|(name, value)| Some((format!("{level}_{name}"), value?)))
+            {
+                let _ = writeln!(
+                    series.entry(name.clone()).or_default(),
+                    "{name}{labels} {value} {}",
+                    reading.at.as_millisecond()
+                );
+            }
+        };
+        self.node.iter().for_each(|node| add("node", "", node, None));
+        for ((pod, _), containers) in &self.pods {
+            let labels = format!(r#"namespace="{}",pod="{}""#, pod.namespace, pod.name);
+            add("pod", &format!("{{{labels}}}"), &Reading::sum(containers.values().map(|(_, reading)| reading)), None);
+            for (name, (started, reading)) in containers {
+                add("container", &format!(r#"{{container="{name}",{labels}}}"#), reading, Some(*started));
+            }
+        }
+        series
+            .iter()
+            .map(|(name, lines)| {
+                format!("# TYPE {name} {}\n{lines}", if name.ends_with("_total") { "counter" } else { "gauge" })
+            })
+            .collect()
+    }
+
+    /// The body of /stats/summary.
+    pub fn summary(&self, node: &str) -> Value {
+        let pods = self.pods.iter().map(|((pod, uid), containers)| {
+            let each: Vec<_> = containers.iter().map(|(name, (started, reading))| reading.stats(json!({"name": name, "startTime": Time(*started)}))).collect();
+            let entry = json!({"podRef": {"name": pod.name, "namespace": pod.namespace, "uid": uid}, "startTime": containers.values().map(|(started, _)| *started).min().map(Time), "containers": each});
+            Reading::sum(containers.values().map(|(_, reading)| reading)).stats(entry)
+        });
+        json!({"node": self.node.map(|reading| reading.stats(json!({"nodeName": node}))), "pods": pods.collect::<Vec<_>>()})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{at, home_pod, yaml};
+
+    #[test]
+    fn rates_become_counters_that_never_fall() {
+        let pod = serde_json::from_value(home_pod(
+            "status: {containerStatuses: [{name: main, state: {running: {startedAt: '1970-01-01T00:00:10Z'}}}]}",
+        ))
+        .unwrap();
+        let sample = |second, cpu| {
+            samples(
+                &pod,
+                &yaml(&format!(
+                    "{{timestamp: '{}', containers: [{{name: main, usage: {{cpu: {cpu}, memory: 2Ki}}}}, {{name: injected}}]}}",
+                    at(second)
+                )),
+            )
+        };
+        let mut meter = Meter::default();
+        meter.update(sample(20, "500m"), at(20));
+        meter.update(sample(30, "250000000n"), at(30));
+        insta::assert_snapshot!(meter.exposition());
+        assert_eq!(meter.summary("n")["pods"][0]["containers"][0]["cpu"]["usageNanoCores"], 250_000_000);
+        meter.update(Vec::new(), at(40));
+        assert!(meter.pods.is_empty() && meter.node.unwrap().seconds > 2.5);
+    }
+}

@@ -1,0 +1,307 @@
+//! The operator's part of a tunnel: chooses the layout, orders the link from home's gateway, and follows its health.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use futures::FutureExt;
+use ipnet::Ipv4Net;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::plan::Addressing;
+use super::{discovered, publish};
+use crate::account::credential::DEFAULT_KEY;
+use crate::api::condition::{self, Finding};
+use crate::api::foreign_cluster::ForeignClusterStatus;
+use crate::api::{ForeignCluster, Labels, keys};
+use crate::cluster::Peer;
+use crate::k8s::object::{Key, annotation, items, text};
+use crate::k8s::{Cluster, Error, kind};
+use crate::namespaces::plan::Admission;
+use crate::nodes::plan::HomeNode;
+use crate::ownership::plan::{is_owned_by, seal};
+use crate::ownership::{Hint, converge};
+use crate::pods::plan::record::may_run;
+use crate::telemetry::metrics::METRICS;
+use crate::tunnel;
+use crate::tunnel::plan::aliases::{self, HOME_POOLS, Space};
+use crate::tunnel::plan::manifests::TunnelTerms;
+use crate::tunnel::plan::{GATEWAY, HOME_NAMESPACE, LINK_KEY, Layout, LinkOrder, LinkReport, STATUS_PORT, Transport};
+
+const PERIOD: Duration = Duration::from_millis(500);
+/// Long enough for a link to change transport without every endpoint being withdrawn.
+const TOLERANCE: Duration = Duration::from_secs(5);
+
+fn stored_layout(resource: &ForeignCluster) -> Option<Layout> {
+    resource
+        .status
+        .as_ref()
+        .and_then(|status: &ForeignClusterStatus| serde_json::from_value(json!(status.tunnel.as_ref()?)).ok())
+}
+
+fn labels(peer: &Peer) -> Labels {
+    [(keys::PEER.to_owned(), peer.name.clone())].into()
+}
+
+pub(super) async fn run(peer: &Peer) {
+    let stored =
+        peer.resource.status.as_ref().and_then(|status| condition::find(&status.conditions, condition::NETWORK_READY));
+    let mut worked =
+        stored.is_some_and(|ready| ready.status == "True" && ready.reason.starts_with("Tunnel")).then(Instant::now);
+    let mut watcher = Watcher { peer, gateway: None, last: LinkReport::default() };
+    loop {
+        let layout = lay_out(peer);
+        let transport = match &layout {
+            Ok(layout) => watcher.check(layout).await,
+            Err(finding) => Err(finding.clone()),
+        };
+        worked = transport.is_ok().then(Instant::now).or(worked);
+        if transport.is_ok() || worked.is_none_or(|worked| worked.elapsed() > TOLERANCE) {
+            let addressing = Addressing::through_tunnel(
+                aliases::ranges(&peer.spec().network.home_pod_ranges, &discovered(peer).0),
+                layout.ok(),
+                transport.is_ok(),
+            );
+            let verdict = transport.map(|transport| match transport {
+                Transport::Udp => Finding::new(transport.reason(), "Full-size probes cross the tunnel, over UDP."),
+                Transport::ApiServer => Finding::new(transport.reason(), "Full-size probes cross the tunnel, through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable."),
+            });
+            publish(peer, addressing, verdict);
+        }
+        tokio::time::sleep(if peer.state.borrow().verdicts.get(condition::NETWORK_READY).is_some_and(Result::is_ok) {
+            2 * PERIOD
+        } else {
+            PERIOD
+        })
+        .await;
+    }
+}
+
+fn singles(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<Ipv4Net> {
+    aliases::only_v4(&addresses.into_iter().map(ipnet::IpNet::from).collect::<Vec<_>>())
+}
+
+/// All that home uses, and the peer's nodes, which the tunnel itself must be able to reach.
+fn in_use_at_home(peer: &Peer, home_ranges: &[Ipv4Net]) -> Vec<Ipv4Net> {
+    let home = &peer.home;
+    let nodes = home
+        .nodes
+        .select(|_, node| if let HomeNode::Real { addresses, .. } = &**node { Some(addresses.clone()) } else { None })
+        .concat();
+    let api = home.slices.get(&Key::new("default", "kubernetes")).map(|slice| slice.open()).unwrap_or_default();
+    let api = items(&api["endpoints"]).iter().filter_map(|endpoint| text(&endpoint["addresses"][0]).parse().ok());
+    let services = home
+        .services
+        .get(&Key::new("default", "kubernetes"))
+        .and_then(|service| aliases::service_range(&service.open()));
+    let theirs = peer.nodes.select(|_, node| Some(node.addresses.clone())).concat();
+    [singles(nodes.into_iter().chain(api).chain(theirs)), home_ranges.to_vec(), services.into_iter().collect()].concat()
+}
+
+fn lay_out(peer: &Peer) -> Result<Layout, Finding> {
+    let terms: TunnelTerms = peer.terms().and_then(|terms| terms.tunnel).ok_or_else(|| {
+        Finding::new("NoPeerGateway", "The peer has no gateway for this account. Run `spillway peer` with --peer-context and --network tunnel, or ask for an invitation made with --network tunnel.")
+    })?;
+    let (network, (at_home, abroad), latest) = (&peer.spec().network, discovered(peer), peer.latest());
+    let (home_ranges, peer_ranges) =
+        (aliases::ranges(&network.home_pod_ranges, &at_home), aliases::ranges(&network.foreign_pod_ranges, &abroad));
+    if home_ranges.is_empty() || peer_ranges.is_empty() {
+        return Err(Finding::new(
+            "RangesUnknown",
+            "The tunnel needs both clusters' IPv4 pod ranges, and nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
+        ));
+    }
+    // If two peers chose a prefix at the same moment, the elder keeps it.
+    let seniority =
+        |resource: &ForeignCluster| (resource.metadata.creation_timestamp.clone(), resource.metadata.name.clone());
+    let others = peer.home.foreign_clusters.select(|key, other| {
+        Some((seniority(other) < seniority(&latest), stored_layout(other).filter(|_| key.name != peer.name)?.peer))
+    });
+    let prefixes_of = |elder: bool| {
+        others
+            .iter()
+            .filter(|(is_elder, _)| *is_elder == elder)
+            .flat_map(|(_, side)| side.prefixes())
+            .collect::<Vec<_>>()
+    };
+    let earlier = peer
+        .state
+        .borrow()
+        .addressing
+        .as_ref()
+        .and_then(|addressing| addressing.layout.clone())
+        .or_else(|| stored_layout(&latest));
+    let no_room = |range| {
+        Finding::new(
+            "NoRoomForAliases",
+            format!(
+                "No free prefix is left for {range}. State smaller ranges in spec.network, or have the peer's admin allow more with --home-prefixes."
+            ),
+        )
+    };
+
+    let known = [in_use_at_home(peer, &home_ranges), prefixes_of(true)].concat();
+    let welcomes = |range: &Ipv4Net| !network.foreign_pod_ranges.is_empty() || aliases::is_private(range);
+    let at_home = Space { pools: &HOME_POOLS, known: &known, promised: &prefixes_of(false), welcomes: &welcomes };
+    let peer_side =
+        aliases::place(&peer_ranges, &at_home, earlier.as_ref().map(|layout| &layout.peer)).map_err(no_room)?;
+
+    // Other peers' pods reach this peer through home, under the addresses that they have at home.
+    let exported: Vec<_> = home_ranges
+        .iter()
+        .copied()
+        .chain(others.iter().flat_map(|(_, side)| &side.ranges).map(|range| range.alias))
+        .collect();
+    let known = [peer_ranges, singles(peer.nodes.select(|_, node| Some(node.addresses.clone())).concat())].concat();
+    let abroad = Space {
+        pools: &terms.pools,
+        known: &known,
+        promised: &[],
+        welcomes: &|range| terms.real_ranges.iter().any(|allowed| allowed.contains(range)),
+    };
+    let earlier = earlier.as_ref().map(|layout| &layout.home);
+    let home_side = aliases::place(&exported, &abroad, earlier)
+        .or_else(|_| aliases::place(&home_ranges, &abroad, earlier))
+        .map_err(no_room)?;
+    Ok(Layout { home: home_side, peer: peer_side })
+}
+
+struct Watcher<'a> {
+    peer: &'a Peer,
+    gateway: Option<(String, Cluster)>,
+    last: LinkReport,
+}
+
+impl Watcher<'_> {
+    async fn check(&mut self, layout: &Layout) -> Result<Transport, Finding> {
+        let service = self.peer.home.services.get(&Key::new(HOME_NAMESPACE, GATEWAY)).map(|service| service.open());
+        let service = service.ok_or_else(|| {
+            Finding::new(
+                "NoHomeGateway",
+                "Home has no gateway. Set the chart's tunnel.enabled, or run `spillway peer` with --network tunnel.",
+            )
+        })?;
+        if let Err(error) = self.order(layout).await {
+            METRICS.count_error(&self.peer.name, error.reason());
+        }
+        let report = self.ask(text(&service["spec"]["clusterIP"])).await;
+        let report = report.unwrap_or_else(|_| LinkReport {
+            trouble: Some(format!(
+                "home's gateway does not serve this peer yet; see kubectl -n {HOME_NAMESPACE} get pods"
+            )),
+            ..LinkReport::default()
+        });
+        self.measure(&report);
+        let why = report.trouble.as_deref().unwrap_or("no probe comes back");
+        report.transport.ok_or_else(|| {
+            Finding::new(
+                tunnel::plan::DOWN,
+                format!("The tunnel is down, so no pod address is published across: {why}."),
+            )
+        })
+    }
+
+    async fn order(&self, layout: &Layout) -> Result<(), Error> {
+        let (peer, home) = (self.peer, &self.peer.home);
+        // Its teardown is about to remove the order.
+        if peer.is_leaving() && peer.links.remaining().is_empty() {
+            return Ok(());
+        }
+        // Until home's pods are known, the order that stands is kept.
+        if peer.home_pods_listed().now_or_never().is_none() {
+            return Ok(());
+        }
+        let Some((credential, terms)) = peer.credential.lock().clone().zip(peer.terms()) else { return Ok(()) };
+        let (latest, key) = (peer.latest(), Key::new(HOME_NAMESPACE, tunnel::plan::link_secret(&peer.name)));
+        // Only home's own objects count, so that a restart closes nothing and the peer opens nothing.
+        let is_open = |name: &String| {
+            let is_recorded =
+                home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
+            let has_pods = || {
+                peer.home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.packed.open(), Timestamp::now()))
+            };
+            (is_recorded && matches!(peer.admission(name), Admission::Granted(_))) || has_pods()
+        };
+        let mut namespaces: Vec<_> = home.offloaded_namespaces().into_iter().filter(is_open).collect();
+        namespaces.sort();
+        namespaces.dedup();
+        let order = LinkOrder {
+            peer: peer.name.clone(),
+            gateway_namespace: tunnel::plan::peer_namespace(&terms.account),
+            layout: layout.clone(),
+            namespaces,
+        };
+        let data = json!({LINK_KEY: STANDARD.encode(json!(order).to_string()), DEFAULT_KEY: STANDARD.encode(credential.to_kubeconfig().to_string())});
+        let mut marks = labels(peer);
+        marks.insert(keys::SOURCE_UID.to_owned(), latest.metadata.uid.clone().unwrap_or_default());
+        let secret: Value = seal(json!({"metadata": {"name": key.name, "labels": marks}, "data": data}));
+        if home.secrets.get(&key).is_none_or(|stored| stored.digest() != annotation(&secret, keys::DIGEST))
+            && let Some(written) =
+                converge(&peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), &labels(peer), &secret, Hint::Unknown)
+                    .await?
+                    .current()
+        {
+            home.secrets.note("", key, written);
+        }
+        Ok(())
+    }
+
+    /// Asked directly, so that a dead gateway counts as a dead tunnel and nothing is written at rest.
+    async fn ask(&mut self, address: &str) -> Result<LinkReport, Error> {
+        if self.gateway.as_ref().is_none_or(|(known, _)| known != address) {
+            let mut config = kube::Config::new(
+                format!("http://{address}:{STATUS_PORT}").parse().map_err(|_| Error::Malformed("address"))?,
+            );
+            config.accept_invalid_certs = true;
+            self.gateway = Some((
+                address.to_owned(),
+                Cluster::connect("gateway", &config)?.for_peer(&self.peer.name).within(4 * PERIOD),
+            ));
+        }
+        let (_, gateway) = self.gateway.as_ref().ok_or(Error::Credential)?;
+        serde_json::from_value(gateway.read(&format!("/links/{}", self.peer.name)).await?)
+            .map_err(|_| Error::Malformed("report"))
+    }
+
+    fn measure(&mut self, report: &LinkReport) {
+        let (name, last) = (self.peer.name.as_str(), &self.last);
+        for (direction, now, before) in
+            [("sent", report.sent_bytes, last.sent_bytes), ("received", report.received_bytes, last.received_bytes)]
+        {
+            // A new gateway counts from zero.
+            METRICS.tunnel_bytes.with_label_values(&[name, direction]).inc_by(if report.transport.is_some() {
+                now.checked_sub(before).unwrap_or(now)
+            } else {
+                0
+            });
+        }
+        for transport in [Transport::Udp, Transport::ApiServer] {
+            METRICS
+                .tunnel_transport
+                .with_label_values(&[name, transport.name()])
+                .set((report.transport == Some(transport)).into());
+        }
+        METRICS
+            .tunnel_round_trip
+            .with_label_values(&[name])
+            .set(report.round_trip_ms.map_or(f64::NAN, |milliseconds| milliseconds / 1000.0));
+        METRICS
+            .tunnel_handshake_age
+            .with_label_values(&[name])
+            .set(report.handshake_age_seconds.map_or(f64::NAN, |seconds| seconds as f64));
+        if report.transport.is_some() {
+            self.last = report.clone();
+        }
+        *self.peer.tunnel.lock() = Some(report.clone());
+    }
+}
+
+/// Has home's gateway drop the link, if there is one.
+pub async fn cancel(peer: &Peer) -> Result<(), Error> {
+    let (secrets, name) = (peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), tunnel::plan::link_secret(&peer.name));
+    if peer.home.secrets.get(&Key::new(HOME_NAMESPACE, &name)).is_some() {
+        secrets.delete_if(&name, |order| is_owned_by(order, &labels(peer))).await?;
+    }
+    Ok(())
+}

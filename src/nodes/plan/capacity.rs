@@ -1,0 +1,110 @@
+//! What a virtual node offers.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::partition::{RealNode, Shape};
+use crate::api::keys;
+use crate::k8s::object::{Detail, Slim, text};
+use crate::k8s::resources::{Resources, parse_quantity};
+
+const DEFAULT_PODS: i128 = 110_000;
+
+/// Someone else's unfinished pod on one of the peer's nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Occupant {
+    pub node: Box<str>,
+    pub requests: Resources,
+}
+
+/// Label selectors that between them take each pod once, apart from this home's pods for this peer.
+pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
+    [format!("{}!={home}", keys::HOME), format!("{}={home},{}!={peer}", keys::HOME, keys::PEER)]
+}
+
+impl Slim for Occupant {
+    const DETAIL: Detail = Detail::Outline;
+
+    fn weight(&self) -> usize {
+        self.node.len() + self.requests.weight()
+    }
+
+    fn slim(pod: Value) -> Option<Self> {
+        Some(Self { node: text(&pod["spec"]["nodeName"]).into(), requests: Resources::requested_by(&pod["spec"]) })
+    }
+}
+
+/// Requests summed by node.
+#[derive(Default)]
+pub struct Usage(HashMap<Box<str>, Resources>);
+
+impl Usage {
+    pub fn add(&mut self, occupant: &Occupant) {
+        self.0.entry(occupant.node.clone()).or_default().add(&occupant.requests);
+    }
+
+    pub fn free_on(&self, node: &RealNode) -> Resources {
+        let mut free = node.allocatable.clone();
+        self.0.get(node.name.as_str()).into_iter().for_each(|used| free.subtract(used));
+        free
+    }
+}
+
+/// A resource whose fixed amount is past what we can count.
+pub fn uncountable(shape: &Shape) -> Option<&str> {
+    let mut amounts = shape.capacity.fixed.iter().flatten();
+    amounts.find(|(_, amount)| parse_quantity(&amount.0).is_none()).map(|(name, _)| name.as_str())
+}
+
+/// `others` leaves out our own pods: home's scheduler subtracts those itself.
+pub fn allocatable<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a RealNode>, others: &Usage) -> Resources {
+    if let Some(fixed) = &shape.capacity.fixed {
+        let mut offer = Resources::parse(&json!(fixed));
+        if !fixed.contains_key("pods") {
+            offer.set("pods", DEFAULT_PODS);
+        }
+        return offer;
+    }
+    let mut offer = Resources::parse(&json!({"cpu": 0, "memory": 0, "pods": 0}));
+    for node in nodes.into_iter().filter(|node| node.schedulable && shape.draws_on(node)) {
+        offer.add(&others.free_on(node));
+    }
+    offer.percent(shape.capacity.percent.unwrap_or(100))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{real_node, typed, yaml};
+    use crate::nodes::plan::partition::shapes;
+
+    #[test]
+    fn virtual_nodes_share_out_what_is_free() {
+        let nodes = [
+            real_node("plain", "{}", "[]", "{cpu: 4, pods: 10}"),
+            real_node("control", "{}", "[{key: control, effect: NoSchedule}]", "{cpu: 100}"),
+            real_node("nested", "{type: virtual-kubelet}", "[]", "{cpu: 100}"),
+            RealNode { schedulable: false, ..real_node("down", "{}", "[]", "{cpu: 100}") },
+            real_node("gpu", "{kind: gpu}", "[{key: x/gpu, effect: NoSchedule}]", "{cpu: 8, pods: 10, x/gpu: 4}"),
+        ];
+        let mut others = Usage::default();
+        for (node, requests) in [("plain", "{cpu: 1500m, pods: 1}"), ("gpu", "{cpu: 99, x/gpu: 1}")] {
+            others.add(&Occupant { node: node.into(), requests: Resources::parse(&yaml(requests)) });
+        }
+        for (spec, expected) in [
+            ("", "[{cpu: 2500m, memory: '0', pods: '19', x/gpu: '3'}]"),
+            ("capacity: {percent: 50}", "[{cpu: 1250m, memory: '0', pods: '9', x/gpu: '1'}]"),
+            ("capacity: {fixed: {cpu: 64}}", "[{cpu: '64', pods: '110'}]"),
+            (
+                "pools: [{name: a, nodeSelector: {kind: gpu}}, {name: b, nodeSelector: {kind: gpu}}]",
+                "[{cpu: 2500m, memory: '0', pods: '9'}, {cpu: '0', memory: '0', pods: '10', x/gpu: '3'}, {cpu: '0', memory: '0', pods: '0'}]",
+            ),
+        ] {
+            let shapes = shapes("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")));
+            let offers: Vec<_> =
+                shapes.iter().map(|shape| allocatable(shape, &nodes, &others).to_quantities()).collect();
+            assert_eq!(json!(offers), yaml(expected), "{spec}");
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The virtual nodes that a ForeignCluster asks for, and which real nodes back each.
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::{Taint, Toleration};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::api::foreign_cluster::{Capacity, NodeExtras, Pool};
+use crate::api::{ForeignClusterSpec, Labels, keys};
+use crate::k8s::object::{Slim, condition_of, items, name_of, string_map, text};
+use crate::k8s::resources::Resources;
+use crate::k8s::selector;
+
+const NODE_PREFIX: &str = "spillway-";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub name: String,
+    pub pool: Option<String>,
+    pub selector: Labels,
+    /// The selectors of pools that take a node before this one does.
+    pub excluded: Vec<Labels>,
+    pub tolerations: Vec<Toleration>,
+    pub extras: NodeExtras,
+    pub capacity: Capacity,
+    /// No longer asked for: it is drained and then removed.
+    pub retired: bool,
+}
+
+pub fn main_node_name(peer: &str) -> String {
+    format!("{NODE_PREFIX}{peer}")
+}
+
+/// The peer that would have a virtual node of this name.
+pub fn peer_of(node: &str) -> Option<&str> {
+    node.strip_prefix(NODE_PREFIX)?.split('.').next()
+}
+
+pub fn shapes(peer: &str, spec: &ForeignClusterSpec) -> Vec<Shape> {
+    let selectors = |pools: &[Pool]| pools.iter().map(|pool| pool.node_selector.clone()).collect();
+    let main = Shape {
+        name: main_node_name(peer),
+        excluded: selectors(&spec.pools),
+        extras: spec.node.clone(),
+        capacity: spec.capacity.clone().unwrap_or_default(),
+        ..Shape::default()
+    };
+    let pools = spec.pools.iter().enumerate().map(|(index, pool)| {
+        let mut extras = spec.node.clone();
+        extras.labels.extend(pool.node.labels.clone());
+        extras.taints.extend(pool.node.taints.clone());
+        Shape {
+            name: format!("{}.{}", main_node_name(peer), pool.name),
+            pool: Some(pool.name.clone()),
+            selector: pool.node_selector.clone(),
+            excluded: selectors(&spec.pools[..index]),
+            tolerations: pool.tolerations.clone(),
+            extras,
+            capacity: pool.capacity.clone().unwrap_or_default(),
+            retired: false,
+        }
+    });
+    std::iter::once(main).chain(pools).collect()
+}
+
+impl Shape {
+    pub fn includes(&self, node: &RealNode) -> bool {
+        let selects = |wanted| selector::has_all(wanted, &node.labels);
+        !node.is_virtual && selects(&self.selector) && !self.excluded.iter().any(selects)
+    }
+
+    /// Whether an ordinary pod of this virtual node may be scheduled on the node.
+    pub fn draws_on(&self, node: &RealNode) -> bool {
+        self.includes(node) && node.lets_in(&self.tolerations, &node.allocatable)
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.capacity.fixed.is_some()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RealNode {
+    pub name: String,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub schedulable: bool,
+    pub is_virtual: bool,
+    pub allocatable: Resources,
+    pub pod_ranges: Vec<IpNet>,
+    pub addresses: Vec<std::net::IpAddr>,
+}
+
+impl RealNode {
+    /// A taint named after a resource, as on GPU nodes, is tolerated for pods that ask for that resource.
+    pub fn lets_in(&self, tolerations: &[Toleration], requests: &Resources) -> bool {
+        // These follow from the node's state, which `schedulable` covers; they change no label.
+        let lasting = self.taints.iter().filter(|taint| {
+            !matches!(
+                taint.key.as_str(),
+                "node.kubernetes.io/unschedulable" | "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"
+            )
+        });
+        lasting.into_iter().all(|taint| selector::lets_in(taint, tolerations) || requests.get(&taint.key) > 0)
+    }
+}
+
+impl Slim for RealNode {
+    fn weight(&self) -> usize {
+        let taints: usize = self
+            .taints
+            .iter()
+            .map(|taint| 128 + taint.key.len() + taint.effect.len() + taint.value.as_deref().map_or(0, str::len))
+            .sum();
+        crate::k8s::object::weight_of(&self.labels)
+            + taints
+            + self.allocatable.weight()
+            + 32 * (self.pod_ranges.len() + self.addresses.len())
+    }
+
+    fn slim(node: Value) -> Option<Self> {
+        let labels = string_map(&node["metadata"]["labels"]);
+        Some(Self {
+            name: name_of(&node).to_owned(),
+            taints: Option::<Vec<Taint>>::deserialize(&node["spec"]["taints"]).ok()?.unwrap_or_default(),
+            schedulable: node["spec"]["unschedulable"] != true
+                && condition_of(&node, "Ready").is_some_and(|ready| ready["status"] == "True"),
+            is_virtual: labels.get(keys::NODE_TYPE.0).is_some_and(|kind| kind == keys::NODE_TYPE.1),
+            addresses: items(&node["status"]["addresses"])
+                .iter()
+                .filter_map(|address| text(&address["address"]).parse().ok())
+                .collect(),
+            allocatable: Resources::parse(&node["status"]["allocatable"]),
+            pod_ranges: items(&node["spec"]["podCIDRs"]).iter().filter_map(|range| text(range).parse().ok()).collect(),
+            labels,
+        })
+    }
+}

@@ -1,0 +1,144 @@
+//! A pod as compressed JSON, since there are two for each offloaded one and they are most of our memory.
+//!
+//! Pods of one workload differ in little, so each is compressed against a sibling. Which one affects only the size.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::sync::{Arc, LazyLock, Weak};
+
+use k8s_openapi::api::core::v1::Pod;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::k8s::object::{Slim, Stub, text};
+
+/// What Kubernetes and we put into most pods, which then costs each next to nothing.
+/// It affects only the size, and is written as pods are, so that long stretches match.
+static VOCABULARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let pod: Value = serde_saphyr::from_str(include_str!("vocabulary.yaml")).unwrap_or_default();
+    pod.to_string().into_bytes()
+});
+
+/// The model of each workload, by its hash. Workloads that share a slot displace each other.
+static MODELS: [Mutex<Option<Model>>; 2048] = [const { Mutex::new(None) }; 2048];
+/// LZ4 looks back no further than 64 KiB.
+const LONGEST_MODEL: usize = 48 << 10;
+
+struct Model {
+    workload: u64,
+    pod: u64,
+    json: Weak<Compressed>,
+}
+
+#[derive(Debug)]
+struct Compressed {
+    bytes: Box<[u8]>,
+    length: usize,
+    /// It has no model itself.
+    model: Option<Arc<Compressed>>,
+}
+
+impl Compressed {
+    fn new(json: &[u8], model: Option<Arc<Self>>) -> Self {
+        // Copied, since shrinking the buffer would leave a hole after each pod.
+        let bytes = lz4_flex::block::compress_with_dict(json, &dictionary(model.as_deref())).as_slice().into();
+        Self { bytes, length: json.len(), model }
+    }
+
+    fn open(&self) -> Vec<u8> {
+        lz4_flex::block::decompress_with_dict(&self.bytes, self.length, &dictionary(self.model.as_deref()))
+            .unwrap_or_default()
+    }
+}
+
+fn dictionary(model: Option<&Compressed>) -> Vec<u8> {
+    [&VOCABULARY[..], &model.map(Compressed::open).unwrap_or_default()].concat()
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// The same for pods that are probably alike.
+fn workload(pod: &Value, stub: &Stub) -> u64 {
+    let container = &pod["spec"]["containers"][0];
+    let traits = [&pod["metadata"]["namespace"], &container["name"], &container["image"], &pod["status"]["phase"]];
+    hash((traits.map(text), stub.source().is_empty()))
+}
+
+#[derive(Clone, Debug)]
+pub struct PackedPod {
+    pub stub: Stub,
+    json: Arc<Compressed>,
+}
+
+impl PackedPod {
+    pub fn of(pod: &Value) -> Self {
+        let (stub, json) = (Stub::of(pod), serde_json::to_vec(pod).unwrap_or_default());
+        let (workload, pod) = (workload(pod, &stub), hash(&stub.uid));
+        let slot = &MODELS[workload as usize % MODELS.len()];
+        // A pod without siblings would only keep its own past alive.
+        let is_sibling = |model: &&Model| model.workload == workload && model.pod != pod;
+        let model = slot.lock().as_ref().filter(is_sibling).and_then(|model| model.json.upgrade());
+        let json = Arc::new(Compressed::new(&json, model));
+        if json.model.is_none() && json.length <= LONGEST_MODEL {
+            *slot.lock() = Some(Model { workload, pod, json: Arc::downgrade(&json) });
+        }
+        Self { stub, json }
+    }
+
+    fn json(&self) -> String {
+        String::from_utf8(self.json.open()).unwrap_or_default()
+    }
+
+    /// Pods are tried before they are cached, so this cannot fail.
+    pub fn open(&self) -> Pod {
+        serde_json::from_str(&self.json()).unwrap_or_default()
+    }
+
+    /// Before compression, so that a peer gains nothing by repeating itself, and with the model that it keeps alive.
+    pub fn size(&self) -> usize {
+        self.json.length + self.json.model.as_ref().map_or(0, |model| model.bytes.len()) + self.stub.weight()
+    }
+
+    pub fn mentions(&self, json: &str) -> bool {
+        self.json().contains(json)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{seeded, yaml};
+
+    fn pod(namespace: &str, uid: usize, note: &str) -> Value {
+        let mut pod = yaml(include_str!("vocabulary.yaml"));
+        let metadata = &mut pod["metadata"];
+        (metadata["namespace"], metadata["uid"]) = (json!(namespace), json!(uid.to_string()));
+        metadata["annotations"]["note"] = json!(note);
+        pod
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_pod_opens_as_it_was_packed_whatever_its_siblings(notes in prop::collection::vec((".{0,40}", 0..1500_usize), 1..4)) {
+            let pods: Vec<_> = notes.iter().zip(0..).map(|((text, repeats), uid)| pod("any", uid, &text.repeat(*repeats))).collect();
+            let packed: Vec<_> = pods.iter().map(PackedPod::of).collect();
+            for (pod, packed) in pods.into_iter().zip(packed) {
+                prop_assert_eq!(packed.open(), serde_json::from_value(pod).unwrap());
+            }
+        }
+    }
+
+    #[test]
+    fn the_vocabulary_and_a_sibling_cost_next_to_nothing() {
+        let noise: String = (0..100).map(|seed| format!("{:016x}", hash(seed))).collect();
+        let [first, first_again, second] = [1, 1, 2].map(|uid| PackedPod::of(&pod("siblings", uid, &noise)).json);
+        assert!(first.length > 5600 && (1000..2000).contains(&first.bytes.len()), "{first:?}");
+        assert!(first_again.model.is_none() && second.bytes.len() < 200, "{second:?}");
+    }
+}

@@ -1,0 +1,64 @@
+//! A foreign Event in home's words.
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use crate::k8s::object::text;
+use crate::ownership::plan::Owner;
+
+/// A new watch starts with the last hour's Events, most of which were passed on already.
+const STALE_AFTER: SignedDuration = SignedDuration::from_secs(120);
+
+pub struct Names<'a> {
+    pub owner: &'a Owner,
+    pub foreign: &'a str,
+    pub foreign_uid: &'a str,
+    pub home: &'a str,
+    pub home_uid: &'a str,
+}
+
+pub fn count(event: &Value) -> i64 {
+    event["series"]["count"].as_i64().or(event["count"].as_i64()).unwrap_or(1).clamp(1, i32::MAX.into())
+}
+
+/// `None` if the Event is old.
+pub fn message(event: &Value, names: &Names, now: Timestamp) -> Option<String> {
+    let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
+    let happened: Timestamp = times.into_iter().find_map(|time| text(time).parse().ok()).unwrap_or(now);
+    let Names { owner, foreign, foreign_uid, home, home_uid } = names;
+    let message = text(&event["message"])
+        .replace(&format!("{}/{foreign}", owner.foreign_namespace), &format!("{}/{home}", owner.namespace))
+        .replace(
+            &format!("{foreign}_{}({foreign_uid})", owner.foreign_namespace),
+            &format!("{home}_{}({home_uid})", owner.namespace),
+        )
+        .replace(&format!("\"{foreign}\""), &format!("\"{home}\""));
+    // Its node names are the peer's.
+    let from_scheduler = matches!(text(&event["reason"]), "Scheduled" | "FailedScheduling");
+    (now.duration_since(happened) < STALE_AFTER)
+        .then(|| if from_scheduler { format!("On {}: {message}", owner.peer) } else { message })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{at, owner};
+
+    #[test]
+    fn events_use_home_names_and_old_ones_are_dropped() {
+        let names = Names { owner: &owner(), foreign: "web-x7", foreign_uid: "f", home: "web", home_uid: "h" };
+        for (reason, foreign, home) in [
+            ("Scheduled", "Successfully assigned shop-2/web-x7 to n1", "On farm: Successfully assigned shop/web to n1"),
+            (
+                "BackOff",
+                "Back-off restarting failed container c in pod web-x7_shop-2(f)",
+                "Back-off restarting failed container c in pod web_shop(h)",
+            ),
+        ] {
+            let event = json!({"reason": reason, "message": foreign, "lastTimestamp": at(0)});
+            assert_eq!([1, 600].map(|second| message(&event, &names, at(second))), [Some(home.to_owned()), None]);
+        }
+    }
+}

@@ -1,0 +1,503 @@
+//! What to do next about one pod name, given all that exists under it on both sides.
+//!
+//! Each decision is only the next safe move; every write brings the name round again.
+//! Work that must not run twice is created behind a gate, which lifts only once home has recorded it.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::foreign::{ForeignPod, name_prefix};
+use super::home::HomePod;
+use super::record::{Record, was_started};
+use super::replica_set::Carrier;
+use crate::api::condition::Finding;
+use crate::api::keys;
+use crate::k8s::names;
+use crate::k8s::object::Stub;
+
+/// A kubelet gives a container at least this long after its grace.
+const KILL_ALLOWANCE: i64 = 3;
+const DEFAULT_GRACE: i64 = 30;
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(60);
+
+/// The last that we saw of a foreign pod that is gone.
+#[derive(Clone)]
+pub struct Departed {
+    pub pod: Arc<ForeignPod>,
+    pub at: Timestamp,
+    /// Its containers may have outlived it, as they do after a forced deletion.
+    pub may_run: bool,
+}
+
+impl Departed {
+    /// `last` is the pod's final state, if the watch told it. `None` if the pod cannot have started.
+    pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
+        // A pod that had finished before anyone deleted it is remembered so.
+        let pod = last.filter(|_| cached.is_deleting() || !cached.phase.is_final()).unwrap_or(cached).clone();
+        // If the watch missed its end, it may have started unseen.
+        let may_run = pod.may_be_running() || (last.is_none() && !pod.held && !pod.phase.is_final());
+        (may_run || pod.node.is_some()).then_some(Self { pod, at: now, may_run })
+    }
+}
+
+/// What home lets the peer have of this pod, and why not more.
+#[derive(Clone, Copy)]
+pub enum Permit<'a> {
+    All,
+    /// What has started is kept current, and nothing is made.
+    Upkeep(&'a Finding),
+    Nothing(&'a Finding),
+}
+
+pub struct View<'a> {
+    pub home: Option<(&'a HomePod, &'a Pod)>,
+    pub foreign: &'a [Arc<ForeignPod>],
+    pub carrier: Option<&'a Carrier>,
+    pub token_secrets: &'a [(String, Arc<Stub>)],
+    pub departed: Option<&'a Departed>,
+    pub needs_tokens: bool,
+    /// A foreign pod that is gone, and that we did not see go, was gone by this time.
+    pub watched_since: Timestamp,
+    pub permit: Permit<'a>,
+    /// Home is emptying the namespace or the node.
+    pub draining: bool,
+    /// When the namespace's NamespaceOffloading was deleted.
+    pub unoffloaded: Option<Timestamp>,
+    pub hand_back_after: Option<SignedDuration>,
+    pub now: Timestamp,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Create { name: String, held: bool },
+    Release { name: String, uid: String },
+    Edit,
+    DeletePod { name: String, uid: String, grace: Option<i64> },
+    CreateCarrier,
+    UpdateCarrier { held: bool },
+    HoldCarrier,
+    DeleteCarrier,
+    IssueTokens,
+    DeleteTokens { name: String, uid: String },
+    Evict,
+    HandBack,
+}
+
+impl Step {
+    fn is_within(&self, permit: Permit) -> bool {
+        match self {
+            Self::Create { .. } | Self::CreateCarrier => matches!(permit, Permit::All),
+            Self::Release { .. } | Self::Edit | Self::UpdateCarrier { .. } | Self::IssueTokens => {
+                !matches!(permit, Permit::Nothing(_))
+            }
+            Self::DeletePod { .. }
+            | Self::HoldCarrier
+            | Self::DeleteCarrier
+            | Self::DeleteTokens { .. }
+            | Self::Evict
+            | Self::HandBack => true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// As the foreign pod ended.
+    Natural,
+    Disrupted,
+    Deadline,
+}
+
+/// What the home pod's status should show.
+#[derive(Clone, Debug, Default)]
+pub enum Observed {
+    #[default]
+    Nothing,
+    /// The foreign pod cannot be seen, so what we know of it is stale.
+    Silence,
+    Live(Arc<ForeignPod>),
+    /// A replacement is still to come.
+    Between(Option<Arc<ForeignPod>>),
+    Ended(Option<Arc<ForeignPod>>, Ending),
+}
+
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub steps: Vec<Step>,
+    pub observed: Observed,
+    pub hindrance: Option<Finding>,
+    /// The steps remove what belongs to the home pod with this UID, which the cache says is gone.
+    pub sweeps: Option<String>,
+    /// The decision rests on the absence of a recorded foreign pod.
+    pub presumes_lost: bool,
+    /// Nothing is left abroad: delete the home pod once its status is written.
+    pub finished: bool,
+    pub wake_at: Option<Timestamp>,
+}
+
+pub fn decide(view: &View) -> Decision {
+    let mut decision = Decision::default();
+    let uid = view.home.map(|(home, _)| home.uid());
+    let sources = view.foreign.iter().map(|pod| pod.source()).chain(view.carrier.map(|carrier| carrier.stub.source()));
+    let predecessor =
+        sources.chain(view.token_secrets.iter().map(|(_, secret)| secret.source())).find(|source| Some(*source) != uid);
+    if let Some(source) = predecessor {
+        Belongings::of(view, source).remove(&mut decision, None, None);
+        decision.sweeps = Some(source.to_owned());
+    }
+    if let Some((home, pod)) = view.home {
+        let record = Record::of(pod);
+        Life {
+            view,
+            home,
+            pod,
+            record: record.as_ref().map(|record| record.uid.as_str()),
+            own: Belongings::of(view, home.uid()),
+            decision: &mut decision,
+        }
+        .decide();
+    }
+    decision.steps.retain(|step| step.is_within(view.permit));
+    decision
+}
+
+/// Whether placement sent this very pod. A template made from such a pod has the annotation too, with an earlier time.
+fn was_offered(pod: &Pod) -> bool {
+    let offered = super::annotation(pod, keys::OFFERED_AT).and_then(|time| time.parse::<Timestamp>().ok());
+    offered.is_some_and(|offered| created(pod).duration_since(offered) < CLOCK_SKEW)
+}
+
+fn created(pod: &Pod) -> Timestamp {
+    pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}
+
+/// Whether emptying its namespace evicts the pod. One that chose the virtual node by itself, and came after the
+/// offloading ended, stays Pending: its successor would only do the same.
+pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> bool {
+    let came_earlier = unoffloaded.is_some_and(|ended| created(pod) <= ended);
+    was_started(pod) || was_offered(pod) || (came_earlier && home.lasting_obstacle().is_none())
+}
+
+/// What exists on the peer for one home pod.
+struct Belongings<'a> {
+    pods: Vec<&'a Arc<ForeignPod>>,
+    carrier: Option<&'a Carrier>,
+    tokens: Option<&'a (String, Arc<Stub>)>,
+}
+
+fn delete(pod: &ForeignPod, grace: Option<i64>) -> Step {
+    Step::DeletePod { name: pod.name.to_string(), uid: pod.uid().to_owned(), grace }
+}
+
+impl<'a> Belongings<'a> {
+    fn of(view: &View<'a>, source: &str) -> Self {
+        Self {
+            pods: view.foreign.iter().filter(|pod| pod.source() == source).collect(),
+            carrier: view.carrier.filter(|carrier| carrier.stub.source() == source),
+            tokens: view.token_secrets.iter().find(|(_, secret)| secret.source() == source),
+        }
+    }
+
+    /// Pods go before their carrier, or the garbage collector's delete would set their grace.
+    fn remove(&self, decision: &mut Decision, grace: Option<i64>, keep: Option<&str>) {
+        let carrier = self.carrier.filter(|carrier| !carrier.stub.deleting);
+        decision.steps.extend(carrier.filter(|carrier| !carrier.held).map(|_| Step::HoldCarrier));
+        // With no grace the object would go while its containers still run.
+        let grace = grace.map(|seconds| seconds.max(1));
+        for pod in self.pods.iter().filter(|pod| Some(pod.uid()) != keep) {
+            let hastened = pod.deletion_grace.zip(grace).is_some_and(|(granted, asked)| asked < granted);
+            // A held spare harms nobody, and its carrier would only make another.
+            if (!pod.is_deleting() || hastened) && !(pod.held && carrier.is_some()) {
+                decision.steps.push(delete(pod, grace));
+            }
+        }
+        let would_be_cut_short =
+            |pod: &&Arc<ForeignPod>| pod.may_be_running() && grace.is_some_and(|asked| asked > pod.own_grace);
+        decision
+            .steps
+            .extend(carrier.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteCarrier));
+        if let Some((name, secret)) =
+            self.tokens.filter(|(_, secret)| !secret.deleting && !self.pods.iter().any(|pod| pod.may_be_running()))
+        {
+            decision.steps.push(Step::DeleteTokens { name: name.clone(), uid: secret.uid.to_string() });
+        }
+    }
+}
+
+struct Life<'a> {
+    view: &'a View<'a>,
+    home: &'a HomePod,
+    pod: &'a Pod,
+    record: Option<&'a str>,
+    own: Belongings<'a>,
+    decision: &'a mut Decision,
+}
+
+impl<'a> Life<'a> {
+    fn decide(mut self) {
+        self.decision.presumes_lost = self.record.is_some()
+            && !self.home.phase.is_final()
+            && self.recorded().is_none()
+            && self.departed().is_none_or(|departed| !departed.pod.phase.is_final());
+        if self.home.is_deleting() {
+            self.decision.finished = self.end(self.pod.metadata.deletion_grace_period_seconds, Ending::Natural);
+        } else if self.home.phase.is_final() {
+            // The finished pod stays for its logs.
+            self.own.remove(
+                self.decision,
+                None,
+                self.recorded().filter(|pod| pod.phase.is_final()).map(|pod| pod.uid()),
+            );
+        } else if self.is_past_deadline() {
+            self.end(None, Ending::Deadline);
+        } else {
+            let is_abroad = !self.own.pods.is_empty() && self.home.lasting_obstacle().is_none();
+            let leaves = self.view.draining && (is_abroad || must_leave(self.home, self.pod, self.view.unoffloaded));
+            match self.view.permit {
+                // Anyone on the peer can label a pod with this one's UID, so such a pod earns nothing.
+                Permit::Upkeep(why) | Permit::Nothing(why) if !was_started(self.pod) => {
+                    self.decision.hindrance = Some(why.clone());
+                    if !leaves && matches!(self.view.permit, Permit::Nothing(_)) {
+                        self.own.remove(self.decision, None, None);
+                    }
+                }
+                _ if self.home.runs_once => self.run_once(),
+                _ => self.keep_running(),
+            }
+            self.decision.steps.extend(leaves.then_some(Step::Evict));
+        }
+    }
+
+    fn recorded(&self) -> Option<&'a Arc<ForeignPod>> {
+        self.own.pods.iter().copied().find(|pod| Some(pod.uid()) == self.record)
+    }
+
+    fn departed(&self) -> Option<&'a Departed> {
+        self.view.departed.filter(|departed| {
+            departed.pod.source() == self.home.uid() && self.record.is_none_or(|uid| uid == departed.pod.uid())
+        })
+    }
+
+    fn last_seen(&self) -> Option<Arc<ForeignPod>> {
+        self.recorded().or(self.departed().map(|departed| &departed.pod)).cloned()
+    }
+
+    /// Whether `moment` has come. If not, asks to be woken then.
+    fn has_come(&mut self, moment: Timestamp) -> bool {
+        if moment > self.view.now {
+            self.decision.wake_at = Some(self.decision.wake_at.map_or(moment, |earlier| earlier.min(moment)));
+        }
+        moment <= self.view.now
+    }
+
+    fn has_passed(&mut self, since: Timestamp, span: SignedDuration) -> bool {
+        since.checked_add(span).is_ok_and(|moment| self.has_come(moment))
+    }
+
+    fn is_past_deadline(&mut self) -> bool {
+        let seconds =
+            self.pod.spec.as_ref().and_then(|spec| spec.active_deadline_seconds).filter(|_| !self.home.runs_once);
+        let started = self.pod.status.as_ref().and_then(|status| status.start_time.as_ref());
+        started
+            .zip(seconds)
+            .is_some_and(|(started, seconds)| self.has_passed(started.0, SignedDuration::from_secs(seconds)))
+    }
+
+    /// Removes everything, and tells whether that is done.
+    fn end(&mut self, grace: Option<i64>, ending: Ending) -> bool {
+        self.own.remove(self.decision, grace, None);
+        // Finalizers on the peer may keep a pod long after it has stopped.
+        let done =
+            self.own.pods.iter().all(|pod| pod.is_deleting() && pod.deletion_grace == Some(0) && !pod.may_be_running())
+                && self.own.carrier.is_none_or(|carrier| carrier.stub.deleting)
+                && (self.home.runs_once || self.has_outlasted_forced_deletion());
+        self.decision.observed = match self.recorded() {
+            _ if done => Observed::Ended(self.last_seen(), ending),
+            Some(pod) if self.home.runs_once && pod.phase.is_final() => Observed::Ended(Some(pod.clone()), ending),
+            Some(pod) => Observed::Live(pod.clone()),
+            None => Observed::Nothing,
+        };
+        done
+    }
+
+    fn create(&mut self, name: String) {
+        let lingering = self
+            .view
+            .foreign
+            .iter()
+            .find(|pod| pod.source() != self.home.uid() && pod.deletion_grace == Some(0) && !pod.may_be_running());
+        let lingering = lingering.map(|pod| Finding::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
+        self.decision.hindrance = match self.view.permit {
+            Permit::All => lingering,
+            Permit::Upkeep(why) | Permit::Nothing(why) => Some(why.clone()),
+        };
+        // The peer's quota is the usual way for it to be full.
+        let reason = self.pod.status.as_ref().and_then(|status| status.reason.as_deref());
+        if matches!(reason, Some("ForeignRefused" | "ReflectionRefused"))
+            && self.has_waited_too_long(Timestamp::UNIX_EPOCH)
+        {
+            self.decision.steps.push(Step::HandBack);
+        } else if self.decision.sweeps.is_none() {
+            self.decision.steps.push(Step::Create { name, held: self.home.runs_once || self.home.is_exclusive() });
+        }
+    }
+
+    fn run_once(&mut self) {
+        let current = if self.record.is_some() { self.recorded() } else { self.own.pods.first().copied() };
+        // Made from a stale cache after the real one was recorded. It is held, so it has not run.
+        let impostors = self
+            .own
+            .pods
+            .iter()
+            .filter(|pod| current.is_none_or(|current| current.uid() != pod.uid()) && !pod.is_deleting());
+        self.decision.steps.extend(impostors.map(|pod| delete(pod, None)));
+        match current {
+            Some(pod) if pod.phase.is_final() => {
+                self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod))
+            }
+            Some(pod) if pod.is_deleting() => self.decision.observed = Observed::Live(pod.clone()),
+            // It has run, yet stands as it did before it started: the peer was restored from a backup.
+            Some(pod)
+                if pod.node.is_none() && self.pod.status.as_ref().is_some_and(|status| status.start_time.is_some()) =>
+            {
+                self.decision.observed = Observed::Ended(None, Ending::Disrupted)
+            }
+            Some(pod) => self.tend(pod, true),
+            None if was_started(self.pod) => {
+                let last = self.last_seen();
+                self.decision.observed = Observed::Ended(
+                    last.clone(),
+                    last.filter(|pod| pod.phase.is_final()).map_or(Ending::Disrupted, |pod| ending_of(&pod)),
+                );
+            }
+            None => self.create(super::name(self.pod).to_owned()),
+        }
+    }
+
+    fn keep_running(&mut self) {
+        let active = self.own.pods.iter().copied().filter(|pod| pod.is_active());
+        let current = active.min_by_key(|pod| (pod.held, Some(pod.uid()) != self.record, pod.name.clone()));
+        let broken =
+            self.own.carrier.is_some_and(|carrier| (carrier.refused || carrier.scaled) && !carrier.stub.deleting);
+        // The carrier removes its own surplus, and nobody removes finished pods.
+        for pod in self
+            .own
+            .pods
+            .iter()
+            .filter(|pod| !pod.is_deleting() && current.is_none_or(|current| current.uid() != pod.uid()))
+        {
+            if pod.phase.is_final() || !pod.owned {
+                self.decision.steps.push(delete(pod, None));
+            }
+        }
+        let Some(current) = current else {
+            self.decision.observed =
+                if was_started(self.pod) { Observed::Between(self.last_seen()) } else { Observed::Nothing };
+            if broken {
+                // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
+                self.decision.steps.push(Step::DeleteCarrier);
+            } else if self.own.carrier.is_none() && self.is_alone(None) {
+                let name = super::name(self.pod);
+                let taken_by = self.own.pods.iter().find(|pod| *pod.name == *name);
+                self.create(taken_by.map_or_else(
+                    || name.to_owned(),
+                    |pod| format!("{}-{}", name_prefix(name), &names::digest_bytes(pod.uid().as_bytes())[..5]),
+                ));
+            }
+            return;
+        };
+        if current.held && !self.is_alone(Some(current)) {
+            self.decision.observed = Observed::Between(self.last_seen());
+            return;
+        }
+        self.tend(current, self.home.is_exclusive());
+        let held = self.home.is_exclusive() || !current.owned;
+        match self.own.carrier {
+            _ if current.held => {}
+            None if self.view.carrier.is_none() => self.decision.steps.push(Step::CreateCarrier),
+            Some(carrier) if !carrier.stub.deleting => self.decision.steps.push(Step::UpdateCarrier { held }),
+            _ => {}
+        }
+        if current.unschedulable.as_ref().is_some_and(|refusal| self.has_waited_too_long(refusal.0)) {
+            self.decision.steps.push(Step::HandBack);
+        }
+    }
+
+    /// Whether no other copy can be running, or that does not matter.
+    fn is_alone(&mut self, but: Option<&Arc<ForeignPod>>) -> bool {
+        let others =
+            self.own.pods.iter().any(|pod| but.is_none_or(|but| but.uid() != pod.uid()) && pod.may_be_running());
+        !(others && self.home.is_exclusive()) && self.has_outlasted_forced_deletion()
+    }
+
+    /// A forced deletion on the peer removes the object first, and the kubelet then takes its time.
+    fn has_outlasted_forced_deletion(&mut self) -> bool {
+        let grace =
+            self.pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds).unwrap_or(DEFAULT_GRACE);
+        let (since, grace) = match self.departed() {
+            _ if !self.home.is_exclusive() => return true,
+            Some(departed) if departed.may_run => (departed.at, departed.pod.own_grace.max(grace)),
+            // Nobody saw it go, as after a restart, so it may have been forced at the last moment.
+            None if self.record.is_some() && self.recorded().is_none() => (self.view.watched_since, grace),
+            _ => return true,
+        };
+        self.has_passed(since, SignedDuration::from_secs(grace.saturating_add(KILL_ALLOWANCE)))
+    }
+
+    fn tend(&mut self, pod: &Arc<ForeignPod>, record_first: bool) {
+        self.decision.observed = Observed::Live(pod.clone());
+        self.decision.hindrance = pod.unschedulable.as_ref().map(|refusal| {
+            Finding::new("ForeignUnschedulable", format!("The peer cannot schedule the pod: {}", refusal.1))
+        });
+        if pod.held && (!record_first || Some(pod.uid()) == self.record) {
+            self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
+        } else {
+            self.decision.steps.push(Step::Edit);
+        }
+        match self.own.tokens {
+            Some((name, secret)) if !self.view.needs_tokens => {
+                self.decision.steps.push(Step::DeleteTokens { name: name.clone(), uid: secret.uid.to_string() })
+            }
+            tokens if self.view.needs_tokens => {
+                let renew_at = tokens.and_then(|(_, secret)| secret.marks.as_ref()?.renew_at);
+                if renew_at.is_none_or(|moment| self.has_come(moment)) {
+                    self.decision.steps.push(Step::IssueTokens);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Only a pod that we placed has anywhere else to go, and only if it has no data here.
+    fn has_waited_too_long(&mut self, abroad_since: Timestamp) -> bool {
+        let movable = self.home.is_replaceable()
+            && self.home.claims().next().is_none()
+            && was_offered(self.pod)
+            && !self.home.ready;
+        // Home's own times keep the peer from cutting the wait short.
+        let at_home = ["PodScheduled", "Ready"]
+            .map(|kind| Some(super::condition(self.pod, kind)?.last_transition_time.as_ref()?.0));
+        let since = at_home.into_iter().flatten().fold(abroad_since.max(created(self.pod)), Timestamp::max);
+        self.view.hand_back_after.is_some_and(|patience| movable && self.has_passed(since, patience))
+    }
+}
+
+/// A pod that exits cleanly on the peer's SIGTERM has not finished its work.
+fn ending_of(foreign: &ForeignPod) -> Ending {
+    let pod = foreign.packed.open();
+
+    let statuses = pod.status.iter().flat_map(|status| {
+        status.container_statuses.iter().flatten().chain(status.init_container_statuses.iter().flatten())
+    });
+    let finished = statuses
+        .filter_map(|status| Some(status.state.as_ref()?.terminated.as_ref()?.finished_at.as_ref()?.0.as_second()))
+        .max();
+    let cut_short = foreign.asked_to_go.is_some_and(|asked| finished.is_none_or(|finished| finished >= asked));
+    if cut_short || (foreign.phase == super::Phase::Failed && super::holds(&pod, "DisruptionTarget")) {
+        Ending::Disrupted
+    } else {
+        Ending::Natural
+    }
+}

@@ -1,0 +1,380 @@
+//! A model of one pod name on both clusters: the objects, the containers behind them, and an operator with caches.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+
+use super::foreign::ForeignPod;
+use super::home::HomePod;
+use super::lifecycle::{Decision, Departed, Permit, Step, View, decide};
+use super::record::Record;
+use super::replica_set::Carrier;
+use super::{Phase, status};
+use crate::api::condition::Finding;
+use crate::api::keys;
+use crate::fixtures::{at, direct, home_pod, patched, yaml};
+use crate::k8s::object::{Slim, Stub, text, uid_of};
+
+const GRACE: i64 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event {
+    Reconcile,
+    /// The operator dies after this many writes, and forgets all that it kept in memory.
+    Crash(usize),
+    /// The cache of that side learns nothing more, not even from the answers to our own writes.
+    HomeLags,
+    PeerLags,
+    CachesCatchUp,
+    TimePasses,
+    KubeletStarts,
+    KubeletStops,
+    ControllerSyncs,
+    WorkEnds,
+    Evicted,
+    /// The objects go at once, and their containers only after their grace.
+    ForcedAbroad,
+    NodeLost,
+    CarrierDeleted,
+    CarrierScaled,
+    TokensDeleted,
+    LabelsStripped,
+    /// The peer makes a running pod with the home pod's UID.
+    PodForged,
+    PeerFills,
+    Unoffloaded,
+    HomeDeleted,
+    /// The home pod is deleted by force, and its controller makes another of the same name.
+    HomeReplaced,
+}
+use Event::*;
+
+#[derive(Clone, Default)]
+pub struct Abroad {
+    pub pods: Vec<Value>,
+    pub carrier: Option<Carrier>,
+    tokens: Option<Stub>,
+}
+
+#[derive(Default)]
+pub struct World {
+    pub home: Option<Value>,
+    pub abroad: Abroad,
+    /// The containers that run, by their pod's UID, and when each is killed if it has been told to stop.
+    pub containers: BTreeMap<String, Option<i64>>,
+    /// How many containers have started for each home pod.
+    pub starts: BTreeMap<String, usize>,
+    /// The kinds of step that were taken.
+    pub taken: BTreeSet<String>,
+    pub made: usize,
+    pub now: i64,
+    last_states: Vec<Value>,
+    unlabelled: BTreeSet<String>,
+    is_full: bool,
+    is_draining: bool,
+    cached_home: Option<Value>,
+    cached: Abroad,
+    lagging: [bool; 2],
+    departed: Option<Departed>,
+    watched_since: i64,
+}
+
+pub fn slim(pod: &Value) -> Arc<ForeignPod> {
+    Arc::new(ForeignPod::slim(pod.clone()).unwrap())
+}
+
+fn marked(source: &str, renew_at: i64) -> Value {
+    json!({"metadata": {"labels": {keys::SOURCE_UID: source}, "annotations": {keys::RENEW_AT: at(renew_at)}}, "spec": {"replicas": 1}})
+}
+
+impl World {
+    pub fn after(kind: &str, events: &[Event]) -> Self {
+        let offered = json!({"metadata": {"creationTimestamp": at(100), "annotations": {keys::OFFERED_AT: at(100)}}});
+        let mut world = Self { home: Some(patched(home_pod(kind), &offered)), now: 100, ..Self::default() };
+        world.deliver();
+        events.iter().for_each(|event| world.play(*event));
+        world
+    }
+
+    pub fn pod(&self) -> Pod {
+        serde_json::from_value(self.home.clone().unwrap()).unwrap()
+    }
+
+    pub fn status(&self) -> &Value {
+        &self.home.as_ref().unwrap()["status"]
+    }
+
+    fn make(&mut self, name: &str, source: &str, held: bool, owned: bool) {
+        self.made += 1;
+        self.abroad.pods.push(json!({
+            "metadata": {
+                "name": name, "uid": format!("f{}", self.made), "labels": {keys::SOURCE_UID: source},
+                "annotations": {keys::HOME_NAME: "web"}, "ownerReferences": [{"controller": owned}],
+            },
+            "spec": {"schedulingGates": if held { super::replica_set::hold_gates() } else { json!([]) }},
+        }));
+    }
+
+    fn uids(&self, when: impl Fn(&ForeignPod) -> bool) -> Vec<String> {
+        self.abroad.pods.iter().map(slim).filter(|pod| when(pod)).map(|pod| pod.uid().to_owned()).collect()
+    }
+
+    fn each(&mut self, when: impl Fn(&ForeignPod) -> bool, patch: &Value) {
+        self.abroad.pods.iter_mut().filter(|pod| when(&slim(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
+    }
+
+    fn remove(&mut self, when: impl Fn(&ForeignPod) -> bool) {
+        self.last_states.extend(self.abroad.pods.extract_if(.., |pod| when(&slim(pod))));
+    }
+
+    fn tell_to_stop(&mut self, when: impl Fn(&ForeignPod) -> bool) {
+        for uid in self.uids(when) {
+            self.containers.entry(uid).and_modify(|killed| *killed = killed.or(Some(self.now + GRACE)));
+        }
+    }
+
+    fn delete(&mut self, when: impl Fn(&ForeignPod) -> bool) {
+        self.tell_to_stop(&when);
+        self.remove(|pod| when(pod) && !pod.may_be_running());
+        let deleting =
+            json!({"metadata": {"deletionTimestamp": at(self.now + GRACE), "deletionGracePeriodSeconds": GRACE}});
+        self.each(|pod| when(pod) && !pod.is_deleting(), &deleting);
+    }
+
+    fn exit(&mut self, when: impl Fn(&ForeignPod) -> bool) {
+        self.uids(&when).iter().for_each(|uid| _ = self.containers.remove(uid));
+        let containers =
+            json!([{"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": at(self.now)}}}]);
+        let ended = json!({"status": {"phase": "Succeeded", "conditions": [], "containerStatuses": containers}});
+        self.each(|pod| when(pod) && pod.may_be_running(), &ended);
+    }
+
+    fn schedule(&mut self) {
+        let is_due = |pod: &ForeignPod| pod.is_active() && !pod.held && pod.node.is_none();
+        if self.is_full {
+            let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": at(self.now)}]);
+            return self
+                .each(|pod| is_due(pod) && pod.unschedulable.is_none(), &json!({"status": {"conditions": refusal}}));
+        }
+        for pod in self.abroad.pods.iter().map(slim).filter(|pod| is_due(pod)) {
+            self.containers.insert(pod.uid().to_owned(), None);
+            *self.starts.entry(pod.source().to_owned()).or_default() += 1;
+        }
+        let ready = yaml("[{type: Ready, status: 'True'}, {type: ContainersReady, status: 'True'}]");
+        let containers = yaml("[{name: main, ready: true, state: {running: {}}}, {name: injected}]");
+        let status = json!({"phase": "Running", "startTime": at(self.now), "podIPs": [{"ip": "10.2.0.7"}], "conditions": ready, "containerStatuses": containers});
+        self.each(is_due, &json!({"spec": {"nodeName": "real"}, "status": status}));
+    }
+
+    fn sync_replica_set(&mut self) {
+        let Some(carrier) = self.abroad.carrier.clone() else { return self.delete(|pod| pod.owned) };
+        let is_replica = |pod: &ForeignPod| pod.is_active() && pod.source() == carrier.stub.source();
+        self.each(is_replica, &json!({"metadata": {"ownerReferences": [{"controller": true}]}}));
+        let mut replicas: Vec<_> = self.abroad.pods.iter().map(slim).filter(|pod| is_replica(pod)).collect();
+        replicas.sort_by_key(|pod| pod.node.is_none());
+        let wanted = if carrier.scaled { 2 } else { 1 };
+        replicas.iter().skip(wanted).for_each(|surplus| self.delete(|pod| pod.uid() == surplus.uid()));
+        for _ in replicas.len()..wanted {
+            self.make(&format!("web-{}", self.made), carrier.stub.source(), carrier.held, true);
+        }
+    }
+
+    fn delete_at_home(&mut self) {
+        self.home.iter_mut().for_each(|home| home["metadata"]["deletionTimestamp"] = json!(at(0)));
+    }
+
+    pub fn play(&mut self, event: Event) {
+        self.now += if event == TimePasses { 12 } else { 1 };
+        self.containers.retain(|_, killed| killed.is_none_or(|killed| killed > self.now));
+        match event {
+            Reconcile => drop(self.reconcile(usize::MAX)),
+            Crash(writes) => {
+                self.reconcile(writes);
+                self.lagging = [false; 2];
+                self.deliver();
+                (self.departed, self.watched_since) = (None, self.now);
+            }
+            HomeLags => self.lagging[0] = true,
+            PeerLags => self.lagging[1] = true,
+            CachesCatchUp => self.lagging = [false; 2],
+            TimePasses => {}
+            KubeletStarts => self.schedule(),
+            KubeletStops => {
+                self.exit(ForeignPod::is_deleting);
+                self.remove(ForeignPod::is_deleting);
+            }
+            ControllerSyncs => self.sync_replica_set(),
+            WorkEnds => self.exit(|_| true),
+            Evicted => self.delete(|_| true),
+            ForcedAbroad => {
+                self.tell_to_stop(|_| true);
+                self.remove(|_| true);
+            }
+            NodeLost => {
+                self.containers.clear();
+                self.remove(|_| true);
+            }
+            CarrierDeleted => self.abroad.carrier = None,
+            CarrierScaled => self.abroad.carrier.iter_mut().for_each(|carrier| carrier.scaled = true),
+            TokensDeleted => self.abroad.tokens = None,
+            LabelsStripped if self.home.is_some() && !Phase::of(&self.pod()).is_final() => {
+                let running = self.uids(|pod| pod.is_active() && pod.may_be_running());
+                self.unlabelled
+                    .extend(Record::of(&self.pod()).map(|record| record.uid).filter(|uid| running.contains(uid)));
+            }
+            LabelsStripped => {}
+            PodForged => {
+                self.make(&format!("web-{}", self.made), "h", false, false);
+                self.schedule();
+            }
+            PeerFills => self.is_full = true,
+            Unoffloaded => self.is_draining = true,
+            HomeDeleted => self.delete_at_home(),
+            HomeReplaced if self.unlabelled.is_empty() => {
+                let successor = json!({"metadata": {"uid": format!("h{}", self.now), "deletionTimestamp": null}});
+                self.home = self.home.take().map(|mut home| {
+                    home["status"] = json!({"phase": "Pending"});
+                    patched(home, &successor)
+                });
+            }
+            HomeReplaced => {}
+        }
+        self.deliver();
+    }
+
+    /// Brings the caches that do not lag up to date.
+    fn deliver(&mut self) {
+        if !self.lagging[0] {
+            self.cached_home = self.home.clone();
+        }
+        if self.lagging[1] {
+            return;
+        }
+        let mut seen = self.abroad.clone();
+        seen.pods.retain(|pod| !self.unlabelled.contains(uid_of(pod)));
+        for old in self.cached.pods.iter().filter(|old| seen.pods.iter().all(|new| uid_of(new) != uid_of(old))) {
+            // A watch that lagged has listed again, which does not tell how a pod ended.
+            let last = self.last_states.iter().chain(&self.abroad.pods).find(|last| uid_of(last) == uid_of(old));
+            let last = last.filter(|_| self.now % 3 != 0 || slim(old).node.is_some()).map(slim);
+            self.departed = Departed::of(&slim(old), last.as_ref(), at(self.now)).or(self.departed.take());
+        }
+        self.cached = seen;
+    }
+
+    fn decide(&self, home: Option<(&HomePod, &Pod)>) -> Decision {
+        let (obstacle, draining) = (home.and_then(|(home, _)| home.lasting_obstacle()), Finding::new("Draining", ""));
+        let tokens = self.cached.tokens.clone().map(|secret| ("tokens".to_owned(), Arc::new(secret)));
+        decide(&View {
+            home,
+            foreign: &self.cached.pods.iter().map(slim).collect::<Vec<_>>(),
+            carrier: self.cached.carrier.as_ref(),
+            token_secrets: tokens.as_slice(),
+            departed: self.departed.as_ref(),
+            needs_tokens: true,
+            watched_since: at(self.watched_since),
+            permit: obstacle
+                .as_ref()
+                .map_or(if self.is_draining { Permit::Upkeep(&draining) } else { Permit::All }, Permit::Nothing),
+            draining: self.is_draining,
+            unoffloaded: None,
+            hand_back_after: Some(SignedDuration::from_secs(20)),
+            now: at(self.now),
+        })
+    }
+
+    /// Makes at most `budget` writes, and tells how many it made.
+    fn reconcile(&mut self, budget: usize) -> usize {
+        let cached = self.cached_home.clone();
+        let home =
+            cached.clone().map(|home| (HomePod::slim(home.clone()).unwrap(), serde_json::from_value(home).unwrap()));
+        let decision = self.decide(home.as_ref().map(|(summary, pod)| (summary, pod)));
+        let (record, source) = (home.as_ref().and_then(|(_, pod)| Record::of(pod)), cached.as_ref().map_or("", uid_of));
+        // The operator asks the API servers before it acts on an absence.
+        if let Some(record) = record
+            .as_ref()
+            .filter(|record| decision.presumes_lost && !self.uids(|pod| pod.uid() == record.uid).is_empty())
+        {
+            return usize::from(budget > 0 && self.unlabelled.remove(&record.uid));
+        }
+        if !decision.steps.is_empty()
+            && decision.sweeps.is_some()
+            && decision.sweeps.as_deref() == self.home.as_ref().map(uid_of)
+        {
+            return 0;
+        }
+        let mut writes = 0;
+        for step in &decision.steps {
+            if writes < budget {
+                let name = format!("{step:?}");
+                self.taken.insert(name.split(' ').next().unwrap().to_owned());
+                self.taken.extend(decision.sweeps.as_ref().map(|_| "a sweep".to_owned()));
+                let is_impostor = |uid: &String| {
+                    record.as_ref().is_some_and(|record| record.uid != *uid)
+                        && home.as_ref().is_some_and(|(home, _)| home.runs_once)
+                };
+                self.taken.extend(
+                    matches!(step, Step::DeletePod { uid, .. } if is_impostor(uid)).then(|| "an impostor".to_owned()),
+                );
+                writes += usize::from(self.take(step, source));
+            }
+        }
+        // A status is written only over the version that it was made from.
+        if let Some((_, old)) = home.filter(|_| writes < budget && cached == self.home) {
+            let new = status::report(&old, &decision.observed, None, &direct(), at(self.now));
+            let has_advanced = Phase::of(&new) as u8 >= Phase::of(&old) as u8;
+            assert!(has_advanced && (!Phase::of(&old).is_final() || new == old), "the phase went back");
+            assert!(!decision.finished || Phase::of(&new).is_final());
+            writes += usize::from(new != old) + usize::from(decision.finished);
+            self.home = (!decision.finished).then(|| json!(new));
+        }
+        writes
+    }
+
+    /// Tells whether the step wrote. Each write has the preconditions that the operator gives it.
+    fn take(&mut self, step: &Step, source: &str) -> bool {
+        let tokens = Stub::of(&marked(source, self.now + 500));
+        let cached_source = self.cached.carrier.as_ref().map(|carrier| carrier.stub.source().to_owned());
+        let carrier = self.abroad.carrier.as_mut().filter(|live| Some(live.stub.source()) == cached_source.as_deref());
+        match (step, carrier) {
+            (Step::Create { name, held }, _)
+                if self.abroad.pods.iter().all(|pod| text(&pod["metadata"]["name"]) != name) =>
+            {
+                self.abroad.tokens = Some(tokens);
+                self.make(name, source, *held, false);
+            }
+            (Step::Create { name, .. }, _) => assert!(self.lagging.contains(&true), "{name} is taken"),
+            (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
+            (Step::DeletePod { uid, .. }, _) => self.delete(|pod| pod.uid() == uid),
+            (Step::CreateCarrier, _) => {
+                self.abroad.carrier.get_or_insert(Carrier { held: true, ..Carrier::slim(marked(source, 0)).unwrap() });
+            }
+            (Step::HoldCarrier, Some(carrier)) => carrier.held = true,
+            (Step::UpdateCarrier { held }, Some(carrier)) if carrier.held != *held || carrier.scaled => {
+                (carrier.held, carrier.scaled) = (*held, false);
+            }
+            (Step::DeleteCarrier, Some(_)) => self.abroad.carrier = None,
+            (Step::IssueTokens, _) => self.abroad.tokens = Some(tokens),
+            (Step::DeleteTokens { .. }, _) => self.abroad.tokens = None,
+            (Step::Evict | Step::HandBack, _) if self.home.as_ref().is_some_and(|home| uid_of(home) == source) => {
+                self.delete_at_home()
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Lets everything work as it should, and checks that nothing is left to write.
+    pub fn settle(mut self) -> Self {
+        self.is_full = false;
+        for _ in 0..12 {
+            [CachesCatchUp, TimePasses, Reconcile, ControllerSyncs, KubeletStarts, KubeletStops]
+                .into_iter()
+                .for_each(|event| self.play(event));
+        }
+        assert_eq!(self.reconcile(usize::MAX), 0, "planning again wrote something");
+        self
+    }
+}

@@ -1,0 +1,229 @@
+//! Plays a pod's life against a model of the peer, with its events in any order.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use jiff::SignedDuration;
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::Value;
+
+use super::home::HomePod;
+use super::lifecycle::{Permit, Step, View, decide, must_leave};
+use super::lifecycle_model::Event::{self, *};
+use super::lifecycle_model::{World, slim};
+use super::replica_set::Carrier;
+use super::{Phase, holds};
+use crate::fixtures::{at, home_pod, patched, under_seeds, yaml};
+use crate::k8s::object::{Slim, items, text};
+
+const STATELESS: &str = "{}";
+const ONCE: &str = "spec: {restartPolicy: Never}";
+const MEMBER: &str =
+    "metadata: {ownerReferences: [{kind: StatefulSet, controller: true, name: db, uid: s, apiVersion: apps/v1}]}";
+const BARRED: &str = "spec: {volumes: [{name: v, hostPath: {path: /}}]}";
+
+/// The steps for a home pod, with the world's foreign pods.
+fn steps(home: &Value, world: &World, carrier: Option<&Carrier>, now: i64) -> Vec<Step> {
+    let view = View {
+        home: Some((&HomePod::slim(home.clone()).unwrap(), &serde_json::from_value(home.clone()).unwrap())),
+        foreign: &world.abroad.pods.iter().map(slim).collect::<Vec<_>>(),
+        carrier,
+        token_secrets: &[],
+        departed: None,
+        needs_tokens: false,
+        watched_since: at(0),
+        permit: Permit::All,
+        draining: false,
+        unoffloaded: None,
+        hand_back_after: Some(SignedDuration::from_secs(20)),
+        now: at(now),
+    };
+    decide(&view).steps
+}
+
+const START: [Event; 7] = [Reconcile, Reconcile, Reconcile, KubeletStarts, Reconcile, ControllerSyncs, Reconcile];
+
+#[test]
+fn a_replacement_is_one_restart_and_injected_containers_do_not_show() {
+    for kind in [STATELESS, MEMBER] {
+        for loss in [Evicted, NodeLost, WorkEnds] {
+            let world = World::after(kind, &[&START[..], &[loss]].concat()).settle();
+            let [main] = items(&world.status()["containerStatuses"]) else { panic!("{}", world.status()) };
+            assert!(
+                main["restartCount"] == 1
+                    && main["lastState"]["terminated"].is_object()
+                    && world.status()["podIP"] == "10.2.0.7",
+                "{loss:?}: {main}"
+            );
+        }
+    }
+}
+
+#[test]
+fn run_once_work_ends_as_it_really_did() {
+    let cases: [(&[Event], _, _); 5] = [
+        (&[WorkEnds], "Succeeded", false),
+        (&[WorkEnds, Evicted], "Succeeded", false),
+        (&[WorkEnds, Reconcile, NodeLost, Crash(0)], "Succeeded", false),
+        (&[Evicted, KubeletStops], "Failed", true),
+        (&[NodeLost, Crash(0)], "Failed", true),
+    ];
+    for (events, phase, disrupted) in cases {
+        let world = World::after(ONCE, &[&START[..], events].concat()).settle();
+        assert_eq!(
+            (text(&world.status()["phase"]), holds(&world.pod(), "DisruptionTarget"), world.made),
+            (phase, disrupted, 1),
+            "{events:?}"
+        );
+    }
+}
+
+#[test]
+fn a_restored_peer_does_not_run_started_work_again() {
+    let mut world = World::after(ONCE, &START);
+    world.abroad.pods = World::after(ONCE, &[Reconcile]).abroad.pods;
+    let world = world.settle();
+    assert_eq!((text(&world.status()["phase"]), world.abroad.pods.len()), ("Failed", 0));
+}
+
+#[test]
+fn a_deadline_ends_a_pod_that_would_run_for_ever() {
+    let world = World::after("spec: {activeDeadlineSeconds: 20}", &START).settle();
+    assert_eq!(
+        (text(&world.status()["reason"]), world.containers.len(), world.abroad.carrier.as_ref()),
+        ("DeadlineExceeded", 0, None)
+    );
+}
+
+#[test]
+fn deletion_holds_the_carrier_then_deletes_the_pod_then_the_carrier() {
+    let world = World::after(STATELESS, &START);
+    for (grace, passed, carrier_goes) in [(6, 6, true), (0, 1, true), (120, 120, false)] {
+        let home = home_pod(&format!(
+            "metadata: {{deletionTimestamp: '2000-01-01T00:00:00Z', deletionGracePeriodSeconds: {grace}}}"
+        ));
+        let carrier = Carrier::slim(yaml("metadata: {labels: {spillway.dev/source-uid: h}}"));
+        let expected = [
+            Step::HoldCarrier,
+            Step::DeletePod { name: "web".into(), uid: "f1".into(), grace: Some(passed) },
+            Step::DeleteCarrier,
+        ];
+        assert_eq!(steps(&home, &world, carrier.as_ref(), 0), expected[..2 + usize::from(carrier_goes)]);
+    }
+}
+
+#[test]
+fn a_forced_member_is_not_succeeded_within_its_grace_whatever_happens_meanwhile() {
+    for meanwhile in [Reconcile, Crash(0), CarrierDeleted, HomeDeleted] {
+        let mut world = World::after(MEMBER, &[&START[..], &[ForcedAbroad, meanwhile]].concat());
+        for event in [Reconcile, ControllerSyncs, Reconcile, KubeletStarts].repeat(6) {
+            world.play(event);
+        }
+        assert!(world.containers.len() == 1 && world.home.is_some(), "{meanwhile:?}");
+        assert_eq!(world.settle().starts["h"], if meanwhile == HomeDeleted { 1 } else { 2 });
+    }
+}
+
+#[test]
+fn only_a_lasting_refusal_of_a_pod_that_we_placed_hands_it_back() {
+    let refused = |patch| {
+        patched(
+            World::after(MEMBER, &[]).home.unwrap(),
+            &patched(yaml("status: {reason: ForeignRefused}"), &yaml(patch)),
+        )
+    };
+    for (patch, now, is_handed_back) in [
+        ("{}", 120, true),
+        ("{}", 119, false),
+        ("status: {reason: ReflectionRefused}", 120, true),
+        ("status: {reason: TokenUnavailable}", 120, false),
+        (
+            "status: {conditions: [{type: PodScheduled, status: 'True', lastTransitionTime: '1970-01-01T00:02:00Z'}]}",
+            120,
+            false,
+        ),
+        ("metadata: {annotations: {spillway.dev/offered-at: '1970-01-01T00:00:00Z'}}", 120, false),
+        ("metadata: {ownerReferences: [{kind: Job, controller: true}]}", 120, false),
+    ] {
+        assert_eq!(steps(&refused(patch), &World::default(), None, now) == [Step::HandBack], is_handed_back, "{patch}");
+    }
+}
+
+#[test]
+fn a_pod_whose_successor_would_be_bound_again_is_evicted_only_once() {
+    for (kind, unoffloaded, leaves) in [
+        (STATELESS, Some(100), true),
+        (STATELESS, Some(99), false),
+        (STATELESS, None, false),
+        (BARRED, Some(100), false),
+    ] {
+        let home = patched(home_pod(kind), &yaml("metadata: {creationTimestamp: '1970-01-01T00:01:40Z'}"));
+        let (summary, pod) = (HomePod::slim(home.clone()).unwrap(), serde_json::from_value(home).unwrap());
+        assert_eq!(must_leave(&summary, &pod, unoffloaded.map(at)), leaves, "{kind} {unoffloaded:?}");
+    }
+}
+
+#[test]
+fn a_forged_pod_earns_nothing_for_a_pod_that_may_not_leave() {
+    let world = World::after(BARRED, &[Reconcile, PodForged, Reconcile, Reconcile]).settle();
+    assert_eq!(
+        (world.taken.iter().map(String::as_str).collect::<Vec<_>>(), world.status()),
+        (vec!["DeletePod"], &yaml("phase: Pending"))
+    );
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        24 => Just(Reconcile),
+        4 => (0..3_usize).prop_map(Crash),
+        20 => select(&[KubeletStarts, KubeletStops, ControllerSyncs, TimePasses][..]),
+        6 => select(&[HomeLags, PeerLags, CachesCatchUp, CachesCatchUp][..]),
+        7 => select(&[WorkEnds, Evicted, ForcedAbroad, NodeLost, CarrierDeleted, CarrierScaled, TokensDeleted, LabelsStripped][..]),
+        1 => select(&[PeerFills, Unoffloaded, HomeDeleted, HomeReplaced][..]),
+    ]
+}
+
+#[test]
+fn any_order_of_events_converges_and_nothing_runs_twice() {
+    let taken = RefCell::new(BTreeSet::new());
+    // Chance seldom gets as far as these beginnings do. In the last, a stale cache has the pod made again.
+    let beginnings = select(vec![
+        &[][..],
+        &START,
+        &[PeerFills, Reconcile, Reconcile, Reconcile, KubeletStarts],
+        &[Reconcile, HomeLags, Reconcile, NodeLost, Reconcile],
+    ]);
+    let cases = (select(&[STATELESS, ONCE, MEMBER][..]), beginnings, prop::collection::vec(event(), 0..50));
+    under_seeds(150, &cases, |(kind, beginning, rest)| {
+        let events = [beginning, &rest].concat();
+        // With both objects forced away, nothing is left to tell that containers still run.
+        let is_forced_twice = events.contains(&HomeReplaced) && events.contains(&ForcedAbroad);
+        let mut world = World::after(kind, &[]);
+        for event in &events {
+            world.play(*event);
+            prop_assert!(kind != MEMBER || is_forced_twice || world.containers.len() <= 1);
+        }
+        let world = world.settle();
+        taken.borrow_mut().extend(world.taken.clone());
+        prop_assert!(kind != ONCE || world.starts.values().all(|starts| *starts == 1));
+        let is_asked_to_go = [HomeDeleted, Unoffloaded, PeerFills].iter().any(|cause| events.contains(cause));
+        if world.home.is_none() {
+            prop_assert!(is_asked_to_go && world.abroad.pods.is_empty() && world.abroad.carrier.is_none());
+        } else if kind == ONCE {
+            prop_assert_eq!(Phase::of(&world.pod()).is_final(), world.containers.is_empty());
+            let is_disrupted = [Evicted, ForcedAbroad, NodeLost].iter().any(|cause| events.contains(cause));
+            prop_assert!(is_disrupted || Phase::of(&world.pod()) != Phase::Failed);
+        } else {
+            let (carrier, is_kept) = (
+                world.abroad.carrier.as_ref().unwrap(),
+                events.contains(&HomeReplaced) || !events.contains(&HomeDeleted),
+            );
+            prop_assert!(is_kept && !events.contains(&Unoffloaded) && holds(&world.pod(), "Ready"));
+            prop_assert_eq!((world.abroad.pods.len(), carrier.held, carrier.scaled), (1, kind == MEMBER, false));
+        }
+        Ok(())
+    });
+    let all = "Create, CreateCarrier, DeleteCarrier, DeletePod, DeleteTokens, Edit, Evict, HandBack, HoldCarrier, IssueTokens, Release, UpdateCarrier, a sweep, an impostor";
+    assert_eq!(taken.into_inner().into_iter().collect::<Vec<_>>().join(", "), all);
+}

@@ -1,0 +1,80 @@
+//! From a home pod to its foreign pod, and its status back.
+
+mod compressed;
+mod downward;
+pub mod edits;
+pub mod events;
+pub mod foreign;
+pub mod home;
+pub mod lifecycle;
+#[cfg(test)]
+mod lifecycle_model;
+#[cfg(test)]
+mod lifecycle_tests;
+pub mod pools;
+pub mod record;
+pub mod replica_set;
+pub mod scheduling;
+pub mod spec;
+pub mod status;
+mod volumes;
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+impl Phase {
+    pub const ALL: [Self; 4] = [Self::Pending, Self::Running, Self::Succeeded, Self::Failed];
+
+    pub fn parse(phase: &str) -> Self {
+        Self::ALL.into_iter().find(|known| known.name() == phase).unwrap_or(Self::Pending)
+    }
+
+    pub fn of(pod: &Pod) -> Self {
+        Self::parse(pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default())
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "Pending",
+            Self::Running => "Running",
+            Self::Succeeded => "Succeeded",
+            Self::Failed => "Failed",
+        }
+    }
+
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn holds(pod: &Pod, kind: &str) -> bool {
+    condition(pod, kind).is_some_and(|condition| condition.status == "True")
+}
+
+pub fn annotation<'a>(pod: &'a Pod, key: &str) -> Option<&'a str> {
+    pod.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+pub fn uid(pod: &Pod) -> &str {
+    pod.metadata.uid.as_deref().unwrap_or_default()
+}
+
+pub fn name(pod: &Pod) -> &str {
+    pod.metadata.name.as_deref().unwrap_or_default()
+}
+
+/// Lists that the API server omits when empty compare equal only if we do the same.
+fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
+    (!list.is_empty()).then_some(list)
+}

@@ -1,0 +1,110 @@
+//! The node affinity that keeps a virtual node's pods off the real nodes of the pools before it.
+//!
+//! The terms are the leaves of a decision tree over the pools' labels. Pools that share their keys give a small tree.
+//! Others multiply its leaves, and then only the branches in which the peer has nodes are kept.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+
+use crate::api::Labels;
+use crate::nodes::plan::partition::{RealNode, Shape};
+
+const MOST_TERMS: usize = 64;
+
+/// Requirements that all hold on a node that is in none of the pools.
+pub type Term = Vec<NodeSelectorRequirement>;
+
+/// At least one term, of which a node must match any. The peer's nodes are asked for only if they are needed.
+pub fn outside_other_pools<N: AsRef<RealNode>>(shape: &Shape, nodes: impl FnOnce() -> Vec<N>) -> Vec<Term> {
+    let may_overlap =
+        |other: &&Labels| other.iter().all(|(key, value)| shape.selector.get(key).is_none_or(|ours| ours == value));
+    let pools: Vec<_> = shape.excluded.iter().filter(may_overlap).cloned().collect();
+    let mut terms = Vec::new();
+    branch(&pools, &Term::new(), None, &mut terms);
+    if terms.len() > MOST_TERMS {
+        let nodes = nodes();
+        let own: Vec<_> =
+            nodes.iter().map(N::as_ref).filter(|node| shape.includes(node)).map(|node| &node.labels).collect();
+        terms.clear();
+        branch(&pools, &Term::new(), Some(&own), &mut terms);
+        terms.truncate(MOST_TERMS);
+    }
+    terms
+}
+
+/// `pools` has what a node that matches `path` must still have to be in each pool, and `nodes` the nodes that match it.
+fn branch(pools: &[Labels], path: &Term, nodes: Option<&[&Labels]>, terms: &mut Vec<Term>) {
+    // Nodes that do not exist yet most likely have none of the labels, so that branch is always kept.
+    let is_deserted = nodes.is_some_and(<[_]>::is_empty) && path.iter().any(|rule| rule.operator == "In");
+    if is_deserted || terms.len() > MOST_TERMS || pools.iter().any(Labels::is_empty) {
+        return;
+    }
+    let uses = |key: &&String| pools.iter().filter(|pool| pool.contains_key(*key)).count();
+    let Some(key) = pools.iter().flat_map(Labels::keys).max_by_key(uses) else { return terms.push(path.clone()) };
+    let values: BTreeSet<_> = pools.iter().filter_map(|pool| pool.get(key)).collect();
+    for value in std::iter::once(None).chain(values.iter().copied().map(Some)) {
+        let mut remaining = pools.to_vec();
+        remaining.retain_mut(|pool| pool.remove(key).is_none_or(|wanted| Some(&wanted) == value));
+        let (operator, listed) = value.map_or(("NotIn", values.clone()), |value| ("In", [value].into()));
+        let rule = NodeSelectorRequirement {
+            key: key.clone(),
+            operator: operator.to_owned(),
+            values: Some(listed.into_iter().cloned().collect()),
+        };
+        let follows = |labels: &&Labels| labels.get(key).filter(|own| values.contains(own)) == value;
+        let nodes: Option<Vec<_>> = nodes.map(|nodes| nodes.iter().copied().filter(follows).collect());
+        branch(&remaining, &[&path[..], &[rule]].concat(), nodes.as_deref(), terms);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use k8s_openapi::api::core::v1::PodSpec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::api::ForeignClusterSpec;
+    use crate::api::foreign_cluster::Pool;
+    use crate::fixtures::{owner, real_node, seeded};
+    use crate::k8s::selector::allows_node;
+    use crate::nodes::plan::partition::shapes;
+    use crate::pods::plan::scheduling::abroad;
+
+    fn shapes_of(selectors: Vec<Labels>) -> Vec<Shape> {
+        let pools = selectors.into_iter().map(|node_selector| Pool { node_selector, ..Pool::default() }).collect();
+        shapes("farm", &ForeignClusterSpec { pools, ..ForeignClusterSpec::default() })
+    }
+
+    #[test]
+    fn eight_pools_of_three_labels_give_few_terms() {
+        for (shares_keys, expected) in [(true, 17), (false, 1)] {
+            let key = |pool, index| format!("{index}-{}", if shares_keys { 0 } else { pool });
+            let selectors = (0..8).map(|pool| (0..3).map(|index| (key(pool, index), pool.to_string())).collect());
+            assert_eq!(outside_other_pools(&shapes_of(selectors.collect())[0], Vec::<Arc<_>>::new).len(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn pods_can_land_on_exactly_their_pools_nodes_and_never_on_anothers(
+            selectors in prop::collection::vec(prop::collection::btree_map("[a-l]", "[pq]", 1..=3), 0..=8),
+            labels in prop::collection::vec(prop::collection::btree_map("[a-l]", "[pq]", 0..12), 2..8),
+        ) {
+            let nodes: Vec<_> = labels.into_iter().map(|labels| Arc::new(RealNode { labels, ..real_node("one", "{}", "[]", "{}") })).collect();
+            let (future, present) = nodes.split_first().unwrap();
+            for shape in &shapes_of(selectors) {
+                let terms = outside_other_pools(shape, || present.to_vec());
+                prop_assert!((1..=MOST_TERMS).contains(&terms.len()));
+                let spec = abroad(&PodSpec::default(), shape, &Labels::new(), &owner(), &terms);
+                for node in present {
+                    prop_assert_eq!(allows_node(&spec, "one", &node.labels), shape.includes(node));
+                }
+                prop_assert!(shape.includes(future) || !allows_node(&spec, "one", &future.labels));
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Which of a pod's scheduling constraints apply on the peer, and those that its pool adds.
+
+use k8s_openapi::api::core::v1::{
+    Affinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration, TopologySpreadConstraint,
+    WeightedPodAffinityTerm,
+};
+
+use super::non_empty;
+use super::pools::Term;
+use crate::api::Labels;
+use crate::k8s::selector;
+use crate::nodes::plan::partition::Shape;
+use crate::nodes::plan::{HOSTNAME, is_virtual_only};
+use crate::ownership::plan::{Owner, is_our_key};
+
+/// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
+pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner, pool_terms: &[Term]) -> PodSpec {
+    let mut node_selector = home.node_selector.clone().unwrap_or_default();
+    node_selector.retain(|key, _| !is_virtual_only(key, shape));
+    node_selector.extend(shape.selector.clone());
+
+    let mut affinity = home.affinity.clone().unwrap_or_default();
+    let mut nodes = affinity.node_affinity.take().unwrap_or_default();
+    nodes.required_during_scheduling_ignored_during_execution =
+        non_empty(required_terms(home, shape, node_labels, pool_terms))
+            .map(|node_selector_terms| NodeSelector { node_selector_terms });
+    let mut preferred = nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default();
+    preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, shape));
+    nodes.preferred_during_scheduling_ignored_during_execution = non_empty(preferred);
+    affinity.node_affinity = Some(nodes).filter(|nodes| *nodes != Default::default());
+    if let Some(pods) = &mut affinity.pod_affinity {
+        pod_terms(
+            &mut pods.required_during_scheduling_ignored_during_execution,
+            &mut pods.preferred_during_scheduling_ignored_during_execution,
+            shape,
+            owner,
+        );
+    }
+    if let Some(pods) = &mut affinity.pod_anti_affinity {
+        pod_terms(
+            &mut pods.required_during_scheduling_ignored_during_execution,
+            &mut pods.preferred_during_scheduling_ignored_during_execution,
+            shape,
+            owner,
+        );
+    }
+
+    let spread = home
+        .topology_spread_constraints
+        .iter()
+        .flatten()
+        .filter(|spread| is_real_topology(&spread.topology_key, shape));
+    PodSpec {
+        node_selector: Some(node_selector).filter(|selector| !selector.is_empty()),
+        affinity: Some(affinity).filter(|affinity| *affinity != Affinity::default()),
+        tolerations: non_empty(
+            home.tolerations
+                .iter()
+                .flatten()
+                .filter(|toleration| travels(toleration, shape))
+                .chain(&shape.tolerations)
+                .cloned()
+                .collect(),
+        ),
+        topology_spread_constraints: non_empty(spread.map(unmerged).collect()),
+        ..PodSpec::default()
+    }
+}
+
+/// Newer API servers merge these keys into the selector when a pod is made, and refuse to do so twice.
+fn unmerged(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
+    let merged = |key: &String| {
+        spread
+            .label_selector
+            .iter()
+            .flat_map(|selector| selector.match_expressions.iter().flatten())
+            .any(|rule| rule.key == *key)
+    };
+    let match_label_keys =
+        non_empty(spread.match_label_keys.iter().flatten().filter(|key| !merged(key)).cloned().collect());
+    TopologySpreadConstraint { match_label_keys, ..spread.clone() }
+}
+
+fn is_about_outages(toleration: &Toleration) -> bool {
+    matches!(toleration.key.as_deref(), Some("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"))
+}
+
+/// The home pod's tolerations, if any must be lengthened to outlast an outage of this many seconds.
+pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
+    // Kubernetes counts them in nanoseconds, which much more would overflow.
+    let (mut tolerations, seconds) = (home.tolerations.clone()?, seconds.min(i32::MAX.into()));
+    tolerations.iter_mut().filter(|toleration| is_about_outages(toleration)).for_each(|toleration| {
+        toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds))
+    });
+    (home.tolerations.as_ref() != Some(&tolerations)).then_some(tolerations)
+}
+
+fn travels(toleration: &Toleration, shape: &Shape) -> bool {
+    let key = toleration.key.as_deref().unwrap_or_default();
+    // At home these say how long to wait for the whole peer. The peer adds its own for its nodes.
+    !is_about_outages(toleration) && !is_our_key(key) && !shape.extras.taints.iter().any(|taint| taint.key == key)
+}
+
+fn is_real_topology(key: &str, shape: &Shape) -> bool {
+    key == HOSTNAME || !is_virtual_only(key, shape)
+}
+
+/// Removes what only chose the virtual node, and tells whether anything is left.
+fn strip_virtual(term: &mut NodeSelectorTerm, shape: &Shape) -> bool {
+    term.match_fields = None;
+    term.match_expressions = non_empty(
+        term.match_expressions.take().into_iter().flatten().filter(|rule| !is_virtual_only(&rule.key, shape)).collect(),
+    );
+    term.match_expressions.is_some()
+}
+
+fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels, pool_terms: &[Term]) -> Vec<NodeSelectorTerm> {
+    let mut terms = selector::required_terms(home).cloned().unwrap_or_default();
+    // Terms are alternatives. One that did not choose this virtual node must not widen the choice abroad.
+    if terms.iter().any(|term| selector::term_matches(term, &shape.name, node_labels)) {
+        terms.retain(|term| selector::term_matches(term, &shape.name, node_labels));
+    }
+    if !terms.iter_mut().all(|term| strip_virtual(term, shape)) || terms.is_empty() {
+        terms = vec![NodeSelectorTerm::default()];
+    }
+    if !pool_terms.is_empty() {
+        let both = |own: &NodeSelectorTerm, pools: &Term| NodeSelectorTerm {
+            match_expressions: non_empty([own.match_expressions.as_deref().unwrap_or_default(), pools].concat()),
+            match_fields: None,
+        };
+        terms = terms.iter().flat_map(|own| pool_terms.iter().map(|pools| both(own, pools))).collect();
+    }
+    terms.retain(|term| term.match_expressions.is_some());
+    terms
+}
+
+fn pod_terms(
+    required: &mut Option<Vec<PodAffinityTerm>>,
+    preferred: &mut Option<Vec<WeightedPodAffinityTerm>>,
+    shape: &Shape,
+    owner: &Owner,
+) {
+    let translate = |term: &mut PodAffinityTerm| {
+        (term.match_label_keys, term.mismatch_label_keys) = (None, None);
+        term.namespaces
+            .iter_mut()
+            .flatten()
+            .filter(|name| **name == owner.namespace)
+            .for_each(|name| name.clone_from(&owner.foreign_namespace));
+        is_real_topology(&term.topology_key, shape)
+    };
+    required.iter_mut().for_each(|terms| terms.retain_mut(translate));
+    preferred.iter_mut().for_each(|terms| terms.retain_mut(|weighted| translate(&mut weighted.pod_affinity_term)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{owner, typed};
+
+    #[test]
+    fn only_terms_that_chose_the_virtual_node_apply() {
+        let required = |terms: &str| {
+            typed::<PodSpec>(&format!(
+                "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{terms}]}}}}}}"
+            ))
+        };
+        let (farm, other, gpu) = (
+            "{key: spillway.dev/peer, operator: In, values: [farm]}",
+            "{key: spillway.dev/peer, operator: In, values: [x]}",
+            "{key: gpu, operator: Exists}",
+        );
+        let labels = typed("{spillway.dev/peer: farm, gpu: a100}");
+        for (home, foreign) in [
+            (
+                format!("{{matchExpressions: [{farm}, {gpu}]}}, {{matchExpressions: [{other}]}}"),
+                required(&format!("{{matchExpressions: [{gpu}]}}")),
+            ),
+            (format!("{{matchExpressions: [{farm}]}}, {{matchExpressions: [{gpu}]}}"), PodSpec::default()),
+        ] {
+            assert_eq!(abroad(&required(&home), &Shape::default(), &labels, &owner(), &[]), foreign, "{home}");
+        }
+    }
+}

@@ -1,0 +1,362 @@
+//! The home pod's status, merged field by field from what was observed abroad.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{
+    ContainerState, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, HostIP, Pod, PodCondition, PodIP,
+    PodSpec, PodStatus,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::foreign::ForeignPod;
+use super::lifecycle::{Ending, Observed};
+use super::record::Record;
+use super::{Phase, condition, holds, non_empty};
+use crate::api::condition::{Finding, shorten, status_text};
+use crate::network::plan::Addressing;
+
+/// The home pod as it should be. It equals `home` when there is nothing to write.
+pub fn report(
+    home: &Pod,
+    observed: &Observed,
+    hindrance: Option<&Finding>,
+    addressing: &Addressing,
+    now: Timestamp,
+) -> Pod {
+    // A phase never moves backwards, and what ended stays as it ended.
+    if Phase::of(home).is_final() {
+        return home.clone();
+    }
+    let empty = PodSpec::default();
+    let (status, record) = (home.status.clone().unwrap_or_default(), Record::of(home));
+    let mut report = Report {
+        home,
+        spec: home.spec.as_ref().unwrap_or(&empty),
+        status,
+        record,
+        addressing,
+        now: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
+    };
+    if !matches!(observed, Observed::Silence) {
+        (report.status.reason, report.status.message) =
+            hindrance.map(|found| (found.reason.to_owned(), found.message.clone())).unzip();
+    }
+    match observed {
+        Observed::Nothing => {}
+        Observed::Silence if holds(home, "Ready") => {
+            let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
+            report.set("Ready", Err(hindrance.map_or_else(unreachable, |why| (why.reason, why.message.clone()))));
+        }
+        Observed::Silence => {}
+        Observed::Live(foreign) => report.follow(foreign),
+        Observed::Between(last) => report.await_replacement(last.as_deref()),
+        Observed::Ended(last, ending) => report.end(last.as_deref(), *ending),
+    }
+    let Report { mut status, record, .. } = report;
+    let mut pod = home.clone();
+    record.iter().for_each(|record| record.write(&mut pod));
+    // Older API servers drop the field, so it alone is a reason to write only where it is stored.
+    if Some(&status) != home.status.as_ref() || status.observed_generation.is_some() {
+        status.observed_generation = home.metadata.generation;
+    }
+    pod.status = Some(status);
+    pod
+}
+
+struct Report<'a> {
+    home: &'a Pod,
+    spec: &'a PodSpec,
+    status: PodStatus,
+    record: Option<Record>,
+    addressing: &'a Addressing,
+    now: Time,
+}
+
+type Reason<'a> = (&'a str, String);
+
+impl Report<'_> {
+    fn follow(&mut self, foreign: &ForeignPod) {
+        let pod = foreign.packed.open();
+        let theirs = pod.status.clone().unwrap_or_default();
+        let is_first = self.status.start_time.is_none();
+        if is_first && theirs.start_time.is_none() && !foreign.held && self.record.is_none() {
+            // Until a kubelet has the pod there is nothing worth a write.
+            return;
+        }
+        if self.record.as_ref().is_none_or(|record| record.uid != foreign.uid()) {
+            self.switch_to(foreign);
+        }
+        if is_first && theirs.start_time.is_none() {
+            return;
+        }
+        self.status.start_time = self.status.start_time.take().or(theirs.start_time.clone());
+        if foreign.phase == Phase::Running {
+            self.status.phase = Some(Phase::Running.name().to_owned());
+        }
+        self.copy_addresses(&theirs);
+        self.copy_containers(&theirs);
+        (self.status.resources, self.status.allocated_resources) = (theirs.resources, theirs.allocated_resources);
+        self.copy_conditions(&pod, foreign);
+    }
+
+    /// A replacement counts as a restart of each container that had started.
+    fn switch_to(&mut self, foreign: &ForeignPod) {
+        let mut record = Record {
+            home: super::uid(self.home).to_owned(),
+            uid: foreign.uid().to_owned(),
+            name: Some(foreign.name.to_string()).filter(|name| name != super::name(self.home)),
+            ..Record::default()
+        };
+        if self.record.is_some() {
+            self.stop_containers();
+            for status in
+                self.status.init_container_statuses.iter_mut().chain(&mut self.status.container_statuses).flatten()
+            {
+                let ran = status.state.take_if(|state| state.terminated.is_some());
+                let was_due = status.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_deref())
+                    == Some("CrashLoopBackOff");
+                let restarts = status.restart_count.saturating_add(i32::from(ran.is_some() || was_due));
+                record.restarts.extend((restarts > 0).then(|| (status.name.clone(), restarts)));
+                status.last_state = ran.or(status.last_state.take());
+            }
+        }
+        self.record = Some(record);
+    }
+
+    fn copy_addresses(&mut self, theirs: &PodStatus) {
+        let mut addresses: Vec<_> = theirs
+            .pod_ips
+            .iter()
+            .flatten()
+            .filter_map(|address| self.addressing.at_home(&address.ip))
+            .take(2)
+            .collect();
+        addresses.dedup_by_key(|address| address.is_ipv4());
+        self.status.pod_ip = addresses.first().map(ToString::to_string);
+        self.status.pod_ips = non_empty(addresses.iter().map(|address| PodIP { ip: address.to_string() }).collect());
+        self.status.host_ip = theirs
+            .host_ip
+            .as_deref()
+            .and_then(|address| self.addressing.at_home(address))
+            .map(|address| address.to_string());
+        self.status.host_ips = self.status.host_ip.clone().map(|ip| vec![HostIP { ip }]);
+    }
+
+    /// Only home's own containers show, whatever the peer has injected.
+    fn copy_containers(&mut self, theirs: &PodStatus) {
+        let merge =
+            |containers: &[k8s_openapi::api::core::v1::Container], old: &Option<Vec<_>>, new: &Option<Vec<_>>| {
+                let statuses = containers.iter().map(|container| {
+                    let mut status = find(new, &container.name)
+                        .cloned()
+                        .unwrap_or_else(|| waiting(&container.name, container.image.as_deref()));
+                    let earlier = self.record.as_ref().and_then(|record| record.restarts.get(&container.name));
+                    status.restart_count = status.restart_count.saturating_add(earlier.copied().unwrap_or(0));
+                    if status.last_state.as_ref().is_none_or(|state| state.terminated.is_none()) {
+                        status.last_state = find(old, &container.name)
+                            .and_then(|old| old.last_state.clone())
+                            .or(Some(ContainerState::default()));
+                    }
+                    let is_ours = |name: &str| container.volume_mounts.iter().flatten().any(|mount| mount.name == name);
+                    status.volume_mounts = status.volume_mounts.and_then(|mounts| {
+                        non_empty(mounts.into_iter().filter(|mount| is_ours(&mount.name)).collect())
+                    });
+                    status.allocated_resources_status = None;
+                    status
+                });
+                non_empty(statuses.collect())
+            };
+        let init = merge(
+            self.spec.init_containers.as_deref().unwrap_or_default(),
+            &self.status.init_container_statuses,
+            &theirs.init_container_statuses,
+        );
+        let mut regular = merge(&self.spec.containers, &self.status.container_statuses, &theirs.container_statuses);
+        regular.iter_mut().for_each(|statuses| statuses.sort_by(|one, other| one.name.cmp(&other.name)));
+        let debug = self.spec.ephemeral_containers.iter().flatten().filter_map(|container| {
+            find(&theirs.ephemeral_container_statuses, &container.name)
+                .or(find(&self.status.ephemeral_container_statuses, &container.name))
+                .cloned()
+        });
+        self.status.ephemeral_container_statuses = non_empty(debug.collect());
+        (self.status.init_container_statuses, self.status.container_statuses) = (init, regular);
+    }
+
+    fn copy_conditions(&mut self, pod: &Pod, foreign: &ForeignPod) {
+        let because = |fine: bool, reason, message: &str| if fine { Ok(()) } else { Err((reason, message.to_owned())) };
+        self.set("PodReadyToStartContainers", because(holds(pod, "PodReadyToStartContainers"), "", ""));
+        self.set(
+            "Initialized",
+            because(
+                holds(pod, "Initialized") || holds(self.home, "Initialized"),
+                "ContainersNotInitialized",
+                "init containers have not completed",
+            ),
+        );
+
+        let unready: Vec<_> = self
+            .status
+            .container_statuses
+            .iter()
+            .flatten()
+            .filter(|status| !status.ready)
+            .map(|status| status.name.as_str())
+            .collect();
+        let containers = because(
+            holds(pod, "ContainersReady"),
+            "ContainersNotReady",
+            &format!("containers with unready status: [{}]", unready.join(" ")),
+        );
+        self.set("ContainersReady", containers.clone());
+        let closed = self.spec.readiness_gates.iter().flatten().find(|gate| !holds(self.home, &gate.condition_type));
+        // When its node is lost, only the pod's Ready condition changes.
+        let node_is_fine = holds(pod, "Ready")
+            || condition(pod, "Ready").and_then(|ready| ready.reason.as_deref()) == Some("ReadinessGatesNotReady");
+        let staying = !foreign.is_deleting() || self.home.metadata.deletion_timestamp.is_some();
+        let ready = containers
+            .and(because(staying, "ForeignPodLeaving", "the peer is removing the pod"))
+            .and(because(node_is_fine, "ForeignNodeNotReady", "the pod's node on the peer is not ready"))
+            .and(closed.map_or(Ok(()), |gate| {
+                Err(("ReadinessGatesNotReady", format!("the readiness gate {} is not True", gate.condition_type)))
+            }));
+        self.set("Ready", ready);
+
+        for kind in ["PodResizePending", "PodResizeInProgress"] {
+            let theirs =
+                condition(pod, kind).map(|condition| PodCondition { observed_generation: None, ..condition.clone() });
+            self.put(kind, theirs);
+        }
+    }
+
+    fn await_replacement(&mut self, last: Option<&ForeignPod>) {
+        last.into_iter().for_each(|last| self.follow(last));
+        if last.is_none_or(|last| !last.is_deleting() || last.phase.is_final() || last.deletion_grace == Some(0)) {
+            self.stop_containers();
+            // The peer may give the address to another pod.
+            self.copy_addresses(&PodStatus::default());
+        }
+        self.set_unready(("ForeignPodReplaced", "the pod is being replaced on the peer".to_owned()));
+    }
+
+    fn end(&mut self, last: Option<&ForeignPod>, ending: Ending) {
+        last.into_iter().for_each(|last| self.follow(last));
+        self.stop_containers();
+        let pod = last.map(|last| last.packed.open()).unwrap_or_default();
+        let theirs = pod.status.clone().unwrap_or_default();
+        let succeeded = ending == Ending::Natural && last.is_some_and(|last| last.phase == Phase::Succeeded);
+        self.status.phase = Some(if succeeded { Phase::Succeeded } else { Phase::Failed }.name().to_owned());
+        (self.status.reason, self.status.message) = (theirs.reason.map(shorten), theirs.message.map(shorten));
+        self.set_unready((if succeeded { "PodCompleted" } else { "PodFailed" }, String::new()));
+        match ending {
+            Ending::Natural => {}
+            Ending::Deadline => {
+                self.status.reason = Some("DeadlineExceeded".to_owned());
+                self.status.message = Some("Pod was active on the node longer than the specified deadline".to_owned());
+            }
+            Ending::Disrupted => {
+                let mut disruption = condition(&pod, "DisruptionTarget")
+                    .filter(|theirs| theirs.status == "True")
+                    .cloned()
+                    .unwrap_or_else(|| PodCondition {
+                        type_: "DisruptionTarget".to_owned(),
+                        status: status_text(true),
+                        reason: Some("ForeignPodLost".to_owned()),
+                        message: Some("The pod was removed on the peer before it finished.".to_owned()),
+                        last_transition_time: Some(self.now.clone()),
+                        ..PodCondition::default()
+                    });
+                disruption.observed_generation = None;
+                self.status.reason = self.status.reason.take().or(disruption.reason.clone());
+                self.status.message = self.status.message.take().or(disruption.message.clone());
+                self.put("DisruptionTarget", Some(disruption));
+            }
+        }
+    }
+
+    /// Reports running containers as a kubelet reports those that it cannot find.
+    fn stop_containers(&mut self) {
+        let (home, status) = (self.home.status.as_ref(), &mut self.status);
+        let stored = [
+            home.map(|home| &home.init_container_statuses),
+            home.map(|home| &home.container_statuses),
+            home.map(|home| &home.ephemeral_container_statuses),
+        ];
+        for (statuses, stored) in [
+            &mut status.init_container_statuses,
+            &mut status.container_statuses,
+            &mut status.ephemeral_container_statuses,
+        ]
+        .into_iter()
+        .zip(stored)
+        {
+            for status in statuses
+                .iter_mut()
+                .flatten()
+                .filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))
+            {
+                let known = stored.and_then(|stored| find(stored, &status.name)?.state.as_ref()?.terminated.clone());
+                let terminated = known.unwrap_or_else(|| ContainerStateTerminated {
+                    exit_code: 137,
+                    reason: Some("ContainerStatusUnknown".to_owned()),
+                    message: Some("The container's pod is gone from the peer".to_owned()),
+                    started_at: status.state.as_ref().and_then(|state| state.running.as_ref()?.started_at.clone()),
+                    finished_at: Some(self.now.clone()),
+                    ..ContainerStateTerminated::default()
+                });
+                (status.state, status.ready, status.started) = (
+                    Some(ContainerState { terminated: Some(terminated), ..ContainerState::default() }),
+                    false,
+                    Some(false),
+                );
+            }
+        }
+    }
+
+    fn set_unready(&mut self, reason: Reason) {
+        self.set("ContainersReady", Err(reason.clone()));
+        self.set("Ready", Err(reason));
+    }
+
+    fn set(&mut self, kind: &str, verdict: Result<(), Reason>) {
+        let status = status_text(verdict.is_ok());
+        let since = condition(self.home, kind)
+            .filter(|old| old.status == status)
+            .and_then(|old| old.last_transition_time.clone());
+        let (reason, message) = verdict.err().unwrap_or_default();
+        let said = |text: String| Some(text).filter(|text| !text.is_empty());
+        let new = PodCondition {
+            type_: kind.to_owned(),
+            status,
+            reason: said(reason.to_owned()),
+            message: said(message),
+            last_transition_time: since.or(Some(self.now.clone())),
+            ..PodCondition::default()
+        };
+        self.put(kind, Some(new));
+    }
+
+    /// Other writers' conditions stay, and so does the order.
+    fn put(&mut self, kind: &str, new: Option<PodCondition>) {
+        let conditions = self.status.conditions.get_or_insert_default();
+        match (conditions.iter().position(|condition| condition.type_ == kind), new) {
+            (Some(index), Some(new)) => conditions[index] = new,
+            (Some(index), None) => drop(conditions.remove(index)),
+            (None, new) => conditions.extend(new),
+        }
+    }
+}
+
+fn find<'a>(statuses: &'a Option<Vec<ContainerStatus>>, name: &str) -> Option<&'a ContainerStatus> {
+    statuses.as_ref()?.iter().find(|status| status.name == name)
+}
+
+fn waiting(name: &str, image: Option<&str>) -> ContainerStatus {
+    let waiting = ContainerStateWaiting { reason: Some("ContainerCreating".to_owned()), message: None };
+    let state = Some(ContainerState { waiting: Some(waiting), ..ContainerState::default() });
+    ContainerStatus {
+        name: name.to_owned(),
+        image: image.unwrap_or_default().to_owned(),
+        state,
+        started: Some(false),
+        ..ContainerStatus::default()
+    }
+}

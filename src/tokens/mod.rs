@@ -1,0 +1,3 @@
+//! Home's service account tokens for foreign pods.
+
+pub mod plan;

@@ -1,0 +1,108 @@
+//! Puts a `Host` into the kernel with `ip`, `bridge` and `nft`, and notices when someone has undone it.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::plan::host::{Host, MARK, Program};
+use crate::k8s::names::digest_bytes;
+
+pub const AUDIT_PERIOD: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot run {0}: {1}")]
+    Start(&'static str, std::io::Error),
+    #[error("{0} failed: {1}")]
+    Failed(&'static str, String),
+}
+
+async fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Vec<u8>, Error> {
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().map_err(|error| Error::Start(program, error))?;
+    let stdin = child.stdin.take();
+    let feed = async move { stdin?.write_all(input.as_bytes()).await.ok() };
+    let output = tokio::join!(feed, child.wait_with_output()).1.map_err(|error| Error::Start(program, error))?;
+    if output.status.success() {
+        Ok(output.stdout)
+    } else {
+        Err(Error::Failed(program, String::from_utf8_lossy(&output.stderr).trim().to_owned()))
+    }
+}
+
+async fn batch(program: &'static str, commands: &[String]) -> Result<Vec<u8>, Error> {
+    if commands.is_empty() {
+        Ok(Vec::new())
+    } else {
+        run(program, &["-force", "-batch", "-"], &(commands.join("\n") + "\n")).await
+    }
+}
+
+pub struct Kernel {
+    name: String,
+    applied: Option<Host>,
+    /// What the kernel showed right after our last change.
+    fingerprint: Option<String>,
+}
+
+impl Kernel {
+    pub fn new(namespace: &str) -> Self {
+        Self { name: Host::name_for(namespace), applied: None, fingerprint: None }
+    }
+
+    async fn observe(&self) -> String {
+        let name = &self.name;
+        let questions = [
+            format!("route show table all proto {MARK}"),
+            format!("neigh show dev {name} nud permanent"),
+            format!("rule show pref {MARK}"),
+        ];
+        let (of_device, of_table) = (["fdb", "show", "dev", name], ["list", "table", "ip", name]);
+        let (routes, entries, rules) =
+            tokio::join!(batch("ip", &questions), run("bridge", &of_device, ""), run("nft", &of_table, ""));
+        digest_bytes(&[routes, entries, rules].map(Result::unwrap_or_default).concat())
+    }
+
+    /// With `audit`, it first looks whether the kernel still has what was applied.
+    pub async fn apply(&mut self, wanted: &Host, audit: bool) -> Result<(), Error> {
+        let is_new = self.applied.as_ref() != Some(wanted);
+        // Looking before each change too keeps a wipe from being taken for the new normal.
+        let is_intact =
+            self.fingerprint.is_some() && (!(audit || is_new) || self.fingerprint == Some(self.observe().await));
+        if is_intact && !is_new {
+            return Ok(());
+        }
+        if !is_intact && self.fingerprint.is_some() {
+            tracing::info!("our routes or rules were changed; rebuilding them");
+        }
+        self.fingerprint = None;
+        let earlier = self.applied.replace(wanted.clone()).unwrap_or_default();
+        // Rules come first, so that nothing is routed unfiltered.
+        if !is_intact || earlier.ruleset != wanted.ruleset {
+            run("nft", &["-f", "-"], &wanted.ruleset).await?;
+        }
+        let rewrite_all = !is_intact || earlier.setup != wanted.setup;
+        if rewrite_all {
+            batch("ip", &wanted.setup).await.ok();
+        }
+        for (program, name) in [(Program::Bridge, "bridge"), (Program::Ip, "ip")] {
+            if batch(name, &wanted.changes(&earlier.entries, rewrite_all, program)).await.is_err() {
+                // What we removed may have been gone already; what we add must work.
+                batch(name, &wanted.changes(&BTreeMap::new(), true, program)).await?;
+            }
+        }
+        self.fingerprint = Some(self.observe().await);
+        Ok(())
+    }
+
+    /// Routes and neighbours go with their device.
+    pub async fn clear(&mut self) {
+        (self.applied, self.fingerprint) = (None, None);
+        run("ip", &["link", "del", &self.name], "").await.ok();
+        run("nft", &["delete", "table", "ip", &self.name], "").await.ok();
+    }
+}

@@ -1,0 +1,264 @@
+//! What a gateway and a node agent want of their kernel. Only addresses and our own names are ever written.
+//!
+//! Traffic takes VXLAN both ways between a node and the gateway, since many CNIs drop a packet that
+//! leaves a pod with a source address that is not the pod's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use super::{Alias, MTU, Side, VXLAN_PORT, device};
+use crate::k8s::names;
+
+/// Marks our routes, and numbers the gateway's table of local pods.
+pub const MARK: u8 = 83;
+const GATEWAY_MAC: &str = "02:53:00:00:00:00";
+const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 83, 1);
+/// kube-proxy's mark on traffic that must come back through the same node.
+const MASQUERADE_MARK: &str = "0x4000";
+
+/// One route, neighbour or forwarding entry: its program, what it is, and what names it.
+pub type Entry = (Program, &'static str, String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Program {
+    Ip,
+    Bridge,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Host {
+    /// The name of both the VXLAN device and the nftables table.
+    pub name: String,
+    /// Commands for `ip` that make the devices and the policy rule. Those already done fail harmlessly.
+    pub setup: Vec<String>,
+    /// Each entry, and the rest of its command.
+    pub entries: BTreeMap<Entry, String>,
+    pub ruleset: String,
+}
+
+/// What a gateway tells its node agents.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Routes {
+    pub gateway: Option<Ipv4Addr>,
+    pub remote: Vec<Ipv4Net>,
+    pub local: Vec<Ipv4Net>,
+}
+
+pub struct Attachment {
+    pub device: String,
+    pub ours: Side,
+    pub theirs: Side,
+    /// The pods to which the other side may open connections.
+    pub reachable: BTreeSet<Ipv4Addr>,
+}
+
+fn mac_of(node: Ipv4Addr) -> String {
+    node.octets().iter().fold("02:53".to_owned(), |mac, octet| format!("{mac}:{octet:02x}"))
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+impl Host {
+    /// Several gateways may share a cluster's nodes; their namespaces tell them apart.
+    pub fn name_for(namespace: &str) -> String {
+        device("spv", namespace)
+    }
+
+    fn new(namespace: &str, mac: &str) -> Self {
+        let name = Self::name_for(namespace);
+        let id = u32::from_str_radix(&names::digest_bytes(namespace.as_bytes())[..6], 16).unwrap_or(1);
+        let setup = vec![
+            format!("link add {name} type vxlan id {id} dstport {VXLAN_PORT} nolearning"),
+            format!("link set {name} address {mac} mtu {MTU} up"),
+        ];
+        Self { name, setup, ..Self::default() }
+    }
+
+    fn neighbour(&mut self, address: Ipv4Addr, mac: &str, carrier: Ipv4Addr) {
+        self.entries.insert(
+            (Program::Ip, "neigh", format!("{address} dev {}", self.name)),
+            format!("lladdr {mac} nud permanent"),
+        );
+        self.entries.insert((Program::Bridge, "fdb", format!("{mac} dev {}", self.name)), format!("dst {carrier}"));
+    }
+
+    /// Declaring, deleting and defining the table is one transaction, so there is no moment without rules.
+    fn table(&mut self, body: &[String]) {
+        self.ruleset =
+            format!("table ip {0}\ndelete table ip {0}\ntable ip {0} {{\n{1}\n}}\n", self.name, body.join("\n"));
+    }
+
+    /// `None` if there is nothing to route.
+    pub fn agent(namespace: &str, node: Ipv4Addr, routes: &Routes) -> Option<Self> {
+        let mut host = Self::new(namespace, &mac_of(node));
+        host.neighbour(NEXT_HOP, GATEWAY_MAC, routes.gateway.filter(|_| !routes.remote.is_empty())?);
+        let name = host.name.clone();
+        host.entries.extend(routes.remote.iter().map(|prefix| {
+            (
+                (Program::Ip, "route", format!("{prefix} proto {MARK}")),
+                format!("via {NEXT_HOP} dev {name} onlink src {node}"),
+            )
+        }));
+        // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
+        let keep = routes.local.iter().map(|range| {
+            format!("oifname {name} ip saddr {range} meta mark & {MASQUERADE_MARK} == 0 snat to ip saddr")
+        });
+        host.table(&[chain(
+            "leaving",
+            "nat hook postrouting priority 90",
+            keep.chain([format!("oifname {name} snat to {node}")]),
+        )]);
+        Some(host)
+    }
+
+    /// `nodes` gives the node of each local pod, and of each node itself. `api` is set at home.
+    pub fn gateway(
+        namespace: &str,
+        links: &[Attachment],
+        nodes: &BTreeMap<Ipv4Addr, Ipv4Addr>,
+        api: Option<SocketAddrV4>,
+    ) -> Self {
+        let mut host = Self::new(namespace, GATEWAY_MAC);
+        let vxlan = host.name.clone();
+        // Only forwarded packets use the table; VXLAN's own must still reach the nodes directly.
+        host.setup.push(format!("rule add pref {MARK} not iif lo lookup {MARK}"));
+        nodes
+            .values()
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .for_each(|node| host.neighbour(*node, &mac_of(*node), *node));
+        host.entries.extend(nodes.iter().map(|(address, node)| {
+            (
+                (Program::Ip, "route", format!("{address} table {MARK} proto {MARK}")),
+                format!("via {node} dev {vxlan} onlink"),
+            )
+        }));
+
+        let (mut sets, mut arriving, mut leaving, mut checks, mut accepts, mut input) =
+            (vec![], vec![], vec![], vec![], vec![], vec![]);
+        for Attachment { device, ours, theirs, reachable } in links {
+            host.setup.push(format!("link set {device} mtu {MTU} txqueuelen 1000 up"));
+            host.entries.extend(
+                theirs
+                    .prefixes()
+                    .iter()
+                    .map(|prefix| ((Program::Ip, "route", format!("{prefix} proto {MARK}")), format!("dev {device}"))),
+            );
+            let elements =
+                if reachable.is_empty() { String::new() } else { format!(" elements = {{ {} }};", list(reachable)) };
+            sets.push(format!("  set {device} {{ type ipv4_addr;{elements} }}"));
+            if let Some(api) = api {
+                arriving.push(format!("iifname {device} ip daddr {} tcp dport 443 dnat to {api}", ours.transit));
+                accepts.push(format!(
+                    "iifname {device} ct original ip daddr {} ip daddr {} accept",
+                    ours.transit,
+                    api.ip()
+                ));
+            }
+            for Alias { range, alias } in &ours.ranges {
+                arriving.push(format!("iifname {device} dnat ip prefix to ip daddr map {{ {alias} : {range} }}"));
+                leaving.push(format!("oifname {device} snat ip prefix to ip saddr map {{ {range} : {alias} }}"));
+            }
+            leaving.push(format!("oifname {device} snat to {}", ours.transit));
+            checks.push(format!("iifname {device} ip saddr != {{ {} }} drop", list(theirs.prefixes())));
+            accepts.extend([
+                format!("iifname {vxlan} oifname {device} accept"),
+                format!("iifname {device} ip daddr @{device} accept"),
+            ]);
+            input.push(format!("iifname {device} drop"));
+        }
+        leaving.extend(api.map(|api| format!("ip daddr {} ct status dnat masquerade", api.ip())));
+        let common = [
+            format!("tcp flags syn tcp option maxseg size set {}", MTU - 40),
+            "ct state established,related accept".to_owned(),
+        ];
+        sets.extend([
+            chain("arriving", "nat hook prerouting priority -100", arriving),
+            chain("leaving", "nat hook postrouting priority 100", leaving),
+            chain(
+                "crossing",
+                "filter hook forward priority 0; policy drop",
+                checks.into_iter().chain(common).chain(accepts),
+            ),
+            chain("local", "filter hook input priority 0", input),
+        ]);
+        host.table(&sets);
+        host
+    }
+
+    /// The commands, for one program, that turn `earlier`'s entries into ours.
+    pub fn changes(&self, earlier: &BTreeMap<Entry, String>, rewrite_all: bool, program: Program) -> Vec<String> {
+        let gone = earlier
+            .keys()
+            .filter(|entry| entry.0 == program && !self.entries.contains_key(entry))
+            .map(|(_, object, name)| format!("{object} del {name}"));
+        let new = self
+            .entries
+            .iter()
+            .filter(|(entry, rest)| entry.0 == program && (rewrite_all || earlier.get(entry) != Some(rest)));
+        gone.chain(new.map(|((_, object, name), rest)| format!("{object} replace {name} {rest}"))).collect()
+    }
+}
+
+fn chain(name: &str, hook: &str, rules: impl IntoIterator<Item = String>) -> String {
+    format!(
+        "  chain {name} {{\n    type {hook};\n{}  }}",
+        rules.into_iter().map(|rule| format!("    {rule}\n")).collect::<String>()
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+    use crate::tunnel::plan::tests::layout;
+
+    fn script(host: &Host) -> String {
+        let commands =
+            [Program::Ip, Program::Bridge].map(|program| host.changes(&BTreeMap::new(), true, program)).concat();
+        [host.setup.join("\n"), commands.join("\n"), host.ruleset.clone()].join("\n\n")
+    }
+
+    #[test]
+    fn a_gateway_and_an_agent() {
+        let layout = layout();
+        let link = Attachment {
+            device: "spt1".into(),
+            ours: layout.home.clone(),
+            theirs: layout.peer.clone(),
+            reachable: typed("[10.1.0.5]"),
+        };
+        let gateway = Host::gateway(
+            "n",
+            &[link],
+            &typed("{10.1.0.5: 192.0.2.1, 192.0.2.1: 192.0.2.1}"),
+            Some(typed("'10.96.0.1:443'")),
+        );
+        let routes =
+            Routes { gateway: Some(typed("10.1.0.9")), remote: layout.peer.prefixes(), local: typed("[10.1.0.0/16]") };
+        let agent = Host::agent("n", typed("192.0.2.1"), &routes).unwrap();
+        insta::assert_snapshot!(script(&gateway) + &script(&agent));
+
+        let moved = Host::agent(
+            "n",
+            typed("192.0.2.1"),
+            &Routes { gateway: Some(typed("10.1.0.8")), remote: typed("[248.0.0.0/20]"), ..routes },
+        )
+        .unwrap();
+        let changes =
+            [Program::Ip, Program::Bridge].map(|program| moved.changes(&agent.entries, false, program)).concat();
+        assert_eq!(
+            changes,
+            [
+                "route del 248.1.0.1/32 proto 83".to_owned(),
+                format!("fdb replace {GATEWAY_MAC} dev {} dst 10.1.0.8", agent.name)
+            ]
+        );
+        assert_eq!(Host::agent("n", typed("192.0.2.1"), &Routes::default()), None);
+    }
+}
