@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::k8s::object::Slim;
+use crate::k8s::object::Projection;
 use crate::network;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::RealNode;
@@ -46,7 +46,7 @@ pub fn direct() -> Addressing {
 
 pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> RealNode {
     let status = json!({"allocatable": yaml(allocatable), "conditions": [{"type": "Ready", "status": "True"}]});
-    RealNode::slim(
+    RealNode::project(
         json!({"metadata": {"name": name, "labels": yaml(labels)}, "spec": {"taints": yaml(taints)}, "status": status}),
     )
     .unwrap()

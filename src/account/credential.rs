@@ -6,7 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::foreign_cluster::SecretRef;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{items, text};
@@ -51,15 +51,15 @@ const HARMLESS_VARIABLES: [&str; 6] = [
     "AZURE_TENANT_ID",
 ];
 
-fn invalid(message: impl AsRef<str>) -> Finding {
-    Finding::new(
+fn invalid(message: impl AsRef<str>) -> Cause {
+    Cause::new(
         "KubeconfigInvalid",
         format!("{}. `kubectl config view --minify --flatten` prints a kubeconfig that works.", message.as_ref()),
     )
 }
 
-fn unsafe_field(message: String) -> Finding {
-    Finding::new("KubeconfigUnsafe", message)
+fn unsafe_field(message: String) -> Cause {
+    Cause::new("KubeconfigUnsafe", message)
 }
 
 /// The Secret in which the operator keeps a credential that it has seen work.
@@ -71,11 +71,11 @@ pub fn secret_value(secret: &Value, key: &str) -> Option<Vec<u8>> {
     STANDARD.decode(secret["data"][key].as_str()?).ok()
 }
 
-pub fn from_secret(secret: Option<&Value>, namespace: &str, reference: &SecretRef) -> Result<Vec<u8>, Finding> {
+pub fn from_secret(secret: Option<&Value>, namespace: &str, reference: &SecretRef) -> Result<Vec<u8>, Cause> {
     let name = &reference.name;
     let Some(secret) = secret else {
         let fix = format!("kubectl -n {namespace} create secret generic {name} --from-file={DEFAULT_KEY}=FILE");
-        return Err(Finding::new("SecretMissing", format!("There is no Secret {namespace}/{name}. Create it: {fix}")));
+        return Err(Cause::new("SecretMissing", format!("There is no Secret {namespace}/{name}. Create it: {fix}")));
     };
     let present: Vec<_> = secret["data"].as_object().into_iter().flat_map(|data| data.keys()).collect();
     let key = match (&reference.key, present.as_slice()) {
@@ -87,7 +87,7 @@ pub fn from_secret(secret: Option<&Value>, namespace: &str, reference: &SecretRe
             "Secret {namespace}/{name} has no key {key:?}; it has [{}]. Add it, or set spec.kubeconfigSecretRef.key.",
             enumerate(&present)
         );
-        Finding::new("SecretKeyMissing", message)
+        Cause::new("SecretKeyMissing", message)
     })
 }
 
@@ -103,7 +103,7 @@ pub fn decode_text(bytes: &[u8]) -> Option<String> {
     }
 }
 
-pub fn parse_document(bytes: &[u8]) -> Result<Value, Finding> {
+pub fn parse_document(bytes: &[u8]) -> Result<Value, Cause> {
     if bytes.len() > SIZE_LIMIT {
         return Err(invalid("The kubeconfig is larger than 1 MiB"));
     }
@@ -129,11 +129,11 @@ pub fn parse_document(bytes: &[u8]) -> Result<Value, Finding> {
 }
 
 impl Credential {
-    pub fn parse(bytes: &[u8], rules: &Rules) -> Result<Self, Finding> {
+    pub fn parse(bytes: &[u8], rules: &Rules) -> Result<Self, Cause> {
         Self::select(&parse_document(bytes)?)?.checked(rules)
     }
 
-    fn select(document: &Value) -> Result<Self, Finding> {
+    fn select(document: &Value) -> Result<Self, Cause> {
         // YAML reads a name such as 123 as a number.
         let spelled = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);
         let entry = |kind: &str, name: &Value| {
@@ -158,7 +158,7 @@ impl Credential {
         Ok(Self { cluster: entry("cluster", &context["cluster"])?, user: entry("user", &context["user"])? })
     }
 
-    pub fn checked(self, rules: &Rules) -> Result<Self, Finding> {
+    pub fn checked(self, rules: &Rules) -> Result<Self, Cause> {
         let given = |value: &Value| !value.is_null() && value != "";
         let files = [
             (&self.cluster, "certificate-authority", "certificate-authority-data"),
@@ -221,7 +221,7 @@ impl Credential {
         Ok(credential)
     }
 
-    fn check_server(&self, rules: &Rules) -> Result<(), Finding> {
+    fn check_server(&self, rules: &Rules) -> Result<(), Cause> {
         let url = self
             .server()
             .parse::<http::Uri>()
@@ -232,7 +232,7 @@ impl Credential {
             .ok_or_else(|| invalid("The kubeconfig's server is not an https:// address"))?;
         if is_loopback(self.server()) && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
             let fix = "Put an address there that pods can reach (for kind: kind get kubeconfig --internal), or pass --peer-server to `spillway peer`.";
-            return Err(Finding::new(
+            return Err(Cause::new(
                 "LoopbackAddress",
                 format!(
                     "The kubeconfig's server {} is a loopback address, which in the operator's pod is the pod itself. {fix}",
@@ -288,7 +288,7 @@ pub fn is_loopback(url: &str) -> bool {
             .is_ok_and(|address| address.is_loopback() || address.is_unspecified())
 }
 
-fn check_command(exec: &Value, rules: &Rules) -> Result<(), Finding> {
+fn check_command(exec: &Value, rules: &Rules) -> Result<(), Cause> {
     let command = text(&exec["command"]);
     if !rules.allowed_commands.iter().any(|allowed| allowed == command) {
         let fix = "Use a token or a client certificate (`spillway invite` makes one), or add the program to the image and to the chart's allowedCommands.";
@@ -322,7 +322,7 @@ mod tests {
         clusters:\n- name: a\n  cluster: {server: 'https://wrong.test', certificate-authority: /etc/ca}\n- name: b\n  cluster:\n    server: https://peer.test:6443\n\
         users:\n- name: a\n  user: {exec: {command: other}}\n- name: b\n  user:\n    token: hunter2\n";
 
-    fn parse(text: &str) -> Result<Credential, Finding> {
+    fn parse(text: &str) -> Result<Credential, Cause> {
         Credential::parse(text.as_bytes(), &Rules { allowed_commands: vec!["aws".into()], allow_loopback: false })
     }
 

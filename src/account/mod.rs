@@ -8,7 +8,7 @@ pub mod rights;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::tunnel::plan::manifests::{self, TunnelTerms};
 
 pub const NAMESPACE_PREFIX: &str = "spillway-account-";
@@ -64,7 +64,7 @@ impl Terms {
         format!("{}:workload", self.role())
     }
 
-    pub fn namespace_labels(&self) -> Labels {
+    pub fn namespace_labels(&self) -> StringMap {
         [(keys::TENANT.to_owned(), self.account.clone()), (ENFORCE.to_owned(), self.pod_security.clone())].into()
     }
 
@@ -97,9 +97,9 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 pub struct Grant {
     pub terms: Terms,
     /// The ResourceQuota of each reserved namespace that has one.
-    pub quotas: Vec<(String, Labels)>,
+    pub quotas: Vec<(String, StringMap)>,
     /// With a fixed capacity, the account has no need to read other tenants' pods.
-    pub capacity: Option<Labels>,
+    pub capacity: Option<StringMap>,
     pub durable: bool,
     pub load_balancers: bool,
     pub limits: Limits,

@@ -18,12 +18,12 @@ const MESSAGE_LIMIT: usize = 1000;
 /// Something to tell a user. The reason is from a closed set; the message names the fix, if there is one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Finding {
+pub struct Cause {
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Finding {
+impl Cause {
     pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
         Self { reason, message: shorten(message.into()) }
     }
@@ -38,7 +38,7 @@ pub fn shorten(mut message: String) -> String {
 }
 
 /// Why a condition is true, or why it is false.
-pub type Verdict = Result<Finding, Finding>;
+pub type ConditionStatus = Result<Cause, Cause>;
 
 pub fn status_text(holds: bool) -> String {
     if holds { "True" } else { "False" }.to_owned()
@@ -58,17 +58,23 @@ pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
 }
 
-/// Records a verdict, keeping the transition time while the status stands and `Ready` on top.
-pub fn set(conditions: &mut Vec<Condition>, kind: &str, verdict: &Verdict, generation: Option<i64>, now: Timestamp) {
-    let (Ok(finding) | Err(finding)) = verdict;
-    let status = status_text(verdict.is_ok());
+/// Records a status, keeping the transition time while the status stands and `Ready` on top.
+pub fn set(
+    conditions: &mut Vec<Condition>,
+    kind: &str,
+    condition_status: &ConditionStatus,
+    generation: Option<i64>,
+    now: Timestamp,
+) {
+    let (Ok(cause) | Err(cause)) = condition_status;
+    let status = status_text(condition_status.is_ok());
     let since = find(conditions, kind).filter(|old| old.status == status).map(|old| old.last_transition_time.clone());
     conditions.retain(|condition| condition.type_ != kind);
     conditions.push(Condition {
         type_: kind.to_owned(),
         status,
-        reason: finding.reason.to_owned(),
-        message: finding.message.clone(),
+        reason: cause.reason.to_owned(),
+        message: cause.message.clone(),
         observed_generation: generation,
         last_transition_time: since.unwrap_or(Time(now)),
     });
@@ -83,17 +89,17 @@ mod tests {
     fn transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let mut conditions = Vec::new();
-        set(&mut conditions, CONNECTED, &Ok(Finding::new("Up", "")), Some(1), at(1));
-        set(&mut conditions, READY, &Err(Finding::new("First", "")), Some(1), at(1));
-        set(&mut conditions, READY, &Err(Finding::new("Second", "")), Some(2), at(2));
+        set(&mut conditions, CONNECTED, &Ok(Cause::new("Up", "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Cause::new("First", "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Cause::new("Second", "")), Some(2), at(2));
         assert_eq!((conditions[0].reason.as_str(), conditions[0].last_transition_time.0), ("Second", at(1)));
-        set(&mut conditions, READY, &Ok(Finding::new("Third", "")), Some(2), at(3));
+        set(&mut conditions, READY, &Ok(Cause::new("Third", "")), Some(2), at(3));
         assert_eq!((conditions.len(), conditions[0].last_transition_time.0), (2, at(3)));
     }
 
     #[test]
     fn long_messages_are_cut_between_characters() {
-        let finding = Finding::new("Long", "é".repeat(2000));
-        assert!(finding.message.len() <= MESSAGE_LIMIT && finding.message.ends_with("é..."));
+        let cause = Cause::new("Long", "é".repeat(2000));
+        assert!(cause.message.len() <= MESSAGE_LIMIT && cause.message.ends_with("é..."));
     }
 }

@@ -8,7 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Labels;
+use super::StringMap;
 
 /// Another cluster, shown here as one or more virtual nodes.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ pub struct NodeExtras {
     /// Labels to add. They choose the virtual node only, and are not looked for on the peer.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(schema_with = "node_labels")]
-    pub labels: Labels,
+    pub labels: StringMap,
     /// Taints to add.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
@@ -163,7 +163,7 @@ pub struct Pool {
     pub name: String,
     /// Labels of the peer's nodes that make up the pool.
     #[schemars(extend("minProperties" = 1, "maxProperties" = 3))]
-    pub node_selector: Labels,
+    pub node_selector: StringMap,
     /// Tolerations that every pod of this pool gets on the peer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<k8s_openapi::api::core::v1::Toleration>,
@@ -227,16 +227,16 @@ pub struct HomeApi {
 pub struct Classes {
     /// RuntimeClasses. One that is not listed keeps its name; "" drops it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub runtime: Labels,
+    pub runtime: StringMap,
     /// PriorityClasses. One that is not listed is dropped.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub priority: Labels,
+    pub priority: StringMap,
     /// StorageClasses of Spillway's. One that is not listed becomes the peer's default class.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub storage: Labels,
+    pub storage: StringMap,
     /// IngressClasses. One that is not listed keeps its name; "" means the peer's default class.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub ingress: Labels,
+    pub ingress: StringMap,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -13,7 +13,7 @@ pub use offloading::{NamespaceOffloading, Strategy};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub type Labels = std::collections::BTreeMap<String, String>;
+pub type StringMap = std::collections::BTreeMap<String, String>;
 
 pub fn definitions() -> [CustomResourceDefinition; 2] {
     [ForeignCluster::crd(), NamespaceOffloading::crd()]

@@ -7,7 +7,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Labels;
+use super::StringMap;
 use super::foreign_cluster::is_default;
 
 /// Lets the pods of this namespace run on peers.
@@ -44,7 +44,7 @@ pub struct OffloadingSpec {
     /// This namespace's name on each peer, fixed once used. By default the same name, so that DNS names stay true.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(schema_with = "namespace_names")]
-    pub foreign_names: Labels,
+    pub foreign_names: StringMap,
     /// Which configuration is copied to peers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reflection: Reflection,
@@ -58,13 +58,13 @@ pub struct OffloadingSpec {
 pub const REPLACED: &str = "NamespaceReplaced";
 
 impl NamespaceOffloading {
-    pub fn standing(&self, peer: &str) -> Option<&PeerStanding> {
-        self.status.as_ref()?.peers.iter().find(|standing| standing.name == peer)
+    pub fn peer_status(&self, peer: &str) -> Option<&PeerStatus> {
+        self.status.as_ref()?.peers.iter().find(|peer_status| peer_status.name == peer)
     }
 
     /// The namespace that home holds for this one on the peer, by its own record.
     pub fn foreign_namespace(&self, peer: &str) -> Option<&str> {
-        self.standing(peer).filter(|standing| standing.reason != REPLACED)?.foreign_namespace.as_deref()
+        self.peer_status(peer).filter(|peer_status| peer_status.reason != REPLACED)?.foreign_namespace.as_deref()
     }
 }
 
@@ -119,12 +119,12 @@ pub struct OffloadingStatus {
     /// How the namespace stands on each peer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000))]
-    pub peers: Vec<PeerStanding>,
+    pub peers: Vec<PeerStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct PeerStanding {
+pub struct PeerStatus {
     /// The ForeignCluster.
     #[schemars(length(max = 63))]
     pub name: String,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{ForeignCluster, NamespaceOffloading};
 use crate::fixtures::seeded;
-use crate::k8s::object::{Slim, items, text};
+use crate::k8s::object::{Projection, items, text};
 
 /// The API server checks only the shape of a time.
 const TIMES: [&str; 5] = [

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::access::duration;
 use crate::account::{Grant, Limits, Terms};
-use crate::api::Labels;
+use crate::api::StringMap;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::resources::parse_quantity;
 
@@ -23,10 +23,10 @@ pub struct GrantOptions {
     pod_security: Option<String>,
     /// A namespace to make for it, such as shop or shop:requests.cpu=8,pods=20; may be repeated. It can then use no other
     #[arg(long, value_name = "NAMESPACE[:QUOTA]", value_parser = reservation)]
-    reserve: Vec<(String, Labels)>,
+    reserve: Vec<(String, StringMap)>,
     /// A fixed capacity, such as cpu=64,memory=256Gi. It then cannot read the peer's other pods
     #[arg(long, value_name = "RESOURCES", value_parser = amounts)]
-    capacity: Option<Labels>,
+    capacity: Option<StringMap>,
     /// How long each renewed token lasts [default: 720h]
     #[arg(long, value_name = "DURATION", value_parser = token_life)]
     token_lifetime: Option<Duration>,
@@ -53,7 +53,7 @@ pub struct GrantOptions {
     tolerations: Option<Vec<String>>,
 }
 
-fn amounts(text: &str) -> Result<Labels, String> {
+fn amounts(text: &str) -> Result<StringMap, String> {
     let amount = |pair: &str| match pair.split_once('=').map(|(name, amount)| (name.trim(), amount.trim())) {
         Some((name, amount)) if !name.is_empty() && parse_quantity(amount).is_some() => {
             Ok((name.to_owned(), amount.to_owned()))
@@ -63,7 +63,7 @@ fn amounts(text: &str) -> Result<Labels, String> {
     text.split(',').map(amount).collect()
 }
 
-fn reservation(text: &str) -> Result<(String, Labels), String> {
+fn reservation(text: &str) -> Result<(String, StringMap), String> {
     let (name, quota) = text.split_once(':').map_or((text, None), |(name, quota)| (name, Some(quota)));
     Ok((label_of_at_most::<63>(name)?, quota.map(amounts).transpose()?.unwrap_or_default()))
 }

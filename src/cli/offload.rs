@@ -12,7 +12,7 @@ use crate::api::offloading::OffloadingSpec;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
 use crate::k8s::kind;
 use crate::k8s::names::{cut, enumerate};
-use crate::k8s::object::{Slim, name_of, uid_of};
+use crate::k8s::object::{Projection, name_of, uid_of};
 use crate::k8s::resources::Resources;
 use crate::namespaces;
 use crate::pods::plan::home::HomePod;
@@ -99,9 +99,9 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     };
 
     let offloading = await_ready(access, &options, &home, &namespace).await?;
-    let standings = offloading.status.unwrap_or_default().peers;
-    for (peer, foreign) in standings.iter().filter_map(|standing| {
-        Some((&standing.name, standing.foreign_namespace.as_ref().filter(|foreign| **foreign != namespace)?))
+    let peer_statuses = offloading.status.unwrap_or_default().peers;
+    for (peer, foreign) in peer_statuses.iter().filter_map(|peer_status| {
+        Some((&peer_status.name, peer_status.foreign_namespace.as_ref().filter(|foreign| **foreign != namespace)?))
     }) {
         say(
             Tone::Note,
@@ -120,7 +120,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         Tone::Good,
         &format!(
             "{namespace} is offloaded to {} with the strategy {:?}.",
-            enumerate(standings.iter().map(|standing| &standing.name)),
+            enumerate(peer_statuses.iter().map(|peer_status| &peer_status.name)),
             offloading.spec.strategy
         ),
     );
@@ -140,30 +140,30 @@ async fn await_ready(
             .await?
             .context("the NamespaceOffloading was deleted meanwhile")?;
         let status = offloading.status.clone().unwrap_or_default();
-        let is_current = |standing: &&crate::api::offloading::PeerStanding| {
-            standing.observed_generation == offloading.metadata.generation
+        let is_current = |peer_status: &&crate::api::offloading::PeerStatus| {
+            peer_status.observed_generation == offloading.metadata.generation
         };
-        if let Some(standing) = status
+        if let Some(peer_status) = status
             .peers
             .iter()
             .filter(is_current)
-            .find(|standing| matches!(standing.reason.as_str(), "NamespaceTaken" | "NamespaceNotReserved"))
+            .find(|peer_status| matches!(peer_status.reason.as_str(), "NamespaceTaken" | "NamespaceNotReserved"))
         {
             tried.push((
-                standing.name.clone(),
-                offloading.spec.foreign_names.get(&standing.name).map_or(namespace, String::as_str).to_owned(),
+                peer_status.name.clone(),
+                offloading.spec.foreign_names.get(&peer_status.name).map_or(namespace, String::as_str).to_owned(),
             ));
-            let was_chosen = options.foreign_names.iter().any(|(peer, _)| *peer == standing.name);
-            let is_new = |name: &String| !was_chosen && !tried.contains(&(standing.name.clone(), name.clone()));
-            let name = candidates(home, &standing.name, namespace)
+            let was_chosen = options.foreign_names.iter().any(|(peer, _)| *peer == peer_status.name);
+            let is_new = |name: &String| !was_chosen && !tried.contains(&(peer_status.name.clone(), name.clone()));
+            let name = candidates(home, &peer_status.name, namespace)
                 .await?
                 .into_iter()
                 .find(is_new)
-                .with_context(|| standing.message.clone())?;
+                .with_context(|| peer_status.message.clone())?;
             offloadings
-                .merge(keys::OFFLOADING_NAME, None, &json!({"spec": {"foreignNames": {&standing.name: name}}}))
+                .merge(keys::OFFLOADING_NAME, None, &json!({"spec": {"foreignNames": {&peer_status.name: name}}}))
                 .await?;
-            return Ok(Progress::Waiting(format!("Trying the name {name} on {}.", standing.name)));
+            return Ok(Progress::Waiting(format!("Trying the name {name} on {}.", peer_status.name)));
         }
         Ok(match current_readiness(&status.conditions, offloading.metadata.generation) {
             Some(ready) if ready.status == "True" => Progress::Done(offloading),
@@ -217,7 +217,7 @@ async fn unpin(home: &Connected, namespace: &str) -> Result<()> {
     let pods = home.api.of(kind::PODS, namespace);
     let waiting = pods.list(&[("fieldSelector", "spec.nodeName=")]).await.unwrap_or_default();
     for pod in waiting.iter().filter(|pod| pod["spec"]["nodeSelector"][keys::VIRTUAL_NODE].is_string()) {
-        if HomePod::slim(pod.clone()).is_some_and(|pod| pod.is_replaceable()) {
+        if HomePod::project(pod.clone()).is_some_and(|pod| pod.is_replaceable()) {
             pods.delete(name_of(pod), uid_of(pod), None).await?;
         } else {
             say(
@@ -245,9 +245,11 @@ pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
         let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
             return Ok(Progress::Done(()));
         };
-        match offloading.status.unwrap_or_default().peers.into_iter().find(|standing| !standing.ready) {
-            Some(standing) if standing.reason == "VolumesRemain" => bail!("{}", standing.message),
-            standing => Ok(Progress::Waiting(standing.map_or(NO_WORD.to_owned(), |standing| standing.message))),
+        match offloading.status.unwrap_or_default().peers.into_iter().find(|peer_status| !peer_status.ready) {
+            Some(peer_status) if peer_status.reason == "VolumesRemain" => bail!("{}", peer_status.message),
+            peer_status => {
+                Ok(Progress::Waiting(peer_status.map_or(NO_WORD.to_owned(), |peer_status| peer_status.message)))
+            }
         }
     })
     .await?;

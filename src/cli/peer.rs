@@ -20,7 +20,7 @@ use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kep
 use crate::account::invitation::Invitation;
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
-use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
+use crate::api::{ForeignCluster, NamespaceOffloading, StringMap, keys};
 use crate::k8s::kind;
 use crate::k8s::names::{cut, enumerate};
 use crate::k8s::object::{label, name_of};
@@ -30,7 +30,7 @@ use crate::operator::options::https_url;
 /// How long a fault must stand to count, since it may be that of the credential that we just replaced.
 const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
 
-const CANARY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);
+const CANARY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(90);
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true).multiple(true).args(["invitation", "peer_context", "peer_kubeconfig"])))]
@@ -150,7 +150,7 @@ async fn try_routes(access: &Access, home: &Connected, name: &str) {
         peer: name,
         namespace: access.namespace.as_deref(),
         image: canary::DEFAULT_IMAGE,
-        timeout: CANARY_PATIENCE,
+        timeout: CANARY_TIMEOUT,
     };
     match canary.fly(true).await.map(|results| {
         super::doctor::plan::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
@@ -192,8 +192,8 @@ async fn check_account(home: &Connected, existing: Option<&ForeignCluster>, acco
     };
     let mut offloadings = home.api.all(kind::OFFLOADINGS).list_as::<NamespaceOffloading>(&[]).await?;
     offloadings.retain(|offloading| {
-        offloading.status.iter().flat_map(|status| &status.peers).any(|standing| {
-            Some(&standing.name) == existing.metadata.name.as_ref() && standing.foreign_namespace.is_some()
+        offloading.status.iter().flat_map(|status| &status.peers).any(|peer_status| {
+            Some(&peer_status.name) == existing.metadata.name.as_ref() && peer_status.foreign_namespace.is_some()
         })
     });
     let namespaces = enumerate(offloadings.iter().filter_map(|offloading| offloading.metadata.namespace.as_ref()));
@@ -269,7 +269,7 @@ fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Res
     }))
 }
 
-fn foreign_cluster(options: &Options, capacity: Option<&Labels>) -> Value {
+fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> Value {
     let mut object = json!({
         "apiVersion": kind::FOREIGN_CLUSTERS.api_version,
         "kind": kind::FOREIGN_CLUSTERS.name,

@@ -15,7 +15,7 @@ use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::offloading::OffloadingStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::object::{Key, Slim, annotation, name_of, text};
+use crate::k8s::object::{Key, Projection, annotation, name_of, text};
 use crate::k8s::problems::unreadable;
 use crate::k8s::resources::{Resources, format_quantity};
 use crate::k8s::{Cluster, Kind, kind};
@@ -158,7 +158,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             foreign_namespaces: status
                 .peers
                 .into_iter()
-                .filter_map(|standing| Some((standing.name, standing.foreign_namespace?)))
+                .filter_map(|peer_status| Some((peer_status.name, peer_status.foreign_namespace?)))
                 .collect(),
             name,
         }
@@ -167,7 +167,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
 }
 
 /// The operator says the same, but it may be down or of another version.
-fn mark_if_unreadable<T: Slim>(kind: Kind, object: Value, conditions: &mut Vec<Condition>) {
+fn mark_if_unreadable<T: Projection>(kind: Kind, object: Value, conditions: &mut Vec<Condition>) {
     let key = Key::of(&object);
     if let Err(why) = T::read(object) {
         condition::set(conditions, READY, &Err(unreadable(kind, &key, &why)), None, jiff::Timestamp::now());
@@ -215,16 +215,16 @@ impl Report {
                 .collect();
             lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), printable(&facts.join("  "))));
             lines.extend(peer.tunnel.as_ref().map(|tunnel| format!("  tunnel {tunnel}")));
-            let mut troubles: Vec<_> = peer
+            let mut problems: Vec<_> = peer
                 .conditions
                 .iter()
                 .filter(|condition| condition.status != "True")
                 .map(|condition| &condition.message)
                 .collect();
             let mut said = std::collections::HashSet::new();
-            troubles.retain(|message| said.insert(*message));
+            problems.retain(|message| said.insert(*message));
             lines.extend(
-                troubles.into_iter().map(|message| format!("  {}", Tone::Warning.line(message, coloured).trim_end())),
+                problems.into_iter().map(|message| format!("  {}", Tone::Warning.line(message, coloured).trim_end())),
             );
             for node in &peer.nodes {
                 let counts: Vec<_> = node.pods.iter().map(|(phase, count)| format!("{count} {phase}")).collect();

@@ -8,7 +8,7 @@ use super::output::{Tone, say};
 use crate::account::Terms;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
-use crate::k8s::object::{Slim, annotation, label, name_of, text};
+use crate::k8s::object::{Projection, annotation, label, name_of, text};
 use crate::k8s::{Cluster, kind};
 use crate::nodes::plan::partition::RealNode;
 use crate::tunnel::plan::manifests::{self, TunnelTerms};
@@ -39,7 +39,7 @@ async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
         .list(&[])
         .await?
         .into_iter()
-        .filter_map(RealNode::slim)
+        .filter_map(RealNode::project)
         .filter(|node| !node.is_virtual)
         .collect();
     let pods = aliases::ranges(&[], &nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect::<Vec<_>>());

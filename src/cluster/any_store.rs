@@ -1,12 +1,12 @@
-//! One view of the caches of the reflected kinds, whether they keep whole objects or only stubs.
+//! One view of the caches of the reflected kinds, whether they keep whole objects or only metadata.
 
 use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 
-use crate::k8s::informer::Feed;
-use crate::k8s::object::{Key, Packed, Slim, Stub};
+use crate::k8s::informer::Informer;
+use crate::k8s::object::{Key, PartialMetadata, Projection, Serialized};
 use crate::k8s::signal::Subscription;
-use crate::k8s::{Cache, Kind, kind};
+use crate::k8s::{Kind, Store, kind};
 use crate::reflection::plan::Reflected;
 
 pub fn kind_of(reflected: Reflected) -> Kind {
@@ -20,25 +20,25 @@ pub fn kind_of(reflected: Reflected) -> Kind {
     }
 }
 
-pub trait Shelf: Send + Sync {
-    fn stub(&self, key: &Key) -> Option<Stub>;
-    /// `None` also where only stubs are kept.
+pub trait AnyStore: Send + Sync {
+    fn meta(&self, key: &Key) -> Option<PartialMetadata>;
+    /// `None` also where only metadata are kept.
     fn whole(&self, key: &Key) -> Option<Value>;
     fn keys(&self, namespace: Option<&str>) -> Vec<Key>;
     fn count(&self) -> usize;
     fn note(&self, key: Key, object: Value);
     fn on_change(&self, callback: Box<dyn Fn(&Key) + Send + Sync>) -> Subscription;
-    fn fill(&self, feed: Feed) -> BoxFuture<'_, ()>;
+    fn fill(&self, informer: Informer) -> BoxFuture<'_, ()>;
     fn listed<'a>(&'a self, scope: &'a str) -> BoxFuture<'a, ()>;
 }
 
-trait Shelved: Slim {
-    fn stub(&self) -> &Stub;
+trait Stored: Projection {
+    fn meta(&self) -> &PartialMetadata;
     fn whole(&self) -> Option<Value>;
 }
 
-impl Shelved for Stub {
-    fn stub(&self) -> &Stub {
+impl Stored for PartialMetadata {
+    fn meta(&self) -> &PartialMetadata {
         self
     }
     fn whole(&self) -> Option<Value> {
@@ -46,38 +46,38 @@ impl Shelved for Stub {
     }
 }
 
-impl Shelved for Packed {
-    fn stub(&self) -> &Stub {
-        &self.stub
+impl Stored for Serialized {
+    fn meta(&self) -> &PartialMetadata {
+        &self.meta
     }
     fn whole(&self) -> Option<Value> {
         Some(self.open())
     }
 }
 
-impl<T: Shelved> Shelf for Cache<T> {
-    fn stub(&self, key: &Key) -> Option<Stub> {
-        self.get(key).map(|entry| entry.stub().clone())
+impl<T: Stored> AnyStore for Store<T> {
+    fn meta(&self, key: &Key) -> Option<PartialMetadata> {
+        self.get(key).map(|entry| entry.meta().clone())
     }
     fn whole(&self, key: &Key) -> Option<Value> {
         self.get(key)?.whole()
     }
     fn keys(&self, namespace: Option<&str>) -> Vec<Key> {
-        Cache::keys(self, namespace)
+        Store::keys(self, namespace)
     }
     fn count(&self) -> usize {
         self.len()
     }
     fn note(&self, key: Key, object: Value) {
-        Cache::note(self, &key.namespace.clone(), key, object);
+        Store::note(self, &key.namespace.clone(), key, object);
     }
     fn on_change(&self, callback: Box<dyn Fn(&Key) + Send + Sync>) -> Subscription {
         self.subscribe(move |change| callback(&change.key))
     }
-    fn fill(&self, feed: Feed) -> BoxFuture<'_, ()> {
-        feed.fill(self).boxed()
+    fn fill(&self, informer: Informer) -> BoxFuture<'_, ()> {
+        informer.fill(self).boxed()
     }
     fn listed<'a>(&'a self, scope: &'a str) -> BoxFuture<'a, ()> {
-        Cache::listed(self, scope).boxed()
+        Store::listed(self, scope).boxed()
     }
 }

@@ -1,4 +1,4 @@
-//! How each home namespace stands on the peer. Features reach a foreign namespace only through its link.
+//! How each home namespace stands on the peer. Features reach a foreign namespace only through its binding.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 use serde_json::{Value, json};
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::k8s::error::Absence;
 use crate::k8s::{Cluster, Collection, Deletes, Error, Kind, Updates, kind};
 use crate::namespaces::plan::Admission;
@@ -16,14 +16,14 @@ use crate::ownership::plan::Owner;
 use crate::pods::plan::replica_set;
 
 /// A foreign namespace whose caches are full, and the calls that its state allows. It serves for one pass.
-pub struct Link {
+pub struct Binding {
     pub owner: Arc<Owner>,
     pub admission: Admission,
     state: State,
     api: Cluster,
 }
 
-impl Link {
+impl Binding {
     pub(super) fn new(entry: Entry, admission: Admission, api: Cluster) -> Self {
         Self { owner: entry.owner, state: entry.state.within(&admission), admission, api }
     }
@@ -45,8 +45,8 @@ impl Link {
     }
 
     /// Gates a ReplicaSet's template. That is part of deleting it, and sends nothing of home's.
-    pub async fn hold_carrier(&self, name: &str, uid: &str) -> Result<Option<Value>, Error> {
-        let patch = json!({"metadata": {"uid": uid}, "spec": {"template": {"spec": {"schedulingGates": replica_set::hold_gates()}}}});
+    pub async fn gate_replica_set(&self, name: &str, uid: &str) -> Result<Option<Value>, Error> {
+        let patch = json!({"metadata": {"uid": uid}, "spec": {"template": {"spec": {"schedulingGates": replica_set::scheduling_gates()}}}});
         self.objects(kind::REPLICA_SETS).merge(name, None, &patch).await.found()
     }
 
@@ -70,19 +70,19 @@ pub(super) struct Entry {
     owner: Arc<Owner>,
     state: State,
     /// What keeps an unwanted namespace on the peer.
-    blocker: Option<Finding>,
+    blocker: Option<Cause>,
     /// When its watches last began to tell what happens there.
     watched_since: Timestamp,
 }
 
 #[derive(Default)]
-pub struct Links {
+pub struct Bindings {
     entries: RwLock<BTreeMap<String, Entry>>,
     /// Since when every foreign namespace of ours has had an entry.
     completed: RwLock<Option<Timestamp>>,
 }
 
-impl Links {
+impl Bindings {
     /// `None` if the namespace has nothing on the peer and has not been asked for.
     pub fn state(&self, namespace: &str) -> Option<State> {
         // Entries are made before the set is complete, so this is read first.
@@ -109,7 +109,7 @@ impl Links {
     }
 
     /// Tells whether the state is new.
-    pub fn set(&self, owner: &Owner, state: State, blocker: Option<Finding>) -> bool {
+    pub fn set(&self, owner: &Owner, state: State, blocker: Option<Cause>) -> bool {
         let mut entries = self.entries.write();
         let old = entries.get(&owner.namespace).filter(|old| *old.owner == *owner);
         let is_new = old.is_none_or(|old| old.state != state);
@@ -134,7 +134,7 @@ impl Links {
     }
 
     /// The namespaces that still have something on the peer, and what keeps it there.
-    pub fn remaining(&self) -> Vec<(String, Option<Finding>)> {
+    pub fn remaining(&self) -> Vec<(String, Option<Cause>)> {
         let remaining = |(namespace, entry): (&String, &Entry)| match &entry.state {
             State::Lost(_) => None,
             State::Syncing(why) => Some((namespace.clone(), why.clone())),

@@ -6,13 +6,13 @@ use futures::{FutureExt, future::join_all};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::any_store::{Shelf, kind_of};
+use super::any_store::{AnyStore, kind_of};
 use crate::account::credential::Rules;
-use crate::api::condition::{Finding, Verdict};
+use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::informer::Feeds;
-use crate::k8s::object::{Key, Packed, Stub, text};
-use crate::k8s::{Cache, Cluster, kind};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, PartialMetadata, Serialized, text};
+use crate::k8s::{Cluster, Store, kind};
 use crate::namespaces::plan::Namespace;
 use crate::nodes::plan::HomeNode;
 use crate::ownership::plan::Filter;
@@ -39,48 +39,48 @@ pub struct Settings {
 pub struct Home {
     pub settings: Settings,
     pub api: Cluster,
-    pub feeds: Feeds,
-    pub kubelet_api: watch::Sender<Option<Verdict>>,
-    pub foreign_clusters: Cache<ForeignCluster>,
-    pub offloadings: Cache<NamespaceOffloading>,
-    pub namespaces: Cache<Namespace>,
-    pub nodes: Cache<HomeNode>,
+    pub informers: Informers,
+    pub kubelet_api: watch::Sender<Option<ConditionStatus>>,
+    pub foreign_clusters: Store<ForeignCluster>,
+    pub offloadings: Store<NamespaceOffloading>,
+    pub namespaces: Store<Namespace>,
+    pub nodes: Store<HomeNode>,
     /// Only metadata: the data is read when a copy needs it.
-    pub secrets: Cache<Stub>,
-    pub config_maps: Cache<Stub>,
-    pub services: Cache<Packed>,
-    pub slices: Cache<Packed>,
-    pub ingresses: Cache<Packed>,
-    pub policies: Cache<Packed>,
-    pub claims: Cache<Packed>,
-    pub volumes: Cache<Packed>,
-    pub storage_classes: Cache<Packed>,
+    pub secrets: Store<PartialMetadata>,
+    pub config_maps: Store<PartialMetadata>,
+    pub services: Store<Serialized>,
+    pub slices: Store<Serialized>,
+    pub ingresses: Store<Serialized>,
+    pub policies: Store<Serialized>,
+    pub claims: Store<Serialized>,
+    pub volumes: Store<Serialized>,
+    pub storage_classes: Store<Serialized>,
 }
 
 impl Home {
     pub fn new(settings: Settings, api: Cluster) -> Self {
         Self {
             settings,
-            feeds: Feeds::new(&api),
+            informers: Informers::new(&api),
             api,
             kubelet_api: watch::Sender::default(),
-            foreign_clusters: Cache::default(),
-            offloadings: Cache::default(),
-            namespaces: Cache::default(),
-            nodes: Cache::default(),
-            secrets: Cache::default(),
-            config_maps: Cache::default(),
-            services: Cache::default(),
-            slices: Cache::default(),
-            ingresses: Cache::default(),
-            policies: Cache::default(),
-            claims: Cache::default(),
-            volumes: Cache::default(),
-            storage_classes: Cache::default(),
+            foreign_clusters: Store::default(),
+            offloadings: Store::default(),
+            namespaces: Store::default(),
+            nodes: Store::default(),
+            secrets: Store::default(),
+            config_maps: Store::default(),
+            services: Store::default(),
+            slices: Store::default(),
+            ingresses: Store::default(),
+            policies: Store::default(),
+            claims: Store::default(),
+            volumes: Store::default(),
+            storage_classes: Store::default(),
         }
     }
 
-    pub fn shelf(&self, kind: Reflected) -> &dyn Shelf {
+    pub fn store(&self, kind: Reflected) -> &dyn AnyStore {
         match kind {
             Reflected::Secret => &self.secrets,
             Reflected::ConfigMap => &self.config_maps,
@@ -92,20 +92,20 @@ impl Home {
     }
 
     pub async fn watch(&self) {
-        let feeds = &self.feeds;
+        let informers = &self.informers;
         let others = [
-            feeds.of(kind::FOREIGN_CLUSTERS).fill(&self.foreign_clusters).boxed(),
-            feeds.of(kind::OFFLOADINGS).fill(&self.offloadings).boxed(),
-            feeds.of(kind::NAMESPACES).fill(&self.namespaces).boxed(),
-            feeds.of(kind::NODES).fill(&self.nodes).boxed(),
-            feeds.of(kind::CLAIMS).fill(&self.claims).boxed(),
-            feeds.of(kind::VOLUMES).fill(&self.volumes).boxed(),
-            feeds.of(kind::STORAGE_CLASSES).fill(&self.storage_classes).boxed(),
+            informers.of(kind::FOREIGN_CLUSTERS).fill(&self.foreign_clusters).boxed(),
+            informers.of(kind::OFFLOADINGS).fill(&self.offloadings).boxed(),
+            informers.of(kind::NAMESPACES).fill(&self.namespaces).boxed(),
+            informers.of(kind::NODES).fill(&self.nodes).boxed(),
+            informers.of(kind::CLAIMS).fill(&self.claims).boxed(),
+            informers.of(kind::VOLUMES).fill(&self.volumes).boxed(),
+            informers.of(kind::STORAGE_CLASSES).fill(&self.storage_classes).boxed(),
         ];
         let reflected = Reflected::ALL.map(|kind| {
-            let feed = feeds.of(kind_of(kind));
+            let informer = informers.of(kind_of(kind));
             let may_be_bulky = matches!(kind, Reflected::Secret | Reflected::ConfigMap);
-            self.shelf(kind).fill(if may_be_bulky { feed.page_size(BULKY_PAGE) } else { feed })
+            self.store(kind).fill(if may_be_bulky { informer.page_size(BULKY_PAGE) } else { informer })
         });
         join_all(others.into_iter().chain(reflected)).await;
     }
@@ -118,19 +118,19 @@ impl Home {
             self.nodes.listed("")
         );
         tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
-        join_all(Reflected::ALL.map(|kind| self.shelf(kind).listed(""))).await;
+        join_all(Reflected::ALL.map(|kind| self.store(kind).listed(""))).await;
     }
 
     pub fn offloading(&self, namespace: &str) -> Option<std::sync::Arc<NamespaceOffloading>> {
         self.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))
     }
 
-    pub fn unreadable_offloading(&self, namespace: &str) -> Option<Finding> {
-        self.feeds.troubles.unreadable(kind::OFFLOADINGS, |key| key.namespace == namespace)
+    pub fn unreadable_offloading(&self, namespace: &str) -> Option<Cause> {
+        self.informers.problems.unreadable(kind::OFFLOADINGS, |key| key.namespace == namespace)
     }
 
-    pub fn unreadable_peer(&self, name: &str) -> Option<Finding> {
-        self.feeds.troubles.unreadable(kind::FOREIGN_CLUSTERS, |key| key.name == name)
+    pub fn unreadable_peer(&self, name: &str) -> Option<Cause> {
+        self.informers.problems.unreadable(kind::FOREIGN_CLUSTERS, |key| key.name == name)
     }
 
     /// Whether the namespace has a NamespaceOffloading, readable or not.
@@ -139,7 +139,7 @@ impl Home {
     }
 
     pub fn offloaded_namespaces(&self) -> Vec<String> {
-        let unreadable = self.feeds.troubles.unreadable_keys(kind::OFFLOADINGS);
+        let unreadable = self.informers.problems.unreadable_keys(kind::OFFLOADINGS);
         unreadable.into_iter().chain(self.offloadings.keys(None)).map(|key| key.namespace).collect()
     }
 

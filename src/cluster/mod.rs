@@ -12,32 +12,32 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-pub use any_store::{Shelf, kind_of};
+pub use any_store::{AnyStore, kind_of};
 pub use home::{Home, Settings};
 
 use crate::account::Terms;
 use crate::account::credential::Credential;
-use crate::api::condition::{self, Finding, Verdict};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
 use crate::k8s::budget::Budget;
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
-use crate::k8s::informer::Feeds;
-use crate::k8s::object::{Key, Packed, Stub};
-use crate::k8s::problems::Troubles;
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, PartialMetadata, Serialized};
+use crate::k8s::problems::Problems;
 use crate::k8s::signal::Signal;
-use crate::k8s::ttl_set::Recent;
-use crate::k8s::{Cache, Cluster, Error, kind};
+use crate::k8s::ttl_set::TtlSet;
+use crate::k8s::{Cluster, Error, Store, kind};
 use crate::namespaces;
 use crate::namespaces::plan::Admission;
 use crate::network::plan::Addressing;
-use crate::nodes::plan::capacity::{self, Occupant, Usage};
-use crate::nodes::plan::partition::{RealNode, Shape};
+use crate::nodes::plan::capacity::{self, OtherPod, Usage};
+use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
 use crate::ownership::plan::Owner;
 use crate::pods::plan::foreign::{ForeignPod, name_prefix};
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::record::Record;
-use crate::pods::plan::replica_set::Carrier;
+use crate::pods::plan::replica_set::ReplicaSet;
 use crate::reflection::plan::Reflected;
 use crate::tunnel::plan::LinkReport;
 
@@ -60,14 +60,14 @@ pub struct State {
     /// Kept while the peer is down.
     pub identity: Option<Identity>,
     /// The ForeignCluster's conditions, as far as they are known.
-    pub verdicts: BTreeMap<&'static str, Verdict>,
+    pub conditions: BTreeMap<&'static str, ConditionStatus>,
     pub addressing: Option<Arc<Addressing>>,
 }
 
 impl State {
     /// `None` until the first probe has ended.
-    pub fn health(&self) -> Option<&Verdict> {
-        self.verdicts.get(condition::CONNECTED)
+    pub fn health(&self) -> Option<&ConditionStatus> {
+        self.conditions.get(condition::CONNECTED)
     }
 
     pub fn is_up(&self) -> bool {
@@ -77,33 +77,33 @@ impl State {
 
 /// Our objects on the peer, keyed by their *home* namespace.
 pub struct Ours {
-    pub pods: Cache<ForeignPod>,
-    pub carriers: Cache<Carrier>,
-    pub claims: Cache<Stub>,
-    pub secrets: Cache<Stub>,
-    pub config_maps: Cache<Stub>,
-    pub services: Cache<Packed>,
-    pub slices: Cache<Stub>,
-    pub ingresses: Cache<Stub>,
-    pub policies: Cache<Stub>,
+    pub pods: Store<ForeignPod>,
+    pub replica_sets: Store<ReplicaSet>,
+    pub claims: Store<PartialMetadata>,
+    pub secrets: Store<PartialMetadata>,
+    pub config_maps: Store<PartialMetadata>,
+    pub services: Store<Serialized>,
+    pub slices: Store<PartialMetadata>,
+    pub ingresses: Store<PartialMetadata>,
+    pub policies: Store<PartialMetadata>,
 }
 
 impl Ours {
     fn within(budget: &Arc<Budget>) -> Self {
         Self {
-            pods: Cache::within(budget),
-            carriers: Cache::within(budget),
-            claims: Cache::within(budget),
-            secrets: Cache::within(budget),
-            config_maps: Cache::within(budget),
-            services: Cache::within(budget),
-            slices: Cache::within(budget),
-            ingresses: Cache::within(budget),
-            policies: Cache::within(budget),
+            pods: Store::within(budget),
+            replica_sets: Store::within(budget),
+            claims: Store::within(budget),
+            secrets: Store::within(budget),
+            config_maps: Store::within(budget),
+            services: Store::within(budget),
+            slices: Store::within(budget),
+            ingresses: Store::within(budget),
+            policies: Store::within(budget),
         }
     }
 
-    pub fn shelf(&self, kind: Reflected) -> &dyn Shelf {
+    pub fn store(&self, kind: Reflected) -> &dyn AnyStore {
         match kind {
             Reflected::Secret => &self.secrets,
             Reflected::ConfigMap => &self.config_maps,
@@ -124,7 +124,7 @@ impl Ours {
     pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
         let mut pods = self.pods_of(key);
         pods.retain(|pod| pod.source() == home.uid());
-        let record = (pods.len() > 1).then(|| Record::of(&home.packed.open())).flatten();
+        let record = (pods.len() > 1).then(|| Record::of(&home.object.open())).flatten();
         pods.into_iter()
             .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))
     }
@@ -134,13 +134,13 @@ impl Ours {
 pub struct Peer {
     pub name: String,
     pub resource: Arc<ForeignCluster>,
-    pub shapes: Vec<Shape>,
+    pub node_specs: Vec<VirtualNodeSpec>,
     pub home: Arc<Home>,
     pub home_api: Cluster,
-    pub home_feeds: Feeds,
-    /// Private, so that features reach the peer's objects only through a link.
+    pub home_informers: Informers,
+    /// Private, so that features reach the peer's objects only through a binding.
     api: Cluster,
-    pub feeds: Feeds,
+    pub informers: Informers,
     pub state: watch::Sender<State>,
     pub latency: Mutex<Option<Duration>>,
     pub tunnel: Mutex<Option<LinkReport>>,
@@ -149,27 +149,27 @@ pub struct Peer {
     /// The port of each virtual node's kubelet API.
     pub ports: HashMap<String, u16>,
     /// Scoped by virtual node.
-    pub home_pods: Cache<HomePod>,
-    pub nodes: Cache<RealNode>,
-    pub occupants: Cache<Occupant>,
+    pub home_pods: Store<HomePod>,
+    pub nodes: Store<RealNode>,
+    pub other_pods: Store<OtherPod>,
     pub ours: Ours,
     /// Shared by every cache of the peer's objects.
     pub budget: Arc<Budget>,
-    pub links: bindings::Links,
-    pub ledger: sync_status::Ledger,
+    pub bindings: bindings::Bindings,
+    pub sync_status: sync_status::SyncStatus,
     pub recorder: Recorder,
     pub contention: Contention,
     /// Asks every feature to look again at one home namespace, or at all.
-    pub revisit: Signal<Option<String>>,
+    pub resync: Signal<Option<String>>,
     /// The controllers whose pod each virtual node has handed back.
-    pub handed_back: Recent<ControllerAndNode>,
+    pub handed_back: TtlSet<ControllerAndNode>,
 }
 
 impl Peer {
     pub fn new(
         home: Arc<Home>,
         resource: Arc<ForeignCluster>,
-        shapes: Vec<Shape>,
+        node_specs: Vec<VirtualNodeSpec>,
         ports: HashMap<String, u16>,
         home_api: Cluster,
         api: Cluster,
@@ -177,27 +177,27 @@ impl Peer {
         let name = resource.metadata.name.clone().unwrap_or_default();
         let budget = Budget::of(CACHE_LIMIT);
         Self {
-            home_feeds: Feeds::new(&home_api),
+            home_informers: Informers::new(&home_api),
             home_api,
             contention: Contention::default(),
-            feeds: Feeds::new(&api),
+            informers: Informers::new(&api),
             state: watch::Sender::default(),
             latency: Mutex::default(),
             tunnel: Mutex::default(),
             credential: Mutex::default(),
-            home_pods: Cache::default(),
-            nodes: Cache::within(&budget),
-            occupants: Cache::within(&budget),
+            home_pods: Store::default(),
+            nodes: Store::within(&budget),
+            other_pods: Store::within(&budget),
             ours: Ours::within(&budget),
             budget,
-            links: bindings::Links::default(),
-            ledger: sync_status::Ledger::default(),
+            bindings: bindings::Bindings::default(),
+            sync_status: sync_status::SyncStatus::default(),
             recorder: Recorder::default(),
-            revisit: Signal::default(),
-            handed_back: Recent::new(SHUNNING),
+            resync: Signal::default(),
+            handed_back: TtlSet::new(SHUNNING),
             name,
             resource,
-            shapes,
+            node_specs,
             home,
             api,
             ports,
@@ -240,8 +240,8 @@ impl Peer {
         Ok(self.home_api.of(kind::OFFLOADINGS, namespace).metadata(keys::OFFLOADING_NAME).await?.is_none())
     }
 
-    pub fn link(&self, namespace: &str) -> Option<bindings::Link> {
-        Some(bindings::Link::new(self.links.open(namespace)?, self.admission(namespace), self.api.clone()))
+    pub fn binding(&self, namespace: &str) -> Option<bindings::Binding> {
+        Some(bindings::Binding::new(self.bindings.open(namespace)?, self.admission(namespace), self.api.clone()))
     }
 
     pub fn round_trip(&self) -> Duration {
@@ -254,8 +254,8 @@ impl Peer {
     }
 
     /// Those of every watch that serving this peer depends on.
-    pub fn troubles(&self) -> [&Troubles; 3] {
-        [&self.feeds, &self.home_feeds, &self.home.feeds].map(|feeds| &*feeds.troubles)
+    pub fn problems(&self) -> [&Problems; 3] {
+        [&self.informers, &self.home_informers, &self.home.informers].map(|informers| &*informers.problems)
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -267,13 +267,13 @@ impl Peer {
     }
 
     /// `None` until the first probe has ended.
-    pub fn health(&self) -> Option<Verdict> {
+    pub fn health(&self) -> Option<ConditionStatus> {
         self.excess().map(Err).or_else(|| self.state.borrow().health().cloned())
     }
 
-    pub fn excess(&self) -> Option<Finding> {
+    pub fn excess(&self) -> Option<Cause> {
         let message = "The peer's objects take more than 192 MiB to keep in view, so nothing is done there. If it is that large, set spec.capacity.fixed, which needs no view of its other pods.";
-        self.budget.was_exceeded().then(|| Finding::new("PeerTooLarge", message))
+        self.budget.was_exceeded().then(|| Cause::new("PeerTooLarge", message))
     }
 
     /// Whether a node that is not this peer's has the name.
@@ -281,29 +281,29 @@ impl Peer {
         self.home.nodes.get(&Key::global(node)).is_some_and(|node| node.of_peer(&self.name).is_none())
     }
 
-    pub fn shape(&self, node: &str) -> Option<&Shape> {
-        self.shapes.iter().find(|shape| shape.name == node)
+    pub fn node_spec(&self, node: &str) -> Option<&VirtualNodeSpec> {
+        self.node_specs.iter().find(|node_spec| node_spec.name == node)
     }
 
     /// Free capacity is found from the peer's pods, unless all capacity is fixed.
     pub fn reads_all_pods(&self) -> bool {
-        self.shapes.iter().any(|shape| !shape.is_fixed() && !shape.retired)
+        self.node_specs.iter().any(|node_spec| !node_spec.is_fixed() && !node_spec.retired)
     }
 
     /// What pods other than ours request on each of the peer's nodes.
     pub fn usage_of_others(&self) -> Usage {
         let mut usage = Usage::default();
-        self.occupants.values().iter().for_each(|occupant| usage.add(occupant));
+        self.other_pods.values().iter().for_each(|other_pod| usage.add(other_pod));
         usage
     }
 
-    /// The selector of each watch on `occupants`, which is also its scope.
-    pub fn occupant_scopes(&self) -> [String; 2] {
+    /// The selector of each watch on `other_pods`, which is also its scope.
+    pub fn other_pod_scopes(&self) -> [String; 2] {
         capacity::selectors_of_others(&self.home.settings.id, &self.name)
     }
 
-    pub fn are_occupants_listed(&self) -> bool {
-        self.occupant_scopes().iter().all(|scope| self.occupants.is_listed(scope))
+    pub fn are_other_pods_listed(&self) -> bool {
+        self.other_pod_scopes().iter().all(|scope| self.other_pods.is_listed(scope))
     }
 
     pub fn owner(&self, namespace: &str, foreign_namespace: &str) -> Owner {
@@ -328,9 +328,11 @@ impl Peer {
         self.state.borrow().addressing.clone().unwrap_or_default()
     }
 
-    /// Tells whether the verdict is new.
-    pub fn judge(&self, condition: &'static str, verdict: Verdict) -> bool {
-        self.state.send_if_modified(|state| state.verdicts.insert(condition, verdict.clone()) != Some(verdict))
+    /// Tells whether the status is new.
+    pub fn set_condition(&self, condition: &'static str, condition_status: ConditionStatus) -> bool {
+        self.state.send_if_modified(|state| {
+            state.conditions.insert(condition, condition_status.clone()) != Some(condition_status)
+        })
     }
 
     pub async fn until(&self, test: impl Fn(&State) -> bool) {
@@ -339,8 +341,8 @@ impl Peer {
     }
 
     pub async fn home_pods_listed(&self) {
-        for shape in &self.shapes {
-            self.home_pods.listed(&shape.name).await;
+        for node_spec in &self.node_specs {
+            self.home_pods.listed(&node_spec.name).await;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::k8s::object::Key;
 use crate::k8s::signal::Signal;
 use crate::reflection::plan::{Demand, Reflected};
@@ -19,13 +19,13 @@ pub enum Outcome {
     Copied(u64),
     Withheld,
     /// The name belongs to someone else on the peer.
-    Taken(Finding),
-    Refused(Finding),
+    Taken(Cause),
+    Refused(Cause),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// The source's version. For a generated object, the ledger's time when its inputs were read.
+    /// The source's version. For a generated object, the sync status's time when its inputs were read.
     pub source: u64,
     pub demand: Demand,
     pub digest: Option<String>,
@@ -33,14 +33,14 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct SyncStatus {
     entries: RwLock<HashMap<Item, (Entry, u64)>>,
     clock: AtomicU64,
     pub changes: Signal<Item>,
 }
 
-impl Ledger {
-    /// Counts the changes to the ledger, so that they can be put in order.
+impl SyncStatus {
+    /// Counts the changes to the sync status, so that they can be put in order.
     pub fn time(&self) -> u64 {
         self.clock.load(Ordering::SeqCst)
     }

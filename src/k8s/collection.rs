@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::client::{Cluster, JSON, query, segment};
 use super::error::{Absence, Error};
 use super::kind::Kind;
-use super::object::{Key, Slim, name_of, text, uid_of};
+use super::object::{Key, Projection, name_of, text, uid_of};
 use super::patch::merge_patch;
 use super::problems::unreadable;
 
@@ -45,7 +45,7 @@ impl Expected<'_> {
     }
 }
 
-fn decode<T: Slim>(kind: Kind, object: Value) -> Result<T, Error> {
+fn decode<T: Projection>(kind: Kind, object: Value) -> Result<T, Error> {
     let key = Key::of(&object);
     T::read(object).map_err(|why| Error::Unreadable(unreadable(kind, &key, &why)))
 }
@@ -106,7 +106,7 @@ impl<Access> Collection<Access> {
         self.read(&self.path(name, None), JSON, Expected::Named(name)).await.found()
     }
 
-    pub async fn get_as<T: Slim>(&self, name: &str) -> Result<Option<T>, Error> {
+    pub async fn get_as<T: Projection>(&self, name: &str) -> Result<Option<T>, Error> {
         self.get(name).await?.map(|object| decode(self.kind, object)).transpose()
     }
 
@@ -118,7 +118,7 @@ impl<Access> Collection<Access> {
         self.pages(selectors, JSON).await
     }
 
-    pub async fn list_as<T: Slim>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+    pub async fn list_as<T: Projection>(&self, selectors: &[(&str, &str)]) -> Result<Vec<T>, Error> {
         self.list(selectors).await?.into_iter().map(|object| decode(self.kind, object)).collect()
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 
 /// How often the same write is made before it must wait.
 const FREE_WRITES: u32 = 5;
@@ -18,9 +18,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 const TRUCE: Duration = Duration::from_secs(60);
 
 /// What to tell the owner of an object whose write must wait.
-pub fn undone(peer: &str, what: &str) -> Finding {
+pub fn undone(peer: &str, what: &str) -> Cause {
     let fix = "Exempt it from the webhook or controller there that does so, or agree with it at home.";
-    Finding::new(
+    Cause::new(
         "WriteUndone",
         format!("Something on {peer} keeps undoing our changes to {what}, so they are made ever less often. {fix}"),
     )

@@ -24,7 +24,7 @@ pub enum Error {
     TooLarge,
     /// Only for our own resources, which hold nothing secret.
     #[error("{0}")]
-    Unreadable(crate::api::condition::Finding),
+    Unreadable(crate::api::condition::Cause),
 }
 
 impl Error {

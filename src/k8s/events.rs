@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::object::Key;
-use super::rate_limiter::Pace;
+use super::rate_limiter::RateLimiter;
 use super::{Cluster, Error, Kind, kind, names};
-use crate::api::condition::{Finding, shorten};
+use crate::api::condition::{Cause, shorten};
 use crate::telemetry::metrics::METRICS;
 
 const BACKLOG: usize = 500;
@@ -32,8 +32,8 @@ pub struct Notice {
 }
 
 impl Notice {
-    pub fn warning(kind: Kind, key: &Key, uid: &str, finding: &Finding) -> Self {
-        let (reason, message) = (finding.reason.to_owned(), finding.message.clone());
+    pub fn warning(kind: Kind, key: &Key, uid: &str, cause: &Cause) -> Self {
+        let (reason, message) = (cause.reason.to_owned(), cause.message.clone());
         Self { kind, key: key.clone(), uid: uid.to_owned(), field: None, warning: true, reason, message, count: 1 }
     }
 
@@ -144,7 +144,7 @@ impl Recorder {
     }
 
     pub async fn run(&self, cluster: &Cluster) {
-        let pace = Pace::new(Duration::from_millis(100), 50);
+        let limiter = RateLimiter::new(Duration::from_millis(100), 50);
         loop {
             let next = self.backlog.lock().next();
             match next {
@@ -152,7 +152,7 @@ impl Recorder {
                     if let Err(error) = notice.write(cluster).await {
                         METRICS.count_error(cluster.peer(), error.reason());
                     }
-                    pace.turn().await;
+                    limiter.turn().await;
                 }
                 None => self.wake.notified().await,
             }
@@ -168,7 +168,7 @@ mod tests {
     fn a_flood_drops_only_the_peers_events_and_repeats() {
         let recorder = Recorder::default();
         let notice = |uid: usize, reason, message: &str| {
-            Notice::warning(kind::PODS, &Key::new("shop", "web"), &uid.to_string(), &Finding::new(reason, message))
+            Notice::warning(kind::PODS, &Key::new("shop", "web"), &uid.to_string(), &Cause::new(reason, message))
         };
         for uid in 0..2 * BACKLOG {
             recorder.relay(Notice { warning: false, ..notice(uid, "Pulled", "done") });

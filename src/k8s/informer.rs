@@ -14,16 +14,16 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::collection::smaller_page;
-use super::object::{Detail, Key, Slim};
-use super::problems::{Cause, Reported, Trouble, Troubles};
-use super::prune::Lean;
-use super::store::{Cache, Origin};
+use super::object::{Detail, Key, Projection};
+use super::problems::{Fault, Problem, Problems, Reported};
+use super::prune::Prune;
+use super::store::{Origin, Store};
 use super::workqueue::backoff;
 use super::{Cluster, Error, Kind};
 use crate::telemetry::metrics::METRICS;
 
 /// A list that has brought nothing for this long hangs.
-const LIST_PATIENCE: Duration = Duration::from_secs(60);
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 /// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
 const FAILURES_BEFORE_RELIST: u32 = 3;
 
@@ -55,7 +55,7 @@ impl<const D: u8> std::fmt::Debug for Raw<D> {
 
 impl<'de, const D: u8> Deserialize<'de> for Raw<D> {
     fn deserialize<S: Deserializer<'de>>(deserializer: S) -> Result<Self, S::Error> {
-        let object = if D == OUTLINE { Lean::Outline } else { Lean::Object }.deserialize(deserializer)?;
+        let object = if D == OUTLINE { Prune::Outline } else { Prune::Object }.deserialize(deserializer)?;
         let resource_version = object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
         Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
     }
@@ -90,8 +90,8 @@ impl<const D: u8> kube::Resource for Raw<D> {
 
 /// Which objects to watch.
 #[derive(Clone)]
-pub struct Feed {
-    source: Feeds,
+pub struct Informer {
+    source: Informers,
     kind: Kind,
     namespace: Option<String>,
     config: watcher::Config,
@@ -102,30 +102,30 @@ pub struct Feed {
 
 /// Starts watches on one cluster.
 #[derive(Clone)]
-pub struct Feeds {
+pub struct Informers {
     client: kube::Client,
     peer: String,
     lists: Arc<Semaphore>,
-    pub troubles: Arc<Troubles>,
+    pub problems: Arc<Problems>,
 }
 
-impl Feeds {
+impl Informers {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
             client: cluster.kube(),
             peer: cluster.peer().to_owned(),
             lists: Arc::new(Semaphore::new(LISTS_AT_ONCE)),
-            troubles: Troubles::new(cluster.peer(), &cluster.place()),
+            problems: Problems::new(cluster.peer(), &cluster.place()),
         }
     }
 
-    pub fn of(&self, kind: Kind) -> Feed {
+    pub fn of(&self, kind: Kind) -> Informer {
         let config = watcher::Config::default().page_size(100);
-        Feed { source: self.clone(), kind, namespace: None, config, scope: String::new(), refiled: false }
+        Informer { source: self.clone(), kind, namespace: None, config, scope: String::new(), refiled: false }
     }
 }
 
-impl Feed {
+impl Informer {
     pub fn namespace(self, namespace: &str) -> Self {
         Self { namespace: Some(namespace.to_owned()), ..self }
     }
@@ -152,7 +152,7 @@ impl Feed {
     }
 
     /// Keeps the cache current for as long as it is polled.
-    pub async fn fill<T: Slim>(self, cache: &Cache<T>) {
+    pub async fn fill<T: Projection>(self, cache: &Store<T>) {
         let _open = Open { id: cache.open(&self.scope), cache, scope: &self.scope };
         let key = |object: &Value| {
             let key = Key::of(object);
@@ -181,7 +181,7 @@ impl Feed {
             let key = key(&object);
             match cache.store(&self.scope, key.clone(), object, origin) {
                 Some(object) => {
-                    let reported = self.report(Cause::Unreadable(key.clone(), object.why.clone()));
+                    let reported = self.report(Fault::Unreadable(key.clone(), object.why.clone()));
                     unreadable.insert(key, (true, (reported, object)));
                 }
                 None => drop(unreadable.remove(&key)),
@@ -204,11 +204,11 @@ impl Feed {
         self.watch::<WHOLE>(&mut on_event).await;
     }
 
-    fn report(&self, cause: Cause) -> Reported {
-        self.source.troubles.report(Trouble {
+    fn report(&self, fault: Fault) -> Reported {
+        self.source.problems.report(Problem {
             kind: self.kind,
             namespace: self.refiled.then(|| self.scope.clone()),
-            cause,
+            fault,
         })
     }
 
@@ -219,8 +219,8 @@ impl Feed {
         match earlier {
             Some(outage) if outage.said == said => Outage { was_listing, ..outage },
             _ => {
-                let cause = if said.0 { Cause::Stale } else { Cause::Interrupted };
-                Outage { since, was_listing, said, _reported: self.report(cause(error.clone())) }
+                let fault = if said.0 { Fault::Stale } else { Fault::Interrupted };
+                Outage { since, was_listing, said, _reported: self.report(fault(error.clone())) }
             }
         }
     }
@@ -240,7 +240,7 @@ impl Feed {
                     if turn.is_none() {
                         turn = self.source.lists.acquire().await.ok();
                     }
-                    tokio::time::timeout(LIST_PATIENCE, events.next()).await
+                    tokio::time::timeout(LIST_TIMEOUT, events.next()).await
                 } else if outage.is_some() {
                     tokio::time::timeout(PROBATION, events.next()).await
                 } else {
@@ -258,12 +258,12 @@ impl Feed {
                         }
                         continue;
                     }
-                    Ok(Some(Err(error))) => cause(error),
+                    Ok(Some(Err(error))) => fault(error),
                     Err(_) if !listing => {
                         outage = None;
                         continue;
                     }
-                    Ok(None) | Err(_) => Error::Timeout(LIST_PATIENCE),
+                    Ok(None) | Err(_) => Error::Timeout(LIST_TIMEOUT),
                 };
                 if let Some(smaller) =
                     page_size.and_then(smaller_page).filter(|_| listing && matches!(error, Error::TooLarge))
@@ -309,7 +309,7 @@ fn unwrap_event<const D: u8>(event: Event<Raw<D>>) -> Event<Value> {
     }
 }
 
-fn cause(error: watcher::Error) -> Error {
+fn fault(error: watcher::Error) -> Error {
     use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
@@ -319,13 +319,13 @@ fn cause(error: watcher::Error) -> Error {
 }
 
 /// Empties the scope when its watch is dropped.
-struct Open<'a, T: Slim> {
-    cache: &'a Cache<T>,
+struct Open<'a, T: Projection> {
+    cache: &'a Store<T>,
     scope: &'a str,
     id: u32,
 }
 
-impl<T: Slim> Drop for Open<'_, T> {
+impl<T: Projection> Drop for Open<'_, T> {
     fn drop(&mut self) {
         self.cache.close(self.scope, Some(self.id));
     }

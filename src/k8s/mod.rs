@@ -30,5 +30,5 @@ pub use client::Cluster;
 pub use collection::{Collection, Deletes, MayUpdate, Updates};
 pub use error::Error;
 pub use kind::Kind;
-pub use store::Cache;
-pub use workqueue::{Again, Queue};
+pub use store::Store;
+pub use workqueue::{RequeueAfter, WorkQueue};

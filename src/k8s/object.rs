@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use serde_json::Value;
 
-use crate::api::{ForeignCluster, Labels, NamespaceOffloading, keys};
+use crate::api::{ForeignCluster, NamespaceOffloading, StringMap, keys};
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
@@ -68,11 +68,11 @@ pub fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
     object["metadata"]["annotations"][key].as_str()
 }
 
-pub fn string_map(value: &Value) -> Labels {
+pub fn string_map(value: &Value) -> StringMap {
     value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value).to_owned())).collect()
 }
 
-pub fn weight_of(labels: &Labels) -> usize {
+pub fn weight_of(labels: &StringMap) -> usize {
     labels.iter().map(|(key, value)| 96 + key.len() + value.len()).sum()
 }
 
@@ -104,15 +104,15 @@ pub enum Detail {
 }
 
 /// What a cache keeps of an object.
-pub trait Slim: Sized + Send + Sync + 'static {
+pub trait Projection: Sized + Send + Sync + 'static {
     const DETAIL: Detail = Detail::Whole;
 
     /// `None` if the object cannot be read.
-    fn slim(object: Value) -> Option<Self>;
+    fn project(object: Value) -> Option<Self>;
 
     /// The same, with the reason why not, which must quote nothing secret.
     fn read(object: Value) -> Result<Self, String> {
-        Self::slim(object).ok_or_else(|| "a field has a type or a value that this version does not know".to_owned())
+        Self::project(object).ok_or_else(|| "a field has a type or a value that this version does not know".to_owned())
     }
 
     /// Takes over what only an earlier version under the same name could tell.
@@ -126,28 +126,28 @@ pub trait Slim: Sized + Send + Sync + 'static {
 
 /// An object's identity and our marks on it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stub {
+pub struct PartialMetadata {
     pub uid: Box<str>,
     pub version: u64,
     pub deleting: bool,
     pub reflect: Option<bool>,
     /// Present on objects that we made.
-    pub marks: Option<Box<Marks>>,
+    pub ownership: Option<Box<Ownership>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Marks {
+pub struct Ownership {
     pub source: Box<str>,
     pub digest: Option<Box<str>>,
     pub home_name: Option<Box<str>>,
     pub renew_at: Option<Timestamp>,
-    /// Nobody else has put metadata on it. Only `Stub::of_copy` finds that out.
+    /// Nobody else has put metadata on it. Only `PartialMetadata::of_copy` finds that out.
     pub wholly_ours: bool,
 }
 
-impl Stub {
+impl PartialMetadata {
     pub fn of(object: &Value) -> Self {
-        let marks = label(object, keys::SOURCE_UID).map(|source| Marks {
+        let ownership = label(object, keys::SOURCE_UID).map(|source| Ownership {
             source: source.into(),
             digest: annotation(object, keys::DIGEST).map(Box::from),
             home_name: annotation(object, keys::HOME_NAME).map(Box::from),
@@ -159,29 +159,29 @@ impl Stub {
             version: version_of(object),
             deleting: object["metadata"]["deletionTimestamp"].is_string(),
             reflect: annotation(object, keys::REFLECT).map(is_yes),
-            marks: marks.map(Box::new),
+            ownership: ownership.map(Box::new),
         }
     }
 
     /// For the kinds that are updated whole.
     pub fn of_copy(object: &Value) -> Self {
-        let mut stub = Self::of(object);
-        if let Some(marks) = &mut stub.marks {
-            marks.wholly_ours = !crate::ownership::plan::is_shared(&object["metadata"]);
+        let mut meta = Self::of(object);
+        if let Some(ownership) = &mut meta.ownership {
+            ownership.wholly_ours = !crate::ownership::plan::is_shared(&object["metadata"]);
         }
-        stub
+        meta
     }
 
     pub fn source(&self) -> &str {
-        self.marks.as_ref().map_or("", |marks| &marks.source)
+        self.ownership.as_ref().map_or("", |ownership| &ownership.source)
     }
 
     pub fn digest(&self) -> Option<&str> {
-        self.marks.as_ref()?.digest.as_deref()
+        self.ownership.as_ref()?.digest.as_deref()
     }
 
     pub fn home_name(&self) -> Option<&str> {
-        self.marks.as_ref()?.home_name.as_deref()
+        self.ownership.as_ref()?.home_name.as_deref()
     }
 }
 
@@ -190,10 +190,10 @@ pub fn is_yes(value: &str) -> bool {
     value.trim().eq_ignore_ascii_case("true")
 }
 
-impl Slim for Stub {
+impl Projection for PartialMetadata {
     const DETAIL: Detail = Detail::Metadata;
 
-    fn slim(object: Value) -> Option<Self> {
+    fn project(object: Value) -> Option<Self> {
         Some(Self::of_copy(&object))
     }
 
@@ -207,14 +207,14 @@ impl Slim for Stub {
 
 /// A whole object as JSON text, a fraction of its typed size.
 #[derive(Clone, Debug)]
-pub struct Packed {
-    pub stub: Stub,
+pub struct Serialized {
+    pub meta: PartialMetadata,
     json: Box<str>,
 }
 
-impl Packed {
+impl Serialized {
     pub fn of(object: &Value) -> Self {
-        Self { stub: Stub::of_copy(object), json: object.to_string().into() }
+        Self { meta: PartialMetadata::of_copy(object), json: object.to_string().into() }
     }
 
     pub fn open(&self) -> Value {
@@ -227,13 +227,13 @@ impl Packed {
     }
 }
 
-impl Slim for Packed {
-    fn slim(object: Value) -> Option<Self> {
+impl Projection for Serialized {
+    fn project(object: Value) -> Option<Self> {
         Some(Self::of(&object))
     }
 
     fn weight(&self) -> usize {
-        self.json.len() + self.stub.weight()
+        self.json.len() + self.meta.weight()
     }
 }
 
@@ -243,8 +243,8 @@ pub trait OwnResource: serde::de::DeserializeOwned + Send + Sync + 'static {}
 impl OwnResource for ForeignCluster {}
 impl OwnResource for NamespaceOffloading {}
 
-impl<T: OwnResource> Slim for T {
-    fn slim(object: Value) -> Option<Self> {
+impl<T: OwnResource> Projection for T {
+    fn project(object: Value) -> Option<Self> {
         Self::read(object).ok()
     }
 

@@ -8,19 +8,19 @@ use parking_lot::RwLock;
 use super::object::Key;
 use super::signal::{Signal, Subscription};
 use super::{Error, Kind};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::telemetry::metrics::METRICS;
 
 #[derive(Clone, Debug)]
-pub struct Trouble {
+pub struct Problem {
     pub kind: Kind,
     /// The namespace under which the watch files its objects, if it serves only one.
     pub namespace: Option<String>,
-    pub cause: Cause,
+    pub fault: Fault,
 }
 
 #[derive(Clone, Debug)]
-pub enum Cause {
+pub enum Fault {
     /// The watch has just failed, which most often passes.
     Interrupted(Error),
     /// The watch keeps failing, so its cache is out of date.
@@ -29,100 +29,100 @@ pub enum Cause {
     Unreadable(Key, String),
 }
 
-impl Trouble {
+impl Problem {
     pub fn error(&self) -> Option<&Error> {
-        if let Cause::Interrupted(error) | Cause::Stale(error) = &self.cause { Some(error) } else { None }
+        if let Fault::Interrupted(error) | Fault::Stale(error) = &self.fault { Some(error) } else { None }
     }
 
     pub fn is_stale(&self) -> bool {
-        matches!(self.cause, Cause::Stale(_))
+        matches!(self.fault, Fault::Stale(_))
     }
 }
 
-pub fn unreadable(kind: Kind, key: &Key, why: &str) -> Finding {
+pub fn unreadable(kind: Kind, key: &Key, why: &str) -> Cause {
     let fix = "Correct it, or upgrade Spillway if it was written for a newer version.";
-    Finding::new("ObjectUnreadable", format!("{} {key} cannot be read: {why}. {fix}", kind.name))
+    Cause::new("ObjectUnreadable", format!("{} {key} cannot be read: {why}. {fix}", kind.name))
 }
 
-pub struct Troubles {
+pub struct Problems {
     peer: String,
     /// The cluster, as messages name it.
     cluster: String,
-    entries: RwLock<BTreeMap<u64, Trouble>>,
-    changes: Signal<Trouble>,
+    entries: RwLock<BTreeMap<u64, Problem>>,
+    changes: Signal<Problem>,
 }
 
-/// The trouble is over when this is dropped.
+/// The problem is over when this is dropped.
 pub(super) struct Reported {
-    troubles: Arc<Troubles>,
+    problems: Arc<Problems>,
     id: u64,
     gauge: Option<prometheus::IntGauge>,
 }
 
-impl Troubles {
+impl Problems {
     pub(super) fn new(peer: &str, cluster: &str) -> Arc<Self> {
         let (peer, cluster) = (peer.to_owned(), cluster.to_owned());
         Arc::new(Self { peer, cluster, entries: RwLock::default(), changes: Signal::default() })
     }
 
-    pub(super) fn report(self: &Arc<Self>, trouble: Trouble) -> Reported {
-        let gauges = match trouble.cause {
-            Cause::Interrupted(_) => None,
-            Cause::Stale(_) => Some(&METRICS.failing_watches),
-            Cause::Unreadable(..) => Some(&METRICS.unreadable_objects),
+    pub(super) fn report(self: &Arc<Self>, problem: Problem) -> Reported {
+        let gauges = match problem.fault {
+            Fault::Interrupted(_) => None,
+            Fault::Stale(_) => Some(&METRICS.failing_watches),
+            Fault::Unreadable(..) => Some(&METRICS.unreadable_objects),
         };
-        let gauge = gauges.map(|gauges| gauges.with_label_values(&[self.peer.as_str(), trouble.kind.name]));
+        let gauge = gauges.map(|gauges| gauges.with_label_values(&[self.peer.as_str(), problem.kind.name]));
         gauge.iter().for_each(prometheus::IntGauge::inc);
-        if let Some(finding) = self.describe(&trouble) {
-            tracing::warn!("{finding}");
+        if let Some(cause) = self.describe(&problem) {
+            tracing::warn!("{cause}");
         }
         let id = {
             let mut entries = self.entries.write();
             let id = entries.last_key_value().map_or(0, |(last, _)| last + 1);
-            entries.insert(id, trouble.clone());
+            entries.insert(id, problem.clone());
             id
         };
-        self.changes.emit(&trouble);
-        Reported { troubles: self.clone(), id, gauge }
+        self.changes.emit(&problem);
+        Reported { problems: self.clone(), id, gauge }
     }
 
-    /// The callback gets each trouble that begins or ends.
-    pub fn subscribe(&self, callback: impl Fn(&Trouble) + Send + Sync + 'static) -> Subscription {
+    /// The callback gets each problem that begins or ends.
+    pub fn subscribe(&self, callback: impl Fn(&Problem) + Send + Sync + 'static) -> Subscription {
         self.changes.subscribe(callback)
     }
 
-    pub fn any(&self, test: impl Fn(&Trouble) -> bool) -> bool {
+    pub fn any(&self, test: impl Fn(&Problem) -> bool) -> bool {
         self.entries.read().values().any(test)
     }
 
-    /// The oldest trouble that passes the test and that a user should know of.
-    pub fn find(&self, test: impl Fn(&Trouble) -> bool) -> Option<Finding> {
-        self.entries.read().values().filter(|trouble| test(trouble)).find_map(|trouble| self.describe(trouble))
+    /// The oldest problem that passes the test and that a user should know of.
+    pub fn find(&self, test: impl Fn(&Problem) -> bool) -> Option<Cause> {
+        self.entries.read().values().filter(|problem| test(problem)).find_map(|problem| self.describe(problem))
     }
 
     /// A watch that serves all namespaces and keeps failing.
-    pub fn stale_everywhere(&self) -> Option<Finding> {
-        self.find(|trouble| trouble.namespace.is_none() && trouble.is_stale())
+    pub fn stale_everywhere(&self) -> Option<Cause> {
+        self.find(|problem| problem.namespace.is_none() && problem.is_stale())
     }
 
     /// Why the first such object whose key passes the test cannot be read.
-    pub fn unreadable(&self, kind: Kind, test: impl Fn(&Key) -> bool) -> Option<Finding> {
-        self.find(|trouble| trouble.kind == kind && matches!(&trouble.cause, Cause::Unreadable(key, _) if test(key)))
+    pub fn unreadable(&self, kind: Kind, test: impl Fn(&Key) -> bool) -> Option<Cause> {
+        self.find(|problem| problem.kind == kind && matches!(&problem.fault, Fault::Unreadable(key, _) if test(key)))
     }
 
     pub fn unreadable_keys(&self, kind: Kind) -> Vec<Key> {
-        let key = |trouble: &Trouble| match &trouble.cause {
-            Cause::Unreadable(key, _) if trouble.kind == kind => Some(key.clone()),
+        let key = |problem: &Problem| match &problem.fault {
+            Fault::Unreadable(key, _) if problem.kind == kind => Some(key.clone()),
             _ => None,
         };
         self.entries.read().values().filter_map(key).collect()
     }
 
-    fn describe(&self, Trouble { kind, namespace, cause }: &Trouble) -> Option<Finding> {
-        match cause {
-            Cause::Interrupted(_) => None,
-            Cause::Unreadable(key, why) => Some(unreadable(*kind, key, why)),
-            Cause::Stale(error) => {
+    fn describe(&self, Problem { kind, namespace, fault }: &Problem) -> Option<Cause> {
+        match fault {
+            Fault::Interrupted(_) => None,
+            Fault::Unreadable(key, why) => Some(unreadable(*kind, key, why)),
+            Fault::Stale(error) => {
                 let within = namespace.as_ref().map(|name| format!(" for namespace {name}")).unwrap_or_default();
                 let fix = match error {
                     Error::Status { code: 403, .. } => "Grant the right to list and watch them.",
@@ -130,7 +130,7 @@ impl Troubles {
                     _ => "Check that cluster's API server.",
                 };
                 let message = format!("The {}{within} cannot be watched {}: {error}. {fix}", kind.plural, self.cluster);
-                Some(Finding::new("WatchFailing", message))
+                Some(Cause::new("WatchFailing", message))
             }
         }
     }
@@ -139,7 +139,7 @@ impl Troubles {
 impl Drop for Reported {
     fn drop(&mut self) {
         self.gauge.iter().for_each(prometheus::IntGauge::dec);
-        let ended = self.troubles.entries.write().remove(&self.id);
-        ended.iter().for_each(|trouble| self.troubles.changes.emit(trouble));
+        let ended = self.problems.entries.write().remove(&self.id);
+        ended.iter().for_each(|problem| self.problems.changes.emit(problem));
     }
 }

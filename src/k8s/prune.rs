@@ -10,7 +10,7 @@ const CONTAINER_OUTLINE: [&str; 4] = ["name", "image", "resources", "restartPoli
 
 /// Which part of the object is being read.
 #[derive(Clone, Copy)]
-pub(super) enum Lean {
+pub(super) enum Prune {
     Object,
     /// See `Detail::Outline`.
     Outline,
@@ -21,7 +21,7 @@ pub(super) enum Lean {
     Containers,
 }
 
-impl<'de> DeserializeSeed<'de> for Lean {
+impl<'de> DeserializeSeed<'de> for Prune {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -29,7 +29,7 @@ impl<'de> DeserializeSeed<'de> for Lean {
     }
 }
 
-impl Lean {
+impl Prune {
     fn drops(self, field: &str) -> bool {
         match self {
             Self::Object | Self::Outline => false,
@@ -53,7 +53,7 @@ impl Lean {
     }
 }
 
-impl<'de> Visitor<'de> for Lean {
+impl<'de> Visitor<'de> for Prune {
     type Value = Value;
 
     fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -91,12 +91,12 @@ mod tests {
 
     use super::*;
     use crate::fixtures::yaml;
-    use crate::k8s::object::{Slim, strip_bulk};
-    use crate::nodes::plan::capacity::Occupant;
+    use crate::k8s::object::{Projection, strip_bulk};
+    use crate::nodes::plan::capacity::OtherPod;
     use crate::pods::plan::foreign::ForeignPod;
-    use crate::pods::plan::replica_set::Carrier;
+    use crate::pods::plan::replica_set::ReplicaSet;
 
-    fn read(lean: Lean, object: &Value) -> Value {
+    fn read(lean: Prune, object: &Value) -> Value {
         lean.deserialize(&mut serde_json::Deserializer::from_str(&object.to_string())).unwrap()
     }
 
@@ -108,7 +108,7 @@ mod tests {
             json!({"metadata": {"annotations": null}}),
             json!({MANAGED_FIELDS: 1}),
         ] {
-            let read = read(Lean::Object, &object);
+            let read = read(Prune::Object, &object);
             strip_bulk(&mut object);
             assert_eq!(read, object);
         }
@@ -130,14 +130,14 @@ mod tests {
             status: {phase: Running}",
         );
         let set = json!({"spec": {"replicas": 1, "template": {"metadata": {"name": "bulk"}, "spec": pod["spec"]}}});
-        let [pod_outline, set_outline] = [&pod, &set].map(|object| read(Lean::Outline, object));
+        let [pod_outline, set_outline] = [&pod, &set].map(|object| read(Prune::Outline, object));
         assert!(!json!([pod_outline, set_outline]).to_string().contains("bulk"));
         let kept = |pod: Value| {
-            let foreign = ForeignPod::slim(pod.clone()).unwrap();
-            (Occupant::slim(pod), foreign.packed.open(), foreign.held, foreign.node, foreign.own_grace)
+            let foreign = ForeignPod::project(pod.clone()).unwrap();
+            (OtherPod::project(pod), foreign.object.open(), foreign.gated, foreign.node, foreign.own_grace)
         };
         assert_eq!(kept(pod_outline), kept(pod));
-        assert!(Carrier::slim(set.clone()).is_some_and(|carrier| carrier.held && !carrier.scaled));
-        assert_eq!(Carrier::slim(set_outline), Carrier::slim(set));
+        assert!(ReplicaSet::project(set.clone()).is_some_and(|replica_set| replica_set.gated && !replica_set.scaled));
+        assert_eq!(ReplicaSet::project(set_outline), ReplicaSet::project(set));
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub struct Pace {
+pub struct RateLimiter {
     interval: Duration,
     burst: u32,
     /// When the bucket will be full again.
     full_at: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(interval: Duration, burst: u32) -> Self {
         Self { interval, burst, full_at: Mutex::new(Instant::now()) }
     }
@@ -35,10 +35,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_passes_and_the_rest_is_spaced() {
-        let (pace, start) = (Pace::new(Duration::from_secs(1), 3), Instant::now());
+        let (limiter, start) = (RateLimiter::new(Duration::from_secs(1), 3), Instant::now());
         let mut seconds = Vec::new();
         for _ in 0..6 {
-            pace.turn().await;
+            limiter.turn().await;
             seconds.push(start.elapsed().as_secs());
         }
         assert_eq!(seconds, [0, 0, 0, 1, 2, 3]);

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::object::items;
-use crate::api::Labels;
+use crate::api::StringMap;
 
 /// A peer could otherwise name enough resources to stall every sum.
 const MOST_NAMES: usize = 256;
@@ -113,7 +113,7 @@ impl Resources {
         request.iter().all(|(name, amount)| amount <= self.get(name))
     }
 
-    pub fn to_quantities(&self) -> Labels {
+    pub fn to_quantities(&self) -> StringMap {
         self.iter().map(|(name, amount)| (name.to_owned(), format_quantity(name, amount))).collect()
     }
 

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use crate::api::Labels;
+use crate::api::StringMap;
 
 fn holds(operator: &str, values: Option<&Vec<String>>, actual: Option<&str>) -> bool {
     let listed = || values.into_iter().flatten().any(|value| Some(value.as_str()) == actual);
@@ -19,12 +19,12 @@ fn holds(operator: &str, values: Option<&Vec<String>>, actual: Option<&str>) -> 
     }
 }
 
-pub fn has_all(wanted: &Labels, labels: &Labels) -> bool {
+pub fn has_all(wanted: &StringMap, labels: &StringMap) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
 /// No selector selects everything.
-pub fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
+pub fn selects(selector: Option<&LabelSelector>, labels: &StringMap) -> bool {
     selector.is_none_or(|selector| {
         let mut expressions = selector.match_expressions.iter().flatten();
         selector.match_labels.iter().all(|wanted| has_all(wanted, labels))
@@ -33,7 +33,7 @@ pub fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
     })
 }
 
-pub fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &Labels) -> bool {
+pub fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &StringMap) -> bool {
     let check = |rule: &NodeSelectorRequirement, actual| holds(&rule.operator, rule.values.as_ref(), actual);
     let (expressions, fields) =
         (term.match_expressions.as_deref().unwrap_or_default(), term.match_fields.as_deref().unwrap_or_default());
@@ -48,7 +48,7 @@ pub fn required_terms(spec: &PodSpec) -> Option<&Vec<NodeSelectorTerm>> {
 }
 
 /// Whether the pod's nodeSelector and required node affinity allow this node.
-pub fn allows_node(spec: &PodSpec, name: &str, labels: &Labels) -> bool {
+pub fn allows_node(spec: &PodSpec, name: &str, labels: &StringMap) -> bool {
     spec.node_selector.iter().all(|wanted| has_all(wanted, labels))
         && required_terms(spec).is_none_or(|terms| terms.iter().any(|term| term_matches(term, name, labels)))
 }

@@ -14,12 +14,12 @@ const CAPACITY: usize = 1024;
 
 type Slot<V> = Arc<tokio::sync::Mutex<Option<(Instant, V)>>>;
 
-pub struct Fresh<K, V> {
+pub struct SingleFlight<K, V> {
     slots: Mutex<HashMap<K, Slot<V>>>,
     lifetime: Duration,
 }
 
-impl<K: Eq + Hash, V: Clone> Fresh<K, V> {
+impl<K: Eq + Hash, V: Clone> SingleFlight<K, V> {
     pub fn new(lifetime: Duration) -> Self {
         Self { slots: Mutex::default(), lifetime }
     }
@@ -59,7 +59,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_answer_serves_only_those_who_came_before_the_question() {
-        let (fresh, early) = (Fresh::new(Duration::from_secs(3600)), Instant::now());
+        let (fresh, early) = (SingleFlight::new(Duration::from_secs(3600)), Instant::now());
         assert_eq!(fresh.get((), Some(early), async { Ok(1) }).await.unwrap(), 1);
         assert_eq!(fresh.get((), Some(early), async { Ok(2) }).await.unwrap(), 1);
         let late = Instant::now() + Duration::from_secs(1);

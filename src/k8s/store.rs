@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::budget::{Budget, Charge};
-use super::object::{Key, Slim, strip_bulk, version_of};
+use super::object::{Key, Projection, strip_bulk, version_of};
 use super::signal::{Signal, Subscription};
 
 const ENTRY_OVERHEAD: usize = 256;
@@ -50,14 +50,14 @@ struct State<T> {
     last_scope: u32,
 }
 
-pub struct Cache<T> {
+pub struct Store<T> {
     state: RwLock<State<T>>,
     changes: Signal<Change<T>>,
     progress: watch::Sender<()>,
     budget: Option<Arc<Budget>>,
 }
 
-impl<T> Default for Cache<T> {
+impl<T> Default for Store<T> {
     fn default() -> Self {
         let state = State { entries: BTreeMap::new(), scopes: HashMap::new(), last_scope: 0 };
         Self { state: RwLock::new(state), changes: Signal::default(), progress: watch::Sender::new(()), budget: None }
@@ -77,7 +77,7 @@ pub(super) struct Unreadable {
     _charge: Option<Charge>,
 }
 
-impl<T: Slim> Cache<T> {
+impl<T: Projection> Store<T> {
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self { budget: Some(budget.clone()), ..Self::default() }
     }
@@ -202,7 +202,7 @@ impl<T: Slim> Cache<T> {
         if !self.admit(&mut self.state.write(), scope, &key, version, origin) {
             return None;
         }
-        // Slimming is the costly part, so it runs outside the lock.
+        // Parsing is the costly part, so it runs outside the lock.
         let value = slim_after(self.get(&key).as_deref(), object);
         let weight = value.as_ref().map_or_else(String::len, |value| value.weight());
         let charge =
@@ -272,7 +272,7 @@ impl<T: Slim> Cache<T> {
     }
 }
 
-fn slim_after<T: Slim>(earlier: Option<&T>, object: Value) -> Result<Arc<T>, String> {
+fn slim_after<T: Projection>(earlier: Option<&T>, object: Value) -> Result<Arc<T>, String> {
     let mut value = T::read(object)?;
     earlier.into_iter().for_each(|earlier| value.inherit(earlier));
     Ok(Arc::new(value))
@@ -283,7 +283,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::k8s::object::Stub;
+    use crate::k8s::object::PartialMetadata;
 
     enum Event {
         Relist,
@@ -296,7 +296,7 @@ mod tests {
     use Event::*;
 
     fn after(events: &[Event]) -> Vec<(String, u64)> {
-        let cache = Cache::<Stub>::default();
+        let cache = Store::<PartialMetadata>::default();
         cache.open("");
         let object = |version: &u64| json!({"metadata": {"uid": "u", "resourceVersion": version.to_string()}});
         for event in [Relist, Listed("a", 5), Done].iter().chain(events) {
@@ -309,7 +309,7 @@ mod tests {
                 Deleted(name, version) => cache.remove("", Key::new("", *name), object(version)),
             }
         }
-        cache.select(|key, stub| Some((key.name.clone(), stub.version)))
+        cache.select(|key, meta| Some((key.name.clone(), meta.version)))
     }
 
     #[test]

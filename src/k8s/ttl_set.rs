@@ -8,12 +8,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub struct Recent<K> {
+pub struct TtlSet<K> {
     noted: Mutex<HashMap<K, Instant>>,
     lifetime: Duration,
 }
 
-impl<K: Eq + Hash> Recent<K> {
+impl<K: Eq + Hash> TtlSet<K> {
     pub fn new(lifetime: Duration) -> Self {
         Self { noted: Mutex::default(), lifetime }
     }
@@ -43,7 +43,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn members_expire_and_give_their_room_back() {
-        let recent = Recent::new(Duration::from_secs(3));
+        let recent = TtlSet::new(Duration::from_secs(3));
         for key in 0..1000 {
             recent.note(key);
             tokio::time::advance(Duration::from_secs(1)).await;

@@ -22,7 +22,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 const ROUTINE_SHARE: u32 = 8;
 
 /// When to look at a key again if nothing changes.
-pub type Again = Option<Duration>;
+pub type RequeueAfter = Option<Duration>;
 
 pub fn backoff(failures: u32, error: &Error) -> Duration {
     let pause = (Duration::from_millis(25) * (1 << failures.min(10))).min(LONGEST_BACKOFF);
@@ -46,7 +46,7 @@ struct State<K> {
     paused_until: Option<Instant>,
 }
 
-pub struct Queue<K> {
+pub struct WorkQueue<K> {
     state: Mutex<State<K>>,
     wake: Notify,
     peer: String,
@@ -60,7 +60,7 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
         }
     }
 
-    fn set_timer(&mut self, key: K, delay: Again) {
+    fn set_timer(&mut self, key: K, delay: RequeueAfter) {
         if let Some(old) = self.due.remove(&key) {
             self.timers.remove(&(old, key.clone()));
         }
@@ -98,7 +98,7 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
     }
 }
 
-impl<K: Clone + Debug + Hash + Ord> Queue<K> {
+impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
     pub fn new(peer: &str, name: &'static str) -> Arc<Self> {
         let state = State {
             line: VecDeque::new(),
@@ -132,12 +132,12 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
     }
 
     /// Works on at most `workers` keys at a time, for as long as it is polled.
-    pub async fn run<F: Future<Output = Result<Again, Error>>>(&self, workers: usize, work: impl Fn(K) -> F) {
+    pub async fn run<F: Future<Output = Result<RequeueAfter, Error>>>(&self, workers: usize, work: impl Fn(K) -> F) {
         self.run_within(|| workers, work).await;
     }
 
     /// The same, with a limit that may change.
-    pub async fn run_within<F: Future<Output = Result<Again, Error>>>(
+    pub async fn run_within<F: Future<Output = Result<RequeueAfter, Error>>>(
         &self,
         limit: impl Fn() -> usize,
         work: impl Fn(K) -> F,
@@ -169,12 +169,12 @@ impl<K: Clone + Debug + Hash + Ord> Queue<K> {
         }
     }
 
-    fn finish(&self, key: K, outcome: Result<Again, Error>) {
+    fn finish(&self, key: K, outcome: Result<RequeueAfter, Error>) {
         let mut state = self.state.lock();
         let delay = match outcome {
-            Ok(again) => {
+            Ok(requeue_after) => {
                 state.failures.remove(&key);
-                again
+                requeue_after
             }
             Err(error) => {
                 let failures = *state
@@ -209,8 +209,11 @@ mod tests {
     use super::*;
 
     /// Runs the queue for a minute of paused time, and gives the millisecond at which each pass began.
-    async fn passes(keys: &[u8], work: impl Fn(&Queue<u8>, u8, usize) -> Result<Again, Error>) -> Vec<(u8, u128)> {
-        let (queue, log, start) = (Queue::new("", "test"), Mutex::new(Vec::new()), Instant::now());
+    async fn passes(
+        keys: &[u8],
+        work: impl Fn(&WorkQueue<u8>, u8, usize) -> Result<RequeueAfter, Error>,
+    ) -> Vec<(u8, u128)> {
+        let (queue, log, start) = (WorkQueue::new("", "test"), Mutex::new(Vec::new()), Instant::now());
         queue.extend(keys.iter().copied());
         let run = queue.run(2, async |key| {
             log.lock().push((key, start.elapsed().as_millis()));

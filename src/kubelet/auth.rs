@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::cluster::Home;
 use crate::k8s::object::{items, text};
-use crate::k8s::single_flight::Fresh;
+use crate::k8s::single_flight::SingleFlight;
 use crate::k8s::{Error, kind};
 use crate::tls::{Caller, ClientAuthority};
 
@@ -25,15 +25,21 @@ pub enum ClientTrust {
 pub(super) struct Gate {
     home: Arc<Home>,
     trust: ClientTrust,
-    authority: Fresh<(), Option<Arc<ClientAuthority>>>,
+    authority: SingleFlight<(), Option<Arc<ClientAuthority>>>,
     /// Keyed by a hash, so that no token is kept.
-    tokens: Fresh<Vec<u8>, Option<Caller>>,
-    decisions: Fresh<(Caller, String, &'static str, &'static str), bool>,
+    tokens: SingleFlight<Vec<u8>, Option<Caller>>,
+    decisions: SingleFlight<(Caller, String, &'static str, &'static str), bool>,
 }
 
 impl Gate {
     pub fn new(home: Arc<Home>, trust: ClientTrust) -> Self {
-        Self { home, trust, authority: Fresh::new(MEMORY), tokens: Fresh::new(MEMORY), decisions: Fresh::new(MEMORY) }
+        Self {
+            home,
+            trust,
+            authority: SingleFlight::new(MEMORY),
+            tokens: SingleFlight::new(MEMORY),
+            decisions: SingleFlight::new(MEMORY),
+        }
     }
 
     pub async fn authenticate(

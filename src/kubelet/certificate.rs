@@ -10,13 +10,13 @@ use serde_json::json;
 use tokio::sync::Notify;
 
 use crate::account::credential::secret_value;
-use crate::api::condition::{Finding, Verdict};
+use crate::api::condition::{Cause, ConditionStatus};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, condition_of, name_of, text, uid_of};
 use crate::k8s::{Error, kind};
 use crate::tls::{self, Identity, Serving, SigningRequest};
 
-const SIGNING_PATIENCE: Duration = Duration::from_secs(10);
+const SIGNING_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(10);
 const CONSEQUENCE: &str = "Pods run all the same, but logs and exec fail if the API server verifies kubelets.";
 
@@ -41,30 +41,34 @@ pub async fn run(home: Arc<Home>, serving: Arc<Serving>, source: Source) -> Resu
 }
 
 impl Keeper<'_> {
-    fn judge(&self, verdict: Verdict) {
-        if self.home.kubelet_api.send_if_modified(|known| known.replace(verdict.clone()).as_ref() != Some(&verdict)) {
-            let (Ok(finding) | Err(finding)) = verdict;
-            tracing::info!(reason = finding.reason, "kubelet API: {finding}");
+    fn set_condition(&self, condition_status: ConditionStatus) {
+        if self
+            .home
+            .kubelet_api
+            .send_if_modified(|known| known.replace(condition_status.clone()).as_ref() != Some(&condition_status))
+        {
+            let (Ok(cause) | Err(cause)) = condition_status;
+            tracing::info!(reason = cause.reason, "kubelet API: {cause}");
         }
     }
 
     /// Gives how long the certificate still lasts.
-    fn install(&self, chain: &[u8], key: &[u8], origin: &str) -> Result<Duration, Finding> {
+    fn install(&self, chain: &[u8], key: &[u8], origin: &str) -> Result<Duration, Cause> {
         let identity = Identity::from_pem(chain, key).map_err(|error| {
-            Finding::new(
+            Cause::new(
                 "CertificateInvalid",
                 format!("The certificate from {origin} cannot be used: {error}. {CONSEQUENCE}"),
             )
         })?;
         let expired = |_| {
-            Finding::new(
+            Cause::new(
                 "CertificateExpired",
                 format!("The certificate from {origin} expired at {}. {CONSEQUENCE}", identity.expires),
             )
         };
         let life = identity.expires.duration_since(Timestamp::now()).try_into().map_err(expired)?;
         self.serving.set(&identity);
-        self.judge(Ok(Finding::new("CertificateIssued", format!("Serving with a certificate from {origin}."))));
+        self.set_condition(Ok(Cause::new("CertificateIssued", format!("Serving with a certificate from {origin}."))));
         Ok(life)
     }
 
@@ -81,7 +85,7 @@ impl Keeper<'_> {
                 let pair =
                     secret.and_then(|secret| secret_value(&secret, "tls.crt").zip(secret_value(&secret, "tls.key")));
                 let (chain, private) = pair.ok_or_else(|| {
-                    Finding::new(
+                    Cause::new(
                         "CertificateMissing",
                         format!("There is no Secret {key} with tls.crt and tls.key. Create it. {CONSEQUENCE}"),
                     )
@@ -89,7 +93,7 @@ impl Keeper<'_> {
                 self.install(&chain, &private, &format!("Secret {key}"))
             });
             let wait = installed.map_or(RETRY, |installed| {
-                installed.inspect_err(|finding| self.judge(Err(finding.clone()))).unwrap_or(RETRY)
+                installed.inspect_err(|cause| self.set_condition(Err(cause.clone()))).unwrap_or(RETRY)
             });
             tokio::time::timeout(wait, changed.notified()).await.ok();
         }
@@ -100,7 +104,7 @@ impl Keeper<'_> {
         loop {
             let request = SigningRequest::new(self.home.settings.address)?;
             let chain = self.obtain(&request, signer, approve).await.unwrap_or_else(|error| {
-                Err(Finding::new(
+                Err(Cause::new(
                     "CertificateRequestFailed",
                     format!("Cannot request a certificate: {error}. {CONSEQUENCE}"),
                 ))
@@ -110,8 +114,8 @@ impl Keeper<'_> {
                     pause = RETRY;
                     tokio::time::sleep((life * 2 / 3).max(RETRY)).await;
                 }
-                Err(finding) => {
-                    self.judge(Err(finding));
+                Err(cause) => {
+                    self.set_condition(Err(cause));
                     tokio::time::sleep(pause).await;
                     pause = (pause * 2).min(RETRY * 60);
                 }
@@ -124,7 +128,7 @@ impl Keeper<'_> {
         request: &SigningRequest,
         signer: &str,
         approve: bool,
-    ) -> Result<Result<Vec<u8>, Finding>, Error> {
+    ) -> Result<Result<Vec<u8>, Cause>, Error> {
         let requests = self.home.api.all(kind::SIGNING_REQUESTS);
         let spec = json!({"request": STANDARD.encode(&request.pem), "signerName": signer, "usages": ["digital signature", "server auth"]});
         let mut made = requests.create(&json!({"metadata": {"generateName": "spillway-"}, "spec": spec})).await?;
@@ -139,7 +143,7 @@ impl Keeper<'_> {
             let live = match requests.get(&name).await {
                 Ok(Some(live)) => live,
                 Ok(None) => {
-                    return Ok(Err(Finding::new(
+                    return Ok(Err(Cause::new(
                         "CertificateNotSigned",
                         format!("The signing request {name} was removed unsigned; another follows. {CONSEQUENCE}"),
                     )));
@@ -151,17 +155,17 @@ impl Keeper<'_> {
                 return Ok(Ok(chain));
             }
             if let Some(refusal) = condition_of(&live, "Denied").or(condition_of(&live, "Failed")) {
-                return Ok(Err(Finding::new(
+                return Ok(Err(Cause::new(
                     "CertificateDenied",
                     format!("{signer} did not sign {name}: {}. {CONSEQUENCE}", text(&refusal["message"])),
                 )));
             }
-            if asked.elapsed() > SIGNING_PATIENCE {
+            if asked.elapsed() > SIGNING_TIMEOUT {
                 let fix = match condition_of(&live, "Approved") {
                     Some(_) => "Set the chart's kubeletApi.signerName (on EKS: beta.eks.amazonaws.com/app-serving) or kubeletApi.secretName.".to_owned(),
                     None => format!("Run: kubectl certificate approve {name}."),
                 };
-                self.judge(Err(Finding::new(
+                self.set_condition(Err(Cause::new(
                     "CertificateNotSigned",
                     format!("{signer} has not signed the request {name}. {fix} {CONSEQUENCE}"),
                 )));

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::cluster::{Home, Peers};
-use crate::k8s::server::{self, HANDSHAKE_PATIENCE};
+use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
 use crate::tls::Serving;
 
 pub use auth::ClientTrust;
@@ -87,7 +87,7 @@ impl Kubelet {
     }
 
     async fn connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>) {
-        let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_PATIENCE, handshake).await else { return };
+        let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
         let Ok(local) = stream.get_ref().0.local_addr() else { return };
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let exchange =

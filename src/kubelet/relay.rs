@@ -58,10 +58,10 @@ pub(super) async fn open(
     mut request: Request<Incoming>,
 ) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
     // What a user types must not reach a pod that the peer made up for one that never left home.
-    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.packed.open()));
-    let link = peer.link(&stream.pod.namespace).filter(|link| !matches!(link.state(), State::Orphaned(_)));
-    let Some((foreign, link)) = home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(link) else {
-        if let Some(State::Syncing(why)) = peer.links.state(&stream.pod.namespace) {
+    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.object.open()));
+    let binding = peer.binding(&stream.pod.namespace).filter(|binding| !matches!(binding.state(), State::Orphaned(_)));
+    let Some((foreign, binding)) = home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(binding) else {
+        if let Some(State::Syncing(why)) = peer.bindings.state(&stream.pod.namespace) {
             return Ok((
                 text(StatusCode::SERVICE_UNAVAILABLE, why.map_or(RECONNECTING.to_owned(), |why| why.message)),
                 None,
@@ -77,7 +77,7 @@ pub(super) async fn open(
     };
     let mut outgoing = Request::builder().method(request.method());
     outgoing.headers_mut().into_iter().for_each(|headers| *headers = negotiation(request.headers()));
-    let mut answer = link.relay((&foreign.name, stream.subresource, &stream.query), outgoing).await?;
+    let mut answer = binding.relay((&foreign.name, stream.subresource, &stream.query), outgoing).await?;
     let counted = Counted::new(&peer.name);
 
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {

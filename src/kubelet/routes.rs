@@ -63,7 +63,7 @@ impl Exchange<'_> {
             }
             Route::Health => text(StatusCode::OK, "ok"),
             Route::Pods => {
-                let pods = peer.home_pods.select(|_, pod| (*pod.node == *node).then(|| pod.packed.open()));
+                let pods = peer.home_pods.select(|_, pod| (*pod.node == *node).then(|| pod.object.open()));
                 server::json(&json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods}))
             }
             Route::Summary => server::json(&usage.read(peer, node, |meter| meter.summary(node)).await),

@@ -9,15 +9,15 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::plan::usage::{self, Meter, Sample};
-use crate::api::condition::{self, Finding};
+use crate::api::condition::{self, Cause};
 use crate::cluster::Peer;
-use crate::cluster::bindings::Link;
+use crate::cluster::bindings::Binding;
 use crate::k8s::kind;
 use crate::k8s::object::{Key, name_of};
 use crate::telemetry::metrics::METRICS;
 
 /// Within metrics-server's own limit of 10 s.
-const PATIENCE: Duration = Duration::from_secs(7);
+const TIMEOUT: Duration = Duration::from_secs(7);
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
@@ -26,15 +26,20 @@ pub(super) struct Meters(Mutex<HashMap<String, Meter>>);
 impl Meters {
     pub async fn read<T>(&self, peer: &Arc<Peer>, node: &str, render: impl FnOnce(&Meter) -> T) -> T {
         let is_offered =
-            peer.is_up() && !matches!(peer.state.borrow().verdicts.get(condition::METRICS_AVAILABLE), Some(Err(_)));
+            peer.is_up() && !matches!(peer.state.borrow().conditions.get(condition::METRICS_AVAILABLE), Some(Err(_)));
         let has_pods = |namespace: &String| {
             is_offered && peer.home_pods.any(namespace, |pod| *pod.node == *node && !pod.phase.is_final())
         };
-        let links: Vec<_> =
-            peer.links.all_open().into_iter().filter(has_pods).filter_map(|namespace| peer.link(&namespace)).collect();
-        let reads: Vec<_> = links.iter().map(|link| samples(peer, link, node)).collect();
+        let bindings: Vec<_> = peer
+            .bindings
+            .all_open()
+            .into_iter()
+            .filter(has_pods)
+            .filter_map(|namespace| peer.binding(&namespace))
+            .collect();
+        let reads: Vec<_> = bindings.iter().map(|binding| samples(peer, binding, node)).collect();
         let samples: Vec<_> =
-            stream::iter(reads).buffer_unordered(8).take_until(tokio::time::sleep(PATIENCE)).collect().await;
+            stream::iter(reads).buffer_unordered(8).take_until(tokio::time::sleep(TIMEOUT)).collect().await;
         let mut meters = self.0.lock();
         meters.retain(|name, _| name == node || peer.home.nodes.get(&Key::global(name)).is_some());
         let meter = meters.entry(node.to_owned()).or_default();
@@ -43,20 +48,20 @@ impl Meters {
     }
 }
 
-async fn samples(peer: &Peer, link: &Link, node: &str) -> Vec<Sample> {
-    let listed = link.cleaner(kind::POD_METRICS).list(&[]).await;
+async fn samples(peer: &Peer, binding: &Binding, node: &str) -> Vec<Sample> {
+    let listed = binding.cleaner(kind::POD_METRICS).list(&[]).await;
     let listed = listed.inspect_err(|error| METRICS.count_error(&peer.name, error.reason())).unwrap_or_default();
     let of_home = |metrics| {
         let foreign = peer
             .ours
             .pods
-            .get(&Key::new(&link.owner.namespace, name_of(metrics)))
+            .get(&Key::new(&binding.owner.namespace, name_of(metrics)))
             .filter(|foreign| foreign.may_be_running())?;
         let home = peer
             .home_pods
-            .get(&Key::new(&link.owner.namespace, foreign.home_name()))
+            .get(&Key::new(&binding.owner.namespace, foreign.home_name()))
             .filter(|home| home.uid() == foreign.source() && *home.node == *node)?;
-        Some(usage::samples(&home.packed.open(), metrics))
+        Some(usage::samples(&home.object.open(), metrics))
     };
     listed.iter().filter_map(of_home).flatten().collect()
 }
@@ -67,14 +72,14 @@ pub async fn discover(peer: Arc<Peer>) {
         peer.until(|state| state.is_up()).await;
         match peer.discover(kind::POD_METRICS.api_version).await {
             Ok(()) => {
-                _ = peer.judge(
+                _ = peer.set_condition(
                     condition::METRICS_AVAILABLE,
-                    Ok(Finding::new("Available", "Usage comes from the peer's metrics.k8s.io.")),
+                    Ok(Cause::new("Available", "Usage comes from the peer's metrics.k8s.io.")),
                 )
             }
             Err(error) if matches!(error.code(), Some(403 | 404 | 503)) => {
                 let message = "The peer does not serve metrics.k8s.io, so `kubectl top` and autoscalers see no usage for its pods. Install metrics-server there.";
-                peer.judge(condition::METRICS_AVAILABLE, Err(Finding::new("NoMetricsAPI", message)));
+                peer.set_condition(condition::METRICS_AVAILABLE, Err(Cause::new("NoMetricsAPI", message)));
             }
             Err(_) => {}
         }

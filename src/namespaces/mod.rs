@@ -14,13 +14,13 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::cluster::Peer;
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::{Key, name_of, text};
 use crate::k8s::workqueue::backoff;
-use crate::k8s::{Again, Cluster, Error, Queue, kind};
+use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue, kind};
 use crate::ownership::plan::{Owner, is_owned_by};
 use crate::pods::plan::lifecycle::must_leave;
 use crate::storage;
@@ -29,9 +29,9 @@ use plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Ste
 use record::Stored;
 use tenancy::Tenancy;
 
-struct Linker {
+struct Controller {
     peer: Arc<Peer>,
-    queue: Arc<Queue<String>>,
+    queue: Arc<WorkQueue<String>>,
     tenancy: Tenancy,
     /// The watches of each home namespace, and the UID of the foreign namespace that they watch.
     watching: Mutex<HashMap<String, (String, AbortOnDropHandle<()>)>>,
@@ -42,44 +42,44 @@ struct Linker {
 }
 
 pub async fn run(peer: Arc<Peer>, api: Cluster) {
-    let linker = Linker {
-        queue: Queue::new(&peer.name, "namespaces"),
+    let controller = Controller {
+        queue: WorkQueue::new(&peer.name, "namespaces"),
         tenancy: Tenancy::new(peer.clone(), api),
         watching: Mutex::default(),
         admissions: Mutex::default(),
         failing: Mutex::default(),
         peer: peer.clone(),
     };
-    let [on_offloading, on_namespace, on_labelled, on_trouble] = std::array::from_fn(|_| linker.queue.clone());
+    let [on_offloading, on_namespace, on_labelled, on_trouble] = std::array::from_fn(|_| controller.queue.clone());
     let everything = {
-        let (peer, queue) = (peer.clone(), linker.queue.clone());
+        let (peer, queue) = (peer.clone(), controller.queue.clone());
         move || {
             queue.extend(peer.home.offloaded_namespaces());
-            queue.extend(peer.links.remaining().into_iter().map(|(namespace, _)| namespace));
+            queue.extend(peer.bindings.remaining().into_iter().map(|(namespace, _)| namespace));
         }
     };
-    let [on_revisit, on_labels, on_stale, on_unreadable] = std::array::from_fn(|_| everything.clone());
+    let [on_resync, on_labels, on_stale, on_unreadable] = std::array::from_fn(|_| everything.clone());
     let name = peer.name.clone();
     let _triggers = [
         peer.home.offloadings.subscribe(move |change| on_offloading.add(change.key.namespace.clone())),
         peer.home.namespaces.subscribe(move |change| on_namespace.add(change.key.name.clone())),
-        linker.tenancy.labelled.subscribe(move |change| {
+        controller.tenancy.labelled.subscribe(move |change| {
             let states = change.old.iter().chain(&change.new);
             on_labelled.extend(states.filter_map(|foreign| foreign.labels.get(keys::NAMESPACE).cloned()));
         }),
-        peer.feeds.troubles.subscribe(move |trouble| match &trouble.namespace {
+        peer.informers.problems.subscribe(move |problem| match &problem.namespace {
             Some(namespace) => on_trouble.add(namespace.clone()),
-            None if trouble.is_stale() => on_stale(),
+            None if problem.is_stale() => on_stale(),
             None => {}
         }),
-        peer.home.feeds.troubles.subscribe(move |trouble| {
-            if [kind::OFFLOADINGS, kind::FOREIGN_CLUSTERS].contains(&trouble.kind) {
+        peer.home.informers.problems.subscribe(move |problem| {
+            if [kind::OFFLOADINGS, kind::FOREIGN_CLUSTERS].contains(&problem.kind) {
                 on_unreadable();
             }
         }),
-        peer.revisit.subscribe(move |namespace| {
+        peer.resync.subscribe(move |namespace| {
             if namespace.is_none() {
-                on_revisit();
+                on_resync();
             }
         }),
         peer.home.foreign_clusters.subscribe(move |change| {
@@ -91,12 +91,12 @@ pub async fn run(peer: Arc<Peer>, api: Cluster) {
     let on_listed = peer.home_pods_listed().map(|()| everything());
     let watch = async {
         peer.until(|state| state.is_up()).await;
-        tokio::join!(linker.tenancy.watch(), linker.survey());
+        tokio::join!(controller.tenancy.watch(), controller.survey());
     };
-    tokio::join!(on_listed, watch, linker.queue.run(4, |namespace| linker.reconcile(namespace)));
+    tokio::join!(on_listed, watch, controller.queue.run(4, |namespace| controller.reconcile(namespace)));
 }
 
-impl Linker {
+impl Controller {
     async fn survey(&self) {
         let peer = &self.peer;
         peer.until(|state| state.addressing.is_some()).await;
@@ -112,20 +112,20 @@ impl Linker {
             tokio::time::sleep(backoff(failures, &error)).await;
         }
         for namespace in self.tenancy.named().into_iter().chain(peer.home.offloaded_namespaces()) {
-            peer.links.set(&peer.owner(&namespace, ""), State::Syncing(None), None);
+            peer.bindings.set(&peer.owner(&namespace, ""), State::Syncing(None), None);
         }
-        peer.links.mark_complete();
-        peer.revisit.emit(&None);
+        peer.bindings.mark_complete();
+        peer.resync.emit(&None);
     }
 
-    fn publish(&self, owner: &Owner, state: State, blocker: Option<Finding>) {
+    fn publish(&self, owner: &Owner, state: State, blocker: Option<Cause>) {
         let (peer, namespace, is_open) = (&self.peer, &owner.namespace, state.is_open());
         let is_forgotten = matches!(state, State::Lost(_)) && !peer.home.is_offloaded(namespace);
-        if if is_forgotten { peer.links.remove(namespace) } else { peer.links.set(owner, state, blocker) } {
+        if if is_forgotten { peer.bindings.remove(namespace) } else { peer.bindings.set(owner, state, blocker) } {
             if !is_open {
-                peer.ledger.forget(namespace);
+                peer.sync_status.forget(namespace);
             }
-            peer.revisit.emit(&Some(namespace.clone()));
+            peer.resync.emit(&Some(namespace.clone()));
         }
     }
 
@@ -138,12 +138,12 @@ impl Linker {
             self.admissions.lock().remove(namespace)
         };
         if earlier.is_some_and(|earlier| earlier != admission) {
-            self.peer.revisit.emit(&Some(namespace.to_owned()));
+            self.peer.resync.emit(&Some(namespace.to_owned()));
         }
         admission
     }
 
-    async fn reconcile(&self, namespace: String) -> Result<Again, Error> {
+    async fn reconcile(&self, namespace: String) -> Result<RequeueAfter, Error> {
         // The record is read first, so that a status is never written for a later spec than the admission's.
         let stored = Stored::read(&self.peer, &namespace).await?;
         let (peer, admission) = (&self.peer, self.admission(&namespace));
@@ -151,19 +151,20 @@ impl Linker {
             return self.get_ahead(&namespace, &stored).await.map(|()| None);
         }
         // Without the peer's nodes and namespaces, nothing can be decided either.
-        let unlisted = peer.feeds.troubles.stale_everywhere().filter(|_| !peer.links.is_complete());
+        let unlisted = peer.informers.problems.stale_everywhere().filter(|_| !peer.bindings.is_complete());
         match peer.health().map(|health| health.and_then(|up| unlisted.map_or(Ok(up), Err))) {
-            Some(Ok(_)) if peer.links.is_complete() && self.is_cluster_recorded() => {}
+            Some(Ok(_)) if peer.bindings.is_complete() && self.is_cluster_recorded() => {}
             Some(Err(down)) => {
                 let (owner, contents) = (peer.owner(&namespace, ""), self.contents(&namespace, &admission));
-                let standing = lifecycle::standing_while_unseen(
+                let peer_status = lifecycle::status_while_unseen(
                     &owner,
                     &admission,
                     &contents,
-                    Finding::new("PeerUnavailable", down.message),
+                    Cause::new("PeerUnavailable", down.message),
                 );
-                let again = (standing.is_some() && matches!(admission, Admission::Refused(_))).then_some(LATER);
-                return stored.write(peer, stored.record(), standing).await.map(|()| again);
+                let requeue_after =
+                    (peer_status.is_some() && matches!(admission, Admission::Refused(_))).then_some(LATER);
+                return stored.write(peer, stored.record(), peer_status).await.map(|()| requeue_after);
             }
             _ => return Ok(None),
         }
@@ -182,7 +183,7 @@ impl Linker {
         match self.advance(&owner, &admission, &stored).await {
             Ok(decision) => {
                 self.failing.lock().remove(&namespace);
-                stored.write(peer, decision.record, decision.standing).await.map(|()| decision.again)
+                stored.write(peer, decision.record, decision.peer_status).await.map(|()| decision.requeue_after)
             }
             Err(error) => self.show_failure(&owner, &admission, &stored, &error).await.and(Err(error)),
         }
@@ -201,7 +202,7 @@ impl Linker {
 
     /// Nothing can be decided until home's pods are listed, but the peer's objects can be listed meanwhile.
     async fn get_ahead(&self, namespace: &str, stored: &Stored) -> Result<(), Error> {
-        let Some(record) = stored.record().filter(|_| self.peer.is_up() && self.peer.links.is_complete()) else {
+        let Some(record) = stored.record().filter(|_| self.peer.is_up() && self.peer.bindings.is_complete()) else {
             return Ok(());
         };
         let owner = self.peer.owner(namespace, &record.name);
@@ -229,7 +230,7 @@ impl Linker {
             watches: watches.as_ref(),
             contents: &self.contents(namespace, admission),
             is_unpeering: peer.is_leaving(),
-            is_deleted_at_home: peer.home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.stub.deleting),
+            is_deleted_at_home: peer.home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.meta.deleting),
         };
         let mut decision = lifecycle::decide(&view);
         if decision.step == Some(Step::Release) {
@@ -256,7 +257,7 @@ impl Linker {
 
     /// A NamespaceOffloading that cannot be read may hold the record of what looks like an orphan.
     async fn may_release(&self, namespace: &str, is_recorded: bool) -> Result<bool, Error> {
-        let are_records_known = self.peer.home.feeds.troubles.unreadable(kind::OFFLOADINGS, |_| true).is_none();
+        let are_records_known = self.peer.home.informers.problems.unreadable(kind::OFFLOADINGS, |_| true).is_none();
         Ok((is_recorded || are_records_known) && self.peer.confirms_refusal(namespace).await?)
     }
 
@@ -276,9 +277,9 @@ impl Linker {
                 restored => return restored.map(|_| peer.contention.wrote(&found.uid)),
             }
         };
-        if let Some(Ok(remark)) = &mut decision.standing {
+        if let Some(Ok(remark)) = &mut decision.peer_status {
             let lost = format!("Namespace {} on {} works, but has lost our labels", owner.foreign_namespace, peer.name);
-            *remark = Finding::new("LabelsLost", format!("{lost}: {why}"));
+            *remark = Cause::new("LabelsLost", format!("{lost}: {why}"));
         }
         Ok(())
     }
@@ -294,24 +295,24 @@ impl Linker {
         let (peer, record) = (&self.peer, stored.record());
         let since = *self.failing.lock().entry(owner.namespace.clone()).or_insert_with(Instant::now);
         let is_wanted = !matches!(admission, Admission::Refused(_));
-        let finding = if error.is_refusal() && is_wanted {
-            Finding::new("NamespaceRefused", format!("{} refused: {error}", peer.name))
+        let cause = if error.is_refusal() && is_wanted {
+            Cause::new("NamespaceRefused", format!("{} refused: {error}", peer.name))
         } else if since.elapsed() > TOLERANCE {
-            Finding::new(
+            Cause::new(
                 "NamespaceUnreadable",
                 format!("{} fails on namespace {}: {error}", peer.name, owner.foreign_namespace),
             )
         } else {
             return Ok(());
         };
-        if !peer.links.is_open(&owner.namespace) {
-            let why = finding.clone();
+        if !peer.bindings.is_open(&owner.namespace) {
+            let why = cause.clone();
             let is_absent = is_wanted && record.is_none() && error.is_refusal();
             self.publish(owner, if is_absent { State::Lost(why) } else { State::Syncing(Some(why)) }, None);
         }
-        let standing =
-            lifecycle::standing_while_unseen(owner, admission, &self.contents(&owner.namespace, admission), finding);
-        stored.write(peer, record, standing).await
+        let peer_status =
+            lifecycle::status_while_unseen(owner, admission, &self.contents(&owner.namespace, admission), cause);
+        stored.write(peer, record, peer_status).await
     }
 
     /// Keeps the namespace's watches on this foreign namespace, or on none.
@@ -320,7 +321,7 @@ impl Linker {
         let watched = self.watching.lock().get(namespace).map(|(uid, _)| uid.clone());
         let is_watched = watched.as_ref() == found.map(|found| &found.uid);
         if let Some((_, task)) = (!is_watched).then(|| self.watching.lock().remove(namespace)).flatten() {
-            // The link closes first, so that nobody takes the emptied caches for the truth.
+            // The binding closes first, so that nobody takes the emptied caches for the truth.
             self.publish(owner, State::Syncing(None), None);
             task.abort();
             task.await.ok();
@@ -344,11 +345,10 @@ impl Linker {
     fn volumes(&self, namespace: &str) -> Vec<serde_json::Value> {
         let labels = self.peer.owner(namespace, "").labels();
         let mention = format!(r#""{}":"{namespace}""#, keys::NAMESPACE);
-        let named = self
-            .peer
-            .home
-            .volumes
-            .select(|_, volume| (volume.stub.marks.is_some() && volume.mentions(&mention)).then(|| volume.open()));
+        let named =
+            self.peer.home.volumes.select(|_, volume| {
+                (volume.meta.ownership.is_some() && volume.mentions(&mention)).then(|| volume.open())
+            });
         named.into_iter().filter(|volume| is_owned_by(volume, &labels)).collect()
     }
 
@@ -360,7 +360,7 @@ impl Linker {
         let (peer, unoffloaded) = (&self.peer, self.peer.home.unoffloaded_at(namespace));
         let home_pods = peer.home_pods.under(namespace, "").into_iter();
         let home_pods =
-            home_pods.filter(|(_, pod)| !pod.phase.is_final() && must_leave(pod, &pod.packed.open(), unoffloaded));
+            home_pods.filter(|(_, pod)| !pod.phase.is_final() && must_leave(pod, &pod.object.open(), unoffloaded));
         let foreign_pods = peer.ours.pods.under(namespace, "").into_iter();
         let foreign_pods = foreign_pods.filter(|(_, pod)| !pod.phase.is_final() && peer.is_up());
         let describe = |volume| format!("{} (claim {})", name_of(volume), text(&volume["spec"]["claimRef"]["name"]));

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::plan::PENDING;
 use super::plan::lifecycle::Record;
-use crate::api::condition::Verdict;
-use crate::api::offloading::{OffloadingStatus, PeerStanding, REPLACED};
+use crate::api::condition::ConditionStatus;
+use crate::api::offloading::{OffloadingStatus, PeerStatus, REPLACED};
 use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Peer;
 use crate::k8s::error::Absence;
@@ -20,7 +20,7 @@ use crate::k8s::{Error, kind};
 pub(super) struct Stored {
     /// `None` if there is none, or if it cannot be read and so must not be written.
     pub offloading: Option<Arc<NamespaceOffloading>>,
-    standing: Option<PeerStanding>,
+    peer_status: Option<PeerStatus>,
 }
 
 impl Stored {
@@ -28,56 +28,62 @@ impl Stored {
         if peer.home.unreadable_offloading(namespace).is_none() {
             let offloading = peer.home.offloading(namespace);
             return Ok(Self {
-                standing: offloading.as_ref().and_then(|found| found.standing(&peer.name).cloned()),
+                peer_status: offloading.as_ref().and_then(|found| found.peer_status(&peer.name).cloned()),
                 offloading,
             });
         }
         // Running pods depend on the record, which most likely is not the part that cannot be read.
         let raw = peer.home_api.of(kind::OFFLOADINGS, namespace).get(keys::OFFLOADING_NAME).await?.unwrap_or_default();
         let entry = items(&raw["status"]["peers"]).iter().find(|entry| entry["name"] == *peer.name);
-        Ok(Self { offloading: None, standing: entry.and_then(|entry| PeerStanding::deserialize(entry).ok()) })
+        Ok(Self { offloading: None, peer_status: entry.and_then(|entry| PeerStatus::deserialize(entry).ok()) })
     }
 
     pub fn record(&self) -> Option<Record> {
-        let standing = self.standing.as_ref()?;
-        Some(Record { name: standing.foreign_namespace.clone()?, uid: standing.foreign_namespace_uid.clone() })
+        let peer_status = self.peer_status.as_ref()?;
+        Some(Record { name: peer_status.foreign_namespace.clone()?, uid: peer_status.foreign_namespace_uid.clone() })
     }
 
     pub fn was_ready(&self) -> bool {
-        self.standing.as_ref().is_some_and(|standing| standing.ready)
+        self.peer_status.as_ref().is_some_and(|peer_status| peer_status.ready)
     }
 
     pub fn accepted_uid(&self) -> Option<&str> {
         self.offloading.as_ref()?.metadata.annotations.as_ref()?.get(keys::ACCEPT_NAMESPACE).map(String::as_str)
     }
 
-    pub async fn write(&self, peer: &Peer, record: Option<Record>, verdict: Option<Verdict>) -> Result<(), Error> {
+    pub async fn write(
+        &self,
+        peer: &Peer,
+        record: Option<Record>,
+        condition_status: Option<ConditionStatus>,
+    ) -> Result<(), Error> {
         let Some(old) = self.offloading.as_deref() else { return Ok(()) };
         let key = Key::new(old.metadata.namespace.as_deref().unwrap_or_default(), keys::OFFLOADING_NAME);
-        let standing = verdict.as_ref().map(|verdict| {
-            let (Ok(finding) | Err(finding)) = verdict;
+        let peer_status = condition_status.as_ref().map(|condition_status| {
+            let (Ok(cause) | Err(cause)) = condition_status;
             let (name, uid) = record.map(|record| (record.name, record.uid)).unzip();
-            PeerStanding {
+            PeerStatus {
                 name: peer.name.clone(),
                 foreign_namespace: name,
                 foreign_namespace_uid: uid.flatten(),
                 observed_generation: old.metadata.generation,
-                ready: verdict.is_ok(),
-                reason: finding.reason.to_owned(),
-                message: finding.message.clone(),
+                ready: condition_status.is_ok(),
+                reason: cause.reason.to_owned(),
+                message: cause.message.clone(),
             }
         });
         // The reason is all that says that the recorded namespace is gone, so no other fault may take its place.
-        let hides_replacement = self.standing.as_ref().zip(standing.as_ref()).is_some_and(|(old, new)| {
+        let hides_replacement = self.peer_status.as_ref().zip(peer_status.as_ref()).is_some_and(|(old, new)| {
             let is_fault = !new.ready && ![REPLACED, PENDING].contains(&new.reason.as_str());
             old.reason == REPLACED && is_fault && new.foreign_namespace_uid == old.foreign_namespace_uid
         });
-        if standing == self.standing || hides_replacement {
+        if peer_status == self.peer_status || hides_replacement {
             return Ok(());
         }
         // The Ready condition would not show a remark on a namespace that works.
-        if let Some(Ok(remark)) =
-            verdict.as_ref().filter(|verdict| verdict.as_ref().is_ok_and(|remark| !remark.message.is_empty()))
+        if let Some(Ok(remark)) = condition_status
+            .as_ref()
+            .filter(|condition_status| condition_status.as_ref().is_ok_and(|remark| !remark.message.is_empty()))
         {
             let uid = old.metadata.uid.as_deref().unwrap_or_default();
             peer.recorder.record(Notice::warning(kind::OFFLOADINGS, &key, uid, remark));
@@ -85,7 +91,7 @@ impl Stored {
         let mut new = old.clone();
         let OffloadingStatus { peers, .. } = new.status.get_or_insert_default();
         peers.retain(|other| other.name != peer.name);
-        peers.extend(standing);
+        peers.extend(peer_status);
         peers.sort_by(|one, other| one.name.cmp(&other.name));
         let offloadings = peer.home_api.of(kind::OFFLOADINGS, &key.namespace);
         if let Some(written) = offloadings.change(Some("status"), &json!(old), &json!(new)).await.found()?.flatten() {

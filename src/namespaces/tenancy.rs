@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::plan::lifecycle::Found;
 use super::plan::{self, Namespace};
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::cluster::{Peer, kind_of};
 use crate::k8s::error::Absence;
 use crate::k8s::object::{Key, items, label, name_of, uid_of};
 use crate::k8s::selector::has_all;
-use crate::k8s::{Cache, Cluster, Error, kind};
+use crate::k8s::{Cluster, Error, Store, kind};
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
 use crate::reflection::plan::Reflected;
 
@@ -21,14 +21,14 @@ pub(super) struct Tenancy {
     peer: Arc<Peer>,
     api: Cluster,
     /// The namespaces that have our labels, whoever put them there.
-    pub labelled: Cache<Namespace>,
+    pub labelled: Store<Namespace>,
     /// The reserved namespace whose claim names each home namespace.
     claimed: Mutex<HashMap<String, String>>,
 }
 
 impl Tenancy {
     pub fn new(peer: Arc<Peer>, api: Cluster) -> Self {
-        Self { labelled: Cache::within(&peer.budget), claimed: Mutex::default(), peer, api }
+        Self { labelled: Store::within(&peer.budget), claimed: Mutex::default(), peer, api }
     }
 
     pub fn reserved(&self) -> Vec<String> {
@@ -39,7 +39,7 @@ impl Tenancy {
         let peer = &self.peer;
         let tenant = peer.tenant().map_or(format!("!{}", keys::TENANT), |own| format!("{}={own}", keys::TENANT));
         let selector = format!("{},{tenant}", peer_selector(&peer.home.settings.id, &peer.name));
-        peer.feeds.of(kind::NAMESPACES).labels(&selector).fill(&self.labelled).await;
+        peer.informers.of(kind::NAMESPACES).labels(&selector).fill(&self.labelled).await;
     }
 
     pub async fn read_claims(&self) -> Result<(), Error> {
@@ -68,7 +68,7 @@ impl Tenancy {
     pub fn labelled_for(&self, namespace: &str) -> Vec<String> {
         let mut found = self.labelled.select(|key, foreign| {
             let is_named = foreign.labels.get(keys::NAMESPACE).is_some_and(|home| home == namespace);
-            is_named.then(|| (foreign.stub.deleting, key.name.clone()))
+            is_named.then(|| (foreign.meta.deleting, key.name.clone()))
         });
         found.sort();
         found.into_iter().map(|(_, name)| name).chain(self.claimed.lock().get(namespace).cloned()).collect()
@@ -77,7 +77,7 @@ impl Tenancy {
     /// The cache is believed only where it shows the recorded namespace.
     pub fn cached(&self, owner: &Owner, recorded_uid: Option<&str>) -> Option<Found> {
         let cached = self.labelled.get(&Key::global(&owner.foreign_namespace))?;
-        (Some(&*cached.stub.uid) == recorded_uid && self.reserved().is_empty()).then(|| self.found(owner, &cached))
+        (Some(&*cached.meta.uid) == recorded_uid && self.reserved().is_empty()).then(|| self.found(owner, &cached))
     }
 
     pub async fn look_up(&self, owner: &Owner, recorded_uid: Option<&str>) -> Result<Option<Found>, Error> {
@@ -100,8 +100,8 @@ impl Tenancy {
 
     fn found(&self, owner: &Owner, namespace: &Namespace) -> Found {
         Found {
-            uid: namespace.stub.uid.to_string(),
-            deleting: namespace.stub.deleting,
+            uid: namespace.meta.uid.to_string(),
+            deleting: namespace.meta.deleting,
             has_our_labels: has_all(&owner.labels(), &namespace.labels),
             has_our_tenant: namespace.labels.get(keys::TENANT) == self.peer.tenant().as_ref(),
             is_unclaimed: false,
@@ -136,7 +136,7 @@ impl Tenancy {
         // Noted first, since the claim may be made although its answer is lost.
         self.claimed.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
         let claim =
-            json!({"metadata": owner.metadata(keys::NAMESPACE_CLAIM, &owner.home, Labels::new(), Labels::new())});
+            json!({"metadata": owner.metadata(keys::NAMESPACE_CLAIM, &owner.home, StringMap::new(), StringMap::new())});
         self.api.of(kind::CONFIG_MAPS, &owner.foreign_namespace).create(&claim).await.map(|_| found.uid.clone())
     }
 

@@ -4,26 +4,28 @@ use futures::{FutureExt, future::join_all};
 
 use super::plan::lifecycle::Watches;
 use crate::cluster::{Peer, kind_of};
-use crate::k8s::problems::Trouble;
+use crate::k8s::problems::Problem;
 use crate::k8s::{Error, kind};
 use crate::ownership::plan::Owner;
 use crate::reflection::plan::Reflected;
 
 pub(super) async fn fill(peer: &Peer, owner: &Owner) {
     let ours = &peer.ours;
-    let feed = |kind| {
-        peer.feeds.of(kind).namespace(&owner.foreign_namespace).labels(&owner.selector()).filed_under(&owner.namespace)
+    let informer = |kind| {
+        peer.informers
+            .of(kind)
+            .namespace(&owner.foreign_namespace)
+            .labels(&owner.selector())
+            .filed_under(&owner.namespace)
     };
     let others = [
-        feed(kind::PODS).fill(&ours.pods).boxed(),
-        feed(kind::REPLICA_SETS).fill(&ours.carriers).boxed(),
-        feed(kind::CLAIMS).fill(&ours.claims).boxed(),
+        informer(kind::PODS).fill(&ours.pods).boxed(),
+        informer(kind::REPLICA_SETS).fill(&ours.replica_sets).boxed(),
+        informer(kind::CLAIMS).fill(&ours.claims).boxed(),
     ];
-    join_all(
-        others
-            .into_iter()
-            .chain(Reflected::ALL.map(|kind| ours.shelf(kind).fill(feed(kind_of(kind)).labels(&kind.selector(owner))))),
-    )
+    join_all(others.into_iter().chain(
+        Reflected::ALL.map(|kind| ours.store(kind).fill(informer(kind_of(kind)).labels(&kind.selector(owner)))),
+    ))
     .await;
 }
 
@@ -31,26 +33,26 @@ pub(super) async fn listed(peer: &Peer, namespace: &str) {
     let ours = &peer.ours;
     tokio::join!(
         ours.pods.listed(namespace),
-        ours.carriers.listed(namespace),
+        ours.replica_sets.listed(namespace),
         ours.claims.listed(namespace),
-        join_all(Reflected::ALL.map(|kind| ours.shelf(kind).listed(namespace)))
+        join_all(Reflected::ALL.map(|kind| ours.store(kind).listed(namespace)))
     );
 }
 
 /// How the watches that were started on the foreign namespace with this UID are doing.
 pub(super) fn progress(peer: &Peer, namespace: &str, uid: String) -> Watches {
-    let is_stale = |trouble: &Trouble| trouble.namespace.as_deref() == Some(namespace) && trouble.is_stale();
-    let of_pods = peer.feeds.troubles.find(|trouble| is_stale(trouble) && trouble.kind == kind::PODS);
+    let is_stale = |problem: &Problem| problem.namespace.as_deref() == Some(namespace) && problem.is_stale();
+    let of_pods = peer.informers.problems.find(|problem| is_stale(problem) && problem.kind == kind::PODS);
     Watches {
         uid,
         listed: listed(peer, namespace).now_or_never().is_some(),
         pods_are_stale: of_pods.is_some(),
-        stale: of_pods.or_else(|| peer.feeds.troubles.find(is_stale)),
+        stale: of_pods.or_else(|| peer.informers.problems.find(is_stale)),
     }
 }
 
 pub(super) fn is_refused(peer: &Peer, namespace: &str) -> bool {
-    peer.feeds.troubles.any(|trouble| {
-        trouble.namespace.as_deref() == Some(namespace) && trouble.error().is_some_and(Error::is_refusal)
+    peer.informers.problems.any(|problem| {
+        problem.namespace.as_deref() == Some(namespace) && problem.error().is_some_and(Error::is_refusal)
     })
 }

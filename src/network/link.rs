@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use super::plan::Addressing;
 use super::{discovered, publish};
 use crate::account::credential::DEFAULT_KEY;
-use crate::api::condition::{self, Finding};
+use crate::api::condition::{self, Cause};
 use crate::api::foreign_cluster::ForeignClusterStatus;
-use crate::api::{ForeignCluster, Labels, keys};
+use crate::api::{ForeignCluster, StringMap, keys};
 use crate::cluster::Peer;
 use crate::k8s::object::{Key, annotation, items, text};
 use crate::k8s::{Cluster, Error, kind};
@@ -40,7 +40,7 @@ fn stored_layout(resource: &ForeignCluster) -> Option<Layout> {
         .and_then(|status: &ForeignClusterStatus| serde_json::from_value(json!(status.tunnel.as_ref()?)).ok())
 }
 
-fn labels(peer: &Peer) -> Labels {
+fn labels(peer: &Peer) -> StringMap {
     [(keys::PEER.to_owned(), peer.name.clone())].into()
 }
 
@@ -54,7 +54,7 @@ pub(super) async fn run(peer: &Peer) {
         let layout = lay_out(peer);
         let transport = match &layout {
             Ok(layout) => watcher.check(layout).await,
-            Err(finding) => Err(finding.clone()),
+            Err(cause) => Err(cause.clone()),
         };
         worked = transport.is_ok().then(Instant::now).or(worked);
         if transport.is_ok() || worked.is_none_or(|worked| worked.elapsed() > TOLERANCE) {
@@ -63,17 +63,19 @@ pub(super) async fn run(peer: &Peer) {
                 layout.ok(),
                 transport.is_ok(),
             );
-            let verdict = transport.map(|transport| match transport {
-                Transport::Udp => Finding::new(transport.reason(), "Full-size probes cross the tunnel, over UDP."),
-                Transport::ApiServer => Finding::new(transport.reason(), "Full-size probes cross the tunnel, through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable."),
+            let condition_status = transport.map(|transport| match transport {
+                Transport::Udp => Cause::new(transport.reason(), "Full-size probes cross the tunnel, over UDP."),
+                Transport::ApiServer => Cause::new(transport.reason(), "Full-size probes cross the tunnel, through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable."),
             });
-            publish(peer, addressing, verdict);
+            publish(peer, addressing, condition_status);
         }
-        tokio::time::sleep(if peer.state.borrow().verdicts.get(condition::NETWORK_READY).is_some_and(Result::is_ok) {
-            2 * PERIOD
-        } else {
-            PERIOD
-        })
+        tokio::time::sleep(
+            if peer.state.borrow().conditions.get(condition::NETWORK_READY).is_some_and(Result::is_ok) {
+                2 * PERIOD
+            } else {
+                PERIOD
+            },
+        )
         .await;
     }
 }
@@ -99,15 +101,15 @@ fn in_use_at_home(peer: &Peer, home_ranges: &[Ipv4Net]) -> Vec<Ipv4Net> {
     [singles(nodes.into_iter().chain(api).chain(theirs)), home_ranges.to_vec(), services.into_iter().collect()].concat()
 }
 
-fn lay_out(peer: &Peer) -> Result<Layout, Finding> {
+fn lay_out(peer: &Peer) -> Result<Layout, Cause> {
     let terms: TunnelTerms = peer.terms().and_then(|terms| terms.tunnel).ok_or_else(|| {
-        Finding::new("NoPeerGateway", "The peer has no gateway for this account. Run `spillway peer` with --peer-context and --network tunnel, or ask for an invitation made with --network tunnel.")
+        Cause::new("NoPeerGateway", "The peer has no gateway for this account. Run `spillway peer` with --peer-context and --network tunnel, or ask for an invitation made with --network tunnel.")
     })?;
     let (network, (at_home, abroad), latest) = (&peer.spec().network, discovered(peer), peer.latest());
     let (home_ranges, peer_ranges) =
         (aliases::ranges(&network.home_pod_ranges, &at_home), aliases::ranges(&network.foreign_pod_ranges, &abroad));
     if home_ranges.is_empty() || peer_ranges.is_empty() {
-        return Err(Finding::new(
+        return Err(Cause::new(
             "RangesUnknown",
             "The tunnel needs both clusters' IPv4 pod ranges, and nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
         ));
@@ -133,7 +135,7 @@ fn lay_out(peer: &Peer) -> Result<Layout, Finding> {
         .and_then(|addressing| addressing.layout.clone())
         .or_else(|| stored_layout(&latest));
     let no_room = |range| {
-        Finding::new(
+        Cause::new(
             "NoRoomForAliases",
             format!(
                 "No free prefix is left for {range}. State smaller ranges in spec.network, or have the peer's admin allow more with --home-prefixes."
@@ -174,10 +176,10 @@ struct Watcher<'a> {
 }
 
 impl Watcher<'_> {
-    async fn check(&mut self, layout: &Layout) -> Result<Transport, Finding> {
+    async fn check(&mut self, layout: &Layout) -> Result<Transport, Cause> {
         let service = self.peer.home.services.get(&Key::new(HOME_NAMESPACE, GATEWAY)).map(|service| service.open());
         let service = service.ok_or_else(|| {
-            Finding::new(
+            Cause::new(
                 "NoHomeGateway",
                 "Home has no gateway. Set the chart's tunnel.enabled, or run `spillway peer` with --network tunnel.",
             )
@@ -195,17 +197,14 @@ impl Watcher<'_> {
         self.measure(&report);
         let why = report.trouble.as_deref().unwrap_or("no probe comes back");
         report.transport.ok_or_else(|| {
-            Finding::new(
-                tunnel::plan::DOWN,
-                format!("The tunnel is down, so no pod address is published across: {why}."),
-            )
+            Cause::new(tunnel::plan::DOWN, format!("The tunnel is down, so no pod address is published across: {why}."))
         })
     }
 
     async fn order(&self, layout: &Layout) -> Result<(), Error> {
         let (peer, home) = (self.peer, &self.peer.home);
         // Its teardown is about to remove the order.
-        if peer.is_leaving() && peer.links.remaining().is_empty() {
+        if peer.is_leaving() && peer.bindings.remaining().is_empty() {
             return Ok(());
         }
         // Until home's pods are known, the order that stands is kept.
@@ -219,7 +218,7 @@ impl Watcher<'_> {
             let is_recorded =
                 home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
             let has_pods = || {
-                peer.home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.packed.open(), Timestamp::now()))
+                peer.home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.object.open(), Timestamp::now()))
             };
             (is_recorded && matches!(peer.admission(name), Admission::Granted(_))) || has_pods()
         };
@@ -233,9 +232,9 @@ impl Watcher<'_> {
             namespaces,
         };
         let data = json!({LINK_KEY: STANDARD.encode(json!(order).to_string()), DEFAULT_KEY: STANDARD.encode(credential.to_kubeconfig().to_string())});
-        let mut marks = labels(peer);
-        marks.insert(keys::SOURCE_UID.to_owned(), latest.metadata.uid.clone().unwrap_or_default());
-        let secret: Value = seal(json!({"metadata": {"name": key.name, "labels": marks}, "data": data}));
+        let mut ownership = labels(peer);
+        ownership.insert(keys::SOURCE_UID.to_owned(), latest.metadata.uid.clone().unwrap_or_default());
+        let secret: Value = seal(json!({"metadata": {"name": key.name, "labels": ownership}, "data": data}));
         if home.secrets.get(&key).is_none_or(|stored| stored.digest() != annotation(&secret, keys::DIGEST))
             && let Some(written) =
                 converge(&peer.home_api.of(kind::SECRETS, HOME_NAMESPACE), &labels(peer), &secret, Hint::Unknown)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use tokio::sync::Notify;
 
-use crate::api::condition::{self, Verdict};
+use crate::api::condition::{self, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::cluster::Peer;
 use plan::Addressing;
@@ -26,8 +26,8 @@ pub async fn run(peer: Arc<Peer>) {
     }
     loop {
         let (home, foreign) = discovered(&peer);
-        let (addressing, verdict) = plan::decide(&peer.spec().network, &home, &foreign);
-        publish(&peer, addressing, verdict);
+        let (addressing, condition_status) = plan::decide(&peer.spec().network, &home, &foreign);
+        publish(&peer, addressing, condition_status);
         if let Err(error) = link::cancel(&peer).await {
             tracing::warn!(%error, "cannot remove the tunnel's link");
         }
@@ -41,12 +41,12 @@ fn discovered(peer: &Peer) -> (Vec<IpNet>, Vec<IpNet>) {
     (home, peer.nodes.select(|_, node| (!node.is_virtual).then(|| node.pod_ranges.clone())).concat())
 }
 
-fn publish(peer: &Peer, addressing: Addressing, verdict: Verdict) {
+fn publish(peer: &Peer, addressing: Addressing, condition_status: ConditionStatus) {
     let addressing = Some(Arc::new(addressing));
     let is_new =
         peer.state.send_if_modified(|state| std::mem::replace(&mut state.addressing, addressing.clone()) != addressing);
-    peer.judge(condition::NETWORK_READY, verdict);
+    peer.set_condition(condition::NETWORK_READY, condition_status);
     if is_new {
-        peer.revisit.emit(&None);
+        peer.resync.emit(&None);
     }
 }

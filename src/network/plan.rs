@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::api::condition::{Finding, Verdict};
+use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{Network, NetworkMode};
 use crate::k8s::names::enumerate;
 use crate::tunnel::plan::{Layout, Side};
@@ -33,15 +33,19 @@ pub fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
 }
 
 /// For every mode but Tunnel.
-pub fn decide(network: &Network, home_discovered: &[IpNet], foreign_discovered: &[IpNet]) -> (Addressing, Verdict) {
+pub fn decide(
+    network: &Network,
+    home_discovered: &[IpNet],
+    foreign_discovered: &[IpNet],
+) -> (Addressing, ConditionStatus) {
     let (home, foreign) =
         (ranges(&network.home_pod_ranges, home_discovered), ranges(&network.foreign_pod_ranges, foreign_discovered));
     let clashes: Vec<_> = foreign.iter().filter(|theirs| home.iter().any(|ours| overlap(ours, theirs))).collect();
-    let verdict = match network.mode {
+    let condition_status = match network.mode {
         NetworkMode::None | NetworkMode::Tunnel => {
-            Ok(Finding::new("None", "No pod address is published across the clusters."))
+            Ok(Cause::new("None", "No pod address is published across the clusters."))
         }
-        NetworkMode::Direct if !clashes.is_empty() => Err(Finding::new(
+        NetworkMode::Direct if !clashes.is_empty() => Err(Cause::new(
             "RangesOverlap",
             format!(
                 "The peer's pod ranges {} overlap home's, so no pod address is published across. If the nodes' podCIDRs are not what pods use, \
@@ -49,18 +53,18 @@ pub fn decide(network: &Network, home_discovered: &[IpNet], foreign_discovered: 
                 enumerate(&clashes)
             ),
         )),
-        NetworkMode::Direct if home.is_empty() || foreign.is_empty() => Ok(Finding::new(
+        NetworkMode::Direct if home.is_empty() || foreign.is_empty() => Ok(Cause::new(
             "RangesUnknown",
             "Pod addresses are published, but could not be checked for overlap: nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
         )),
         NetworkMode::Direct => {
-            Ok(Finding::new("Direct", "Pod addresses are published unchanged; the ranges do not overlap."))
+            Ok(Cause::new("Direct", "Pod addresses are published unchanged; the ranges do not overlap."))
         }
     };
-    let published = network.mode == NetworkMode::Direct && verdict.is_ok();
+    let published = network.mode == NetworkMode::Direct && condition_status.is_ok();
     (
         Addressing { published, home_ranges: home, foreign_bounds: stated(&network.foreign_pod_ranges), layout: None },
-        verdict,
+        condition_status,
     )
 }
 

@@ -18,7 +18,7 @@ const PERIOD: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn run(peer: Arc<Peer>) {
-    join_all(peer.shapes.iter().map(|shape| beat(&peer, &shape.name))).await;
+    join_all(peer.node_specs.iter().map(|node_spec| beat(&peer, &node_spec.name))).await;
 }
 
 async fn beat(peer: &Peer, node: &str) {
@@ -28,7 +28,7 @@ async fn beat(peer: &Peer, node: &str) {
             .home
             .nodes
             .get(&Key::global(node))
-            .and_then(|node| Some(node.of_peer(&peer.name)?.packed.stub.uid.clone()));
+            .and_then(|node| Some(node.of_peer(&peer.name)?.object.meta.uid.clone()));
         let Some(uid) = uid else {
             tokio::time::sleep(RETRY).await;
             continue;

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::plan::{LEASE_DURATION, Lease, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Roster};
+use super::plan::{LEASE_DURATION, Lease, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
 use crate::api::ForeignCluster;
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, Slim};
-use crate::k8s::{Cache, Collection, Error, kind};
+use crate::k8s::object::{Key, Projection};
+use crate::k8s::{Collection, Error, Store, kind};
 use crate::telemetry::metrics::METRICS;
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ pub(super) struct Leases {
     home: Arc<Home>,
     api: Collection,
     replica: String,
-    cache: Cache<Lease>,
+    cache: Store<Lease>,
     /// When each Lease last changed, and whether it ever has since we first saw it.
     changed: Mutex<HashMap<String, (Instant, bool)>>,
     /// Some Lease has changed hands.
@@ -46,7 +46,7 @@ impl Leases {
             home,
             api,
             replica,
-            cache: Cache::default(),
+            cache: Store::default(),
             changed: Mutex::default(),
             handovers: watch::Sender::new(()),
         })
@@ -75,7 +75,7 @@ impl Leases {
         };
         tokio::join!(
             self.home
-                .feeds
+                .informers
                 .of(kind::LEASES)
                 .namespace(&self.home.settings.namespace)
                 .labels(&format!("{}={}", LABEL.0, LABEL.1))
@@ -107,7 +107,7 @@ impl Leases {
         self.changed.lock().entry(name.to_owned()).or_insert((Instant::now(), false)).0.elapsed()
     }
 
-    fn roster(&self) -> Roster<'_> {
+    fn replicas(&self) -> Replicas<'_> {
         let (namespace, changed) = (&self.home.settings.namespace, self.changed.lock().clone());
         let lives =
             |name: &str| changed.get(name).is_some_and(|(at, renewed)| *renewed && at.elapsed() < 2 * RENEW_PERIOD);
@@ -120,7 +120,7 @@ impl Leases {
             self.cache.under(namespace, PEER_PREFIX).into_iter().filter(|(key, _)| {
                 self.home.foreign_clusters.get(&Key::global(&key.name[PEER_PREFIX.len()..])).is_some()
             });
-        Roster {
+        Replicas {
             me: &self.replica,
             others: replicas.map(|(_, lease)| lease.holder.clone()).collect(),
             holders: peers.map(|(key, lease)| (key.name, lease.holder.clone())).collect(),
@@ -147,7 +147,7 @@ impl Leases {
             None => self.api.create(&object).await?,
         };
         self.cache.note("", self.key(name), written.clone());
-        Lease::slim(written).ok_or(Error::Malformed("Lease"))
+        Lease::project(written).ok_or(Error::Malformed("Lease"))
     }
 
     pub async fn acquire(&self, peer: &ForeignCluster) -> Term {
@@ -160,7 +160,7 @@ impl Leases {
             // Someone may delete a Lease under a holder that still writes.
             let holder = lease.as_ref().map_or(if was_held { "unknown" } else { "" }, |lease| &lease.holder);
             was_held = !holder.is_empty() && holder != self.replica;
-            let mut wait = self.roster().patience(holder).saturating_sub(self.unchanged_for(&name));
+            let mut wait = self.replicas().timeout(holder).saturating_sub(self.unchanged_for(&name));
             if wait.is_zero() {
                 let asked = Instant::now();
                 match self.swap(&name, lease.as_deref(), &self.replica, &owner).await {
@@ -183,7 +183,7 @@ impl Leases {
                 match self.swap(&term.name, Some(&term.lease), &self.replica, &term.owner).await {
                     // A renewal whose answer was lost has moved the version on.
                     Err(error) if error.is_conflict() || error.is_not_found() => {
-                        Ok((self.api.get(&term.name).await?.and_then(Lease::slim), None))
+                        Ok((self.api.get(&term.name).await?.and_then(Lease::project), None))
                     }
                     renewed => Ok::<_, Error>((Some(renewed?), Some(asked))),
                 }
@@ -194,7 +194,7 @@ impl Leases {
                     let Some(asked) = asked else { continue };
                     term.fence.move_to(asked + RENEW_DEADLINE);
                     pause = RENEW_PERIOD;
-                    if self.roster().should_hand_over(&term.name) {
+                    if self.replicas().should_hand_over(&term.name) {
                         return tracing::info!("handing this peer to an idler replica");
                     }
                 }
@@ -208,7 +208,7 @@ impl Leases {
     pub async fn release(&self, term: Term) {
         term.fence.move_to(Instant::now());
         // A renewal that was cut short may have landed.
-        if let Ok(Some(lease)) = self.api.get(&term.name).await.map(|lease| lease.and_then(Lease::slim))
+        if let Ok(Some(lease)) = self.api.get(&term.name).await.map(|lease| lease.and_then(Lease::project))
             && lease.holder == self.replica
         {
             self.swap(&term.name, Some(&lease), "", &term.owner).await.ok();

@@ -27,7 +27,7 @@ use options::Options;
 
 /// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
 const LINGER: Duration = Duration::from_secs(2);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(8);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -60,7 +60,7 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
             _ = tokio::signal::ctrl_c() => {}
         }
         stop.cancel();
-        tokio::time::sleep(FAREWELL_PATIENCE).await;
+        tokio::time::sleep(FAREWELL_TIMEOUT).await;
     };
     tokio::select! { () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
         outcome = operate(options, config, address, ready, stop.clone()) => outcome,

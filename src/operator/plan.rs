@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::k8s::object::{Slim, text, uid_of};
+use crate::k8s::object::{Projection, text, uid_of};
 
 pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A holder that has not renewed for this long stops writing, well before another may start.
@@ -27,8 +27,8 @@ pub struct Lease {
     pub holder: String,
 }
 
-impl Slim for Lease {
-    fn slim(lease: Value) -> Option<Self> {
+impl Projection for Lease {
+    fn project(lease: Value) -> Option<Self> {
         Some(Self {
             uid: uid_of(&lease).to_owned(),
             version: text(&lease["metadata"]["resourceVersion"]).to_owned(),
@@ -37,7 +37,7 @@ impl Slim for Lease {
     }
 }
 
-pub struct Roster<'a> {
+pub struct Replicas<'a> {
     pub me: &'a str,
     /// The other replicas that we have seen renew lately.
     pub others: Vec<String>,
@@ -45,7 +45,7 @@ pub struct Roster<'a> {
     pub holders: BTreeMap<String, String>,
 }
 
-impl Roster<'_> {
+impl Replicas<'_> {
     fn load(&self, replica: &str) -> usize {
         self.holders.values().filter(|holder| *holder == replica).count()
     }
@@ -55,7 +55,7 @@ impl Roster<'_> {
     }
 
     /// For how long the Lease must have been unchanged before we take it.
-    pub fn patience(&self, holder: &str) -> Duration {
+    pub fn timeout(&self, holder: &str) -> Duration {
         match holder {
             // An earlier process in our own pod, which has ended.
             _ if holder == self.me => Duration::ZERO,
@@ -84,8 +84,8 @@ mod tests {
 
     #[test]
     fn a_held_lease_is_taken_only_after_its_holder_has_stopped() {
-        let roster = Roster { me: "a", others: vec!["b".into()], holders: typed("{one: a}") };
-        assert_eq!(["a", "", "b"].map(|holder| roster.patience(holder)), [Duration::ZERO, COURTESY, LEASE_DURATION]);
+        let replicas = Replicas { me: "a", others: vec!["b".into()], holders: typed("{one: a}") };
+        assert_eq!(["a", "", "b"].map(|holder| replicas.timeout(holder)), [Duration::ZERO, COURTESY, LEASE_DURATION]);
         assert!(RENEW_DEADLINE < LEASE_DURATION);
     }
 
@@ -95,16 +95,16 @@ mod tests {
         fn any_division_evens_out_and_then_rests(start in prop::collection::vec(0..3_usize, 0..12)) {
             let replicas = ["a", "b", "c"];
             let mut holders: BTreeMap<_, _> = start.iter().enumerate().map(|(peer, holder)| (peer.to_string(), replicas[*holder].to_owned())).collect();
-            let roster = |me, holders: &BTreeMap<_, _>| Roster { me, others: replicas.iter().filter(|other| **other != me).map(ToString::to_string).collect(), holders: holders.clone() };
+            let seen_by = |me, holders: &BTreeMap<_, _>| Replicas { me, others: replicas.iter().filter(|other| **other != me).map(ToString::to_string).collect(), holders: holders.clone() };
             let mut moves = 0;
-            while let Some(peer) = holders.keys().find(|peer| replicas.iter().any(|me| roster(me, &holders).should_hand_over(peer))).cloned() {
+            while let Some(peer) = holders.keys().find(|peer| replicas.iter().any(|me| seen_by(me, &holders).should_hand_over(peer))).cloned() {
                 holders.insert(peer.clone(), String::new());
-                let taker = replicas.iter().min_by_key(|me| roster(me, &holders).patience("")).unwrap();
+                let taker = replicas.iter().min_by_key(|me| seen_by(me, &holders).timeout("")).unwrap();
                 holders.insert(peer, (*taker).to_owned());
                 moves += 1;
                 prop_assert!(moves <= start.len());
             }
-            let loads = replicas.map(|replica| roster(replica, &holders).load(replica));
+            let loads = replicas.map(|replica| seen_by(replica, &holders).load(replica));
             prop_assert!(loads.iter().max().unwrap() - loads.iter().min().unwrap() <= 1);
         }
     }

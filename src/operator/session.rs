@@ -15,7 +15,7 @@ use crate::cluster::{Home, Peer};
 use crate::k8s::fence::Fence;
 use crate::k8s::object::Key;
 use crate::k8s::{Cluster, kind};
-use crate::nodes::plan::partition::{self, Shape};
+use crate::nodes::plan::partition::{self, VirtualNodeSpec};
 use crate::peering::{self, status, teardown};
 use crate::{kubelet, network, nodes, pods, reflection};
 
@@ -32,13 +32,18 @@ pub(super) async fn run(shared: &Shared, resource: Arc<ForeignCluster>, fence: &
 }
 
 /// The nodes that the spec asks for, and those that it no longer does.
-fn shapes(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<Shape> {
-    let mut shapes = partition::shapes(name, &resource.spec);
-    shapes.iter_mut().for_each(|shape| shape.retired = resource.metadata.deletion_timestamp.is_some());
+fn node_specs(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<VirtualNodeSpec> {
+    let mut node_specs = partition::node_specs(name, &resource.spec);
+    node_specs.iter_mut().for_each(|node_spec| node_spec.retired = resource.metadata.deletion_timestamp.is_some());
     let existing = home.nodes.select(|key, node| node.of_peer(name).map(|_| key.name.clone()));
-    let retired: Vec<_> = existing.into_iter().filter(|node| shapes.iter().all(|shape| shape.name != *node)).collect();
-    shapes.extend(retired.into_iter().map(|name| Shape { name, retired: true, ..Shape::default() }));
-    shapes
+    let retired: Vec<_> =
+        existing.into_iter().filter(|node| node_specs.iter().all(|node_spec| node_spec.name != *node)).collect();
+    node_specs.extend(retired.into_iter().map(|name| VirtualNodeSpec {
+        name,
+        retired: true,
+        ..VirtualNodeSpec::default()
+    }));
+    node_specs
 }
 
 async fn attempt(
@@ -47,12 +52,12 @@ async fn attempt(
     fence: &Fence,
 ) -> std::io::Result<()> {
     let name = resource.metadata.name.as_deref().unwrap_or_default();
-    let (shapes, mut listeners, mut ports) = (shapes(home, name, resource), Vec::new(), Vec::new());
-    for shape in &shapes {
+    let (node_specs, mut listeners, mut ports) = (node_specs(home, name, resource), Vec::new(), Vec::new());
+    for node_spec in &node_specs {
         let node = home
             .nodes
-            .get(&Key::global(&shape.name))
-            .and_then(|node| Some(node.as_virtual()?.packed.open()))
+            .get(&Key::global(&node_spec.name))
+            .and_then(|node| Some(node.as_virtual()?.object.open()))
             .unwrap_or_default();
         let listener = kubelet
             .listen(
@@ -61,15 +66,21 @@ async fn attempt(
                     .and_then(|port| port.try_into().ok()),
             )
             .await?;
-        ports.push((shape.name.clone(), listener.local_addr()?.port()));
+        ports.push((node_spec.name.clone(), listener.local_addr()?.port()));
         listeners.push(listener);
     }
     let mut tasks = JoinSet::new();
     // Stopping the watches empties the caches, so writing must end first. Declared after the tasks, this is dropped before them.
     let (fence, writing) = fence.branch();
     let (home_api, api) = (home.api.for_peer(name).fenced(&fence), Cluster::unconfigured("peer", name).fenced(&fence));
-    let peer =
-        Arc::new(Peer::new(home.clone(), resource.clone(), shapes, ports.into_iter().collect(), home_api, api.clone()));
+    let peer = Arc::new(Peer::new(
+        home.clone(),
+        resource.clone(),
+        node_specs,
+        ports.into_iter().collect(),
+        home_api,
+        api.clone(),
+    ));
     let _registration = peers.register(&peer);
 
     for task in features(&peer, api) {
@@ -110,18 +121,18 @@ async fn watch(peer: Arc<Peer>) {
     let changed = Arc::new(Notify::new());
     let on_node = changed.clone();
     let _trigger = peer.home.nodes.subscribe(move |_| on_node.notify_one());
-    let taken = || peer.shapes.iter().map(|shape| peer.is_name_taken(&shape.name)).collect::<Vec<_>>();
+    let taken = || peer.node_specs.iter().map(|node_spec| peer.is_name_taken(&node_spec.name)).collect::<Vec<_>>();
     let taken_at_start = taken();
     // The pods of someone else's node are none of our business.
-    let bound = peer.shapes.iter().zip(&taken_at_start).filter_map(|(shape, is_taken)| {
+    let bound = peer.node_specs.iter().zip(&taken_at_start).filter_map(|(node_spec, is_taken)| {
         if *is_taken {
-            peer.home_pods.declare_empty(&shape.name);
+            peer.home_pods.declare_empty(&node_spec.name);
         }
         (!is_taken).then(|| {
-            peer.home_feeds
+            peer.home_informers
                 .of(kind::PODS)
-                .fields(&format!("spec.nodeName={}", shape.name))
-                .scope(&shape.name)
+                .fields(&format!("spec.nodeName={}", node_spec.name))
+                .scope(&node_spec.name)
                 .fill(&peer.home_pods)
         })
     });
@@ -133,15 +144,15 @@ async fn watch(peer: Arc<Peer>) {
     };
     let abroad = async {
         peer.until(|state| state.is_up()).await;
-        let occupants = peer.occupant_scopes().into_iter().filter(|_| peer.reads_all_pods()).map(|selector| {
-            peer.feeds
+        let other_pods = peer.other_pod_scopes().into_iter().filter(|_| peer.reads_all_pods()).map(|selector| {
+            peer.informers
                 .of(kind::PODS)
                 .labels(&selector)
                 .scope(&selector)
                 .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
-                .fill(&peer.occupants)
+                .fill(&peer.other_pods)
         });
-        tokio::join!(peer.feeds.of(kind::NODES).fill(&peer.nodes), join_all(occupants));
+        tokio::join!(peer.informers.of(kind::NODES).fill(&peer.nodes), join_all(other_pods));
     };
     tokio::select! {
      _ = futures::future::join(bound, abroad) => {}

@@ -4,9 +4,9 @@ pub mod plan;
 
 use serde_json::Value;
 
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::k8s::error::Error;
-use crate::k8s::object::{Stub, annotation, label, name_of, uid_of};
+use crate::k8s::object::{PartialMetadata, annotation, label, name_of, uid_of};
 use crate::k8s::patch::contains;
 use crate::k8s::{Collection, MayUpdate};
 
@@ -15,11 +15,11 @@ use crate::k8s::{Collection, MayUpdate};
 pub enum Hint<'a> {
     Unknown,
     Absent,
-    Ours(&'a Stub),
+    Ours(&'a PartialMetadata),
 }
 
-impl<'a> From<Option<&'a Stub>> for Hint<'a> {
-    fn from(cached: Option<&'a Stub>) -> Self {
+impl<'a> From<Option<&'a PartialMetadata>> for Hint<'a> {
+    fn from(cached: Option<&'a PartialMetadata>) -> Self {
         cached.map_or(Self::Absent, Self::Ours)
     }
 }
@@ -42,7 +42,12 @@ impl Synced {
 }
 
 /// `wanted` carries a digest of itself.
-pub async fn converge(objects: &Collection, owner: &Labels, wanted: &Value, hint: Hint<'_>) -> Result<Synced, Error> {
+pub async fn converge(
+    objects: &Collection,
+    owner: &StringMap,
+    wanted: &Value,
+    hint: Hint<'_>,
+) -> Result<Synced, Error> {
     let name = name_of(wanted);
     // Where the hint turns out wrong, the object is read after all.
     match hint {
@@ -87,7 +92,7 @@ pub async fn converge(objects: &Collection, owner: &Labels, wanted: &Value, hint
 /// Brings a copy of the same source up to date, and makes none. A peer cannot name the UID of what it was never sent.
 pub async fn refresh(
     objects: &Collection<impl MayUpdate>,
-    owner: &Labels,
+    owner: &StringMap,
     wanted: &Value,
 ) -> Result<Option<Synced>, Error> {
     match objects.get(name_of(wanted)).await? {
@@ -99,7 +104,7 @@ pub async fn refresh(
 }
 
 /// Controllers pass labels on to what they derive from our objects; the digest is on ours alone.
-fn is_copy(live: &Value, owner: &Labels) -> bool {
+fn is_copy(live: &Value, owner: &StringMap) -> bool {
     plan::is_owned_by(live, owner) && annotation(live, keys::DIGEST).is_some()
 }
 

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::k8s::names;
-use crate::k8s::object::{Stub, annotation, items, label, string_map, text};
+use crate::k8s::object::{PartialMetadata, annotation, items, label, string_map, text};
 
 /// Keys that would wake a controller on the peer, or that describe the object's life at home.
 const STAY_HOME: &[&str] = &[
@@ -45,7 +45,7 @@ pub fn falls_under(key: &str, pattern: &str) -> bool {
 }
 
 impl Filter {
-    pub fn apply(&self, mut map: Labels) -> Labels {
+    pub fn apply(&self, mut map: StringMap) -> StringMap {
         let patterns = || STAY_HOME.iter().copied().chain(self.extra.iter().map(String::as_str));
         map.retain(|key, _| !patterns().any(|pattern| falls_under(key, pattern)));
         map
@@ -62,7 +62,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn labels(&self) -> Labels {
+    pub fn labels(&self) -> StringMap {
         [(keys::HOME, &self.home), (keys::PEER, &self.peer), (keys::NAMESPACE, &self.namespace)]
             .map(|(key, value)| (key.to_owned(), value.clone()))
             .into()
@@ -73,7 +73,7 @@ impl Owner {
     }
 
     /// The metadata of an object of ours, with a record of the keys that we set.
-    pub fn metadata(&self, name: &str, source_uid: &str, mut labels: Labels, mut annotations: Labels) -> Value {
+    pub fn metadata(&self, name: &str, source_uid: &str, mut labels: StringMap, mut annotations: StringMap) -> Value {
         Owned::of(&labels, &annotations).write(&mut annotations);
         labels.extend(self.labels());
         labels.insert(keys::SOURCE_UID.to_owned(), source_uid.to_owned());
@@ -85,7 +85,7 @@ pub fn peer_selector(home: &str, peer: &str) -> String {
     format!("{}={home},{}={peer}", keys::HOME, keys::PEER)
 }
 
-pub fn is_owned_by(object: &Value, owner: &Labels) -> bool {
+pub fn is_owned_by(object: &Value, owner: &StringMap) -> bool {
     owner.iter().all(|(key, value)| label(object, key) == Some(value))
 }
 
@@ -114,8 +114,8 @@ pub struct Owned {
 }
 
 impl Owned {
-    pub fn of(labels: &Labels, annotations: &Labels) -> Self {
-        let listed = |map: &Labels| map.keys().filter(|key| !is_our_key(key)).cloned().collect();
+    pub fn of(labels: &StringMap, annotations: &StringMap) -> Self {
+        let listed = |map: &StringMap| map.keys().filter(|key| !is_our_key(key)).cloned().collect();
         Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
     }
 
@@ -123,7 +123,7 @@ impl Owned {
         serde_json::from_str(text(&metadata["annotations"][keys::OWNED])).unwrap_or_default()
     }
 
-    pub fn write(&self, annotations: &mut Labels) {
+    pub fn write(&self, annotations: &mut StringMap) {
         if *self != Self::default() {
             annotations.insert(keys::OWNED.to_owned(), json!(self).to_string());
         }
@@ -158,10 +158,13 @@ pub fn is_shared(metadata: &Value) -> bool {
 
 /// An update that needs no read first, if the cached object is outdated and wholly ours.
 /// The server refuses it if the object has changed since.
-pub fn blind_update(cached: &Stub, wanted: &Value) -> Option<Value> {
-    let marks = cached.marks.as_ref().filter(|marks| marks.wholly_ours && !cached.deleting && cached.version > 0)?;
-    let is_outdated = Some(&**marks.digest.as_ref()?) != annotation(wanted, keys::DIGEST);
-    (is_outdated && label(wanted, keys::SOURCE_UID) == Some(&marks.source)).then(|| {
+pub fn blind_update(cached: &PartialMetadata, wanted: &Value) -> Option<Value> {
+    let ownership = cached
+        .ownership
+        .as_ref()
+        .filter(|ownership| ownership.wholly_ours && !cached.deleting && cached.version > 0)?;
+    let is_outdated = Some(&**ownership.digest.as_ref()?) != annotation(wanted, keys::DIGEST);
+    (is_outdated && label(wanted, keys::SOURCE_UID) == Some(&ownership.source)).then(|| {
         let mut update = wanted.clone();
         update["metadata"]["uid"] = json!(cached.uid);
         update["metadata"]["resourceVersion"] = cached.version.to_string().into();
@@ -198,7 +201,7 @@ mod tests {
     fn only_an_outdated_object_that_is_wholly_ours_is_updated_unread() {
         let copy = |source, data| {
             let labels = [("app".to_owned(), "web".to_owned())].into();
-            seal(json!({"metadata": owner().metadata("n", source, labels, Labels::new()), "data": data}))
+            seal(json!({"metadata": owner().metadata("n", source, labels, StringMap::new()), "data": data}))
         };
         let wanted = copy("u", 2);
         for (live, field, value, is_blind) in [
@@ -216,7 +219,7 @@ mod tests {
             let metadata = &mut live["metadata"];
             (metadata["uid"], metadata["resourceVersion"]) = (json!("id"), json!("7"));
             (if map.is_empty() { metadata } else { &mut metadata[map] })[key] = value;
-            let preconditions = blind_update(&Stub::of_copy(&live), &wanted).map(|update| {
+            let preconditions = blind_update(&PartialMetadata::of_copy(&live), &wanted).map(|update| {
                 json!([update["metadata"]["uid"], update["metadata"]["resourceVersion"], update["data"]])
             });
             assert_eq!(preconditions, is_blind.then(|| json!(["id", "7", 2])), "{live}");
@@ -229,7 +232,7 @@ mod tests {
         fn overlay_follows_us_and_keeps_others(history in prop::collection::vec(prop::collection::btree_map("[a-d]", "[xy]", 0..4), 1..5)) {
             let mut live = json!({"labels": {"theirs": "kept"}, "finalizers": ["f"]});
             for labels in history {
-                let wanted = owner().metadata("n", "u", labels, Labels::new());
+                let wanted = owner().metadata("n", "u", labels, StringMap::new());
                 live = overlay(&live, &wanted);
                 let mut expected = string_map(&wanted["labels"]);
                 expected.insert("theirs".into(), "kept".into());

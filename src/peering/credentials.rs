@@ -9,8 +9,8 @@ use serde_json::json;
 
 use crate::account::credential::{self, Credential, DEFAULT_KEY};
 use crate::account::{SERVICE_ACCOUNT, Terms};
-use crate::api::condition::Finding;
-use crate::api::{Labels, keys};
+use crate::api::condition::Cause;
+use crate::api::{StringMap, keys};
 use crate::cluster::Peer;
 use crate::k8s::{Cluster, Error, kind};
 use crate::ownership::plan::{is_owned_by, seal};
@@ -19,7 +19,7 @@ use crate::ownership::{Hint, Synced, converge};
 use crate::k8s::object::{Key, label, text};
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Held {
+pub(super) struct Loaded {
     pub credential: Credential,
     /// A digest of the user's kubeconfig.
     origin: String,
@@ -31,7 +31,7 @@ fn own_name(peer: &Peer) -> String {
     credential::kept_secret(&peer.name)
 }
 
-fn own_labels(peer: &Peer) -> Labels {
+fn own_labels(peer: &Peer) -> StringMap {
     [(keys::PEER.to_owned(), peer.name.clone()), (keys::HOME.to_owned(), peer.home.settings.id.clone())].into()
 }
 
@@ -41,18 +41,18 @@ pub(super) fn versions(peer: &Peer) -> [Option<u64>; 2] {
         .map(|name| Some(peer.home.secrets.get(&Key::new(&peer.home.settings.namespace, name))?.version))
 }
 
-pub(super) async fn load(peer: &Peer) -> Result<Result<Held, Finding>, Error> {
+pub(super) async fn load(peer: &Peer) -> Result<Result<Loaded, Cause>, Error> {
     let (settings, reference) = (&peer.home.settings, &peer.spec().kubeconfig_secret_ref);
     let (secrets, own_name) = (peer.home_api.of(kind::SECRETS, &settings.namespace), own_name(peer));
     let (given, own) = tokio::try_join!(secrets.get(&reference.name), secrets.get(&own_name))?;
     let given = credential::from_secret(given.as_ref(), &settings.namespace, reference)
         .and_then(|bytes| Credential::parse(&bytes, &settings.credential_rules));
-    let given = given.map(|credential| Held { origin: credential.digest(), credential, renewed: false });
+    let given = given.map(|credential| Loaded { origin: credential.digest(), credential, renewed: false });
     let own = own.filter(|own| is_owned_by(own, &own_labels(peer))).and_then(|own| {
         let credential =
             Credential::parse(&credential::secret_value(&own, DEFAULT_KEY)?, &settings.credential_rules).ok()?;
         let origin = label(&own, keys::SOURCE_UID)?.to_owned();
-        Some(Held { renewed: credential.digest() != origin, credential, origin })
+        Some(Loaded { renewed: credential.digest() != origin, credential, origin })
     });
     Ok(match (given, own) {
         (Ok(given), Some(own)) if given.origin == own.origin => Ok(own),
@@ -61,10 +61,10 @@ pub(super) async fn load(peer: &Peer) -> Result<Result<Held, Finding>, Error> {
     })
 }
 
-pub(super) async fn keep(peer: &Peer, held: &Held) -> Result<(), Error> {
+pub(super) async fn keep(peer: &Peer, in_use: &Loaded) -> Result<(), Error> {
     let mut labels = own_labels(peer);
-    labels.insert(keys::SOURCE_UID.to_owned(), held.origin.clone());
-    let data = STANDARD.encode(held.credential.to_kubeconfig().to_string());
+    labels.insert(keys::SOURCE_UID.to_owned(), in_use.origin.clone());
+    let data = STANDARD.encode(in_use.credential.to_kubeconfig().to_string());
     let (namespace, name) = (&peer.home.settings.namespace, own_name(peer));
     let secret = seal(json!({"metadata": {"name": name, "labels": labels}, "data": {DEFAULT_KEY: data}}));
     match converge(&peer.home_api.of(kind::SECRETS, namespace), &own_labels(peer), &secret, Hint::Unknown).await? {
@@ -79,9 +79,9 @@ pub(super) async fn keep(peer: &Peer, held: &Held) -> Result<(), Error> {
 }
 
 /// A scoped account's expiring token is renewed on first use, since an invitation's is short, and then at half its life.
-pub(super) async fn renew(api: &Cluster, held: &Held, terms: &Terms) -> Result<Option<Held>, Error> {
-    let Some((issued, expires)) = held.credential.token().and_then(credential::token_life) else { return Ok(None) };
-    if held.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
+pub(super) async fn renew(api: &Cluster, in_use: &Loaded, terms: &Terms) -> Result<Option<Loaded>, Error> {
+    let Some((issued, expires)) = in_use.credential.token().and_then(credential::token_life) else { return Ok(None) };
+    if in_use.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
         return Ok(None);
     }
     let request = json!({"spec": {"expirationSeconds": terms.token_seconds}});
@@ -89,7 +89,7 @@ pub(super) async fn renew(api: &Cluster, held: &Held, terms: &Terms) -> Result<O
     let token = Some(text(&answer["status"]["token"]))
         .filter(|token| credential::token_life(token).is_some())
         .ok_or(Error::Malformed("TokenRequest"))?;
-    Ok(Some(Held { credential: held.credential.with_token(token), origin: held.origin.clone(), renewed: true }))
+    Ok(Some(Loaded { credential: in_use.credential.with_token(token), origin: in_use.origin.clone(), renewed: true }))
 }
 
 pub async fn discard(peer: &Peer) -> Result<(), Error> {

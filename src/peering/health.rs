@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::credentials::{self, Held};
+use super::credentials::{self, Loaded};
 use super::probe;
-use crate::api::condition::{self, Finding};
+use crate::api::condition::{self, Cause};
 use crate::api::keys;
 use crate::cluster::Peer;
 use crate::k8s::client::config_for;
@@ -17,7 +17,7 @@ use crate::telemetry::metrics::METRICS;
 
 const PERIOD: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a peer that overfilled our caches is left alone before we try again.
 const EXCESS_PAUSE: Duration = Duration::from_secs(300);
@@ -27,7 +27,7 @@ struct Monitor<'a> {
     api: Cluster,
     /// The versions of the Secrets when they were last read.
     read: Option<[Option<u64>; 2]>,
-    held: Result<Held, Finding>,
+    in_use: Result<Loaded, Cause>,
     kept: bool,
     /// Identity and rights are known for this credential.
     vetted: bool,
@@ -36,9 +36,9 @@ struct Monitor<'a> {
     answered: Instant,
 }
 
-enum Setback {
-    Passing(Finding),
-    Lasting(Finding),
+enum ProbeFailure {
+    Passing(Cause),
+    Lasting(Cause),
     /// What we have cached no longer holds, as when another cluster answers.
     Replaced,
 }
@@ -53,12 +53,12 @@ pub async fn run(peer: Arc<Peer>, api: Cluster) {
             on_secret.notify_one();
         }
     });
-    let unread = Err(Finding::new("Connecting", "The kubeconfig has not been read yet."));
+    let unread = Err(Cause::new("Connecting", "The kubeconfig has not been read yet."));
     let mut monitor = Monitor {
         peer: &peer,
         api,
         read: None,
-        held: unread,
+        in_use: unread,
         kept: false,
         vetted: false,
         met_stranger: false,
@@ -67,22 +67,22 @@ pub async fn run(peer: Arc<Peer>, api: Cluster) {
     loop {
         let checked = monitor.check().await;
         let pause = if checked.is_ok() { PERIOD } else { RETRY };
-        let verdict = match checked {
-            Err(Setback::Replaced) => return,
+        let condition_status = match checked {
+            Err(ProbeFailure::Replaced) => return,
             // A restart of ours must not make the peer look down any sooner than it otherwise would.
-            Err(Setback::Passing(_)) if monitor.was_up() && monitor.answered.elapsed() < TOLERANCE => None,
-            Err(Setback::Passing(finding) | Setback::Lasting(finding)) => Some(Err(finding)),
-            Ok(()) => Some(Ok(Finding::new("Connected", "The peer's API answers."))),
+            Err(ProbeFailure::Passing(_)) if monitor.was_up() && monitor.answered.elapsed() < TOLERANCE => None,
+            Err(ProbeFailure::Passing(cause) | ProbeFailure::Lasting(cause)) => Some(Err(cause)),
+            Ok(()) => Some(Ok(Cause::new("Connected", "The peer's API answers."))),
         };
-        if let Some(verdict) = verdict {
-            monitor.vetted &= verdict.is_ok();
-            METRICS.peer_up.with_label_values(&[&peer.name]).set(verdict.is_ok().into());
-            if peer.judge(condition::CONNECTED, verdict.clone()) {
-                match verdict {
+        if let Some(condition_status) = condition_status {
+            monitor.vetted &= condition_status.is_ok();
+            METRICS.peer_up.with_label_values(&[&peer.name]).set(condition_status.is_ok().into());
+            if peer.set_condition(condition::CONNECTED, condition_status.clone()) {
+                match condition_status {
                     Ok(_) => tracing::info!("connected"),
-                    Err(finding) => tracing::warn!(reason = finding.reason, "{finding}"),
+                    Err(cause) => tracing::warn!(reason = cause.reason, "{cause}"),
                 }
-                peer.revisit.emit(&None);
+                peer.resync.emit(&None);
             }
         }
         tokio::time::timeout(pause, changed.notified()).await.ok();
@@ -100,13 +100,13 @@ impl Monitor<'_> {
         self.peer.state.borrow().health().map_or(stored, Result::is_ok)
     }
 
-    async fn check(&mut self) -> Result<(), Setback> {
+    async fn check(&mut self) -> Result<(), ProbeFailure> {
         let peer = self.peer;
         if let Some(excess) = peer.excess() {
             return Err(if self.answered.elapsed() > EXCESS_PAUSE {
-                Setback::Replaced
+                ProbeFailure::Replaced
             } else {
-                Setback::Lasting(excess)
+                ProbeFailure::Lasting(excess)
             });
         }
         let versions = credentials::versions(peer);
@@ -116,21 +116,25 @@ impl Monitor<'_> {
                     (self.read, self.kept) = (Some(versions), false);
                     self.adopt(loaded).await;
                 }
-                // Home's trouble says nothing about the peer.
+                // Home's problem says nothing about the peer.
                 Err(error) => METRICS.count_error(&peer.name, error.reason()),
             }
         }
-        let held = self.held.clone().map_err(if self.read.is_some() { Setback::Lasting } else { Setback::Passing })?;
+        let in_use = self.in_use.clone().map_err(if self.read.is_some() {
+            ProbeFailure::Lasting
+        } else {
+            ProbeFailure::Passing
+        })?;
         let fail = |error: Error| {
             METRICS.count_error(&peer.name, error.reason());
-            let finding = probe::explain(&error, &held.credential);
-            if matches!(finding.reason, "CredentialExpired" | "CertificateUntrusted" | "InsufficientRights") {
-                Setback::Lasting(finding)
+            let cause = probe::explain(&error, &in_use.credential);
+            if matches!(cause.reason, "CredentialExpired" | "CertificateUntrusted" | "InsufficientRights") {
+                ProbeFailure::Lasting(cause)
             } else {
-                Setback::Passing(finding)
+                ProbeFailure::Passing(cause)
             }
         };
-        let (api, started) = (self.api.within(PATIENCE), Instant::now());
+        let (api, started) = (self.api.within(TIMEOUT), Instant::now());
         let cluster_id = probe::cluster_id(&api).await.inspect_err(|_| *peer.latency.lock() = None).map_err(fail)?;
         *peer.latency.lock() = Some(started.elapsed());
         METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
@@ -138,26 +142,26 @@ impl Monitor<'_> {
             .await
             .inspect_err(|_| self.met_stranger = peer.state.borrow().identity.is_some())?;
         if self.met_stranger {
-            return Err(Setback::Replaced);
+            return Err(ProbeFailure::Replaced);
         }
 
         let forbidden = peer
-            .feeds
-            .troubles
-            .any(|trouble| trouble.namespace.is_none() && trouble.error().and_then(Error::code) == Some(403));
+            .informers
+            .problems
+            .any(|problem| problem.namespace.is_none() && problem.error().and_then(Error::code) == Some(403));
         if !self.vetted || forbidden {
             let (identity, missing) = probe::identify(peer, &api, cluster_id).await.map_err(fail)?;
             if !missing.is_empty() {
-                return Err(Setback::Lasting(probe::lacking(&missing)));
+                return Err(ProbeFailure::Lasting(probe::lacking(&missing)));
             }
             if peer.state.borrow().identity.as_ref().is_some_and(|known| known.terms != identity.terms) {
-                return Err(Setback::Replaced);
+                return Err(ProbeFailure::Replaced);
             }
             peer.state.send_if_modified(|state| state.identity.replace(identity.clone()) != Some(identity));
             self.vetted = true;
         }
         self.answered = Instant::now();
-        if let Err(error) = self.maintain(held).await {
+        if let Err(error) = self.maintain(in_use).await {
             METRICS.count_error(&peer.name, "RenewalFailed");
             tracing::warn!(%error, "cannot renew or keep the credential");
         }
@@ -165,10 +169,10 @@ impl Monitor<'_> {
     }
 
     /// Pods may still run on the cluster that we knew, and must not start a second time on another.
-    async fn recognise(&self, cluster_id: &str) -> Result<(), Setback> {
+    async fn recognise(&self, cluster_id: &str) -> Result<(), ProbeFailure> {
         let (peer, latest) = (self.peer, self.peer.latest());
         if cluster_id == peer.home.settings.cluster_id {
-            return Err(Setback::Lasting(Finding::new(
+            return Err(ProbeFailure::Lasting(Cause::new(
                 "PeerIsHome",
                 "The kubeconfig leads to this very cluster. Use one whose current-context is the peer's.",
             )));
@@ -191,63 +195,63 @@ impl Monitor<'_> {
                 let message = format!(
                     "Another cluster answers than the one that has this peer's pods. Correct the kubeconfig or, if the old cluster is gone for good, run: {fix}"
                 );
-                return Err(Setback::Lasting(Finding::new("PeerChanged", message)));
+                return Err(ProbeFailure::Lasting(Cause::new("PeerChanged", message)));
             }
         }
         if peer.state.borrow().identity.as_ref().is_some_and(|identity| identity.cluster_id != cluster_id) {
-            Err(Setback::Replaced)
+            Err(ProbeFailure::Replaced)
         } else {
             Ok(())
         }
     }
 
-    async fn maintain(&mut self, held: Held) -> Result<(), Error> {
+    async fn maintain(&mut self, in_use: Loaded) -> Result<(), Error> {
         if let Some(terms) = self.peer.terms()
-            && let Some(renewed) = credentials::renew(&self.api, &held, &terms).await?
+            && let Some(renewed) = credentials::renew(&self.api, &in_use, &terms).await?
         {
             credentials::keep(self.peer, &renewed).await?;
             tracing::info!("renewed the account's token");
             self.adopt(Ok(renewed)).await;
         } else if !self.kept {
-            credentials::keep(self.peer, &held).await?;
+            credentials::keep(self.peer, &in_use).await?;
         }
         self.kept = true;
         Ok(())
     }
 
-    async fn adopt(&mut self, loaded: Result<Held, Finding>) {
-        if loaded == self.held {
+    async fn adopt(&mut self, loaded: Result<Loaded, Cause>) {
+        if loaded == self.in_use {
             return;
         }
         self.vetted = false;
-        self.held = match loaded {
-            Ok(held) => self.configure(&held).await.map(|()| held),
-            Err(finding) => Err(finding),
+        self.in_use = match loaded {
+            Ok(in_use) => self.configure(&in_use).await.map(|()| in_use),
+            Err(cause) => Err(cause),
         };
-        *self.peer.credential.lock() = self.held.as_ref().ok().map(|held| held.credential.clone());
-        if self.held.is_err() {
+        *self.peer.credential.lock() = self.in_use.as_ref().ok().map(|in_use| in_use.credential.clone());
+        if self.in_use.is_err() {
             self.api.configure(None).ok();
         }
     }
 
-    async fn configure(&mut self, held: &Held) -> Result<(), Finding> {
+    async fn configure(&mut self, in_use: &Loaded) -> Result<(), Cause> {
         // The libraries' own words could quote the credential.
         let unusable = |part: &str| {
-            Finding::new(
+            Cause::new(
                 "KubeconfigInvalid",
                 format!("The kubeconfig's {part} cannot be used. Check that kubectl works with it."),
             )
         };
-        let config = config_for(&held.credential)
+        let config = config_for(&in_use.credential)
             .await
             .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
         let api = self.api.clone();
         // An allowed credential plugin runs here, and may work the next time.
         let configured =
             tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await.unwrap_or(false);
-        if !configured && held.credential.user["exec"].is_object() {
+        if !configured && in_use.credential.user["exec"].is_object() {
             self.read = None;
-            return Err(Finding::new(
+            return Err(Cause::new(
                 "CommandFailed",
                 "The kubeconfig's command gave no credential. Check that it is in the operator's image and works there.",
             ));

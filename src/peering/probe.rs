@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::account::credential::{self, Credential};
 use crate::account::{self, Terms, rights};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::cluster::{Identity, Peer};
 use crate::k8s::names::{cut, enumerate};
@@ -52,17 +52,17 @@ pub(super) async fn identify(peer: &Peer, api: &Cluster, cluster_id: String) -> 
     ))
 }
 
-pub(super) fn lacking(rights: &[String]) -> Finding {
+pub(super) fn lacking(rights: &[String]) -> Cause {
     let only_capacity = rights == ["watch pods"];
     let fix = if only_capacity {
         "Set spec.capacity.fixed, also for each pool, or ask for an invitation without --capacity."
     } else {
         "Grant that, or use an account from `spillway invite`."
     };
-    Finding::new("InsufficientRights", format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
+    Cause::new("InsufficientRights", format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
 }
 
-pub(super) fn explain(error: &Error, credential: &Credential) -> Finding {
+pub(super) fn explain(error: &Error, credential: &Credential) -> Cause {
     let server = credential.server();
     let expiry = credential
         .token()
@@ -72,24 +72,24 @@ pub(super) fn explain(error: &Error, credential: &Credential) -> Finding {
     let replace = "Put a new kubeconfig in the Secret, or run `spillway peer` again.";
     match (error.reason(), expiry.filter(|end| *end <= Timestamp::now())) {
         ("Unauthorized", Some(end)) => {
-            Finding::new("CredentialExpired", format!("The credential expired at {end:.0}. {replace}"))
+            Cause::new("CredentialExpired", format!("The credential expired at {end:.0}. {replace}"))
         }
-        ("Unauthorized", None) => Finding::new(
+        ("Unauthorized", None) => Cause::new(
             "CredentialRejected",
             format!("{server} does not accept the credential; it may have been revoked. {replace}"),
         ),
         ("Forbidden", _) => lacking(&["get namespaces".to_owned()]),
-        ("Untrusted", _) => Finding::new(
+        ("Untrusted", _) => Cause::new(
             "CertificateUntrusted",
             format!(
                 "At {server}, {error}. Check the kubeconfig's certificate-authority-data, and set tls-server-name if the address is not in the certificate."
             ),
         ),
-        ("Unreachable" | "Timeout", _) => Finding::new(
+        ("Unreachable" | "Timeout", _) => Cause::new(
             "Unreachable",
             format!("{server} does not answer: {error}. Check the address, and that the operator's pod can reach it."),
         ),
-        _ => Finding::new(
+        _ => Cause::new(
             "PeerUnhealthy",
             format!(
                 "{server} does not answer as a working API server does: {error}. Check the address and the peer's control plane."

@@ -6,14 +6,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::api::condition::{self, Finding, Verdict};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::cluster::{Peer, State, kind_of};
 use crate::k8s::error::Absence;
 use crate::k8s::events::Notice;
 use crate::k8s::object::Key;
-use crate::k8s::problems::{Trouble, Troubles};
-use crate::k8s::{Again, Error, Queue, kind};
+use crate::k8s::problems::{Problem, Problems};
+use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
 use crate::pods::plan::Phase;
 use crate::reflection::plan::Reflected;
 use crate::telemetry::metrics::METRICS;
@@ -21,19 +21,21 @@ use crate::telemetry::metrics::METRICS;
 const GAUGE_PERIOD: Duration = Duration::from_secs(5);
 
 pub async fn run(peer: Arc<Peer>) {
-    let queue = Queue::new(&peer.name, "status");
+    let queue = WorkQueue::new(&peer.name, "status");
     let (on_edit, name) = (queue.clone(), peer.name.clone());
     let _trigger =
         peer.home.foreign_clusters.subscribe(move |change| on_edit.extend((change.key.name == name).then_some(())));
-    let _troubles = peer.troubles().map(|troubles| {
+    let _troubles = peer.problems().map(|problems| {
         let on_trouble = queue.clone();
-        troubles.subscribe(move |_| on_trouble.add(()))
+        problems.subscribe(move |_| on_trouble.add(()))
     });
     let follow = async {
         let (mut state, mut certificate) = (peer.state.subscribe(), peer.home.kubelet_api.subscribe());
         loop {
-            let verdict = certificate.borrow_and_update().clone();
-            verdict.into_iter().for_each(|verdict| _ = peer.judge(condition::KUBELET_API_READY, verdict));
+            let condition_status = certificate.borrow_and_update().clone();
+            condition_status
+                .into_iter()
+                .for_each(|condition_status| _ = peer.set_condition(condition::KUBELET_API_READY, condition_status));
             queue.add(());
             tokio::select! {
                 _ = state.changed() => {}
@@ -51,29 +53,29 @@ pub async fn run(peer: Arc<Peer>) {
 }
 
 /// Ready means that pods can be offloaded. The other conditions say what else works.
-fn readiness(peer: &Peer, state: &State) -> Option<Verdict> {
-    if let Some(teardown) = state.verdicts.get(condition::READY) {
+fn readiness(peer: &Peer, state: &State) -> Option<ConditionStatus> {
+    if let Some(teardown) = state.conditions.get(condition::READY) {
         return Some(teardown.clone());
     }
     Some(match state.health()?.clone() {
-        Ok(_) if let Some(stale) = peer.troubles().into_iter().find_map(Troubles::stale_everywhere) => Err(stale),
+        Ok(_) if let Some(stale) = peer.problems().into_iter().find_map(Problems::stale_everywhere) => Err(stale),
         Ok(_) => {
-            state.verdicts.get(condition::NETWORK_READY)?;
-            state.verdicts.get(condition::NODES_READY)?.clone().map(|nodes| Finding::new("Ready", nodes.message))
+            state.conditions.get(condition::NETWORK_READY)?;
+            state.conditions.get(condition::NODES_READY)?.clone().map(|nodes| Cause::new("Ready", nodes.message))
         }
         down => down,
     })
 }
 
-fn synced(peer: &Peer) -> Verdict {
+fn synced(peer: &Peer) -> ConditionStatus {
     // An unreadable resource of ours has a condition of its own.
     let matters =
-        |trouble: &Trouble| ![kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&trouble.kind) || trouble.is_stale();
-    let trouble = peer.troubles().into_iter().find_map(|troubles| troubles.find(matters));
-    trouble.map_or_else(|| Ok(Finding::new("Synced", "Every watch works, and every object can be read.")), Err)
+        |problem: &Problem| ![kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&problem.kind) || problem.is_stale();
+    let problem = peer.problems().into_iter().find_map(|problems| problems.find(matters));
+    problem.map_or_else(|| Ok(Cause::new("Synced", "Every watch works, and every object can be read.")), Err)
 }
 
-async fn write(peer: &Peer) -> Result<Again, Error> {
+async fn write(peer: &Peer) -> Result<RequeueAfter, Error> {
     if peer.home.unreadable_peer(&peer.name).is_some() {
         return Ok(None);
     }
@@ -95,19 +97,21 @@ async fn write(peer: &Peer) -> Result<Again, Error> {
     {
         status.tunnel = serde_json::from_value(json!(addressing.layout)).unwrap_or_default();
     }
-    for (kind, verdict) in state.verdicts.iter().chain([(&condition::READY, &ready), (&condition::SYNCED, &synced)]) {
+    for (kind, condition_status) in
+        state.conditions.iter().chain([(&condition::READY, &ready), (&condition::SYNCED, &synced)])
+    {
         let is_news = condition::find(&status.conditions, kind)
-            .is_none_or(|old| verdict.as_ref().is_err_and(|finding| finding.reason != old.reason));
-        if let Some(finding) = verdict.as_ref().err().filter(|_| is_news && *kind == condition::READY) {
+            .is_none_or(|old| condition_status.as_ref().is_err_and(|cause| cause.reason != old.reason));
+        if let Some(cause) = condition_status.as_ref().err().filter(|_| is_news && *kind == condition::READY) {
             peer.recorder.record(Notice::warning(
                 kind::FOREIGN_CLUSTERS,
                 &Key::global(&peer.name),
                 old.metadata.uid.as_deref().unwrap_or_default(),
-                finding,
+                cause,
             ));
         }
-        condition::set(&mut status.conditions, kind, verdict, generation, Timestamp::now());
-        METRICS.peer_condition.with_label_values(&[peer.name.as_str(), kind]).set(verdict.is_ok().into());
+        condition::set(&mut status.conditions, kind, condition_status, generation, Timestamp::now());
+        METRICS.peer_condition.with_label_values(&[peer.name.as_str(), kind]).set(condition_status.is_ok().into());
     }
     let written =
         peer.home_api.all(kind::FOREIGN_CLUSTERS).change(Some("status"), &json!(*old), &json!(new)).await.found()?;
@@ -130,6 +134,6 @@ fn count(peer: &Peer) {
         METRICS
             .reflected
             .with_label_values(&[peer.name.as_str(), kind_of(kind).name])
-            .set(peer.ours.shelf(kind).count() as i64);
+            .set(peer.ours.store(kind).count() as i64);
     }
 }

@@ -7,15 +7,15 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::credentials;
-use crate::api::condition::{self, Finding};
+use crate::api::condition::{self, Cause};
 use crate::api::keys;
 use crate::cluster::Peer;
 use crate::k8s::error::Absence;
 use crate::k8s::events::Notice;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, is_yes};
-use crate::k8s::{Again, Error, Queue, kind};
-use crate::operator::supervisor::set_held;
+use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
+use crate::operator::supervisor::set_finalizer;
 use crate::ownership::plan::peer_selector;
 use crate::pods::plan::lifecycle::{Ending, Observed};
 use crate::pods::plan::status;
@@ -24,12 +24,12 @@ const RECHECK: Duration = Duration::from_millis(500);
 
 pub async fn run(peer: Arc<Peer>) {
     peer.home_pods_listed().await;
-    let queue = Queue::new(&peer.name, "teardown");
+    let queue = WorkQueue::new(&peer.name, "teardown");
     queue.add(());
     queue.run(1, |()| step(&peer)).await;
 }
 
-async fn step(peer: &Peer) -> Result<Again, Error> {
+async fn step(peer: &Peer) -> Result<RequeueAfter, Error> {
     let latest = peer.latest();
     let is_forced = latest
         .metadata
@@ -48,14 +48,14 @@ async fn step(peer: &Peer) -> Result<Again, Error> {
             }
         }
         Some(blocker) => {
-            peer.judge(condition::READY, Err(blocker));
+            peer.set_condition(condition::READY, Err(blocker));
             return Ok(Some(RECHECK));
         }
         None => {}
     }
     crate::network::link::cancel(peer).await?;
     credentials::discard(peer).await?;
-    set_held(&peer.home_api.all(kind::FOREIGN_CLUSTERS), &*latest, false).await?;
+    set_finalizer(&peer.home_api.all(kind::FOREIGN_CLUSTERS), &*latest, false).await?;
     tracing::info!("unpeered");
     Ok(None)
 }
@@ -63,7 +63,7 @@ async fn step(peer: &Peer) -> Result<Again, Error> {
 fn nodes(peer: &Peer) -> Vec<(String, String)> {
     peer.home
         .nodes
-        .select(|key, node| node.of_peer(&peer.name).map(|node| (key.name.clone(), node.packed.stub.uid.to_string())))
+        .select(|key, node| node.of_peer(&peer.name).map(|node| (key.name.clone(), node.object.meta.uid.to_string())))
 }
 
 /// A pod that only someone's finalizer keeps is no longer ours to wait for.
@@ -71,9 +71,9 @@ fn lingering_pods(peer: &Peer) -> Vec<Key> {
     peer.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()))
 }
 
-fn blocker(peer: &Peer, was_connected: bool) -> Option<Finding> {
-    let waiting = |message: String| Some(Finding::new("Draining", message));
-    let (namespaces, health) = (peer.links.remaining(), peer.state.borrow().health().cloned());
+fn blocker(peer: &Peer, was_connected: bool) -> Option<Cause> {
+    let waiting = |message: String| Some(Cause::new("Draining", message));
+    let (namespaces, health) = (peer.bindings.remaining(), peer.state.borrow().health().cloned());
     let pods = lingering_pods(peer);
     if let Some(Err(down)) = health.filter(|_| was_connected) {
         let force = format!(
@@ -81,8 +81,8 @@ fn blocker(peer: &Peer, was_connected: bool) -> Option<Finding> {
             peer.name,
             keys::FORCE
         );
-        Some(Finding::new("PeerUnavailable", format!("{down} {force}")))
-    } else if was_connected && !peer.links.is_complete() {
+        Some(Cause::new("PeerUnavailable", format!("{down} {force}")))
+    } else if was_connected && !peer.bindings.is_complete() {
         waiting("Reading the peer.".to_owned())
     } else if !namespaces.is_empty() {
         let explained =
@@ -102,7 +102,7 @@ async fn abandon(peer: &Peer) -> Result<(), Error> {
         peer.home_api.all(kind::NODES).delete(&name, &uid, None).await?;
     }
     for (key, home) in peer.home_pods.select(|key, pod| Some((key.clone(), pod.clone()))) {
-        let (pods, pod) = (peer.home_api.of(kind::PODS, &key.namespace), home.packed.open());
+        let (pods, pod) = (peer.home_api.of(kind::PODS, &key.namespace), home.object.open());
         let failed =
             status::report(&pod, &Observed::Ended(None, Ending::Disrupted), None, &peer.addressing(), Timestamp::now());
         pods.change(Some("status"), &json!(pod), &json!(failed)).await.found()?;
@@ -115,6 +115,6 @@ async fn abandon(peer: &Peer) -> Result<(), Error> {
     tracing::warn!("{message}");
     let uid = peer.resource.metadata.uid.as_deref().unwrap_or_default();
     let notice =
-        Notice::warning(kind::FOREIGN_CLUSTERS, &Key::global(&peer.name), uid, &Finding::new("Abandoned", message));
+        Notice::warning(kind::FOREIGN_CLUSTERS, &Key::global(&peer.name), uid, &Cause::new("Abandoned", message));
     peer.recorder.write_now(&peer.home_api, notice).await
 }

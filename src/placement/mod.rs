@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use crate::cluster::{Home, Peers};
 use crate::k8s::events::Recorder;
-use crate::k8s::ttl_set::Recent;
-use crate::k8s::{Cache, Queue, kind};
+use crate::k8s::ttl_set::TtlSet;
+use crate::k8s::{Store, WorkQueue, kind};
 use plan::Unbound;
 
 /// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
@@ -25,14 +25,14 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 struct Placer {
     home: Arc<Home>,
     peers: Arc<Peers>,
-    unbound: Cache<Unbound>,
+    unbound: Store<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
     offers: Mutex<HashMap<String, snapshot::Offer>>,
     /// The pods that were told that nothing fits them.
-    explained: Recent<String>,
+    explained: TtlSet<String>,
     /// The pods whose change failed.
-    failed: Recent<String>,
-    census: Mutex<Option<snapshot::Census>>,
+    failed: TtlSet<String>,
+    snapshot: Mutex<Option<snapshot::Snapshot>>,
     recorder: Recorder,
 }
 
@@ -40,15 +40,15 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
     let placer = Placer {
         home: home.clone(),
         peers,
-        unbound: Cache::default(),
+        unbound: Store::default(),
         offers: Mutex::default(),
-        explained: Recent::new(EXPLANATION_LIFE),
-        failed: Recent::new(FAILURE_PAUSE),
-        census: Mutex::default(),
+        explained: TtlSet::new(EXPLANATION_LIFE),
+        failed: TtlSet::new(FAILURE_PAUSE),
+        snapshot: Mutex::default(),
         recorder: Recorder::default(),
     };
     // One key: a pass sees all waiting pods, since each offer changes the room for the next.
-    let queue = Queue::new("", "placement");
+    let queue = WorkQueue::new("", "placement");
     let [on_pod, on_node, on_offloading] = std::array::from_fn(|_| queue.clone());
     let _triggers = [
         placer.unbound.subscribe(move |change| {
@@ -59,6 +59,6 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
         }),
         home.offloadings.subscribe(move |_| on_offloading.add(())),
     ];
-    let watch = home.feeds.of(kind::PODS).fields("spec.nodeName=,status.phase=Pending").fill(&placer.unbound);
+    let watch = home.informers.of(kind::PODS).fields("spec.nodeName=,status.phase=Pending").fill(&placer.unbound);
     tokio::join!(watch, queue.run(1, |()| placer.pass()), placer.recorder.run(&home.api));
 }

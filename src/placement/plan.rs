@@ -9,16 +9,16 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, json};
 
 use crate::api::{Strategy, keys};
-use crate::k8s::object::{Slim, annotation, condition_of, items, text};
+use crate::k8s::object::{Projection, annotation, condition_of, items, text};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::{RealNode, Shape};
+use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
 use crate::ownership::plan::Owner;
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::scheduling;
 
 /// How long home's scheduler gets to take up an offer before the next node is tried.
-pub const OFFER_PATIENCE: SignedDuration = SignedDuration::from_secs(15);
+pub const OFFER_TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 pub struct Unbound {
@@ -44,8 +44,8 @@ fn places_itself(pod: &Value) -> bool {
     annotation(pod, keys::OWN_PLACEMENT).is_some_and(crate::k8s::object::is_yes)
 }
 
-impl Slim for Unbound {
-    fn slim(pod: Value) -> Option<Self> {
+impl Projection for Unbound {
+    fn project(pod: Value) -> Option<Self> {
         let gates = items(&pod["spec"]["schedulingGates"]);
         Some(Self {
             created: text(&pod["metadata"]["creationTimestamp"]).parse().ok()?,
@@ -57,7 +57,7 @@ impl Slim for Unbound {
                 && pod["status"]["nominatedNodeName"].is_null()
                 && !places_itself(&pod),
             offered_at: annotation(&pod, keys::OFFERED_AT).and_then(|time| time.parse().ok()),
-            pod: HomePod::slim(pod)?,
+            pod: HomePod::project(pod)?,
         })
     }
 }
@@ -67,25 +67,25 @@ pub fn admission_patch(pod: &Value, gate: &str) -> Option<Value> {
     let gates = items(&pod["spec"]["schedulingGates"]);
     let stays = places_itself(pod)
         || !text(&pod["spec"]["nodeName"]).is_empty()
-        || HomePod::slim(pod.clone())?.lasting_obstacle().is_some();
+        || HomePod::project(pod.clone())?.lasting_obstacle().is_some();
     let gates: Vec<_> =
         gates.iter().filter(|gate| strategy_of(gate).is_none()).cloned().chain([json!({"name": gate})]).collect();
     (!stays).then(|| json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}]))
 }
 
 /// A virtual node, and what is left on it and on each real node behind it.
-pub struct Room {
-    pub shape: Shape,
+pub struct NodeInfo {
+    pub node_spec: VirtualNodeSpec,
     pub node: RealNode,
     pub free: Resources,
     pub real: Vec<(Arc<RealNode>, Resources)>,
 }
 
-impl Room {
+impl NodeInfo {
     /// Among the real nodes that fit, the emptiest, which the peer's scheduler would choose too.
     fn real_node_for(&self, spec: &PodSpec, requests: &Resources, owner: &Owner) -> Option<usize> {
         // The nodes of other pools are not among `real`.
-        let abroad = scheduling::abroad(spec, &self.shape, &self.node.labels, owner, &[]);
+        let abroad = scheduling::abroad(spec, &self.node_spec, &self.node.labels, owner, &[]);
         let fits = |(node, free): &(Arc<RealNode>, Resources)| {
             free.covers(requests)
                 && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), requests)
@@ -113,7 +113,7 @@ impl Room {
             Some("does not match the pod's node selector or affinity")
         } else if !self.free.covers(requests) {
             Some("too little is free")
-        } else if !self.shape.is_fixed() && self.real_node_for(spec, requests, owner).is_none() {
+        } else if !self.node_spec.is_fixed() && self.real_node_for(spec, requests, owner).is_none() {
             Some("no single node behind it fits the pod")
         } else {
             None
@@ -149,7 +149,7 @@ impl Room {
             .filter(|term| selector::term_matches(&term.preference, &self.node.name, &self.node.labels))
             .map(|term| term.weight)
             .sum();
-        (liking, self.shape.pool.is_none(), self.free.get("cpu"), self.free.get("pods"))
+        (liking, self.node_spec.pool.is_none(), self.free.get("cpu"), self.free.get("pods"))
     }
 }
 
@@ -178,7 +178,7 @@ mod tests {
     use super::*;
     use crate::fixtures::{at, home_pod, owner, real_node, typed, yaml};
 
-    fn room() -> Room {
+    fn info() -> NodeInfo {
         let real = (0..4)
             .map(|number| real_node(&number.to_string(), "{}", "[]", "{cpu: 4}"))
             .map(|node| (Arc::new(node.clone()), node.allocatable));
@@ -188,7 +188,7 @@ mod tests {
             "[{key: spillway.dev/virtual-node, value: spillway-farm, effect: NoSchedule}]",
             "{cpu: 16}",
         );
-        Room { shape: Shape::default(), free: node.allocatable.clone(), node, real: real.collect() }
+        NodeInfo { node_spec: VirtualNodeSpec::default(), free: node.allocatable.clone(), node, real: real.collect() }
     }
 
     fn cpus(count: u8) -> Resources {
@@ -197,23 +197,23 @@ mod tests {
 
     #[test]
     fn summed_capacity_does_not_count_unless_it_is_fixed() {
-        let (mut room, spec) = (room(), PodSpec::default());
-        assert_eq!(room.objection(&spec, &cpus(7), &owner()), Some("no single node behind it fits the pod"));
+        let (mut info, spec) = (info(), PodSpec::default());
+        assert_eq!(info.objection(&spec, &cpus(7), &owner()), Some("no single node behind it fits the pod"));
         for _ in 0..4 {
-            assert_eq!(room.objection(&spec, &cpus(3), &owner()), None);
-            room.reserve(&spec, &cpus(3), &owner());
+            assert_eq!(info.objection(&spec, &cpus(3), &owner()), None);
+            info.reserve(&spec, &cpus(3), &owner());
         }
-        assert!(room.objection(&spec, &cpus(3), &owner()).is_some());
-        room.shape.capacity = typed("fixed: {cpu: 16}");
+        assert!(info.objection(&spec, &cpus(3), &owner()).is_some());
+        info.node_spec.capacity = typed("fixed: {cpu: 16}");
         assert_eq!(
-            [3, 5].map(|count| room.objection(&spec, &cpus(count), &owner())),
+            [3, 5].map(|count| info.objection(&spec, &cpus(count), &owner())),
             [None, Some("too little is free")]
         );
     }
 
     #[test]
     fn an_offer_keeps_the_pods_own_constraints() {
-        assert!(room().objection(&typed("nodeSelector: {tier: b}"), &cpus(1), &owner()).is_some());
+        assert!(info().objection(&typed("nodeSelector: {tier: b}"), &cpus(1), &owner()).is_some());
         let pod = typed(
             "spec: {containers: [], nodeSelector: {tier: a}, tolerations: [{key: own}], schedulingGates: [{name: own}, {name: spillway.dev/remote}]}",
         );
@@ -226,7 +226,7 @@ mod tests {
             (items(&placed["spec"]["tolerations"]).len(), annotation(&placed, DELETION_COST)),
             (2, Some("-100"))
         );
-        assert!(room().is_offered(&serde_json::from_value(placed["spec"].clone()).unwrap()));
+        assert!(info().is_offered(&serde_json::from_value(placed["spec"].clone()).unwrap()));
     }
 
     #[test]

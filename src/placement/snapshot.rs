@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::plan::{Room, Unbound};
+use super::plan::{NodeInfo, Unbound};
 use crate::cluster::Peer;
 use crate::k8s::object::Key;
-use crate::nodes::plan::capacity::Occupant;
+use crate::nodes::plan::capacity::OtherPod;
 
 pub(super) struct Offer {
     pub key: Key,
@@ -22,19 +22,19 @@ pub(super) struct Offer {
 const LIFE_PER_POD: Duration = Duration::from_micros(100);
 
 /// The rooms of all peers, less what has been offered since they were counted.
-pub(super) struct Census {
-    pub rooms: Rooms,
+pub(super) struct Snapshot {
+    pub infos: NodeInfos,
     expires: Instant,
 }
 
-pub(super) type Rooms = Vec<(Arc<Peer>, Room)>;
+pub(super) type NodeInfos = Vec<(Arc<Peer>, NodeInfo)>;
 
-impl Census {
+impl Snapshot {
     pub fn take(peers: &[Arc<Peer>], offers: &HashMap<String, Offer>) -> Self {
-        let pods: usize = peers.iter().map(|peer| peer.home_pods.len() + peer.occupants.len()).sum();
-        let rooms =
-            peers.iter().flat_map(|peer| rooms(peer, offers).into_iter().flatten().map(|room| (peer.clone(), room)));
-        Self { rooms: rooms.collect(), expires: Instant::now() + LIFE_PER_POD * pods.min(20_000) as u32 }
+        let pods: usize = peers.iter().map(|peer| peer.home_pods.len() + peer.other_pods.len()).sum();
+        let infos =
+            peers.iter().flat_map(|peer| infos(peer, offers).into_iter().flatten().map(|info| (peer.clone(), info)));
+        Self { infos: infos.collect(), expires: Instant::now() + LIFE_PER_POD * pods.min(20_000) as u32 }
     }
 
     pub fn is_current(&self) -> bool {
@@ -43,11 +43,11 @@ impl Census {
 }
 
 /// `None` until the peer has been read, and while what we know of it is stale.
-fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
+fn infos(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<NodeInfo>> {
     let is_read = peer.nodes.is_listed("")
-        && (!peer.reads_all_pods() || peer.are_occupants_listed())
-        && peer.shapes.iter().all(|shape| peer.home_pods.is_listed(&shape.name));
-    if !is_read || !peer.is_up() || peer.feeds.troubles.stale_everywhere().is_some() {
+        && (!peer.reads_all_pods() || peer.are_other_pods_listed())
+        && peer.node_specs.iter().all(|node_spec| peer.home_pods.is_listed(&node_spec.name));
+    if !is_read || !peer.is_up() || peer.informers.problems.stale_everywhere().is_some() {
         return None;
     }
     // Our own pods are counted from our own watch, so that none is missed or counted twice between two watches.
@@ -61,7 +61,7 @@ fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
     let bound = peer.home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
     for (namespace, pod) in &bound {
         match placed.get(pod.uid()) {
-            Some(node) => usage.add(&Occupant { node: node.clone(), requests: pod.requests.clone() }),
+            Some(node) => usage.add(&OtherPod { node: node.clone(), requests: pod.requests.clone() }),
             None if pod.needs_copies(peer.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
             None => {}
         }
@@ -75,21 +75,22 @@ fn rooms(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<Room>> {
     );
 
     let real = peer.nodes.values();
-    let rooms = peer.shapes.iter().filter(|shape| !shape.retired).filter_map(|shape| {
-        let node = peer.home.nodes.get(&Key::global(&shape.name))?.as_virtual()?.summary.clone();
+    let infos = peer.node_specs.iter().filter(|node_spec| !node_spec.retired).filter_map(|node_spec| {
+        let node = peer.home.nodes.get(&Key::global(&node_spec.name))?.as_virtual()?.summary.clone();
         let behind = real
             .iter()
-            .filter(|real| real.schedulable && shape.includes(real))
+            .filter(|real| real.schedulable && node_spec.includes(real))
             .map(|real| (real.clone(), usage.free_on(real)));
-        let mut room = Room { shape: shape.clone(), free: node.allocatable.clone(), node, real: behind.collect() };
+        let mut info =
+            NodeInfo { node_spec: node_spec.clone(), free: node.allocatable.clone(), node, real: behind.collect() };
         bound
             .iter()
-            .filter(|(_, pod)| *pod.node == shape.name && placed.contains_key(pod.uid()))
-            .for_each(|(_, pod)| room.free.subtract(&pod.requests));
-        for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == shape.name) {
-            room.reserve(&pod.packed.open().spec.unwrap_or_default(), &pod.requests, &peer.owner(namespace, namespace));
+            .filter(|(_, pod)| *pod.node == node_spec.name && placed.contains_key(pod.uid()))
+            .for_each(|(_, pod)| info.free.subtract(&pod.requests));
+        for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
+            info.reserve(&pod.object.open().spec.unwrap_or_default(), &pod.requests, &peer.owner(namespace, namespace));
         }
-        Some(room)
+        Some(info)
     });
-    Some(rooms.collect())
+    Some(infos.collect())
 }

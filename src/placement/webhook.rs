@@ -15,9 +15,9 @@ use super::plan::admission_patch;
 use crate::account::credential::secret_value;
 use crate::api::keys;
 use crate::cluster::Home;
-use crate::k8s::object::{Key, Packed, uid_of};
-use crate::k8s::server::{self, HANDSHAKE_PATIENCE, Response};
-use crate::k8s::{Again, Cache, Error, Queue, kind};
+use crate::k8s::object::{Key, Serialized, uid_of};
+use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
+use crate::k8s::{Error, RequeueAfter, Store, WorkQueue, kind};
 use crate::tls::{self, Identity, Serving};
 
 const REVIEW_LIMIT: usize = 4 << 20;
@@ -25,7 +25,7 @@ const REVIEW_LIMIT: usize = 4 << 20;
 /// `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret.
 pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
     let (serving, configurations, queue) =
-        (Arc::<Serving>::default(), Cache::<Packed>::default(), Queue::new("", "webhook"));
+        (Arc::<Serving>::default(), Store::<Serialized>::default(), WorkQueue::new("", "webhook"));
     let (on_configuration, on_secret, secret) =
         (queue.clone(), queue.clone(), Key::new(&home.settings.namespace, &name));
     let _triggers = [
@@ -34,7 +34,7 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
     ];
     let acceptor = serving.acceptor();
     let connection = |stream| {
-        let handshake = tokio::time::timeout(HANDSHAKE_PATIENCE, acceptor.accept(stream));
+        let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));
         async move {
             if let Ok(Ok(stream)) = handshake.await {
                 server::converse(stream, review).await;
@@ -45,13 +45,13 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
         configurations.listed("").await;
         queue.add(());
         let pass = |()| async {
-            let again = keep_trusted(&home, &name, &serving, &configurations).await?;
+            let requeue_after = keep_trusted(&home, &name, &serving, &configurations).await?;
             trusted.send_replace(true);
-            Ok(again)
+            Ok(requeue_after)
         };
         queue.run(1, pass).await;
     };
-    let watch = home.feeds.of(kind::WEBHOOKS).fields(&format!("metadata.name={name}")).fill(&configurations);
+    let watch = home.informers.of(kind::WEBHOOKS).fields(&format!("metadata.name={name}")).fill(&configurations);
     tokio::join!(watch, keep, server::serve(listener, connection));
 }
 
@@ -59,8 +59,8 @@ async fn keep_trusted(
     home: &Home,
     name: &str,
     serving: &Serving,
-    configurations: &Cache<Packed>,
-) -> Result<Again, Error> {
+    configurations: &Store<Serialized>,
+) -> Result<RequeueAfter, Error> {
     let secrets = home.api.of(kind::SECRETS, &home.settings.namespace);
     let Some(configuration) = configurations.get(&Key::global(name)).map(|configuration| configuration.open()) else {
         return Ok(None);

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::k8s::Queue;
+use crate::k8s::WorkQueue;
 use crate::k8s::object::Key;
-use crate::k8s::rate_limiter::Pace;
+use crate::k8s::rate_limiter::RateLimiter;
 use crate::telemetry::metrics::METRICS;
 
 const DEFAULT_RATE: i32 = 2;
 const BURST: u32 = 8;
 
 pub(super) struct Adoption {
-    line: Arc<Queue<Key>>,
+    line: Arc<WorkQueue<Key>>,
     /// The pods in line, and whether their turn has come.
     turns: Mutex<HashMap<Key, bool>>,
     unowned: prometheus::IntGauge,
@@ -25,7 +25,7 @@ pub(super) struct Adoption {
 impl Adoption {
     pub fn new(peer: &str) -> Self {
         Self {
-            line: Queue::new(peer, "adoption"),
+            line: WorkQueue::new(peer, "adoption"),
             turns: Mutex::default(),
             unowned: METRICS.unowned_pods.with_label_values(&[peer]),
         }
@@ -51,12 +51,14 @@ impl Adoption {
         self.unowned.set(turns.len() as i64);
     }
 
-    pub async fn run(&self, pods: &Queue<Key>, per_second: Option<i32>) {
-        let pace =
-            &Pace::new(Duration::from_secs(1) / per_second.unwrap_or(DEFAULT_RATE).max(1).cast_unsigned(), BURST);
+    pub async fn run(&self, pods: &WorkQueue<Key>, per_second: Option<i32>) {
+        let limiter = &RateLimiter::new(
+            Duration::from_secs(1) / per_second.unwrap_or(DEFAULT_RATE).max(1).cast_unsigned(),
+            BURST,
+        );
         let grant = |key: Key| async move {
             if self.turns.lock().contains_key(&key) {
-                pace.turn().await;
+                limiter.turn().await;
                 self.turns.lock().entry(key.clone()).and_modify(|has_come| *has_come = true);
                 pods.add(key);
             }

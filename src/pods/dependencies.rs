@@ -10,28 +10,28 @@ use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::plan::home::{HomePod, Reference};
-use crate::api::condition::Finding;
-use crate::api::{Labels, keys};
+use crate::api::condition::Cause;
+use crate::api::{StringMap, keys};
 use crate::cluster::sync_status::Outcome;
 use crate::cluster::{Peer, kind_of};
 use crate::k8s::Error;
-use crate::k8s::object::{Key, Stub, annotation, name_of};
-use crate::k8s::single_flight::Fresh;
+use crate::k8s::object::{Key, PartialMetadata, annotation, name_of};
+use crate::k8s::single_flight::SingleFlight;
 use crate::reflection::plan::{ROOT_CA, Reflected, generated};
 use crate::storage;
 use crate::storage::plan::{Need, Site};
 
 /// Why a pod must wait. `None` if that is routine and brief.
-pub(super) type Wait = Option<Finding>;
+pub(super) type Wait = Option<Cause>;
 
 /// A kind, and a name or, for all of a namespace, none.
 type Question = (Reflected, Key);
 
-pub(super) struct Lookups(Fresh<Question, Arc<[(String, Stub)]>>);
+pub(super) struct Lookups(SingleFlight<Question, Arc<[(String, PartialMetadata)]>>);
 
 impl Default for Lookups {
     fn default() -> Self {
-        Self(Fresh::new(Duration::from_secs(2)))
+        Self(SingleFlight::new(Duration::from_secs(2)))
     }
 }
 
@@ -42,7 +42,7 @@ impl Lookups {
         kind: Reflected,
         key: Key,
         since: Option<Instant>,
-    ) -> Result<(Reflected, Arc<[(String, Stub)]>), Error> {
+    ) -> Result<(Reflected, Arc<[(String, PartialMetadata)]>), Error> {
         let (objects, name) = (peer.home_api.of(kind_of(kind), &key.namespace), key.name.clone());
         let ask = async {
             let found = if name.is_empty() {
@@ -50,7 +50,7 @@ impl Lookups {
             } else {
                 objects.metadata(&name).await?.into_iter().collect()
             };
-            Ok(found.iter().map(|object| (name_of(object).to_owned(), Stub::of(object))).collect())
+            Ok(found.iter().map(|object| (name_of(object).to_owned(), PartialMetadata::of(object))).collect())
         };
         Ok((kind, self.0.get((kind, key), since, ask).await?))
     }
@@ -63,7 +63,7 @@ impl Lookups {
         home: &HomePod,
         pod: &Pod,
         since: Option<Instant>,
-    ) -> Result<Result<Vec<Finding>, Wait>, Error> {
+    ) -> Result<Result<Vec<Cause>, Wait>, Error> {
         let named = home.references.iter().filter_map(|reference| match reference {
             Reference::Secret(name) => Some((Reflected::Secret, &**name)),
             Reference::ConfigMap(name) if **name != *ROOT_CA => Some((Reflected::ConfigMap, &**name)),
@@ -73,7 +73,7 @@ impl Lookups {
         let answers =
             try_join_all(questions.map(|(kind, name)| self.ask(peer, kind, Key::new(namespace, name), since))).await?;
         let existing =
-            answers.iter().flat_map(|(kind, found)| found.iter().map(|(name, stub)| (*kind, name.as_str(), stub)));
+            answers.iter().flat_map(|(kind, found)| found.iter().map(|(name, meta)| (*kind, name.as_str(), meta)));
         Ok(copies_ready(peer, namespace, pod, existing))
     }
 }
@@ -82,22 +82,25 @@ fn copies_ready<'a>(
     peer: &Peer,
     namespace: &str,
     pod: &Pod,
-    existing: impl Iterator<Item = (Reflected, &'a str, &'a Stub)>,
-) -> Result<Vec<Finding>, Wait> {
-    // Gives the ledger's time at which the item was settled.
-    let settled = |kind: Reflected, name: &str, source: u64| match peer.ledger.get(&(kind, Key::new(namespace, name))) {
+    existing: impl Iterator<Item = (Reflected, &'a str, &'a PartialMetadata)>,
+) -> Result<Vec<Cause>, Wait> {
+    // Gives the sync status's time at which the item was settled.
+    let settled = |kind: Reflected, name: &str, source: u64| match peer
+        .sync_status
+        .get(&(kind, Key::new(namespace, name)))
+    {
         Some((entry, time)) if entry.source >= source => match entry.outcome {
             Outcome::Copied(_) | Outcome::Withheld => Ok(time),
             // The pod can do without that Service. It must not read someone else's configuration, or run without its policy.
             Outcome::Taken(_) | Outcome::Refused(_) if kind == Reflected::Service && name != keys::HOME_API => Ok(time),
-            Outcome::Taken(finding) | Outcome::Refused(finding) => Err(Some(finding)),
+            Outcome::Taken(cause) | Outcome::Refused(cause) => Err(Some(cause)),
         },
         _ => Err(None),
     };
     let (mut withheld, mut services_settled) = (Vec::new(), 0);
-    for (kind, name, stub) in existing {
+    for (kind, name, meta) in existing {
         let is_configuration = matches!(kind, Reflected::Secret | Reflected::ConfigMap);
-        if stub.reflect == Some(false)
+        if meta.reflect == Some(false)
             || kind.foreign_name(name).is_none()
             || (kind, namespace, name) == (Reflected::Service, "default", "kubernetes")
         {
@@ -107,10 +110,10 @@ fn copies_ready<'a>(
                 peer.name,
                 keys::REFLECT
             );
-            withheld.extend(is_configuration.then(|| Finding::new("NotReflected", message)));
+            withheld.extend(is_configuration.then(|| Cause::new("NotReflected", message)));
             continue;
         }
-        let time = settled(kind, name, stub.version)?;
+        let time = settled(kind, name, meta.version)?;
         services_settled = services_settled.max(if kind == Reflected::Service { time } else { 0 });
     }
     let with_links = pod.spec.as_ref().is_some_and(|spec| spec.enable_service_links != Some(false));
@@ -125,16 +128,16 @@ fn copies_ready<'a>(
 }
 
 /// The peer's name for each of the pod's claims, once all have their data there.
-pub(super) fn claims(peer: &Peer, namespace: &str, home: &HomePod) -> Result<Labels, Wait> {
+pub(super) fn claims(peer: &Peer, namespace: &str, home: &HomePod) -> Result<StringMap, Wait> {
     let resolve = |claim: &str| match peer.home.locate(&Key::new(namespace, claim)) {
-        None => Err(Some(Finding::new("ClaimMissing", format!("persistentVolumeClaim {claim} does not exist.")))),
+        None => Err(Some(Cause::new("ClaimMissing", format!("persistentVolumeClaim {claim} does not exist.")))),
         Some((Site::Peer(holder), Some(volume))) if holder == peer.name => {
             match storage::plan::need(&volume, peer.ours.claims.get(&Key::new(namespace, name_of(&volume))).as_deref())
             {
                 Need::Nothing if annotation(&volume, keys::FOREIGN_CLAIM).is_some() => {
                     Ok((claim.to_owned(), name_of(&volume).to_owned()))
                 }
-                Need::Lost(finding) => Err(Some(finding)),
+                Need::Lost(cause) => Err(Some(cause)),
                 _ => Err(None),
             }
         }

@@ -14,35 +14,33 @@ use crate::cluster::Peer;
 use crate::k8s::events::Notice;
 use crate::k8s::names::cut;
 use crate::k8s::object::{Key, text, uid_of};
-use crate::k8s::{Queue, kind};
+use crate::k8s::{WorkQueue, kind};
 use crate::ownership::plan::Owner;
 use crate::storage;
 
 pub async fn run(peer: Arc<Peer>) {
-    let (queue, watches) = (Queue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
-    let on_revisit = queue.clone();
-    let _trigger = peer.revisit.subscribe(move |namespace| on_revisit.extend(namespace.clone()));
-    queue.extend(peer.links.all_open());
-    let reconcile = |namespace: String| {
-        // What a namespace that home does not hold says about home's objects is not passed on.
-        match peer.link(&namespace).filter(|link| link.state().may_update()) {
-            Some(link) => drop(
-                watches
-                    .lock()
-                    .entry(namespace)
-                    .or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(follow(peer.clone(), link.owner.clone())))),
-            ),
-            None => drop(watches.lock().remove(&namespace)),
-        }
-        std::future::ready(Ok(None))
-    };
+    let (queue, watches) = (WorkQueue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
+    let on_resync = queue.clone();
+    let _trigger = peer.resync.subscribe(move |namespace| on_resync.extend(namespace.clone()));
+    queue.extend(peer.bindings.all_open());
+    let reconcile =
+        |namespace: String| {
+            // What a namespace that home does not hold says about home's objects is not passed on.
+            match peer.binding(&namespace).filter(|binding| binding.state().may_update()) {
+                Some(binding) => drop(watches.lock().entry(namespace).or_insert_with(|| {
+                    AbortOnDropHandle::new(tokio::spawn(follow(peer.clone(), binding.owner.clone())))
+                })),
+                None => drop(watches.lock().remove(&namespace)),
+            }
+            std::future::ready(Ok(None))
+        };
     queue.run(1, reconcile).await;
 }
 
 async fn follow(peer: Arc<Peer>, owner: Arc<Owner>) {
     let on_event =
         |event: Value| notice(&peer, &owner, &event).into_iter().for_each(|notice| peer.recorder.relay(notice));
-    peer.feeds
+    peer.informers
         .of(kind::EVENTS)
         .namespace(&owner.foreign_namespace)
         .filed_under(&owner.namespace)

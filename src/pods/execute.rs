@@ -13,15 +13,15 @@ use super::plan::home::HomePod;
 use super::plan::lifecycle::Step;
 use super::plan::spec::{self, Destination, Translated};
 use super::plan::{edits, pools, replica_set};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::cluster::Peer;
-use crate::cluster::bindings::Link;
+use crate::cluster::bindings::Binding;
 use crate::k8s::error::Absence;
 use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, Slim, label, name_of, text, uid_of};
+use crate::k8s::object::{Key, Projection, label, name_of, text, uid_of};
 use crate::k8s::patch::contains;
-use crate::k8s::{Again, Cache, Error, contention, kind};
+use crate::k8s::{Error, RequeueAfter, Store, contention, kind};
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Synced, converge, refresh};
 use crate::telemetry::metrics::METRICS;
@@ -35,12 +35,12 @@ const JUST_ARRIVED: Duration = Duration::from_millis(50);
 // What a pod's writes are about, in the words of an Event.
 const POD: &str = "the foreign pod";
 const LABELS: &str = "the foreign pod's labels";
-const CARRIER: &str = "the pod's ReplicaSet";
+const REPLICA_SET: &str = "the pod's ReplicaSet";
 const TOKENS: &str = "the pod's tokens";
 
 /// A change at home makes another intent, unless the write would be the same whatever the home pod says.
 fn intent<'a>(home: &'a HomePod, what: &'a str) -> impl std::hash::Hash {
-    (home.uid(), matches!(what, POD | CARRIER).then_some(home.packed.stub.version), what)
+    (home.uid(), matches!(what, POD | REPLICA_SET).then_some(home.object.meta.version), what)
 }
 
 pub(super) struct Executor<'a> {
@@ -48,39 +48,44 @@ pub(super) struct Executor<'a> {
     peer: &'a Peer,
     key: &'a Key,
     home: Option<(&'a HomePod, &'a Pod)>,
-    link: Option<&'a Link>,
-    pub hindrance: Option<Finding>,
-    pub again: Again,
+    binding: Option<&'a Binding>,
+    pub blocker: Option<Cause>,
+    pub requeue_after: RequeueAfter,
 }
 
-/// A home pod with an open link.
+/// A home pod with an open binding.
 #[derive(Clone, Copy)]
 struct Subject<'a> {
     home: &'a HomePod,
     pod: &'a Pod,
-    link: &'a Link,
+    binding: &'a Binding,
 }
 
 impl<'a> Executor<'a> {
-    pub fn new(pods: &'a Pods, key: &'a Key, home: Option<(&'a HomePod, &'a Pod)>, link: Option<&'a Link>) -> Self {
-        Self { pods, peer: &pods.peer, key, home, link, hindrance: None, again: None }
+    pub fn new(
+        pods: &'a Pods,
+        key: &'a Key,
+        home: Option<(&'a HomePod, &'a Pod)>,
+        binding: Option<&'a Binding>,
+    ) -> Self {
+        Self { pods, peer: &pods.peer, key, home, binding, blocker: None, requeue_after: None }
     }
 
     /// Removal stops at the first failure, since its order matters. Upkeep goes on past one.
     pub async fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
         let (mut outcome, mut translated) = (Ok(()), None);
         for step in steps {
-            match (step, self.home, self.link) {
+            match (step, self.home, self.binding) {
                 (Step::Evict | Step::HandBack, Some((home, _)), _) => self.send_home(step, home).await?,
                 (
-                    Step::DeletePod { .. } | Step::HoldCarrier | Step::DeleteCarrier | Step::DeleteTokens { .. },
+                    Step::DeletePod { .. } | Step::GateReplicaSet | Step::DeleteReplicaSet | Step::DeleteTokens { .. },
                     _,
-                    Some(link),
-                ) => self.remove(step, link).await?,
-                (_, Some((home, pod)), Some(link)) => {
-                    let done = self.keep_up(step, Subject { home, pod, link }, &mut translated).await;
+                    Some(binding),
+                ) => self.remove(step, binding).await?,
+                (_, Some((home, pod)), Some(binding)) => {
+                    let done = self.keep_up(step, Subject { home, pod, binding }, &mut translated).await;
                     let refusal = done.as_ref().err().and_then(|error| self.warn_of_refusal(error));
-                    self.hindrance = self.hindrance.take().or(refusal.filter(|_| matches!(step, Step::Create { .. })));
+                    self.blocker = self.blocker.take().or(refusal.filter(|_| matches!(step, Step::Create { .. })));
                     outcome = outcome.and(done);
                 }
                 _ => {}
@@ -89,23 +94,23 @@ impl<'a> Executor<'a> {
         outcome
     }
 
-    fn warn(&self, finding: &Finding) {
+    fn warn(&self, cause: &Cause) {
         if let Some((home, _)) = self.home {
-            self.peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), finding));
+            self.peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), cause));
         }
     }
 
-    fn warn_of_refusal(&self, error: &Error) -> Option<Finding> {
-        let finding =
-            error.is_refusal().then(|| Finding::new("ForeignRefused", format!("{} refused: {error}", self.peer.name)));
-        finding.inspect(|finding| self.warn(finding))
+    fn warn_of_refusal(&self, error: &Error) -> Option<Cause> {
+        let cause =
+            error.is_refusal().then(|| Cause::new("ForeignRefused", format!("{} refused: {error}", self.peer.name)));
+        cause.inspect(|cause| self.warn(cause))
     }
 
     /// A write must wait if it has been undone too often.
     fn must_wait(&mut self, home: &HomePod, what: &str) -> bool {
         let Some(pause) = self.peer.contention.pause(intent(home, what)) else { return false };
         self.warn(&contention::undone(&self.peer.name, what));
-        self.again = self.again.into_iter().chain([pause]).min();
+        self.requeue_after = self.requeue_after.into_iter().chain([pause]).min();
         true
     }
 
@@ -115,16 +120,16 @@ impl<'a> Executor<'a> {
 
     /// Puts our labels back on a foreign pod that our watch does not show. It may only be lagging.
     pub async fn restore_pod(&mut self, live: &Value) -> Result<(), Error> {
-        let Some(((home, pod), link)) = self.home.zip(self.link) else { return Ok(()) };
-        let patch = edits::relabel(&link.owner, pod, uid_of(live));
-        let Some(pods) = link.keeper(kind::PODS).filter(|_| !contains(live, &patch)) else { return Ok(()) };
+        let Some(((home, pod), binding)) = self.home.zip(self.binding) else { return Ok(()) };
+        let patch = edits::relabel(&binding.owner, pod, uid_of(live));
+        let Some(pods) = binding.keeper(kind::PODS).filter(|_| !contains(live, &patch)) else { return Ok(()) };
         let undone = Some(contention::undone(&self.peer.name, LABELS));
         if self.must_wait(home, LABELS) {
-            self.hindrance = undone;
+            self.blocker = undone;
             return Ok(());
         }
         let restored = pods.merge(name_of(live), None, &patch).await.found();
-        self.hindrance = match &restored {
+        self.blocker = match &restored {
             Ok(answer) => undone.filter(|_| answer.as_ref().is_some_and(|answer| !contains(answer, &patch))),
             Err(error) => self.warn_of_refusal(error),
         };
@@ -134,27 +139,29 @@ impl<'a> Executor<'a> {
     }
 
     /// An answer that lacks our labels is not cached, since no watch would ever update it.
-    fn note<T: Slim>(&mut self, cache: &Cache<T>, written: impl Into<Option<Value>>) {
-        let Some((written, link)) = written.into().zip(self.link) else { return };
-        if is_owned_by(&written, &link.owner.labels()) {
+    fn note<T: Projection>(&mut self, cache: &Store<T>, written: impl Into<Option<Value>>) {
+        let Some((written, binding)) = written.into().zip(self.binding) else { return };
+        if is_owned_by(&written, &binding.owner.labels()) {
             cache.note(&self.key.namespace, Key::new(&self.key.namespace, name_of(&written)), written);
         } else {
-            self.again = Some(RECHECK);
+            self.requeue_after = Some(RECHECK);
         }
     }
 
-    async fn remove(&mut self, step: &Step, link: &Link) -> Result<(), Error> {
+    async fn remove(&mut self, step: &Step, binding: &Binding) -> Result<(), Error> {
         let (ours, name) = (&self.peer.ours, &self.key.name);
-        match (step, ours.carriers.get(self.key)) {
+        match (step, ours.replica_sets.get(self.key)) {
             (Step::DeletePod { name, uid, grace }, _) => {
-                self.note(&ours.pods, link.cleaner(kind::PODS).delete(name, uid, *grace).await?)
+                self.note(&ours.pods, binding.cleaner(kind::PODS).delete(name, uid, *grace).await?)
             }
-            (Step::DeleteTokens { name, uid }, _) => drop(link.cleaner(kind::SECRETS).delete(name, uid, None).await?),
-            (Step::HoldCarrier, Some(carrier)) => {
-                self.note(&ours.carriers, link.hold_carrier(name, &carrier.stub.uid).await?)
+            (Step::DeleteTokens { name, uid }, _) => {
+                drop(binding.cleaner(kind::SECRETS).delete(name, uid, None).await?)
             }
-            (Step::DeleteCarrier, Some(carrier)) => {
-                drop(link.cleaner(kind::REPLICA_SETS).delete(name, &carrier.stub.uid, None).await?)
+            (Step::GateReplicaSet, Some(replica_set)) => {
+                self.note(&ours.replica_sets, binding.gate_replica_set(name, &replica_set.meta.uid).await?)
+            }
+            (Step::DeleteReplicaSet, Some(replica_set)) => {
+                drop(binding.cleaner(kind::REPLICA_SETS).delete(name, &replica_set.meta.uid, None).await?)
             }
             _ => {}
         }
@@ -168,7 +175,7 @@ impl<'a> Executor<'a> {
                 "{} has not taken the pod in time. It is deleted, so that its successor can go elsewhere.",
                 peer.name
             );
-            self.warn(&Finding::new("HandedBack", message));
+            self.warn(&Cause::new("HandedBack", message));
             if let Some((_, controller)) = &home.controller {
                 peer.handed_back.note((controller.clone(), home.node.clone()));
             }
@@ -178,8 +185,8 @@ impl<'a> Executor<'a> {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": self.key.name}, "deleteOptions": {"preconditions": {"uid": home.uid()}}});
         match pods.post(&self.key.name, "eviction", &eviction).await.found() {
             Err(error) if error.code() == Some(429) => {
-                self.warn(&Finding::new("DrainBlocked", format!("The pod must leave {}: {error}", peer.name)));
-                self.again = Some(RECHECK);
+                self.warn(&Cause::new("DrainBlocked", format!("The pod must leave {}: {error}", peer.name)));
+                self.requeue_after = Some(RECHECK);
                 Ok(())
             }
             evicted => evicted.map(drop),
@@ -192,77 +199,80 @@ impl<'a> Executor<'a> {
         subject: Subject<'_>,
         translated: &mut Option<Translated>,
     ) -> Result<(), Error> {
-        let (ours, Subject { home, link, .. }) = (&self.peer.ours, subject);
+        let (ours, Subject { home, binding, .. }) = (&self.peer.ours, subject);
         match step {
-            Step::Create { name, held } => return self.create(subject, name, *held).await,
+            Step::Create { name, gated } => return self.create(subject, name, *gated).await,
             Step::IssueTokens if self.must_wait(home, TOKENS) => return Ok(()),
             Step::IssueTokens => return self.issue_tokens(subject, None).await.map(|()| self.wrote(home, TOKENS)),
             Step::Release { name, uid } => {
-                let Some(pods) = link.keeper(kind::PODS) else { return Ok(()) };
+                let Some(pods) = binding.keeper(kind::PODS) else { return Ok(()) };
                 self.note(&ours.pods, pods.merge_strategically(name, None, &edits::release(uid)).await.found()?);
                 return Ok(());
             }
-            Step::CreateCarrier if !self.pods.adoption.take_turn(self.key) => return Ok(()),
+            Step::CreateReplicaSet if !self.pods.adoption.take_turn(self.key) => return Ok(()),
             _ => {}
         }
         if translated.is_none() {
             *translated = self.translate(subject).inspect_err(|_| self.wait()).ok();
         }
         let Some(wanted) = translated else { return Ok(()) };
-        match (step, ours.carriers.get(self.key)) {
+        match (step, ours.replica_sets.get(self.key)) {
             (Step::Edit, _) => self.edit(subject, wanted).await,
-            (Step::CreateCarrier, None) => self.create_carrier(subject, wanted).await,
-            (Step::UpdateCarrier { held }, Some(live))
+            (Step::CreateReplicaSet, None) => self.create_replica_set(subject, wanted).await,
+            (Step::UpdateReplicaSet { gated }, Some(live))
                 if live.scaled
-                    || live.held != *held
-                    || live.stub.digest() != Some(&replica_set::digest(&wanted.pod)) =>
+                    || live.gated != *gated
+                    || live.meta.digest() != Some(&replica_set::digest(&wanted.pod)) =>
             {
-                let Some(carriers) = link.keeper(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, CARRIER)) else {
+                let Some(replica_sets) =
+                    binding.keeper(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, REPLICA_SET))
+                else {
                     return Ok(());
                 };
-                let mut update = replica_set::build(&link.owner, &wanted.pod, *held);
-                update["metadata"]["uid"] = json!(live.stub.uid);
-                self.note(&ours.carriers, carriers.replace(&self.key.name, None, &update).await.found()?);
-                self.wrote(home, CARRIER);
+                let mut update = replica_set::build(&binding.owner, &wanted.pod, *gated);
+                update["metadata"]["uid"] = json!(live.meta.uid);
+                self.note(&ours.replica_sets, replica_sets.replace(&self.key.name, None, &update).await.found()?);
+                self.wrote(home, REPLICA_SET);
                 Ok(())
             }
             _ => Ok(()),
         }
     }
 
-    async fn create_carrier(
+    async fn create_replica_set(
         &mut self,
-        Subject { home, pod, link }: Subject<'_>,
+        Subject { home, pod, binding }: Subject<'_>,
         wanted: &Translated,
     ) -> Result<(), Error> {
-        let Some(carriers) = link.writer(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, CARRIER)) else {
+        let Some(replica_sets) = binding.writer(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, REPLICA_SET))
+        else {
             return Ok(());
         };
-        let written = match carriers.create(&replica_set::build(&link.owner, &wanted.pod, true)).await {
+        let written = match replica_sets.create(&replica_set::build(&binding.owner, &wanted.pod, true)).await {
             // Ours may exist already, and have lost the labels that our watch selects.
             Err(error) if error.is_conflict() => {
-                let live = carriers.get(&self.key.name).await?;
+                let live = replica_sets.get(&self.key.name).await?;
                 let ours = live.filter(|live| replica_set::source_of(live) == Some(home.uid())).ok_or(error)?;
-                carriers.merge(&self.key.name, None, &edits::relabel(&link.owner, pod, uid_of(&ours))).await?
+                replica_sets.merge(&self.key.name, None, &edits::relabel(&binding.owner, pod, uid_of(&ours))).await?
             }
             created => created?,
         };
-        self.note(&self.peer.ours.carriers, written);
-        self.wrote(home, CARRIER);
+        self.note(&self.peer.ours.replica_sets, written);
+        self.wrote(home, REPLICA_SET);
         Ok(())
     }
 
-    fn translate(&self, Subject { home, pod, link }: Subject) -> Result<Translated, Wait> {
+    fn translate(&self, Subject { home, pod, binding }: Subject) -> Result<Translated, Wait> {
         let (peer, settings) = (self.peer, &self.peer.home.settings);
         let claims = dependencies::claims(peer, &self.key.namespace, home)?;
         let api = peer.ours.services.get(&Key::new(&self.key.namespace, keys::HOME_API)).ok_or(None)?.open();
         let node = peer.home.nodes.get(&Key::global(&*home.node));
-        let shape = peer.shape(&home.node).ok_or(None)?;
+        let node_spec = peer.node_spec(&home.node).ok_or(None)?;
         let destination = Destination {
-            owner: &link.owner,
+            owner: &binding.owner,
             peer: peer.spec(),
-            shape,
-            pool_terms: &pools::outside_other_pools(shape, || peer.nodes.values()),
+            node_spec,
+            pool_terms: &pools::outside_other_pools(node_spec, || peer.nodes.values()),
             node_labels: &node.and_then(|node| Some(node.as_virtual()?.summary.labels.clone())).unwrap_or_default(),
             filter: &settings.filter,
             home_api: text(&api["spec"]["clusterIP"]),
@@ -277,9 +287,9 @@ impl<'a> Executor<'a> {
         self.pods.waiting.lock().entry(self.key.namespace.clone()).or_default().insert(self.key.clone());
     }
 
-    async fn create(&mut self, subject: Subject<'_>, name: &str, held: bool) -> Result<(), Error> {
-        let (peer, Subject { home, pod, link }) = (self.peer, subject);
-        let Some(pods) = link.writer(kind::PODS) else { return Ok(()) };
+    async fn create(&mut self, subject: Subject<'_>, name: &str, gated: bool) -> Result<(), Error> {
+        let (peer, Subject { home, pod, binding }) = (self.peer, subject);
+        let Some(pods) = binding.writer(kind::PODS) else { return Ok(()) };
         // Before the check, so that no change between the two is missed.
         self.wait();
         let arrived = self.pods.arrivals.lock().get(self.key).copied();
@@ -293,7 +303,7 @@ impl<'a> Executor<'a> {
         let (withheld, mut wanted) = match copies?.and_then(|withheld| Ok((withheld, self.translate(subject)?))) {
             Ok(ready) => ready,
             Err(wait) => {
-                (self.hindrance, self.again) = (wait, Some(RECHECK));
+                (self.blocker, self.requeue_after) = (wait, Some(RECHECK));
                 return Ok(());
             }
         };
@@ -302,28 +312,31 @@ impl<'a> Executor<'a> {
             self.issue_tokens(subject, issued).await?;
         }
         wanted.pod["metadata"]["name"] = name.into();
-        if held {
-            wanted.pod["spec"]["schedulingGates"] = replica_set::hold_gates();
+        if gated {
+            wanted.pod["spec"]["schedulingGates"] = replica_set::scheduling_gates();
         }
         // These are said only now, so they are written before the pod is, where no burst or restart can lose them.
         let renamed = spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods());
-        for finding in withheld.iter().chain(&wanted.losses).chain(&renamed) {
-            peer.recorder.write_now(&peer.home_api, Notice::warning(kind::PODS, self.key, home.uid(), finding)).await?;
+        for cause in withheld.iter().chain(&wanted.losses).chain(&renamed) {
+            peer.recorder.write_now(&peer.home_api, Notice::warning(kind::PODS, self.key, home.uid(), cause)).await?;
         }
         match pods.create(&wanted.pod).await {
             Ok(created) => self.note(&peer.ours.pods, created),
             Err(error) if error.is_conflict() => {
-                let live =
-                    pods.metadata(name).await?.filter(|live| !is_owned_by(live, &link.owner.labels())).ok_or(error)?;
+                let live = pods
+                    .metadata(name)
+                    .await?
+                    .filter(|live| !is_owned_by(live, &binding.owner.labels()))
+                    .ok_or(error)?;
                 // Ours may lose a label before home has recorded it.
                 if label(&live, keys::SOURCE_UID) == Some(home.uid()) {
                     return self.restore_pod(&live).await;
                 }
                 let message = format!(
                     "A pod that is not ours is named {name} in namespace {} on {}. Remove it, or rename this one.",
-                    link.owner.foreign_namespace, peer.name
+                    binding.owner.foreign_namespace, peer.name
                 );
-                (self.hindrance, self.again) = (Some(Finding::new("NameTaken", message)), Some(RECHECK));
+                (self.blocker, self.requeue_after) = (Some(Cause::new("NameTaken", message)), Some(RECHECK));
                 return Ok(());
             }
             Err(error) => return Err(error),
@@ -347,7 +360,7 @@ impl<'a> Executor<'a> {
     /// `answer` is home's, if it has been asked already.
     async fn issue_tokens(
         &mut self,
-        Subject { pod, link, .. }: Subject<'_>,
+        Subject { pod, binding, .. }: Subject<'_>,
         answer: Option<Result<Vec<tokens::plan::Issued>, Error>>,
     ) -> Result<(), Error> {
         let answer = match answer {
@@ -356,16 +369,16 @@ impl<'a> Executor<'a> {
         };
         let issued = answer.inspect_err(|error| {
             let message = format!("Home gives no token for service account {}: {error}", tokens::plan::account(pod));
-            self.hindrance =
-                (error.is_refusal() || error.is_not_found()).then(|| Finding::new("TokenUnavailable", message));
+            self.blocker =
+                (error.is_refusal() || error.is_not_found()).then(|| Cause::new("TokenUnavailable", message));
         })?;
         if issued.is_empty() {
             return Ok(());
         }
-        let secret = seal(tokens::plan::secret(&link.owner, pod, &issued, Timestamp::now()));
+        let secret = seal(tokens::plan::secret(&binding.owner, pod, &issued, Timestamp::now()));
         let cached = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret)));
-        let owner = link.owner.labels();
-        let synced = match (link.writer(kind::SECRETS), link.keeper(kind::SECRETS)) {
+        let owner = binding.owner.labels();
+        let synced = match (binding.writer(kind::SECRETS), binding.keeper(kind::SECRETS)) {
             (Some(secrets), _) => Some(converge(&secrets, &owner, &secret, cached.as_deref().into()).await?),
             (None, Some(secrets)) => refresh(&secrets, &owner, &secret).await?,
             (None, None) => None,
@@ -374,10 +387,10 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    async fn edit(&mut self, Subject { home, pod, link }: Subject<'_>, wanted: &Translated) -> Result<(), Error> {
+    async fn edit(&mut self, Subject { home, pod, binding }: Subject<'_>, wanted: &Translated) -> Result<(), Error> {
         let foreign = self.peer.ours.current_pod(self.key, home).filter(|foreign| foreign.is_active());
-        let Some((foreign, pods)) = foreign.zip(link.keeper(kind::PODS)) else { return Ok(()) };
-        let edits = edits::edits(pod, &foreign.packed.open(), wanted);
+        let Some((foreign, pods)) = foreign.zip(binding.keeper(kind::PODS)) else { return Ok(()) };
+        let edits = edits::edits(pod, &foreign.object.open(), wanted);
         if edits.is_empty() || self.must_wait(home, POD) {
             return Ok(());
         }

@@ -15,9 +15,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::cluster::Peer;
-use crate::k8s::Queue;
+use crate::k8s::WorkQueue;
 use crate::k8s::object::Key;
-use crate::k8s::problems::Cause;
+use crate::k8s::problems::Fault;
 use crate::k8s::signal::Subscription;
 use crate::k8s::store::Change;
 use crate::telemetry::metrics::METRICS;
@@ -25,7 +25,7 @@ use plan::Phase;
 use plan::foreign::ForeignPod;
 use plan::home::HomePod;
 use plan::lifecycle::Departed;
-use plan::replica_set::Carrier;
+use plan::replica_set::ReplicaSet;
 
 /// Enough to keep an API server busy. More would only wait there, ahead of everyone else's calls.
 const WORKERS: usize = 8;
@@ -35,7 +35,7 @@ const MOST_WORKERS: usize = 64;
 
 struct Pods {
     peer: Arc<Peer>,
-    queue: Arc<Queue<Key>>,
+    queue: Arc<WorkQueue<Key>>,
     adoption: adoption::Adoption,
     lookups: dependencies::Lookups,
     /// When we first saw each pod that has yet to be Ready.
@@ -48,7 +48,7 @@ struct Pods {
 pub async fn run(peer: Arc<Peer>) {
     peer.home_pods_listed().await;
     let pods = Arc::new(Pods {
-        queue: Queue::new(&peer.name, "pods"),
+        queue: WorkQueue::new(&peer.name, "pods"),
         adoption: adoption::Adoption::new(&peer.name),
         lookups: dependencies::Lookups::default(),
         arrivals: Mutex::default(),
@@ -57,7 +57,7 @@ pub async fn run(peer: Arc<Peer>) {
         peer,
     });
     let _triggers = subscribe(&pods);
-    pods.revisit(None);
+    pods.resync(None);
     let workers = || MOST_WORKERS.min(WORKERS + pods.peer.round_trip().div_duration_f64(DISTANCE_PER_WORKER) as usize);
     tokio::join!(
         pods.queue.run_within(workers, |key| pods.reconcile(key)),
@@ -67,23 +67,23 @@ pub async fn run(peer: Arc<Peer>) {
 
 fn subscribe(pods: &Arc<Pods>) -> Vec<Subscription> {
     let peer = &pods.peer;
-    let [on_home, on_foreign, on_carrier, on_secret, on_revisit, on_copy, on_claim, on_volume, on_trouble] =
+    let [on_home, on_foreign, on_replica_set, on_secret, on_resync, on_copy, on_claim, on_volume, on_trouble] =
         std::array::from_fn(|_| pods.clone());
     vec![
         peer.home_pods.subscribe(move |change| on_home.home_changed(change)),
         peer.ours.pods.subscribe(move |change| on_foreign.foreign_changed(change)),
-        peer.ours.carriers.subscribe(move |change| on_carrier.carrier_changed(change)),
+        peer.ours.replica_sets.subscribe(move |change| on_replica_set.replica_set_changed(change)),
         peer.ours.secrets.subscribe(move |change| {
             let name = change.new.as_ref().or(change.old.as_ref()).and_then(|secret| secret.home_name());
             name.into_iter().for_each(|name| on_secret.changed_abroad(Key::new(&change.key.namespace, name)));
         }),
-        peer.revisit.subscribe(move |namespace| on_revisit.revisit(namespace.as_deref())),
-        peer.feeds.troubles.subscribe(move |trouble| {
-            if !matches!(trouble.cause, Cause::Interrupted(_)) {
-                on_trouble.revisit(trouble.namespace.as_deref());
+        peer.resync.subscribe(move |namespace| on_resync.resync(namespace.as_deref())),
+        peer.informers.problems.subscribe(move |problem| {
+            if !matches!(problem.fault, Fault::Interrupted(_)) {
+                on_trouble.resync(problem.namespace.as_deref());
             }
         }),
-        peer.ledger.changes.subscribe(move |(_, key)| on_copy.wake_waiting(Some(&key.namespace))),
+        peer.sync_status.changes.subscribe(move |(_, key)| on_copy.wake_waiting(Some(&key.namespace))),
         peer.home.claims.subscribe(move |change| on_claim.wake_waiting(Some(&change.key.namespace))),
         peer.home.volumes.subscribe(move |_| on_volume.wake_waiting(None)),
     ]
@@ -122,25 +122,25 @@ impl Pods {
     }
 
     /// A ReplicaSet's status changes several times over, and that decides nothing.
-    fn carrier_changed(&self, change: &Change<Carrier>) {
+    fn replica_set_changed(&self, change: &Change<ReplicaSet>) {
         if !change.old.as_ref().zip(change.new.as_ref()).is_some_and(|(old, new)| old.is_like(new)) {
             self.changed_abroad(change.key.clone());
         }
     }
 
-    /// A namespace that is still being listed is revisited as a whole once its link opens.
+    /// A namespace that is still being listed is resynced as a whole once its binding opens.
     fn changed_abroad(&self, key: Key) {
-        self.queue.extend(self.peer.links.is_open(&key.namespace).then_some(key));
+        self.queue.extend(self.peer.bindings.is_open(&key.namespace).then_some(key));
     }
 
     /// Pods that are starting or ending go first, so that thousands of running ones do not hold them up.
-    fn revisit(&self, namespace: Option<&str>) {
+    fn resync(&self, namespace: Option<&str>) {
         let (ours, pods) = (&self.peer.ours, self.peer.home_pods.entries(namespace));
         let (settled, moving): (Vec<_>, Vec<_>) =
             pods.into_iter().partition(|(_, pod)| (pod.ready || pod.phase.is_final()) && !pod.is_deleting());
         self.queue.extend(moving.into_iter().map(|(key, _)| key));
         self.queue.extend_routinely(settled.into_iter().map(|(key, _)| key));
-        self.queue.extend_routinely(ours.carriers.keys(namespace));
+        self.queue.extend_routinely(ours.replica_sets.keys(namespace));
         let foreign = ours.pods.entries(namespace).into_iter();
         self.queue.extend_routinely(foreign.map(|(key, pod)| Key::new(key.namespace, pod.home_name())));
         let secrets = ours.secrets.entries(namespace).into_iter();

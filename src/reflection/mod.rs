@@ -7,13 +7,13 @@ mod triggers;
 use std::sync::Arc;
 
 use crate::cluster::Peer;
-use crate::k8s::Queue;
+use crate::k8s::WorkQueue;
 
 const WORKERS: usize = 8;
 
 pub async fn run(peer: Arc<Peer>) {
     peer.home_pods_listed().await;
-    let queue = Queue::new(&peer.name, "reflect");
+    let queue = WorkQueue::new(&peer.name, "reflect");
     let _triggers = triggers::subscribe(&peer, &queue);
     tokio::join!(queue.run(WORKERS, |item| sync::reconcile(&peer, item)), crate::storage::run(&peer));
 }

@@ -6,7 +6,7 @@ use super::plan::{Reflected, SERVICE_NAME, generated};
 use crate::api::keys;
 use crate::cluster::Peer;
 use crate::cluster::sync_status::Item;
-use crate::k8s::Queue;
+use crate::k8s::WorkQueue;
 use crate::k8s::object::{Key, label};
 use crate::k8s::signal::Subscription;
 use crate::pods::plan::home::{HomePod, Reference};
@@ -14,39 +14,39 @@ use crate::pods::plan::home::{HomePod, Reference};
 #[derive(Clone)]
 struct Triggers {
     peer: Arc<Peer>,
-    queue: Arc<Queue<Item>>,
+    queue: Arc<WorkQueue<Item>>,
 }
 
-pub(super) fn subscribe(peer: &Arc<Peer>, queue: &Arc<Queue<Item>>) -> Vec<Subscription> {
+pub(super) fn subscribe(peer: &Arc<Peer>, queue: &Arc<WorkQueue<Item>>) -> Vec<Subscription> {
     let triggers = Triggers { peer: peer.clone(), queue: queue.clone() };
     let mut subscriptions = Vec::new();
     for kind in Reflected::ALL {
         let (on_source, on_copy) = (triggers.clone(), queue.clone());
-        subscriptions.push(peer.home.shelf(kind).on_change(Box::new(move |key| on_source.source_changed(kind, key))));
-        subscriptions.push(peer.ours.shelf(kind).on_change(Box::new(move |key| on_copy.add((kind, key.clone())))));
+        subscriptions.push(peer.home.store(kind).on_change(Box::new(move |key| on_source.source_changed(kind, key))));
+        subscriptions.push(peer.ours.store(kind).on_change(Box::new(move |key| on_copy.add((kind, key.clone())))));
     }
-    let [on_pod, on_ledger, on_service, on_revisit, on_namespace, on_offloading] =
+    let [on_pod, on_ledger, on_service, on_resync, on_namespace, on_offloading] =
         std::array::from_fn(|_| triggers.clone());
     subscriptions.extend([
         peer.home_pods
             .subscribe(move |change| on_pod.pod_changed(&change.key, change.old.as_deref(), change.new.as_deref())),
-        peer.ledger.changes.subscribe(move |(kind, key)| {
+        peer.sync_status.changes.subscribe(move |(kind, key)| {
             if *kind == Reflected::Service {
                 on_ledger.service_settled(key);
             }
         }),
-        // The ledger may settle a Service before the watch shows that its copy is gone.
+        // The sync status may settle a Service before the watch shows that its copy is gone.
         peer.ours.services.subscribe(move |change| {
             if change.new.is_none() {
                 on_service.service_settled(&change.key);
             }
         }),
-        peer.revisit.subscribe(move |namespace| on_revisit.revisit(namespace.as_deref())),
+        peer.resync.subscribe(move |namespace| on_resync.resync(namespace.as_deref())),
         // A policy's namespace selectors are resolved at home.
         peer.home.namespaces.subscribe(move |_| on_namespace.all_policies()),
         peer.home.offloadings.subscribe(move |_| on_offloading.all_policies()),
     ]);
-    triggers.revisit(None);
+    triggers.resync(None);
     subscriptions
 }
 
@@ -54,10 +54,10 @@ impl Triggers {
     fn source_changed(&self, kind: Reflected, key: &Key) {
         if (kind, key.namespace.as_str(), key.name.as_str()) == (Reflected::Slice, "default", "kubernetes") {
             self.queue.extend(
-                self.peer.links.all_open().into_iter().map(|namespace| (kind, Key::new(namespace, keys::HOME_API))),
+                self.peer.bindings.all_open().into_iter().map(|namespace| (kind, Key::new(namespace, keys::HOME_API))),
             );
         }
-        if self.peer.links.is_open(&key.namespace) {
+        if self.peer.bindings.is_open(&key.namespace) {
             self.queue.add((kind, Key::new(&key.namespace, kind.foreign_name(&key.name).unwrap_or(&key.name))));
         }
     }
@@ -94,13 +94,14 @@ impl Triggers {
         self.peer.home.policies.keys(None).iter().for_each(|key| self.source_changed(Reflected::Policy, key));
     }
 
-    fn revisit(&self, namespace: Option<&str>) {
-        let namespaces = namespace.map_or_else(|| self.peer.links.all_open(), |namespace| vec![namespace.to_owned()]);
-        for namespace in namespaces.iter().filter(|namespace| self.peer.links.is_open(namespace)) {
+    fn resync(&self, namespace: Option<&str>) {
+        let namespaces =
+            namespace.map_or_else(|| self.peer.bindings.all_open(), |namespace| vec![namespace.to_owned()]);
+        for namespace in namespaces.iter().filter(|namespace| self.peer.bindings.is_open(namespace)) {
             self.queue.extend(generated::ALL.map(|(kind, name)| (kind, Key::new(namespace, name))));
             for kind in Reflected::ALL {
-                self.peer.home.shelf(kind).keys(Some(namespace)).iter().for_each(|key| self.source_changed(kind, key));
-                self.queue.extend(self.peer.ours.shelf(kind).keys(Some(namespace)).into_iter().map(|key| (kind, key)));
+                self.peer.home.store(kind).keys(Some(namespace)).iter().for_each(|key| self.source_changed(kind, key));
+                self.queue.extend(self.peer.ours.store(kind).keys(Some(namespace)).into_iter().map(|key| (kind, key)));
             }
         }
     }

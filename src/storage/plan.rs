@@ -5,9 +5,9 @@
 
 use serde_json::{Value, json};
 
-use crate::api::condition::Finding;
-use crate::api::{ForeignClusterSpec, Labels, keys};
-use crate::k8s::object::{Stub, annotation, label, name_of, text, uid_of};
+use crate::api::condition::Cause;
+use crate::api::{ForeignClusterSpec, StringMap, keys};
+use crate::k8s::object::{PartialMetadata, annotation, label, name_of, text, uid_of};
 use crate::ownership::plan::Owner;
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -36,20 +36,20 @@ pub fn volume_name(claim: &Value) -> String {
     format!("pvc-{}", uid_of(claim))
 }
 
-pub fn volume(owner: &Owner, claim: &Value, class: &Value) -> Result<Value, Finding> {
+pub fn volume(owner: &Owner, claim: &Value, class: &Value) -> Result<Value, Cause> {
     let spec = &claim["spec"];
     if let Some(field) = ["dataSource", "dataSourceRef", "selector", "volumeAttributesClassName"]
         .into_iter()
         .find(|field| !spec[field].is_null())
     {
-        return Err(Finding::new(
+        return Err(Cause::new(
             "ProvisioningFailed",
             format!("spec.{field} names something at home, so this claim cannot be provisioned on a peer. Remove it."),
         ));
     }
     let annotations = [("pv.kubernetes.io/provisioned-by".to_owned(), keys::PROVISIONER.to_owned())];
     Ok(json!({
-        "metadata": owner.metadata(&volume_name(claim), uid_of(claim), Labels::new(), annotations.into()),
+        "metadata": owner.metadata(&volume_name(claim), uid_of(claim), StringMap::new(), annotations.into()),
         "spec": {
             "storageClassName": name_of(class),
             "persistentVolumeReclaimPolicy": class["reclaimPolicy"],
@@ -72,7 +72,7 @@ pub fn foreign_claim(owner: &Owner, volume: &Value, peer: &ForeignClusterSpec) -
     let spec = &volume["spec"];
     let annotations = [(keys::HOME_NAME.to_owned(), text(&spec["claimRef"]["name"]).to_owned())];
     json!({
-        "metadata": owner.metadata(name_of(volume), uid_of(volume), Labels::new(), annotations.into()),
+        "metadata": owner.metadata(name_of(volume), uid_of(volume), StringMap::new(), annotations.into()),
         "spec": {
             "storageClassName": peer.classes.storage.get(text(&spec["storageClassName"])),
             "accessModes": spec["accessModes"],
@@ -89,10 +89,10 @@ pub enum Need {
     RecordClaim,
     DeleteClaim,
     DeleteVolume,
-    Lost(Finding),
+    Lost(Cause),
 }
 
-pub fn need(volume: &Value, foreign: Option<&Stub>) -> Need {
+pub fn need(volume: &Value, foreign: Option<&PartialMetadata>) -> Need {
     let released = volume["status"]["phase"] == "Released";
     match (annotation(volume, keys::FOREIGN_CLAIM), foreign) {
         (_, None) if released && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete" => Need::DeleteVolume,
@@ -105,7 +105,7 @@ pub fn need(volume: &Value, foreign: Option<&Stub>) -> Need {
         (None, None) => Need::CreateClaim,
         (None, Some(_)) => Need::RecordClaim,
         (Some(uid), Some(claim)) if *claim.uid == *uid && !claim.deleting => Need::Nothing,
-        (Some(_), _) => Need::Lost(Finding::new(
+        (Some(_), _) => Need::Lost(Cause::new(
             "ForeignVolumeLost",
             format!(
                 "The claim {0} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {0} {1}-",
@@ -116,10 +116,10 @@ pub fn need(volume: &Value, foreign: Option<&Stub>) -> Need {
     }
 }
 
-pub fn elsewhere(claim: &str, site: &Site) -> Finding {
+pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     let place =
         if let Site::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };
-    Finding::new(
+    Cause::new(
         "DataElsewhere",
         format!(
             "This pod cannot run here: the data of persistentVolumeClaim {claim} is {place}. A claim that is to live on a peer needs Spillway's StorageClass."
@@ -145,7 +145,10 @@ mod tests {
             ("Released", "Delete", Some("c"), None, "DeleteVolume"),
         ] {
             let volume = json!({"metadata": {"annotations": {keys::FOREIGN_CLAIM: recorded}}, "spec": {"persistentVolumeReclaimPolicy": policy}, "status": {"phase": phase}});
-            let found = need(&volume, foreign.map(|uid| Stub { uid: uid.into(), ..Stub::default() }).as_ref());
+            let found = need(
+                &volume,
+                foreign.map(|uid| PartialMetadata { uid: uid.into(), ..PartialMetadata::default() }).as_ref(),
+            );
             assert!(format!("{found:?}").starts_with(expected), "{phase} {policy} {recorded:?} {foreign:?}: {found:?}");
         }
     }

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccountTokenProjection};
 use serde_json::{Value, json};
 
-use crate::api::{ForeignClusterSpec, Labels, keys};
+use crate::api::{ForeignClusterSpec, StringMap, keys};
 use crate::k8s::names;
 use crate::ownership::plan::Owner;
 
@@ -88,8 +88,8 @@ pub fn secret(owner: &Owner, pod: &Pod, issued: &[Issued], now: Timestamp) -> Va
         (keys::HOME_NAME.to_owned(), crate::pods::plan::name(pod).to_owned()),
         (keys::RENEW_AT.to_owned(), format!("{renew_at:.0}")),
     ];
-    let data: Labels = issued.iter().map(|issued| (issued.key.clone(), STANDARD.encode(&issued.token))).collect();
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(&secret_name(pod), crate::pods::plan::uid(pod), Labels::new(), annotations.into()), "data": data})
+    let data: StringMap = issued.iter().map(|issued| (issued.key.clone(), STANDARD.encode(&issued.token))).collect();
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(&secret_name(pod), crate::pods::plan::uid(pod), StringMap::new(), annotations.into()), "data": data})
 }
 
 #[cfg(test)]

@@ -8,9 +8,9 @@ use tokio::sync::Notify;
 use super::kernel::{AUDIT_PERIOD, Kernel};
 use super::plan::ROUTES;
 use super::plan::host::Host;
-use crate::k8s::informer::Feeds;
-use crate::k8s::object::{Key, Packed, text};
-use crate::k8s::{Cache, Cluster, kind};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, Serialized, text};
+use crate::k8s::{Cluster, Store, kind};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -21,7 +21,7 @@ pub struct Options {
 
 /// Leaves the node as it found it once `stop` is ready.
 pub async fn run(options: Options, api: Cluster, namespace: &str, stop: impl Future<Output = ()>) {
-    let (maps, changed, mut kernel) = (Cache::<Packed>::default(), Arc::new(Notify::new()), Kernel::new(namespace));
+    let (maps, changed, mut kernel) = (Store::<Serialized>::default(), Arc::new(Notify::new()), Kernel::new(namespace));
     let on_change = changed.clone();
     let _trigger = maps.subscribe(move |_| on_change.notify_one());
     let follow = async {
@@ -44,7 +44,7 @@ pub async fn run(options: Options, api: Cluster, namespace: &str, stop: impl Fut
         }
     };
     tokio::select! {
-        () = Feeds::new(&api).of(kind::CONFIG_MAPS).namespace(namespace).fields(&format!("metadata.name={ROUTES}")).fill(&maps) => {}
+        () = Informers::new(&api).of(kind::CONFIG_MAPS).namespace(namespace).fields(&format!("metadata.name={ROUTES}")).fill(&maps) => {}
         () = follow => {}
         () = stop => {}
     }

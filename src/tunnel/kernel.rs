@@ -25,8 +25,8 @@ async fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<V
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| Error::Start(program, error))?;
     let stdin = child.stdin.take();
-    let feed = async move { stdin?.write_all(input.as_bytes()).await.ok() };
-    let output = tokio::join!(feed, child.wait_with_output()).1.map_err(|error| Error::Start(program, error))?;
+    let informer = async move { stdin?.write_all(input.as_bytes()).await.ok() };
+    let output = tokio::join!(informer, child.wait_with_output()).1.map_err(|error| Error::Start(program, error))?;
     if output.status.success() {
         Ok(output.stdout)
     } else {

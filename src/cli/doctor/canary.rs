@@ -15,7 +15,7 @@ use crate::k8s::{Cluster, Error, kind};
 pub const DEFAULT_IMAGE: &str = "busybox:1";
 const GREETING: &str = "canary";
 /// How long the probes get once both pods run.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Canary<'a> {
     pub api: &'a Cluster,
@@ -127,7 +127,7 @@ impl Canary<'_> {
                 return Ok(Progress::Waiting(format!(
                     "The canary {} does not run. {}",
                     name_of(stuck),
-                    self.hindrance(namespace, stuck).await?
+                    self.blocker(namespace, stuck).await?
                 )));
             }
             let is_ready = |pod: &Value, container: &str| {
@@ -137,7 +137,7 @@ impl Canary<'_> {
             };
             let found = [is_ready(&foreign, "api"), is_ready(&foreign, "network"), is_ready(&home, "network")];
             let is_complete = found[0] && (!expects_network || (found[1] && found[2]));
-            Ok(if is_complete || running_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            Ok(if is_complete || running_since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT {
                 Progress::Done(found)
             } else {
                 Progress::Waiting("The canaries are trying the network.".to_owned())
@@ -155,7 +155,7 @@ impl Canary<'_> {
         })
     }
 
-    async fn hindrance(&self, namespace: &str, pod: &Value) -> Result<String> {
+    async fn blocker(&self, namespace: &str, pod: &Value) -> Result<String> {
         let offloading =
             self.api.of(kind::OFFLOADINGS, namespace).get(keys::OFFLOADING_NAME).await?.unwrap_or_default();
         let unready = |object, kind| {

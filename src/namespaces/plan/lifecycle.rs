@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{Admission, REPLACED};
-use crate::api::condition::{Finding, Verdict};
+use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::keys;
 use crate::k8s::names::enumerate;
 use crate::ownership::plan::Owner;
@@ -18,16 +18,16 @@ const AT_REST: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug, PartialEq)]
 pub enum State {
     /// There may be objects on the peer that we cannot see. With a reason, that is not about to end.
-    Syncing(Option<Finding>),
+    Syncing(Option<Cause>),
     Active,
     /// Home's own objects cannot be read, so nothing new is sent and nothing is taken away.
-    Paused(Finding),
+    Paused(Cause),
     /// Home no longer wants the namespace there, but still has pods in it.
-    Draining(Finding),
+    Draining(Cause),
     /// Home no longer wants it, and has no pods in it or no record of it.
-    Orphaned(Finding),
+    Orphaned(Cause),
     /// There is no foreign namespace, for this reason.
-    Lost(Finding),
+    Lost(Cause),
 }
 
 impl State {
@@ -46,7 +46,7 @@ impl State {
     }
 
     /// Why no new pod can start.
-    pub fn hindrance(&self) -> Option<&Finding> {
+    pub fn why_inactive(&self) -> Option<&Cause> {
         match self {
             Self::Active => None,
             Self::Syncing(why) => why.as_ref(),
@@ -90,7 +90,7 @@ pub struct Watches {
     pub uid: String,
     pub listed: bool,
     /// Why one of them keeps failing.
-    pub stale: Option<Finding>,
+    pub stale: Option<Cause>,
     pub pods_are_stale: bool,
 }
 
@@ -143,18 +143,18 @@ pub struct Decision {
     /// To be stored, once the step is done.
     pub record: Option<Record>,
     /// For the NamespaceOffloading's status. With none, the record goes too.
-    pub standing: Option<Verdict>,
+    pub peer_status: Option<ConditionStatus>,
     /// What keeps an unwanted namespace there.
-    pub blocker: Option<Finding>,
-    pub again: Option<Duration>,
+    pub blocker: Option<Cause>,
+    pub requeue_after: Option<Duration>,
 }
 
-pub fn ready() -> Finding {
-    Finding::new("Ready", "")
+pub fn ready() -> Cause {
+    Cause::new("Ready", "")
 }
 
-fn pending() -> Finding {
-    Finding::new(super::PENDING, "Reading the foreign namespace.")
+fn pending() -> Cause {
+    Cause::new(super::PENDING, "Reading the foreign namespace.")
 }
 
 /// The name to look up. `stored` is the one in home's volumes; `labelled` one that has our labels on the peer.
@@ -181,7 +181,7 @@ pub fn decide(view: &View) -> Decision {
     match (view.admission, view.found) {
         (_, Some(found)) if recorded_uid == Some(&found.uid) => view.hold(found, true),
         (Admission::Unknown(why), _) if view.record.is_none() && view.contents.home_pods.is_empty() => {
-            Decision { standing: None, ..view.unusable(State::Lost(why.clone())) }
+            Decision { peer_status: None, ..view.unusable(State::Lost(why.clone())) }
         }
         (Admission::Unknown(why), _) => view.unusable(State::Syncing(Some(why.clone()))),
         (Admission::Refused(_), Some(found)) if is_adoptable(found) && view.record.is_none() => view.hold(found, false),
@@ -201,13 +201,13 @@ pub fn decide(view: &View) -> Decision {
     }
 }
 
-/// The standing while the foreign namespace cannot be seen. One that home is done with need not wait for that.
-pub fn standing_while_unseen(
+/// The status while the foreign namespace cannot be seen. One that home is done with need not wait for that.
+pub fn status_while_unseen(
     owner: &Owner,
     admission: &Admission,
     contents: &Contents,
-    why: Finding,
-) -> Option<Verdict> {
+    why: Cause,
+) -> Option<ConditionStatus> {
     match admission {
         Admission::Refused(_) => contents.blocker(owner).map(Err),
         _ => Some(Err(why)),
@@ -215,19 +215,19 @@ pub fn standing_while_unseen(
 }
 
 impl Contents {
-    fn draining(owner: &Owner, pods: &[String]) -> Option<Finding> {
+    fn draining(owner: &Owner, pods: &[String]) -> Option<Cause> {
         let message =
             || format!("Waiting for pods of {} to leave {}: {}.", owner.namespace, owner.peer, enumerate(pods));
-        (!pods.is_empty()).then(|| Finding::new("Draining", message()))
+        (!pods.is_empty()).then(|| Cause::new("Draining", message()))
     }
 
-    fn blocker(&self, owner: &Owner) -> Option<Finding> {
+    fn blocker(&self, owner: &Owner) -> Option<Cause> {
         let fix = "Delete their claims; to drop a retained volume, set its reclaim policy to Delete.";
         let data =
             || format!("{} still holds data of {}: {}. {fix}", owner.peer, owner.namespace, enumerate(&self.volumes));
         Self::draining(owner, &self.home_pods)
             .or_else(|| Self::draining(owner, &self.foreign_pods))
-            .or_else(|| (!self.volumes.is_empty()).then(|| Finding::new("VolumesRemain", data())))
+            .or_else(|| (!self.volumes.is_empty()).then(|| Cause::new("VolumesRemain", data())))
     }
 }
 
@@ -235,24 +235,28 @@ impl View<'_> {
     /// Nothing can be done but to say why, and to look again.
     fn unusable(&self, state: State) -> Decision {
         Decision {
-            standing: state.hindrance().cloned().map(Err),
+            peer_status: state.why_inactive().cloned().map(Err),
             state,
             step: None,
             watch: false,
             record: self.record.cloned(),
             blocker: None,
-            again: Some(LATER),
+            requeue_after: Some(LATER),
         }
     }
 
     fn in_passing(&self) -> Decision {
-        Decision { standing: Some(Err(pending())), again: Some(Duration::ZERO), ..self.unusable(State::Syncing(None)) }
+        Decision {
+            peer_status: Some(Err(pending())),
+            requeue_after: Some(Duration::ZERO),
+            ..self.unusable(State::Syncing(None))
+        }
     }
 
     /// After a restart or an upgrade, what the status says most likely still holds.
     fn while_listing(&self) -> Decision {
-        let standing = if self.was_ready { Ok(ready()) } else { Err(pending()) };
-        Decision { standing: Some(standing), watch: true, again: Some(SOON), ..self.in_passing() }
+        let peer_status = if self.was_ready { Ok(ready()) } else { Err(pending()) };
+        Decision { peer_status: Some(peer_status), watch: true, requeue_after: Some(SOON), ..self.in_passing() }
     }
 
     /// Nothing is sent until home has stored the UID.
@@ -263,15 +267,15 @@ impl View<'_> {
 
     /// Home is done with the namespace once its own pods have left.
     fn let_go(&self, state: State) -> Decision {
-        let standing = Contents::draining(self.owner, &self.contents.home_pods).map(Err);
-        let again = (standing.is_some() || self.found.is_some()).then_some(SOON);
-        Decision { standing, again, ..self.unusable(state) }
+        let peer_status = Contents::draining(self.owner, &self.contents.home_pods).map(Err);
+        let requeue_after = (peer_status.is_some() || self.found.is_some()).then_some(SOON);
+        Decision { peer_status, requeue_after, ..self.unusable(state) }
     }
 
     fn hold(&self, found: &Found, is_recorded: bool) -> Decision {
         let watches = self.watches.filter(|watches| watches.uid == found.uid);
         let stale = watches.and_then(|watches| watches.stale.as_ref());
-        let stale = stale.map(|stale| Finding::new("NamespaceUnreadable", stale.message.clone()));
+        let stale = stale.map(|stale| Cause::new("NamespaceUnreadable", stale.message.clone()));
         let is_visible = watches.is_some_and(|watches| watches.listed && !watches.pods_are_stale);
         let mut decision = match self.admission {
             // Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
@@ -282,7 +286,7 @@ impl View<'_> {
             _ if found.deleting && !is_visible => self.unusable(State::Syncing(Some(self.terminating()))),
             _ if !is_visible => match stale {
                 Some(stale) => Decision {
-                    standing: standing_while_unseen(self.owner, self.admission, self.contents, stale.clone()),
+                    peer_status: status_while_unseen(self.owner, self.admission, self.contents, stale.clone()),
                     watch: true,
                     ..self.unusable(State::Syncing(Some(stale)))
                 },
@@ -291,21 +295,21 @@ impl View<'_> {
             Admission::Unknown(why) => Decision { watch: true, ..self.unusable(State::Paused(why.clone())) },
             Admission::Refused(why) => self.close(why, is_recorded),
             Admission::Granted(_) => {
-                let trouble = found.deleting.then(|| self.terminating()).or(stale);
-                let again = Some(if trouble.is_some() || !found.has_our_labels { LATER } else { AT_REST });
-                let standing = trouble.map_or_else(|| Ok(self.shadowing().unwrap_or_else(ready)), Err);
-                Decision { standing: Some(standing), watch: true, again, ..self.unusable(State::Active) }
+                let problem = found.deleting.then(|| self.terminating()).or(stale);
+                let requeue_after = Some(if problem.is_some() || !found.has_our_labels { LATER } else { AT_REST });
+                let peer_status = problem.map_or_else(|| Ok(self.shadowing().unwrap_or_else(ready)), Err);
+                Decision { peer_status: Some(peer_status), watch: true, requeue_after, ..self.unusable(State::Active) }
             }
         };
         if decision.state.may_update() && !found.has_our_labels && !found.deleting {
             decision.step = Some(Step::RestoreLabels);
         }
         // A namespace that only its labels vouch for has no say in the NamespaceOffloading's status.
-        decision.standing = decision.standing.filter(|_| is_recorded);
+        decision.peer_status = decision.peer_status.filter(|_| is_recorded);
         decision
     }
 
-    fn close(&self, why: &Finding, is_recorded: bool) -> Decision {
+    fn close(&self, why: &Cause, is_recorded: bool) -> Decision {
         let has_pods = is_recorded && !self.contents.home_pods.is_empty();
         let state = if has_pods { State::Draining(why.clone()) } else { State::Orphaned(why.clone()) };
         let blocker = self.contents.blocker(self.owner);
@@ -314,9 +318,9 @@ impl View<'_> {
             step: blocker.is_none().then_some(Step::Release),
             watch: true,
             // Retained data stays on the peer, and is no reason to keep a deleted namespace at home.
-            standing: blocker.clone().filter(|_| !(keeps_data && self.is_deleted_at_home)).map(Err),
+            peer_status: blocker.clone().filter(|_| !(keeps_data && self.is_deleted_at_home)).map(Err),
             blocker,
-            again: Some(if keeps_data { LATER } else { SOON }),
+            requeue_after: Some(if keeps_data { LATER } else { SOON }),
             ..self.unusable(state)
         }
     }
@@ -334,7 +338,7 @@ impl View<'_> {
             } else {
                 "Delete it there, or unoffload the namespace and offload it under another name.".to_owned()
             };
-            State::Lost(Finding::new(
+            State::Lost(Cause::new(
                 REPLACED,
                 format!("Namespace {name} on {peer} is not the one that held our pods. {fix}"),
             ))
@@ -345,7 +349,7 @@ impl View<'_> {
                 self.owner.selector(),
                 keys::TENANT
             );
-            State::Syncing(Some(Finding::new(
+            State::Syncing(Some(Cause::new(
                 "LabelsLost",
                 format!("Namespace {name} on {peer} lacks our labels. {fix}"),
             )))
@@ -356,21 +360,21 @@ impl View<'_> {
     }
 
     /// Why the name may not be taken, even if it is free on the peer.
-    fn obstacle(&self) -> Option<Finding> {
+    fn obstacle(&self) -> Option<Cause> {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
         if !self.reserved.is_empty() && (!self.reserved.contains(name) || self.found.is_none()) {
             let allowed = format!("{peer} has reserved only the namespaces [{}]", enumerate(self.reserved));
             let fault =
                 if self.reserved.contains(name) { format!("and {name} is gone") } else { format!("not {name}") };
-            Some(Finding::new("NamespaceNotReserved", format!("{allowed}, {fault}. {}", self.rename())))
+            Some(Cause::new("NamespaceNotReserved", format!("{allowed}, {fault}. {}", self.rename())))
         } else {
             (self.is_anothers || self.shadows).then(|| self.taken(" by another namespace of this cluster"))
         }
     }
 
-    fn taken(&self, by: &str) -> Finding {
+    fn taken(&self, by: &str) -> Cause {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
-        Finding::new("NamespaceTaken", format!("The namespace name {name} is taken on {peer}{by}. {}", self.rename()))
+        Cause::new("NamespaceTaken", format!("The namespace name {name} is taken on {peer}{by}. {}", self.rename()))
     }
 
     fn rename(&self) -> String {
@@ -380,17 +384,17 @@ impl View<'_> {
         )
     }
 
-    fn shadowing(&self) -> Option<Finding> {
+    fn shadowing(&self) -> Option<Cause> {
         let Owner { peer, namespace, foreign_namespace: name, .. } = self.owner;
         let message = format!(
             "On {peer}, NAME.{name} leads to the Services of {namespace}, not to those of this cluster's namespace {name}. Unoffload {namespace}, and offload it under another foreign name."
         );
-        self.shadows.then(|| Finding::new("NamespaceShadowed", message))
+        self.shadows.then(|| Cause::new("NamespaceShadowed", message))
     }
 
-    fn terminating(&self) -> Finding {
+    fn terminating(&self) -> Cause {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
         let sequel = if matches!(self.admission, Admission::Granted(_)) { "; it is made again afterwards" } else { "" };
-        Finding::new("NamespaceTerminating", format!("Namespace {name} is being deleted on {peer}{sequel}."))
+        Cause::new("NamespaceTerminating", format!("Namespace {name} is being deleted on {peer}{sequel}."))
     }
 }

@@ -8,7 +8,7 @@ use proptest::sample::select;
 
 use super::lifecycle::{Contents, Found, Record, State, Step, View, Watches, decide, foreign_name};
 use super::{Admission, Offloaded};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::fixtures::{owner, under_seeds};
 use crate::ownership::plan::Owner;
 use crate::reflection::plan::{Demand, Reflected, Treatment, Use, treatment};
@@ -65,7 +65,7 @@ struct World {
 }
 
 fn refused() -> Admission {
-    Admission::Refused(Finding::new("NamespaceNotOffloaded", ""))
+    Admission::Refused(Cause::new("NamespaceNotOffloaded", ""))
 }
 
 impl World {
@@ -108,7 +108,7 @@ impl World {
             }
             Unoffload(name) => self.home(name).admission = refused(),
             BecomesUnreadable(name) => {
-                self.home(name).admission = Admission::Unknown(Finding::new("ObjectUnreadable", ""))
+                self.home(name).admission = Admission::Unknown(Cause::new("ObjectUnreadable", ""))
             }
             PodStarts(name) => {
                 let home = self.home(name);
@@ -168,7 +168,7 @@ impl World {
             is_unpeering: false,
             is_deleted_at_home: false,
         });
-        let mut record = decision.record.filter(|_| decision.standing.is_some());
+        let mut record = decision.record.filter(|_| decision.peer_status.is_some());
         if let Some(adopted) = record.as_ref().filter(|_| record != home.record) {
             let found = found.as_ref().unwrap();
             assert!(
@@ -322,7 +322,7 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
             is_deleted_at_home: false,
         });
         let is_adopted = decision.record.unwrap().uid.as_deref() == Some("new");
-        let outcome = decision.standing.unwrap().map_or_else(|why| why.reason, |_| "adopted");
+        let outcome = decision.peer_status.unwrap().map_or_else(|why| why.reason, |_| "adopted");
         assert_eq!((outcome, is_adopted, decision.state.is_open()), (expected, expected == "adopted", false));
     }
 }

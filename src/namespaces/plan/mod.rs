@@ -7,11 +7,11 @@ mod lifecycle_tests;
 use serde_json::{Value, json};
 
 use crate::account::Terms;
-use crate::api::condition::{Finding, Verdict};
-use crate::api::offloading::{PeerStanding, REPLACED, Reflection};
-use crate::api::{ForeignCluster, Labels, NamespaceOffloading, Strategy, keys};
+use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::offloading::{PeerStatus, REPLACED, Reflection};
+use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, StringMap, keys};
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{Detail, Slim, Stub, string_map};
+use crate::k8s::object::{Detail, PartialMetadata, Projection, string_map};
 use crate::k8s::selector::selects;
 use crate::ownership::plan::Owner;
 
@@ -20,24 +20,24 @@ pub const PENDING: &str = "Pending";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Namespace {
-    pub stub: Stub,
-    pub labels: Labels,
+    pub meta: PartialMetadata,
+    pub labels: StringMap,
 }
 
 impl Namespace {
     pub fn of(namespace: &Value) -> Self {
-        Self { stub: Stub::of(namespace), labels: string_map(&namespace["metadata"]["labels"]) }
+        Self { meta: PartialMetadata::of(namespace), labels: string_map(&namespace["metadata"]["labels"]) }
     }
 }
 
-impl Slim for Namespace {
+impl Projection for Namespace {
     const DETAIL: Detail = Detail::Metadata;
 
     fn weight(&self) -> usize {
-        self.stub.weight() + crate::k8s::object::weight_of(&self.labels)
+        self.meta.weight() + crate::k8s::object::weight_of(&self.labels)
     }
 
-    fn slim(namespace: Value) -> Option<Self> {
+    fn project(namespace: Value) -> Option<Self> {
         Some(Self::of(&namespace))
     }
 }
@@ -46,9 +46,9 @@ impl Slim for Namespace {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Admission {
     Granted(Offloaded),
-    Refused(Finding),
+    Refused(Cause),
     /// An object that decides it cannot be read.
-    Unknown(Finding),
+    Unknown(Cause),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,11 +62,11 @@ pub struct Offloaded {
 /// `labels` are the namespace's, if its watch has brought it.
 pub fn admission(
     offloading: &NamespaceOffloading,
-    labels: Option<&Labels>,
+    labels: Option<&StringMap>,
     peer: &ForeignCluster,
     operator_namespace: &str,
 ) -> Admission {
-    let Some(labels) = labels else { return Admission::Unknown(Finding::new(PENDING, "Reading the namespace.")) };
+    let Some(labels) = labels else { return Admission::Unknown(Cause::new(PENDING, "Reading the namespace.")) };
     let renamed = peer.metadata.name.as_ref().and_then(|peer| offloading.spec.foreign_names.get(peer));
     let granted = || {
         Admission::Granted(Offloaded {
@@ -78,8 +78,8 @@ pub fn admission(
     refusal(offloading, labels, peer, operator_namespace).map_or_else(granted, Admission::Refused)
 }
 
-pub fn not_offloaded(namespace: &str) -> Finding {
-    Finding::new(
+pub fn not_offloaded(namespace: &str) -> Cause {
+    Cause::new(
         "NamespaceNotOffloaded",
         format!(
             "Namespace {namespace} has no NamespaceOffloading, so nothing of it leaves this cluster. Run: spillway offload {namespace}"
@@ -90,10 +90,10 @@ pub fn not_offloaded(namespace: &str) -> Finding {
 /// Why the namespace may not use the peer, if it may not.
 pub fn refusal(
     offloading: &NamespaceOffloading,
-    labels: &Labels,
+    labels: &StringMap,
     peer: &ForeignCluster,
     operator_namespace: &str,
-) -> Option<Finding> {
+) -> Option<Cause> {
     let (namespace, name) = (
         offloading.metadata.namespace.as_deref().unwrap_or_default(),
         peer.metadata.name.as_deref().unwrap_or_default(),
@@ -103,19 +103,19 @@ pub fn refusal(
     if offloading.metadata.deletion_timestamp.is_some() {
         Some(not_offloaded(namespace))
     } else if namespace == operator_namespace {
-        Some(Finding::new(
+        Some(Cause::new(
             "OperatorNamespace",
             "The operator's own namespace holds the peers' credentials and cannot be offloaded.",
         ))
     } else if peer.metadata.deletion_timestamp.is_some() {
-        Some(Finding::new("Unpeering", format!("ForeignCluster {name} is being deleted.")))
+        Some(Cause::new("Unpeering", format!("ForeignCluster {name} is being deleted.")))
     } else if !selects(offloading.spec.peer_selector.as_ref(), &peer_labels) {
-        Some(Finding::new(
+        Some(Cause::new(
             "PeerNotSelected",
             format!("The peerSelector of namespace {namespace}'s NamespaceOffloading does not select {name}."),
         ))
     } else if !selects(peer.spec.namespace_selector.as_ref(), labels) {
-        Some(Finding::new(
+        Some(Cause::new(
             "NamespaceNotAllowed",
             format!("The namespaceSelector of ForeignCluster {name} does not select namespace {namespace}."),
         ))
@@ -141,19 +141,19 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
 }
 
 /// `selected` names the peers that the namespace may use; `refusals` says why not the others.
-pub fn readiness(selected: &[&str], refusals: &[Finding], standings: &[PeerStanding]) -> Verdict {
-    let settled = || standings.iter().filter(|standing| standing.reason != PENDING);
-    let standing = |name: &str| settled().find(|standing| standing.name == name);
-    let troubles: Vec<_> = settled()
-        .filter(|standing| !standing.ready)
-        .map(|standing| format!("{}: {}", standing.name, standing.message))
+pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerStatus]) -> ConditionStatus {
+    let settled = || peer_statuses.iter().filter(|peer_status| peer_status.reason != PENDING);
+    let peer_status = |name: &str| settled().find(|peer_status| peer_status.name == name);
+    let problems: Vec<_> = settled()
+        .filter(|peer_status| !peer_status.ready)
+        .map(|peer_status| format!("{}: {}", peer_status.name, peer_status.message))
         .collect();
-    let pending: Vec<_> = selected.iter().filter(|name| standing(name).is_none()).collect();
-    if !troubles.is_empty() {
-        Err(Finding::new("PeerNotReady", troubles.join(" ")))
+    let pending: Vec<_> = selected.iter().filter(|name| peer_status(name).is_none()).collect();
+    if !problems.is_empty() {
+        Err(Cause::new("PeerNotReady", problems.join(" ")))
     } else if selected.is_empty() {
         let why = refusals.iter().map(|refusal| refusal.message.as_str()).take(3).collect::<Vec<_>>().join(" ");
-        Err(Finding::new(
+        Err(Cause::new(
             "NoPeer",
             if why.is_empty() {
                 "There is no ForeignCluster. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()
@@ -162,9 +162,9 @@ pub fn readiness(selected: &[&str], refusals: &[Finding], standings: &[PeerStand
             },
         ))
     } else if !pending.is_empty() {
-        Err(Finding::new("Pending", format!("Waiting for {}.", enumerate(pending))))
+        Err(Cause::new("Pending", format!("Waiting for {}.", enumerate(pending))))
     } else {
-        Ok(Finding::new("Offloaded", format!("Set up on {}.", enumerate(selected))))
+        Ok(Cause::new("Offloaded", format!("Set up on {}.", enumerate(selected))))
     }
 }
 
@@ -205,8 +205,8 @@ mod tests {
             (&["a"], "[{name: a, ready: false, reason: x}]", "PeerNotReady"),
             (&["a"], "[{name: a, ready: true, reason: x}]", "Offloaded"),
         ];
-        for (selected, standings, reason) in cases {
-            let (Ok(found) | Err(found)) = readiness(selected, &[], &typed::<Vec<_>>(standings));
+        for (selected, peer_statuses, reason) in cases {
+            let (Ok(found) | Err(found)) = readiness(selected, &[], &typed::<Vec<_>>(peer_statuses));
             assert_eq!(found.reason, reason);
         }
     }

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::partition::{RealNode, Shape};
+use super::partition::{RealNode, VirtualNodeSpec};
 use crate::api::keys;
-use crate::k8s::object::{Detail, Slim, text};
+use crate::k8s::object::{Detail, Projection, text};
 use crate::k8s::resources::{Resources, parse_quantity};
 
 const DEFAULT_PODS: i128 = 110_000;
 
 /// Someone else's unfinished pod on one of the peer's nodes.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Occupant {
+pub struct OtherPod {
     pub node: Box<str>,
     pub requests: Resources,
 }
@@ -23,14 +23,14 @@ pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
     [format!("{}!={home}", keys::HOME), format!("{}={home},{}!={peer}", keys::HOME, keys::PEER)]
 }
 
-impl Slim for Occupant {
+impl Projection for OtherPod {
     const DETAIL: Detail = Detail::Outline;
 
     fn weight(&self) -> usize {
         self.node.len() + self.requests.weight()
     }
 
-    fn slim(pod: Value) -> Option<Self> {
+    fn project(pod: Value) -> Option<Self> {
         Some(Self { node: text(&pod["spec"]["nodeName"]).into(), requests: Resources::requested_by(&pod["spec"]) })
     }
 }
@@ -40,8 +40,8 @@ impl Slim for Occupant {
 pub struct Usage(HashMap<Box<str>, Resources>);
 
 impl Usage {
-    pub fn add(&mut self, occupant: &Occupant) {
-        self.0.entry(occupant.node.clone()).or_default().add(&occupant.requests);
+    pub fn add(&mut self, other_pod: &OtherPod) {
+        self.0.entry(other_pod.node.clone()).or_default().add(&other_pod.requests);
     }
 
     pub fn free_on(&self, node: &RealNode) -> Resources {
@@ -52,14 +52,18 @@ impl Usage {
 }
 
 /// A resource whose fixed amount is past what we can count.
-pub fn uncountable(shape: &Shape) -> Option<&str> {
-    let mut amounts = shape.capacity.fixed.iter().flatten();
+pub fn uncountable(node_spec: &VirtualNodeSpec) -> Option<&str> {
+    let mut amounts = node_spec.capacity.fixed.iter().flatten();
     amounts.find(|(_, amount)| parse_quantity(&amount.0).is_none()).map(|(name, _)| name.as_str())
 }
 
 /// `others` leaves out our own pods: home's scheduler subtracts those itself.
-pub fn allocatable<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a RealNode>, others: &Usage) -> Resources {
-    if let Some(fixed) = &shape.capacity.fixed {
+pub fn allocatable<'a>(
+    node_spec: &VirtualNodeSpec,
+    nodes: impl IntoIterator<Item = &'a RealNode>,
+    others: &Usage,
+) -> Resources {
+    if let Some(fixed) = &node_spec.capacity.fixed {
         let mut offer = Resources::parse(&json!(fixed));
         if !fixed.contains_key("pods") {
             offer.set("pods", DEFAULT_PODS);
@@ -67,17 +71,17 @@ pub fn allocatable<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a RealNo
         return offer;
     }
     let mut offer = Resources::parse(&json!({"cpu": 0, "memory": 0, "pods": 0}));
-    for node in nodes.into_iter().filter(|node| node.schedulable && shape.draws_on(node)) {
+    for node in nodes.into_iter().filter(|node| node.schedulable && node_spec.draws_on(node)) {
         offer.add(&others.free_on(node));
     }
-    offer.percent(shape.capacity.percent.unwrap_or(100))
+    offer.percent(node_spec.capacity.percent.unwrap_or(100))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::fixtures::{real_node, typed, yaml};
-    use crate::nodes::plan::partition::shapes;
+    use crate::nodes::plan::partition::node_specs;
 
     #[test]
     fn virtual_nodes_share_out_what_is_free() {
@@ -90,7 +94,7 @@ mod tests {
         ];
         let mut others = Usage::default();
         for (node, requests) in [("plain", "{cpu: 1500m, pods: 1}"), ("gpu", "{cpu: 99, x/gpu: 1}")] {
-            others.add(&Occupant { node: node.into(), requests: Resources::parse(&yaml(requests)) });
+            others.add(&OtherPod { node: node.into(), requests: Resources::parse(&yaml(requests)) });
         }
         for (spec, expected) in [
             ("", "[{cpu: 2500m, memory: '0', pods: '19', x/gpu: '3'}]"),
@@ -101,9 +105,9 @@ mod tests {
                 "[{cpu: 2500m, memory: '0', pods: '9'}, {cpu: '0', memory: '0', pods: '10', x/gpu: '3'}, {cpu: '0', memory: '0', pods: '0'}]",
             ),
         ] {
-            let shapes = shapes("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")));
+            let node_specs = node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")));
             let offers: Vec<_> =
-                shapes.iter().map(|shape| allocatable(shape, &nodes, &others).to_quantities()).collect();
+                node_specs.iter().map(|node_spec| allocatable(node_spec, &nodes, &others).to_quantities()).collect();
             assert_eq!(json!(offers), yaml(expected), "{spec}");
         }
     }

@@ -10,13 +10,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 use serde_json::{Value, json};
 
-use crate::api::condition::{Verdict, status_text};
-use crate::api::{ForeignCluster, Labels, keys};
-use crate::k8s::object::{Packed, Slim, condition_of, items, label, name_of, string_map, text};
+use crate::api::condition::{ConditionStatus, status_text};
+use crate::api::{ForeignCluster, StringMap, keys};
+use crate::k8s::object::{Projection, Serialized, condition_of, items, label, name_of, string_map, text};
 use crate::k8s::resources::Resources;
 use crate::ownership;
 use crate::ownership::plan::{Owned, falls_under};
-use partition::{RealNode, Shape};
+use partition::{RealNode, VirtualNodeSpec};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 /// As often as a kubelet writes an unchanged status.
@@ -53,22 +53,22 @@ const NOT_INHERITED: &[&str] = &[
 ];
 
 /// Whether a label only tells virtual nodes apart, so that it is not looked for on the peer.
-pub fn is_virtual_only(key: &str, shape: &Shape) -> bool {
+pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
     FIXED_LABELS.iter().any(|(fixed, _)| *fixed == key)
         || key == HOSTNAME
         || ownership::plan::is_our_key(key)
-        || shape.extras.labels.contains_key(key)
+        || node_spec.extras.labels.contains_key(key)
 }
 
-pub fn inherited_labels<'a>(shape: &Shape, nodes: impl IntoIterator<Item = &'a RealNode>) -> Labels {
-    let backing = nodes.into_iter().filter(|node| shape.draws_on(node)).map(|node| node.labels.clone());
+pub fn inherited_labels<'a>(node_spec: &VirtualNodeSpec, nodes: impl IntoIterator<Item = &'a RealNode>) -> StringMap {
+    let backing = nodes.into_iter().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
     let shared = backing.reduce(|mut shared, labels| {
         shared.retain(|key, value| labels.get(key) == Some(value));
         shared
     });
     // A pool that is scaled to zero must still attract the pods that will scale it up.
     let mut labels = shared.unwrap_or_else(|| [("kubernetes.io/os".to_owned(), "linux".to_owned())].into());
-    labels.extend(shape.selector.clone());
+    labels.extend(node_spec.selector.clone());
     labels.retain(|key, _| !NOT_INHERITED.iter().any(|pattern| falls_under(key, pattern)));
     labels
 }
@@ -82,7 +82,7 @@ pub enum HomeNode {
 pub struct VirtualNode {
     pub peer: String,
     pub summary: RealNode,
-    pub packed: Packed,
+    pub object: Serialized,
 }
 
 impl HomeNode {
@@ -117,12 +117,12 @@ pub fn peer_of(node: &Value) -> Option<&str> {
     (is_owned || is_adoptable).then_some(peer)
 }
 
-impl Slim for HomeNode {
-    fn slim(node: Value) -> Option<Self> {
-        let ours = peer_of(&node).map(|peer| (peer.to_owned(), Packed::of(&node)));
-        let summary = RealNode::slim(node)?;
+impl Projection for HomeNode {
+    fn project(node: Value) -> Option<Self> {
+        let ours = peer_of(&node).map(|peer| (peer.to_owned(), Serialized::of(&node)));
+        let summary = RealNode::project(node)?;
         Some(match ours {
-            Some((peer, packed)) => Self::Virtual(Box::new(VirtualNode { peer, summary, packed })),
+            Some((peer, object)) => Self::Virtual(Box::new(VirtualNode { peer, summary, object })),
             None => Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses },
         })
     }
@@ -132,11 +132,11 @@ pub struct Wanted<'a> {
     pub peer: &'a str,
     /// The ForeignCluster's.
     pub peer_uid: &'a str,
-    pub shape: &'a Shape,
+    pub node_spec: &'a VirtualNodeSpec,
     pub suspended: bool,
-    pub health: &'a Verdict,
+    pub health: &'a ConditionStatus,
     /// Inherited labels and allocatable resources; `None` until the peer has been read.
-    pub backing: Option<(Labels, Resources)>,
+    pub backing: Option<(StringMap, Resources)>,
     pub kubelet: SocketAddr,
     pub version: Option<&'a str>,
 }
@@ -147,11 +147,11 @@ fn taint_id(taint: &Value) -> String {
 
 impl Wanted<'_> {
     fn taints(&self) -> Vec<Value> {
-        let mut taints = vec![json!({"key": keys::VIRTUAL_NODE, "value": self.shape.name, "effect": "NoSchedule"})];
+        let mut taints = vec![json!({"key": keys::VIRTUAL_NODE, "value": self.node_spec.name, "effect": "NoSchedule"})];
         taints.extend(
-            (self.suspended || self.shape.retired).then(|| json!({"key": keys::SUSPENDED, "effect": "NoSchedule"})),
+            (self.suspended || self.node_spec.retired).then(|| json!({"key": keys::SUSPENDED, "effect": "NoSchedule"})),
         );
-        for extra in self.shape.extras.taints.iter().rev().map(|taint| json!(taint)) {
+        for extra in self.node_spec.extras.taints.iter().rev().map(|taint| json!(taint)) {
             if !taints.iter().any(|known| taint_id(known) == taint_id(&extra)) {
                 taints.push(extra);
             }
@@ -159,16 +159,16 @@ impl Wanted<'_> {
         taints
     }
 
-    fn labels(&self, live: &Value, owned: &Owned) -> Labels {
+    fn labels(&self, live: &Value, owned: &Owned) -> StringMap {
         let mut labels = self.backing.as_ref().map(|(labels, _)| labels.clone()).unwrap_or_else(|| {
             let mut earlier = string_map(&live["metadata"]["labels"]);
             earlier.retain(|key, _| owned.labels.contains(key));
             earlier
         });
-        labels.extend(self.shape.extras.labels.clone());
-        let identity = [(keys::PEER, self.peer), (HOSTNAME, &self.shape.name)]
+        labels.extend(self.node_spec.extras.labels.clone());
+        let identity = [(keys::PEER, self.peer), (HOSTNAME, &self.node_spec.name)]
             .into_iter()
-            .chain(self.shape.pool.as_deref().map(|pool| (keys::POOL, pool)));
+            .chain(self.node_spec.pool.as_deref().map(|pool| (keys::POOL, pool)));
         labels.extend(identity.chain(FIXED_LABELS).map(|(key, value)| (key.to_owned(), value.to_owned())));
         labels
     }
@@ -177,7 +177,7 @@ impl Wanted<'_> {
     pub fn with_spec(&self, live: &Value) -> Value {
         let (before, taints) = (Owned::read(&live["metadata"]), self.taints());
         let labels = self.labels(live, &before);
-        let mut annotations: Labels = KEEP_AWAY.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let mut annotations: StringMap = KEEP_AWAY.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         // A resource stays on record until it has left the status, which is a write of its own.
         let mut resources = before.resources.clone();
         resources.retain(|name| !live["status"]["allocatable"][name].is_null());
@@ -190,7 +190,7 @@ impl Wanted<'_> {
         let mut node = live.clone();
         node["metadata"] =
             ownership::plan::overlay(&live["metadata"], &json!({"labels": labels, "annotations": annotations}));
-        node["metadata"]["name"] = self.shape.name.as_str().into();
+        node["metadata"]["name"] = self.node_spec.name.as_str().into();
         let owner = json!({"apiVersion": ForeignCluster::api_version(&()), "kind": ForeignCluster::kind(&()), "name": self.peer, "uid": self.peer_uid});
         let others = items(&live["metadata"]["ownerReferences"]).iter().filter(|other| !is_peer_reference(other));
         node["metadata"]["ownerReferences"] = std::iter::once(owner).chain(others.cloned()).collect();
@@ -275,20 +275,20 @@ impl Wanted<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::partition::shapes;
+    use super::partition::node_specs;
     use super::*;
-    use crate::api::condition::Finding;
+    use crate::api::condition::Cause;
     use crate::fixtures::{at, real_node, typed, yaml};
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
-        let shape = &shapes("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
+        let node_spec = &node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
         let backing = offer.map(|offer| (typed("{arch: arm}"), Resources::parse(&yaml(offer))));
         let wanted = Wanted {
             peer: "p",
             peer_uid: "u",
-            shape,
+            node_spec,
             suspended: false,
-            health: &Ok(Finding::new("Up", "up")),
+            health: &Ok(Cause::new("Up", "up")),
             backing,
             kubelet: ([10, 0, 0, 1], 10250).into(),
             version: None,
@@ -368,6 +368,6 @@ mod tests {
             ),
             real_node("control", "{arch: x86}", "[{key: control, effect: NoSchedule}]", "{}"),
         ];
-        assert_eq!(inherited_labels(&Shape::default(), &nodes), typed("{arch: arm}"));
+        assert_eq!(inherited_labels(&VirtualNodeSpec::default(), &nodes), typed("{arch: arm}"));
     }
 }

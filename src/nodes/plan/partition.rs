@@ -6,20 +6,20 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::api::foreign_cluster::{Capacity, NodeExtras, Pool};
-use crate::api::{ForeignClusterSpec, Labels, keys};
-use crate::k8s::object::{Slim, condition_of, items, name_of, string_map, text};
+use crate::api::{ForeignClusterSpec, StringMap, keys};
+use crate::k8s::object::{Projection, condition_of, items, name_of, string_map, text};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
 
 const NODE_PREFIX: &str = "spillway-";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Shape {
+pub struct VirtualNodeSpec {
     pub name: String,
     pub pool: Option<String>,
-    pub selector: Labels,
+    pub selector: StringMap,
     /// The selectors of pools that take a node before this one does.
-    pub excluded: Vec<Labels>,
+    pub excluded: Vec<StringMap>,
     pub tolerations: Vec<Toleration>,
     pub extras: NodeExtras,
     pub capacity: Capacity,
@@ -36,20 +36,20 @@ pub fn peer_of(node: &str) -> Option<&str> {
     node.strip_prefix(NODE_PREFIX)?.split('.').next()
 }
 
-pub fn shapes(peer: &str, spec: &ForeignClusterSpec) -> Vec<Shape> {
+pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec> {
     let selectors = |pools: &[Pool]| pools.iter().map(|pool| pool.node_selector.clone()).collect();
-    let main = Shape {
+    let main = VirtualNodeSpec {
         name: main_node_name(peer),
         excluded: selectors(&spec.pools),
         extras: spec.node.clone(),
         capacity: spec.capacity.clone().unwrap_or_default(),
-        ..Shape::default()
+        ..VirtualNodeSpec::default()
     };
     let pools = spec.pools.iter().enumerate().map(|(index, pool)| {
         let mut extras = spec.node.clone();
         extras.labels.extend(pool.node.labels.clone());
         extras.taints.extend(pool.node.taints.clone());
-        Shape {
+        VirtualNodeSpec {
             name: format!("{}.{}", main_node_name(peer), pool.name),
             pool: Some(pool.name.clone()),
             selector: pool.node_selector.clone(),
@@ -63,7 +63,7 @@ pub fn shapes(peer: &str, spec: &ForeignClusterSpec) -> Vec<Shape> {
     std::iter::once(main).chain(pools).collect()
 }
 
-impl Shape {
+impl VirtualNodeSpec {
     pub fn includes(&self, node: &RealNode) -> bool {
         let selects = |wanted| selector::has_all(wanted, &node.labels);
         !node.is_virtual && selects(&self.selector) && !self.excluded.iter().any(selects)
@@ -82,7 +82,7 @@ impl Shape {
 #[derive(Clone, Debug, PartialEq)]
 pub struct RealNode {
     pub name: String,
-    pub labels: Labels,
+    pub labels: StringMap,
     pub taints: Vec<Taint>,
     pub schedulable: bool,
     pub is_virtual: bool,
@@ -105,7 +105,7 @@ impl RealNode {
     }
 }
 
-impl Slim for RealNode {
+impl Projection for RealNode {
     fn weight(&self) -> usize {
         let taints: usize = self
             .taints
@@ -118,7 +118,7 @@ impl Slim for RealNode {
             + 32 * (self.pod_ranges.len() + self.addresses.len())
     }
 
-    fn slim(node: Value) -> Option<Self> {
+    fn project(node: Value) -> Option<Self> {
         let labels = string_map(&node["metadata"]["labels"]);
         Some(Self {
             name: name_of(&node).to_owned(),

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::k8s::object::{Slim, Stub, text};
+use crate::k8s::object::{PartialMetadata, Projection, text};
 
 /// What Kubernetes and we put into most pods, which then costs each next to nothing.
 /// It affects only the size, and is written as pods are, so that long stretches match.
@@ -59,22 +59,22 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// The same for pods that are probably alike.
-fn workload(pod: &Value, stub: &Stub) -> u64 {
+fn workload(pod: &Value, meta: &PartialMetadata) -> u64 {
     let container = &pod["spec"]["containers"][0];
     let traits = [&pod["metadata"]["namespace"], &container["name"], &container["image"], &pod["status"]["phase"]];
-    hash((traits.map(text), stub.source().is_empty()))
+    hash((traits.map(text), meta.source().is_empty()))
 }
 
 #[derive(Clone, Debug)]
-pub struct PackedPod {
-    pub stub: Stub,
+pub struct CompressedPod {
+    pub meta: PartialMetadata,
     json: Arc<Compressed>,
 }
 
-impl PackedPod {
+impl CompressedPod {
     pub fn of(pod: &Value) -> Self {
-        let (stub, json) = (Stub::of(pod), serde_json::to_vec(pod).unwrap_or_default());
-        let (workload, pod) = (workload(pod, &stub), hash(&stub.uid));
+        let (meta, json) = (PartialMetadata::of(pod), serde_json::to_vec(pod).unwrap_or_default());
+        let (workload, pod) = (workload(pod, &meta), hash(&meta.uid));
         let slot = &MODELS[workload as usize % MODELS.len()];
         // A pod without siblings would only keep its own past alive.
         let is_sibling = |model: &&Model| model.workload == workload && model.pod != pod;
@@ -83,7 +83,7 @@ impl PackedPod {
         if json.model.is_none() && json.length <= LONGEST_MODEL {
             *slot.lock() = Some(Model { workload, pod, json: Arc::downgrade(&json) });
         }
-        Self { stub, json }
+        Self { meta, json }
     }
 
     fn json(&self) -> String {
@@ -97,7 +97,7 @@ impl PackedPod {
 
     /// Before compression, so that a peer gains nothing by repeating itself, and with the model that it keeps alive.
     pub fn size(&self) -> usize {
-        self.json.length + self.json.model.as_ref().map_or(0, |model| model.bytes.len()) + self.stub.weight()
+        self.json.length + self.json.model.as_ref().map_or(0, |model| model.bytes.len()) + self.meta.weight()
     }
 
     pub fn mentions(&self, json: &str) -> bool {
@@ -127,9 +127,9 @@ mod tests {
         #[test]
         fn a_pod_opens_as_it_was_packed_whatever_its_siblings(notes in prop::collection::vec((".{0,40}", 0..1500_usize), 1..4)) {
             let pods: Vec<_> = notes.iter().zip(0..).map(|((text, repeats), uid)| pod("any", uid, &text.repeat(*repeats))).collect();
-            let packed: Vec<_> = pods.iter().map(PackedPod::of).collect();
-            for (pod, packed) in pods.into_iter().zip(packed) {
-                prop_assert_eq!(packed.open(), serde_json::from_value(pod).unwrap());
+            let object: Vec<_> = pods.iter().map(CompressedPod::of).collect();
+            for (pod, object) in pods.into_iter().zip(object) {
+                prop_assert_eq!(object.open(), serde_json::from_value(pod).unwrap());
             }
         }
     }
@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn the_vocabulary_and_a_sibling_cost_next_to_nothing() {
         let noise: String = (0..100).map(|seed| format!("{:016x}", hash(seed))).collect();
-        let [first, first_again, second] = [1, 1, 2].map(|uid| PackedPod::of(&pod("siblings", uid, &noise)).json);
+        let [first, first_again, second] = [1, 1, 2].map(|uid| CompressedPod::of(&pod("siblings", uid, &noise)).json);
         assert!(first.length > 5600 && (1000..2000).contains(&first.bytes.len()), "{first:?}");
         assert!(first_again.model.is_none() && second.bytes.len() < 200, "{second:?}");
     }

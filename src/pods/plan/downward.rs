@@ -5,13 +5,13 @@ use std::fmt::Write;
 
 use k8s_openapi::api::core::v1::{ObjectFieldSelector, Pod};
 
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::k8s::names;
 use crate::ownership::plan::is_our_key;
 
 pub struct Downward<'a> {
     pub home: &'a Pod,
-    pub annotations: Labels,
+    pub annotations: StringMap,
 }
 
 impl Downward<'_> {
@@ -30,7 +30,7 @@ impl Downward<'_> {
             .strip_suffix("']")
             .and_then(|path| path.split_once("['"))
             .map_or((path, None), |(field, key)| (field, Some(key)));
-        let from_map = |map: &Option<Labels>| match subscript {
+        let from_map = |map: &Option<StringMap>| match subscript {
             Some(key) => map.as_ref().and_then(|map| map.get(key).cloned()).unwrap_or_default(),
             None => map
                 .iter()

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::spec::Translated;
-use crate::api::{Labels, keys};
+use crate::api::{StringMap, keys};
 use crate::k8s::names;
 use crate::k8s::object::{annotation, items, text};
 use crate::k8s::patch::{contains, merge_patch};
@@ -17,7 +17,7 @@ use crate::ownership::plan::Owner;
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sent {
-    images: Labels,
+    images: StringMap,
     resources: String,
 }
 
@@ -54,7 +54,7 @@ pub fn release(uid: &str) -> Value {
 /// Makes a foreign pod or its ReplicaSet known as ours again.
 pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
     let name = [(keys::HOME_NAME.to_owned(), super::name(home).to_owned())];
-    let ours = owner.metadata("", super::uid(home), Labels::new(), name.into());
+    let ours = owner.metadata("", super::uid(home), StringMap::new(), name.into());
     json!({"metadata": {"uid": uid, "labels": ours["labels"], "annotations": ours["annotations"]}})
 }
 

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Phase;
-use super::compressed::PackedPod;
+use super::compressed::CompressedPod;
 use crate::api::keys;
-use crate::k8s::object::{Detail, Slim, condition_of, items, name_of, text};
+use crate::k8s::object::{Detail, Projection, condition_of, items, name_of, text};
 
 const SPEC_FIELDS: [&str; 6] = [
     "containers",
@@ -23,11 +23,11 @@ const CONTAINER_FIELDS: [&str; 3] = ["name", "image", "resources"];
 #[derive(Clone, Debug)]
 pub struct ForeignPod {
     /// With only the parts of the spec that can be edited.
-    pub packed: PackedPod,
+    pub object: CompressedPod,
     pub name: Box<str>,
     pub phase: Phase,
     /// Behind our scheduling gate.
-    pub held: bool,
+    pub gated: bool,
     pub node: Option<Box<str>>,
     pub owned: bool,
     pub own_grace: i64,
@@ -40,19 +40,19 @@ pub struct ForeignPod {
 
 impl ForeignPod {
     pub fn uid(&self) -> &str {
-        &self.packed.stub.uid
+        &self.object.meta.uid
     }
 
     pub fn source(&self) -> &str {
-        self.packed.stub.source()
+        self.object.meta.source()
     }
 
     pub fn home_name(&self) -> &str {
-        self.packed.stub.home_name().unwrap_or(&self.name)
+        self.object.meta.home_name().unwrap_or(&self.name)
     }
 
     pub fn is_deleting(&self) -> bool {
-        self.packed.stub.deleting
+        self.object.meta.deleting
     }
 
     /// What a ReplicaSet counts as a replica.
@@ -70,15 +70,15 @@ pub fn name_prefix(home_name: &str) -> &str {
     crate::k8s::names::cut(home_name, 57)
 }
 
-pub fn is_held(spec: &Value) -> bool {
+pub fn is_gated(spec: &Value) -> bool {
     items(&spec["schedulingGates"]).iter().any(|gate| gate["name"] == keys::HOLD_GATE)
 }
 
-impl Slim for ForeignPod {
+impl Projection for ForeignPod {
     const DETAIL: Detail = Detail::Outline;
 
     fn weight(&self) -> usize {
-        self.packed.size()
+        self.object.size()
             + self.node.as_deref().map_or(0, str::len)
             + self.unschedulable.as_ref().map_or(0, |refusal| refusal.1.len())
     }
@@ -90,8 +90,8 @@ impl Slim for ForeignPod {
         }
     }
 
-    fn slim(mut pod: Value) -> Option<Self> {
-        let (held, node) = (is_held(&pod["spec"]), pod["spec"]["nodeName"].as_str().map(Box::from));
+    fn project(mut pod: Value) -> Option<Self> {
+        let (gated, node) = (is_gated(&pod["spec"]), pod["spec"]["nodeName"].as_str().map(Box::from));
         let spec = pod.get_mut("spec")?.as_object_mut()?;
         spec.retain(|field, _| SPEC_FIELDS.contains(&field.as_str()));
         for (_, containers) in spec.iter_mut().filter(|(field, _)| field.ends_with("ontainers")) {
@@ -105,10 +105,10 @@ impl Slim for ForeignPod {
         let deadline = text(&pod["metadata"]["deletionTimestamp"]).parse::<Timestamp>().ok();
         Pod::deserialize(&pod).ok()?;
         Some(Self {
-            packed: PackedPod::of(&pod),
+            object: CompressedPod::of(&pod),
             name: name_of(&pod).into(),
             phase: Phase::parse(text(&pod["status"]["phase"])),
-            held,
+            gated,
             node,
             owned: items(&pod["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true),
             own_grace: pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or(30),
@@ -135,7 +135,7 @@ mod tests {
     fn the_kubelets_delete_does_not_hide_when_a_pod_was_asked_to_go() {
         let deleted = |uid, deadline, grace| {
             let metadata = json!({"uid": uid, "deletionTimestamp": at(deadline), "deletionGracePeriodSeconds": grace});
-            ForeignPod::slim(json!({"metadata": metadata, "spec": {"containers": []}})).unwrap()
+            ForeignPod::project(json!({"metadata": metadata, "spec": {"containers": []}})).unwrap()
         };
         for (uid, asked) in [("same", 10), ("successor", 12)] {
             let mut last = deleted(uid, 12, 0);

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Phase;
-use super::compressed::PackedPod;
+use super::compressed::CompressedPod;
 use crate::api::ForeignClusterSpec;
-use crate::api::condition::Finding;
-use crate::k8s::object::{Slim, annotation, condition_of, items, name_of, text};
+use crate::api::condition::Cause;
+use crate::k8s::object::{Projection, annotation, condition_of, items, name_of, text};
 use crate::k8s::resources::Resources;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ pub enum Reference {
 
 #[derive(Clone, Debug)]
 pub struct HomePod {
-    pub packed: PackedPod,
+    pub object: CompressedPod,
     pub node: Box<str>,
     pub phase: Phase,
     pub ready: bool,
@@ -32,17 +32,17 @@ pub struct HomePod {
     pub controller: Option<(Box<str>, Box<str>)>,
     /// It ends by itself, so no ReplicaSet may start it again.
     pub runs_once: bool,
-    obstacle: Option<Box<Finding>>,
+    obstacle: Option<Box<Cause>>,
     host_namespace: Option<&'static str>,
 }
 
 impl HomePod {
     pub fn uid(&self) -> &str {
-        &self.packed.stub.uid
+        &self.object.meta.uid
     }
 
     pub fn is_deleting(&self) -> bool {
-        self.packed.stub.deleting
+        self.object.meta.deleting
     }
 
     pub fn controller_kind(&self) -> Option<&str> {
@@ -66,11 +66,11 @@ impl HomePod {
     }
 
     /// Why the pod cannot run on any peer.
-    pub fn lasting_obstacle(&self) -> Option<Finding> {
+    pub fn lasting_obstacle(&self) -> Option<Cause> {
         self.obstacle.as_deref().cloned()
     }
 
-    pub fn obstacle(&self, peer: &ForeignClusterSpec) -> Option<Finding> {
+    pub fn obstacle(&self, peer: &ForeignClusterSpec) -> Option<Cause> {
         self.lasting_obstacle().or_else(|| {
             let field = self.host_namespace.filter(|_| !peer.allow_host_namespaces)?;
             Some(unsupported(
@@ -88,14 +88,14 @@ impl HomePod {
     }
 }
 
-impl Slim for HomePod {
-    fn slim(pod: Value) -> Option<Self> {
+impl Projection for HomePod {
+    fn project(pod: Value) -> Option<Self> {
         Pod::deserialize(&pod).ok()?;
         let spec = &pod["spec"];
         let controller = items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
         let may_end = |policy: &Value| policy.is_string() && policy != "Always";
         Some(Self {
-            packed: PackedPod::of(&pod),
+            object: CompressedPod::of(&pod),
             node: text(&spec["nodeName"]).into(),
             phase: Phase::parse(text(&pod["status"]["phase"])),
             ready: condition_of(&pod, "Ready").is_some_and(|ready| ready["status"] == "True"),
@@ -112,14 +112,14 @@ impl Slim for HomePod {
     }
 }
 
-fn unsupported(field: &str, why: &str) -> Finding {
-    Finding::new("UnsupportedField", format!("This pod cannot run on a peer: {field} {why}."))
+fn unsupported(field: &str, why: &str) -> Cause {
+    Cause::new("UnsupportedField", format!("This pod cannot run on a peer: {field} {why}."))
 }
 
-fn obstacle(pod: &Value, controller: Option<&Value>) -> Option<Finding> {
+fn obstacle(pod: &Value, controller: Option<&Value>) -> Option<Cause> {
     if controller.is_some_and(|owner| owner["kind"] == "DaemonSet") {
         let fix = "Keep the DaemonSet off virtual nodes with a required node affinity: key type, operator NotIn, values [virtual-kubelet].";
-        return Some(Finding::new(
+        return Some(Cause::new(
             "DaemonSetPod",
             format!("DaemonSet pods serve a real node and are never offloaded. {fix}"),
         ));
@@ -232,7 +232,7 @@ mod tests {
             ("spec: {resourceClaims: [{name: gpu}]}", "spec.resourceClaims", false),
             ("spec: {hostPID: true}", "spec.hostPID", true),
         ] {
-            let pod = HomePod::slim(home_pod(patch)).unwrap();
+            let pod = HomePod::project(home_pod(patch)).unwrap();
             assert!(pod.obstacle(&strict).unwrap().message.contains(named) && !pod.needs_copies(&strict), "{patch}");
             assert_eq!(
                 (pod.obstacle(&lenient).is_none(), pod.needs_copies(&lenient)),

@@ -11,11 +11,11 @@ use k8s_openapi::api::core::v1::Pod;
 use super::foreign::{ForeignPod, name_prefix};
 use super::home::HomePod;
 use super::record::{Record, was_started};
-use super::replica_set::Carrier;
-use crate::api::condition::Finding;
+use super::replica_set::ReplicaSet;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::k8s::names;
-use crate::k8s::object::Stub;
+use crate::k8s::object::PartialMetadata;
 
 /// A kubelet gives a container at least this long after its grace.
 const KILL_ALLOWANCE: i64 = 3;
@@ -37,7 +37,7 @@ impl Departed {
         // A pod that had finished before anyone deleted it is remembered so.
         let pod = last.filter(|_| cached.is_deleting() || !cached.phase.is_final()).unwrap_or(cached).clone();
         // If the watch missed its end, it may have started unseen.
-        let may_run = pod.may_be_running() || (last.is_none() && !pod.held && !pod.phase.is_final());
+        let may_run = pod.may_be_running() || (last.is_none() && !pod.gated && !pod.phase.is_final());
         (may_run || pod.node.is_some()).then_some(Self { pod, at: now, may_run })
     }
 }
@@ -47,15 +47,15 @@ impl Departed {
 pub enum Permit<'a> {
     All,
     /// What has started is kept current, and nothing is made.
-    Upkeep(&'a Finding),
-    Nothing(&'a Finding),
+    Upkeep(&'a Cause),
+    Nothing(&'a Cause),
 }
 
 pub struct View<'a> {
     pub home: Option<(&'a HomePod, &'a Pod)>,
     pub foreign: &'a [Arc<ForeignPod>],
-    pub carrier: Option<&'a Carrier>,
-    pub token_secrets: &'a [(String, Arc<Stub>)],
+    pub replica_set: Option<&'a ReplicaSet>,
+    pub token_secrets: &'a [(String, Arc<PartialMetadata>)],
     pub departed: Option<&'a Departed>,
     pub needs_tokens: bool,
     /// A foreign pod that is gone, and that we did not see go, was gone by this time.
@@ -71,14 +71,14 @@ pub struct View<'a> {
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    Create { name: String, held: bool },
+    Create { name: String, gated: bool },
     Release { name: String, uid: String },
     Edit,
     DeletePod { name: String, uid: String, grace: Option<i64> },
-    CreateCarrier,
-    UpdateCarrier { held: bool },
-    HoldCarrier,
-    DeleteCarrier,
+    CreateReplicaSet,
+    UpdateReplicaSet { gated: bool },
+    GateReplicaSet,
+    DeleteReplicaSet,
     IssueTokens,
     DeleteTokens { name: String, uid: String },
     Evict,
@@ -88,13 +88,13 @@ pub enum Step {
 impl Step {
     fn is_within(&self, permit: Permit) -> bool {
         match self {
-            Self::Create { .. } | Self::CreateCarrier => matches!(permit, Permit::All),
-            Self::Release { .. } | Self::Edit | Self::UpdateCarrier { .. } | Self::IssueTokens => {
+            Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
+            Self::Release { .. } | Self::Edit | Self::UpdateReplicaSet { .. } | Self::IssueTokens => {
                 !matches!(permit, Permit::Nothing(_))
             }
             Self::DeletePod { .. }
-            | Self::HoldCarrier
-            | Self::DeleteCarrier
+            | Self::GateReplicaSet
+            | Self::DeleteReplicaSet
             | Self::DeleteTokens { .. }
             | Self::Evict
             | Self::HandBack => true,
@@ -127,7 +127,7 @@ pub enum Observed {
 pub struct Decision {
     pub steps: Vec<Step>,
     pub observed: Observed,
-    pub hindrance: Option<Finding>,
+    pub blocker: Option<Cause>,
     /// The steps remove what belongs to the home pod with this UID, which the cache says is gone.
     pub sweeps: Option<String>,
     /// The decision rests on the absence of a recorded foreign pod.
@@ -140,11 +140,15 @@ pub struct Decision {
 pub fn decide(view: &View) -> Decision {
     let mut decision = Decision::default();
     let uid = view.home.map(|(home, _)| home.uid());
-    let sources = view.foreign.iter().map(|pod| pod.source()).chain(view.carrier.map(|carrier| carrier.stub.source()));
+    let sources = view
+        .foreign
+        .iter()
+        .map(|pod| pod.source())
+        .chain(view.replica_set.map(|replica_set| replica_set.meta.source()));
     let predecessor =
         sources.chain(view.token_secrets.iter().map(|(_, secret)| secret.source())).find(|source| Some(*source) != uid);
     if let Some(source) = predecessor {
-        Belongings::of(view, source).remove(&mut decision, None, None);
+        PeerObjects::of(view, source).remove(&mut decision, None, None);
         decision.sweeps = Some(source.to_owned());
     }
     if let Some((home, pod)) = view.home {
@@ -154,7 +158,7 @@ pub fn decide(view: &View) -> Decision {
             home,
             pod,
             record: record.as_ref().map(|record| record.uid.as_str()),
-            own: Belongings::of(view, home.uid()),
+            own: PeerObjects::of(view, home.uid()),
             decision: &mut decision,
         }
         .decide();
@@ -181,35 +185,35 @@ pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> 
 }
 
 /// What exists on the peer for one home pod.
-struct Belongings<'a> {
+struct PeerObjects<'a> {
     pods: Vec<&'a Arc<ForeignPod>>,
-    carrier: Option<&'a Carrier>,
-    tokens: Option<&'a (String, Arc<Stub>)>,
+    replica_set: Option<&'a ReplicaSet>,
+    tokens: Option<&'a (String, Arc<PartialMetadata>)>,
 }
 
 fn delete(pod: &ForeignPod, grace: Option<i64>) -> Step {
     Step::DeletePod { name: pod.name.to_string(), uid: pod.uid().to_owned(), grace }
 }
 
-impl<'a> Belongings<'a> {
+impl<'a> PeerObjects<'a> {
     fn of(view: &View<'a>, source: &str) -> Self {
         Self {
             pods: view.foreign.iter().filter(|pod| pod.source() == source).collect(),
-            carrier: view.carrier.filter(|carrier| carrier.stub.source() == source),
+            replica_set: view.replica_set.filter(|replica_set| replica_set.meta.source() == source),
             tokens: view.token_secrets.iter().find(|(_, secret)| secret.source() == source),
         }
     }
 
-    /// Pods go before their carrier, or the garbage collector's delete would set their grace.
+    /// Pods go before their ReplicaSet, or the garbage collector's delete would set their grace.
     fn remove(&self, decision: &mut Decision, grace: Option<i64>, keep: Option<&str>) {
-        let carrier = self.carrier.filter(|carrier| !carrier.stub.deleting);
-        decision.steps.extend(carrier.filter(|carrier| !carrier.held).map(|_| Step::HoldCarrier));
+        let replica_set = self.replica_set.filter(|replica_set| !replica_set.meta.deleting);
+        decision.steps.extend(replica_set.filter(|replica_set| !replica_set.gated).map(|_| Step::GateReplicaSet));
         // With no grace the object would go while its containers still run.
         let grace = grace.map(|seconds| seconds.max(1));
         for pod in self.pods.iter().filter(|pod| Some(pod.uid()) != keep) {
             let hastened = pod.deletion_grace.zip(grace).is_some_and(|(granted, asked)| asked < granted);
-            // A held spare harms nobody, and its carrier would only make another.
-            if (!pod.is_deleting() || hastened) && !(pod.held && carrier.is_some()) {
+            // A gated spare harms nobody, and its ReplicaSet would only make another.
+            if (!pod.is_deleting() || hastened) && !(pod.gated && replica_set.is_some()) {
                 decision.steps.push(delete(pod, grace));
             }
         }
@@ -217,7 +221,7 @@ impl<'a> Belongings<'a> {
             |pod: &&Arc<ForeignPod>| pod.may_be_running() && grace.is_some_and(|asked| asked > pod.own_grace);
         decision
             .steps
-            .extend(carrier.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteCarrier));
+            .extend(replica_set.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteReplicaSet));
         if let Some((name, secret)) =
             self.tokens.filter(|(_, secret)| !secret.deleting && !self.pods.iter().any(|pod| pod.may_be_running()))
         {
@@ -231,7 +235,7 @@ struct Life<'a> {
     home: &'a HomePod,
     pod: &'a Pod,
     record: Option<&'a str>,
-    own: Belongings<'a>,
+    own: PeerObjects<'a>,
     decision: &'a mut Decision,
 }
 
@@ -258,7 +262,7 @@ impl<'a> Life<'a> {
             match self.view.permit {
                 // Anyone on the peer can label a pod with this one's UID, so such a pod earns nothing.
                 Permit::Upkeep(why) | Permit::Nothing(why) if !was_started(self.pod) => {
-                    self.decision.hindrance = Some(why.clone());
+                    self.decision.blocker = Some(why.clone());
                     if !leaves && matches!(self.view.permit, Permit::Nothing(_)) {
                         self.own.remove(self.decision, None, None);
                     }
@@ -311,7 +315,7 @@ impl<'a> Life<'a> {
         // Finalizers on the peer may keep a pod long after it has stopped.
         let done =
             self.own.pods.iter().all(|pod| pod.is_deleting() && pod.deletion_grace == Some(0) && !pod.may_be_running())
-                && self.own.carrier.is_none_or(|carrier| carrier.stub.deleting)
+                && self.own.replica_set.is_none_or(|replica_set| replica_set.meta.deleting)
                 && (self.home.runs_once || self.has_outlasted_forced_deletion());
         self.decision.observed = match self.recorded() {
             _ if done => Observed::Ended(self.last_seen(), ending),
@@ -328,8 +332,8 @@ impl<'a> Life<'a> {
             .foreign
             .iter()
             .find(|pod| pod.source() != self.home.uid() && pod.deletion_grace == Some(0) && !pod.may_be_running());
-        let lingering = lingering.map(|pod| Finding::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
-        self.decision.hindrance = match self.view.permit {
+        let lingering = lingering.map(|pod| Cause::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
+        self.decision.blocker = match self.view.permit {
             Permit::All => lingering,
             Permit::Upkeep(why) | Permit::Nothing(why) => Some(why.clone()),
         };
@@ -340,13 +344,13 @@ impl<'a> Life<'a> {
         {
             self.decision.steps.push(Step::HandBack);
         } else if self.decision.sweeps.is_none() {
-            self.decision.steps.push(Step::Create { name, held: self.home.runs_once || self.home.is_exclusive() });
+            self.decision.steps.push(Step::Create { name, gated: self.home.runs_once || self.home.is_exclusive() });
         }
     }
 
     fn run_once(&mut self) {
         let current = if self.record.is_some() { self.recorded() } else { self.own.pods.first().copied() };
-        // Made from a stale cache after the real one was recorded. It is held, so it has not run.
+        // Made from a stale cache after the real one was recorded. It is gated, so it has not run.
         let impostors = self
             .own
             .pods
@@ -378,10 +382,12 @@ impl<'a> Life<'a> {
 
     fn keep_running(&mut self) {
         let active = self.own.pods.iter().copied().filter(|pod| pod.is_active());
-        let current = active.min_by_key(|pod| (pod.held, Some(pod.uid()) != self.record, pod.name.clone()));
-        let broken =
-            self.own.carrier.is_some_and(|carrier| (carrier.refused || carrier.scaled) && !carrier.stub.deleting);
-        // The carrier removes its own surplus, and nobody removes finished pods.
+        let current = active.min_by_key(|pod| (pod.gated, Some(pod.uid()) != self.record, pod.name.clone()));
+        let broken = self
+            .own
+            .replica_set
+            .is_some_and(|replica_set| (replica_set.refused || replica_set.scaled) && !replica_set.meta.deleting);
+        // The ReplicaSet removes its own surplus, and nobody removes finished pods.
         for pod in self
             .own
             .pods
@@ -397,8 +403,8 @@ impl<'a> Life<'a> {
                 if was_started(self.pod) { Observed::Between(self.last_seen()) } else { Observed::Nothing };
             if broken {
                 // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
-                self.decision.steps.push(Step::DeleteCarrier);
-            } else if self.own.carrier.is_none() && self.is_alone(None) {
+                self.decision.steps.push(Step::DeleteReplicaSet);
+            } else if self.own.replica_set.is_none() && self.is_alone(None) {
                 let name = super::name(self.pod);
                 let taken_by = self.own.pods.iter().find(|pod| *pod.name == *name);
                 self.create(taken_by.map_or_else(
@@ -408,16 +414,18 @@ impl<'a> Life<'a> {
             }
             return;
         };
-        if current.held && !self.is_alone(Some(current)) {
+        if current.gated && !self.is_alone(Some(current)) {
             self.decision.observed = Observed::Between(self.last_seen());
             return;
         }
         self.tend(current, self.home.is_exclusive());
-        let held = self.home.is_exclusive() || !current.owned;
-        match self.own.carrier {
-            _ if current.held => {}
-            None if self.view.carrier.is_none() => self.decision.steps.push(Step::CreateCarrier),
-            Some(carrier) if !carrier.stub.deleting => self.decision.steps.push(Step::UpdateCarrier { held }),
+        let gated = self.home.is_exclusive() || !current.owned;
+        match self.own.replica_set {
+            _ if current.gated => {}
+            None if self.view.replica_set.is_none() => self.decision.steps.push(Step::CreateReplicaSet),
+            Some(replica_set) if !replica_set.meta.deleting => {
+                self.decision.steps.push(Step::UpdateReplicaSet { gated })
+            }
             _ => {}
         }
         if current.unschedulable.as_ref().is_some_and(|refusal| self.has_waited_too_long(refusal.0)) {
@@ -448,10 +456,10 @@ impl<'a> Life<'a> {
 
     fn tend(&mut self, pod: &Arc<ForeignPod>, record_first: bool) {
         self.decision.observed = Observed::Live(pod.clone());
-        self.decision.hindrance = pod.unschedulable.as_ref().map(|refusal| {
-            Finding::new("ForeignUnschedulable", format!("The peer cannot schedule the pod: {}", refusal.1))
+        self.decision.blocker = pod.unschedulable.as_ref().map(|refusal| {
+            Cause::new("ForeignUnschedulable", format!("The peer cannot schedule the pod: {}", refusal.1))
         });
-        if pod.held && (!record_first || Some(pod.uid()) == self.record) {
+        if pod.gated && (!record_first || Some(pod.uid()) == self.record) {
             self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
         } else {
             self.decision.steps.push(Step::Edit);
@@ -461,7 +469,7 @@ impl<'a> Life<'a> {
                 self.decision.steps.push(Step::DeleteTokens { name: name.clone(), uid: secret.uid.to_string() })
             }
             tokens if self.view.needs_tokens => {
-                let renew_at = tokens.and_then(|(_, secret)| secret.marks.as_ref()?.renew_at);
+                let renew_at = tokens.and_then(|(_, secret)| secret.ownership.as_ref()?.renew_at);
                 if renew_at.is_none_or(|moment| self.has_come(moment)) {
                     self.decision.steps.push(Step::IssueTokens);
                 }
@@ -480,13 +488,13 @@ impl<'a> Life<'a> {
         let at_home = ["PodScheduled", "Ready"]
             .map(|kind| Some(super::condition(self.pod, kind)?.last_transition_time.as_ref()?.0));
         let since = at_home.into_iter().flatten().fold(abroad_since.max(created(self.pod)), Timestamp::max);
-        self.view.hand_back_after.is_some_and(|patience| movable && self.has_passed(since, patience))
+        self.view.hand_back_after.is_some_and(|timeout| movable && self.has_passed(since, timeout))
     }
 }
 
 /// A pod that exits cleanly on the peer's SIGTERM has not finished its work.
 fn ending_of(foreign: &ForeignPod) -> Ending {
-    let pod = foreign.packed.open();
+    let pod = foreign.object.open();
 
     let statuses = pod.status.iter().flat_map(|status| {
         status.container_statuses.iter().flatten().chain(status.init_container_statuses.iter().flatten())

@@ -11,12 +11,12 @@ use super::foreign::ForeignPod;
 use super::home::HomePod;
 use super::lifecycle::{Decision, Departed, Permit, Step, View, decide};
 use super::record::Record;
-use super::replica_set::Carrier;
+use super::replica_set::ReplicaSet;
 use super::{Phase, status};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::fixtures::{at, direct, home_pod, patched, yaml};
-use crate::k8s::object::{Slim, Stub, text, uid_of};
+use crate::k8s::object::{PartialMetadata, Projection, text, uid_of};
 
 const GRACE: i64 = 30;
 
@@ -38,8 +38,8 @@ pub enum Event {
     /// The objects go at once, and their containers only after their grace.
     ForcedAbroad,
     NodeLost,
-    CarrierDeleted,
-    CarrierScaled,
+    ReplicaSetDeleted,
+    ReplicaSetScaled,
     TokensDeleted,
     LabelsStripped,
     /// The peer makes a running pod with the home pod's UID.
@@ -55,8 +55,8 @@ use Event::*;
 #[derive(Clone, Default)]
 pub struct Abroad {
     pub pods: Vec<Value>,
-    pub carrier: Option<Carrier>,
-    tokens: Option<Stub>,
+    pub replica_set: Option<ReplicaSet>,
+    tokens: Option<PartialMetadata>,
 }
 
 #[derive(Default)]
@@ -82,8 +82,8 @@ pub struct World {
     watched_since: i64,
 }
 
-pub fn slim(pod: &Value) -> Arc<ForeignPod> {
-    Arc::new(ForeignPod::slim(pod.clone()).unwrap())
+pub fn project(pod: &Value) -> Arc<ForeignPod> {
+    Arc::new(ForeignPod::project(pod.clone()).unwrap())
 }
 
 fn marked(source: &str, renew_at: i64) -> Value {
@@ -107,27 +107,27 @@ impl World {
         &self.home.as_ref().unwrap()["status"]
     }
 
-    fn make(&mut self, name: &str, source: &str, held: bool, owned: bool) {
+    fn make(&mut self, name: &str, source: &str, gated: bool, owned: bool) {
         self.made += 1;
         self.abroad.pods.push(json!({
             "metadata": {
                 "name": name, "uid": format!("f{}", self.made), "labels": {keys::SOURCE_UID: source},
                 "annotations": {keys::HOME_NAME: "web"}, "ownerReferences": [{"controller": owned}],
             },
-            "spec": {"schedulingGates": if held { super::replica_set::hold_gates() } else { json!([]) }},
+            "spec": {"schedulingGates": if gated { super::replica_set::scheduling_gates() } else { json!([]) }},
         }));
     }
 
     fn uids(&self, when: impl Fn(&ForeignPod) -> bool) -> Vec<String> {
-        self.abroad.pods.iter().map(slim).filter(|pod| when(pod)).map(|pod| pod.uid().to_owned()).collect()
+        self.abroad.pods.iter().map(project).filter(|pod| when(pod)).map(|pod| pod.uid().to_owned()).collect()
     }
 
     fn each(&mut self, when: impl Fn(&ForeignPod) -> bool, patch: &Value) {
-        self.abroad.pods.iter_mut().filter(|pod| when(&slim(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
+        self.abroad.pods.iter_mut().filter(|pod| when(&project(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
     }
 
     fn remove(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        self.last_states.extend(self.abroad.pods.extract_if(.., |pod| when(&slim(pod))));
+        self.last_states.extend(self.abroad.pods.extract_if(.., |pod| when(&project(pod))));
     }
 
     fn tell_to_stop(&mut self, when: impl Fn(&ForeignPod) -> bool) {
@@ -153,13 +153,13 @@ impl World {
     }
 
     fn schedule(&mut self) {
-        let is_due = |pod: &ForeignPod| pod.is_active() && !pod.held && pod.node.is_none();
+        let is_due = |pod: &ForeignPod| pod.is_active() && !pod.gated && pod.node.is_none();
         if self.is_full {
             let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": at(self.now)}]);
             return self
                 .each(|pod| is_due(pod) && pod.unschedulable.is_none(), &json!({"status": {"conditions": refusal}}));
         }
-        for pod in self.abroad.pods.iter().map(slim).filter(|pod| is_due(pod)) {
+        for pod in self.abroad.pods.iter().map(project).filter(|pod| is_due(pod)) {
             self.containers.insert(pod.uid().to_owned(), None);
             *self.starts.entry(pod.source().to_owned()).or_default() += 1;
         }
@@ -170,15 +170,15 @@ impl World {
     }
 
     fn sync_replica_set(&mut self) {
-        let Some(carrier) = self.abroad.carrier.clone() else { return self.delete(|pod| pod.owned) };
-        let is_replica = |pod: &ForeignPod| pod.is_active() && pod.source() == carrier.stub.source();
+        let Some(replica_set) = self.abroad.replica_set.clone() else { return self.delete(|pod| pod.owned) };
+        let is_replica = |pod: &ForeignPod| pod.is_active() && pod.source() == replica_set.meta.source();
         self.each(is_replica, &json!({"metadata": {"ownerReferences": [{"controller": true}]}}));
-        let mut replicas: Vec<_> = self.abroad.pods.iter().map(slim).filter(|pod| is_replica(pod)).collect();
+        let mut replicas: Vec<_> = self.abroad.pods.iter().map(project).filter(|pod| is_replica(pod)).collect();
         replicas.sort_by_key(|pod| pod.node.is_none());
-        let wanted = if carrier.scaled { 2 } else { 1 };
+        let wanted = if replica_set.scaled { 2 } else { 1 };
         replicas.iter().skip(wanted).for_each(|surplus| self.delete(|pod| pod.uid() == surplus.uid()));
         for _ in replicas.len()..wanted {
-            self.make(&format!("web-{}", self.made), carrier.stub.source(), carrier.held, true);
+            self.make(&format!("web-{}", self.made), replica_set.meta.source(), replica_set.gated, true);
         }
     }
 
@@ -217,8 +217,8 @@ impl World {
                 self.containers.clear();
                 self.remove(|_| true);
             }
-            CarrierDeleted => self.abroad.carrier = None,
-            CarrierScaled => self.abroad.carrier.iter_mut().for_each(|carrier| carrier.scaled = true),
+            ReplicaSetDeleted => self.abroad.replica_set = None,
+            ReplicaSetScaled => self.abroad.replica_set.iter_mut().for_each(|replica_set| replica_set.scaled = true),
             TokensDeleted => self.abroad.tokens = None,
             LabelsStripped if self.home.is_some() && !Phase::of(&self.pod()).is_final() => {
                 let running = self.uids(|pod| pod.is_active() && pod.may_be_running());
@@ -258,19 +258,19 @@ impl World {
         for old in self.cached.pods.iter().filter(|old| seen.pods.iter().all(|new| uid_of(new) != uid_of(old))) {
             // A watch that lagged has listed again, which does not tell how a pod ended.
             let last = self.last_states.iter().chain(&self.abroad.pods).find(|last| uid_of(last) == uid_of(old));
-            let last = last.filter(|_| self.now % 3 != 0 || slim(old).node.is_some()).map(slim);
-            self.departed = Departed::of(&slim(old), last.as_ref(), at(self.now)).or(self.departed.take());
+            let last = last.filter(|_| self.now % 3 != 0 || project(old).node.is_some()).map(project);
+            self.departed = Departed::of(&project(old), last.as_ref(), at(self.now)).or(self.departed.take());
         }
         self.cached = seen;
     }
 
     fn decide(&self, home: Option<(&HomePod, &Pod)>) -> Decision {
-        let (obstacle, draining) = (home.and_then(|(home, _)| home.lasting_obstacle()), Finding::new("Draining", ""));
+        let (obstacle, draining) = (home.and_then(|(home, _)| home.lasting_obstacle()), Cause::new("Draining", ""));
         let tokens = self.cached.tokens.clone().map(|secret| ("tokens".to_owned(), Arc::new(secret)));
         decide(&View {
             home,
-            foreign: &self.cached.pods.iter().map(slim).collect::<Vec<_>>(),
-            carrier: self.cached.carrier.as_ref(),
+            foreign: &self.cached.pods.iter().map(project).collect::<Vec<_>>(),
+            replica_set: self.cached.replica_set.as_ref(),
             token_secrets: tokens.as_slice(),
             departed: self.departed.as_ref(),
             needs_tokens: true,
@@ -289,7 +289,7 @@ impl World {
     fn reconcile(&mut self, budget: usize) -> usize {
         let cached = self.cached_home.clone();
         let home =
-            cached.clone().map(|home| (HomePod::slim(home.clone()).unwrap(), serde_json::from_value(home).unwrap()));
+            cached.clone().map(|home| (HomePod::project(home.clone()).unwrap(), serde_json::from_value(home).unwrap()));
         let decision = self.decide(home.as_ref().map(|(summary, pod)| (summary, pod)));
         let (record, source) = (home.as_ref().and_then(|(_, pod)| Record::of(pod)), cached.as_ref().map_or("", uid_of));
         // The operator asks the API servers before it acts on an absence.
@@ -335,27 +335,32 @@ impl World {
 
     /// Tells whether the step wrote. Each write has the preconditions that the operator gives it.
     fn take(&mut self, step: &Step, source: &str) -> bool {
-        let tokens = Stub::of(&marked(source, self.now + 500));
-        let cached_source = self.cached.carrier.as_ref().map(|carrier| carrier.stub.source().to_owned());
-        let carrier = self.abroad.carrier.as_mut().filter(|live| Some(live.stub.source()) == cached_source.as_deref());
-        match (step, carrier) {
-            (Step::Create { name, held }, _)
+        let tokens = PartialMetadata::of(&marked(source, self.now + 500));
+        let cached_source = self.cached.replica_set.as_ref().map(|replica_set| replica_set.meta.source().to_owned());
+        let replica_set =
+            self.abroad.replica_set.as_mut().filter(|live| Some(live.meta.source()) == cached_source.as_deref());
+        match (step, replica_set) {
+            (Step::Create { name, gated }, _)
                 if self.abroad.pods.iter().all(|pod| text(&pod["metadata"]["name"]) != name) =>
             {
                 self.abroad.tokens = Some(tokens);
-                self.make(name, source, *held, false);
+                self.make(name, source, *gated, false);
             }
             (Step::Create { name, .. }, _) => assert!(self.lagging.contains(&true), "{name} is taken"),
             (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
             (Step::DeletePod { uid, .. }, _) => self.delete(|pod| pod.uid() == uid),
-            (Step::CreateCarrier, _) => {
-                self.abroad.carrier.get_or_insert(Carrier { held: true, ..Carrier::slim(marked(source, 0)).unwrap() });
+            (Step::CreateReplicaSet, _) => {
+                self.abroad
+                    .replica_set
+                    .get_or_insert(ReplicaSet { gated: true, ..ReplicaSet::project(marked(source, 0)).unwrap() });
             }
-            (Step::HoldCarrier, Some(carrier)) => carrier.held = true,
-            (Step::UpdateCarrier { held }, Some(carrier)) if carrier.held != *held || carrier.scaled => {
-                (carrier.held, carrier.scaled) = (*held, false);
+            (Step::GateReplicaSet, Some(replica_set)) => replica_set.gated = true,
+            (Step::UpdateReplicaSet { gated }, Some(replica_set))
+                if replica_set.gated != *gated || replica_set.scaled =>
+            {
+                (replica_set.gated, replica_set.scaled) = (*gated, false);
             }
-            (Step::DeleteCarrier, Some(_)) => self.abroad.carrier = None,
+            (Step::DeleteReplicaSet, Some(_)) => self.abroad.replica_set = None,
             (Step::IssueTokens, _) => self.abroad.tokens = Some(tokens),
             (Step::DeleteTokens { .. }, _) => self.abroad.tokens = None,
             (Step::Evict | Step::HandBack, _) if self.home.as_ref().is_some_and(|home| uid_of(home) == source) => {

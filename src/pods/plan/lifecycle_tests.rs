@@ -11,11 +11,11 @@ use serde_json::Value;
 use super::home::HomePod;
 use super::lifecycle::{Permit, Step, View, decide, must_leave};
 use super::lifecycle_model::Event::{self, *};
-use super::lifecycle_model::{World, slim};
-use super::replica_set::Carrier;
+use super::lifecycle_model::{World, project};
+use super::replica_set::ReplicaSet;
 use super::{Phase, holds};
 use crate::fixtures::{at, home_pod, patched, under_seeds, yaml};
-use crate::k8s::object::{Slim, items, text};
+use crate::k8s::object::{Projection, items, text};
 
 const STATELESS: &str = "{}";
 const ONCE: &str = "spec: {restartPolicy: Never}";
@@ -24,11 +24,11 @@ const MEMBER: &str =
 const BARRED: &str = "spec: {volumes: [{name: v, hostPath: {path: /}}]}";
 
 /// The steps for a home pod, with the world's foreign pods.
-fn steps(home: &Value, world: &World, carrier: Option<&Carrier>, now: i64) -> Vec<Step> {
+fn steps(home: &Value, world: &World, replica_set: Option<&ReplicaSet>, now: i64) -> Vec<Step> {
     let view = View {
-        home: Some((&HomePod::slim(home.clone()).unwrap(), &serde_json::from_value(home.clone()).unwrap())),
-        foreign: &world.abroad.pods.iter().map(slim).collect::<Vec<_>>(),
-        carrier,
+        home: Some((&HomePod::project(home.clone()).unwrap(), &serde_json::from_value(home.clone()).unwrap())),
+        foreign: &world.abroad.pods.iter().map(project).collect::<Vec<_>>(),
+        replica_set,
         token_secrets: &[],
         departed: None,
         needs_tokens: false,
@@ -91,31 +91,31 @@ fn a_restored_peer_does_not_run_started_work_again() {
 fn a_deadline_ends_a_pod_that_would_run_for_ever() {
     let world = World::after("spec: {activeDeadlineSeconds: 20}", &START).settle();
     assert_eq!(
-        (text(&world.status()["reason"]), world.containers.len(), world.abroad.carrier.as_ref()),
+        (text(&world.status()["reason"]), world.containers.len(), world.abroad.replica_set.as_ref()),
         ("DeadlineExceeded", 0, None)
     );
 }
 
 #[test]
-fn deletion_holds_the_carrier_then_deletes_the_pod_then_the_carrier() {
+fn deletion_holds_the_replica_set_then_deletes_the_pod_then_the_replica_set() {
     let world = World::after(STATELESS, &START);
-    for (grace, passed, carrier_goes) in [(6, 6, true), (0, 1, true), (120, 120, false)] {
+    for (grace, passed, replica_set_goes) in [(6, 6, true), (0, 1, true), (120, 120, false)] {
         let home = home_pod(&format!(
             "metadata: {{deletionTimestamp: '2000-01-01T00:00:00Z', deletionGracePeriodSeconds: {grace}}}"
         ));
-        let carrier = Carrier::slim(yaml("metadata: {labels: {spillway.dev/source-uid: h}}"));
+        let replica_set = ReplicaSet::project(yaml("metadata: {labels: {spillway.dev/source-uid: h}}"));
         let expected = [
-            Step::HoldCarrier,
+            Step::GateReplicaSet,
             Step::DeletePod { name: "web".into(), uid: "f1".into(), grace: Some(passed) },
-            Step::DeleteCarrier,
+            Step::DeleteReplicaSet,
         ];
-        assert_eq!(steps(&home, &world, carrier.as_ref(), 0), expected[..2 + usize::from(carrier_goes)]);
+        assert_eq!(steps(&home, &world, replica_set.as_ref(), 0), expected[..2 + usize::from(replica_set_goes)]);
     }
 }
 
 #[test]
 fn a_forced_member_is_not_succeeded_within_its_grace_whatever_happens_meanwhile() {
-    for meanwhile in [Reconcile, Crash(0), CarrierDeleted, HomeDeleted] {
+    for meanwhile in [Reconcile, Crash(0), ReplicaSetDeleted, HomeDeleted] {
         let mut world = World::after(MEMBER, &[&START[..], &[ForcedAbroad, meanwhile]].concat());
         for event in [Reconcile, ControllerSyncs, Reconcile, KubeletStarts].repeat(6) {
             world.play(event);
@@ -159,7 +159,7 @@ fn a_pod_whose_successor_would_be_bound_again_is_evicted_only_once() {
         (BARRED, Some(100), false),
     ] {
         let home = patched(home_pod(kind), &yaml("metadata: {creationTimestamp: '1970-01-01T00:01:40Z'}"));
-        let (summary, pod) = (HomePod::slim(home.clone()).unwrap(), serde_json::from_value(home).unwrap());
+        let (summary, pod) = (HomePod::project(home.clone()).unwrap(), serde_json::from_value(home).unwrap());
         assert_eq!(must_leave(&summary, &pod, unoffloaded.map(at)), leaves, "{kind} {unoffloaded:?}");
     }
 }
@@ -179,7 +179,7 @@ fn event() -> impl Strategy<Value = Event> {
         4 => (0..3_usize).prop_map(Crash),
         20 => select(&[KubeletStarts, KubeletStops, ControllerSyncs, TimePasses][..]),
         6 => select(&[HomeLags, PeerLags, CachesCatchUp, CachesCatchUp][..]),
-        7 => select(&[WorkEnds, Evicted, ForcedAbroad, NodeLost, CarrierDeleted, CarrierScaled, TokensDeleted, LabelsStripped][..]),
+        7 => select(&[WorkEnds, Evicted, ForcedAbroad, NodeLost, ReplicaSetDeleted, ReplicaSetScaled, TokensDeleted, LabelsStripped][..]),
         1 => select(&[PeerFills, Unoffloaded, HomeDeleted, HomeReplaced][..]),
     ]
 }
@@ -209,21 +209,24 @@ fn any_order_of_events_converges_and_nothing_runs_twice() {
         prop_assert!(kind != ONCE || world.starts.values().all(|starts| *starts == 1));
         let is_asked_to_go = [HomeDeleted, Unoffloaded, PeerFills].iter().any(|cause| events.contains(cause));
         if world.home.is_none() {
-            prop_assert!(is_asked_to_go && world.abroad.pods.is_empty() && world.abroad.carrier.is_none());
+            prop_assert!(is_asked_to_go && world.abroad.pods.is_empty() && world.abroad.replica_set.is_none());
         } else if kind == ONCE {
             prop_assert_eq!(Phase::of(&world.pod()).is_final(), world.containers.is_empty());
             let is_disrupted = [Evicted, ForcedAbroad, NodeLost].iter().any(|cause| events.contains(cause));
             prop_assert!(is_disrupted || Phase::of(&world.pod()) != Phase::Failed);
         } else {
-            let (carrier, is_kept) = (
-                world.abroad.carrier.as_ref().unwrap(),
+            let (replica_set, is_kept) = (
+                world.abroad.replica_set.as_ref().unwrap(),
                 events.contains(&HomeReplaced) || !events.contains(&HomeDeleted),
             );
             prop_assert!(is_kept && !events.contains(&Unoffloaded) && holds(&world.pod(), "Ready"));
-            prop_assert_eq!((world.abroad.pods.len(), carrier.held, carrier.scaled), (1, kind == MEMBER, false));
+            prop_assert_eq!(
+                (world.abroad.pods.len(), replica_set.gated, replica_set.scaled),
+                (1, kind == MEMBER, false)
+            );
         }
         Ok(())
     });
-    let all = "Create, CreateCarrier, DeleteCarrier, DeletePod, DeleteTokens, Edit, Evict, HandBack, HoldCarrier, IssueTokens, Release, UpdateCarrier, a sweep, an impostor";
+    let all = "Create, CreateReplicaSet, DeletePod, DeleteReplicaSet, DeleteTokens, Edit, Evict, GateReplicaSet, HandBack, IssueTokens, Release, UpdateReplicaSet, a sweep, an impostor";
     assert_eq!(taken.into_inner().into_iter().collect::<Vec<_>>().join(", "), all);
 }

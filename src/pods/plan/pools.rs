@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
-use crate::api::Labels;
-use crate::nodes::plan::partition::{RealNode, Shape};
+use crate::api::StringMap;
+use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
 
 const MOST_TERMS: usize = 64;
 
@@ -16,16 +16,20 @@ const MOST_TERMS: usize = 64;
 pub type Term = Vec<NodeSelectorRequirement>;
 
 /// At least one term, of which a node must match any. The peer's nodes are asked for only if they are needed.
-pub fn outside_other_pools<N: AsRef<RealNode>>(shape: &Shape, nodes: impl FnOnce() -> Vec<N>) -> Vec<Term> {
-    let may_overlap =
-        |other: &&Labels| other.iter().all(|(key, value)| shape.selector.get(key).is_none_or(|ours| ours == value));
-    let pools: Vec<_> = shape.excluded.iter().filter(may_overlap).cloned().collect();
+pub fn outside_other_pools<N: AsRef<RealNode>>(
+    node_spec: &VirtualNodeSpec,
+    nodes: impl FnOnce() -> Vec<N>,
+) -> Vec<Term> {
+    let may_overlap = |other: &&StringMap| {
+        other.iter().all(|(key, value)| node_spec.selector.get(key).is_none_or(|ours| ours == value))
+    };
+    let pools: Vec<_> = node_spec.excluded.iter().filter(may_overlap).cloned().collect();
     let mut terms = Vec::new();
     branch(&pools, &Term::new(), None, &mut terms);
     if terms.len() > MOST_TERMS {
         let nodes = nodes();
         let own: Vec<_> =
-            nodes.iter().map(N::as_ref).filter(|node| shape.includes(node)).map(|node| &node.labels).collect();
+            nodes.iter().map(N::as_ref).filter(|node| node_spec.includes(node)).map(|node| &node.labels).collect();
         terms.clear();
         branch(&pools, &Term::new(), Some(&own), &mut terms);
         terms.truncate(MOST_TERMS);
@@ -34,14 +38,14 @@ pub fn outside_other_pools<N: AsRef<RealNode>>(shape: &Shape, nodes: impl FnOnce
 }
 
 /// `pools` has what a node that matches `path` must still have to be in each pool, and `nodes` the nodes that match it.
-fn branch(pools: &[Labels], path: &Term, nodes: Option<&[&Labels]>, terms: &mut Vec<Term>) {
+fn branch(pools: &[StringMap], path: &Term, nodes: Option<&[&StringMap]>, terms: &mut Vec<Term>) {
     // Nodes that do not exist yet most likely have none of the labels, so that branch is always kept.
     let is_deserted = nodes.is_some_and(<[_]>::is_empty) && path.iter().any(|rule| rule.operator == "In");
-    if is_deserted || terms.len() > MOST_TERMS || pools.iter().any(Labels::is_empty) {
+    if is_deserted || terms.len() > MOST_TERMS || pools.iter().any(StringMap::is_empty) {
         return;
     }
     let uses = |key: &&String| pools.iter().filter(|pool| pool.contains_key(*key)).count();
-    let Some(key) = pools.iter().flat_map(Labels::keys).max_by_key(uses) else { return terms.push(path.clone()) };
+    let Some(key) = pools.iter().flat_map(StringMap::keys).max_by_key(uses) else { return terms.push(path.clone()) };
     let values: BTreeSet<_> = pools.iter().filter_map(|pool| pool.get(key)).collect();
     for value in std::iter::once(None).chain(values.iter().copied().map(Some)) {
         let mut remaining = pools.to_vec();
@@ -52,7 +56,7 @@ fn branch(pools: &[Labels], path: &Term, nodes: Option<&[&Labels]>, terms: &mut 
             operator: operator.to_owned(),
             values: Some(listed.into_iter().cloned().collect()),
         };
-        let follows = |labels: &&Labels| labels.get(key).filter(|own| values.contains(own)) == value;
+        let follows = |labels: &&StringMap| labels.get(key).filter(|own| values.contains(own)) == value;
         let nodes: Option<Vec<_>> = nodes.map(|nodes| nodes.iter().copied().filter(follows).collect());
         branch(&remaining, &[&path[..], &[rule]].concat(), nodes.as_deref(), terms);
     }
@@ -70,12 +74,12 @@ mod tests {
     use crate::api::foreign_cluster::Pool;
     use crate::fixtures::{owner, real_node, seeded};
     use crate::k8s::selector::allows_node;
-    use crate::nodes::plan::partition::shapes;
+    use crate::nodes::plan::partition::node_specs;
     use crate::pods::plan::scheduling::abroad;
 
-    fn shapes_of(selectors: Vec<Labels>) -> Vec<Shape> {
+    fn node_specs_of(selectors: Vec<StringMap>) -> Vec<VirtualNodeSpec> {
         let pools = selectors.into_iter().map(|node_selector| Pool { node_selector, ..Pool::default() }).collect();
-        shapes("farm", &ForeignClusterSpec { pools, ..ForeignClusterSpec::default() })
+        node_specs("farm", &ForeignClusterSpec { pools, ..ForeignClusterSpec::default() })
     }
 
     #[test]
@@ -83,7 +87,7 @@ mod tests {
         for (shares_keys, expected) in [(true, 17), (false, 1)] {
             let key = |pool, index| format!("{index}-{}", if shares_keys { 0 } else { pool });
             let selectors = (0..8).map(|pool| (0..3).map(|index| (key(pool, index), pool.to_string())).collect());
-            assert_eq!(outside_other_pools(&shapes_of(selectors.collect())[0], Vec::<Arc<_>>::new).len(), expected);
+            assert_eq!(outside_other_pools(&node_specs_of(selectors.collect())[0], Vec::<Arc<_>>::new).len(), expected);
         }
     }
 
@@ -96,14 +100,14 @@ mod tests {
         ) {
             let nodes: Vec<_> = labels.into_iter().map(|labels| Arc::new(RealNode { labels, ..real_node("one", "{}", "[]", "{}") })).collect();
             let (future, present) = nodes.split_first().unwrap();
-            for shape in &shapes_of(selectors) {
-                let terms = outside_other_pools(shape, || present.to_vec());
+            for node_spec in &node_specs_of(selectors) {
+                let terms = outside_other_pools(node_spec, || present.to_vec());
                 prop_assert!((1..=MOST_TERMS).contains(&terms.len()));
-                let spec = abroad(&PodSpec::default(), shape, &Labels::new(), &owner(), &terms);
+                let spec = abroad(&PodSpec::default(), node_spec, &StringMap::new(), &owner(), &terms);
                 for node in present {
-                    prop_assert_eq!(allows_node(&spec, "one", &node.labels), shape.includes(node));
+                    prop_assert_eq!(allows_node(&spec, "one", &node.labels), node_spec.includes(node));
                 }
-                prop_assert!(shape.includes(future) || !allows_node(&spec, "one", &future.labels));
+                prop_assert!(node_spec.includes(future) || !allows_node(&spec, "one", &future.labels));
             }
         }
     }

@@ -7,32 +7,38 @@ use k8s_openapi::api::core::v1::{
 
 use super::non_empty;
 use super::pools::Term;
-use crate::api::Labels;
+use crate::api::StringMap;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::Shape;
+use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::nodes::plan::{HOSTNAME, is_virtual_only};
 use crate::ownership::plan::{Owner, is_our_key};
 
 /// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
-pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner, pool_terms: &[Term]) -> PodSpec {
+pub fn abroad(
+    home: &PodSpec,
+    node_spec: &VirtualNodeSpec,
+    node_labels: &StringMap,
+    owner: &Owner,
+    pool_terms: &[Term],
+) -> PodSpec {
     let mut node_selector = home.node_selector.clone().unwrap_or_default();
-    node_selector.retain(|key, _| !is_virtual_only(key, shape));
-    node_selector.extend(shape.selector.clone());
+    node_selector.retain(|key, _| !is_virtual_only(key, node_spec));
+    node_selector.extend(node_spec.selector.clone());
 
     let mut affinity = home.affinity.clone().unwrap_or_default();
     let mut nodes = affinity.node_affinity.take().unwrap_or_default();
     nodes.required_during_scheduling_ignored_during_execution =
-        non_empty(required_terms(home, shape, node_labels, pool_terms))
+        non_empty(required_terms(home, node_spec, node_labels, pool_terms))
             .map(|node_selector_terms| NodeSelector { node_selector_terms });
     let mut preferred = nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default();
-    preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, shape));
+    preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, node_spec));
     nodes.preferred_during_scheduling_ignored_during_execution = non_empty(preferred);
     affinity.node_affinity = Some(nodes).filter(|nodes| *nodes != Default::default());
     if let Some(pods) = &mut affinity.pod_affinity {
         pod_terms(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
-            shape,
+            node_spec,
             owner,
         );
     }
@@ -40,7 +46,7 @@ pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner
         pod_terms(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
-            shape,
+            node_spec,
             owner,
         );
     }
@@ -49,7 +55,7 @@ pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner
         .topology_spread_constraints
         .iter()
         .flatten()
-        .filter(|spread| is_real_topology(&spread.topology_key, shape));
+        .filter(|spread| is_real_topology(&spread.topology_key, node_spec));
     PodSpec {
         node_selector: Some(node_selector).filter(|selector| !selector.is_empty()),
         affinity: Some(affinity).filter(|affinity| *affinity != Affinity::default()),
@@ -57,8 +63,8 @@ pub fn abroad(home: &PodSpec, shape: &Shape, node_labels: &Labels, owner: &Owner
             home.tolerations
                 .iter()
                 .flatten()
-                .filter(|toleration| travels(toleration, shape))
-                .chain(&shape.tolerations)
+                .filter(|toleration| travels(toleration, node_spec))
+                .chain(&node_spec.tolerations)
                 .cloned()
                 .collect(),
         ),
@@ -95,32 +101,42 @@ pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
     (home.tolerations.as_ref() != Some(&tolerations)).then_some(tolerations)
 }
 
-fn travels(toleration: &Toleration, shape: &Shape) -> bool {
+fn travels(toleration: &Toleration, node_spec: &VirtualNodeSpec) -> bool {
     let key = toleration.key.as_deref().unwrap_or_default();
     // At home these say how long to wait for the whole peer. The peer adds its own for its nodes.
-    !is_about_outages(toleration) && !is_our_key(key) && !shape.extras.taints.iter().any(|taint| taint.key == key)
+    !is_about_outages(toleration) && !is_our_key(key) && !node_spec.extras.taints.iter().any(|taint| taint.key == key)
 }
 
-fn is_real_topology(key: &str, shape: &Shape) -> bool {
-    key == HOSTNAME || !is_virtual_only(key, shape)
+fn is_real_topology(key: &str, node_spec: &VirtualNodeSpec) -> bool {
+    key == HOSTNAME || !is_virtual_only(key, node_spec)
 }
 
 /// Removes what only chose the virtual node, and tells whether anything is left.
-fn strip_virtual(term: &mut NodeSelectorTerm, shape: &Shape) -> bool {
+fn strip_virtual(term: &mut NodeSelectorTerm, node_spec: &VirtualNodeSpec) -> bool {
     term.match_fields = None;
     term.match_expressions = non_empty(
-        term.match_expressions.take().into_iter().flatten().filter(|rule| !is_virtual_only(&rule.key, shape)).collect(),
+        term.match_expressions
+            .take()
+            .into_iter()
+            .flatten()
+            .filter(|rule| !is_virtual_only(&rule.key, node_spec))
+            .collect(),
     );
     term.match_expressions.is_some()
 }
 
-fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels, pool_terms: &[Term]) -> Vec<NodeSelectorTerm> {
+fn required_terms(
+    home: &PodSpec,
+    node_spec: &VirtualNodeSpec,
+    node_labels: &StringMap,
+    pool_terms: &[Term],
+) -> Vec<NodeSelectorTerm> {
     let mut terms = selector::required_terms(home).cloned().unwrap_or_default();
     // Terms are alternatives. One that did not choose this virtual node must not widen the choice abroad.
-    if terms.iter().any(|term| selector::term_matches(term, &shape.name, node_labels)) {
-        terms.retain(|term| selector::term_matches(term, &shape.name, node_labels));
+    if terms.iter().any(|term| selector::term_matches(term, &node_spec.name, node_labels)) {
+        terms.retain(|term| selector::term_matches(term, &node_spec.name, node_labels));
     }
-    if !terms.iter_mut().all(|term| strip_virtual(term, shape)) || terms.is_empty() {
+    if !terms.iter_mut().all(|term| strip_virtual(term, node_spec)) || terms.is_empty() {
         terms = vec![NodeSelectorTerm::default()];
     }
     if !pool_terms.is_empty() {
@@ -137,7 +153,7 @@ fn required_terms(home: &PodSpec, shape: &Shape, node_labels: &Labels, pool_term
 fn pod_terms(
     required: &mut Option<Vec<PodAffinityTerm>>,
     preferred: &mut Option<Vec<WeightedPodAffinityTerm>>,
-    shape: &Shape,
+    node_spec: &VirtualNodeSpec,
     owner: &Owner,
 ) {
     let translate = |term: &mut PodAffinityTerm| {
@@ -147,7 +163,7 @@ fn pod_terms(
             .flatten()
             .filter(|name| **name == owner.namespace)
             .for_each(|name| name.clone_from(&owner.foreign_namespace));
-        is_real_topology(&term.topology_key, shape)
+        is_real_topology(&term.topology_key, node_spec)
     };
     required.iter_mut().for_each(|terms| terms.retain_mut(translate));
     preferred.iter_mut().for_each(|terms| terms.retain_mut(|weighted| translate(&mut weighted.pod_affinity_term)));
@@ -178,7 +194,11 @@ mod tests {
             ),
             (format!("{{matchExpressions: [{farm}]}}, {{matchExpressions: [{gpu}]}}"), PodSpec::default()),
         ] {
-            assert_eq!(abroad(&required(&home), &Shape::default(), &labels, &owner(), &[]), foreign, "{home}");
+            assert_eq!(
+                abroad(&required(&home), &VirtualNodeSpec::default(), &labels, &owner(), &[]),
+                foreign,
+                "{home}"
+            );
         }
     }
 }

@@ -9,18 +9,18 @@ use super::downward::Downward;
 use super::edits::Sent;
 use super::volumes::{self, is_default_token, rename_root_ca};
 use super::{non_empty, scheduling};
-use crate::api::condition::Finding;
-use crate::api::{ForeignClusterSpec, Labels, keys};
+use crate::api::condition::Cause;
+use crate::api::{ForeignClusterSpec, StringMap, keys};
 use crate::k8s::names;
-use crate::nodes::plan::partition::Shape;
+use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner, is_our_key};
 use crate::tokens;
 
 pub struct Destination<'a> {
     pub owner: &'a Owner,
     pub peer: &'a ForeignClusterSpec,
-    pub shape: &'a Shape,
-    pub node_labels: &'a Labels,
+    pub node_spec: &'a VirtualNodeSpec,
+    pub node_labels: &'a StringMap,
     /// What keeps the pod off the nodes of other pools.
     pub pool_terms: &'a [super::pools::Term],
     pub filter: &'a Filter,
@@ -28,7 +28,7 @@ pub struct Destination<'a> {
     pub home_api: &'a str,
     pub cluster_domain: &'a str,
     /// The peer's name for each of the pod's claims.
-    pub claims: &'a Labels,
+    pub claims: &'a StringMap,
 }
 
 pub struct Translated {
@@ -36,11 +36,11 @@ pub struct Translated {
     /// These can only be added to a pod that exists.
     pub ephemeral: Vec<EphemeralContainer>,
     /// What could not be honoured.
-    pub losses: Vec<Finding>,
+    pub losses: Vec<Cause>,
 }
 
 pub fn translate(home: &Pod, destination: &Destination) -> Translated {
-    let mut downward = Downward { home, annotations: Labels::new() };
+    let mut downward = Downward { home, annotations: StringMap::new() };
     let mut spec = foreign_spec(home, destination);
     let mut ephemeral = spec.ephemeral_containers.take().unwrap_or_default();
     let uses_home_account = tokens::plan::foreign_account(home).is_none();
@@ -112,7 +112,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     let home = pod.spec.clone().unwrap_or_default();
     let constraints = scheduling::abroad(
         &home,
-        destination.shape,
+        destination.node_spec,
         destination.node_labels,
         destination.owner,
         destination.pool_terms,
@@ -231,13 +231,13 @@ fn home_api_alias(destination: &Destination) -> HostAlias {
 }
 
 /// For a pod that reads its own address, where home knows it by an alias.
-pub fn own_address_warning(home: &super::home::HomePod) -> Option<Finding> {
+pub fn own_address_warning(home: &super::home::HomePod) -> Option<Cause> {
     let message = "The pod reads its own address from the downward API, but the clusters' pod ranges overlap, so home knows it by another. \
         If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
-    home.packed.mentions(r#""fieldPath":"status.podIP"#).then(|| Finding::new("AddressIsAliased", message))
+    home.object.mentions(r#""fieldPath":"status.podIP"#).then(|| Cause::new("AddressIsAliased", message))
 }
 
-fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Finding> {
+fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     let Some(spec) = &pod.spec else { return Vec::new() };
     let mut losses = Vec::new();
     if let Some(class) = spec
@@ -245,20 +245,20 @@ fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Finding> {
         .as_ref()
         .filter(|class| !class.is_empty() && !peer.classes.priority.contains_key(*class))
     {
-        losses.push(Finding::new("PriorityNotMapped", format!("spec.priorityClassName {class} does not apply on the peer. Map it in the ForeignCluster's spec.classes.priority.")));
+        losses.push(Cause::new("PriorityNotMapped", format!("spec.priorityClassName {class} does not apply on the peer. Map it in the ForeignCluster's spec.classes.priority.")));
     }
     if let Some(scheduler) = spec.scheduler_name.as_ref().filter(|scheduler| *scheduler != "default-scheduler") {
-        losses.push(Finding::new("SchedulerNotUsed", format!("spec.schedulerName {scheduler} chose the virtual node; on the peer, the default scheduler chooses the real one.")));
+        losses.push(Cause::new("SchedulerNotUsed", format!("spec.schedulerName {scheduler} chose the virtual node; on the peer, the default scheduler chooses the real one.")));
     }
     if !tokens::plan::may_send(peer) && !tokens::plan::wanted(pod, &ForeignClusterSpec::default()).is_empty() {
         let message = "The pod gets no service account token: the ForeignCluster sets spec.homeApi.sendTokens to false. If it needs none, set automountServiceAccountToken to false.";
-        losses.push(Finding::new("TokensWithheld", message));
+        losses.push(Cause::new("TokensWithheld", message));
     }
     if spec.hostname.is_none()
         && names::cut(super::name(pod), 63).contains('.')
         && spec.restart_policy.as_deref() == Some("Always")
     {
-        losses.push(Finding::new("HostnameMayChange", "A name with dots is not a valid spec.hostname, so a replacement of the foreign pod has another hostname. Set spec.hostname."));
+        losses.push(Cause::new("HostnameMayChange", "A name with dots is not a valid spec.hostname, so a replacement of the foreign pod has another hostname. Set spec.hostname."));
     }
     losses
 }
@@ -267,15 +267,15 @@ fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Finding> {
 pub(super) mod tests {
     use super::*;
     use crate::fixtures::{home_pod, owner, typed};
-    use crate::nodes::plan::partition::shapes;
+    use crate::nodes::plan::partition::node_specs;
 
     pub fn translated(patch: &str, peer: &str) -> Translated {
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
         let destination = Destination {
             owner: &owner(),
-            shape: &shapes("farm", &peer).pop().unwrap(),
+            node_spec: &node_specs("farm", &peer).pop().unwrap(),
             peer: &peer,
-            node_labels: &Labels::new(),
+            node_labels: &StringMap::new(),
             pool_terms: &[],
             filter: &Filter::default(),
             home_api: "10.96.0.9",

@@ -11,14 +11,14 @@ use super::foreign::ForeignPod;
 use super::lifecycle::{Ending, Observed};
 use super::record::Record;
 use super::{Phase, condition, holds, non_empty};
-use crate::api::condition::{Finding, shorten, status_text};
+use crate::api::condition::{Cause, shorten, status_text};
 use crate::network::plan::Addressing;
 
 /// The home pod as it should be. It equals `home` when there is nothing to write.
 pub fn report(
     home: &Pod,
     observed: &Observed,
-    hindrance: Option<&Finding>,
+    blocker: Option<&Cause>,
     addressing: &Addressing,
     now: Timestamp,
 ) -> Pod {
@@ -38,13 +38,13 @@ pub fn report(
     };
     if !matches!(observed, Observed::Silence) {
         (report.status.reason, report.status.message) =
-            hindrance.map(|found| (found.reason.to_owned(), found.message.clone())).unzip();
+            blocker.map(|found| (found.reason.to_owned(), found.message.clone())).unzip();
     }
     match observed {
         Observed::Nothing => {}
         Observed::Silence if holds(home, "Ready") => {
             let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
-            report.set("Ready", Err(hindrance.map_or_else(unreachable, |why| (why.reason, why.message.clone()))));
+            report.set("Ready", Err(blocker.map_or_else(unreachable, |why| (why.reason, why.message.clone()))));
         }
         Observed::Silence => {}
         Observed::Live(foreign) => report.follow(foreign),
@@ -75,10 +75,10 @@ type Reason<'a> = (&'a str, String);
 
 impl Report<'_> {
     fn follow(&mut self, foreign: &ForeignPod) {
-        let pod = foreign.packed.open();
+        let pod = foreign.object.open();
         let theirs = pod.status.clone().unwrap_or_default();
         let is_first = self.status.start_time.is_none();
-        if is_first && theirs.start_time.is_none() && !foreign.held && self.record.is_none() {
+        if is_first && theirs.start_time.is_none() && !foreign.gated && self.record.is_none() {
             // Until a kubelet has the pod there is nothing worth a write.
             return;
         }
@@ -240,7 +240,7 @@ impl Report<'_> {
     fn end(&mut self, last: Option<&ForeignPod>, ending: Ending) {
         last.into_iter().for_each(|last| self.follow(last));
         self.stop_containers();
-        let pod = last.map(|last| last.packed.open()).unwrap_or_default();
+        let pod = last.map(|last| last.object.open()).unwrap_or_default();
         let theirs = pod.status.clone().unwrap_or_default();
         let succeeded = ending == Ending::Natural && last.is_some_and(|last| last.phase == Phase::Succeeded);
         self.status.phase = Some(if succeeded { Phase::Succeeded } else { Phase::Failed }.name().to_owned());
@@ -316,12 +316,12 @@ impl Report<'_> {
         self.set("Ready", Err(reason));
     }
 
-    fn set(&mut self, kind: &str, verdict: Result<(), Reason>) {
-        let status = status_text(verdict.is_ok());
+    fn set(&mut self, kind: &str, condition_status: Result<(), Reason>) {
+        let status = status_text(condition_status.is_ok());
         let since = condition(self.home, kind)
             .filter(|old| old.status == status)
             .and_then(|old| old.last_transition_time.clone());
-        let (reason, message) = verdict.err().unwrap_or_default();
+        let (reason, message) = condition_status.err().unwrap_or_default();
         let said = |text: String| Some(text).filter(|text| !text.is_empty());
         let new = PodCondition {
             type_: kind.to_owned(),

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Context, Demand, Draft, pick};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::k8s::object::text;
 use crate::tokens;
 
@@ -18,7 +18,7 @@ pub(super) fn secret(source: &Value, context: &Context, draft: &mut Draft) -> Op
             return None;
         }
         "kubernetes.io/service-account-token" if !tokens::plan::may_send(context.peer) => {
-            draft.warnings.push(Finding::new(
+            draft.warnings.push(Cause::new(
                 "TokensWithheld",
                 format!("Not copied to {}, whose spec.homeApi.sendTokens is false.", context.owner.peer),
             ));

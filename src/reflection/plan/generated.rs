@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::services::{MANAGED_BY, MANAGER};
 use super::{Reflected, SERVICE_NAME};
-use crate::api::condition::Finding;
-use crate::api::{Labels, keys};
+use crate::api::condition::Cause;
+use crate::api::{StringMap, keys};
 use crate::k8s::object::{items, name_of, text};
 use crate::ownership::plan::{Owner, seal};
 
@@ -22,8 +22,8 @@ const CONFIG_MAP_LIMIT: usize = 1 << 20;
 /// Every API server's certificate covers this name; foreign pods get a host alias for it.
 const API_NAME: &str = "kubernetes.default.svc";
 
-fn finish(owner: &Owner, name: &str, labels: Labels, mut body: Value) -> Value {
-    body["metadata"] = owner.metadata(name, &owner.home, labels, Labels::new());
+fn finish(owner: &Owner, name: &str, labels: StringMap, mut body: Value) -> Value {
+    body["metadata"] = owner.metadata(name, &owner.home, labels, StringMap::new());
     seal(body)
 }
 
@@ -36,7 +36,7 @@ pub fn api_service(owner: &Owner) -> Value {
     finish(
         owner,
         keys::HOME_API,
-        Labels::new(),
+        StringMap::new(),
         json!({"spec": {"type": "ClusterIP", "ports": [{"name": "https", "port": 443}]}}),
     )
 }
@@ -66,33 +66,33 @@ pub fn api_slice(owner: &Owner, addresses: &[IpAddr], port: u64) -> Option<Value
 /// Overrides each of the variables that the peer's kubelet sets for its own API.
 pub fn api_variables(owner: &Owner, server: Option<&str>) -> Value {
     let (host, port) = server.and_then(host_and_port).unwrap_or((API_NAME.to_owned(), 443));
-    let mut data = Labels::new();
+    let mut data = StringMap::new();
     for port in [443, port] {
         add_variables(&mut data, "kubernetes", &host, &[json!({"name": "https", "port": port})]);
     }
     data.insert("KUBERNETES_PORT_443_TCP".to_owned(), data["KUBERNETES_PORT"].clone());
     data.insert("KUBERNETES_PORT_443_TCP_PORT".to_owned(), port.to_string());
-    finish(owner, keys::HOME_API, Labels::new(), json!({"data": data}))
+    finish(owner, keys::HOME_API, StringMap::new(), json!({"data": data}))
 }
 
 /// `copies` are the Services on the peer, which have the addresses that work there.
-pub fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Value>) -> Result<Value, Finding> {
-    let mut data = Labels::new();
+pub fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Value>) -> Result<Value, Cause> {
+    let mut data = StringMap::new();
     for copy in copies.into_iter().filter(|copy| name_of(copy) != keys::HOME_API) {
         if let Ok(address) = text(&copy["spec"]["clusterIP"]).parse::<IpAddr>() {
             add_variables(&mut data, name_of(&copy), &address.to_string(), items(&copy["spec"]["ports"]));
         }
     }
     if data.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > CONFIG_MAP_LIMIT {
-        return Err(Finding::new(
+        return Err(Cause::new(
             "TooManyServices",
             "This namespace's service variables exceed 1 MiB. Set enableServiceLinks: false on the pod.",
         ));
     }
-    Ok(finish(owner, keys::SERVICE_VARIABLES, Labels::new(), json!({"data": data})))
+    Ok(finish(owner, keys::SERVICE_VARIABLES, StringMap::new(), json!({"data": data})))
 }
 
-fn add_variables(data: &mut Labels, service: &str, host: &str, ports: &[Value]) {
+fn add_variables(data: &mut StringMap, service: &str, host: &str, ports: &[Value]) {
     let shout = |name: &str| name.to_uppercase().replace('-', "_");
     let mut set = |suffix: &str, value: &str| data.insert(format!("{}_{suffix}", shout(service)), value.to_owned());
     let in_url = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };

@@ -7,10 +7,10 @@ mod services;
 
 use serde_json::{Value, json};
 
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::offloading::{Extent, Reflection};
-use crate::api::{ForeignClusterSpec, Labels, keys};
-use crate::k8s::object::{Stub, name_of, string_map, uid_of};
+use crate::api::{ForeignClusterSpec, StringMap, keys};
+use crate::k8s::object::{PartialMetadata, name_of, string_map, uid_of};
 use crate::namespaces::plan::lifecycle::State;
 use crate::network::plan::Addressing;
 use crate::ownership::plan::{Filter, Owner, seal};
@@ -76,7 +76,7 @@ pub fn demand(
     kind: Reflected,
     namespace: &str,
     name: &str,
-    source: &Stub,
+    source: &PartialMetadata,
     policy: Reflection,
     is_referenced: impl FnOnce() -> bool,
 ) -> Demand {
@@ -109,7 +109,7 @@ pub enum Use {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Treatment {
-    /// Create or update the copy, as far as the link allows.
+    /// Create or update the copy, as far as the binding allows.
     Send,
     Leave,
     Remove,
@@ -142,22 +142,22 @@ pub struct Context<'a> {
     /// For slices: the peer's virtual nodes.
     pub virtual_nodes: &'a [&'a str],
     /// For policies: each foreign namespace that home has recorded on this peer, with its labels at home.
-    pub namespaces: &'a [(String, Labels)],
+    pub namespaces: &'a [(String, StringMap)],
     /// For policies: the scoped account, if one is in use.
     pub tenant: Option<&'a str>,
 }
 
 /// A copy in the making. A kind's translation fills in the body.
 struct Draft {
-    labels: Labels,
-    annotations: Labels,
-    warnings: Vec<Finding>,
+    labels: StringMap,
+    annotations: StringMap,
+    warnings: Vec<Cause>,
 }
 
 pub struct Copy {
     /// `None` if there is nothing to copy after all.
     pub object: Option<Value>,
-    pub warnings: Vec<Finding>,
+    pub warnings: Vec<Cause>,
 }
 
 pub fn translate(kind: Reflected, source: &Value, context: &Context) -> Copy {
@@ -226,7 +226,14 @@ mod tests {
             (Policy, None, false, Demand::Blanket),
         ] {
             assert_eq!(
-                demand(kind, "shop", "x", &Stub { reflect, ..Stub::default() }, Reflection::default(), || referenced),
+                demand(
+                    kind,
+                    "shop",
+                    "x",
+                    &PartialMetadata { reflect, ..PartialMetadata::default() },
+                    Reflection::default(),
+                    || referenced
+                ),
                 expected,
                 "{kind:?} {reflect:?}"
             );

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Context, Draft};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{items, text};
@@ -38,7 +38,7 @@ pub(super) fn policy(source: &Value, context: &Context, draft: &mut Draft) -> Va
         });
     }
     if !narrowed.is_empty() {
-        draft.warnings.push(Finding::new(
+        draft.warnings.push(Cause::new(
             "PolicyNarrowed",
             format!(
                 "On {}, {} admits only pods that run there: selectors cannot match across clusters. To admit pods at home, add an ipBlock with their addresses as the peer sees them.",

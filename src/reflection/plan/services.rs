@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::{Context, Draft, SERVICE_NAME, pick};
-use crate::api::condition::Finding;
+use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::k8s::object::{annotation, is_yes, items, label, take, text};
 use crate::ownership::plan::falls_under;
@@ -31,7 +31,7 @@ pub(super) fn service(source: &Value, draft: &mut Draft) -> Value {
         (_, Some(asked @ ("ClusterIP" | "NodePort" | "LoadBalancer"))) if !is_headless => asked,
         (kind, asked) => {
             let unusable = |asked| {
-                Finding::new(
+                Cause::new(
                     "InvalidAnnotation",
                     format!(
                         "{}: {asked} is ignored. Use ClusterIP, NodePort or LoadBalancer, on a Service that is not headless.",

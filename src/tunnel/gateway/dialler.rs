@@ -20,13 +20,13 @@ use super::link::Link;
 use super::{Gateway, relay};
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
 use crate::k8s::client::failure;
-use crate::k8s::informer::Feeds;
-use crate::k8s::object::{Key, Packed};
-use crate::k8s::{Cache, Cluster, Error, Queue, kind};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, Serialized};
+use crate::k8s::{Cluster, Error, Store, WorkQueue, kind};
 use crate::tunnel::plan::{GATEWAY_POD, Greeting, LINK_KEY, Layout, LinkOrder, RELAY_PORT, frames};
 
 const RETRY: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What takes a new port-forward when it changes.
 #[derive(Clone, PartialEq)]
@@ -43,7 +43,8 @@ struct Dialled {
 }
 
 pub(super) async fn run(gateway: Arc<Gateway>) {
-    let (secrets, queue, dialled) = (Cache::<Packed>::default(), Queue::new("", "links"), Mutex::new(HashMap::new()));
+    let (secrets, queue, dialled) =
+        (Store::<Serialized>::default(), WorkQueue::new("", "links"), Mutex::new(HashMap::new()));
     let on_change = queue.clone();
     let _trigger = secrets.subscribe(move |change| on_change.add(change.key.clone()));
     let reconcile = async |key: Key| {
@@ -64,7 +65,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         Ok(None)
     };
     tokio::join!(
-        Feeds::new(&gateway.api).of(kind::SECRETS).namespace(&gateway.namespace).fill(&secrets),
+        Informers::new(&gateway.api).of(kind::SECRETS).namespace(&gateway.namespace).fill(&secrets),
         queue.run(4, &reconcile)
     );
 }
@@ -174,12 +175,12 @@ async fn port_forward(call: &Call) -> Result<WebSocketStream<TokioIo<hyper::upgr
     .header("sec-websocket-key", handshake::client::generate_key())
     .header("sec-websocket-protocol", "v4.channel.k8s.io");
     let response =
-        api.within(PATIENCE).relay(request.body(kube::client::Body::empty()).map_err(BoxError::from)?).await?;
+        api.within(TIMEOUT).relay(request.body(kube::client::Body::empty()).map_err(BoxError::from)?).await?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         let (head, body) = response.into_parts();
-        let body = tokio::time::timeout(PATIENCE, Limited::new(body, 64 << 10).collect())
+        let body = tokio::time::timeout(TIMEOUT, Limited::new(body, 64 << 10).collect())
             .await
-            .map_err(|_| Error::Timeout(PATIENCE))??;
+            .map_err(|_| Error::Timeout(TIMEOUT))??;
         return Err(failure(&head, &body.to_bytes()));
     }
     let upgraded = TokioIo::new(hyper::upgrade::on(response).await.map_err(BoxError::from)?);

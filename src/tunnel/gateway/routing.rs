@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use super::Gateway;
 use crate::api::keys;
-use crate::k8s::informer::Feeds;
-use crate::k8s::object::{Key, Packed, Slim, annotation, items, text};
-use crate::k8s::{Cache, Queue, kind};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, Projection, Serialized, annotation, items, text};
+use crate::k8s::{Store, WorkQueue, kind};
 use crate::namespaces::plan::Namespace;
 use crate::tunnel::kernel::{AUDIT_PERIOD, Kernel};
 use crate::tunnel::plan::host::{Attachment, Host, Routes};
@@ -22,15 +22,15 @@ use crate::tunnel::plan::{Layout, ROUTES, UDP_SERVICE};
 const SPACING: Duration = Duration::from_millis(100);
 
 #[derive(PartialEq)]
-struct Placed {
+struct PodAddresses {
     /// `None` for a pod that uses its node's address.
     address: Option<Ipv4Addr>,
     /// `None` on a virtual node, where the address leads into another tunnel.
     node: Option<Ipv4Addr>,
 }
 
-impl Slim for Placed {
-    fn slim(pod: Value) -> Option<Self> {
+impl Projection for PodAddresses {
+    fn project(pod: Value) -> Option<Self> {
         let address = |list: &str| items(&pod["status"][list]).iter().find_map(|entry| text(&entry["ip"]).parse().ok());
         let is_offloaded =
             annotation(&pod, keys::FOREIGN_POD).is_some() && text(&pod["spec"]["nodeName"]).starts_with("spillway-");
@@ -43,8 +43,8 @@ impl Slim for Placed {
 
 pub(super) async fn run(gateway: Arc<Gateway>) {
     let (pods, tenants, services) =
-        (Cache::<Placed>::default(), Cache::<Namespace>::default(), Cache::<Packed>::default());
-    let ([on_pod, on_tenant], endpoints) = (std::array::from_fn(|_| gateway.clone()), Queue::new("", "endpoints"));
+        (Store::<PodAddresses>::default(), Store::<Namespace>::default(), Store::<Serialized>::default());
+    let ([on_pod, on_tenant], endpoints) = (std::array::from_fn(|_| gateway.clone()), WorkQueue::new("", "endpoints"));
     let on_service = endpoints.clone();
     let _triggers = [
         pods.subscribe(move |change| {
@@ -55,12 +55,11 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         tenants.subscribe(move |_| on_tenant.changed.notify_one()),
         services.subscribe(move |_| on_service.add(())),
     ];
-    let feeds = Feeds::new(&gateway.api);
-    let of_account = gateway
-        .options
-        .account
-        .as_ref()
-        .map(|account| feeds.of(kind::NAMESPACES).labels(&format!("{}={account}", keys::TENANT)).fill(&tenants));
+    let informers = Informers::new(&gateway.api);
+    let of_account =
+        gateway.options.account.as_ref().map(|account| {
+            informers.of(kind::NAMESPACES).labels(&format!("{}={account}", keys::TENANT)).fill(&tenants)
+        });
     let advertise = |()| async {
         let service =
             services.get(&Key::new(&gateway.namespace, UDP_SERVICE)).map(|service| service.open()).unwrap_or_default();
@@ -71,7 +70,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         gateway.endpoints.send_if_modified(|known| std::mem::replace(known, found.clone()) != found);
         Ok(None)
     };
-    let (instructions, telling) = (parking_lot::Mutex::new(Routes::default()), Queue::new("", "routes"));
+    let (instructions, telling) = (parking_lot::Mutex::new(Routes::default()), WorkQueue::new("", "routes"));
     let tell_agents = |()| async {
         let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": ROUTES}, "data": {"routes": json!(*instructions.lock()).to_string()}});
         gateway.api.of(kind::CONFIG_MAPS, &gateway.namespace).apply(ROUTES, &map).await.map(|_| None)
@@ -91,8 +90,8 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         }
     };
     tokio::join!(
-        feeds.of(kind::PODS).fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed").fill(&pods),
-        feeds.of(kind::SERVICES).namespace(&gateway.namespace).fill(&services),
+        informers.of(kind::PODS).fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed").fill(&pods),
+        informers.of(kind::SERVICES).namespace(&gateway.namespace).fill(&services),
         futures::future::join_all(of_account),
         endpoints.run(1, advertise),
         telling.run(1, tell_agents),
@@ -102,8 +101,8 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
 
 async fn steer(
     gateway: &Gateway,
-    pods: &Cache<Placed>,
-    tenants: &Cache<Namespace>,
+    pods: &Store<PodAddresses>,
+    tenants: &Store<Namespace>,
     kernel: &mut Kernel,
     audit: bool,
 ) -> Routes {
