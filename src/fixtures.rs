@@ -6,7 +6,8 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::k8s::object::Projection;
+use crate::k8s::raw::{Projection, Raw};
+use crate::k8s::resources::Resources;
 use crate::network;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::RealNode;
@@ -18,6 +19,26 @@ pub fn yaml(text: &str) -> Value {
 
 pub fn typed<T: DeserializeOwned>(text: &str) -> T {
     serde_json::from_value(yaml(text)).unwrap()
+}
+
+pub fn raw(text: &str) -> Raw {
+    Raw::of(&yaml(text)).unwrap()
+}
+
+pub fn project<T: Projection>(object: &impl serde::Serialize) -> T {
+    T::read(&Raw::of(object).unwrap()).unwrap()
+}
+
+pub fn resources(text: &str) -> Resources {
+    Resources::parse([&typed(text)])
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub fn at(second: i64) -> Timestamp {
@@ -46,10 +67,9 @@ pub fn direct() -> Addressing {
 
 pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> RealNode {
     let status = json!({"allocatable": yaml(allocatable), "conditions": [{"type": "Ready", "status": "True"}]});
-    RealNode::project(
-        json!({"metadata": {"name": name, "labels": yaml(labels)}, "spec": {"taints": yaml(taints)}, "status": status}),
+    project(
+        &json!({"metadata": {"name": name, "labels": yaml(labels)}, "spec": {"taints": yaml(taints)}, "status": status}),
     )
-    .unwrap()
 }
 
 /// `base` with `patch` merged in, as a JSON merge patch does.

@@ -2,14 +2,18 @@
 
 use std::net::IpAddr;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use crate::api::condition::Cause;
 use crate::api::foreign_cluster::SecretRef;
+use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{items, text};
 
 pub const SIZE_LIMIT: usize = 1 << 20;
 pub const DEFAULT_KEY: &str = "kubeconfig";
@@ -53,13 +57,13 @@ const HARMLESS_VARIABLES: [&str; 6] = [
 
 fn invalid(message: impl AsRef<str>) -> Cause {
     Cause::new(
-        "KubeconfigInvalid",
+        Reason::KubeconfigInvalid,
         format!("{}. `kubectl config view --minify --flatten` prints a kubeconfig that works.", message.as_ref()),
     )
 }
 
 fn unsafe_field(message: String) -> Cause {
-    Cause::new("KubeconfigUnsafe", message)
+    Cause::new(Reason::KubeconfigUnsafe, message)
 }
 
 /// The Secret in which the operator keeps a credential that it has seen work.
@@ -67,17 +71,34 @@ pub fn kept_secret(peer: &str) -> String {
     format!("spillway-credential-{peer}")
 }
 
-pub fn secret_value(secret: &Value, key: &str) -> Option<Vec<u8>> {
-    STANDARD.decode(secret["data"][key].as_str()?).ok()
+pub fn secret<const N: usize>(metadata: ObjectMeta, data: [(&str, String); N]) -> Secret {
+    let data = data.map(|(key, value)| (key.to_owned(), ByteString(value.into())));
+    Secret { metadata, data: Some(data.into()), ..Secret::default() }
 }
 
-pub fn from_secret(secret: Option<&Value>, namespace: &str, reference: &SecretRef) -> Result<Vec<u8>, Cause> {
+pub fn secret_value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
+    Some(&secret.data.as_ref()?.get(key)?.0)
+}
+
+// A kubeconfig is vetted as a document, so that each fault in it can be named without quoting it.
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn from_secret<'a>(secret: Option<&'a Secret>, namespace: &str, reference: &SecretRef) -> Result<&'a [u8], Cause> {
     let name = &reference.name;
     let Some(secret) = secret else {
         let fix = format!("kubectl -n {namespace} create secret generic {name} --from-file={DEFAULT_KEY}=FILE");
-        return Err(Cause::new("SecretMissing", format!("There is no Secret {namespace}/{name}. Create it: {fix}")));
+        return Err(Cause::new(
+            Reason::SecretMissing,
+            format!("There is no Secret {namespace}/{name}. Create it: {fix}"),
+        ));
     };
-    let present: Vec<_> = secret["data"].as_object().into_iter().flat_map(|data| data.keys()).collect();
+    let present: Vec<_> = secret.data.iter().flat_map(std::collections::BTreeMap::keys).collect();
     let key = match (&reference.key, present.as_slice()) {
         (Some(key), _) | (None, &[key]) => key,
         (None, _) => DEFAULT_KEY,
@@ -87,7 +108,7 @@ pub fn from_secret(secret: Option<&Value>, namespace: &str, reference: &SecretRe
             "Secret {namespace}/{name} has no key {key:?}; it has [{}]. Add it, or set spec.kubeconfigSecretRef.key.",
             enumerate(&present)
         );
-        Cause::new("SecretKeyMissing", message)
+        Cause::new(Reason::SecretKeyMissing, message)
     })
 }
 
@@ -233,7 +254,7 @@ impl Credential {
         if is_loopback(self.server()) && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
             let fix = "Put an address there that pods can reach (for kind: kind get kubeconfig --internal), or pass --peer-server to `spillway peer`.";
             return Err(Cause::new(
-                "LoopbackAddress",
+                Reason::LoopbackAddress,
                 format!(
                     "The kubeconfig's server {} is a loopback address, which in the operator's pod is the pod itself. {fix}",
                     self.server()
@@ -249,6 +270,10 @@ impl Credential {
 
     pub fn token(&self) -> Option<&str> {
         self.user["token"].as_str()
+    }
+
+    pub fn runs_command(&self) -> bool {
+        self.user["exec"].is_object()
     }
 
     pub fn with_token(&self, token: &str) -> Self {
@@ -317,6 +342,7 @@ pub fn token_life(token: &str) -> Option<(Timestamp, Timestamp)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixtures::typed;
 
     const PLAIN: &str = "apiVersion: v1\nkind: Config\ncurrent-context: b\ncontexts:\n- name: a\n  context: {cluster: a, user: a}\n- name: b\n  context: {cluster: b, user: b}\n\
         clusters:\n- name: a\n  cluster: {server: 'https://wrong.test', certificate-authority: /etc/ca}\n- name: b\n  cluster:\n    server: https://peer.test:6443\n\
@@ -382,7 +408,7 @@ mod tests {
         ] {
             let found = parse(&PLAIN.replace(from, to)).err().unwrap();
             assert!(
-                found.reason == reason && found.message.contains(hint) && !found.message.contains("hunter2"),
+                found.reason.name() == reason && found.message.contains(hint) && !found.message.contains("hunter2"),
                 "{hint}: {found:?}"
             );
         }
@@ -391,10 +417,10 @@ mod tests {
     #[test]
     fn the_only_key_of_a_secret_is_used() {
         let reference = SecretRef { name: "s".into(), key: None };
-        assert_eq!(from_secret(Some(&json!({"data": {"value": "aGk="}})), "n", &reference), Ok(b"hi".to_vec()));
+        assert_eq!(from_secret(Some(&typed("data: {value: aGk=}")), "n", &reference), Ok(&b"hi"[..]));
         assert_eq!(
-            from_secret(Some(&json!({"data": {"a": "", "b": ""}})), "n", &reference).unwrap_err().reason,
-            "SecretKeyMissing"
+            from_secret(Some(&typed("data: {a: '', b: ''}")), "n", &reference).unwrap_err().reason,
+            Reason::SecretKeyMissing
         );
     }
 }

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::credential::{self, Credential};
+use super::credential::{
+    Credential, {self},
+};
 use crate::k8s::names;
 
 const BEGIN: &str = "-----BEGIN SPILLWAY INVITATION-----";
@@ -88,7 +91,7 @@ impl Invitation {
         let old = self.cluster["server"]
             .as_str()
             .filter(|old| credential::is_loopback(old) && self.cluster["tls-server-name"].is_null());
-        if let Some((host, _)) = old.and_then(crate::reflection::plan::generated::host_and_port) {
+        if let Some((host, _)) = old.and_then(names::host_and_port) {
             self.cluster["tls-server-name"] = host.into();
         }
         (self.cluster["server"], self.cluster["proxy-url"]) = (server.into(), Value::Null);

@@ -5,11 +5,19 @@ pub mod invitation;
 mod policies;
 pub mod rights;
 
+use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, ResourceQuotaSpec, Secret, ServiceAccount};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::DynamicObject;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::api::{StringMap, keys};
-use crate::tunnel::plan::manifests::{self, TunnelTerms};
+use crate::api::keys;
+use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
+use crate::tunnel::plan::manifests::{
+    TunnelTerms, {self},
+};
 
 pub const NAMESPACE_PREFIX: &str = "spillway-account-";
 pub const LONGEST_NAME: usize = 63 - NAMESPACE_PREFIX.len();
@@ -68,28 +76,36 @@ impl Terms {
         [(keys::TENANT.to_owned(), self.account.clone()), (ENFORCE.to_owned(), self.pod_security.clone())].into()
     }
 
-    fn binding(&self, kind: &str, name: &str, namespace: Option<&str>, role: (&str, &str)) -> Value {
-        let body = json!({
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": role.0, "name": role.1},
-            "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace(), "name": SERVICE_ACCOUNT}],
-        });
-        self.object(RBAC, kind, name, namespace, body)
+    pub fn subject(account: &str) -> Subject {
+        Subject {
+            kind: "ServiceAccount".to_owned(),
+            name: SERVICE_ACCOUNT.to_owned(),
+            namespace: Some(namespace_of(account)),
+            api_group: None,
+        }
     }
 
-    pub fn workload_binding(&self, namespace: &str) -> Value {
-        self.binding("RoleBinding", SERVICE_ACCOUNT, Some(namespace), ("ClusterRole", &self.workload_role()))
+    fn binding(&self, namespace: Option<&str>, role_kind: &str, role: &str) -> RoleBinding {
+        RoleBinding {
+            metadata: self.metadata(SERVICE_ACCOUNT, namespace),
+            role_ref: RoleRef { api_group: Some(RBAC.to_owned()), kind: role_kind.to_owned(), name: role.to_owned() },
+            subjects: Some(vec![Self::subject(&self.account)]),
+        }
     }
 
-    fn object(&self, api_version: &str, kind: &str, name: &str, namespace: Option<&str>, mut body: Value) -> Value {
-        (body["apiVersion"], body["kind"]) = (api_version.into(), kind.into());
-        body["metadata"]["name"] = name.into();
-        body["metadata"]["labels"][keys::ACCOUNT] = self.account.as_str().into();
-        namespace.into_iter().for_each(|namespace| body["metadata"]["namespace"] = namespace.into());
-        body
+    pub fn workload_binding(&self, namespace: &str) -> RoleBinding {
+        self.binding(Some(namespace), "ClusterRole", &self.workload_role())
+    }
+
+    fn metadata(&self, name: &str, namespace: Option<&str>) -> ObjectMeta {
+        ObjectMeta {
+            namespace: namespace.map(str::to_owned),
+            ..labelled(name, string_map([(keys::ACCOUNT, &self.account)]))
+        }
     }
 }
 
-const RBAC: &str = "rbac.authorization.k8s.io/v1";
+const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What the peer's admin grants.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -118,45 +134,74 @@ pub struct Limits {
 
 impl Grant {
     /// In the order of creation: what holds the account in comes before what lets it act.
-    pub fn objects(&self) -> Vec<Value> {
-        let terms = &self.terms;
-        let home = terms.namespace();
+    pub fn objects(&self) -> Vec<DynamicObject> {
+        let (terms, home) = (&self.terms, self.terms.namespace());
+        let in_home = |name| terms.metadata(name, Some(&home));
+        let cluster_role = |name: &str, rules| ClusterRole {
+            metadata: terms.metadata(name, None),
+            rules: Some(rules),
+            aggregation_rule: None,
+        };
+        let annotations =
+            Some(string_map([(keys::TERMS, &json!(terms).to_string()), (keys::GRANT, &json!(self).to_string())]));
+        let own_tokens = rights::rule_for(SERVICE_ACCOUNT, ("", &["serviceaccounts/token"], &["create"]));
+        let RoleBinding { role_ref, subjects, .. } = terms.binding(None, "ClusterRole", &terms.role());
         let mut objects = policies::objects(self);
         objects.extend([
-            terms.object("v1", "Namespace", &home, None, json!({"metadata": {"annotations": {keys::TERMS: json!(terms).to_string(), keys::GRANT: json!(self).to_string()}}})),
-            terms.object("v1", "ServiceAccount", SERVICE_ACCOUNT, Some(&home), json!({"automountServiceAccountToken": false})),
-            terms.object(RBAC, "ClusterRole", &terms.workload_role(), None, json!({"rules": rights::rules(&[rights::WORKLOAD, &[rights::RELABEL]].concat())})),
-            terms.object(RBAC, "ClusterRole", &terms.role(), None, json!({"rules": self.cluster_rules()})),
-            terms.object(RBAC, "Role", SERVICE_ACCOUNT, Some(&home), json!({"rules": [{"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [SERVICE_ACCOUNT], "verbs": ["create"]}]})),
-            terms.binding("RoleBinding", SERVICE_ACCOUNT, Some(&home), ("Role", SERVICE_ACCOUNT)),
-            terms.binding("ClusterRoleBinding", &terms.role(), None, ("ClusterRole", &terms.role())),
+            manifest(&Namespace {
+                metadata: ObjectMeta { annotations, ..terms.metadata(&home, None) },
+                ..Namespace::default()
+            }),
+            manifest(&ServiceAccount {
+                metadata: in_home(SERVICE_ACCOUNT),
+                automount_service_account_token: Some(false),
+                ..ServiceAccount::default()
+            }),
+            manifest(&cluster_role(
+                &terms.workload_role(),
+                rights::WORKLOAD.iter().copied().chain([rights::RELABEL]).map(rights::rule).collect(),
+            )),
+            manifest(&cluster_role(&terms.role(), self.cluster_rules())),
+            manifest(&Role { metadata: in_home(SERVICE_ACCOUNT), rules: Some(vec![own_tokens]) }),
+            manifest(&terms.binding(Some(&home), "Role", SERVICE_ACCOUNT)),
+            manifest(&ClusterRoleBinding { metadata: terms.metadata(&terms.role(), None), role_ref, subjects }),
         ]);
-        for namespace in &terms.reserved {
-            let mut labels = terms.namespace_labels();
-            labels.insert(keys::RESERVED.to_owned(), "true".to_owned());
-            objects.push(terms.object("v1", "Namespace", namespace, None, json!({"metadata": {"labels": labels}})));
-            let quota = self.quotas.iter().find(|(name, _)| name == namespace);
-            objects.extend(quota.map(|(_, hard)| {
-                terms.object("v1", "ResourceQuota", SERVICE_ACCOUNT, Some(namespace), json!({"spec": {"hard": hard}}))
-            }));
-            objects.push(terms.workload_binding(namespace));
-        }
+        objects.extend(terms.reserved.iter().flat_map(|namespace| self.reservation(namespace)));
         for mut object in terms.tunnel.iter().flat_map(|tunnel| manifests::peer(&terms.account, tunnel)) {
-            object["metadata"]["labels"][keys::ACCOUNT] = terms.account.as_str().into();
+            object.metadata.labels.get_or_insert_default().insert(keys::ACCOUNT.to_owned(), terms.account.clone());
             objects.push(object);
         }
-        let secret = json!({"type": "kubernetes.io/service-account-token", "metadata": {"annotations": {"kubernetes.io/service-account.name": SERVICE_ACCOUNT}}});
-        objects.extend(self.durable.then(|| terms.object("v1", "Secret", DURABLE_SECRET, Some(&home), secret)));
+        if self.durable {
+            let (mut metadata, type_) =
+                (in_home(DURABLE_SECRET), Some("kubernetes.io/service-account-token".to_owned()));
+            metadata.annotate("kubernetes.io/service-account.name", SERVICE_ACCOUNT);
+            objects.push(manifest(&Secret { metadata, type_, ..Secret::default() }));
+        }
         objects
     }
 
-    fn cluster_rules(&self) -> Vec<Value> {
-        let mut rules = rights::rules(&rights::cluster_wide(self.capacity.is_none(), self.terms.reserved.is_empty()));
-        if self.terms.reserved.is_empty() {
-            rules.push(
-                json!({"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["rolebindings"], "verbs": ["create"]}),
-            );
-            rules.push(json!({"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "resourceNames": [self.terms.workload_role()], "verbs": ["bind"]}));
+    fn reservation(&self, namespace: &str) -> Vec<DynamicObject> {
+        let (terms, mut metadata) = (&self.terms, self.terms.metadata(namespace, None));
+        metadata
+            .labels
+            .get_or_insert_default()
+            .extend(terms.namespace_labels().into_iter().chain(string_map([(keys::RESERVED, "true")])));
+        let quota = self.quotas.iter().find(|(name, _)| name == namespace).map(|(_, hard)| {
+            let hard = Some(hard.iter().map(|(name, amount)| (name.clone(), Quantity(amount.clone()))).collect());
+            let spec = Some(ResourceQuotaSpec { hard, ..ResourceQuotaSpec::default() });
+            manifest(&ResourceQuota { metadata: terms.metadata(SERVICE_ACCOUNT, Some(namespace)), spec, status: None })
+        });
+        let made = manifest(&Namespace { metadata, ..Namespace::default() });
+        [Some(made), quota, Some(manifest(&terms.workload_binding(namespace)))].into_iter().flatten().collect()
+    }
+
+    fn cluster_rules(&self) -> Vec<PolicyRule> {
+        let makes_namespaces = self.terms.reserved.is_empty();
+        let mut rules: Vec<_> =
+            rights::cluster_wide(self.capacity.is_none(), makes_namespaces).into_iter().map(rights::rule).collect();
+        if makes_namespaces {
+            rules.push(rights::rule((RBAC, &["rolebindings"], &["create"])));
+            rules.push(rights::rule_for(&self.terms.workload_role(), (RBAC, &["clusterroles"], &["bind"])));
         }
         rules
     }
@@ -165,6 +210,7 @@ impl Grant {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixtures::items;
 
     #[test]
     fn only_our_own_accounts_are_recognised() {
@@ -176,8 +222,10 @@ mod tests {
     #[test]
     fn no_grant_reaches_node_proxies_accounts_or_quotas() {
         let grant = Grant::default();
-        let roles = json!(grant.objects().iter().filter(|object| object["kind"] == "ClusterRole").collect::<Vec<_>>())
-            .to_string();
+        let roles = json!(
+            items(&json!(grant.objects())).iter().filter(|object| object["kind"] == "ClusterRole").collect::<Vec<_>>()
+        )
+        .to_string();
         assert!(roles.contains("pods/exec"));
         for forbidden in ["/proxy", "serviceaccounts", "resourcequotas", "\"roles\"", "pods/binding", "*"] {
             assert!(!roles.contains(forbidden), "{forbidden}");

@@ -1,9 +1,16 @@
 //! The admission policies of a scoped account: one on what it does, one on all that enters its namespaces.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
+    ValidatingAdmissionPolicyBinding, ValidatingAdmissionPolicyBindingSpec, ValidatingAdmissionPolicySpec, Validation,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::DynamicObject;
+use serde_json::json;
 
 use super::{ENFORCE, Grant, NAMESPACE_PREFIX, SERVICE_ACCOUNT};
 use crate::api::keys;
+use crate::k8s::object::{MetaExt, manifest, string_map};
 
 /// A rule holds for one resource: its name, the CEL expression, and what to say when it fails.
 type Rule = (&'static str, String, String);
@@ -69,7 +76,7 @@ fn account_rules(grant: &Grant) -> Vec<Rule> {
             format!("request.operation != 'DELETE' || ({was_made})"),
             "only namespaces that this account made may be deleted".to_owned(),
         ),
-        // It writes the status for readiness gates. A tunnel lets home reach whatever address a pod of its shows.
+        // The account writes the status for readiness gates. A tunnel lets home reach whatever address a pod of its shows.
         (
             "pods",
             ["podIP", "podIPs", "hostIP", "hostIPs"]
@@ -169,30 +176,74 @@ fn workload_rules(grant: &Grant) -> Vec<Rule> {
     rules
 }
 
-pub(super) fn objects(grant: &Grant) -> Vec<Value> {
+fn watching(group: &str, resources: &[&str], operations: &[&str]) -> NamedRuleWithOperations {
+    let [api_groups, api_versions, resources, operations] =
+        [&[group], &["*"], resources, operations].map(|list| Some(super::rights::strings(list)));
+    NamedRuleWithOperations { api_groups, api_versions, resources, operations, ..NamedRuleWithOperations::default() }
+}
+
+/// A policy and its binding.
+fn policy(
+    grant: &Grant,
+    subject: &str,
+    matching: MatchResources,
+    only: Option<MatchCondition>,
+    rules: Vec<Rule>,
+) -> [DynamicObject; 2] {
+    let metadata = grant.terms.metadata(&format!("{}.{subject}.spillway.dev", grant.terms.account), None);
+    let validation = |(resource, rule, message): Rule| Validation {
+        expression: format!("request.resource.resource != '{resource}' || ({rule})"),
+        message: Some(message),
+        reason: Some("Forbidden".to_owned()),
+        message_expression: None,
+    };
+    let spec = ValidatingAdmissionPolicySpec {
+        match_conditions: only.map(|only| vec![only]),
+        match_constraints: Some(matching),
+        validations: Some(rules.into_iter().map(validation).collect()),
+        ..ValidatingAdmissionPolicySpec::default()
+    };
+    let bound = ValidatingAdmissionPolicyBindingSpec {
+        policy_name: metadata.name().to_owned(),
+        validation_actions: vec!["Deny".to_owned()],
+        ..Default::default()
+    };
+    [
+        manifest(&ValidatingAdmissionPolicy { metadata: metadata.clone(), spec: Some(spec), status: None }),
+        manifest(&ValidatingAdmissionPolicyBinding { metadata, spec: bound }),
+    ]
+}
+
+pub(super) fn objects(grant: &Grant) -> Vec<DynamicObject> {
     let terms = &grant.terms;
-    let watch = |group: &str, resources: &[&str], operations: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": resources, "operations": operations});
-    let account = json!({
-        "matchConditions": [{"name": "account", "expression": format!("request.userInfo.username == {}", literal(terms.user()))}],
-        "matchConstraints": {"resourceRules": [
-            watch("", &["namespaces"], &["CREATE", "UPDATE", "DELETE"]),
-            watch("", &["serviceaccounts/token"], &["CREATE"]),
-            watch("", &["pods/status"], &["UPDATE"]),
-            watch("rbac.authorization.k8s.io", &["rolebindings"], &["CREATE"]),
-        ]},
-    });
-    let workloads = json!({"matchConstraints": {
-        "namespaceSelector": {"matchLabels": {keys::TENANT: terms.account}},
-        "resourceRules": [watch("", &["pods", "services", "persistentvolumeclaims"], &["CREATE", "UPDATE"]), watch("networking.k8s.io", &["ingresses"], &["CREATE", "UPDATE"])],
-    }});
+    let workloads = MatchResources {
+        namespace_selector: Some(LabelSelector {
+            match_labels: Some(string_map([(keys::TENANT, &terms.account)])),
+            match_expressions: None,
+        }),
+        resource_rules: Some(vec![
+            watching("", &["pods", "services", "persistentvolumeclaims"], &["CREATE", "UPDATE"]),
+            watching("networking.k8s.io", &["ingresses"], &["CREATE", "UPDATE"]),
+        ]),
+        ..MatchResources::default()
+    };
+    let calls = MatchResources {
+        resource_rules: Some(vec![
+            watching("", &["namespaces"], &["CREATE", "UPDATE", "DELETE"]),
+            watching("", &["serviceaccounts/token"], &["CREATE"]),
+            watching("", &["pods/status"], &["UPDATE"]),
+            watching(super::RBAC, &["rolebindings"], &["CREATE"]),
+        ]),
+        ..MatchResources::default()
+    };
+    let by_account = MatchCondition {
+        name: "account".to_owned(),
+        expression: format!("request.userInfo.username == {}", literal(terms.user())),
+    };
     // The account's own policy comes last: once it is seen to bite, the other does too.
-    let policies = [("workloads", workloads, workload_rules(grant)), ("account", account, account_rules(grant))];
-    let pairs = policies.into_iter().flat_map(|(subject, mut spec, rules)| {
-        let validation = |(resource, rule, message): Rule| json!({"expression": format!("request.resource.resource != '{resource}' || ({rule})"), "message": message, "reason": "Forbidden"});
-        spec["validations"] = rules.into_iter().map(validation).collect();
-        let name = format!("{}.{subject}.spillway.dev", terms.account);
-        let bound = json!({"policyName": name, "validationActions": ["Deny"]});
-        [("ValidatingAdmissionPolicy", spec), ("ValidatingAdmissionPolicyBinding", bound)].map(|(kind, spec)| terms.object("admissionregistration.k8s.io/v1", kind, &name, None, json!({"spec": spec})))
-    });
-    pairs.collect()
+    [
+        policy(grant, "workloads", workloads, None, workload_rules(grant)),
+        policy(grant, "account", calls, Some(by_account), account_rules(grant)),
+    ]
+    .concat()
 }

@@ -1,6 +1,7 @@
 //! The rights that the operator needs on a peer. `invite` grants these, and the operator checks for them.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use k8s_openapi::api::rbac::v1::PolicyRule;
 
 /// An API group, its resources, and the verbs on them.
 pub type Right = (&'static str, &'static [&'static str], &'static [&'static str]);
@@ -31,22 +32,39 @@ pub fn cluster_wide(reads_all_pods: bool, makes_namespaces: bool) -> Vec<Right> 
     rights
 }
 
-pub fn rules(rights: &[Right]) -> Vec<Value> {
-    rights
-        .iter()
-        .map(|(group, resources, verbs)| json!({"apiGroups": [group], "resources": resources, "verbs": verbs}))
-        .collect()
+pub fn strings(texts: &[&str]) -> Vec<String> {
+    texts.iter().map(|text| (*text).to_owned()).collect()
+}
+
+pub fn rule((group, resources, verbs): Right) -> PolicyRule {
+    PolicyRule {
+        api_groups: Some(strings(&[group])),
+        resources: Some(strings(resources)),
+        verbs: strings(verbs),
+        ..PolicyRule::default()
+    }
+}
+
+/// The right on the one object of this name.
+pub fn rule_for(name: &str, right: Right) -> PolicyRule {
+    PolicyRule { resource_names: Some(strings(&[name])), ..rule(right) }
 }
 
 /// Questions for a SelfSubjectAccessReview, each with its wording. Asking about every verb would take a
 /// hundred calls, so each resource is asked about with the last, most telling of its verbs.
-pub fn questions(rights: &[Right]) -> Vec<(String, Value)> {
+pub fn questions(rights: &[Right]) -> Vec<(String, SelfSubjectAccessReview)> {
     let each = rights.iter().flat_map(|(group, resources, verbs)| {
         resources.iter().map(move |resource| (group, resource, verbs.last().copied().unwrap_or_default()))
     });
     each.map(|(group, path, verb)| {
         let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
-        (format!("{verb} {path}"), json!({"spec": {"resourceAttributes": {"group": group, "resource": resource, "subresource": subresource, "verb": verb}}}))
+        let wording = format!("{verb} {path}");
+        let [group, resource, subresource, verb] =
+            [group, resource, subresource, verb].map(|text| Some(text.to_owned()));
+        let resource_attributes =
+            Some(ResourceAttributes { group, resource, subresource, verb, ..ResourceAttributes::default() });
+        let spec = SelfSubjectAccessReviewSpec { resource_attributes, non_resource_attributes: None };
+        (wording, SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() })
     })
     .collect()
 }

@@ -1,8 +1,15 @@
-//! Standard conditions, and the reason-and-message pair behind every condition, Event and error metric.
+//! Standard conditions, and the reason-and-message pair behind every condition and Event.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::core::ApiResource;
 use serde::{Deserialize, Deserializer};
+
+use crate::api::reason::Reason;
+use crate::k8s::events::{NewEvent, reference};
+use crate::k8s::names::shorten;
+use crate::k8s::object::Key;
+use crate::k8s::problems::Problem;
 
 pub const READY: &str = "Ready";
 pub const CONNECTED: &str = "Connected";
@@ -12,32 +19,45 @@ pub const KUBELET_API_READY: &str = "KubeletAPIReady";
 pub const NETWORK_READY: &str = "NetworkReady";
 pub const METRICS_AVAILABLE: &str = "MetricsAvailable";
 
-/// Messages may quote a peer, which must not be able to bloat our objects.
-const MESSAGE_LIMIT: usize = 1000;
-
-/// Something to tell a user. The reason is from a closed set; the message names the fix, if there is one.
+/// Something to tell a user. The message names the fix, if there is one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Cause {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Cause {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: shorten(message.into()) }
     }
-}
 
-pub fn shorten(mut message: String) -> String {
-    if message.len() > MESSAGE_LIMIT {
-        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT - 3));
-        message.push_str("...");
+    /// For the owner of an object whose write must wait, since something keeps undoing it.
+    pub fn write_undone(peer: &str, what: &str) -> Self {
+        let fix = "Exempt it from the webhook or controller there that does so, or agree with it at home.";
+        let fault =
+            format!("Something on {peer} keeps undoing our changes to {what}, so they are made ever less often.");
+        Self::new(Reason::WriteUndone, format!("{fault} {fix}"))
     }
-    message
+
+    /// A Warning on an object of this kind.
+    pub fn about<K: kube::Resource<DynamicType = ()>>(&self, key: &Key, uid: &str) -> NewEvent {
+        self.about_any(&ApiResource::erase::<K>(&()), key, uid)
+    }
+
+    pub fn about_any(&self, kind: &ApiResource, key: &Key, uid: &str) -> NewEvent {
+        let (reason, message) = (self.reason.name().to_owned(), self.message.clone());
+        NewEvent { about: reference(kind, key, uid), is_warning: true, reason, message, count: 1 }
+    }
 }
 
-/// Why a condition is true, or why it is false.
+impl From<Problem> for Cause {
+    fn from(problem: Problem) -> Self {
+        Self::new(if problem.is_stale() { Reason::WatchFailing } else { Reason::ObjectUnreadable }, problem.message)
+    }
+}
+
+/// A condition's status with its cause: `Ok` is True, and `Err` is False.
 pub type ConditionStatus = Result<Cause, Cause>;
 
 pub fn status_text(holds: bool) -> String {
@@ -73,7 +93,7 @@ pub fn set(
     conditions.push(Condition {
         type_: kind.to_owned(),
         status,
-        reason: cause.reason.to_owned(),
+        reason: cause.reason.name().to_owned(),
         message: cause.message.clone(),
         observed_generation: generation,
         last_transition_time: since.unwrap_or(Time(now)),
@@ -89,17 +109,11 @@ mod tests {
     fn transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let mut conditions = Vec::new();
-        set(&mut conditions, CONNECTED, &Ok(Cause::new("Up", "")), Some(1), at(1));
-        set(&mut conditions, READY, &Err(Cause::new("First", "")), Some(1), at(1));
-        set(&mut conditions, READY, &Err(Cause::new("Second", "")), Some(2), at(2));
-        assert_eq!((conditions[0].reason.as_str(), conditions[0].last_transition_time.0), ("Second", at(1)));
-        set(&mut conditions, READY, &Ok(Cause::new("Third", "")), Some(2), at(3));
+        set(&mut conditions, CONNECTED, &Ok(Cause::new(Reason::Connected, "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Cause::new(Reason::Pending, "")), Some(1), at(1));
+        set(&mut conditions, READY, &Err(Cause::new(Reason::NoPeer, "")), Some(2), at(2));
+        assert_eq!((conditions[0].reason.as_str(), conditions[0].last_transition_time.0), ("NoPeer", at(1)));
+        set(&mut conditions, READY, &Ok(Cause::new(Reason::Ready, "")), Some(2), at(3));
         assert_eq!((conditions.len(), conditions[0].last_transition_time.0), (2, at(3)));
-    }
-
-    #[test]
-    fn long_messages_are_cut_between_characters() {
-        let cause = Cause::new("Long", "é".repeat(2000));
-        assert!(cause.message.len() <= MESSAGE_LIMIT && cause.message.ends_with("é..."));
     }
 }

@@ -8,7 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::StringMap;
+use crate::k8s::object::StringMap;
 
 /// Another cluster, shown here as one or more virtual nodes.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,7 @@ use super::StringMap;
         .message("spillway-<name>.<pool> must be at most 63 characters: shorten the pool's name")
 )]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct ForeignClusterSpec {
     /// The Secret, in the operator's namespace, that holds the peer's kubeconfig.
     pub kubeconfig_secret_ref: SecretRef,
@@ -79,6 +80,7 @@ pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct SecretRef {
     /// The Secret's name.
     #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
@@ -89,6 +91,7 @@ pub struct SecretRef {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[non_exhaustive]
 pub struct NodeExtras {
     /// Labels to add. They choose the virtual node only, and are not looked for on the peer.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -116,6 +119,7 @@ fn node_labels(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct NodeTaint {
     /// The taint's key.
     #[schemars(regex(pattern = LABEL_KEY))]
@@ -131,6 +135,7 @@ pub struct NodeTaint {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = Rule::new("has(self.fixed) != has(self.percent)").message("set one of fixed and percent"))]
+#[non_exhaustive]
 pub struct Capacity {
     /// Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods default to 110.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -157,6 +162,7 @@ fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Pool {
     /// The pool's virtual node is spillway-<peer>.<name>.
     #[schemars(length(max = 52), regex(pattern = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
@@ -177,6 +183,7 @@ pub struct Pool {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Network {
     /// Direct (the default): pod addresses already route between the clusters. Tunnel: WireGuard, over UDP or through the peer's API server. None: publish no pod address across.
     #[serde(default)]
@@ -204,6 +211,7 @@ fn ranges(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum NetworkMode {
     #[default]
     Direct,
@@ -213,6 +221,7 @@ pub enum NetworkMode {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct HomeApi {
     /// The home API's address as this peer's pods reach it, such as https://api.example.com:6443. By default, the endpoints of the kubernetes Service.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -224,6 +233,7 @@ pub struct HomeApi {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Classes {
     /// RuntimeClasses. One that is not listed keeps its name; "" drops it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -241,6 +251,7 @@ pub struct Classes {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct ForeignClusterStatus {
     /// Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady and MetricsAvailable.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
@@ -267,6 +278,7 @@ pub struct ForeignClusterStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct TunnelStatus {
     /// Home, as the peer sees it.
     pub home: TunnelSide,
@@ -275,6 +287,7 @@ pub struct TunnelStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct TunnelSide {
     /// Its pod ranges.
     pub ranges: Vec<TunnelRange>,
@@ -283,6 +296,7 @@ pub struct TunnelSide {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct TunnelRange {
     /// The real range.
     pub range: String,

@@ -1,6 +1,6 @@
 //! Every label, annotation, taint, gate and reserved name that Spillway reads or writes.
 
-pub const PREFIX: &str = "spillway.dev/";
+pub(crate) const PREFIX: &str = "spillway.dev/";
 
 // The owner of an object that we made on a peer.
 pub const HOME: &str = "spillway.dev/home";
@@ -12,9 +12,9 @@ pub const SOURCE_UID: &str = "spillway.dev/source-uid";
 pub const VIRTUAL_NODE: &str = "spillway.dev/virtual-node";
 pub const POOL: &str = "spillway.dev/pool";
 pub const SUSPENDED: &str = "spillway.dev/suspended";
-pub const TUNNEL: &str = "spillway.dev/tunnel";
-pub const LATENCY: &str = "spillway.dev/latency-ms";
-pub const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
+pub(crate) const TUNNEL: &str = "spillway.dev/tunnel";
+pub(crate) const LATENCY: &str = "spillway.dev/latency-ms";
+pub(crate) const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
 
 // Set by users.
 pub const REFLECT: &str = "spillway.dev/reflect";
@@ -30,16 +30,16 @@ pub const PLACEMENT: &str = "spillway.dev/placement";
 
 // Our own bookkeeping.
 pub const FINALIZER: &str = "spillway.dev/drain";
-pub const DIGEST: &str = "spillway.dev/digest";
-pub const OWNED: &str = "spillway.dev/owned";
+pub(crate) const DIGEST: &str = "spillway.dev/digest";
+pub(crate) const OWNED: &str = "spillway.dev/owned";
 pub const HOME_NAME: &str = "spillway.dev/home-name";
 pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
-pub const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
-pub const SENT: &str = "spillway.dev/sent";
-pub const RENEW_AT: &str = "spillway.dev/renew-at";
-pub const OFFERED_AT: &str = "spillway.dev/offered-at";
-pub const PEER_CONTEXT: &str = "spillway.dev/peer-context";
-pub const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
+pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
+pub(crate) const SENT: &str = "spillway.dev/sent";
+pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
+pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
+pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
+pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
 // Scheduling gates.
 pub const HOLD_GATE: &str = "spillway.dev/hold";
@@ -50,15 +50,20 @@ pub const REMOTE_GATE: &str = "spillway.dev/remote";
 pub const ACCOUNT: &str = "spillway.dev/account";
 pub const TENANT: &str = "spillway.dev/tenant";
 pub const RESERVED: &str = "spillway.dev/reserved";
-pub const GRANT: &str = "spillway.dev/grant";
-pub const TERMS: &str = "spillway.dev/terms";
+pub(crate) const GRANT: &str = "spillway.dev/grant";
+pub(crate) const TERMS: &str = "spillway.dev/terms";
 
 // Objects of ours in every foreign namespace.
-pub const HOME_API: &str = "spillway-home-api";
-pub const HOME_CA: &str = "spillway-home-ca";
-pub const SERVICE_VARIABLES: &str = "spillway-services";
-pub const NAMESPACE_CLAIM: &str = "spillway-claim";
-pub const TOKEN_PREFIX: &str = "spillway-token-";
+pub(crate) const HOME_API: &str = "spillway-home-api";
+pub(crate) const HOME_CA: &str = "spillway-home-ca";
+pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
+pub(crate) const NAMESPACE_CLAIM: &str = "spillway-claim";
+pub(crate) const TOKEN_PREFIX: &str = "spillway-token-";
 
 pub const PROVISIONER: &str = "spillway.dev/peer";
 pub const OFFLOADING_NAME: &str = "offloading";
+
+/// Reads a user's annotation. Anything else counts as no, so that a mistyped opt-out sends nothing.
+pub(crate) fn is_yes(value: &str) -> bool {
+    value.trim().eq_ignore_ascii_case("true")
+}

@@ -1,21 +1,19 @@
 //! The contract with users: the custom resources, their conditions, and our labels and annotations.
 
-pub mod condition;
+pub(crate) mod condition;
 pub mod foreign_cluster;
 pub mod keys;
 pub mod offloading;
+pub(crate) mod reason;
 #[cfg(test)]
 mod schema_tests;
 
 pub use foreign_cluster::{ForeignCluster, ForeignClusterSpec};
-pub use offloading::{NamespaceOffloading, Strategy};
-
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
+pub use offloading::{NamespaceOffloading, Strategy};
 
-pub type StringMap = std::collections::BTreeMap<String, String>;
-
-pub fn definitions() -> [CustomResourceDefinition; 2] {
+pub(crate) fn definitions() -> [CustomResourceDefinition; 2] {
     [ForeignCluster::crd(), NamespaceOffloading::crd()]
 }
 

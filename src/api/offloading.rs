@@ -7,8 +7,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::StringMap;
 use super::foreign_cluster::is_default;
+use crate::api::reason::Reason;
+use crate::k8s::object::StringMap;
 
 /// Lets the pods of this namespace run on peers.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +34,7 @@ use super::foreign_cluster::is_default;
     ).message("a foreign name is fixed once used: unoffload the namespace to change it")
 )]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct OffloadingSpec {
     /// Overflow (the default): peers only when home has no room. Anywhere: home or a peer. Remote: peers only. Manual: pods opt in with their own toleration.
     #[serde(default)]
@@ -54,17 +56,17 @@ pub struct OffloadingSpec {
     pub outage_tolerance_seconds: Option<i64>,
 }
 
-/// The reason of an entry whose foreign namespace is gone, while another has its name.
-pub const REPLACED: &str = "NamespaceReplaced";
-
 impl NamespaceOffloading {
-    pub fn peer_status(&self, peer: &str) -> Option<&PeerStatus> {
+    pub(crate) fn peer_status(&self, peer: &str) -> Option<&PeerStatus> {
         self.status.as_ref()?.peers.iter().find(|peer_status| peer_status.name == peer)
     }
 
     /// The namespace that home holds for this one on the peer, by its own record.
-    pub fn foreign_namespace(&self, peer: &str) -> Option<&str> {
-        self.peer_status(peer).filter(|peer_status| peer_status.reason != REPLACED)?.foreign_namespace.as_deref()
+    pub(crate) fn foreign_namespace(&self, peer: &str) -> Option<&str> {
+        self.peer_status(peer)
+            .filter(|peer_status| peer_status.reason != Reason::NamespaceReplaced)?
+            .foreign_namespace
+            .as_deref()
     }
 }
 
@@ -77,6 +79,7 @@ fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum Strategy {
     #[default]
     Overflow,
@@ -87,11 +90,16 @@ pub enum Strategy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
 pub struct Reflection {
     /// Referenced (the default): only those that a pod on that peer refers to. All: every one.
     pub secrets: Extent,
     /// All (the default) or Referenced.
     pub config_maps: Extent,
+}
+
+impl Reflection {
+    pub(crate) const ALL: Self = Self { secrets: Extent::All, config_maps: Extent::All };
 }
 
 impl Default for Reflection {
@@ -101,6 +109,7 @@ impl Default for Reflection {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub enum Extent {
     Referenced,
     All,
@@ -108,6 +117,7 @@ pub enum Extent {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct OffloadingStatus {
     /// Ready is true when the namespace is set up on every peer that it selects.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
@@ -124,6 +134,7 @@ pub struct OffloadingStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct PeerStatus {
     /// The ForeignCluster.
     #[schemars(length(max = 63))]

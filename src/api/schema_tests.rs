@@ -5,8 +5,8 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::{ForeignCluster, NamespaceOffloading};
-use crate::fixtures::seeded;
-use crate::k8s::object::{Projection, items, text};
+use crate::fixtures::{items, seeded, text};
+use crate::k8s::raw::{Projection, Raw};
 
 /// The API server checks only the shape of a time.
 const TIMES: [&str; 5] = [
@@ -83,11 +83,11 @@ proptest! {
 
     #[test]
     fn every_foreign_cluster_parses(object in resources::<ForeignCluster>()) {
-        prop_assert_eq!(ForeignCluster::read(object).err(), None);
+        prop_assert_eq!(ForeignCluster::read(&Raw::of(&object).unwrap()).err().map(|why| why.0), None);
     }
 
     #[test]
     fn every_namespace_offloading_parses(object in resources::<NamespaceOffloading>()) {
-        prop_assert_eq!(NamespaceOffloading::read(object).err(), None);
+        prop_assert_eq!(NamespaceOffloading::read(&Raw::of(&object).unwrap()).err().map(|why| why.0), None);
     }
 }

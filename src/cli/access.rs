@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 
+use crate::api::ForeignCluster;
 use crate::k8s::names::enumerate;
-use crate::k8s::object::uid_of;
-use crate::k8s::{Cluster, kind};
+use crate::k8s::{Cluster, Side};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
@@ -81,7 +82,7 @@ impl Access {
     /// The current cluster, which must have Spillway.
     pub async fn home(&self) -> Result<Connected> {
         let home = self.current().await?;
-        match home.api.read(&format!("/apis/{}", kind::FOREIGN_CLUSTERS.api_version)).await {
+        match home.api.text(&format!("/apis/{}", <ForeignCluster as kube::Resource>::api_version(&()))).await {
             Err(error) if error.code() == Some(404) => bail!(
                 "Spillway is not installed on {}. Install its chart with Helm, or choose another --context",
                 home.config.cluster_url
@@ -108,27 +109,18 @@ impl Access {
 }
 
 fn read(file: Option<&Path>) -> Result<Option<Kubeconfig>> {
-    let listed = std::env::var_os("KUBECONFIG")
-        .filter(|list| !list.is_empty())
-        .map(|list| std::env::split_paths(&list).collect::<Vec<_>>());
-    let found =
-        listed.unwrap_or_else(|| std::env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect());
-    // As with kubectl, files of a list that do not exist are passed over.
-    let files =
-        file.map_or_else(|| found.into_iter().filter(|file| file.is_file()).collect(), |file| vec![file.to_owned()]);
-    let mut merged: Option<Kubeconfig> = None;
-    for file in files {
-        let next = Kubeconfig::read_from(&file).map_err(|error| match error {
+    let default = || std::env::home_dir().unwrap_or_default().join(".kube/config").into_os_string();
+    let list = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()).unwrap_or_else(default);
+    // kubectl passes over the files of a list that do not exist, where kube's `Kubeconfig::read` fails.
+    let listed = || std::env::split_paths(&list).filter(|file| file.is_file()).collect();
+    file.map_or_else(listed, |file| vec![file.to_owned()]).iter().try_fold(None, |merged: Option<Kubeconfig>, file| {
+        let next = Kubeconfig::read_from(file).map_err(|error| match error {
             kube::config::KubeconfigError::ReadConfig(cause, _) => anyhow!("cannot read {}: {cause}", file.display()),
             // The parser's own message quotes the file, credentials and all.
             _ => anyhow!("{} is not a valid kubeconfig. `kubectl config view` shows where", file.display()),
         })?;
-        merged = Some(match merged {
-            Some(earlier) => earlier.merge(next)?,
-            None => next,
-        });
-    }
-    Ok(merged)
+        Ok(Some(merged.unwrap_or_default().merge(next)?))
+    })
 }
 
 async fn select(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config> {
@@ -145,11 +137,11 @@ async fn select(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config>
 }
 
 async fn connect(config: Config) -> Result<Connected> {
-    let api = Cluster::connect("home", &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
-    let id = match api.all(kind::NAMESPACES).metadata("kube-system").await {
+    let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
+    let id = match api.all::<Namespace>().metadata("kube-system").await {
         // Someone with rights in one namespace can still offload it.
         Err(error) if error.code() == Some(403) => None,
         other => other.with_context(|| format!("cannot reach {}", config.cluster_url))?,
     };
-    Ok(Connected { id: id.as_ref().map(uid_of).unwrap_or_default().to_owned(), api, config })
+    Ok(Connected { id: id.and_then(|namespace| namespace.uid).unwrap_or_default(), api, config })
 }

@@ -5,7 +5,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::access::Access;
-use crate::k8s::Cluster;
+use crate::k8s::{Cluster, Side};
 use crate::telemetry::logs;
 use crate::tunnel::{agent, gateway};
 
@@ -13,7 +13,7 @@ async fn start(access: &Access) -> Result<(Cluster, String, impl Future<Output =
     logs::install(logs::Format::Text, LevelFilter::INFO);
     logs::exit_on_panic();
     let (config, mut terminate) = (access.home_config().await?, signal(SignalKind::terminate())?);
-    let api = Cluster::connect("home", &config).map_err(|error| anyhow!(error))?;
+    let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!(error))?;
     Ok((api, config.default_namespace, async move { _ = terminate.recv().await }))
 }
 

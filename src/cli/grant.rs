@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::access::duration;
 use crate::account::{Grant, Limits, Terms};
-use crate::api::StringMap;
 use crate::k8s::names::is_dns_label;
+use crate::k8s::object::StringMap;
 use crate::k8s::resources::parse_quantity;
 
 const SHORTEST_TOKEN: Duration = Duration::from_secs(600);

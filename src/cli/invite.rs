@@ -3,23 +3,35 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::access::{Access, Connected};
 use super::grant::{GrantOptions, label_of_at_most, token_life};
-use super::output::{self, Preview, Tone, say};
+use super::output::{
+    Preview, Tone, say, {self},
+};
 use super::progress::{Progress, until};
 use super::revoke;
-use super::tunnel::{self, NetworkOptions};
+use super::tunnel::{
+    NetworkOptions, {self},
+};
 use crate::account::credential::{is_loopback, secret_value};
 use crate::account::invitation::Invitation;
-use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
+use crate::account::{
+    DURABLE_SECRET, Grant, SERVICE_ACCOUNT, {self},
+};
 use crate::api::keys;
+use crate::cli::progress::until_object;
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{annotation, label, name_of, text};
-use crate::k8s::{Cluster, kind};
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Cluster, Side};
 use crate::operator::options::https_url;
+use crate::tokens;
+use crate::tokens::lasting;
 
 pub const VALIDITY: Duration = Duration::from_secs(86400);
 
@@ -66,7 +78,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     )
     .await?;
     options.peer_server.iter().for_each(|server| invitation.redirect(server));
-    if is_loopback(text(&invitation.cluster["server"])) {
+    if is_loopback(invitation.credential().server()) {
         say(
             Tone::Warning,
             "This cluster's address is a loopback address. Pass --peer-server here or to `spillway peer`.",
@@ -97,31 +109,30 @@ pub async fn grant_for(
 }
 
 async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
-    let Some(home) = api.all(kind::NAMESPACES).get(&account::namespace_of(name)).await? else { return Ok(None) };
+    let Some(home) = api.all::<Namespace>().metadata(&account::namespace_of(name)).await? else { return Ok(None) };
     ensure!(
-        label(&home, keys::ACCOUNT) == Some(name),
+        home.label(keys::ACCOUNT) == Some(name),
         "the namespace {} exists and is not Spillway's. Choose another name",
-        name_of(&home)
+        home.name()
     );
-    Ok(annotation(&home, keys::GRANT).and_then(|grant| serde_json::from_str(grant).ok()))
+    Ok(home.annotation(keys::GRANT).and_then(|grant| serde_json::from_str(grant).ok()))
 }
 
 /// Makes or updates the account, and gives its invitation once its limits are seen to hold.
 pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout: Duration) -> Result<Invitation> {
     let (api, name) = (&peer.api, &grant.terms.account);
-    let tenants =
-        api.all(kind::NAMESPACES).list_metadata(&[("labelSelector", &format!("{}={name}", keys::TENANT))]).await?;
+    let tenants = api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await?;
     check_namespaces(api, &grant, &tenants).await?;
     // An earlier release's account has a token already, and a policy that does not limit all that this role allows.
     let (role, others): (Vec<_>, Vec<_>) =
-        grant.objects().into_iter().partition(|object| name_of(object) == grant.terms.workload_role());
+        grant.objects().into_iter().partition(|object| object.metadata.name() == grant.terms.workload_role());
     tunnel::apply_all(api, &others).await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
 
     let token = mint(api, &grant, valid_for, timeout).await?;
     let mut config = peer.config.clone();
     config.auth_info = serde_json::from_value(json!({"token": token}))?;
-    await_policies(&Cluster::connect("peer", &config).map_err(|error| anyhow!(error))?, &grant, timeout).await?;
+    await_policies(&Cluster::connect(Side::Peer, &config).map_err(|error| anyhow!(error))?, &grant, timeout).await?;
     tunnel::apply_all(api, &role).await?;
     Ok(Invitation {
         account: name.to_owned(),
@@ -132,13 +143,13 @@ pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout:
     })
 }
 
-async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[Value]) -> Result<()> {
+async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[ObjectMeta]) -> Result<()> {
     let (name, reserved) = (&grant.terms.account, &grant.terms.reserved);
-    let is_listed = |namespace: &Value| reserved.iter().any(|listed| listed == name_of(namespace));
-    let fits = |namespace: &&Value| {
-        if label(namespace, keys::RESERVED).is_some() { is_listed(namespace) } else { reserved.is_empty() }
+    let is_listed = |namespace: &ObjectMeta| reserved.iter().any(|listed| listed == namespace.name());
+    let fits = |namespace: &&ObjectMeta| {
+        if namespace.label(keys::RESERVED).is_some() { is_listed(namespace) } else { reserved.is_empty() }
     };
-    let stranded: Vec<_> = tenants.iter().filter(|namespace| !fits(namespace)).map(name_of).collect();
+    let stranded: Vec<_> = tenants.iter().filter(|namespace| !fits(namespace)).map(MetaExt::name).collect();
     ensure!(
         stranded.is_empty(),
         "the account has namespaces that these terms would strand: {}. Delete them, or revoke the account first",
@@ -146,10 +157,10 @@ async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[Value]) -> Re
     );
     for namespace in reserved {
         if api
-            .all(kind::NAMESPACES)
+            .all::<Namespace>()
             .metadata(namespace)
             .await?
-            .is_some_and(|existing| label(&existing, keys::TENANT) != Some(name))
+            .is_some_and(|existing| existing.label(keys::TENANT) != Some(name))
         {
             bail!("the namespace {namespace} exists and is not this account's. Reserve another name");
         }
@@ -157,10 +168,10 @@ async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[Value]) -> Re
     Ok(())
 }
 
-async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[Value]) -> Result<()> {
+async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[ObjectMeta]) -> Result<()> {
     for namespace in tenants {
-        api.all(kind::NAMESPACES)
-            .merge(name_of(namespace), None, &json!({"metadata": {"labels": grant.terms.namespace_labels()}}))
+        api.all::<Namespace>()
+            .merge(namespace.name(), None, json!({"metadata": {"labels": grant.terms.namespace_labels()}}))
             .await?;
     }
     if grant.terms.tunnel.is_none() {
@@ -173,44 +184,37 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[Value]) -
     }
     let unlimited =
         grant.terms.reserved.iter().filter(|namespace| grant.quotas.iter().all(|(limited, _)| limited != *namespace));
-    let quotas = unlimited.map(|namespace| (api.of(kind::QUOTAS, namespace), SERVICE_ACCOUNT));
-    for (objects, name) in
-        quotas.chain((!grant.durable).then(|| (api.of(kind::SECRETS, &grant.terms.namespace()), DURABLE_SECRET)))
-    {
-        objects.delete_if(name, |object| label(object, keys::ACCOUNT).is_some()).await?;
+    let (is_ours, why) = (|object: &ObjectMeta| object.label(keys::ACCOUNT).is_some(), "the terms no longer have it");
+    for namespace in unlimited {
+        api.namespaced::<ResourceQuota>(namespace).delete_if(SERVICE_ACCOUNT, why, is_ours).await?;
+    }
+    if !grant.durable {
+        api.namespaced::<Secret>(&grant.terms.namespace()).delete_if(DURABLE_SECRET, why, is_ours).await?;
     }
     Ok(())
 }
 
 async fn mint(api: &Cluster, grant: &Grant, valid_for: Duration, timeout: Duration) -> Result<String> {
     let home = grant.terms.namespace();
-    if grant.durable {
-        return until(timeout, async || {
-            let token = api
-                .of(kind::SECRETS, &home)
-                .get(DURABLE_SECRET)
-                .await?
-                .and_then(|secret| String::from_utf8(secret_value(&secret, "token")?).ok());
-            Ok(token.map_or(
-                Progress::Waiting("The peer's token controller has not filled in the Secret.".to_owned()),
-                Progress::Done,
-            ))
-        })
-        .await;
+    if !grant.durable {
+        let seconds = grant.terms.token_seconds.min(valid_for.as_secs().cast_signed());
+        return Ok(tokens::request(api, &home, SERVICE_ACCOUNT, lasting(seconds)).await?.0);
     }
-    let request =
-        json!({"spec": {"expirationSeconds": grant.terms.token_seconds.min(valid_for.as_secs().cast_signed())}});
-    Ok(text(&api.of(kind::SERVICE_ACCOUNTS, &home).post(SERVICE_ACCOUNT, "token", &request).await?["status"]["token"])
-        .to_owned())
+    let token = |secret: Option<&Secret>| String::from_utf8(secret_value(secret?, "token")?.to_vec()).ok();
+    let (secrets, waiting) =
+        (kube::Api::namespaced(api.kube(), &home), "The peer's token controller has not filled in the Secret.");
+    let secret =
+        until_object(timeout, secrets, DURABLE_SECRET, waiting, |secret: Option<&Secret>| token(secret).is_some())
+            .await?;
+    Ok(token(secret.as_ref()).unwrap_or_default())
 }
 
 /// A new policy takes a moment to bite. A token that slips through meanwhile is dropped here.
 async fn await_policies(as_account: &Cluster, grant: &Grant, timeout: Duration) -> Result<()> {
-    let (terms, accounts) = (&grant.terms, as_account.of(kind::SERVICE_ACCOUNTS, &grant.terms.namespace()));
+    let terms = &grant.terms;
     until(timeout, async || {
         Ok(
-            match accounts
-                .post(SERVICE_ACCOUNT, "token", &json!({"spec": {"expirationSeconds": terms.token_seconds + 1}}))
+            match tokens::request(as_account, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds + 1))
                 .await
             {
                 Err(error) if error.to_string().contains(&terms.token_limit()) => Progress::Done(()),

@@ -74,6 +74,8 @@ enum Command {
     },
 }
 
+/// Runs the `spillway` command with the arguments of this process.
+#[must_use]
 pub fn main() -> ExitCode {
     let is_plugin =
         std::env::args_os().next().is_some_and(|program| std::path::Path::new(&program).ends_with("kubectl-spillway"));
@@ -132,8 +134,7 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
             let chosen = api::definitions()
                 .into_iter()
                 .filter(|definition| plural.as_ref().is_none_or(|plural| *plural == definition.spec.names.plural));
-            output::Format::Yaml
-                .print_objects(&chosen.map(|definition| serde_json::json!(definition)).collect::<Vec<_>>())
+            output::Format::Yaml.print_objects(&chosen.collect::<Vec<_>>())
         }
     }
 }

@@ -1,7 +1,11 @@
 //! `spillway offload` and `spillway unoffload`.
 
 use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::{CronJob, Job};
+use k8s_openapi::api::core::v1::{Namespace, Pod, PodTemplateSpec};
+use kube::core::{ApiResource, DynamicObject};
+use serde_json::json;
 
 use super::access::{Access, Connected};
 use super::grant::label_of_at_most;
@@ -9,10 +13,10 @@ use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::unpeer::guard_volumes;
 use crate::api::offloading::OffloadingSpec;
+use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
-use crate::k8s::kind;
 use crate::k8s::names::{cut, enumerate};
-use crate::k8s::object::{Projection, name_of, uid_of};
+use crate::k8s::object::{MetaExt, labelled, manifest, string_map};
 use crate::k8s::resources::Resources;
 use crate::namespaces;
 use crate::pods::plan::home::HomePod;
@@ -41,8 +45,8 @@ fn foreign_name(text: &str) -> Result<(String, String), String> {
 }
 
 impl Options {
-    /// Only what was asked for, so that running the command again leaves the rest alone.
-    fn offloading(&self, namespace: &str) -> Value {
+    /// The spec has only what was asked for, so that as a merge patch it leaves the rest alone.
+    fn offloading(&self, namespace: &str) -> DynamicObject {
         let mut spec = json!({});
         self.strategy.iter().for_each(|strategy| spec["strategy"] = json!(strategy));
         self.foreign_names.iter().for_each(|(peer, name)| spec["foreignNames"][peer] = name.as_str().into());
@@ -50,7 +54,8 @@ impl Options {
             spec["peerSelector"] =
                 json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": self.peers}]});
         }
-        json!({"apiVersion": kind::OFFLOADINGS.api_version, "kind": kind::OFFLOADINGS.name, "metadata": {"name": keys::OFFLOADING_NAME, "namespace": namespace}, "spec": spec})
+        let kind = ApiResource::erase::<NamespaceOffloading>(&());
+        DynamicObject::new(keys::OFFLOADING_NAME, &kind).within(namespace).data(json!({"spec": spec}))
     }
 }
 
@@ -59,20 +64,25 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let mut wanted = options.offloading(&namespace);
     if let Some(format) = options.preview.format() {
         let strategy = options.strategy.unwrap_or_default();
-        wanted["spec"]["strategy"] = json!(strategy);
+        wanted.data["spec"]["strategy"] = json!(strategy);
         let label = namespaces::plan::placement_label(&NamespaceOffloading::new(
             "",
             OffloadingSpec { strategy, ..OffloadingSpec::default() },
         ));
-        let labelled = label.map(|label| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace, "labels": {keys::PLACEMENT: label}}}));
+        let labelled = label.map(|label| {
+            manifest(&Namespace {
+                metadata: labelled(&namespace, string_map([(keys::PLACEMENT, label)])),
+                ..Namespace::default()
+            })
+        });
         return format.print_objects(&labelled.into_iter().chain([wanted]).collect::<Vec<_>>());
     }
     let home = access.home().await?;
-    let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
+    let offloadings = home.api.api_for(&wanted)?;
     // Dropping a peer evicts its pods, which a mistyped name must not bring about.
     for peer in &options.peers {
         home.api
-            .all(kind::FOREIGN_CLUSTERS)
+            .all::<ForeignCluster>()
             .metadata(peer)
             .await?
             .with_context(|| format!("there is no peer {peer}; `spillway status` lists them"))?;
@@ -84,11 +94,11 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         )
         .await?;
     }
-    let written = match offloadings.get(keys::OFFLOADING_NAME).await? {
-        Some(leaving) if leaving["metadata"]["deletionTimestamp"].is_string() => {
+    let written = match offloadings.metadata(keys::OFFLOADING_NAME).await? {
+        Some(leaving) if leaving.is_deleting() => {
             bail!("{namespace} is being unoffloaded; `spillway status` says what that waits for")
         }
-        Some(_) => offloadings.merge(keys::OFFLOADING_NAME, None, &wanted).await,
+        Some(_) => offloadings.merge(keys::OFFLOADING_NAME, None, json!(wanted)).await,
         None => offloadings.create(&wanted).await,
     };
     match written {
@@ -114,7 +124,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         unpin(&home, &namespace).await?;
     }
     if offloading.spec.strategy == Strategy::Overflow {
-        warn_of_weightless(&home, &namespace).await;
+        warn_of_unrequested(&home, &namespace).await;
     }
     say(
         Tone::Good,
@@ -133,7 +143,7 @@ async fn await_ready(
     home: &Connected,
     namespace: &str,
 ) -> Result<NamespaceOffloading> {
-    let (offloadings, mut tried) = (home.api.of(kind::OFFLOADINGS, namespace), Vec::new());
+    let (offloadings, mut tried) = (home.api.namespaced::<NamespaceOffloading>(namespace), Vec::new());
     until(access.timeout, async || {
         let offloading: NamespaceOffloading = offloadings
             .get_as(keys::OFFLOADING_NAME)
@@ -143,12 +153,9 @@ async fn await_ready(
         let is_current = |peer_status: &&crate::api::offloading::PeerStatus| {
             peer_status.observed_generation == offloading.metadata.generation
         };
-        if let Some(peer_status) = status
-            .peers
-            .iter()
-            .filter(is_current)
-            .find(|peer_status| matches!(peer_status.reason.as_str(), "NamespaceTaken" | "NamespaceNotReserved"))
-        {
+        if let Some(peer_status) = status.peers.iter().filter(is_current).find(|peer_status| {
+            peer_status.reason == Reason::NamespaceTaken || peer_status.reason == Reason::NamespaceNotReserved
+        }) {
             tried.push((
                 peer_status.name.clone(),
                 offloading.spec.foreign_names.get(&peer_status.name).map_or(namespace, String::as_str).to_owned(),
@@ -161,13 +168,13 @@ async fn await_ready(
                 .find(is_new)
                 .with_context(|| peer_status.message.clone())?;
             offloadings
-                .merge(keys::OFFLOADING_NAME, None, &json!({"spec": {"foreignNames": {&peer_status.name: name}}}))
+                .merge(keys::OFFLOADING_NAME, None, json!({"spec": {"foreignNames": {&peer_status.name: name}}}))
                 .await?;
             return Ok(Progress::Waiting(format!("Trying the name {name} on {}.", peer_status.name)));
         }
         Ok(match current_readiness(&status.conditions, offloading.metadata.generation) {
             Some(ready) if ready.status == "True" => Progress::Done(offloading),
-            Some(ready) if ready.reason == "NoPeer" => {
+            Some(ready) if ready.reason == Reason::NoPeer => {
                 bail!("{} The NamespaceOffloading stays, and takes effect once a peer fits", ready.message)
             }
             ready => Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned()),
@@ -177,7 +184,7 @@ async fn await_ready(
 }
 
 async fn candidates(home: &Connected, peer: &str, namespace: &str) -> Result<Vec<String>> {
-    let peer: Option<ForeignCluster> = home.api.all(kind::FOREIGN_CLUSTERS).get_as(peer).await?;
+    let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(peer).await?;
     let reserved = peer.and_then(|peer| peer.status).unwrap_or_default().reserved_namespaces;
     let base = format!("{}-{}", cut(namespace.trim_start_matches("kube-"), 50), cut(&home.id, 6))
         .trim_end_matches('-')
@@ -189,24 +196,37 @@ async fn candidates(home: &Connected, peer: &str, namespace: &str) -> Result<Vec
     })
 }
 
-async fn warn_of_weightless(home: &Connected, namespace: &str) {
-    let mut weightless = Vec::new();
-    for kind in [kind::DEPLOYMENTS, kind::STATEFUL_SETS, kind::JOBS, kind::CRON_JOBS] {
-        // Advice only, so a list that we may not read is passed over.
-        for workload in home.api.of(kind, namespace).list(&[]).await.unwrap_or_default() {
-            let spec =
-                workload.pointer("/spec/template/spec").or(workload.pointer("/spec/jobTemplate/spec/template/spec"));
-            if workload["metadata"]["ownerReferences"].is_null() && spec.is_some_and(Resources::are_unstated_in) {
-                weightless.push(format!("{}/{}", kind.name.to_lowercase(), name_of(&workload)));
-            }
-        }
-    }
-    if !weightless.is_empty() {
+/// The workloads of a kind whose pods request nothing. This is only advice, so a list that we may not read is passed over.
+async fn without_requests<K>(
+    home: &Connected,
+    namespace: &str,
+    template: fn(K) -> Option<PodTemplateSpec>,
+) -> Vec<String>
+where
+    K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,
+{
+    let workloads = home.api.namespaced::<K>(namespace).list().await.unwrap_or_default().into_iter();
+    let name_if_unstated = |workload: K| {
+        let name = format!("{}/{}", K::kind(&()).to_lowercase(), workload.meta().name());
+        Resources::are_unstated_in(&template(workload)?.spec?).then_some(name)
+    };
+    workloads.filter(|workload| workload.meta().owners().is_empty()).filter_map(name_if_unstated).collect()
+}
+
+async fn warn_of_unrequested(home: &Connected, namespace: &str) {
+    let unrequested = [
+        without_requests::<Deployment>(home, namespace, |workload| Some(workload.spec.template)).await,
+        without_requests::<StatefulSet>(home, namespace, |workload| Some(workload.spec.template)).await,
+        without_requests::<Job>(home, namespace, |workload| Some(workload.spec?.template)).await,
+        without_requests::<CronJob>(home, namespace, |workload| Some(workload.spec.job_template.spec?.template)).await,
+    ]
+    .concat();
+    if !unrequested.is_empty() {
         say(
             Tone::Warning,
             &format!(
                 "These have no resource requests, so home always seems to have room and they never overflow: {}. Set requests, or use --strategy anywhere.",
-                enumerate(weightless)
+                enumerate(unrequested)
             ),
         );
     }
@@ -214,17 +234,19 @@ async fn warn_of_weightless(home: &Connected, namespace: &str) {
 
 /// Remote keeps a pod off home's nodes with a selector that cannot be taken back, so one that still waits must be replaced.
 async fn unpin(home: &Connected, namespace: &str) -> Result<()> {
-    let pods = home.api.of(kind::PODS, namespace);
-    let waiting = pods.list(&[("fieldSelector", "spec.nodeName=")]).await.unwrap_or_default();
-    for pod in waiting.iter().filter(|pod| pod["spec"]["nodeSelector"][keys::VIRTUAL_NODE].is_string()) {
-        if HomePod::project(pod.clone()).is_some_and(|pod| pod.is_replaceable()) {
-            pods.delete(name_of(pod), uid_of(pod), None).await?;
+    let pods = home.api.namespaced::<Pod>(namespace);
+    let waiting = pods.clone().fields("spec.nodeName=").list().await.unwrap_or_default();
+    for pod in waiting.iter().filter(|pod| {
+        pod.spec.iter().flat_map(|spec| &spec.node_selector).any(|selector| selector.contains_key(keys::VIRTUAL_NODE))
+    }) {
+        if HomePod::of(pod).is_replaceable() {
+            pods.delete(pod.metadata.name(), pod.metadata.uid(), "it is pinned to peers").await?;
         } else {
             say(
                 Tone::Warning,
                 &format!(
                     "The pod {} was made under Remote and waits for a peer. Make it again to let it run at home.",
-                    name_of(pod)
+                    pod.metadata.name()
                 ),
             );
         }
@@ -234,19 +256,19 @@ async fn unpin(home: &Connected, namespace: &str) -> Result<()> {
 
 pub async fn undo(access: &Access, namespace: Option<String>) -> Result<()> {
     let (namespace, home) = (access.chosen_namespace(namespace).await?, access.home().await?);
-    let offloadings = home.api.of(kind::OFFLOADINGS, &namespace);
+    let offloadings = home.api.namespaced::<NamespaceOffloading>(&namespace);
     let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
         say(Tone::Good, &format!("{namespace} is not offloaded."));
         return Ok(());
     };
     guard_volumes(&home.api, &format!("{}={namespace}", keys::NAMESPACE)).await?;
-    offloadings.delete(keys::OFFLOADING_NAME, offloading.metadata.uid.as_deref().unwrap_or_default(), None).await?;
+    offloadings.delete(keys::OFFLOADING_NAME, offloading.metadata.uid(), "unoffload").await?;
     until(access.timeout, async || {
         let Some(offloading) = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await? else {
             return Ok(Progress::Done(()));
         };
         match offloading.status.unwrap_or_default().peers.into_iter().find(|peer_status| !peer_status.ready) {
-            Some(peer_status) if peer_status.reason == "VolumesRemain" => bail!("{}", peer_status.message),
+            Some(peer_status) if peer_status.reason == Reason::VolumesRemain => bail!("{}", peer_status.message),
             peer_status => {
                 Ok(Progress::Waiting(peer_status.map_or(NO_WORD.to_owned(), |peer_status| peer_status.message)))
             }

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -28,14 +28,15 @@ impl Preview {
 }
 
 impl Format {
-    pub fn render(self, value: &Value) -> Result<String> {
+    pub fn render(self, value: &impl serde::Serialize) -> Result<String> {
+        let value = &json!(value);
         Ok(match self {
             Self::Yaml => format!("---\n{}", serde_saphyr::to_string(value)?),
             Self::Json => format!("{value:#}\n"),
         })
     }
 
-    pub fn print_objects(self, objects: &[Value]) -> Result<()> {
+    pub fn print_objects(self, objects: &[impl serde::Serialize]) -> Result<()> {
         match self {
             Self::Yaml => objects.iter().try_for_each(|object| print(&self.render(object)?)),
             Self::Json => print(&self.render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?),

@@ -4,26 +4,33 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Secret;
+use kube::core::{ApiResource, DynamicObject};
+use serde_json::json;
 
 use super::access::{Access, Connected, PeerAccess};
-use super::doctor::canary::{self, Canary};
+use super::doctor::canary::{
+    Canary, {self},
+};
 use super::grant::{GrantOptions, label_of_at_most};
 use super::invite;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
-use super::tunnel::{self, NetworkOptions};
+use super::tunnel::{
+    NetworkOptions, {self},
+};
 use crate::account;
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
 use crate::account::invitation::Invitation;
-use crate::api::condition::{self, READY};
+use crate::api::condition::{
+    READY, {self},
+};
 use crate::api::foreign_cluster::NetworkMode;
-use crate::api::{ForeignCluster, NamespaceOffloading, StringMap, keys};
-use crate::k8s::kind;
+use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::names::{cut, enumerate};
-use crate::k8s::object::{label, name_of};
+use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
 use crate::k8s::patch::merge_patch;
 use crate::operator::options::https_url;
 
@@ -78,12 +85,12 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
                 .print_objects(&[foreign_cluster(&options, options.terms.grant("", None)?.capacity.as_ref())]);
         };
         return format.print_objects(&[
-            secret(access, &options, invitation.clone())?,
+            manifest(&secret(access, &options, invitation.clone())?),
             foreign_cluster(&options, invitation.capacity.as_ref()),
         ]);
     }
     let home = access.home().await?;
-    let existing: Option<ForeignCluster> = home.api.all(kind::FOREIGN_CLUSTERS).get_as(&options.name).await?;
+    let existing: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(&options.name).await?;
     ensure!(
         existing.as_ref().is_none_or(|existing| existing.metadata.deletion_timestamp.is_none())
             || needs_repair(existing.as_ref()),
@@ -107,30 +114,30 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     }
     let (secret, mut wanted) =
         (secret(access, &options, invitation.clone())?, foreign_cluster(&options, invitation.capacity.as_ref()));
-    let secrets = home.api.holding(&secret)?;
+    let secrets = home.api.namespaced::<Secret>(&access.operator_namespace);
     let is_foreign =
-        secrets.metadata(name_of(&secret)).await?.is_some_and(|existing| label(&existing, keys::PEER).is_none());
+        secrets.metadata(secret.metadata.name()).await?.is_some_and(|existing| existing.label(keys::PEER).is_none());
     ensure!(
         !is_foreign,
         "the Secret {} exists and is not Spillway's. Choose another name for the peer",
-        name_of(&secret)
+        secret.metadata.name()
     );
-    secrets.apply(name_of(&secret), &secret).await.with_context(|| {
+    secrets.apply(&secret).await.with_context(|| {
         format!(
             "cannot store the credential in {}; if the operator is elsewhere, pass --operator-namespace",
             access.operator_namespace
         )
     })?;
     // A merge, so that what people have added to the ForeignCluster since stays.
-    let peers = home.api.all(kind::FOREIGN_CLUSTERS);
+    let peers = home.api.api_for(&wanted)?;
     if let Some(old) =
         existing.as_ref().map(|existing| json!(existing.spec.capacity)).filter(|_| invitation.capacity.is_some())
     {
-        wanted["spec"]["capacity"] = merge_patch(&old, &wanted["spec"]["capacity"]).unwrap_or(old);
+        wanted.data["spec"]["capacity"] = merge_patch(&old, &wanted.data["spec"]["capacity"]).unwrap_or(old);
     }
     let is_untried = existing.is_none() && options.network.network.is_none();
     match existing {
-        Some(_) => peers.merge(&options.name, None, &wanted).await?,
+        Some(_) => peers.merge(&options.name, None, json!(wanted)).await?,
         None => peers.create(&wanted).await?,
     };
     let publishes = await_ready(access, &home, &options.name, &secret).await?;
@@ -152,7 +159,7 @@ async fn try_routes(access: &Access, home: &Connected, name: &str) {
         image: canary::DEFAULT_IMAGE,
         timeout: CANARY_TIMEOUT,
     };
-    match canary.fly(true).await.map(|results| {
+    match canary.run(true).await.map(|results| {
         super::doctor::plan::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
     }) {
         Ok(Ok(_)) => say(Tone::Good, "Pod addresses already route between the clusters."),
@@ -168,7 +175,7 @@ async fn try_routes(access: &Access, home: &Connected, name: &str) {
 fn needs_repair(existing: Option<&ForeignCluster>) -> bool {
     existing
         .and_then(|existing| condition::find(&existing.status.as_ref()?.conditions, READY))
-        .is_some_and(|ready| ready.reason == "PeerUnavailable")
+        .is_some_and(|ready| ready.reason == Reason::PeerUnavailable)
 }
 
 fn is_connected(peer: &ForeignCluster) -> bool {
@@ -177,9 +184,9 @@ fn is_connected(peer: &ForeignCluster) -> bool {
 
 /// The address that works now, which may be one that --peer-server gave earlier.
 async fn stored_server(access: &Access, home: &Connected, name: &str) -> Result<Option<String>> {
-    let secret = home.api.of(kind::SECRETS, &access.operator_namespace).get(&secret_name(name)).await?;
+    let secret = home.api.namespaced::<Secret>(&access.operator_namespace).get(&secret_name(name)).await?;
     Ok(secret
-        .and_then(|secret| Credential::parse(&secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok())
+        .and_then(|secret| Credential::parse(secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok())
         .map(|credential| credential.server().to_owned()))
 }
 
@@ -190,7 +197,7 @@ async fn check_account(home: &Connected, existing: Option<&ForeignCluster>, acco
     }) else {
         return Ok(());
     };
-    let mut offloadings = home.api.all(kind::OFFLOADINGS).list_as::<NamespaceOffloading>(&[]).await?;
+    let mut offloadings = home.api.all::<NamespaceOffloading>().list_as::<NamespaceOffloading>().await?;
     offloadings.retain(|offloading| {
         offloading.status.iter().flat_map(|status| &status.peers).any(|peer_status| {
             Some(&peer_status.name) == existing.metadata.name.as_ref() && peer_status.foreign_namespace.is_some()
@@ -256,59 +263,47 @@ async fn invite_ourselves(
     Ok(invitation)
 }
 
-fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Result<Value> {
+fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Result<Secret> {
     options.peer_server.iter().for_each(|server| invitation.redirect(server));
     let credential = invitation
         .credential()
         .checked(&Rules { allow_loopback: options.peer_server.is_some(), ..Rules::default() })?;
-    Ok(json!({
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": {"name": secret_name(&options.name), "namespace": access.operator_namespace, "labels": {keys::PEER: options.name}, "annotations": {keys::ACCOUNT: invitation.account}},
-        "data": {DEFAULT_KEY: STANDARD.encode(serde_saphyr::to_string(&credential.to_kubeconfig())?)},
-    }))
+    let mut metadata = labelled(&secret_name(&options.name), string_map([(keys::PEER, &options.name)]));
+    metadata.namespace = Some(access.operator_namespace.clone());
+    metadata.annotate(keys::ACCOUNT, invitation.account);
+    Ok(account::credential::secret(metadata, [(DEFAULT_KEY, serde_saphyr::to_string(&credential.to_kubeconfig())?)]))
 }
 
-fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> Value {
-    let mut object = json!({
-        "apiVersion": kind::FOREIGN_CLUSTERS.api_version,
-        "kind": kind::FOREIGN_CLUSTERS.name,
-        "metadata": {"name": options.name},
-        "spec": {"kubeconfigSecretRef": {"name": secret_name(&options.name), "key": DEFAULT_KEY}},
-    });
-    options
-        .admin
-        .peer_context
-        .iter()
-        .for_each(|context| object["metadata"]["annotations"][keys::PEER_CONTEXT] = context.as_str().into());
-    options.network.network.iter().for_each(|mode| object["spec"]["network"]["mode"] = json!(mode));
-    capacity.iter().for_each(|fixed| object["spec"]["capacity"]["fixed"] = json!(fixed));
+/// The spec has only what was asked for, since it also serves as a merge patch.
+fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> DynamicObject {
+    let mut spec = json!({"kubeconfigSecretRef": {"name": secret_name(&options.name), "key": DEFAULT_KEY}});
+    options.network.network.iter().for_each(|mode| spec["network"]["mode"] = json!(mode));
+    capacity.iter().for_each(|fixed| spec["capacity"]["fixed"] = json!(fixed));
+    let mut object =
+        DynamicObject::new(&options.name, &ApiResource::erase::<ForeignCluster>(&())).data(json!({"spec": spec}));
+    options.admin.peer_context.iter().for_each(|context| object.metadata.annotate(keys::PEER_CONTEXT, context));
     object
 }
 
 /// Tells whether pod addresses are published across.
-async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Value) -> Result<bool> {
+async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Secret) -> Result<bool> {
     let origin = Credential::parse(
-        &secret_value(secret, DEFAULT_KEY).unwrap_or_default(),
+        secret_value(secret, DEFAULT_KEY).unwrap_or_default(),
         &Rules { allow_loopback: true, ..Rules::default() },
     )?
     .digest();
     let started = std::time::Instant::now();
     let conditions = until(access.timeout, async || {
-        let peer: ForeignCluster = home
-            .api
-            .all(kind::FOREIGN_CLUSTERS)
-            .get_as(name)
-            .await?
-            .context("the ForeignCluster was deleted meanwhile")?;
+        let peer: ForeignCluster =
+            home.api.all::<ForeignCluster>().get_as(name).await?.context("the ForeignCluster was deleted meanwhile")?;
         // The operator keeps a credential once it has seen it work. Until then, the status may be about an earlier one.
         let kept = home
             .api
-            .of(kind::SECRETS, &access.operator_namespace)
+            .namespaced::<Secret>(&access.operator_namespace)
             .metadata(&kept_secret(name))
             .await?
             .unwrap_or_default();
-        let is_proven = label(&kept, keys::SOURCE_UID) == Some(&origin);
+        let is_proven = kept.label(keys::SOURCE_UID) == Some(&origin);
         let conditions = peer.status.unwrap_or_default().conditions;
         let is_connected = condition::holds(&conditions, condition::CONNECTED);
         if is_connected && !is_proven {
@@ -324,7 +319,7 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Val
             return Ok(Progress::Waiting(network.message.clone()));
         }
         Ok(match current_readiness(&conditions, peer.metadata.generation) {
-            Some(ready) if ready.status == "True" || (is_connected && peer.metadata.deletion_timestamp.is_some()) => {
+            Some(ready) if ready.status == "True" || (is_connected && peer.metadata.is_deleting()) => {
                 Progress::Done(conditions)
             }
             Some(ready) if !is_connected && started.elapsed() > SETTLING => {
@@ -335,7 +330,7 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Val
     })
     .await?;
     for condition in
-        conditions.iter().filter(|condition| condition.status != "True" || condition.reason == "RangesUnknown")
+        conditions.iter().filter(|condition| condition.status != "True" || condition.reason == Reason::RangesUnknown)
     {
         say(Tone::Warning, &condition.message);
     }

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::output::{Tone, say};
 use crate::api::condition;
 use crate::k8s::Error;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 const POLL: Duration = Duration::from_millis(250);
 /// What passes in less than this is not worth a line.
@@ -49,6 +49,24 @@ pub async fn until<T>(limit: Duration, mut look: impl AsyncFnMut() -> Result<Pro
         }
         tokio::time::sleep(POLL).await;
     }
+}
+
+/// For a wait on one object that has nothing to report along the way.
+pub async fn until_object<K>(
+    limit: Duration,
+    api: kube::Api<K>,
+    name: &str,
+    waiting: &str,
+    is_done: impl kube_runtime::wait::Condition<K>,
+) -> Result<Option<K>>
+where
+    K: kube::Resource + Clone + std::fmt::Debug + serde::de::DeserializeOwned + Send + 'static,
+{
+    let wait = tokio::time::timeout(
+        if limit.is_zero() { Duration::MAX } else { limit },
+        kube_runtime::wait::await_condition(api, name, is_done),
+    );
+    Ok(wait.await.map_err(|_| TimedOut { limit, waiting: waiting.to_owned() })??)
 }
 
 pub const NO_WORD: &str = "The operator has not answered yet; `spillway doctor` checks that it runs.";

@@ -3,39 +3,42 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use k8s_openapi::api::admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding};
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod, ServiceAccount};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
+use kube::core::ApiResource;
 
 use super::output::{Tone, say};
 use super::progress::{Progress, until};
 use crate::api::keys;
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{Key, name_of, uid_of};
-use crate::k8s::{Cluster, Kind, kind};
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Api, Cluster};
+
+const WHY: &str = "the account is revoked";
 
 pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Duration) -> Result<()> {
     let [own, tenant] = [keys::ACCOUNT, keys::TENANT].map(|key| format!("{key}={account}"));
-    let mut removed = 0;
-    for kind in [kind::SERVICE_ACCOUNTS, kind::CLUSTER_ROLE_BINDINGS, kind::CLUSTER_ROLES] {
-        removed += delete_all(api, kind, &own).await?;
-    }
-    let (namespaces, mut kept) = (api.all(kind::NAMESPACES), Vec::new());
-    let mut leaving = namespaces.list_metadata(&[("labelSelector", &tenant)]).await?;
-    leaving.extend(namespaces.list_metadata(&[("labelSelector", &format!("{own},!{}", keys::TENANT))]).await?);
+    let mut removed = delete_all(api, api.all::<ServiceAccount>().labels(&own)).await?
+        + delete_all(api, api.all::<ClusterRoleBinding>().labels(&own)).await?
+        + delete_all(api, api.all::<ClusterRole>().labels(&own)).await?;
+    let (namespaces, mut kept) = (api.all::<Namespace>(), Vec::new());
+    let mut leaving = namespaces.clone().labels(&tenant).list_metadata().await?;
+    leaving.extend(namespaces.clone().labels(&format!("{own},!{}", keys::TENANT)).list_metadata().await?);
     for namespace in &leaving {
-        let name = name_of(namespace);
-        if delete_data || api.of(kind::CLAIMS, name).list_metadata(&[]).await?.is_empty() {
-            namespaces.delete(name, uid_of(namespace), None).await?;
+        let name = namespace.name();
+        if delete_data || api.namespaced::<PersistentVolumeClaim>(name).list_metadata().await?.is_empty() {
+            namespaces.delete(name, namespace.uid(), WHY).await?;
         } else {
-            for kind in [kind::REPLICA_SETS, kind::PODS] {
-                for object in api.of(kind, name).list_metadata(&[]).await? {
-                    api.of(kind, name).delete(name_of(&object), uid_of(&object), None).await?;
-                }
-            }
+            delete_all(api, api.namespaced::<ReplicaSet>(name)).await?;
+            delete_all(api, api.namespaced::<Pod>(name)).await?;
             kept.push(name);
         }
     }
     until(timeout, async || {
         let mut lingering = Vec::new();
-        for name in leaving.iter().map(name_of).filter(|name| !kept.contains(name)) {
+        for name in leaving.iter().map(MetaExt::name).filter(|name| !kept.contains(name)) {
             lingering.extend(namespaces.metadata(name).await?.map(|_| name));
         }
         Ok(if lingering.is_empty() {
@@ -51,9 +54,8 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
             enumerate(kept)
         );
     }
-    for kind in [kind::ADMISSION_BINDINGS, kind::ADMISSION_POLICIES] {
-        removed += delete_all(api, kind, &own).await?;
-    }
+    removed += delete_all(api, api.all::<ValidatingAdmissionPolicyBinding>().labels(&own)).await?;
+    removed += delete_all(api, api.all::<ValidatingAdmissionPolicy>().labels(&own)).await?;
     ensure!(
         removed + leaving.len() > 0,
         "this cluster has no account {account}. `kubectl get namespaces -L {}` shows those that it has",
@@ -63,12 +65,15 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
     Ok(())
 }
 
-pub async fn delete_all(api: &Cluster, kind: Kind, selector: &str) -> Result<usize> {
-    let found = api.all(kind).list_metadata(&[("labelSelector", selector)]).await?;
+async fn delete_all<K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned>(
+    api: &Cluster,
+    objects: Api<K>,
+) -> Result<usize> {
+    let found = objects.list_metadata().await?;
     for object in &found {
-        let key = Key::of(object);
-        let objects = if key.namespace.is_empty() { api.all(kind) } else { api.of(kind, &key.namespace) };
-        objects.delete(&key.name, uid_of(object), None).await?;
+        api.dynamic(&ApiResource::erase::<K>(&()), object.namespace.as_deref())
+            .delete(object.name(), object.uid(), WHY)
+            .await?;
     }
     Ok(found.len())
 }

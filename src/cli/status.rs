@@ -5,20 +5,28 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::access::Access;
-use super::output::{self, Format, Tone, printable};
-use crate::api::condition::{self, READY};
+use super::output::{
+    Format, Tone, printable, {self},
+};
+use crate::api::condition::{
+    Cause, READY, {self},
+};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::offloading::OffloadingStatus;
+use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::object::{Key, Projection, annotation, name_of, text};
-use crate::k8s::problems::unreadable;
+use crate::k8s::Cluster;
+use crate::k8s::object::MetaExt;
+use crate::k8s::problems::describe_unreadable;
+use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::{Resources, format_quantity};
-use crate::k8s::{Cluster, Kind, kind};
 use crate::nodes;
 use crate::pods::plan::Phase;
 use crate::tunnel::plan::LinkReport;
@@ -80,14 +88,18 @@ struct NamespaceReport {
     foreign_namespaces: BTreeMap<String, String>,
 }
 
+#[derive(Default, Deserialize)]
+struct StatedStrategy {
+    strategy: String,
+}
+
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let (home, stdout, mut shown) = (access.home().await?, std::io::stdout(), String::new());
     loop {
         let text = match gather(&home.api, access.namespace.as_deref()).await {
-            Ok(report) => options.output.map_or_else(
-                || Ok(report.render(output::is_coloured(&stdout))),
-                |format| format.render(&json!(report)),
-            )?,
+            Ok(report) => options
+                .output
+                .map_or_else(|| Ok(report.render(output::is_coloured(&stdout))), |format| format.render(&report))?,
             Err(error) if !shown.is_empty() => {
                 output::say(Tone::Warning, &format!("{error:#}"));
                 shown.clone()
@@ -107,12 +119,12 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
 }
 
 async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
-    let nodes = api.all(kind::NODES).list(&[("labelSelector", keys::PEER)]).await?;
+    let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
-    for peer in api.all(kind::FOREIGN_CLUSTERS).list(&[]).await? {
-        let (name, mut status) =
-            (name_of(&peer).to_owned(), ForeignClusterStatus::deserialize(&peer["status"]).unwrap_or_default());
-        mark_if_unreadable::<ForeignCluster>(kind::FOREIGN_CLUSTERS, peer, &mut status.conditions);
+    for peer in api.all::<ForeignCluster>().list_raw().await? {
+        let (name, (IgnoredAny, mut status)) =
+            (peer.metadata.name().to_owned(), peer.spec_and_status::<_, ForeignClusterStatus>().unwrap_or_default());
+        mark_if_unreadable::<ForeignCluster>(&peer, &mut status.conditions);
         let mut report = PeerReport {
             ready: condition::holds(&status.conditions, READY),
             version: status.version,
@@ -123,33 +135,38 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             name,
         };
         for node in nodes.iter().filter(|node| nodes::plan::peer_of(node) == Some(&report.name)) {
-            let lease = api.of(kind::LEASES, "kube-node-lease").metadata(name_of(node)).await?.unwrap_or_default();
-            report.latency_ms = annotation(&lease, keys::LATENCY).and_then(|latency| latency.parse().ok());
+            let lease =
+                api.namespaced::<Lease>("kube-node-lease").metadata(node.metadata.name()).await?.unwrap_or_default();
+            report.latency_ms = lease.annotation(keys::LATENCY).and_then(|latency| latency.parse().ok());
             report.tunnel = tunnel_report(&lease, &report.conditions);
             let (mut pods, mut requested) = (BTreeMap::new(), Resources::default());
-            for pod in
-                api.all(kind::PODS).list(&[("fieldSelector", &format!("spec.nodeName={}", name_of(node)))]).await?
-            {
-                let phase = Phase::parse(text(&pod["status"]["phase"]));
+            for pod in api.all::<Pod>().fields(&format!("spec.nodeName={}", node.metadata.name())).list().await? {
+                let phase = Phase::of(&pod);
                 *pods.entry(phase.name()).or_default() += 1;
                 if !phase.is_final() {
-                    requested.add(&Resources::requested_by(&pod["spec"]));
-                    *pods_by_namespace.entry(text(&pod["metadata"]["namespace"]).to_owned()).or_default() += 1;
+                    requested.add(&Resources::requested_by(&pod.spec.unwrap_or_default()));
+                    *pods_by_namespace.entry(pod.metadata.namespace().to_owned()).or_default() += 1;
                 }
             }
             report.nodes.push(NodeReport {
-                name: name_of(node).to_owned(),
+                name: node.metadata.name().to_owned(),
                 pods,
-                resources: shares(&Resources::parse(&node["status"]["allocatable"]), &requested),
+                resources: shares(
+                    &Resources::parse(node.status.iter().flat_map(|status| &status.allocatable)),
+                    &requested,
+                ),
             });
         }
         peers.push(report);
     }
-    let offloadings = only.map_or_else(|| api.all(kind::OFFLOADINGS), |namespace| api.of(kind::OFFLOADINGS, namespace));
-    let namespaces = offloadings.list(&[]).await?.into_iter().map(|offloading| {
-        let (name, strategy) = (Key::of(&offloading).namespace, text(&offloading["spec"]["strategy"]).to_owned());
-        let mut status = OffloadingStatus::deserialize(&offloading["status"]).unwrap_or_default();
-        mark_if_unreadable::<NamespaceOffloading>(kind::OFFLOADINGS, offloading, &mut status.conditions);
+    let offloadings = only
+        .map_or_else(|| api.all::<NamespaceOffloading>(), |namespace| api.namespaced::<NamespaceOffloading>(namespace));
+    let namespaces = offloadings.list_raw().await?.into_iter().map(|offloading| {
+        // Each part is read by itself, since the other may be what this version cannot read.
+        let (StatedStrategy { strategy }, IgnoredAny) = offloading.spec_and_status().unwrap_or_default();
+        let (IgnoredAny, mut status) = offloading.spec_and_status::<_, OffloadingStatus>().unwrap_or_default();
+        let name = offloading.metadata.namespace().to_owned();
+        mark_if_unreadable::<NamespaceOffloading>(&offloading, &mut status.conditions);
         NamespaceReport {
             strategy,
             ready: condition::holds(&status.conditions, READY),
@@ -167,16 +184,17 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
 }
 
 /// The operator says the same, but it may be down or of another version.
-fn mark_if_unreadable<T: Projection>(kind: Kind, object: Value, conditions: &mut Vec<Condition>) {
-    let key = Key::of(&object);
-    if let Err(why) = T::read(object) {
-        condition::set(conditions, READY, &Err(unreadable(kind, &key, &why)), None, jiff::Timestamp::now());
+fn mark_if_unreadable<K: Projection + kube::Resource<DynamicType = ()>>(object: &Raw, conditions: &mut Vec<Condition>) {
+    if let Err(why) = K::read(object) {
+        let cause =
+            Cause::new(Reason::ObjectUnreadable, describe_unreadable(&K::kind(&()), &object.metadata.key(), &why));
+        condition::set(conditions, READY, &Err(cause), None, jiff::Timestamp::now());
     }
 }
 
-/// As of a virtual node's last heartbeat. The conditions are written at once, so they may have outdated it.
-pub fn tunnel_report(lease: &Value, conditions: &[Condition]) -> Option<LinkReport> {
-    let report: LinkReport = serde_json::from_str(annotation(lease, keys::TUNNEL)?).ok()?;
+/// The tunnel's state as of a virtual node's last heartbeat. The conditions are written at once, so they may have outdated it.
+pub fn tunnel_report(lease: &ObjectMeta, conditions: &[Condition]) -> Option<LinkReport> {
+    let report: LinkReport = serde_json::from_str(lease.annotation(keys::TUNNEL)?).ok()?;
     report.agrees_with(&condition::find(conditions, condition::NETWORK_READY)?.reason).then_some(report)
 }
 

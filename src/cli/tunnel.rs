@@ -2,16 +2,22 @@
 
 use anyhow::{Context, Result};
 use ipnet::{IpNet, Ipv4Net};
-use serde_json::Value;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Namespace, Node, Service};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::DynamicObject;
 
 use super::output::{Tone, say};
 use crate::account::Terms;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
-use crate::k8s::object::{Projection, annotation, label, name_of, text};
-use crate::k8s::{Cluster, kind};
+use crate::k8s::Cluster;
+use crate::k8s::object::{MetaExt, string_map};
 use crate::nodes::plan::partition::RealNode;
-use crate::tunnel::plan::manifests::{self, TunnelTerms};
+use crate::tunnel::plan::manifests::{
+    TunnelTerms, {self},
+};
 use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
 
 const DEFAULT_IMAGE: &str = concat!("spillway:", env!("CARGO_PKG_VERSION"));
@@ -34,25 +40,19 @@ pub struct NetworkOptions {
 
 /// A cluster's pod ranges, and those together with its other addresses.
 async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
-    let nodes: Vec<_> = api
-        .all(kind::NODES)
-        .list(&[])
-        .await?
-        .into_iter()
-        .filter_map(RealNode::project)
-        .filter(|node| !node.is_virtual)
-        .collect();
+    let mut nodes = api.all::<Node>().list_as::<RealNode>().await?;
+    nodes.retain(|node| !node.is_virtual);
     let pods = aliases::ranges(&[], &nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect::<Vec<_>>());
     let addresses = aliases::only_v4(
         &nodes.iter().flat_map(|node| &node.addresses).map(|address| IpNet::from(*address)).collect::<Vec<_>>(),
     );
-    let service = api.of(kind::SERVICES, "default").get("kubernetes").await?.unwrap_or_default();
+    let service = api.namespaced::<Service>("default").get("kubernetes").await?.unwrap_or_default();
     Ok((pods.clone(), [pods, addresses, aliases::service_range(&service).into_iter().collect()].concat()))
 }
 
 async fn operator_image(home: &Cluster, namespace: &str) -> Result<Option<String>> {
-    let deployment = home.of(kind::DEPLOYMENTS, namespace).get("spillway").await?.unwrap_or_default();
-    Ok(deployment["spec"]["template"]["spec"]["containers"][0]["image"].as_str().map(str::to_owned))
+    let deployment = home.namespaced::<Deployment>(namespace).get("spillway").await?;
+    Ok(deployment.and_then(|deployment| deployment.spec.template.spec?.containers.into_iter().next()?.image))
 }
 
 impl NetworkOptions {
@@ -86,12 +86,11 @@ impl NetworkOptions {
         let mut taken = Vec::new();
         if let Some(peer) = peer {
             taken = ranges_of(peer).await?.1;
-            for namespace in peer
-                .all(kind::NAMESPACES)
-                .list_metadata(&[("labelSelector", &format!("{0},{0}!={account}", keys::ACCOUNT))])
-                .await?
+            for namespace in
+                peer.all::<Namespace>().labels(&format!("{0},{0}!={account}", keys::ACCOUNT)).list_metadata().await?
             {
-                let other = annotation(&namespace, keys::TERMS)
+                let other = namespace
+                    .annotation(keys::TERMS)
                     .and_then(|terms| serde_json::from_str::<Terms>(terms).ok()?.tunnel);
                 taken.extend(other.iter().flat_map(TunnelTerms::claimable));
             }
@@ -121,20 +120,22 @@ impl NetworkOptions {
         }))
     }
 
-    pub fn home_end(&self, operator_namespace: &str) -> Vec<Value> {
+    pub fn home_end(&self, operator_namespace: &str) -> Vec<DynamicObject> {
         let mut objects = manifests::home(self.image(), operator_namespace);
-        objects.iter_mut().for_each(|object| object["metadata"]["labels"][MADE_BY.0] = MADE_BY.1.into());
+        objects
+            .iter_mut()
+            .for_each(|object| object.metadata.labels.get_or_insert_default().extend(string_map([MADE_BY])));
         objects
     }
 }
 
 /// Leaves alone an end that the chart or a person made.
-pub async fn set_up_home(api: &Cluster, objects: &[Value]) -> Result<()> {
+pub async fn set_up_home(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
     if api
-        .all(kind::NAMESPACES)
+        .all::<Namespace>()
         .metadata(HOME_NAMESPACE)
         .await?
-        .is_some_and(|existing| label(&existing, MADE_BY.0) != Some(MADE_BY.1))
+        .is_some_and(|existing| existing.label(MADE_BY.0) != Some(MADE_BY.1))
     {
         return Ok(());
     }
@@ -142,23 +143,19 @@ pub async fn set_up_home(api: &Cluster, objects: &[Value]) -> Result<()> {
 }
 
 /// A Service that exists is left as it is, since its admin may have made it a load balancer.
-pub async fn apply_all(api: &Cluster, objects: &[Value]) -> Result<()> {
+pub async fn apply_all(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
     for object in objects {
-        let (objects, name) = (api.holding(object)?, name_of(object));
-        if object["kind"] != kind::SERVICES.name || objects.metadata(name).await?.is_none() {
-            objects.apply(name, object).await.with_context(|| {
-                format!(
-                    "cannot make {} {name}; this takes a cluster admin, on Kubernetes 1.31 or later",
-                    text(&object["kind"])
-                )
-            })?;
+        let (objects, is_service) =
+            (api.api_for(object)?, object.types.as_ref().is_some_and(|types| types.kind == "Service"));
+        if !is_service || objects.metadata(object.metadata.name()).await?.is_none() {
+            objects.apply(object).await.context("this takes a cluster admin, on Kubernetes 1.31 or later")?;
         }
     }
     Ok(())
 }
 
 pub async fn remove_home_if_unused(api: &Cluster) -> Result<()> {
-    let peers = api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await?;
+    let peers = api.all::<ForeignCluster>().list_as::<ForeignCluster>().await?;
     if peers.iter().all(|peer| peer.spec.network.mode != NetworkMode::Tunnel)
         && remove_end(api, HOME_NAMESPACE, MADE_BY).await?
     {
@@ -169,9 +166,8 @@ pub async fn remove_home_if_unused(api: &Cluster) -> Result<()> {
 
 /// Each agent clears its node as it stops. Tells whether there was such an end.
 pub async fn remove_end(api: &Cluster, namespace: &str, (key, value): (&str, &str)) -> Result<bool> {
-    let mut found = false;
-    for objects in [kind::NAMESPACES, kind::CLUSTER_ROLE_BINDINGS, kind::CLUSTER_ROLES].map(|kind| api.all(kind)) {
-        found |= objects.delete_if(namespace, |object| label(object, key) == Some(value)).await?;
-    }
-    Ok(found)
+    let (is_ours, why) = (|object: &ObjectMeta| object.label(key) == Some(value), "the tunnel is no longer used");
+    Ok(api.all::<Namespace>().delete_if(namespace, why, is_ours).await?
+        | api.all::<ClusterRoleBinding>().delete_if(namespace, why, is_ours).await?
+        | api.all::<ClusterRole>().delete_if(namespace, why, is_ours).await?)
 }

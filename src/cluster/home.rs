@@ -1,27 +1,26 @@
 //! The home cluster: our settings, and the watches that all peers share.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use futures::{FutureExt, future::join_all};
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
 use tokio::sync::watch;
 
-use super::any_store::{AnyStore, kind_of};
 use crate::account::credential::Rules;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::informer::Informers;
-use crate::k8s::object::{Key, PartialMetadata, Serialized, text};
-use crate::k8s::{Cluster, Store, kind};
-use crate::namespaces::plan::Namespace;
+use crate::k8s::object::Key;
+use crate::k8s::problems::Problem;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::{Cluster, Store};
+use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HomeNode;
-use crate::ownership::plan::Filter;
-use crate::reflection::plan::Reflected;
+use crate::ownership::plan::{Filter, Serialized};
+use crate::reflection::ReflectedStores;
 use crate::storage;
 use crate::storage::plan::Site;
-
-/// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
-const BULKY_PAGE: u32 = 20;
 
 pub struct Settings {
     pub id: String,
@@ -40,97 +39,102 @@ pub struct Home {
     pub settings: Settings,
     pub api: Cluster,
     pub informers: Informers,
+    /// The KubeletAPIReady condition, which is the same for every peer.
     pub kubelet_api: watch::Sender<Option<ConditionStatus>>,
     pub foreign_clusters: Store<ForeignCluster>,
+    /// Indexed by `peer/foreign namespace`.
     pub offloadings: Store<NamespaceOffloading>,
-    pub namespaces: Store<Namespace>,
+    pub namespaces: Store<NamespaceInfo>,
+    /// Virtual nodes are indexed by their peer.
     pub nodes: Store<HomeNode>,
-    /// Only metadata: the data is read when a copy needs it.
-    pub secrets: Store<PartialMetadata>,
-    pub config_maps: Store<PartialMetadata>,
-    pub services: Store<Serialized>,
-    pub slices: Store<Serialized>,
-    pub ingresses: Store<Serialized>,
-    pub policies: Store<Serialized>,
-    pub claims: Store<Serialized>,
-    pub volumes: Store<Serialized>,
-    pub storage_classes: Store<Serialized>,
+    /// The kinds that are copied to peers.
+    pub sources: ReflectedStores,
+    pub claims: Store<Serialized<PersistentVolumeClaim>>,
+    /// Ours are indexed by their claim's namespace.
+    pub volumes: Store<Serialized<PersistentVolume>>,
+    pub storage_classes: Store<Serialized<StorageClass>>,
+}
+
+impl Projection for ForeignCluster {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        object.parse_verbosely()
+    }
+}
+
+impl Projection for NamespaceOffloading {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        object.parse_verbosely()
+    }
 }
 
 impl Home {
     pub fn new(settings: Settings, api: Cluster) -> Self {
+        let recorded = |_: &Key, offloading: &NamespaceOffloading| {
+            let peers = offloading.status.iter().flat_map(|status| &status.peers);
+            peers
+                .filter_map(|peer| Some(format!("{}/{}", peer.name, offloading.foreign_namespace(&peer.name)?)))
+                .collect()
+        };
+        let peer = |_: &Key, node: &HomeNode| node.as_virtual().map(|node| node.peer.clone()).into_iter().collect();
+        let namespace = |_: &Key, volume: &Serialized<PersistentVolume>| {
+            let labels = volume.meta.ownership.as_ref().and_then(|_| volume.open().metadata.labels);
+            labels.and_then(|mut labels| labels.remove(keys::NAMESPACE)).into_iter().collect()
+        };
         Self {
             settings,
             informers: Informers::new(&api),
             api,
             kubelet_api: watch::Sender::default(),
             foreign_clusters: Store::default(),
-            offloadings: Store::default(),
+            offloadings: Store::default().indexed_by(recorded),
             namespaces: Store::default(),
-            nodes: Store::default(),
-            secrets: Store::default(),
-            config_maps: Store::default(),
-            services: Store::default(),
-            slices: Store::default(),
-            ingresses: Store::default(),
-            policies: Store::default(),
+            nodes: Store::default().indexed_by(peer),
+            sources: ReflectedStores::of_sources(),
             claims: Store::default(),
-            volumes: Store::default(),
+            volumes: Store::default().indexed_by(namespace),
             storage_classes: Store::default(),
-        }
-    }
-
-    pub fn store(&self, kind: Reflected) -> &dyn AnyStore {
-        match kind {
-            Reflected::Secret => &self.secrets,
-            Reflected::ConfigMap => &self.config_maps,
-            Reflected::Service => &self.services,
-            Reflected::Slice => &self.slices,
-            Reflected::Ingress => &self.ingresses,
-            Reflected::Policy => &self.policies,
         }
     }
 
     pub async fn watch(&self) {
         let informers = &self.informers;
-        let others = [
-            informers.of(kind::FOREIGN_CLUSTERS).fill(&self.foreign_clusters).boxed(),
-            informers.of(kind::OFFLOADINGS).fill(&self.offloadings).boxed(),
-            informers.of(kind::NAMESPACES).fill(&self.namespaces).boxed(),
-            informers.of(kind::NODES).fill(&self.nodes).boxed(),
-            informers.of(kind::CLAIMS).fill(&self.claims).boxed(),
-            informers.of(kind::VOLUMES).fill(&self.volumes).boxed(),
-            informers.of(kind::STORAGE_CLASSES).fill(&self.storage_classes).boxed(),
-        ];
-        let reflected = Reflected::ALL.map(|kind| {
-            let informer = informers.of(kind_of(kind));
-            let may_be_bulky = matches!(kind, Reflected::Secret | Reflected::ConfigMap);
-            self.store(kind).fill(if may_be_bulky { informer.page_size(BULKY_PAGE) } else { informer })
-        });
-        join_all(others.into_iter().chain(reflected)).await;
+        tokio::join!(
+            informers.of::<ForeignCluster>().fill(&self.foreign_clusters),
+            informers.of::<NamespaceOffloading>().fill(&self.offloadings),
+            informers.of::<Namespace>().fill(&self.namespaces),
+            informers.of::<Node>().fill(&self.nodes),
+            informers.of::<PersistentVolumeClaim>().fill(&self.claims),
+            informers.of::<PersistentVolume>().fill(&self.volumes),
+            informers.of::<StorageClass>().fill(&self.storage_classes),
+            self.sources.fill_with_sources(informers),
+        );
     }
 
     pub async fn listed(&self) {
-        tokio::join!(
-            self.foreign_clusters.listed(""),
-            self.offloadings.listed(""),
-            self.namespaces.listed(""),
-            self.nodes.listed("")
-        );
+        tokio::join!(self.foreign_clusters.listed(""), self.offloadings.listed(""), self.namespaces.listed(""));
         tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
-        join_all(Reflected::ALL.map(|kind| self.store(kind).listed(""))).await;
+        tokio::join!(self.nodes.listed(""), self.sources.listed(""));
     }
 
-    pub fn offloading(&self, namespace: &str) -> Option<std::sync::Arc<NamespaceOffloading>> {
+    pub fn offloading(&self, namespace: &str) -> Option<Arc<NamespaceOffloading>> {
         self.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))
     }
 
+    /// Why an object of this kind, whose key passes the test, cannot be read.
+    pub fn unreadable<K: kube::Resource<DynamicType = ()>>(&self, test: impl Fn(&Key) -> bool) -> Option<Cause> {
+        self.informers.problems.find(|problem| problem.is_of::<K>() && problem.unreadable_key().is_some_and(&test))
+    }
+
     pub fn unreadable_offloading(&self, namespace: &str) -> Option<Cause> {
-        self.informers.problems.unreadable(kind::OFFLOADINGS, |key| key.namespace == namespace)
+        self.unreadable::<NamespaceOffloading>(|key| key.namespace == namespace)
     }
 
     pub fn unreadable_peer(&self, name: &str) -> Option<Cause> {
-        self.informers.problems.unreadable(kind::FOREIGN_CLUSTERS, |key| key.name == name)
+        self.unreadable::<ForeignCluster>(|key| key.name == name)
+    }
+
+    pub fn concerns_our_resources(problem: &Problem) -> bool {
+        problem.is_of::<ForeignCluster>() || problem.is_of::<NamespaceOffloading>()
     }
 
     /// Whether the namespace has a NamespaceOffloading, readable or not.
@@ -139,7 +143,7 @@ impl Home {
     }
 
     pub fn offloaded_namespaces(&self) -> Vec<String> {
-        let unreadable = self.informers.problems.unreadable_keys(kind::OFFLOADINGS);
+        let unreadable = self.informers.problems.unreadable_keys::<NamespaceOffloading>();
         unreadable.into_iter().chain(self.offloadings.keys(None)).map(|key| key.namespace).collect()
     }
 
@@ -147,14 +151,31 @@ impl Home {
         Some(self.offloading(namespace)?.metadata.deletion_timestamp.as_ref()?.0)
     }
 
-    pub fn class_of(&self, claim: &Value) -> Option<Value> {
-        Some(self.storage_classes.get(&Key::global(text(&claim["spec"]["storageClassName"])))?.open())
+    /// The names and UIDs of this peer's Nodes.
+    pub fn nodes_of(&self, peer: &str) -> Vec<(String, String)> {
+        let nodes = self.nodes.lookup(peer).into_iter();
+        nodes.filter_map(|(key, node)| Some((key.name, node.as_virtual()?.object.meta.uid.to_string()))).collect()
+    }
+
+    /// Whether a node that is not this peer's has the name.
+    pub fn is_name_taken(&self, peer: &str, node: &str) -> bool {
+        self.nodes.get(&Key::global(node)).is_some_and(|node| node.of_peer(peer).is_none())
+    }
+
+    /// The kubernetes Service, or its slice.
+    pub fn api_service<K: k8s_openapi::Resource + serde::de::DeserializeOwned>(&self) -> Option<K> {
+        self.sources.object(&Key::new("default", "kubernetes"))
+    }
+
+    pub fn class_of(&self, claim: &PersistentVolumeClaim) -> Option<StorageClass> {
+        Some(self.storage_classes.get(&Key::global(claim.spec.as_ref()?.storage_class_name.clone()?))?.open())
     }
 
     /// Where a claim's data is, and its volume once it has one. `None` if there is no such claim.
-    pub fn locate(&self, claim: &Key) -> Option<(Site, Option<Value>)> {
+    pub fn locate_claim(&self, claim: &Key) -> Option<(Site, Option<PersistentVolume>)> {
         let claim = self.claims.get(claim)?.open();
-        let volume = self.volumes.get(&Key::global(text(&claim["spec"]["volumeName"]))).map(|volume| volume.open());
+        let volume = storage::plan::bound_volume(&claim).and_then(|name| self.volumes.get(&Key::global(name)));
+        let volume = volume.map(|volume| volume.open());
         Some((storage::plan::site(self.class_of(&claim).as_ref(), volume.as_ref()), volume))
     }
 }

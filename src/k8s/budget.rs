@@ -1,7 +1,8 @@
 //! Bounds the memory that one server can make us spend on caches.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub struct Budget {
     limit: usize,

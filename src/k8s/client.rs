@@ -1,106 +1,131 @@
-//! Calls to one cluster, each with a deadline and counted in the metrics.
+//! The client for one cluster. Each of its calls has a deadline, passes the fence, and is counted.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::{Method, Request, Response, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 use tower::BoxError;
 
-use super::collection::Collection;
-use super::error::Error;
 use super::fence::Fence;
-use super::kind::Kind;
+use super::metrics::API_REQUESTS;
 use super::transport::{Reply, Transport};
-use crate::telemetry::metrics::METRICS;
+use super::{Error, Failure};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Parsed, a JSON value takes tens of bytes however short its text, so a peer's answers are limited in values too.
 const PEER_VALUES: usize = 500_000;
-pub(super) const JSON: &str = "application/json";
+
+/// Whose server answers.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Home,
+    Peer,
+    Gateway,
+}
 
 #[derive(Clone)]
 pub struct Cluster {
+    sender: Sender,
+    /// Made on first use, since each of kube's clients runs a task.
+    kube: Arc<OnceLock<kube::Client>>,
+}
+
+#[derive(Clone)]
+struct Sender {
     transport: Arc<Transport>,
-    side: &'static str,
+    side: Side,
     peer: Arc<str>,
     deadline: Duration,
     fence: Option<Fence>,
 }
 
+impl From<Sender> for Cluster {
+    fn from(sender: Sender) -> Self {
+        Self { sender, kube: Arc::default() }
+    }
+}
+
 impl Cluster {
-    /// A client whose calls fail until it is configured. `side` and `peer` label its metrics.
-    pub fn unconfigured(side: &'static str, peer: &str) -> Self {
-        Self { transport: Arc::default(), side, peer: peer.into(), deadline: DEADLINE, fence: None }
+    /// A client whose calls fail until it is configured.
+    pub fn unconfigured(side: Side) -> Self {
+        Sender { transport: Arc::default(), side, peer: "".into(), deadline: DEADLINE, fence: None }.into()
     }
 
-    pub fn connect(side: &'static str, config: &kube::Config) -> Result<Self, BoxError> {
-        let cluster = Self::unconfigured(side, "");
+    pub fn connect(side: Side, config: &kube::Config) -> Result<Self, BoxError> {
+        let cluster = Self::unconfigured(side);
         cluster.configure(Some(config))?;
         Ok(cluster)
     }
 
     pub fn configure(&self, config: Option<&kube::Config>) -> Result<(), BoxError> {
-        self.transport.configure(config)
+        self.sender.transport.configure(config)
     }
 
     /// The same connection, with calls counted for `peer`.
     pub fn for_peer(&self, peer: &str) -> Self {
-        Self { peer: peer.into(), ..self.clone() }
+        Sender { peer: peer.into(), ..self.sender.clone() }.into()
     }
 
-    pub fn fenced(self, fence: &Fence) -> Self {
-        Self { fence: Some(fence.clone()), ..self }
+    pub fn fenced(&self, fence: &Fence) -> Self {
+        Sender { fence: Some(fence.clone()), ..self.sender.clone() }.into()
     }
 
     pub fn within(&self, deadline: Duration) -> Self {
-        Self { deadline, ..self.clone() }
+        Sender { deadline, ..self.sender.clone() }.into()
     }
 
     pub fn peer(&self) -> &str {
-        &self.peer
+        &self.sender.peer
     }
 
     /// Where the cluster is, as a message says it.
     pub(super) fn place(&self) -> String {
-        if self.side == "peer" { format!("on {}", self.peer) } else { "in this cluster".to_owned() }
+        if let Side::Peer = self.sender.side { format!("on {}", self.peer()) } else { "in this cluster".to_owned() }
     }
 
     /// How far away the server is, however busy it may be. Zero until it has answered.
     pub fn round_trip(&self) -> Duration {
-        self.transport.round_trip()
+        self.sender.transport.round_trip()
     }
 
-    pub fn all(&self, kind: Kind) -> Collection {
-        Collection::new(self.clone(), kind, None)
-    }
-
-    pub fn of(&self, kind: Kind, namespace: &str) -> Collection {
-        Collection::new(self.clone(), kind, Some(namespace))
-    }
-
-    /// The collection that a whole object belongs to.
-    pub fn holding(&self, object: &Value) -> Result<Collection, Error> {
-        let kind = object["kind"].as_str().and_then(super::kind::named).ok_or(Error::Malformed("kind"))?;
-        Ok(object["metadata"]["namespace"]
-            .as_str()
-            .map_or_else(|| self.all(kind), |namespace| self.of(kind, namespace)))
-    }
-
-    /// The client that kube-runtime's watchers and controllers use.
     pub fn kube(&self) -> kube::Client {
-        let cluster = self.clone();
-        let send = move |request| {
-            let cluster = cluster.clone();
-            async move { cluster.send(request).await }
+        let connect = || {
+            let sender = Arc::new(self.sender.clone());
+            kube::Client::new(tower::service_fn(move |request| sender.clone().send(request)), "default")
         };
-        kube::Client::new(tower::service_fn(send), "default")
+        self.kube.get_or_init(connect).clone()
     }
 
-    async fn send(&self, request: Request<Body>) -> Result<Response<Reply>, Error> {
+    pub(super) async fn in_time<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        self.sender.in_time(call).await
+    }
+
+    /// For streams and upgrades: the answer comes back as it is, whatever its status.
+    pub async fn relay(&self, request: Request<Body>) -> Result<Response<hyper::body::Incoming>, Error> {
+        Ok(self.in_time(self.sender.transport.send_exclusive(request)).await?)
+    }
+
+    /// Gets a path that is no object's, such as /version.
+    pub async fn text(&self, path: &str) -> Result<String, Error> {
+        let get = async {
+            let request = Request::get(path).body(Vec::new()).map_err(BoxError::from)?;
+            Ok(self.kube().request_text(request).await?)
+        };
+        self.in_time(get).await.map_err(|failure| failure.of(format!("get {path}")))
+    }
+
+    pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        let malformed = |_| Failure::Malformed("JSON object".into()).of(format!("get {path}"));
+        serde_json::from_str(&self.text(path).await?).map_err(malformed)
+    }
+}
+
+impl Sender {
+    /// An answer that is no success becomes a failure here, since kube would lose its Retry-After.
+    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Reply>, Failure> {
         let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         let verb = match *request.method() {
             Method::POST => "create",
@@ -111,115 +136,58 @@ impl Cluster {
             _ => "get",
         };
         if request.method() != Method::GET && self.fence.as_ref().is_some_and(Fence::is_passed) {
-            return Err(Error::Unreachable("this replica no longer serves the peer".to_owned()));
+            return Err(Failure::Fenced);
         }
-        let most_values = if self.side == "peer" { PEER_VALUES } else { usize::MAX };
+        let (side, most_values) = match self.side {
+            Side::Home => ("home", usize::MAX),
+            Side::Peer => ("peer", PEER_VALUES),
+            Side::Gateway => ("gateway", usize::MAX),
+        };
         let response = self.in_time(self.transport.send(request, is_watch, most_values)).await;
         let status = response.as_ref().map(Response::status);
         let code = status
             .as_ref()
             .map_or("none", |status| if status.canonical_reason().is_some() { status.as_str() } else { "other" });
-        METRICS.api_requests.with_label_values(&[&*self.peer, self.side, verb, code]).inc();
-        response
+        API_REQUESTS.with_label_values(&[&*self.peer, side, verb, code]).inc();
+        let (head, body) = response?.into_parts();
+        if head.status.is_success() {
+            return Ok(Response::from_parts(head, body));
+        }
+        Err(failure(&head, &self.in_time(async { Ok(body.collect().await?.to_bytes()) }).await?))
     }
 
-    async fn in_time<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        tokio::time::timeout(self.deadline, call).await.unwrap_or(Err(Error::Timeout(self.deadline)))
-    }
-
-    /// For streams and upgrades: the answer comes back as it is, whatever its status.
-    pub async fn relay(&self, request: Request<Body>) -> Result<Response<hyper::body::Incoming>, Error> {
-        self.in_time(self.transport.send_exclusive(request)).await
-    }
-
-    pub async fn text(&self, path: &str) -> Result<String, Error> {
-        let bytes = self.exchange(Method::GET, path, "*/*", None).await?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
-    }
-
-    pub async fn read(&self, path: &str) -> Result<Value, Error> {
-        self.call(Method::GET, path, JSON, None).await
-    }
-
-    pub(super) async fn call(
-        &self,
-        method: Method,
-        path: &str,
-        accept: &str,
-        body: Option<(&str, &Value)>,
-    ) -> Result<Value, Error> {
-        let bytes = self.exchange(method, path, accept, body).await?;
-        serde_json::from_slice(&bytes).ok().filter(Value::is_object).ok_or(Error::Malformed("JSON object"))
-    }
-
-    async fn exchange(
-        &self,
-        method: Method,
-        path: &str,
-        accept: &str,
-        body: Option<(&str, &Value)>,
-    ) -> Result<bytes::Bytes, Error> {
-        let request = Request::builder().method(method).uri(path).header(header::ACCEPT, accept);
-        let request = match body {
-            Some((format, body)) => {
-                request.header(header::CONTENT_TYPE, format).body(body.to_string().into_bytes().into())
-            }
-            None => request.body(Body::empty()),
-        };
-        self.in_time(async {
-            let (head, body) = self.send(request.map_err(BoxError::from)?).await?.into_parts();
-            let bytes = body.collect().await?.to_bytes();
-            if head.status.is_success() { Ok(bytes) } else { Err(failure(&head, &bytes)) }
-        })
-        .await
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        tokio::time::timeout(self.deadline, call).await.unwrap_or(Err(Failure::Timeout(self.deadline)))
     }
 }
 
 /// No error is given, since the library's words could quote the credential.
-pub async fn config_for(credential: &crate::account::credential::Credential) -> Option<kube::Config> {
-    let kubeconfig = serde_json::from_value(credential.to_kubeconfig()).ok()?;
+pub async fn config_for(kubeconfig: serde_json::Value) -> Option<kube::Config> {
+    let kubeconfig = serde_json::from_value(kubeconfig).ok()?;
     kube::Config::from_custom_kubeconfig(kubeconfig, &kube::config::KubeConfigOptions::default()).await.ok()
 }
 
-pub fn failure(head: &http::response::Parts, body: &[u8]) -> Error {
-    let status: Value = serde_json::from_slice(body).unwrap_or_default();
+pub fn failure(head: &http::response::Parts, body: &[u8]) -> Failure {
+    let status: kube::core::Status = serde_json::from_slice(body).unwrap_or_default();
     let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-    Error::Status {
+    Failure::Status {
         code: head.status.as_u16(),
-        reason: status["reason"].as_str().unwrap_or_default().to_owned(),
-        message: crate::api::condition::shorten(
-            status["message"].as_str().map_or_else(|| head.status.to_string(), str::to_owned),
-        ),
+        reason: status.reason,
+        message: super::names::shorten(if status.message.is_empty() {
+            head.status.to_string()
+        } else {
+            status.message
+        }),
         retry_after: seconds.map(Duration::from_secs),
     }
 }
 
-/// Keeps a name one path segment, whatever it holds.
-pub fn segment(name: &str) -> String {
-    const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
-    match name {
-        // Servers resolve these, escaped or not. No object has the name that stands in for them.
-        "" | "." | ".." => "%20".to_owned(),
-        _ => utf8_percent_encode(name, UNSAFE).to_string(),
-    }
-}
-
-pub fn query(pairs: &[(&str, &str)]) -> String {
-    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use k8s_openapi::api::core::v1::Pod;
 
-    #[test]
-    fn a_name_stays_one_segment() {
-        for (name, expected) in
-            [("web-0.a", "web-0.a"), ("a/../b?x=1#", "a%2F..%2Fb%3Fx%3D1%23"), ("..", "%20"), ("", "%20")]
-        {
-            assert_eq!(segment(name), expected);
-        }
-    }
+    use super::*;
+    use crate::k8s::object::named;
 
     #[tokio::test]
     async fn a_client_past_its_fence_reads_but_does_not_write() {
@@ -228,11 +196,11 @@ mod tests {
         let (branch, guard) = fence.branch();
         // With no kubeconfig, a call that gets past the fence fails for that reason.
         let fenced = async |fence: &Fence| {
-            let pods = Cluster::unconfigured("peer", "").fenced(fence).of(crate::k8s::kind::PODS, "shop");
+            let pods = Cluster::unconfigured(Side::Peer).fenced(fence).namespaced::<Pod>("shop");
             let errors = [
                 pods.get("web").await.err(),
-                pods.create(&Value::Null).await.err(),
-                pods.delete("web", "u", None).await.err(),
+                pods.create(&Pod::default()).await.err(),
+                pods.delete("web", "u", "").await.err(),
             ];
             errors.map(|error| error.unwrap().to_string().contains("no longer serves"))
         };
@@ -241,6 +209,21 @@ mod tests {
         assert_eq!([fenced(&branch).await, fenced(&fence).await], [[false, true, true], [false; 3]]);
         fence.move_to(now);
         assert_eq!(fenced(&fence).await, [false, true, true]);
+    }
+
+    #[tokio::test]
+    async fn an_error_names_the_verb_the_kind_and_the_object() {
+        let pods = Cluster::unconfigured(Side::Peer).namespaced::<Pod>("shop");
+        let errors = [
+            pods.create(&Pod { metadata: named("web"), ..Pod::default() }).await.err(),
+            pods.merge("web", Some("status"), serde_json::json!({})).await.err(),
+            pods.list().await.err(),
+        ];
+        let calls = ["create Pod shop/web", "patch the status of Pod shop/web", "list pods in shop"];
+        assert_eq!(
+            errors.map(|error| error.unwrap().to_string()),
+            calls.map(|call| format!("cannot {call}: there is no usable kubeconfig"))
+        );
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Slows a write that something on the other side keeps undoing.
 //!
-//! An intent names the write and the state that asked for it, so a change at home is never held back.
+//! A write is known by its intent: what it writes, and the state that asked for it. So a new state is never delayed.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -9,22 +9,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::api::condition::Cause;
-
 /// How often the same write is made before it must wait.
 const FREE_WRITES: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// A write that stands for this long after its pause has stuck.
-const TRUCE: Duration = Duration::from_secs(60);
-
-/// What to tell the owner of an object whose write must wait.
-pub fn undone(peer: &str, what: &str) -> Cause {
-    let fix = "Exempt it from the webhook or controller there that does so, or agree with it at home.";
-    Cause::new(
-        "WriteUndone",
-        format!("Something on {peer} keeps undoing our changes to {what}, so they are made ever less often. {fix}"),
-    )
-}
+const SETTLING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Contention {
@@ -42,7 +31,7 @@ impl Contention {
 
     pub fn wrote(&self, intent: impl Hash) {
         let (mut writes, now) = (self.writes.lock(), Instant::now());
-        let is_contested = |due: Instant| now < due + TRUCE;
+        let is_contested = |due: Instant| now < due + SETTLING_TIME;
         // Pruning only where the map would grow keeps a write's cost constant on average.
         if writes.len() == writes.capacity() {
             writes.retain(|_, (_, due)| is_contested(*due));
@@ -71,7 +60,7 @@ mod tests {
             pauses.push(pause.as_secs());
         }
         assert_eq!(pauses, [0, 0, 0, 0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 600, 600]);
-        tokio::time::advance(TRUCE).await;
+        tokio::time::advance(SETTLING_TIME).await;
         contention.wrote("label");
         assert_eq!(contention.pause("label"), None);
     }

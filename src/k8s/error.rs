@@ -4,8 +4,31 @@ use std::time::Duration;
 
 use tower::BoxError;
 
+/// A failure, and the call that met it.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
+#[error("{}{failure}", .call.as_ref().map(|call| format!("cannot {call}: ")).unwrap_or_default())]
+pub struct Error {
+    /// The verb, the kind and the object.
+    call: Option<Box<str>>,
+    pub failure: Failure,
+}
+
+impl<F: Into<Failure>> From<F> for Error {
+    fn from(failure: F) -> Self {
+        Self { call: None, failure: failure.into() }
+    }
+}
+
+impl std::ops::Deref for Error {
+    type Target = Failure;
+
+    fn deref(&self) -> &Failure {
+        &self.failure
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
     #[error("{message}")]
     Status { code: u16, reason: String, message: String, retry_after: Option<Duration> },
     #[error("the server's certificate is not trusted: {0}")]
@@ -19,15 +42,27 @@ pub enum Error {
     #[error("no answer within {} s", .0.as_secs())]
     Timeout(Duration),
     #[error("the answer was not a valid {0}")]
-    Malformed(&'static str),
+    Malformed(std::borrow::Cow<'static, str>),
     #[error("the answer was past the limit of 32 MiB and 500,000 values")]
     TooLarge,
-    /// Only for our own resources, which hold nothing secret.
     #[error("{0}")]
-    Unreadable(crate::api::condition::Cause),
+    Unreadable(String),
+    #[error("this replica no longer serves the peer")]
+    Fenced,
+    /// A fault of this process, and not of a server.
+    #[error("{0}")]
+    Local(&'static str),
 }
 
-impl Error {
+impl Failure {
+    pub(super) fn of(self, call: String) -> Error {
+        Error { call: Some(call.into()), failure: self }
+    }
+
+    pub fn count(&self, peer: &str) {
+        super::metrics::ERRORS.with_label_values(&[peer, self.reason()]).inc();
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Status { code, .. } => Some(*code),
@@ -75,9 +110,9 @@ impl Error {
             Self::Status { code: 500.., .. } => "ServerError",
             Self::Status { .. } => "Invalid",
             Self::Untrusted(_) => "Untrusted",
-            Self::Unreachable(_) => "Unreachable",
+            Self::Unreachable(_) | Self::Fenced => "Unreachable",
             Self::Timeout(_) => "Timeout",
-            Self::Malformed(_) | Self::TooLarge | Self::Unreadable(_) => "Malformed",
+            Self::Malformed(_) | Self::TooLarge | Self::Unreadable(_) | Self::Local(_) => "Malformed",
         }
     }
 
@@ -88,7 +123,7 @@ impl Error {
                 return ours.clone();
             }
             if cause.is::<kube::client::AuthError>() {
-                // Its text may hold a credential plugin's output.
+                // This error's text may hold a credential plugin's output.
                 return Self::Credential;
             }
             match cause.downcast_ref::<rustls::Error>() {
@@ -106,29 +141,29 @@ impl Error {
     }
 }
 
-impl From<BoxError> for Error {
+impl From<BoxError> for Failure {
     fn from(error: BoxError) -> Self {
         Self::from_transport(&*error)
     }
 }
 
-impl From<kube::Error> for Error {
+impl From<kube::Error> for Failure {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => (*status).into(),
-            kube::Error::SerdeError(_) | kube::Error::FromUtf8(_) => Self::Malformed("object"),
+            kube::Error::SerdeError(_) | kube::Error::FromUtf8(_) => Self::Malformed("object".into()),
             other => Self::from_transport(&other),
         }
     }
 }
 
-impl From<kube::core::Status> for Error {
+impl From<kube::core::Status> for Failure {
     fn from(status: kube::core::Status) -> Self {
         let seconds = status.details.map(|details| details.retry_after_seconds).filter(|seconds| *seconds > 0);
         Self::Status {
             code: status.code,
             reason: status.reason,
-            message: crate::api::condition::shorten(status.message),
+            message: super::names::shorten(status.message),
             retry_after: seconds.map(|seconds| Duration::from_secs(seconds.into())),
         }
     }

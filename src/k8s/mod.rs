@@ -1,21 +1,23 @@
-//! Machinery for talking to API servers. Of offloading, it knows only our kinds and labels.
+//! Machinery for talking to API servers. It imports nothing from the rest of Spillway.
 
+pub mod api;
 pub mod budget;
 pub mod client;
-mod collection;
 mod connector;
 pub mod contention;
 pub mod error;
 pub mod events;
 pub mod fence;
+pub mod finalizer;
 pub mod informer;
-pub mod kind;
+pub mod metrics;
 pub mod names;
 pub mod object;
+pub mod outline;
 pub mod patch;
 pub mod problems;
-mod prune;
 pub mod rate_limiter;
+pub mod raw;
 pub mod resources;
 pub mod selector;
 pub mod server;
@@ -26,9 +28,9 @@ mod transport;
 pub mod ttl_set;
 pub mod workqueue;
 
-pub use client::Cluster;
-pub use collection::{Collection, Deletes, MayUpdate, Updates};
-pub use error::Error;
-pub use kind::Kind;
+pub use api::Api;
+pub use client::{Cluster, Side};
+pub use error::{Absence, Error, Failure};
+pub use signal::Handlers;
 pub use store::Store;
 pub use workqueue::{RequeueAfter, WorkQueue};

@@ -1,19 +1,38 @@
-//! Digests, and names that stay within Kubernetes' limits.
+//! Digests, and names and messages that stay within Kubernetes' limits.
 
-use serde_json::Value;
+use std::fmt::Write;
 
-pub fn digest(value: &Value) -> String {
-    digest_bytes(value.to_string().as_bytes())
+/// Messages may quote a peer, which must not be able to bloat our objects.
+const MESSAGE_LIMIT: usize = 1000;
+
+/// The digest of a value's JSON, with the keys in order.
+pub fn digest(value: &impl serde::Serialize) -> String {
+    digest_bytes(serde_json::json!(value).to_string().as_bytes())
 }
 
 pub fn digest_bytes(bytes: &[u8]) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    let mut hex = String::with_capacity(16);
+    hash.as_ref().iter().take(8).for_each(|byte| _ = write!(hex, "{byte:02x}"));
+    hex
 }
 
 /// The start of a name, ending as a name must.
 pub fn cut(name: &str, length: usize) -> &str {
     name[..name.floor_char_boundary(length)].trim_end_matches(['-', '.'])
+}
+
+pub fn shorten(mut message: String) -> String {
+    if message.len() > MESSAGE_LIMIT {
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT - 3));
+        message.push_str("...");
+    }
+    message
+}
+
+pub fn host_and_port(server: &str) -> Option<(String, u16)> {
+    let url: http::Uri = server.parse().ok()?;
+    Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443)))
 }
 
 pub fn is_dns_label(name: &str) -> bool {
@@ -38,6 +57,12 @@ mod tests {
     #[test]
     fn a_cut_name_ends_well() {
         assert_eq!([cut("web-0", 63), cut("ab-.c", 4), cut("aé", 2)], ["web-0", "ab", "a"]);
+    }
+
+    #[test]
+    fn long_messages_are_cut_between_characters() {
+        let message = shorten("é".repeat(2000));
+        assert!(message.len() <= MESSAGE_LIMIT && message.ends_with("é..."));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Comparing JSON.
+//! Diffs between objects. They work on JSON, since they must see every field of any kind.
 
 use serde_json::{Map, Value};
 
@@ -24,7 +24,7 @@ pub fn contains(live: &Value, wanted: &Value) -> bool {
         Value::Null => true,
         Value::Object(fields) => fields.iter().all(|(key, value)| contains(&live[key], value)),
         Value::Array(wanted) => {
-            let live = super::object::items(live);
+            let live = live.as_array().map_or(&[][..], Vec::as_slice);
             live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| contains(live, wanted))
         }
         scalar => live == scalar,

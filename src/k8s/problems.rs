@@ -3,53 +3,71 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use kube::core::ApiResource;
 use parking_lot::RwLock;
 
+use super::metrics::{FAILING_WATCHES, UNREADABLE_OBJECTS};
 use super::object::Key;
-use super::signal::{Signal, Subscription};
-use super::{Error, Kind};
-use crate::api::condition::Cause;
-use crate::telemetry::metrics::METRICS;
+use super::raw::Unreadable;
+use super::signal::Signal;
+use super::{Cluster, Failure};
 
 #[derive(Clone, Debug)]
 pub struct Problem {
-    pub kind: Kind,
+    pub kind: String,
     /// The namespace under which the watch files its objects, if it serves only one.
     pub namespace: Option<String>,
     pub fault: Fault,
+    /// Names the fault and its fix, for a user.
+    pub message: String,
 }
 
 #[derive(Clone, Debug)]
 pub enum Fault {
     /// The watch has just failed, which most often passes.
-    Interrupted(Error),
-    /// The watch keeps failing, so its cache is out of date.
-    Stale(Error),
-    /// The object exists, but its cache has only an earlier version of it, or none.
-    Unreadable(Key, String),
+    Interrupted(Failure),
+    /// The watch keeps failing, so its store is out of date.
+    Stale(Failure),
+    /// The object exists, but its store has only an earlier version of it, or none.
+    Unreadable(Key, Unreadable),
 }
 
 impl Problem {
-    pub fn error(&self) -> Option<&Error> {
-        if let Fault::Interrupted(error) | Fault::Stale(error) = &self.fault { Some(error) } else { None }
+    pub fn is_of<K: kube::Resource<DynamicType = ()>>(&self) -> bool {
+        self.kind == K::kind(&())
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        if let Fault::Interrupted(failure) | Fault::Stale(failure) = &self.fault { Some(failure) } else { None }
+    }
+
+    pub fn unreadable_key(&self) -> Option<&Key> {
+        if let Fault::Unreadable(key, _) = &self.fault { Some(key) } else { None }
     }
 
     pub fn is_stale(&self) -> bool {
         matches!(self.fault, Fault::Stale(_))
     }
+
+    /// Whether a user should know of it.
+    pub fn is_lasting(&self) -> bool {
+        !matches!(self.fault, Fault::Interrupted(_))
+    }
 }
 
-pub fn unreadable(kind: Kind, key: &Key, why: &str) -> Cause {
-    let fix = "Correct it, or upgrade Spillway if it was written for a newer version.";
-    Cause::new("ObjectUnreadable", format!("{} {key} cannot be read: {why}. {fix}", kind.name))
+pub fn describe_unreadable(kind: &str, key: &Key, why: &Unreadable) -> String {
+    format!(
+        "{kind} {key} cannot be read: {why}. Correct it, or upgrade Spillway if it was written for a newer version."
+    )
 }
 
 pub struct Problems {
     peer: String,
-    /// The cluster, as messages name it.
-    cluster: String,
+    /// Where the cluster is, as messages say it.
+    place: String,
     entries: RwLock<BTreeMap<u64, Problem>>,
-    changes: Signal<Problem>,
+    /// Each problem, as it begins and as it ends.
+    pub changes: Signal<Problem>,
 }
 
 /// The problem is over when this is dropped.
@@ -60,22 +78,37 @@ pub(super) struct Reported {
 }
 
 impl Problems {
-    pub(super) fn new(peer: &str, cluster: &str) -> Arc<Self> {
-        let (peer, cluster) = (peer.to_owned(), cluster.to_owned());
-        Arc::new(Self { peer, cluster, entries: RwLock::default(), changes: Signal::default() })
+    pub(super) fn new(cluster: &Cluster) -> Arc<Self> {
+        let (peer, place) = (cluster.peer().to_owned(), cluster.place());
+        Arc::new(Self { peer, place, entries: RwLock::default(), changes: Signal::default() })
     }
 
-    pub(super) fn report(self: &Arc<Self>, problem: Problem) -> Reported {
-        let gauges = match problem.fault {
-            Fault::Interrupted(_) => None,
-            Fault::Stale(_) => Some(&METRICS.failing_watches),
-            Fault::Unreadable(..) => Some(&METRICS.unreadable_objects),
+    pub(super) fn report(
+        self: &Arc<Self>,
+        resource: &ApiResource,
+        namespace: Option<String>,
+        fault: Fault,
+    ) -> Reported {
+        let (gauges, message) = match &fault {
+            Fault::Interrupted(_) => (None, String::new()),
+            Fault::Unreadable(key, why) => (Some(&UNREADABLE_OBJECTS), describe_unreadable(&resource.kind, key, why)),
+            Fault::Stale(failure) => {
+                let within = namespace.as_ref().map(|name| format!(" for namespace {name}")).unwrap_or_default();
+                let fix = match failure {
+                    Failure::Status { code: 403, .. } => "Grant the right to list and watch them.",
+                    Failure::TooLarge => "One of them is that large by itself: remove it.",
+                    _ => "Check that cluster's API server.",
+                };
+                let (plural, place) = (&resource.plural, &self.place);
+                (Some(&FAILING_WATCHES), format!("The {plural}{within} cannot be watched {place}: {failure}. {fix}"))
+            }
         };
-        let gauge = gauges.map(|gauges| gauges.with_label_values(&[self.peer.as_str(), problem.kind.name]));
-        gauge.iter().for_each(prometheus::IntGauge::inc);
-        if let Some(cause) = self.describe(&problem) {
-            tracing::warn!("{cause}");
+        let gauge = gauges.map(|gauges| gauges.with_label_values(&[&self.peer, &resource.kind]));
+        if let Some(gauge) = &gauge {
+            gauge.inc();
+            tracing::warn!("{message}");
         }
+        let problem = Problem { kind: resource.kind.clone(), namespace, fault, message };
         let id = {
             let mut entries = self.entries.write();
             let id = entries.last_key_value().map_or(0, |(last, _)| last + 1);
@@ -86,53 +119,23 @@ impl Problems {
         Reported { problems: self.clone(), id, gauge }
     }
 
-    /// The callback gets each problem that begins or ends.
-    pub fn subscribe(&self, callback: impl Fn(&Problem) + Send + Sync + 'static) -> Subscription {
-        self.changes.subscribe(callback)
-    }
-
     pub fn any(&self, test: impl Fn(&Problem) -> bool) -> bool {
         self.entries.read().values().any(test)
     }
 
-    /// The oldest problem that passes the test and that a user should know of.
-    pub fn find(&self, test: impl Fn(&Problem) -> bool) -> Option<Cause> {
-        self.entries.read().values().filter(|problem| test(problem)).find_map(|problem| self.describe(problem))
+    /// The oldest lasting problem that passes the test.
+    pub fn find<T: From<Problem>>(&self, test: impl Fn(&Problem) -> bool) -> Option<T> {
+        self.entries.read().values().find(|problem| problem.is_lasting() && test(problem)).cloned().map(T::from)
     }
 
     /// A watch that serves all namespaces and keeps failing.
-    pub fn stale_everywhere(&self) -> Option<Cause> {
+    pub fn stale_everywhere<T: From<Problem>>(&self) -> Option<T> {
         self.find(|problem| problem.namespace.is_none() && problem.is_stale())
     }
 
-    /// Why the first such object whose key passes the test cannot be read.
-    pub fn unreadable(&self, kind: Kind, test: impl Fn(&Key) -> bool) -> Option<Cause> {
-        self.find(|problem| problem.kind == kind && matches!(&problem.fault, Fault::Unreadable(key, _) if test(key)))
-    }
-
-    pub fn unreadable_keys(&self, kind: Kind) -> Vec<Key> {
-        let key = |problem: &Problem| match &problem.fault {
-            Fault::Unreadable(key, _) if problem.kind == kind => Some(key.clone()),
-            _ => None,
-        };
-        self.entries.read().values().filter_map(key).collect()
-    }
-
-    fn describe(&self, Problem { kind, namespace, fault }: &Problem) -> Option<Cause> {
-        match fault {
-            Fault::Interrupted(_) => None,
-            Fault::Unreadable(key, why) => Some(unreadable(*kind, key, why)),
-            Fault::Stale(error) => {
-                let within = namespace.as_ref().map(|name| format!(" for namespace {name}")).unwrap_or_default();
-                let fix = match error {
-                    Error::Status { code: 403, .. } => "Grant the right to list and watch them.",
-                    Error::TooLarge => "One of them is that large by itself: remove it.",
-                    _ => "Check that cluster's API server.",
-                };
-                let message = format!("The {}{within} cannot be watched {}: {error}. {fix}", kind.plural, self.cluster);
-                Some(Cause::new("WatchFailing", message))
-            }
-        }
+    pub fn unreadable_keys<K: kube::Resource<DynamicType = ()>>(&self) -> Vec<Key> {
+        let entries = self.entries.read();
+        entries.values().filter(|problem| problem.is_of::<K>()).filter_map(Problem::unreadable_key).cloned().collect()
     }
 }
 
@@ -140,6 +143,8 @@ impl Drop for Reported {
     fn drop(&mut self) {
         self.gauge.iter().for_each(prometheus::IntGauge::dec);
         let ended = self.problems.entries.write().remove(&self.id);
-        ended.iter().for_each(|problem| self.problems.changes.emit(problem));
+        if let Some(problem) = ended {
+            self.problems.changes.emit(&problem);
+        }
     }
 }

@@ -17,11 +17,16 @@ impl RateLimiter {
         Self { interval, burst, full_at: Mutex::new(Instant::now()) }
     }
 
-    pub async fn turn(&self) {
+    pub async fn acquire(&self) {
+        self.acquire_at(self.interval).await;
+    }
+
+    /// For a rate that may change.
+    pub async fn acquire_at(&self, interval: Duration) {
         let wait = {
             let (mut full_at, now) = (self.full_at.lock(), Instant::now());
-            *full_at = (*full_at).max(now) + self.interval;
-            (*full_at - now).saturating_sub(self.interval * self.burst)
+            *full_at = (*full_at).max(now) + interval;
+            (*full_at - now).saturating_sub(interval * self.burst)
         };
         if !wait.is_zero() {
             tokio::time::sleep(wait).await;
@@ -38,7 +43,7 @@ mod tests {
         let (limiter, start) = (RateLimiter::new(Duration::from_secs(1), 3), Instant::now());
         let mut seconds = Vec::new();
         for _ in 0..6 {
-            limiter.turn().await;
+            limiter.acquire().await;
             seconds.push(start.elapsed().as_secs());
         }
         assert_eq!(seconds, [0, 0, 0, 1, 2, 3]);

@@ -1,11 +1,12 @@
 //! Quantities, and what a pod asks of a node.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{PodSpec, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::object::items;
-use crate::api::StringMap;
+pub type Quantities = BTreeMap<String, Quantity>;
 
 /// A peer could otherwise name enough resources to stall every sum.
 const MOST_NAMES: usize = 256;
@@ -59,11 +60,10 @@ pub fn format_quantity(name: &str, millis: i128) -> String {
 pub struct Resources(Vec<(Cow<'static, str>, i128)>);
 
 impl Resources {
-    pub fn parse(map: &Value) -> Self {
+    pub fn parse<'a>(quantities: impl IntoIterator<Item = &'a Quantities>) -> Self {
         let mut resources = Self::default();
-        for (name, amount) in map.as_object().into_iter().flatten().take(MOST_NAMES) {
-            let amount = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
-            resources.set(name, parse_quantity(&amount).unwrap_or(0));
+        for (name, amount) in quantities.into_iter().flatten().take(MOST_NAMES) {
+            resources.set(name, parse_quantity(&amount.0).unwrap_or(0));
         }
         resources
     }
@@ -113,34 +113,35 @@ impl Resources {
         request.iter().all(|(name, amount)| amount <= self.get(name))
     }
 
-    pub fn to_quantities(&self) -> StringMap {
-        self.iter().map(|(name, amount)| (name.to_owned(), format_quantity(name, amount))).collect()
+    pub fn to_quantities(&self) -> Quantities {
+        self.iter().map(|(name, amount)| (name.to_owned(), Quantity(format_quantity(name, amount)))).collect()
     }
 
     /// Whether a pod of this spec asks for nothing. A limit counts, as it becomes the request.
-    pub fn are_unstated_in(spec: &Value) -> bool {
-        let holders = items(&spec["containers"]).iter().chain(items(&spec["initContainers"])).chain([spec]);
-        holders
-            .flat_map(|holder| ["requests", "limits"].map(|field| Self::parse(&holder["resources"][field])))
-            .all(|stated| stated.iter().all(|(_, amount)| amount == 0))
+    pub fn are_unstated_in(spec: &PodSpec) -> bool {
+        let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+        let stated = containers.flat_map(|container| &container.resources).chain(&spec.resources);
+        stated
+            .flat_map(|stated| [Self::parse(&stated.requests), Self::parse(&stated.limits)])
+            .all(|amounts| amounts.iter().all(|(_, amount)| amount == 0))
     }
 
     /// What the scheduler counts for a pod with this spec, its slot included.
-    pub fn requested_by(spec: &Value) -> Self {
-        let of = |holder: &Value| Self::parse(&holder["resources"]["requests"]);
+    pub fn requested_by(spec: &PodSpec) -> Self {
+        let of = |stated: &Option<ResourceRequirements>| Self::parse(stated.iter().flat_map(|stated| &stated.requests));
         let (mut total, mut start_up) = (Self::default(), Self::default());
-        for container in items(&spec["initContainers"]) {
+        for container in spec.init_containers.iter().flatten() {
             let mut running = total.clone();
-            running.add(&of(container));
+            running.add(&of(&container.resources));
             start_up.combine(&running, i128::max);
-            if container["restartPolicy"] == "Always" {
+            if container.restart_policy.as_deref() == Some("Always") {
                 total = running;
             }
         }
-        items(&spec["containers"]).iter().for_each(|container| total.add(&of(container)));
+        spec.containers.iter().for_each(|container| total.add(&of(&container.resources)));
         total.combine(&start_up, i128::max);
-        total.combine(&of(spec), |_, pod_level| pod_level);
-        total.add(&Self::parse(&spec["overhead"]));
+        total.combine(&of(&spec.resources), |_, pod_level| pod_level);
+        total.add(&Self::parse(&spec.overhead));
         total.set("pods", 1000);
         total.0.shrink_to_fit();
         total
@@ -152,7 +153,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::fixtures::{seeded, yaml};
+    use crate::fixtures::{resources, seeded, typed};
 
     #[test]
     fn quantities_parse() {
@@ -192,7 +193,7 @@ mod tests {
 
     #[test]
     fn requests_follow_the_schedulers_sum() {
-        let spec = yaml(
+        let spec: crate::k8s::outline::PodOutline = typed(
             "
             overhead: {cpu: 10m}
             initContainers:
@@ -200,10 +201,7 @@ mod tests {
             - {resources: {requests: {cpu: '2'}}}
             containers: [{resources: {requests: {cpu: 500m, memory: 2Mi, x/gpu: '1'}}}, {}]",
         );
-        assert_eq!(
-            Resources::requested_by(&spec),
-            Resources::parse(&yaml("{cpu: 2110m, memory: 3Mi, x/gpu: 1, pods: 1}"))
-        );
+        assert_eq!(Resources::requested_by(&spec.into()), resources("{cpu: 2110m, memory: 3Mi, x/gpu: 1, pods: 1}"));
     }
 
     proptest! {

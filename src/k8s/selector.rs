@@ -1,10 +1,14 @@
 //! Label selectors, node selectors and tolerations, as Kubernetes evaluates them.
 
-use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration};
+use k8s_openapi::api::core::v1::{
+    Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
 
-use crate::api::StringMap;
+use super::object::StringMap;
 
+/// One requirement of a node selector, which unlike a label selector also compares numbers.
 fn holds(operator: &str, values: Option<&Vec<String>>, actual: Option<&str>) -> bool {
     let listed = || values.into_iter().flatten().any(|value| Some(value.as_str()) == actual);
     let numbers = || Some((actual?.parse::<i64>().ok()?, values?.first()?.parse::<i64>().ok()?));
@@ -23,14 +27,35 @@ pub fn has_all(wanted: &StringMap, labels: &StringMap) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
-/// No selector selects everything.
+/// An absent selector selects everything, and an invalid one nothing.
 pub fn selects(selector: Option<&LabelSelector>, labels: &StringMap) -> bool {
     selector.is_none_or(|selector| {
-        let mut expressions = selector.match_expressions.iter().flatten();
-        selector.match_labels.iter().all(|wanted| has_all(wanted, labels))
-            && expressions
-                .all(|rule| holds(&rule.operator, rule.values.as_ref(), labels.get(&rule.key).map(String::as_str)))
+        let mut selector = selector.clone();
+        // kube refuses In and NotIn without values, which our schemas accept as an empty list.
+        selector.match_expressions.iter_mut().flatten().for_each(|rule| _ = rule.values.get_or_insert_default());
+        Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels))
     })
+}
+
+pub fn requirement(key: &str, operator: &str, value: Option<&str>) -> NodeSelectorRequirement {
+    NodeSelectorRequirement {
+        key: key.to_owned(),
+        operator: operator.to_owned(),
+        values: value.map(|value| vec![value.to_owned()]),
+    }
+}
+
+/// A node selector with this one requirement.
+pub fn requiring(key: &str, operator: &str, value: Option<&str>) -> NodeSelector {
+    let term =
+        NodeSelectorTerm { match_expressions: Some(vec![requirement(key, operator, value)]), match_fields: None };
+    NodeSelector { node_selector_terms: vec![term] }
+}
+
+pub fn affinity(required: NodeSelector) -> Affinity {
+    let nodes =
+        NodeAffinity { required_during_scheduling_ignored_during_execution: Some(required), ..NodeAffinity::default() };
+    Affinity { node_affinity: Some(nodes), ..Affinity::default() }
 }
 
 pub fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &StringMap) -> bool {

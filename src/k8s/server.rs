@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, StatusCode, header};
-use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -29,8 +30,8 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     reply(status, "text/plain; charset=utf-8", body)
 }
 
-pub fn json(body: &serde_json::Value) -> Response {
-    reply(StatusCode::OK, "application/json", body.to_string())
+pub fn json(body: &impl serde::Serialize) -> Response {
+    reply(StatusCode::OK, "application/json", serde_json::to_vec(body).unwrap_or_default())
 }
 
 pub fn exposition(body: String) -> Response {
@@ -83,7 +84,7 @@ pub async fn converse<F: Future<Output = Response> + Send>(
         async move { Ok::<_, Infallible>(response.await) }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    // Longer than clients keep an idle connection, so that they are the ones to close it.
+    // The timeout is longer than clients keep an idle connection, so that they are the ones to close it.
     builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(120));
     if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
         tracing::debug!(%error, "a connection ended badly");

@@ -11,30 +11,42 @@ pub struct Signal<T> {
     callbacks: Mutex<Vec<Weak<Callback<T>>>>,
 }
 
-/// The callback runs until this is dropped.
-#[must_use]
-pub struct Subscription {
-    _callback: Box<dyn Any + Send + Sync>,
-}
-
 impl<T> Default for Signal<T> {
     fn default() -> Self {
         Self { callbacks: Mutex::default() }
     }
 }
 
-impl<T: 'static> Signal<T> {
-    pub fn subscribe(&self, callback: impl Fn(&T) + Send + Sync + 'static) -> Subscription {
-        let callback: Arc<Callback<T>> = Arc::new(callback);
-        let mut callbacks = self.callbacks.lock();
-        callbacks.retain(|callback| callback.strong_count() > 0);
-        callbacks.push(Arc::downgrade(&callback));
-        Subscription { _callback: Box::new(callback) }
-    }
-
+impl<T> Signal<T> {
     pub fn emit(&self, event: &T) {
         // Callbacks run outside the lock, so that they may emit in turn.
         let callbacks: Vec<_> = self.callbacks.lock().iter().filter_map(Weak::upgrade).collect();
-        callbacks.iter().for_each(|callback| callback(event));
+        for callback in callbacks {
+            callback(event);
+        }
+    }
+}
+
+/// A controller's event handlers, which run until this is dropped.
+/// Each gets the controller, and runs on the task that emits, so it must be brief.
+#[must_use]
+pub struct Handlers<C> {
+    controller: Arc<C>,
+    callbacks: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+impl<C: Send + Sync + 'static> Handlers<C> {
+    pub fn of(controller: &Arc<C>) -> Self {
+        Self { controller: controller.clone(), callbacks: Vec::new() }
+    }
+
+    pub fn on<T: 'static>(mut self, signal: &Signal<T>, handler: impl Fn(&C, &T) + Send + Sync + 'static) -> Self {
+        let controller = self.controller.clone();
+        let callback: Arc<Callback<T>> = Arc::new(move |event| handler(&controller, event));
+        let mut callbacks = signal.callbacks.lock();
+        callbacks.retain(|callback| callback.strong_count() > 0);
+        callbacks.push(Arc::downgrade(&callback));
+        self.callbacks.push(Box::new(callback));
+        self
     }
 }

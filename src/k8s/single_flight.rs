@@ -1,4 +1,4 @@
-//! Answers that many callers can share, as long as the question was asked late enough for each.
+//! Lets callers share one API call and its answer, if the call began late enough for each of them.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -24,7 +24,7 @@ impl<K: Eq + Hash, V: Clone> SingleFlight<K, V> {
         Self { slots: Mutex::default(), lifetime }
     }
 
-    /// An answer to a question asked within the lifetime, and not before `since`.
+    /// Gives the answer of a call that began within the lifetime and not before `since`, or else runs `ask`.
     pub async fn get(
         &self,
         key: K,

@@ -1,18 +1,19 @@
 //! What we know of a kind's objects, cut down to what decisions need.
 //!
-//! Several watches may fill one cache, each with a scope of its own. Our own writes enter it at
+//! Several informers may fill one store, each with a scope of its own; the scope "" stands for the whole store.
+//! Absence means something only once the scope has been listed. The answers to our own writes enter the store at
 //! once, so that no decision is taken on a state older than the last one that we caused.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use serde_json::Value;
 use tokio::sync::watch;
 
 use super::budget::{Budget, Charge};
-use super::object::{Key, Projection, strip_bulk, version_of};
-use super::signal::{Signal, Subscription};
+use super::object::{Key, MetaExt};
+use super::raw::{Projection, Raw, Unreadable};
+use super::signal::Signal;
 
 const ENTRY_OVERHEAD: usize = 256;
 
@@ -22,6 +23,13 @@ pub struct Change<T> {
     /// When the object is gone, this is `None` and `last` is its final state, if the server told it.
     pub new: Option<Arc<T>>,
     pub last: Option<Arc<T>>,
+}
+
+impl<T> Change<T> {
+    /// The object before and after the change, where it exists.
+    pub fn versions(&self) -> impl Iterator<Item = &T> {
+        self.old.iter().chain(&self.new).map(Arc::as_ref)
+    }
 }
 
 struct Entry<T> {
@@ -40,27 +48,42 @@ struct Scope {
     id: u32,
     listing: u32,
     listed: bool,
+    /// Its objects are filed under its name, in place of their own namespace.
+    refiled: bool,
     /// The newest version that the watch has delivered.
     watched: u64,
 }
 
+/// Gives the terms under which an object is found.
+type Indexer<T> = Box<dyn Fn(&Key, &T) -> Vec<String> + Send + Sync>;
+
 struct State<T> {
     entries: BTreeMap<Key, Entry<T>>,
+    index: BTreeSet<(String, Key)>,
     scopes: HashMap<String, Scope>,
     last_scope: u32,
 }
 
 pub struct Store<T> {
     state: RwLock<State<T>>,
-    changes: Signal<Change<T>>,
+    pub changes: Signal<Change<T>>,
     progress: watch::Sender<()>,
     budget: Option<Arc<Budget>>,
+    indexer: Indexer<T>,
+    is_metadata_only: bool,
 }
 
-impl<T> Default for Store<T> {
+impl<T: Projection> Default for Store<T> {
     fn default() -> Self {
-        let state = State { entries: BTreeMap::new(), scopes: HashMap::new(), last_scope: 0 };
-        Self { state: RwLock::new(state), changes: Signal::default(), progress: watch::Sender::new(()), budget: None }
+        let state = State { entries: BTreeMap::new(), index: BTreeSet::new(), scopes: HashMap::new(), last_scope: 0 };
+        Self {
+            state: RwLock::new(state),
+            changes: Signal::default(),
+            progress: watch::Sender::new(()),
+            budget: None,
+            indexer: Box::new(|_, _| Vec::new()),
+            is_metadata_only: T::METADATA_ONLY,
+        }
     }
 }
 
@@ -72,14 +95,48 @@ pub(super) enum Origin {
 }
 
 /// An object that could not be parsed. Whoever remembers that holds its share of the budget.
-pub(super) struct Unreadable {
-    pub why: String,
+pub(super) struct Skipped {
+    pub key: Key,
+    pub why: Unreadable,
     _charge: Option<Charge>,
+}
+
+/// Forgets a scope when dropped. Its objects are not gone, so no handler is told.
+pub struct OpenScope<'a, T: Projection> {
+    store: &'a Store<T>,
+    id: u32,
+}
+
+impl<T: Projection> Drop for OpenScope<'_, T> {
+    fn drop(&mut self) {
+        let state = &mut *self.store.state.write();
+        state.scopes.retain(|_, scope| scope.id != self.id);
+        self.store.extract(state, |entry| entry.scope == self.id);
+    }
 }
 
 impl<T: Projection> Store<T> {
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self { budget: Some(budget.clone()), ..Self::default() }
+    }
+
+    pub fn indexed_by(self, terms: impl Fn(&Key, &T) -> Vec<String> + Send + Sync + 'static) -> Self {
+        Self { indexer: Box::new(terms), ..self }
+    }
+
+    pub fn metadata_only(self, is_metadata_only: bool) -> Self {
+        Self { is_metadata_only, ..self }
+    }
+
+    pub(super) fn is_metadata_only(&self) -> bool {
+        self.is_metadata_only
+    }
+
+    /// The entries that the index has under this term.
+    pub fn lookup(&self, term: &str) -> Vec<(Key, Arc<T>)> {
+        let state = self.state.read();
+        let found = state.index.range((term.to_owned(), Key::global(""))..).take_while(|(own, _)| own == term);
+        found.filter_map(|(_, key)| Some((key.clone(), state.entries.get(key)?.value.clone()))).collect()
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
@@ -90,7 +147,7 @@ impl<T: Projection> Store<T> {
         self.state.read().entries.len()
     }
 
-    /// Maps the entries, in key order. `pick` runs under the lock and must not use this cache.
+    /// Maps the entries, in key order. `pick` runs under the lock and must not use this store.
     pub fn select<R>(&self, mut pick: impl FnMut(&Key, &Arc<T>) -> Option<R>) -> Vec<R> {
         self.state.read().entries.iter().filter_map(|(key, entry)| pick(key, &entry.value)).collect()
     }
@@ -130,49 +187,58 @@ impl<T: Projection> Store<T> {
         self.entries(namespace).into_iter().map(|(key, _)| key).collect()
     }
 
-    pub fn subscribe(&self, callback: impl Fn(&Change<T>) + Send + Sync + 'static) -> Subscription {
-        self.changes.subscribe(callback)
-    }
-
     pub fn is_listed(&self, scope: &str) -> bool {
         self.state.read().scopes.get(scope).is_some_and(|scope| scope.listed)
     }
 
-    /// Waits until the scope has been listed in full, before which absence means nothing.
     pub async fn listed(&self, scope: &str) {
         let mut progress = self.progress.subscribe();
         while !self.is_listed(scope) && progress.changed().await.is_ok() {}
     }
 
-    /// Takes in the server's answer to a write of ours.
-    pub fn note(&self, scope: &str, key: Key, mut object: Value) {
-        strip_bulk(&mut object);
-        // If the answer cannot be read, the watch brings the same object and reports it.
-        self.store(scope, key, object, Origin::Write);
+    /// Takes in the server's answer to a write of ours, if there was one.
+    pub fn note(&self, scope: &str, answer: impl Into<Option<Raw>>) {
+        if let Some(object) = answer.into() {
+            let object = if self.is_metadata_only { object.without_body() } else { object };
+            // If the answer cannot be read, the watch brings the same object and reports it.
+            self.store(scope, &object, Origin::Write);
+        }
     }
 
-    pub fn declare_empty(&self, scope: &str) {
-        self.open(scope);
+    /// Has a scope that no informer fills count as listed.
+    pub fn declare_listed(&self, scope: &str) -> OpenScope<'_, T> {
+        let open = self.open(scope, false);
         self.end_listing(scope);
+        open
     }
 
-    pub(super) fn open(&self, scope: &str) -> u32 {
-        self.close(scope, None);
-        let mut state = self.state.write();
+    pub(super) fn open(&self, scope: &str, refiled: bool) -> OpenScope<'_, T> {
+        let state = &mut *self.state.write();
         state.last_scope += 1;
         let id = state.last_scope;
-        state.scopes.insert(scope.to_owned(), Scope { id, ..Scope::default() });
-        id
+        if let Some(earlier) = state.scopes.insert(scope.to_owned(), Scope { id, refiled, ..Scope::default() }) {
+            self.extract(state, |entry| entry.scope == earlier.id);
+        }
+        OpenScope { store: self, id }
     }
 
-    /// Forgets a scope. Its objects are not gone, so nobody is told.
-    pub(super) fn close(&self, scope: &str, id: Option<u32>) {
-        let mut state = self.state.write();
-        if let Some(open) = state.scopes.get(scope).map(|scope| scope.id).filter(|open| id.is_none_or(|id| id == *open))
-        {
-            state.scopes.remove(scope);
-            state.entries.retain(|_, entry| entry.scope != open);
+    fn key(&self, scope: &str, object: &Raw) -> Key {
+        let is_refiled = self.state.read().scopes.get(scope).is_some_and(|scope| scope.refiled);
+        Key::new(if is_refiled { scope } else { object.metadata.namespace() }, object.metadata.name())
+    }
+
+    fn unindex(&self, state: &mut State<T>, key: &Key, value: &T) {
+        for term in (self.indexer)(key, value) {
+            state.index.remove(&(term, key.clone()));
         }
+    }
+
+    fn extract(&self, state: &mut State<T>, test: impl Fn(&Entry<T>) -> bool) -> Vec<(Key, Entry<T>)> {
+        let extracted: Vec<_> = state.entries.extract_if(.., |_, entry| test(entry)).collect();
+        for (key, entry) in &extracted {
+            self.unindex(state, key, &entry.value);
+        }
+        extracted
     }
 
     pub(super) fn begin_listing(&self, scope: &str) {
@@ -188,7 +254,8 @@ impl<T: Projection> Store<T> {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
             scope.listed = true;
-            state.entries.extract_if(.., |_, entry| entry.scope == scope.id && entry.listing != scope.listing).collect()
+            let Scope { id, listing, .. } = *scope;
+            self.extract(state, |entry| entry.scope == id && entry.listing != listing)
         };
         for (key, entry) in gone {
             self.changes.emit(&Change { key, old: Some(entry.value), new: None, last: None });
@@ -197,20 +264,20 @@ impl<T: Projection> Store<T> {
     }
 
     /// What was known of an object that cannot be read is kept.
-    pub(super) fn store(&self, scope: &str, key: Key, object: Value, origin: Origin) -> Option<Unreadable> {
-        let version = version_of(&object);
-        if !self.admit(&mut self.state.write(), scope, &key, version, origin) {
+    pub(super) fn store(&self, scope: &str, object: &Raw, origin: Origin) -> Option<Skipped> {
+        let (key, version) = (self.key(scope, object), object.metadata.version());
+        if !Self::admit(&mut self.state.write(), scope, &key, version, origin) {
             return None;
         }
         // Parsing is the costly part, so it runs outside the lock.
-        let value = slim_after(self.get(&key).as_deref(), object);
-        let weight = value.as_ref().map_or_else(String::len, |value| value.weight());
+        let value = read_after(self.get(&key).as_deref(), object);
+        let weight = value.as_ref().map_or_else(|why| why.0.len(), |value| value.weight());
         let charge =
             |budget: &Arc<Budget>| budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + weight);
         let charge = self.budget.as_ref().map(charge).transpose().ok()?;
         let value = match value {
             Ok(value) => value,
-            Err(why) => return Some(Unreadable { why, _charge: charge }),
+            Err(why) => return Some(Skipped { key, why, _charge: charge }),
         };
         let old = {
             let state = &mut *self.state.write();
@@ -218,7 +285,7 @@ impl<T: Projection> Store<T> {
                 .entries
                 .get(&key)
                 .is_some_and(|entry| origin != Origin::List && entry.ahead && entry.version >= version);
-            let stale = overtaken || (origin == Origin::Write && !self.admit(state, scope, &key, version, origin));
+            let stale = overtaken || (origin == Origin::Write && !Self::admit(state, scope, &key, version, origin));
             let scope = state.scopes.get(scope).filter(|_| !stale)?;
             let entry = Entry {
                 value: value.clone(),
@@ -228,14 +295,17 @@ impl<T: Projection> Store<T> {
                 ahead: origin == Origin::Write,
                 _charge: charge,
             };
-            state.entries.insert(key.clone(), entry).map(|entry| entry.value)
+            let old = state.entries.insert(key.clone(), entry).map(|entry| entry.value);
+            old.iter().for_each(|old| self.unindex(state, &key, old));
+            state.index.extend((self.indexer)(&key, &value).into_iter().map(|term| (term, key.clone())));
+            old
         };
         self.changes.emit(&Change { key, old, new: Some(value), last: None });
         None
     }
 
     /// Whether this version is news. If the object exists at all, its entry survives the listing under way.
-    fn admit(&self, state: &mut State<T>, scope: &str, key: &Key, version: u64, origin: Origin) -> bool {
+    fn admit(state: &mut State<T>, scope: &str, key: &Key, version: u64, origin: Origin) -> bool {
         let Some(scope) = state.scopes.get_mut(scope) else { return false };
         if origin == Origin::Write {
             // The watch is past this write, and may have seen the object deleted since.
@@ -251,8 +321,8 @@ impl<T: Projection> Store<T> {
         !ours_is_newer && (entry.version != version || version == 0)
     }
 
-    pub(super) fn remove(&self, scope: &str, key: Key, object: Value) {
-        let version = version_of(&object);
+    pub(super) fn remove(&self, scope: &str, object: &Raw) {
+        let (key, version) = (self.key(scope, object), object.metadata.version());
         let old = {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
@@ -265,16 +335,18 @@ impl<T: Projection> Store<T> {
             {
                 return;
             }
-            state.entries.remove(&key).map(|entry| entry.value)
+            state.entries.remove(&key).map(|entry| entry.value).inspect(|old| self.unindex(state, &key, old))
         };
-        let last = slim_after(old.as_deref(), object).ok();
+        let last = read_after(old.as_deref(), object).ok();
         self.changes.emit(&Change { key, old, new: None, last });
     }
 }
 
-fn slim_after<T: Projection>(earlier: Option<&T>, object: Value) -> Result<Arc<T>, String> {
+fn read_after<T: Projection>(earlier: Option<&T>, object: &Raw) -> Result<Arc<T>, Unreadable> {
     let mut value = T::read(object)?;
-    earlier.into_iter().for_each(|earlier| value.inherit(earlier));
+    if let Some(earlier) = earlier {
+        value.inherit(earlier);
+    }
     Ok(Arc::new(value))
 }
 
@@ -283,7 +355,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::k8s::object::PartialMetadata;
+
+    struct Version(u64);
+
+    impl Projection for Version {
+        fn read(object: &Raw) -> Result<Self, Unreadable> {
+            Ok(Self(object.metadata.version()))
+        }
+    }
 
     enum Event {
         Relist,
@@ -296,20 +375,28 @@ mod tests {
     use Event::*;
 
     fn after(events: &[Event]) -> Vec<(String, u64)> {
-        let cache = Store::<PartialMetadata>::default();
-        cache.open("");
-        let object = |version: &u64| json!({"metadata": {"uid": "u", "resourceVersion": version.to_string()}});
+        let store = Store::default().indexed_by(|_, version: &Version| vec![version.0.to_string()]);
+        let _open = store.open("", false);
+        let object = |name, version: &u64| {
+            Raw::of(&json!({"metadata": {"name": name, "resourceVersion": version.to_string()}})).unwrap()
+        };
         for event in [Relist, Listed("a", 5), Done].iter().chain(events) {
             match event {
-                Relist => cache.begin_listing(""),
-                Done => cache.end_listing(""),
-                Listed(name, version) => drop(cache.store("", Key::new("", *name), object(version), Origin::List)),
-                Watched(name, version) => drop(cache.store("", Key::new("", *name), object(version), Origin::Watch)),
-                Wrote(name, version) => cache.note("", Key::new("", *name), object(version)),
-                Deleted(name, version) => cache.remove("", Key::new("", *name), object(version)),
+                Relist => store.begin_listing(""),
+                Done => store.end_listing(""),
+                Listed(name, version) => drop(store.store("", &object(name, version), Origin::List)),
+                Watched(name, version) => drop(store.store("", &object(name, version), Origin::Watch)),
+                Wrote(name, version) => store.note("", object(name, version)),
+                Deleted(name, version) => store.remove("", &object(name, version)),
             }
         }
-        cache.select(|key, meta| Some((key.name.clone(), meta.version)))
+        let entries = store.select(|key, version| Some((key.name.clone(), version.0)));
+        let mut indexed: Vec<_> = (0..20)
+            .flat_map(|version| store.lookup(&version.to_string()).into_iter().map(move |(key, _)| (key.name, version)))
+            .collect();
+        indexed.sort();
+        assert_eq!((&indexed, store.state.read().index.len()), (&entries, entries.len()), "the index went astray");
+        entries
     }
 
     #[test]

@@ -17,8 +17,10 @@ use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-use super::connector::{self, Connector, Connectors};
-use super::error::Error;
+use super::Failure;
+use super::connector::{
+    Connector, Connectors, {self},
+};
 
 /// API servers allow as few as 100 streams on a connection.
 const STREAMS_PER_LANE: usize = 90;
@@ -27,6 +29,7 @@ const REPLY_LIMIT: usize = 32 << 20;
 /// What a server may send ahead of our reading, and so what we may have to buffer.
 const WINDOW: u32 = 4 << 20;
 
+/// One HTTP/2 connection.
 type Lane = Arc<Client<Connector, Body>>;
 
 #[derive(Default)]
@@ -60,8 +63,8 @@ impl Transport {
         self.quickest.lock().unwrap_or_default()
     }
 
-    fn connection(&self) -> Result<Arc<Connection>, Error> {
-        self.current.read().clone().ok_or_else(|| Error::Unreachable("there is no usable kubeconfig".to_owned()))
+    fn connection(&self) -> Result<Arc<Connection>, Failure> {
+        self.current.read().clone().ok_or_else(|| Failure::Unreachable("there is no usable kubeconfig".to_owned()))
     }
 
     pub async fn send(
@@ -69,7 +72,7 @@ impl Transport {
         request: Request<Body>,
         is_watch: bool,
         most_values: usize,
-    ) -> Result<Response<Reply>, Error> {
+    ) -> Result<Response<Reply>, Failure> {
         let connection = self.connection()?;
         let (lane, asked) = (connection.lane(), Instant::now());
         let response = connection.call(&lane, request).await?;
@@ -80,7 +83,7 @@ impl Transport {
     }
 
     /// Sends over an HTTP/1.1 connection of its own, with no limit on the answer.
-    pub async fn send_exclusive(&self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
+    pub async fn send_exclusive(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
         let connection = self.connection()?;
         connection.call(&connection.exclusive, request).await
     }
@@ -100,7 +103,7 @@ impl Connection {
         })
     }
 
-    /// A lane is one connection; each open reply holds a reference to it.
+    /// Each open reply holds a reference to its lane, so the count of references is the count of streams.
     fn lane(&self) -> Lane {
         let mut lanes = self.lanes.lock();
         if let Some(lane) = lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_LANE) {
@@ -125,7 +128,7 @@ impl Connection {
         &self,
         client: &Client<Connector, Body>,
         mut request: Request<Body>,
-    ) -> Result<Response<Incoming>, Error> {
+    ) -> Result<Response<Incoming>, Failure> {
         let agent = http::HeaderValue::from_static(concat!("spillway/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().insert(http::header::USER_AGENT, agent);
         let service = ServiceBuilder::new()
@@ -164,7 +167,7 @@ impl hyper::body::Body for Reply {
             self.values =
                 separators(&data[event_end.unwrap_or(0)..]) + if event_end.is_some() { 0 } else { self.values };
             if self.unbroken > REPLY_LIMIT || self.values > self.most_values {
-                return Poll::Ready(Some(Err(Error::TooLarge.into())));
+                return Poll::Ready(Some(Err(Failure::TooLarge.into())));
             }
         }
         Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))

@@ -20,7 +20,7 @@ impl<K: Eq + Hash> TtlSet<K> {
 
     pub fn note(&self, key: K) {
         let mut noted = self.noted.lock();
-        // Only where the map would grow, so that a note takes constant time on average.
+        // Expired members are pruned only when the map would grow, so that a note takes constant time on average.
         if noted.len() == noted.capacity() {
             noted.retain(|_, at| at.elapsed() < self.lifetime);
             let kept = noted.len();

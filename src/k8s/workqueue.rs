@@ -4,16 +4,17 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::Bound;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use tracing::Instrument;
 
-use super::error::Error;
-use crate::telemetry::metrics::METRICS;
+use super::metrics::QUEUE_DEPTH;
+use super::{Error, Failure};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -24,16 +25,16 @@ const ROUTINE_SHARE: u32 = 8;
 /// When to look at a key again if nothing changes.
 pub type RequeueAfter = Option<Duration>;
 
-pub fn backoff(failures: u32, error: &Error) -> Duration {
+pub fn backoff(failures: u32, error: &Failure) -> Duration {
     let pause = (Duration::from_millis(25) * (1 << failures.min(10))).min(LONGEST_BACKOFF);
     let jitter = 0.75 + (RandomState::new().hash_one(failures) % 256) as f64 / 1024.0;
     pause.mul_f64(jitter).max(error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER))
 }
 
 struct State<K> {
-    line: VecDeque<K>,
+    ready: VecDeque<K>,
     wanted: HashSet<K>,
-    /// Keys that most likely need nothing, or nothing soon. They give way to `line`.
+    /// Keys that most likely need nothing, or nothing soon. They give way to `ready`.
     routine: BTreeSet<K>,
     /// The last of those to be taken. The rest are taken in turn from there.
     last_routine: Option<K>,
@@ -56,7 +57,7 @@ pub struct WorkQueue<K> {
 impl<K: Clone + Debug + Hash + Ord> State<K> {
     fn add(&mut self, key: K) {
         if self.wanted.insert(key.clone()) && !self.busy.contains(&key) {
-            self.line.push_back(key);
+            self.ready.push_back(key);
         }
     }
 
@@ -88,8 +89,8 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
             return None;
         }
         let turn = (self.turns + 1) % ROUTINE_SHARE;
-        let routine = (turn == 0 || self.line.is_empty()).then(|| self.take_routine()).flatten();
-        let key = routine.or_else(|| self.line.pop_front())?;
+        let routine = (turn == 0 || self.ready.is_empty()).then(|| self.take_routine()).flatten();
+        let key = routine.or_else(|| self.ready.pop_front())?;
         self.turns = turn;
         self.wanted.remove(&key);
         self.routine.remove(&key);
@@ -99,9 +100,9 @@ impl<K: Clone + Debug + Hash + Ord> State<K> {
 }
 
 impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
-    pub fn new(peer: &str, name: &'static str) -> Arc<Self> {
+    pub fn new(peer: &str, name: &'static str) -> Self {
         let state = State {
-            line: VecDeque::new(),
+            ready: VecDeque::new(),
             routine: BTreeSet::new(),
             last_routine: None,
             turns: 0,
@@ -112,7 +113,7 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
             failures: HashMap::new(),
             paused_until: None,
         };
-        Arc::new(Self { state: Mutex::new(state), wake: Notify::new(), peer: peer.to_owned(), name })
+        Self { state: Mutex::new(state), wake: Notify::new(), peer: peer.to_owned(), name }
     }
 
     pub fn add(&self, key: K) {
@@ -142,23 +143,24 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
         limit: impl Fn() -> usize,
         work: impl Fn(K) -> F,
     ) {
-        let depth = METRICS.queue_depth.with_label_values(&[&self.peer, self.name]);
+        let depth = QUEUE_DEPTH.with_label_values(&[&self.peer, self.name]);
         let mut running = FuturesUnordered::new();
         loop {
             let workers = limit();
             while running.len() < workers {
                 let Some(key) = self.state.lock().take() else { break };
                 // Boxed, so that an idle queue does not hold the memory of a worker.
-                let job = Box::pin(work(key.clone()));
+                let span = tracing::error_span!("reconcile", peer = self.peer, queue = self.name, ?key);
+                let job = Box::pin(work(key.clone()).instrument(span));
                 running.push(async move { (key, job.await) });
             }
             let alarm = {
                 let state = self.state.lock();
-                depth.set((state.line.len() + state.routine.len()) as i64);
+                depth.set((state.ready.len() + state.routine.len()) as i64);
                 state.paused_until.or(state.timers.first().map(|(at, _)| *at)).filter(|_| running.len() < workers)
             };
             tokio::select! {
-                // No chance decides the order of the keys.
+                // An unbiased select would pick among ready branches at random, and so shuffle the keys.
                 biased;
                 Some((key, outcome)) = running.next() => self.finish(key, outcome),
                 () = self.wake.notified() => {}
@@ -184,7 +186,7 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
                     .or_insert(1);
                 // A conflict is a race that we lost; the next pass sees the winner's write.
                 if !error.is_conflict() || failures > 5 {
-                    METRICS.count_error(&self.peer, error.reason());
+                    error.count(&self.peer);
                     if failures.is_power_of_two() {
                         tracing::warn!(queue = self.name, ?key, failures, %error, "will retry");
                     }
@@ -198,7 +200,7 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
         };
         state.busy.remove(&key);
         if state.wanted.contains(&key) {
-            state.line.push_back(key.clone());
+            state.ready.push_back(key.clone());
         }
         state.set_timer(key, delay);
     }
@@ -254,24 +256,26 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_failing_key_backs_off_alone() {
-        let log = passes(
-            &[1, 2],
-            |_, key, _| if key == 1 { Err(Error::Malformed("x")) } else { Ok(Some(Duration::from_secs(1))) },
-        )
-        .await;
+        let log =
+            passes(
+                &[1, 2],
+                |_, key, _| if key == 1 { Err(Failure::TooLarge.into()) } else { Ok(Some(Duration::from_secs(1))) },
+            )
+            .await;
         let count = |wanted| log.iter().filter(|(key, _)| *key == wanted).count();
         assert!((12..=16).contains(&count(1)) && count(2) == 60, "{log:?}");
     }
 
     #[tokio::test(start_paused = true)]
     async fn retry_after_holds_back_every_key() {
-        let throttled = Error::Status {
+        let throttled = Failure::Status {
             code: 429,
             reason: String::new(),
             message: String::new(),
             retry_after: Some(Duration::from_secs(7)),
         };
-        let log = passes(&[1, 2, 3], |_, _, pass| if pass <= 2 { Err(throttled.clone()) } else { Ok(None) }).await;
+        let log =
+            passes(&[1, 2, 3], |_, _, pass| if pass <= 2 { Err(throttled.clone().into()) } else { Ok(None) }).await;
         assert!(log.len() == 5 && log[2..].iter().all(|(_, at)| *at >= 7000), "{log:?}");
     }
 }

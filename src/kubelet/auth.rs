@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use k8s_openapi::api::core::v1::ConfigMap;
 use rustls::pki_types::CertificateDer;
-use serde_json::json;
 
 use crate::cluster::Home;
-use crate::k8s::object::{items, text};
+use crate::k8s::Error;
 use crate::k8s::single_flight::SingleFlight;
-use crate::k8s::{Error, kind};
 use crate::tls::{Caller, ClientAuthority};
 
 const MEMORY: Duration = Duration::from_secs(30);
@@ -22,16 +23,16 @@ pub enum ClientTrust {
     Given(Arc<ClientAuthority>),
 }
 
-pub(super) struct Gate {
+pub(super) struct Authorizer {
     home: Arc<Home>,
     trust: ClientTrust,
     authority: SingleFlight<(), Option<Arc<ClientAuthority>>>,
-    /// Keyed by a hash, so that no token is kept.
+    /// The reviews are keyed by a hash, so that no token is kept.
     tokens: SingleFlight<Vec<u8>, Option<Caller>>,
     decisions: SingleFlight<(Caller, String, &'static str, &'static str), bool>,
 }
 
-impl Gate {
+impl Authorizer {
     pub fn new(home: Arc<Home>, trust: ClientTrust) -> Self {
         Self {
             home,
@@ -60,11 +61,13 @@ impl Gate {
             return Ok(None);
         };
         let review = async {
-            let status =
-                &self.home.api.all(kind::TOKEN_REVIEWS).create(&json!({"spec": {"token": token}})).await?["status"];
-            let groups = items(&status["user"]["groups"]).iter().map(|group| text(group).to_owned()).collect();
-            Ok((status["authenticated"] == true)
-                .then(|| Caller { user: text(&status["user"]["username"]).to_owned(), groups }))
+            let spec = TokenReviewSpec { token: token.to_owned(), audiences: None };
+            let status = self.home.api.all().review(&TokenReview { spec, ..TokenReview::default() }).await?.status;
+            let user = status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user);
+            Ok(user.map(|user| Caller {
+                user: user.username.unwrap_or_default(),
+                groups: user.groups.unwrap_or_default(),
+            }))
         };
         self.tokens
             .get(ring::digest::digest(&ring::digest::SHA256, token.as_bytes()).as_ref().to_vec(), None, review)
@@ -73,14 +76,9 @@ impl Gate {
 
     async fn authority(&self) -> Result<Option<Arc<ClientAuthority>>, Error> {
         let published = async {
-            let map = self
-                .home
-                .api
-                .of(kind::CONFIG_MAPS, "kube-system")
-                .get("extension-apiserver-authentication")
-                .await?
-                .unwrap_or_default();
-            Ok(ClientAuthority::from_pem(text(&map["data"]["client-ca-file"]).as_bytes()).map(Arc::new))
+            let map =
+                self.home.api.namespaced::<ConfigMap>("kube-system").get("extension-apiserver-authentication").await?;
+            Ok(map.and_then(|map| ClientAuthority::from_pem(map.data?.get("client-ca-file")?.as_bytes())).map(Arc::new))
         };
         match &self.trust {
             ClientTrust::Given(authority) => Ok(Some(authority.clone())),
@@ -97,12 +95,24 @@ impl Gate {
         subresources: &[&'static str],
     ) -> Result<bool, Error> {
         for subresource in subresources {
-            let attributes =
-                json!({"version": "v1", "resource": "nodes", "name": node, "subresource": subresource, "verb": verb});
-            let review =
-                json!({"spec": {"user": caller.user, "groups": caller.groups, "resourceAttributes": attributes}});
             let ask = async {
-                Ok(self.home.api.all(kind::ACCESS_REVIEWS).create(&review).await?["status"]["allowed"] == true)
+                let [version, resource, name, subresource, verb] =
+                    ["v1", "nodes", node, subresource, verb].map(|text| Some(text.to_owned()));
+                let spec = SubjectAccessReviewSpec {
+                    user: Some(caller.user.clone()),
+                    groups: Some(caller.groups.clone()),
+                    resource_attributes: Some(ResourceAttributes {
+                        version,
+                        resource,
+                        name,
+                        subresource,
+                        verb,
+                        ..ResourceAttributes::default()
+                    }),
+                    ..SubjectAccessReviewSpec::default()
+                };
+                let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+                Ok(self.home.api.all().review(&review).await?.status.is_some_and(|status| status.allowed))
             };
             if self.decisions.get((caller.clone(), node.to_owned(), verb, subresource), None, ask).await? {
                 return Ok(true);

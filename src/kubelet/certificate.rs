@@ -4,17 +4,24 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::{
+    CertificateSigningRequest, CertificateSigningRequestCondition, CertificateSigningRequestSpec,
+};
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tokio::sync::Notify;
 
 use crate::account::credential::secret_value;
 use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::reason::Reason;
 use crate::cluster::Home;
-use crate::k8s::object::{Key, condition_of, name_of, text, uid_of};
-use crate::k8s::{Error, kind};
-use crate::tls::{self, Identity, Serving, SigningRequest};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Error, Handlers};
+use crate::tls::{
+    Identity, Serving, SigningRequest, {self},
+};
 
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(10);
@@ -48,7 +55,7 @@ impl Keeper<'_> {
             .send_if_modified(|known| known.replace(condition_status.clone()).as_ref() != Some(&condition_status))
         {
             let (Ok(cause) | Err(cause)) = condition_status;
-            tracing::info!(reason = cause.reason, "kubelet API: {cause}");
+            tracing::info!(reason = cause.reason.name(), "kubelet API: {cause}");
         }
     }
 
@@ -56,41 +63,45 @@ impl Keeper<'_> {
     fn install(&self, chain: &[u8], key: &[u8], origin: &str) -> Result<Duration, Cause> {
         let identity = Identity::from_pem(chain, key).map_err(|error| {
             Cause::new(
-                "CertificateInvalid",
+                Reason::CertificateInvalid,
                 format!("The certificate from {origin} cannot be used: {error}. {CONSEQUENCE}"),
             )
         })?;
         let expired = |_| {
             Cause::new(
-                "CertificateExpired",
+                Reason::CertificateExpired,
                 format!("The certificate from {origin} expired at {}. {CONSEQUENCE}", identity.expires),
             )
         };
         let life = identity.expires.duration_since(Timestamp::now()).try_into().map_err(expired)?;
         self.serving.set(&identity);
-        self.set_condition(Ok(Cause::new("CertificateIssued", format!("Serving with a certificate from {origin}."))));
+        self.set_condition(Ok(Cause::new(
+            Reason::CertificateIssued,
+            format!("Serving with a certificate from {origin}."),
+        )));
         Ok(life)
     }
 
     async fn follow_secret(&self, name: &str) -> Result<(), tls::Error> {
         let (changed, key) = (Arc::new(Notify::new()), Key::new(&self.home.settings.namespace, name));
-        let (on_change, watched) = (changed.clone(), key.clone());
-        let _trigger = self.home.secrets.subscribe(move |change| {
+        let watched = key.clone();
+        let _handlers = Handlers::of(&changed).on(&self.home.sources.of::<Secret>().changes, move |changed, change| {
             if change.key == watched {
-                on_change.notify_one();
+                changed.notify_one();
             }
         });
         loop {
-            let installed = self.home.api.of(kind::SECRETS, &key.namespace).get(name).await.map(|secret| {
-                let pair =
-                    secret.and_then(|secret| secret_value(&secret, "tls.crt").zip(secret_value(&secret, "tls.key")));
+            let installed = self.home.api.namespaced::<Secret>(&key.namespace).get(name).await.map(|secret| {
+                let pair = secret
+                    .as_ref()
+                    .and_then(|secret| secret_value(secret, "tls.crt").zip(secret_value(secret, "tls.key")));
                 let (chain, private) = pair.ok_or_else(|| {
                     Cause::new(
-                        "CertificateMissing",
+                        Reason::CertificateMissing,
                         format!("There is no Secret {key} with tls.crt and tls.key. Create it. {CONSEQUENCE}"),
                     )
                 })?;
-                self.install(&chain, &private, &format!("Secret {key}"))
+                self.install(chain, private, &format!("Secret {key}"))
             });
             let wait = installed.map_or(RETRY, |installed| {
                 installed.inspect_err(|cause| self.set_condition(Err(cause.clone()))).unwrap_or(RETRY)
@@ -105,8 +116,8 @@ impl Keeper<'_> {
             let request = SigningRequest::new(self.home.settings.address)?;
             let chain = self.obtain(&request, signer, approve).await.unwrap_or_else(|error| {
                 Err(Cause::new(
-                    "CertificateRequestFailed",
-                    format!("Cannot request a certificate: {error}. {CONSEQUENCE}"),
+                    Reason::CertificateRequestFailed,
+                    format!("No certificate is requested: {error}. {CONSEQUENCE}"),
                 ))
             });
             match chain.and_then(|chain| self.install(&chain, request.key_pem.as_bytes(), signer)) {
@@ -129,13 +140,25 @@ impl Keeper<'_> {
         signer: &str,
         approve: bool,
     ) -> Result<Result<Vec<u8>, Cause>, Error> {
-        let requests = self.home.api.all(kind::SIGNING_REQUESTS);
-        let spec = json!({"request": STANDARD.encode(&request.pem), "signerName": signer, "usages": ["digital signature", "server auth"]});
-        let mut made = requests.create(&json!({"metadata": {"generateName": "spillway-"}, "spec": spec})).await?;
-        let (name, asked) = (name_of(&made).to_owned(), Instant::now());
+        let requests = self.home.api.all::<CertificateSigningRequest>();
+        let spec = CertificateSigningRequestSpec {
+            request: ByteString(request.pem.clone().into()),
+            signer_name: signer.to_owned(),
+            usages: Some(vec!["digital signature".to_owned(), "server auth".to_owned()]),
+            ..CertificateSigningRequestSpec::default()
+        };
+        let metadata = ObjectMeta { generate_name: Some("spillway-".to_owned()), ..ObjectMeta::default() };
+        let mut made = requests.review(&CertificateSigningRequest { metadata, spec, status: None }).await?;
+        let (name, asked) = (made.metadata.name().to_owned(), Instant::now());
         if approve {
-            made["status"]["conditions"] = json!([{"type": "Approved", "status": "True", "reason": "SpillwayKubeletAPI", "message": "Requested by the operator for its own address."}]);
-            requests.replace(&name, Some("approval"), &made).await?;
+            made.status.get_or_insert_default().conditions = Some(vec![CertificateSigningRequestCondition {
+                type_: "Approved".to_owned(),
+                status: "True".to_owned(),
+                reason: Some("SpillwayKubeletAPI".to_owned()),
+                message: Some("Requested by the operator for its own address.".to_owned()),
+                ..CertificateSigningRequestCondition::default()
+            }]);
+            requests.replace(Some("approval"), &made).await?;
         }
         loop {
             // Signers answer within moments or not at all.
@@ -144,29 +167,34 @@ impl Keeper<'_> {
                 Ok(Some(live)) => live,
                 Ok(None) => {
                     return Ok(Err(Cause::new(
-                        "CertificateNotSigned",
+                        Reason::CertificateNotSigned,
                         format!("The signing request {name} was removed unsigned; another follows. {CONSEQUENCE}"),
                     )));
                 }
                 Err(_) => continue,
             };
-            if let Some(chain) = live["status"]["certificate"].as_str().and_then(|chain| STANDARD.decode(chain).ok()) {
-                requests.delete(&name, uid_of(&live), None).await.ok();
-                return Ok(Ok(chain));
+            let status = live.status.unwrap_or_default();
+            if let Some(chain) = status.certificate {
+                requests.delete(&name, live.metadata.uid(), "its certificate is in use").await.ok();
+                return Ok(Ok(chain.0));
             }
-            if let Some(refusal) = condition_of(&live, "Denied").or(condition_of(&live, "Failed")) {
+            let condition = |kind| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+            if let Some(refusal) = condition("Denied").or(condition("Failed")) {
                 return Ok(Err(Cause::new(
-                    "CertificateDenied",
-                    format!("{signer} did not sign {name}: {}. {CONSEQUENCE}", text(&refusal["message"])),
+                    Reason::CertificateDenied,
+                    format!(
+                        "{signer} did not sign {name}: {}. {CONSEQUENCE}",
+                        refusal.message.as_deref().unwrap_or_default()
+                    ),
                 )));
             }
             if asked.elapsed() > SIGNING_TIMEOUT {
-                let fix = match condition_of(&live, "Approved") {
+                let fix = match condition("Approved") {
                     Some(_) => "Set the chart's kubeletApi.signerName (on EKS: beta.eks.amazonaws.com/app-serving) or kubeletApi.secretName.".to_owned(),
                     None => format!("Run: kubectl certificate approve {name}."),
                 };
                 self.set_condition(Err(Cause::new(
-                    "CertificateNotSigned",
+                    Reason::CertificateNotSigned,
                     format!("{signer} has not signed the request {name}. {fix} {CONSEQUENCE}"),
                 )));
             }

@@ -9,49 +9,62 @@ mod relay;
 mod routes;
 pub mod usage;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
-use futures::future::join_all;
+pub use auth::ClientTrust;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::cluster::{Home, Peers};
-use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
+use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::k8s::Store;
+use crate::k8s::server::{
+    HANDSHAKE_TIMEOUT, {self},
+};
+use crate::namespaces::bindings::Bindings;
+use crate::pods::plan::home::HomePod;
 use crate::tls::Serving;
-
-pub use auth::ClientTrust;
 
 const PORT_RANGE: u16 = 1024;
 const RECONNECTING: &str = "the peer is being reconnected; try again";
 
+/// What the kubelet API answers from, for the virtual nodes of one peer.
+pub struct Backend {
+    pub peer: Arc<Peer>,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub foreign: Arc<ForeignObjects>,
+    pub bindings: Arc<Bindings>,
+}
+
+/// A virtual node that has a port.
+struct ServedNode {
+    name: String,
+    backend: Arc<Backend>,
+    meter: Mutex<plan::usage::Meter>,
+}
+
 pub struct Kubelet {
     home: Arc<Home>,
-    peers: Arc<Peers>,
+    nodes: Mutex<HashMap<u16, Weak<ServedNode>>>,
     first_port: u16,
     pub serving: Arc<Serving>,
-    gate: auth::Gate,
-    usage: usage::Meters,
+    authorizer: auth::Authorizer,
     arrivals: mpsc::Sender<TcpStream>,
 }
 
 impl Kubelet {
-    /// The future serves the connections. They outlive a peer's session, so editing a ForeignCluster cuts no stream.
-    pub fn new(
-        home: Arc<Home>,
-        peers: Arc<Peers>,
-        first_port: u16,
-        trust: ClientTrust,
-    ) -> (Arc<Self>, impl Future<Output = ()>) {
+    /// The future serves the connections. They outlive a peer's session, so reconnecting cuts no stream.
+    pub fn new(home: Arc<Home>, first_port: u16, trust: ClientTrust) -> (Arc<Self>, impl Future<Output = ()>) {
         let (arrivals, mut arrived) = mpsc::channel::<TcpStream>(16);
         let kubelet = Arc::new(Self {
-            gate: auth::Gate::new(home.clone(), trust),
+            authorizer: auth::Authorizer::new(home.clone(), trust),
             home,
-            peers,
+            nodes: Mutex::default(),
             first_port,
             serving: Arc::default(),
-            usage: usage::Meters::default(),
+
             arrivals,
         });
         let server = kubelet.clone();
@@ -67,11 +80,11 @@ impl Kubelet {
     }
 
     /// Takes the port that the node already advertises if it is free, and otherwise the first that is.
-    pub async fn listen(&self, advertised: Option<u16>) -> std::io::Result<TcpListener> {
+    pub async fn listen(&self, advertised: Option<u16>) -> std::io::Result<(TcpListener, u16)> {
         let (ports, mut outcome) =
             (self.first_port..self.first_port.saturating_add(PORT_RANGE), Err(std::io::ErrorKind::AddrInUse.into()));
         for port in advertised.filter(|port| ports.contains(port)).into_iter().chain(ports) {
-            outcome = server::listen(self.home.settings.address, port).await;
+            outcome = server::listen(self.home.settings.address, port).await.map(|listener| (listener, port));
             if !outcome.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse) {
                 break;
             }
@@ -79,11 +92,11 @@ impl Kubelet {
         outcome
     }
 
-    pub async fn accept(&self, listeners: &[TcpListener]) {
-        let each = listeners
-            .iter()
-            .map(|listener| async move { while self.arrivals.send(server::accept(listener).await).await.is_ok() {} });
-        join_all(each).await;
+    /// Serves one virtual node on its port, for as long as it is polled.
+    pub async fn serve(&self, listener: TcpListener, port: u16, backend: &Arc<Backend>, name: &str) {
+        let node = Arc::new(ServedNode { name: name.to_owned(), backend: backend.clone(), meter: Mutex::default() });
+        self.nodes.lock().insert(port, Arc::downgrade(&node));
+        while self.arrivals.send(server::accept(&listener).await).await.is_ok() {}
     }
 
     async fn connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>) {

@@ -1,6 +1,7 @@
 //! Relays a stream to the foreign pod's subresource, byte for byte, so SPDY and WebSocket both work.
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use http::{HeaderMap, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -9,9 +10,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tower::BoxError;
 
-use super::RECONNECTING;
 use super::plan::Stream;
-use crate::cluster::Peer;
+use super::{Backend, RECONNECTING};
 use crate::k8s::Error;
 use crate::k8s::client::failure;
 use crate::k8s::server::{Response, text};
@@ -52,16 +52,16 @@ fn negotiation(headers: &HeaderMap) -> HeaderMap {
 }
 
 pub(super) async fn open(
-    peer: &Peer,
+    Backend { peer, home_pods, foreign, bindings }: &Backend,
     node: &str,
     stream: &Stream,
     mut request: Request<Incoming>,
 ) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
     // What a user types must not reach a pod that the peer made up for one that never left home.
-    let home = peer.home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.object.open()));
-    let binding = peer.binding(&stream.pod.namespace).filter(|binding| !matches!(binding.state(), State::Orphaned(_)));
-    let Some((foreign, binding)) = home.and_then(|home| peer.ours.current_pod(&stream.pod, &home)).zip(binding) else {
-        if let Some(State::Syncing(why)) = peer.bindings.state(&stream.pod.namespace) {
+    let home = home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.object.open()));
+    let binding = bindings.get(&stream.pod.namespace).filter(|binding| !matches!(binding.state(), State::Orphaned(_)));
+    let Some((foreign, binding)) = home.and_then(|home| foreign.current_pod(&stream.pod, &home)).zip(binding) else {
+        if let Some(State::Syncing(why)) = bindings.state(&stream.pod.namespace) {
             return Ok((
                 text(StatusCode::SERVICE_UNAVAILABLE, why.map_or(RECONNECTING.to_owned(), |why| why.message)),
                 None,

@@ -4,33 +4,31 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 
 use super::plan;
 use crate::api::{condition, keys};
 use crate::cluster::Home;
-use crate::k8s::error::Absence;
-use crate::k8s::object::Key;
-use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
-use crate::operator::supervisor::{has_finalizer, set_finalizer};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 
 pub async fn run(home: Arc<Home>) {
-    let queue = WorkQueue::new("", "offloadings");
-    let [on_offloading, on_namespace, on_peer] = std::array::from_fn(|_| queue.clone());
-    let watched = home.clone();
-    let everything = move || on_peer.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace));
-    everything();
-    let on_trouble = everything.clone();
-    let _triggers = [
-        home.offloadings.subscribe(move |change| on_offloading.add(change.key.namespace.clone())),
-        home.namespaces.subscribe(move |change| on_namespace.add(change.key.name.clone())),
-        home.foreign_clusters.subscribe(move |_| everything()),
-        home.informers.problems.subscribe(move |problem| {
-            if [kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&problem.kind) {
-                on_trouble();
+    let (queue, watched) = (Arc::new(WorkQueue::new("", "offloadings")), home.clone());
+    let resync = move |queue: &WorkQueue<String>| {
+        queue.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace))
+    };
+    let (on_peer, on_problem) = (resync.clone(), resync.clone());
+    let _handlers = Handlers::of(&queue)
+        .on(&home.offloadings.changes, |queue, change| queue.add(change.key.namespace.clone()))
+        .on(&home.namespaces.changes, |queue, change| queue.add(change.key.name.clone()))
+        .on(&home.foreign_clusters.changes, move |queue, _| on_peer(queue))
+        .on(&home.informers.problems.changes, move |queue, problem| {
+            if Home::concerns_our_resources(problem) {
+                on_problem(queue);
             }
-        }),
-    ];
+        });
+    resync(&queue);
     queue.run(4, |namespace| reconcile(&home, namespace)).await;
 }
 
@@ -39,15 +37,15 @@ async fn reconcile(home: &Home, name: String) -> Result<RequeueAfter, Error> {
     let Some((old, namespace)) = readable.zip(home.namespaces.get(&Key::global(&name))) else {
         return Ok(None);
     };
-    let (offloadings, is_deleted) = (home.api.of(kind::OFFLOADINGS, &name), old.metadata.deletion_timestamp.is_some());
-    if !has_finalizer(&*old) && !is_deleted {
-        return set_finalizer(&offloadings, &*old, true).await.map(|()| None);
+    let (offloadings, is_deleted) = (kube::Api::namespaced(home.api.kube(), &name), old.metadata.is_deleting());
+    if !finalizer::is_on(&*old, keys::FINALIZER) && !is_deleted {
+        return finalizer::toggle(&offloadings, keys::FINALIZER, old).await.map(|()| None);
     }
     let label = plan::placement_label(&old).filter(|_| name != home.settings.namespace);
     if namespace.labels.get(keys::PLACEMENT).map(String::as_str) != label {
         home.api
-            .all(kind::NAMESPACES)
-            .merge(&name, None, &json!({"metadata": {"labels": {keys::PLACEMENT: label}}}))
+            .all::<Namespace>()
+            .merge(&name, None, json!({"metadata": {"labels": {keys::PLACEMENT: label}}}))
             .await?;
     }
 
@@ -60,7 +58,7 @@ async fn reconcile(home: &Home, name: String) -> Result<RequeueAfter, Error> {
         home.unreadable_peer(&peer_status.name).is_some() || peers.iter().any(|(name, _)| *name == peer_status.name)
     });
     if is_deleted && status.peers.is_empty() {
-        return set_finalizer(&offloadings, &*old, false).await.map(|()| None);
+        return finalizer::toggle(&offloadings, keys::FINALIZER, old).await.map(|()| None);
     }
     let selected: Vec<_> =
         peers.iter().filter(|(_, refusal)| refusal.is_none()).map(|(name, _)| name.as_str()).collect();
@@ -81,7 +79,6 @@ async fn reconcile(home: &Home, name: String) -> Result<RequeueAfter, Error> {
         old.metadata.generation,
         Timestamp::now(),
     );
-    let written = offloadings.change(Some("status"), &json!(*old), &json!(new)).await.found()?;
-    written.flatten().into_iter().for_each(|written| home.offloadings.note("", Key::of(&written), written));
+    home.offloadings.note("", home.api.namespaced(&name).change(Some("status"), &*old, &new).await?);
     Ok(None)
 }

@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
+use kube::core::ApiResource;
 use serde::Deserialize;
-use serde_json::json;
 
-use super::plan::PENDING;
+use super::Context;
 use super::plan::lifecycle::Record;
 use crate::api::condition::ConditionStatus;
-use crate::api::offloading::{OffloadingStatus, PeerStatus, REPLACED};
+use crate::api::offloading::{OffloadingStatus, PeerStatus};
+use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, keys};
-use crate::cluster::Peer;
-use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, items};
-use crate::k8s::{Error, kind};
+use crate::k8s::Error;
+use crate::k8s::object::MetaExt;
 
 /// The entry as a pass found it.
 pub(super) struct Stored {
@@ -24,17 +22,18 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    pub async fn read(peer: &Peer, namespace: &str) -> Result<Self, Error> {
-        if peer.home.unreadable_offloading(namespace).is_none() {
-            let offloading = peer.home.offloading(namespace);
+    pub async fn read(Context { home, peer, home_api, .. }: &Context, namespace: &str) -> Result<Self, Error> {
+        if home.unreadable_offloading(namespace).is_none() {
+            let offloading = home.offloading(namespace);
             return Ok(Self {
                 peer_status: offloading.as_ref().and_then(|found| found.peer_status(&peer.name).cloned()),
                 offloading,
             });
         }
         // Running pods depend on the record, which most likely is not the part that cannot be read.
-        let raw = peer.home_api.of(kind::OFFLOADINGS, namespace).get(keys::OFFLOADING_NAME).await?.unwrap_or_default();
-        let entry = items(&raw["status"]["peers"]).iter().find(|entry| entry["name"] == *peer.name);
+        let offloadings = home_api.dynamic(&ApiResource::erase::<NamespaceOffloading>(&()), Some(namespace));
+        let body = offloadings.get(keys::OFFLOADING_NAME).await?.map(|offloading| offloading.data).unwrap_or_default();
+        let entry = body["status"]["peers"].as_array().into_iter().flatten().find(|entry| entry["name"] == *peer.name);
         Ok(Self { offloading: None, peer_status: entry.and_then(|entry| PeerStatus::deserialize(entry).ok()) })
     }
 
@@ -48,17 +47,18 @@ impl Stored {
     }
 
     pub fn accepted_uid(&self) -> Option<&str> {
-        self.offloading.as_ref()?.metadata.annotations.as_ref()?.get(keys::ACCEPT_NAMESPACE).map(String::as_str)
+        self.offloading.as_ref()?.metadata.annotation(keys::ACCEPT_NAMESPACE)
     }
 
     pub async fn write(
         &self,
-        peer: &Peer,
+        cx: &Context,
         record: Option<Record>,
         condition_status: Option<ConditionStatus>,
     ) -> Result<(), Error> {
+        let Context { home, peer, home_api, recorder, .. } = cx;
         let Some(old) = self.offloading.as_deref() else { return Ok(()) };
-        let key = Key::new(old.metadata.namespace.as_deref().unwrap_or_default(), keys::OFFLOADING_NAME);
+        let key = old.metadata.key();
         let peer_status = condition_status.as_ref().map(|condition_status| {
             let (Ok(cause) | Err(cause)) = condition_status;
             let (name, uid) = record.map(|record| (record.name, record.uid)).unzip();
@@ -68,14 +68,16 @@ impl Stored {
                 foreign_namespace_uid: uid.flatten(),
                 observed_generation: old.metadata.generation,
                 ready: condition_status.is_ok(),
-                reason: cause.reason.to_owned(),
+                reason: cause.reason.name().to_owned(),
                 message: cause.message.clone(),
             }
         });
         // The reason is all that says that the recorded namespace is gone, so no other fault may take its place.
         let hides_replacement = self.peer_status.as_ref().zip(peer_status.as_ref()).is_some_and(|(old, new)| {
-            let is_fault = !new.ready && ![REPLACED, PENDING].contains(&new.reason.as_str());
-            old.reason == REPLACED && is_fault && new.foreign_namespace_uid == old.foreign_namespace_uid
+            let is_fault = !new.ready && new.reason != Reason::NamespaceReplaced && new.reason != Reason::Pending;
+            old.reason == Reason::NamespaceReplaced
+                && is_fault
+                && new.foreign_namespace_uid == old.foreign_namespace_uid
         });
         if peer_status == self.peer_status || hides_replacement {
             return Ok(());
@@ -85,24 +87,15 @@ impl Stored {
             .as_ref()
             .filter(|condition_status| condition_status.as_ref().is_ok_and(|remark| !remark.message.is_empty()))
         {
-            let uid = old.metadata.uid.as_deref().unwrap_or_default();
-            peer.recorder.record(Notice::warning(kind::OFFLOADINGS, &key, uid, remark));
+            let uid = old.metadata.uid();
+            recorder.record(remark.about::<NamespaceOffloading>(&key, uid));
         }
         let mut new = old.clone();
         let OffloadingStatus { peers, .. } = new.status.get_or_insert_default();
         peers.retain(|other| other.name != peer.name);
         peers.extend(peer_status);
         peers.sort_by(|one, other| one.name.cmp(&other.name));
-        let offloadings = peer.home_api.of(kind::OFFLOADINGS, &key.namespace);
-        if let Some(written) = offloadings.change(Some("status"), &json!(old), &json!(new)).await.found()?.flatten() {
-            peer.home.offloadings.note("", key, written);
-        }
+        home.offloadings.note("", home_api.namespaced(&key.namespace).change(Some("status"), old, &new).await?);
         Ok(())
     }
-}
-
-/// Whether home has recorded this foreign name for a namespace other than `namespace`.
-pub(super) fn is_anothers(peer: &Peer, namespace: &str, name: &str) -> bool {
-    let holds = |other: &NamespaceOffloading| other.foreign_namespace(&peer.name) == Some(name);
-    !peer.home.offloadings.select(|key, other| (key.namespace != namespace && holds(other)).then_some(())).is_empty()
 }

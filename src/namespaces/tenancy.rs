@@ -3,43 +3,53 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::ApiResource;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::plan::lifecycle::Found;
-use super::plan::{self, Namespace};
-use crate::api::{StringMap, keys};
-use crate::cluster::{Peer, kind_of};
+use super::plan::{
+    NamespaceInfo, {self},
+};
+use crate::api::keys;
+use crate::cluster::Peer;
 use crate::k8s::error::Absence;
-use crate::k8s::object::{Key, items, label, name_of, uid_of};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::k8s::raw::Raw;
 use crate::k8s::selector::has_all;
-use crate::k8s::{Cluster, Error, Store, kind};
+use crate::k8s::{Cluster, Error, Store};
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
-use crate::reflection::plan::Reflected;
+use crate::reflection::plan::KINDS;
 
 pub(super) struct Tenancy {
     peer: Arc<Peer>,
     api: Cluster,
-    /// The namespaces that have our labels, whoever put them there.
-    pub labelled: Store<Namespace>,
+    /// The namespaces that have our labels, whoever put them there, indexed by the home namespace that they name.
+    pub labelled: Store<NamespaceInfo>,
     /// The reserved namespace whose claim names each home namespace.
     claimed: Mutex<HashMap<String, String>>,
 }
 
 impl Tenancy {
     pub fn new(peer: Arc<Peer>, api: Cluster) -> Self {
-        Self { labelled: Store::within(&peer.budget), claimed: Mutex::default(), peer, api }
+        let named =
+            |_: &Key, namespace: &NamespaceInfo| namespace.labels.get(keys::NAMESPACE).cloned().into_iter().collect();
+        Self { labelled: Store::within(&peer.budget).indexed_by(named), claimed: Mutex::default(), peer, api }
     }
 
     pub fn reserved(&self) -> Vec<String> {
         self.peer.terms().map(|terms| terms.reserved).unwrap_or_default()
     }
 
-    pub async fn watch(&self) {
+    pub async fn watch(&self, informers: &Informers) {
         let peer = &self.peer;
         let tenant = peer.tenant().map_or(format!("!{}", keys::TENANT), |own| format!("{}={own}", keys::TENANT));
-        let selector = format!("{},{tenant}", peer_selector(&peer.home.settings.id, &peer.name));
-        peer.informers.of(kind::NAMESPACES).labels(&selector).fill(&self.labelled).await;
+        let selector = format!("{},{tenant}", peer_selector(peer.home_id(), &peer.name));
+        informers.of::<Namespace>().labels(&selector).fill(&self.labelled).await;
     }
 
     pub async fn read_claims(&self) -> Result<(), Error> {
@@ -51,7 +61,7 @@ impl Tenancy {
             };
             let Some(claim) = claim else { continue };
             let is_ours = |home: &&str| is_owned_by(&claim, &self.peer.owner(home, &name).labels());
-            if let Some(home) = label(&claim, keys::NAMESPACE).filter(is_ours) {
+            if let Some(home) = claim.label(keys::NAMESPACE).filter(is_ours) {
                 self.claimed.lock().insert(home.to_owned(), name);
             }
         }
@@ -66,27 +76,27 @@ impl Tenancy {
 
     /// The foreign namespaces whose labels or claim name this home namespace, terminating ones last.
     pub fn labelled_for(&self, namespace: &str) -> Vec<String> {
-        let mut found = self.labelled.select(|key, foreign| {
-            let is_named = foreign.labels.get(keys::NAMESPACE).is_some_and(|home| home == namespace);
-            is_named.then(|| (foreign.meta.deleting, key.name.clone()))
-        });
+        let mut found: Vec<_> = self
+            .labelled
+            .lookup(namespace)
+            .into_iter()
+            .map(|(key, foreign)| (foreign.meta.deleting, key.name))
+            .collect();
         found.sort();
         found.into_iter().map(|(_, name)| name).chain(self.claimed.lock().get(namespace).cloned()).collect()
     }
 
-    /// The cache is believed only where it shows the recorded namespace.
+    /// The store is believed only where it shows the recorded namespace.
     pub fn cached(&self, owner: &Owner, recorded_uid: Option<&str>) -> Option<Found> {
         let cached = self.labelled.get(&Key::global(&owner.foreign_namespace))?;
         (Some(&*cached.meta.uid) == recorded_uid && self.reserved().is_empty()).then(|| self.found(owner, &cached))
     }
 
-    pub async fn look_up(&self, owner: &Owner, recorded_uid: Option<&str>) -> Result<Option<Found>, Error> {
-        if let Some(found) = self.cached(owner, recorded_uid) {
-            return Ok(Some(found));
-        }
+    /// Asks the peer itself.
+    pub async fn look_up(&self, owner: &Owner) -> Result<Option<Found>, Error> {
         let name = &owner.foreign_namespace;
-        let Some(namespace) = self.namespace(name).await? else { return Ok(None) };
-        let mut found = self.found(owner, &Namespace::of(&namespace));
+        let Some(namespace) = self.api.all::<Namespace>().metadata(name).await? else { return Ok(None) };
+        let mut found = self.found(owner, &NamespaceInfo::of(&namespace));
         if self.reserved().contains(name) && found.has_our_tenant && !found.deleting {
             let claim = self.claim_in(name).await?;
             found.is_unclaimed = claim.is_none();
@@ -98,7 +108,7 @@ impl Tenancy {
         Ok(Some(found))
     }
 
-    fn found(&self, owner: &Owner, namespace: &Namespace) -> Found {
+    fn found(&self, owner: &Owner, namespace: &NamespaceInfo) -> Found {
         Found {
             uid: namespace.meta.uid.to_string(),
             deleting: namespace.meta.deleting,
@@ -108,19 +118,15 @@ impl Tenancy {
         }
     }
 
-    async fn namespace(&self, name: &str) -> Result<Option<Value>, Error> {
-        self.api.all(kind::NAMESPACES).metadata(name).await
-    }
-
-    async fn claim_in(&self, namespace: &str) -> Result<Option<Value>, Error> {
-        self.api.of(kind::CONFIG_MAPS, namespace).metadata(keys::NAMESPACE_CLAIM).await
+    async fn claim_in(&self, namespace: &str) -> Result<Option<ObjectMeta>, Error> {
+        self.api.namespaced::<ConfigMap>(namespace).metadata(keys::NAMESPACE_CLAIM).await
     }
 
     /// An answer that lacks our labels is not cached, since the watch would never update it.
-    fn note(&self, owner: &Owner, namespace: Value) {
-        let found = self.found(owner, &Namespace::of(&namespace));
+    fn note(&self, owner: &Owner, namespace: Raw) {
+        let found = self.found(owner, &NamespaceInfo::of(&namespace.metadata));
         if found.has_our_labels && found.has_our_tenant {
-            self.labelled.note("", Key::of(&namespace), namespace);
+            self.labelled.note("", namespace);
         }
     }
 
@@ -128,16 +134,16 @@ impl Tenancy {
     pub async fn acquire(&self, owner: &Owner, found: Option<&Found>) -> Result<String, Error> {
         let Some(found) = found else {
             let wanted = plan::foreign_namespace(owner, self.peer.terms().as_ref());
-            let made = self.api.all(kind::NAMESPACES).create(&wanted).await?;
-            let uid = uid_of(&made).to_owned();
+            let made = self.api.all::<Namespace>().create(&wanted).await?;
+            let uid = made.metadata.uid().to_owned();
             self.note(owner, made);
             return Ok(uid);
         };
         // Noted first, since the claim may be made although its answer is lost.
         self.claimed.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
-        let claim =
-            json!({"metadata": owner.metadata(keys::NAMESPACE_CLAIM, &owner.home, StringMap::new(), StringMap::new())});
-        self.api.of(kind::CONFIG_MAPS, &owner.foreign_namespace).create(&claim).await.map(|_| found.uid.clone())
+        let metadata = owner.metadata(keys::NAMESPACE_CLAIM, &owner.home, StringMap::new(), StringMap::new());
+        let claim = ConfigMap { metadata, ..ConfigMap::default() };
+        self.api.namespaced::<ConfigMap>(&owner.foreign_namespace).create(&claim).await.map(|_| found.uid.clone())
     }
 
     /// Tells whether it could. A claim that has other labels may be another home's, and is left alone.
@@ -150,18 +156,22 @@ impl Tenancy {
         }
         tracing::info!(namespace = owner.foreign_namespace, "putting our labels back on the foreign namespace");
         let patch = json!({"metadata": {"uid": found.uid, "labels": owner.labels()}});
-        self.api.all(kind::NAMESPACES).merge(&owner.foreign_namespace, None, &patch).await.map(|_| true)
+        self.api.all::<Namespace>().merge(&owner.foreign_namespace, None, patch).await.map(|_| true)
     }
 
     /// A scoped account gives itself its rights in each namespace that it made.
-    pub async fn authorise(&self, owner: &Owner) -> Result<(), Error> {
+    pub async fn authorise(&self, owner: &Owner, uid: &str) -> Result<(), Error> {
         let Some(terms) = self.peer.terms().filter(|terms| terms.reserved.is_empty()) else { return Ok(()) };
         let name = &owner.foreign_namespace;
-        match self.api.of(kind::CONFIG_MAPS, name).metadata(keys::HOME_API).await {
+        match self.api.namespaced::<ConfigMap>(name).metadata(keys::HOME_API).await {
             Err(error) if error.code() == Some(403) => {}
             other => return other.map(drop),
         }
-        match self.api.of(kind::ROLE_BINDINGS, name).create(&terms.workload_binding(name)).await {
+        // A namespace that has been made again refuses us too, and the store may not show it yet.
+        if self.look_up(owner).await?.is_none_or(|found| found.uid != uid) {
+            return Ok(());
+        }
+        match self.api.namespaced(name).create(&terms.workload_binding(name)).await {
             Err(error) if error.is_conflict() => Ok(()),
             other => other.map(drop),
         }
@@ -169,33 +179,32 @@ impl Tenancy {
 
     /// The claims that would go with the namespace, whoever made them.
     pub async fn volumes_in(&self, owner: &Owner) -> Result<Vec<String>, Error> {
-        let claims = self.api.of(kind::CLAIMS, &owner.foreign_namespace).list_metadata(&[]).await?;
+        let claims = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
         let is_made = self.reserved().is_empty();
         let at_stake = claims.iter().filter(|claim| is_made || is_owned_by(claim, &owner.labels()));
-        Ok(at_stake.map(|claim| name_of(claim).to_owned()).collect())
+        Ok(at_stake.map(|claim| claim.name().to_owned()).collect())
     }
 
-    pub async fn release(&self, owner: &Owner, found: &Found) -> Result<(), Error> {
+    pub async fn release(&self, owner: &Owner, found: &Found, why: &str) -> Result<(), Error> {
         let name = &owner.foreign_namespace;
-        tracing::info!(namespace = name, "giving up the foreign namespace");
         if self.reserved().is_empty() {
-            let leaving = self.api.all(kind::NAMESPACES).delete(name, &found.uid, None).await?;
-            leaving.into_iter().for_each(|left| self.note(owner, left));
+            if let Some(terminating) = self.api.all::<Namespace>().delete(name, &found.uid, why).await? {
+                self.note(owner, terminating);
+            }
             return Ok(());
         }
-        for kind in [kind::REPLICA_SETS, kind::PODS].into_iter().chain(Reflected::ALL.map(kind_of)) {
-            let objects = self.api.of(kind, name);
-            for object in objects.list_metadata(&[("labelSelector", &owner.selector())]).await.found()?.iter().flatten()
-            {
+        let workloads = [ApiResource::erase::<ReplicaSet>(&()), ApiResource::erase::<Pod>(&())];
+        for kind in workloads.into_iter().chain(KINDS.values().map(|kind| kind.resource.clone())).collect::<Vec<_>>() {
+            let objects = self.api.dynamic(&kind, Some(name)).labels(&owner.selector());
+            for object in objects.list_metadata().await.found()?.unwrap_or_default() {
                 // What a controller on the peer made for an object of ours goes with that object.
-                if name_of(object) != keys::NAMESPACE_CLAIM && items(&object["metadata"]["ownerReferences"]).is_empty()
-                {
-                    objects.delete(name_of(object), uid_of(object), None).await?;
+                if object.name() != keys::NAMESPACE_CLAIM && object.owners().is_empty() {
+                    objects.delete(object.name(), object.uid(), why).await?;
                 }
             }
         }
-        let claims = self.api.of(kind::CONFIG_MAPS, name);
-        claims.delete_if(keys::NAMESPACE_CLAIM, |claim| is_owned_by(claim, &owner.labels())).await?;
+        let claims = self.api.namespaced::<ConfigMap>(name);
+        claims.delete_if(keys::NAMESPACE_CLAIM, why, |claim| is_owned_by(claim, &owner.labels())).await?;
         self.claimed.lock().remove(&owner.namespace);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Pod traffic between the clusters: which addresses are published across, and the tunnel's daemons.
+//! Pod traffic between the clusters: which addresses are published across, and the operator's part in a tunnel.
 
 pub mod link;
 pub mod plan;
@@ -6,47 +6,75 @@ pub mod plan;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use parking_lot::Mutex;
+use plan::Addressing;
 use tokio::sync::Notify;
 
-use crate::api::condition::{self, ConditionStatus};
+use crate::api::condition;
+use crate::api::condition::ConditionStatus;
 use crate::api::foreign_cluster::NetworkMode;
-use crate::cluster::Peer;
-use plan::Addressing;
+use crate::cluster::{Config, Home, Peer, PeerNodes};
+use crate::k8s::{Cluster, Handlers, Store};
+use crate::namespaces::bindings::Bindings;
+use crate::peering::health::Connection;
+use crate::pods::plan::home::HomePod;
+use crate::tunnel::plan::LinkReport;
 
-pub async fn run(peer: Arc<Peer>) {
-    let changed = Arc::new(Notify::new());
-    let (on_home, on_foreign) = (changed.clone(), changed.clone());
-    let _triggers = [
-        peer.home.nodes.subscribe(move |_| on_home.notify_one()),
-        peer.nodes.subscribe(move |_| on_foreign.notify_one()),
-    ];
-    peer.nodes.listed("").await;
-    if peer.spec().network.mode == NetworkMode::Tunnel {
-        return link::run(&peer).await;
-    }
-    loop {
-        let (home, foreign) = discovered(&peer);
-        let (addressing, condition_status) = plan::decide(&peer.spec().network, &home, &foreign);
-        publish(&peer, addressing, condition_status);
-        if let Err(error) = link::cancel(&peer).await {
-            tracing::warn!(%error, "cannot remove the tunnel's link");
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    pub peer_nodes: Arc<PeerNodes>,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub bindings: Arc<Bindings>,
+    pub connection: Arc<Connection>,
+    /// Gets the last report of home's gateway.
+    pub tunnel: Arc<Mutex<Option<LinkReport>>>,
+}
+
+impl Context {
+    pub async fn run(self) {
+        let Self { home, peer, home_api, peer_nodes, .. } = &self;
+        let changed = Arc::new(Notify::new());
+        let _handlers = Handlers::of(&changed)
+            .on(&home.nodes.changes, |changed, _| changed.notify_one())
+            .on(&peer_nodes.nodes.changes, |changed, _| changed.notify_one());
+        peer_nodes.nodes.listed("").await;
+        let mut configs = peer.config.subscribe();
+        loop {
+            let config = configs.borrow_and_update().clone();
+            if config.spec().network.mode == NetworkMode::Tunnel {
+                link::run(&self).await;
+                *self.tunnel.lock() = None;
+                continue;
+            }
+            let (at_home, abroad) = self.discovered();
+            let (addressing, status) = plan::decide(&config.spec().network, &at_home, &abroad);
+            self.publish(addressing, status, &config);
+            if let Err(error) = link::cancel(home, home_api, &peer.name).await {
+                tracing::warn!(%error, "the tunnel's link is not removed");
+            }
+            tokio::select! {
+                () = changed.notified() => {}
+                _ = configs.changed() => {}
+            }
         }
-        changed.notified().await;
     }
-}
 
-/// The pod ranges of home's nodes and of the peer's.
-fn discovered(peer: &Peer) -> (Vec<IpNet>, Vec<IpNet>) {
-    let home = peer.home.nodes.select(|_, node| Some(node.pod_ranges().to_vec())).concat();
-    (home, peer.nodes.select(|_, node| (!node.is_virtual).then(|| node.pod_ranges.clone())).concat())
-}
+    /// The pod ranges of home's nodes and of the peer's.
+    fn discovered(&self) -> (Vec<IpNet>, Vec<IpNet>) {
+        let home = self.home.nodes.select(|_, node| Some(node.pod_ranges().to_vec())).concat();
+        (home, self.peer_nodes.nodes.select(|_, node| (!node.is_virtual).then(|| node.pod_ranges.clone())).concat())
+    }
 
-fn publish(peer: &Peer, addressing: Addressing, condition_status: ConditionStatus) {
-    let addressing = Some(Arc::new(addressing));
-    let is_new =
-        peer.state.send_if_modified(|state| std::mem::replace(&mut state.addressing, addressing.clone()) != addressing);
-    peer.set_condition(condition::NETWORK_READY, condition_status);
-    if is_new {
-        peer.resync.emit(&None);
+    fn publish(&self, addressing: Addressing, status: ConditionStatus, config: &Config) {
+        let (peer, addressing) = (&self.peer, Some(Arc::new(addressing)));
+        let is_new = peer
+            .state
+            .send_if_modified(|state| std::mem::replace(&mut state.addressing, addressing.clone()) != addressing);
+        peer.set_condition(condition::NETWORK_READY, status, config);
+        if is_new {
+            peer.resync.emit(&None);
+        }
     }
 }

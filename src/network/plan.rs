@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{Network, NetworkMode};
+use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
 use crate::tunnel::plan::{Layout, Side};
 
@@ -43,10 +44,10 @@ pub fn decide(
     let clashes: Vec<_> = foreign.iter().filter(|theirs| home.iter().any(|ours| overlap(ours, theirs))).collect();
     let condition_status = match network.mode {
         NetworkMode::None | NetworkMode::Tunnel => {
-            Ok(Cause::new("None", "No pod address is published across the clusters."))
+            Ok(Cause::new(Reason::None, "No pod address is published across the clusters."))
         }
         NetworkMode::Direct if !clashes.is_empty() => Err(Cause::new(
-            "RangesOverlap",
+            Reason::RangesOverlap,
             format!(
                 "The peer's pod ranges {} overlap home's, so no pod address is published across. If the nodes' podCIDRs are not what pods use, \
                  set spec.network.homePodRanges and foreignPodRanges; otherwise run `spillway peer` with --network tunnel or --network none.",
@@ -54,11 +55,11 @@ pub fn decide(
             ),
         )),
         NetworkMode::Direct if home.is_empty() || foreign.is_empty() => Ok(Cause::new(
-            "RangesUnknown",
+            Reason::RangesUnknown,
             "Pod addresses are published, but could not be checked for overlap: nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
         )),
         NetworkMode::Direct => {
-            Ok(Cause::new("Direct", "Pod addresses are published unchanged; the ranges do not overlap."))
+            Ok(Cause::new(Reason::Direct, "Pod addresses are published unchanged; the ranges do not overlap."))
         }
     };
     let published = network.mode == NetworkMode::Direct && condition_status.is_ok();
@@ -137,7 +138,11 @@ mod tests {
             let (addressing, Ok(found) | Err(found)) =
                 decide(&typed(network), &typed::<Vec<_>>(home), &typed::<Vec<_>>(foreign));
             assert_eq!(
-                (found.reason, addressing.at_home("10.2.0.5").is_some(), addressing.on_peer("10.1.0.5").is_some()),
+                (
+                    found.reason.name(),
+                    addressing.at_home("10.2.0.5").is_some(),
+                    addressing.on_peer("10.1.0.5").is_some()
+                ),
                 (reason, published, published),
                 "{network}"
             );

@@ -5,48 +5,49 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::plan::{LEASE_DURATION, Lease, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
+use super::plan::{LEASE_DURATION, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
 use crate::api::ForeignCluster;
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, Projection};
-use crate::k8s::{Collection, Error, Store, kind};
-use crate::telemetry::metrics::METRICS;
+use crate::k8s::object::{Key, MetaExt, labelled, owner_reference, string_map};
+use crate::k8s::raw::Projection;
+use crate::k8s::{Api, Error, Failure, Handlers, Store};
+use crate::operator::plan::LeaseInfo;
 
 const RETRY: Duration = Duration::from_millis(500);
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "spillway");
 
 pub(super) struct Leases {
     home: Arc<Home>,
-    api: Collection,
+    api: Api<Lease>,
     replica: String,
-    cache: Store<Lease>,
+    store: Store<LeaseInfo>,
     /// When each Lease last changed, and whether it ever has since we first saw it.
     changed: Mutex<HashMap<String, (Instant, bool)>>,
     /// Some Lease has changed hands.
     handovers: watch::Sender<()>,
 }
 
-pub(super) struct Term {
+pub(super) struct HeldLease {
     pub fence: Fence,
     name: String,
-    owner: Value,
-    lease: Lease,
+    owner: OwnerReference,
+    lease: LeaseInfo,
 }
 
 impl Leases {
     pub fn new(home: Arc<Home>, replica: String) -> Arc<Self> {
-        let api = home.api.within(RENEW_PERIOD).of(kind::LEASES, &home.settings.namespace);
+        let api = home.api.within(RENEW_PERIOD).namespaced(&home.settings.namespace);
         Arc::new(Self {
             home,
             api,
             replica,
-            cache: Store::default(),
+            store: Store::default(),
             changed: Mutex::default(),
             handovers: watch::Sender::new(()),
         })
@@ -58,17 +59,16 @@ impl Leases {
 
     /// Watches all Leases, and shows the other replicas that this one lives.
     pub async fn run(self: Arc<Self>) {
-        let watching = self.clone();
-        let _trigger = self.cache.subscribe(move |change| {
-            watching.changed.lock().insert(change.key.name.clone(), (Instant::now(), change.old.is_some()));
+        let _handlers = Handlers::of(&self).on(&self.store.changes, |this, change| {
+            this.changed.lock().insert(change.key.name.clone(), (Instant::now(), change.old.is_some()));
             if change.old.as_ref().map(|old| &old.holder) != change.new.as_ref().map(|new| &new.holder) {
-                watching.handovers.send_replace(());
+                this.handovers.send_replace(());
             }
         });
         let show = async {
             let name = format!("{REPLICA_PREFIX}{}", self.replica);
             loop {
-                self.api.apply(&name, &self.object(&name, &self.replica, &Value::Null)).await.ok();
+                self.api.apply(&object(&name, &self.replica, None)).await.ok();
                 self.sweep().await;
                 tokio::time::sleep(RENEW_PERIOD).await;
             }
@@ -76,30 +76,30 @@ impl Leases {
         tokio::join!(
             self.home
                 .informers
-                .of(kind::LEASES)
+                .of::<Lease>()
                 .namespace(&self.home.settings.namespace)
                 .labels(&format!("{}={}", LABEL.0, LABEL.1))
-                .fill(&self.cache),
+                .fill(&self.store),
             show
         );
     }
 
     /// Removes what killed replicas left.
     async fn sweep(&self) {
-        for (key, lease) in self.cache.under(&self.home.settings.namespace, REPLICA_PREFIX) {
+        for (key, lease) in self.store.under(&self.home.settings.namespace, REPLICA_PREFIX) {
             if self.unchanged_for(&key.name) > 4 * LEASE_DURATION {
-                self.api.delete(&key.name, &lease.uid, None).await.ok();
+                self.api.delete(&key.name, &lease.uid, "its replica is gone").await.ok();
             }
         }
         self.changed
             .lock()
-            .retain(|name, (at, _)| at.elapsed() < 4 * LEASE_DURATION || self.cache.get(&self.key(name)).is_some());
+            .retain(|name, (at, _)| at.elapsed() < 4 * LEASE_DURATION || self.store.get(&self.key(name)).is_some());
     }
 
     pub async fn withdraw(&self) {
         let name = format!("{REPLICA_PREFIX}{}", self.replica);
-        if let Some(lease) = self.cache.get(&self.key(&name)) {
-            self.api.delete(&name, &lease.uid, None).await.ok();
+        if let Some(lease) = self.store.get(&self.key(&name)) {
+            self.api.delete(&name, &lease.uid, "this replica is stopping").await.ok();
         }
     }
 
@@ -112,12 +112,12 @@ impl Leases {
         let lives =
             |name: &str| changed.get(name).is_some_and(|(at, renewed)| *renewed && at.elapsed() < 2 * RENEW_PERIOD);
         let replicas = self
-            .cache
+            .store
             .under(namespace, REPLICA_PREFIX)
             .into_iter()
             .filter(|(key, lease)| lives(&key.name) && lease.holder != self.replica);
         let peers =
-            self.cache.under(namespace, PEER_PREFIX).into_iter().filter(|(key, _)| {
+            self.store.under(namespace, PEER_PREFIX).into_iter().filter(|(key, _)| {
                 self.home.foreign_clusters.get(&Key::global(&key.name[PEER_PREFIX.len()..])).is_some()
             });
         Replicas {
@@ -127,44 +127,40 @@ impl Leases {
         }
     }
 
-    fn object(&self, name: &str, holder: &str, owner: &Value) -> Value {
-        json!({
-            "apiVersion": kind::LEASES.api_version,
-            "kind": kind::LEASES.name,
-            "metadata": {"name": name, "labels": {LABEL.0: LABEL.1}, "ownerReferences": owner.as_object().map(|owner| [owner])},
-            "spec": {"holderIdentity": holder, "leaseDurationSeconds": LEASE_DURATION.as_secs(), "renewTime": MicroTime(Timestamp::now())},
-        })
-    }
-
-    async fn swap(&self, name: &str, old: Option<&Lease>, holder: &str, owner: &Value) -> Result<Lease, Error> {
-        let mut object = self.object(name, holder, owner);
+    async fn swap(
+        &self,
+        name: &str,
+        old: Option<&LeaseInfo>,
+        holder: &str,
+        owner: &OwnerReference,
+    ) -> Result<LeaseInfo, Error> {
+        let mut lease = object(name, holder, Some(owner));
         let written = match old {
             Some(old) => {
-                (object["metadata"]["resourceVersion"], object["metadata"]["uid"]) =
-                    (old.version.as_str().into(), old.uid.as_str().into());
-                self.api.replace(name, None, &object).await?
+                (lease.metadata.resource_version, lease.metadata.uid) = (old.version.clone(), Some(old.uid.clone()));
+                self.api.replace(None, &lease).await?
             }
-            None => self.api.create(&object).await?,
+            None => self.api.create(&lease).await?,
         };
-        self.cache.note("", self.key(name), written.clone());
-        Lease::project(written).ok_or(Error::Malformed("Lease"))
+        self.store.note("", written.clone());
+        Ok(LeaseInfo::read(&written).map_err(|_| Failure::Malformed("Lease".into()))?)
     }
 
-    pub async fn acquire(&self, peer: &ForeignCluster) -> Term {
-        let name = format!("{PEER_PREFIX}{}", peer.metadata.name.as_deref().unwrap_or_default());
-        let owner = json!({"apiVersion": kind::FOREIGN_CLUSTERS.api_version, "kind": kind::FOREIGN_CLUSTERS.name, "name": peer.metadata.name, "uid": peer.metadata.uid});
-        self.cache.listed("").await;
-        let (mut handovers, mut was_held) = (self.handovers.subscribe(), false);
+    pub async fn acquire(&self, peer: &ForeignCluster) -> HeldLease {
+        let name = format!("{PEER_PREFIX}{}", peer.metadata.name());
+        let owner = owner_reference::<ForeignCluster>(peer.metadata.name(), peer.metadata.uid());
+        self.store.listed("").await;
+        let (mut handovers, mut had_holder) = (self.handovers.subscribe(), false);
         loop {
-            let lease = self.cache.get(&self.key(&name));
+            let lease = self.store.get(&self.key(&name));
             // Someone may delete a Lease under a holder that still writes.
-            let holder = lease.as_ref().map_or(if was_held { "unknown" } else { "" }, |lease| &lease.holder);
-            was_held = !holder.is_empty() && holder != self.replica;
+            let holder = lease.as_ref().map_or(if had_holder { "unknown" } else { "" }, |lease| &lease.holder);
+            had_holder = !holder.is_empty() && holder != self.replica;
             let mut wait = self.replicas().timeout(holder).saturating_sub(self.unchanged_for(&name));
             if wait.is_zero() {
                 let asked = Instant::now();
                 match self.swap(&name, lease.as_deref(), &self.replica, &owner).await {
-                    Ok(lease) => return Term { fence: Fence::at(asked + RENEW_DEADLINE), name, owner, lease },
+                    Ok(lease) => return HeldLease { fence: Fence::at(asked + RENEW_DEADLINE), name, owner, lease },
                     Err(_) => wait = RETRY,
                 }
             }
@@ -173,45 +169,56 @@ impl Leases {
     }
 
     /// Renews until the Lease is lost, or another replica should have it.
-    pub async fn keep(&self, term: &mut Term) {
+    pub async fn keep(&self, held: &mut HeldLease) {
         let mut pause = RENEW_PERIOD;
         loop {
-            let (deadline, wait) = (term.fence.moment().into(), std::mem::replace(&mut pause, RETRY));
+            let (deadline, wait) = (held.fence.moment().into(), std::mem::replace(&mut pause, RETRY));
             let renewal = async {
                 tokio::time::sleep(wait).await;
                 let asked = Instant::now();
-                match self.swap(&term.name, Some(&term.lease), &self.replica, &term.owner).await {
+                match self.swap(&held.name, Some(&held.lease), &self.replica, &held.owner).await {
                     // A renewal whose answer was lost has moved the version on.
                     Err(error) if error.is_conflict() || error.is_not_found() => {
-                        Ok((self.api.get(&term.name).await?.and_then(Lease::project), None))
+                        Ok((self.api.get_as(&held.name).await?, None))
                     }
                     renewed => Ok::<_, Error>((Some(renewed?), Some(asked))),
                 }
             };
             match tokio::time::timeout_at(deadline, renewal).await {
-                Ok(Ok((Some(lease), asked))) if lease.holder == self.replica && !term.fence.is_passed() => {
-                    term.lease = lease;
+                Ok(Ok((Some(lease), asked))) if lease.holder == self.replica && !held.fence.is_passed() => {
+                    held.lease = lease;
                     let Some(asked) = asked else { continue };
-                    term.fence.move_to(asked + RENEW_DEADLINE);
+                    held.fence.move_to(asked + RENEW_DEADLINE);
                     pause = RENEW_PERIOD;
-                    if self.replicas().should_hand_over(&term.name) {
+                    if self.replicas().should_hand_over(&held.name) {
                         return tracing::info!("handing this peer to an idler replica");
                     }
                 }
-                Ok(Err(error)) => METRICS.count_error(&term.name[PEER_PREFIX.len()..], error.reason()),
+                Ok(Err(error)) => error.count(&held.name[PEER_PREFIX.len()..]),
                 _ => return tracing::warn!("lost the Lease; no longer serving this peer"),
             }
         }
     }
 
     /// The caller has stopped writing.
-    pub async fn release(&self, term: Term) {
-        term.fence.move_to(Instant::now());
+    pub async fn release(&self, held: HeldLease) {
+        held.fence.move_to(Instant::now());
         // A renewal that was cut short may have landed.
-        if let Ok(Some(lease)) = self.api.get(&term.name).await.map(|lease| lease.and_then(Lease::project))
+        if let Ok(Some(lease)) = self.api.get_as::<LeaseInfo>(&held.name).await
             && lease.holder == self.replica
         {
-            self.swap(&term.name, Some(&lease), "", &term.owner).await.ok();
+            self.swap(&held.name, Some(&lease), "", &held.owner).await.ok();
         }
     }
+}
+
+fn object(name: &str, holder: &str, owner: Option<&OwnerReference>) -> Lease {
+    let spec = LeaseSpec {
+        holder_identity: Some(holder.to_owned()),
+        lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
+        renew_time: Some(MicroTime(Timestamp::now())),
+        ..LeaseSpec::default()
+    };
+    let owner_references = owner.map(|owner| vec![owner.clone()]);
+    Lease { metadata: ObjectMeta { owner_references, ..labelled(name, string_map([LABEL])) }, spec: Some(spec) }
 }

@@ -5,7 +5,7 @@ mod leases;
 pub mod options;
 pub mod plan;
 mod session;
-pub mod supervisor;
+mod supervisor;
 mod unreadable;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,17 +13,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use k8s_openapi::api::core::v1::Namespace;
+use options::Options;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Home, Peers};
-use crate::k8s::object::uid_of;
-use crate::k8s::{Cluster, kind, server};
+use crate::cluster::Home;
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Cluster, Side, server};
 use crate::kubelet::{Kubelet, certificate};
 use crate::placement;
-use options::Options;
 
 /// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
 const LINGER: Duration = Duration::from_secs(2);
@@ -62,7 +63,8 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
         stop.cancel();
         tokio::time::sleep(FAREWELL_TIMEOUT).await;
     };
-    tokio::select! { () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
+    tokio::select! {
+        () = admin::serve(admin, readiness) => Err(Error::TaskEnded("admin")),
         outcome = operate(options, config, address, ready, stop.clone()) => outcome,
         () = signalled => Ok(()),
     }
@@ -70,8 +72,8 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
 
 async fn cluster_id(api: &Cluster) -> String {
     loop {
-        match api.all(kind::NAMESPACES).metadata("kube-system").await {
-            Ok(Some(namespace)) => return uid_of(&namespace).to_owned(),
+        match api.all::<Namespace>().metadata("kube-system").await {
+            Ok(Some(namespace)) => return namespace.uid().to_owned(),
             Ok(None) => tracing::warn!("waiting for the namespace kube-system"),
             Err(error) => tracing::warn!(%error, "waiting for the home cluster's API"),
         }
@@ -86,7 +88,7 @@ async fn operate(
     ready: watch::Sender<bool>,
     stop: CancellationToken,
 ) -> Result<(), Error> {
-    let (api, trust) = (Cluster::connect("home", &config).map_err(Error::Config)?, options.client_trust()?);
+    let (api, trust) = (Cluster::connect(Side::Home, &config).map_err(Error::Config)?, options.client_trust()?);
     let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), api));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), home = home.settings.id, "starting");
     let mut tasks = JoinSet::new();
@@ -94,8 +96,8 @@ async fn operate(
     tasks.spawn(async move { watched.watch().map(|()| "watches").await });
     home.listed().await;
 
-    let peers = Arc::<Peers>::default();
-    let (kubelet, connections) = Kubelet::new(home.clone(), peers.clone(), options.kubelet_port, trust);
+    let views = Arc::<placement::PeerViews>::default();
+    let (kubelet, connections) = Kubelet::new(home.clone(), options.kubelet_port, trust);
     tasks.spawn(connections.map(|()| "kubelet API"));
     tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), options.certificate_source()).map(|outcome| {
         outcome.inspect_err(|error| tracing::error!(%error)).ok();
@@ -103,11 +105,11 @@ async fn operate(
     }));
     tasks.spawn(crate::namespaces::offloadings::run(home.clone()).map(|()| "offloadings"));
     tasks.spawn(unreadable::run(home.clone()).map(|()| "unreadable"));
-    tasks.spawn(placement::run(home.clone(), peers.clone()).map(|()| "placement"));
+    tasks.spawn(placement::run(home.clone(), views.clone()).map(|()| "placement"));
     let leases = leases::Leases::new(home.clone(), options.replica_name());
     tasks.spawn(leases.clone().run().map(|()| "leases"));
     let supervision =
-        supervisor::run(supervisor::Shared { home: home.clone(), peers, kubelet, leases }, stop.cancelled());
+        supervisor::run(supervisor::Shared { home: home.clone(), views, kubelet, leases }, stop.cancelled());
     match options.webhook_name {
         Some(name) => {
             let listener = server::listen(address, options.webhook_port)

@@ -9,10 +9,9 @@ use tracing::level_filters::LevelFilter;
 use super::{Error, io};
 use crate::account::credential::Rules;
 use crate::cluster::Settings;
-use crate::k8s::names::is_dns_label;
+use crate::k8s::names::{host_and_port, is_dns_label};
 use crate::kubelet::{ClientTrust, certificate};
 use crate::ownership::plan::Filter;
-use crate::reflection::plan::generated::host_and_port;
 use crate::telemetry::logs;
 use crate::tls::ClientAuthority;
 

@@ -5,9 +5,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde_json::Value;
+use k8s_openapi::api::coordination::v1::LeaseSpec;
+use serde::de::IgnoredAny;
 
-use crate::k8s::object::{Projection, text, uid_of};
+use crate::k8s::object::MetaExt;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
 
 pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A holder that has not renewed for this long stops writing, well before another may start.
@@ -20,20 +22,18 @@ pub const PEER_PREFIX: &str = "spillway-peer-";
 pub const REPLICA_PREFIX: &str = "spillway-replica-";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Lease {
+pub struct LeaseInfo {
     pub uid: String,
-    pub version: String,
+    pub version: Option<String>,
     /// Empty once released.
     pub holder: String,
 }
 
-impl Projection for Lease {
-    fn project(lease: Value) -> Option<Self> {
-        Some(Self {
-            uid: uid_of(&lease).to_owned(),
-            version: text(&lease["metadata"]["resourceVersion"]).to_owned(),
-            holder: text(&lease["spec"]["holderIdentity"]).to_owned(),
-        })
+impl Projection for LeaseInfo {
+    fn read(lease: &Raw) -> Result<Self, Unreadable> {
+        let (spec, _) = lease.spec_and_status::<LeaseSpec, IgnoredAny>()?;
+        let (uid, version) = (lease.metadata.uid().to_owned(), lease.metadata.resource_version.clone());
+        Ok(Self { uid, version, holder: spec.holder_identity.unwrap_or_default() })
     }
 }
 

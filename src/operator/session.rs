@@ -1,161 +1,148 @@
-//! All the tasks of one peer. They start and stop together, and share nothing with another peer's.
+//! Builds and runs the controllers of one peer. They start and stop together, and share nothing with another peer's.
+//!
+//! A session lasts through edits of the ForeignCluster. It starts over only when another cluster or account answers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, join_all};
-use tokio::sync::Notify;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use super::supervisor::Shared;
 use crate::api::ForeignCluster;
-use crate::cluster::{Home, Peer};
+use crate::cluster::{ForeignObjects, Peer, PeerNodes};
+use crate::k8s::events::Recorder;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::Key;
-use crate::k8s::{Cluster, kind};
-use crate::nodes::plan::partition::{self, VirtualNodeSpec};
-use crate::peering::{self, status, teardown};
-use crate::{kubelet, network, nodes, pods, reflection};
+use crate::k8s::informer::Informers;
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Cluster, Side, Store};
+use crate::namespaces::bindings::Bindings;
+use crate::peering::health::Connection;
+use crate::placement::HandBacks;
+use crate::pods::dependency::PodDependency;
+use crate::reflection::SyncStatus;
+use crate::{kubelet, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) {
+/// A struct of clones of the local variables that have the names of its fields.
+macro_rules! sharing {
+    ($($path:ident)::+ { $($field:ident),* }) => { $($path)::+ { $($field: $field.clone()),* } };
+}
+
+pub(super) async fn run(shared: &Shared, first: &Arc<ForeignCluster>, fence: &Fence) {
     loop {
-        match attempt(shared, &resource, fence).await {
-            Ok(()) => tracing::info!("starting afresh with this peer"),
-            Err(error) => tracing::error!(%error, "cannot listen for the kubelet API"),
+        let stored = shared.home.foreign_clusters.get(&first.metadata.key());
+        let resource =
+            stored.filter(|stored| stored.metadata.uid == first.metadata.uid).unwrap_or_else(|| first.clone());
+        let mut tasks = JoinSet::new();
+        // Stopping the watches empties the stores, so writing must end first. Declared after the tasks, this is dropped before them.
+        let (fence, writing) = fence.branch();
+        for controller in controllers(shared, resource, &fence) {
+            tasks.spawn(controller.in_current_span());
         }
+        tasks.join_next().await;
+        drop(writing);
+        tasks.shutdown().await;
+        tracing::info!("starting afresh with this peer");
         tokio::time::sleep(RESTART_PAUSE).await;
     }
 }
 
-/// The nodes that the spec asks for, and those that it no longer does.
-fn node_specs(home: &Home, name: &str, resource: &ForeignCluster) -> Vec<VirtualNodeSpec> {
-    let mut node_specs = partition::node_specs(name, &resource.spec);
-    node_specs.iter_mut().for_each(|node_spec| node_spec.retired = resource.metadata.deletion_timestamp.is_some());
-    let existing = home.nodes.select(|key, node| node.of_peer(name).map(|_| key.name.clone()));
-    let retired: Vec<_> =
-        existing.into_iter().filter(|node| node_specs.iter().all(|node_spec| node_spec.name != *node)).collect();
-    node_specs.extend(retired.into_iter().map(|name| VirtualNodeSpec {
-        name,
-        retired: true,
-        ..VirtualNodeSpec::default()
-    }));
-    node_specs
-}
+fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
+    let Shared { home, views, kubelet, .. } = shared.clone();
+    let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(&home, resource)));
+    let home_api = home.api.for_peer(&peer.name).fenced(fence);
+    // Only the peering and the namespaces get this client. The rest reach the peer's objects through bindings.
+    let peer_api = Cluster::unconfigured(Side::Peer).for_peer(&peer.name).fenced(fence);
+    let (home_informers, peer_informers) = (Informers::new(&home_api), Informers::new(&peer_api));
+    let peer_problems = peer_informers.problems.clone();
+    let all_problems = [&peer_informers, &home_informers, &home.informers].map(|informers| informers.problems.clone());
 
-async fn attempt(
-    Shared { home, peers, kubelet, .. }: &Shared,
-    resource: &Arc<ForeignCluster>,
-    fence: &Fence,
-) -> std::io::Result<()> {
-    let name = resource.metadata.name.as_deref().unwrap_or_default();
-    let (node_specs, mut listeners, mut ports) = (node_specs(home, name, resource), Vec::new(), Vec::new());
-    for node_spec in &node_specs {
-        let node = home
-            .nodes
-            .get(&Key::global(&node_spec.name))
-            .and_then(|node| Some(node.as_virtual()?.object.open()))
-            .unwrap_or_default();
-        let listener = kubelet
-            .listen(
-                node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
-                    .as_u64()
-                    .and_then(|port| port.try_into().ok()),
-            )
-            .await?;
-        ports.push((node_spec.name.clone(), listener.local_addr()?.port()));
-        listeners.push(listener);
-    }
-    let mut tasks = JoinSet::new();
-    // Stopping the watches empties the caches, so writing must end first. Declared after the tasks, this is dropped before them.
-    let (fence, writing) = fence.branch();
-    let (home_api, api) = (home.api.for_peer(name).fenced(&fence), Cluster::unconfigured("peer", name).fenced(&fence));
-    let peer = Arc::new(Peer::new(
-        home.clone(),
-        resource.clone(),
-        node_specs,
-        ports.into_iter().collect(),
-        home_api,
-        api.clone(),
-    ));
-    let _registration = peers.register(&peer);
+    let home_pods = Arc::new(Store::default());
+    let peer_nodes = Arc::new(PeerNodes::within(&peer.budget));
+    let foreign = Arc::new(ForeignObjects::within(&peer.budget));
+    let bindings = Arc::new(Bindings::new(&home, &peer, &home_api, &peer_api));
+    let (recorder, sync_status) = (Arc::new(Recorder::new(&home_api)), Arc::new(SyncStatus::default()));
+    let (hand_backs, connection, tunnel) =
+        (Arc::new(HandBacks::default()), Arc::<Connection>::default(), Arc::<Mutex<_>>::default());
 
-    for task in features(&peer, api) {
-        tasks.spawn(task.in_current_span());
-    }
-    tokio::select! {
-        _ = tasks.join_next() => {}
-        () = kubelet.accept(&listeners) => {}
-    }
-    drop(writing);
-    tasks.shutdown().await;
-    Ok(())
-}
-
-/// Only the peering itself gets the whole of the peer's API.
-fn features(peer: &Arc<Peer>, api: Cluster) -> Vec<BoxFuture<'static, ()>> {
-    let recording = peer.clone();
-    let mut tasks = vec![
-        watch(peer.clone()).boxed(),
-        async move { recording.recorder.run(&recording.home_api).await }.boxed(),
-        peering::health::run(peer.clone(), api.clone()).boxed(),
-        crate::namespaces::run(peer.clone(), api).boxed(),
-        network::run(peer.clone()).boxed(),
-        nodes::run(peer.clone()).boxed(),
-        nodes::heartbeat(peer.clone()).boxed(),
-        pods::run(peer.clone()).boxed(),
-        pods::events::run(peer.clone()).boxed(),
-        reflection::run(peer.clone()).boxed(),
-        kubelet::usage::discover(peer.clone()).boxed(),
-        status::run(peer.clone()).boxed(),
-    ];
-    tasks.extend(peer.is_leaving().then(|| teardown::run(peer.clone()).boxed()));
-    tasks
-}
-
-/// Ends, and so restarts the session, when one of our node names is taken or freed by a node that is not ours.
-async fn watch(peer: Arc<Peer>) {
-    let changed = Arc::new(Notify::new());
-    let on_node = changed.clone();
-    let _trigger = peer.home.nodes.subscribe(move |_| on_node.notify_one());
-    let taken = || peer.node_specs.iter().map(|node_spec| peer.is_name_taken(&node_spec.name)).collect::<Vec<_>>();
-    let taken_at_start = taken();
-    // The pods of someone else's node are none of our business.
-    let bound = peer.node_specs.iter().zip(&taken_at_start).filter_map(|(node_spec, is_taken)| {
-        if *is_taken {
-            peer.home_pods.declare_empty(&node_spec.name);
-        }
-        (!is_taken).then(|| {
-            peer.home_informers
-                .of(kind::PODS)
-                .fields(&format!("spec.nodeName={}", node_spec.name))
-                .scope(&node_spec.name)
-                .fill(&peer.home_pods)
+    let kubelet_backend = Arc::new(sharing!(kubelet::Backend { peer, home_pods, foreign, bindings }));
+    let view =
+        sharing!(placement::PeerView { peer, peer_problems, peer_nodes, home_pods, foreign, bindings, hand_backs });
+    // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
+    let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
+        Box::new(reflection::Copies::new(&home, &home_api, &foreign, &sync_status)) as _,
+        Box::new(sharing!(storage::Claims { home, foreign })) as _,
+        Box::new(sharing!(tokens::Tokens { home_api, foreign })) as _,
+    ]);
+    vec![
+        sharing!(peering::spec::Context { home, peer, home_informers, home_pods }).run().boxed(),
+        sharing!(peering::health::Context { home, peer, home_api, peer_api, peer_problems, home_pods, connection })
+            .run()
+            .boxed(),
+        sharing!(peering::status::Context { home, peer, home_api, all_problems, home_pods, foreign, recorder })
+            .run()
+            .boxed(),
+        sharing!(peering::teardown::Context { home, peer, home_api, home_pods, bindings, recorder }).run().boxed(),
+        sharing!(namespaces::Context {
+            home,
+            peer,
+            home_api,
+            peer_api,
+            peer_informers,
+            home_pods,
+            foreign,
+            bindings,
+            recorder
         })
-    });
-    let bound = join_all(bound);
-    let names_change = async {
-        while taken() == taken_at_start {
-            changed.notified().await;
-        }
-    };
-    let abroad = async {
-        peer.until(|state| state.is_up()).await;
-        let other_pods = peer.other_pod_scopes().into_iter().filter(|_| peer.reads_all_pods()).map(|selector| {
-            peer.informers
-                .of(kind::PODS)
-                .labels(&selector)
-                .scope(&selector)
-                .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
-                .fill(&peer.other_pods)
-        });
-        tokio::join!(peer.informers.of(kind::NODES).fill(&peer.nodes), join_all(other_pods));
-    };
-    tokio::select! {
-     _ = futures::future::join(bound, abroad) => {}
-     () = names_change => {}
-    }
+        .run()
+        .boxed(),
+        sharing!(network::Context { home, peer, home_api, peer_nodes, home_pods, bindings, connection, tunnel })
+            .run()
+            .boxed(),
+        sharing!(nodes::Context {
+            home,
+            peer,
+            home_api,
+            peer_nodes,
+            home_pods,
+            foreign,
+            kubelet,
+            kubelet_backend,
+            connection,
+            tunnel
+        })
+        .run()
+        .boxed(),
+        sharing!(pods::Context {
+            home,
+            peer,
+            home_api,
+            peer_problems,
+            peer_nodes,
+            home_pods,
+            foreign,
+            bindings,
+            recorder,
+            hand_backs,
+            dependencies
+        })
+        .run()
+        .boxed(),
+        sharing!(pods::events::Context { home, peer, peer_informers, home_pods, foreign, bindings, recorder })
+            .run()
+            .boxed(),
+        sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status })
+            .run()
+            .boxed(),
+        sharing!(storage::Context { home, peer, home_api, foreign, bindings, recorder }).run().boxed(),
+        kubelet::usage::discover(peer.clone(), peer_api).boxed(),
+        views.offer(view).boxed(),
+        async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),
+        async move { recorder.run().await }.boxed(),
+    ]
 }

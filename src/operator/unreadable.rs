@@ -3,45 +3,36 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use kube::core::ApiResource;
 use serde_json::json;
 
-use crate::api::condition;
+use crate::api::{ForeignCluster, NamespaceOffloading, condition};
 use crate::cluster::Home;
-use crate::k8s::error::Absence;
 use crate::k8s::object::Key;
-use crate::k8s::problems::Fault;
-use crate::k8s::{Error, Kind, RequeueAfter, WorkQueue, kind};
-
-const KINDS: [Kind; 2] = [kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS];
+use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue};
 
 pub(super) async fn run(home: Arc<Home>) {
-    let queue = WorkQueue::new("", "unreadable");
-    let on_trouble = queue.clone();
-    let _trigger = home.informers.problems.subscribe(move |problem| match &problem.fault {
-        Fault::Unreadable(key, _) if KINDS.contains(&problem.kind) => on_trouble.add((problem.kind, key.clone())),
-        _ => {}
-    });
-    for kind in KINDS {
-        queue.extend(home.informers.problems.unreadable_keys(kind).into_iter().map(|key| (kind, key)));
-    }
-    queue.run(1, |(kind, key)| mark(&home, kind, key)).await;
+    tokio::join!(mark_all::<ForeignCluster>(&home), mark_all::<NamespaceOffloading>(&home));
 }
 
-async fn mark(home: &Home, kind: Kind, key: Key) -> Result<RequeueAfter, Error> {
-    let Some(cause) = home.informers.problems.unreadable(kind, |unreadable| *unreadable == key) else {
-        return Ok(None);
-    };
-    let objects = if key.namespace.is_empty() { home.api.all(kind) } else { home.api.of(kind, &key.namespace) };
+async fn mark_all<K: kube::Resource<DynamicType = ()> + 'static>(home: &Home) {
+    let (queue, problems) = (Arc::new(WorkQueue::new("", "unreadable")), &home.informers.problems);
+    let _handlers = Handlers::of(&queue).on(&problems.changes, |queue, problem| {
+        queue.extend(problem.unreadable_key().filter(|_| problem.is_of::<K>()).cloned());
+    });
+    queue.extend(problems.unreadable_keys::<K>());
+    queue.run(1, |key| mark::<K>(home, key)).await;
+}
+
+/// The object is handled as one of an unknown kind, which to this version it is.
+async fn mark<K: kube::Resource<DynamicType = ()>>(home: &Home, key: Key) -> Result<RequeueAfter, Error> {
+    let Some(cause) = home.unreadable::<K>(|unreadable| *unreadable == key) else { return Ok(None) };
+    let namespace = Some(key.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+    let objects = home.api.dynamic(&ApiResource::erase::<K>(&()), namespace);
     let Some(old) = objects.get(&key.name).await? else { return Ok(None) };
-    let mut conditions = condition::readable(&old["status"]["conditions"]).unwrap_or_default();
-    condition::set(
-        &mut conditions,
-        condition::READY,
-        &Err(cause),
-        old["metadata"]["generation"].as_i64(),
-        Timestamp::now(),
-    );
+    let mut conditions = condition::readable(&old.data["status"]["conditions"]).unwrap_or_default();
+    condition::set(&mut conditions, condition::READY, &Err(cause), old.metadata.generation, Timestamp::now());
     let mut new = old.clone();
-    new["status"]["conditions"] = json!(conditions);
-    objects.change(Some("status"), &old, &new).await.found().map(|_| None)
+    new.data["status"]["conditions"] = json!(conditions);
+    objects.change(Some("status"), &old, &new).await.map(|_| None)
 }

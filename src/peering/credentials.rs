@@ -3,20 +3,22 @@
 //! The copy holds renewed tokens, out of reach of GitOps, and lets a deleted ForeignCluster be
 //! cleaned up after its Secret is gone. It counts only while the user's kubeconfig is the one it came from.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::account::credential::{self, Credential, DEFAULT_KEY};
+use crate::account::credential::{
+    Credential, DEFAULT_KEY, {self},
+};
 use crate::account::{SERVICE_ACCOUNT, Terms};
 use crate::api::condition::Cause;
-use crate::api::{StringMap, keys};
-use crate::cluster::Peer;
-use crate::k8s::{Cluster, Error, kind};
+use crate::api::keys;
+use crate::cluster::{Config, Home, Peer};
+use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
+use crate::k8s::{Api, Cluster, Error, Failure};
 use crate::ownership::plan::{is_owned_by, seal};
-use crate::ownership::{Hint, Synced, converge};
-
-use crate::k8s::object::{Key, label, text};
+use crate::ownership::{Hint, converge};
+use crate::tokens::lasting;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Loaded {
@@ -27,72 +29,80 @@ pub(super) struct Loaded {
     renewed: bool,
 }
 
-fn own_name(peer: &Peer) -> String {
-    credential::kept_secret(&peer.name)
+/// The two Secrets of one peer.
+pub(super) struct Secrets<'a> {
+    pub home: &'a Home,
+    pub home_api: &'a Cluster,
+    pub peer: &'a Peer,
 }
 
-fn own_labels(peer: &Peer) -> StringMap {
-    [(keys::PEER.to_owned(), peer.name.clone()), (keys::HOME.to_owned(), peer.home.settings.id.clone())].into()
-}
-
-/// The versions of the user's Secret and of ours.
-pub(super) fn versions(peer: &Peer) -> [Option<u64>; 2] {
-    [peer.spec().kubeconfig_secret_ref.name.clone(), own_name(peer)]
-        .map(|name| Some(peer.home.secrets.get(&Key::new(&peer.home.settings.namespace, name))?.version))
-}
-
-pub(super) async fn load(peer: &Peer) -> Result<Result<Loaded, Cause>, Error> {
-    let (settings, reference) = (&peer.home.settings, &peer.spec().kubeconfig_secret_ref);
-    let (secrets, own_name) = (peer.home_api.of(kind::SECRETS, &settings.namespace), own_name(peer));
-    let (given, own) = tokio::try_join!(secrets.get(&reference.name), secrets.get(&own_name))?;
-    let given = credential::from_secret(given.as_ref(), &settings.namespace, reference)
-        .and_then(|bytes| Credential::parse(&bytes, &settings.credential_rules));
-    let given = given.map(|credential| Loaded { origin: credential.digest(), credential, renewed: false });
-    let own = own.filter(|own| is_owned_by(own, &own_labels(peer))).and_then(|own| {
-        let credential =
-            Credential::parse(&credential::secret_value(&own, DEFAULT_KEY)?, &settings.credential_rules).ok()?;
-        let origin = label(&own, keys::SOURCE_UID)?.to_owned();
-        Some(Loaded { renewed: credential.digest() != origin, credential, origin })
-    });
-    Ok(match (given, own) {
-        (Ok(given), Some(own)) if given.origin == own.origin => Ok(own),
-        (Err(_), Some(own)) if peer.is_leaving() => Ok(own),
-        (given, _) => given,
-    })
-}
-
-pub(super) async fn keep(peer: &Peer, in_use: &Loaded) -> Result<(), Error> {
-    let mut labels = own_labels(peer);
-    labels.insert(keys::SOURCE_UID.to_owned(), in_use.origin.clone());
-    let data = STANDARD.encode(in_use.credential.to_kubeconfig().to_string());
-    let (namespace, name) = (&peer.home.settings.namespace, own_name(peer));
-    let secret = seal(json!({"metadata": {"name": name, "labels": labels}, "data": {DEFAULT_KEY: data}}));
-    match converge(&peer.home_api.of(kind::SECRETS, namespace), &own_labels(peer), &secret, Hint::Unknown).await? {
-        Synced::Written(written) | Synced::Unchanged(written) => {
-            peer.home.secrets.note("", Key::new(namespace, name), written)
-        }
-        Synced::Taken | Synced::Leaving => {
-            tracing::warn!(secret = name, "cannot keep the credential: another Secret has this name")
-        }
+impl Secrets<'_> {
+    fn api(&self) -> Api<Secret> {
+        self.home_api.namespaced(&self.home.settings.namespace)
     }
-    Ok(())
+
+    fn own_name(&self) -> String {
+        credential::kept_secret(&self.peer.name)
+    }
+
+    fn own_labels(&self) -> StringMap {
+        string_map([(keys::PEER, &self.peer.name), (keys::HOME, self.peer.home_id())])
+    }
+
+    /// The versions of the user's Secret and of ours.
+    pub fn versions(&self, config: &Config) -> [Option<u64>; 2] {
+        let (secrets, namespace) = (self.home.sources.of::<Secret>(), &self.home.settings.namespace);
+        [config.spec().kubeconfig_secret_ref.name.clone(), self.own_name()]
+            .map(|name| Some(secrets.get(&Key::new(namespace, name))?.meta.version))
+    }
+
+    pub async fn load(&self, config: &Config) -> Result<Result<Loaded, Cause>, Error> {
+        let (settings, reference) = (&self.home.settings, &config.spec().kubeconfig_secret_ref);
+        let (secrets, own_name) = (self.api(), self.own_name());
+        let (given, own) = tokio::try_join!(secrets.get(&reference.name), secrets.get(&own_name))?;
+        let given = credential::from_secret(given.as_ref(), &settings.namespace, reference)
+            .and_then(|bytes| Credential::parse(bytes, &settings.credential_rules));
+        let given = given.map(|credential| Loaded { origin: credential.digest(), credential, renewed: false });
+        let own = own.filter(|own| is_owned_by(&own.metadata, &self.own_labels())).and_then(|own| {
+            let credential =
+                Credential::parse(credential::secret_value(&own, DEFAULT_KEY)?, &settings.credential_rules).ok()?;
+            let origin = own.metadata.label(keys::SOURCE_UID)?.to_owned();
+            Some(Loaded { renewed: credential.digest() != origin, credential, origin })
+        });
+        Ok(match (given, own) {
+            (Ok(given), Some(own)) if given.origin == own.origin => Ok(own),
+            (Err(_), Some(own)) if config.is_leaving() => Ok(own),
+            (given, _) => given,
+        })
+    }
+
+    pub async fn keep(&self, loaded: &Loaded) -> Result<(), Error> {
+        let mut labels = self.own_labels();
+        labels.insert(keys::SOURCE_UID.to_owned(), loaded.origin.clone());
+        let kubeconfig = loaded.credential.to_kubeconfig().to_string();
+        let secret = seal(credential::secret(labelled(&self.own_name(), labels), [(DEFAULT_KEY, kubeconfig)]));
+        let written = converge(&self.api(), &self.own_labels(), &secret, Hint::Unknown).await?.current();
+        if written.is_none() {
+            tracing::warn!(secret = self.own_name(), "cannot keep the credential: another Secret has this name");
+        }
+        self.home.sources.of::<Secret>().note("", written);
+        Ok(())
+    }
+
+    pub async fn discard(&self) -> Result<(), Error> {
+        let is_ours = |own: &ObjectMeta| is_owned_by(own, &self.own_labels());
+        self.api().delete_if(&self.own_name(), "its ForeignCluster is deleted", is_ours).await.map(drop)
+    }
 }
 
 /// A scoped account's expiring token is renewed on first use, since an invitation's is short, and then at half its life.
-pub(super) async fn renew(api: &Cluster, in_use: &Loaded, terms: &Terms) -> Result<Option<Loaded>, Error> {
-    let Some((issued, expires)) = in_use.credential.token().and_then(credential::token_life) else { return Ok(None) };
-    if in_use.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
+pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Result<Option<Loaded>, Error> {
+    let Some((issued, expires)) = loaded.credential.token().and_then(credential::token_life) else { return Ok(None) };
+    if loaded.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
         return Ok(None);
     }
-    let request = json!({"spec": {"expirationSeconds": terms.token_seconds}});
-    let answer = api.of(kind::SERVICE_ACCOUNTS, &terms.namespace()).post(SERVICE_ACCOUNT, "token", &request).await?;
-    let token = Some(text(&answer["status"]["token"]))
-        .filter(|token| credential::token_life(token).is_some())
-        .ok_or(Error::Malformed("TokenRequest"))?;
-    Ok(Some(Loaded { credential: in_use.credential.with_token(token), origin: in_use.origin.clone(), renewed: true }))
-}
-
-pub async fn discard(peer: &Peer) -> Result<(), Error> {
-    let secrets = peer.home_api.of(kind::SECRETS, &peer.home.settings.namespace);
-    secrets.delete_if(&own_name(peer), |own| is_owned_by(own, &own_labels(peer))).await.map(drop)
+    let (token, _) =
+        crate::tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?;
+    credential::token_life(&token).ok_or(Failure::Malformed("TokenRequest".into()))?;
+    Ok(Some(Loaded { credential: loaded.credential.with_token(&token), origin: loaded.origin.clone(), renewed: true }))
 }

@@ -1,7 +1,8 @@
-//! The relationship with one peer: our credential, its health, and our namespaces there.
+//! The relationship with one peer: its spec, our credential, its health and status, and its end.
 
 pub mod credentials;
 pub mod health;
 mod probe;
+pub mod spec;
 pub mod status;
 pub mod teardown;

@@ -2,54 +2,61 @@
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use k8s_openapi::api::core::v1::Namespace;
 
-use crate::account::credential::{self, Credential};
-use crate::account::{self, Terms, rights};
+use crate::account::credential::{
+    Credential, {self},
+};
+use crate::account::{
+    Terms, rights, {self},
+};
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::cluster::{Identity, Peer};
+use crate::api::reason::Reason;
+use crate::cluster::Identity;
 use crate::k8s::names::{cut, enumerate};
-use crate::k8s::object::{annotation, text, uid_of};
-use crate::k8s::{Cluster, Error, kind};
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Cluster, Error, Failure};
 use crate::tls;
 
 /// The probe reads a real object, so it fails when the peer's storage or our credential does.
 pub(super) async fn cluster_id(api: &Cluster) -> Result<String, Error> {
-    let namespace = api.all(kind::NAMESPACES).metadata("kube-system").await?;
-    namespace
-        .as_ref()
-        .map(uid_of)
-        .filter(|uid| (1..=63).contains(&uid.len()))
-        .map(str::to_owned)
-        .ok_or(Error::Malformed("kube-system namespace"))
+    let namespace = api.all::<Namespace>().metadata("kube-system").await?;
+    let uid = namespace.and_then(|namespace| namespace.uid).filter(|uid| (1..=63).contains(&uid.len()));
+    Ok(uid.ok_or(Failure::Malformed("kube-system namespace".into()))?)
 }
 
 /// Also gives the rights that we lack.
-pub(super) async fn identify(peer: &Peer, api: &Cluster, cluster_id: String) -> Result<(Identity, Vec<String>), Error> {
-    let (reviews, nothing) = (api.all(kind::SELF_REVIEWS), json!({}));
-    let (version, review) = tokio::try_join!(api.read("/version"), reviews.create(&nothing))?;
-    let terms: Option<Terms> = match account::account_of(text(&review["status"]["userInfo"]["username"])) {
-        Some(name) => api
-            .all(kind::NAMESPACES)
-            .metadata(&account::namespace_of(name))
-            .await?
-            .and_then(|home| serde_json::from_str(annotation(&home, keys::TERMS)?).ok()),
+pub(super) async fn identify(
+    api: &Cluster,
+    cluster_id: String,
+    reads_all_pods: bool,
+) -> Result<(Identity, Vec<String>), Error> {
+    let (reviews, question) = (api.all(), SelfSubjectReview::default());
+    let (version, review) = tokio::try_join!(
+        api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version"),
+        reviews.review(&question)
+    )?;
+    let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
+    let terms: Option<Terms> = match account::account_of(&user) {
+        Some(name) => {
+            let namespace = api.all::<Namespace>().metadata(&account::namespace_of(name)).await?;
+            namespace.and_then(|namespace| serde_json::from_str(namespace.annotation(keys::TERMS)?).ok())
+        }
         None => None,
     };
-    let mut needed =
-        rights::cluster_wide(peer.reads_all_pods(), terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
+    let mut needed = rights::cluster_wide(reads_all_pods, terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
     // A scoped account gets these in each namespace as it makes it.
     needed.extend(rights::WORKLOAD.iter().filter(|_| terms.is_none()));
-    let reviews = &api.all(kind::SELF_ACCESS_REVIEWS);
+    let reviews = &api.all::<SelfSubjectAccessReview>();
     let ask = |(wording, question): (String, _)| async move {
-        Ok::<_, Error>((reviews.create(&question).await?["status"]["allowed"] != true).then_some(wording))
+        Ok::<_, Error>(reviews.review(&question).await?.status.is_none_or(|status| !status.allowed).then_some(wording))
     };
     let missing = try_join_all(rights::questions(&needed).into_iter().map(ask)).await?;
-    Ok((
-        Identity { cluster_id, version: cut(text(&version["gitVersion"]), 64).to_owned(), terms },
-        missing.into_iter().flatten().collect(),
-    ))
+    let version = cut(&version.git_version, 64).to_owned();
+    Ok((Identity { cluster_id, version, terms }, missing.into_iter().flatten().collect()))
 }
 
 pub(super) fn lacking(rights: &[String]) -> Cause {
@@ -59,10 +66,10 @@ pub(super) fn lacking(rights: &[String]) -> Cause {
     } else {
         "Grant that, or use an account from `spillway invite`."
     };
-    Cause::new("InsufficientRights", format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
+    Cause::new(Reason::InsufficientRights, format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
 }
 
-pub(super) fn explain(error: &Error, credential: &Credential) -> Cause {
+pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
     let server = credential.server();
     let expiry = credential
         .token()
@@ -72,25 +79,25 @@ pub(super) fn explain(error: &Error, credential: &Credential) -> Cause {
     let replace = "Put a new kubeconfig in the Secret, or run `spillway peer` again.";
     match (error.reason(), expiry.filter(|end| *end <= Timestamp::now())) {
         ("Unauthorized", Some(end)) => {
-            Cause::new("CredentialExpired", format!("The credential expired at {end:.0}. {replace}"))
+            Cause::new(Reason::CredentialExpired, format!("The credential expired at {end:.0}. {replace}"))
         }
         ("Unauthorized", None) => Cause::new(
-            "CredentialRejected",
+            Reason::CredentialRejected,
             format!("{server} does not accept the credential; it may have been revoked. {replace}"),
         ),
         ("Forbidden", _) => lacking(&["get namespaces".to_owned()]),
         ("Untrusted", _) => Cause::new(
-            "CertificateUntrusted",
+            Reason::CertificateUntrusted,
             format!(
                 "At {server}, {error}. Check the kubeconfig's certificate-authority-data, and set tls-server-name if the address is not in the certificate."
             ),
         ),
         ("Unreachable" | "Timeout", _) => Cause::new(
-            "Unreachable",
+            Reason::Unreachable,
             format!("{server} does not answer: {error}. Check the address, and that the operator's pod can reach it."),
         ),
         _ => Cause::new(
-            "PeerUnhealthy",
+            Reason::PeerUnhealthy,
             format!(
                 "{server} does not answer as a working API server does: {error}. Check the address and the peer's control plane."
             ),

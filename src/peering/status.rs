@@ -4,136 +4,136 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::json;
 
-use crate::api::condition::{self, Cause, ConditionStatus};
+use crate::api::condition;
+use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;
-use crate::cluster::{Peer, State, kind_of};
-use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
-use crate::k8s::object::Key;
+use crate::api::reason::Reason;
+use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
+use crate::k8s::events::Recorder;
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::{Problem, Problems};
-use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::pods::plan::Phase;
-use crate::reflection::plan::Reflected;
+use crate::pods::plan::home::HomePod;
+use crate::reflection::plan::KINDS;
 use crate::telemetry::metrics::METRICS;
+use crate::tunnel::plan::Layout;
 
 const GAUGE_PERIOD: Duration = Duration::from_secs(5);
 
-pub async fn run(peer: Arc<Peer>) {
-    let queue = WorkQueue::new(&peer.name, "status");
-    let (on_edit, name) = (queue.clone(), peer.name.clone());
-    let _trigger =
-        peer.home.foreign_clusters.subscribe(move |change| on_edit.extend((change.key.name == name).then_some(())));
-    let _troubles = peer.problems().map(|problems| {
-        let on_trouble = queue.clone();
-        problems.subscribe(move |_| on_trouble.add(()))
-    });
-    let follow = async {
-        let (mut state, mut certificate) = (peer.state.subscribe(), peer.home.kubelet_api.subscribe());
-        loop {
-            let condition_status = certificate.borrow_and_update().clone();
-            condition_status
-                .into_iter()
-                .for_each(|condition_status| _ = peer.set_condition(condition::KUBELET_API_READY, condition_status));
-            queue.add(());
-            tokio::select! {
-                _ = state.changed() => {}
-                _ = certificate.changed() => {}
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    /// Those of every watch that serving this peer depends on.
+    pub all_problems: [Arc<Problems>; 3],
+    pub home_pods: Arc<Store<HomePod>>,
+    pub foreign: Arc<ForeignObjects>,
+    pub recorder: Arc<Recorder>,
+}
+
+impl Context {
+    pub async fn run(self) {
+        let Self { home, peer, .. } = &self;
+        let (queue, name) = (Arc::new(WorkQueue::new(&peer.name, "status")), peer.name.clone());
+        let mut handlers = Handlers::of(&queue).on(&home.foreign_clusters.changes, move |queue, change| {
+            queue.extend((change.key.name == name).then_some(()))
+        });
+        for problems in &self.all_problems {
+            handlers = handlers.on(&problems.changes, |queue, _| queue.add(()));
+        }
+        let follow = async {
+            let (mut state, mut certificate) = (peer.state.subscribe(), home.kubelet_api.subscribe());
+            loop {
+                if let Some(status) = certificate.borrow_and_update().clone() {
+                    peer.set_condition(condition::KUBELET_API_READY, status, &peer.config());
+                }
+                queue.add(());
+                tokio::select! {
+                    _ = state.changed() => {}
+                    _ = certificate.changed() => {}
+                }
             }
-        }
-    };
-    let gauges = async {
-        loop {
-            count(&peer);
-            tokio::time::sleep(GAUGE_PERIOD).await;
-        }
-    };
-    tokio::join!(follow, gauges, queue.run(1, |()| write(&peer)));
-}
+        };
+        let gauges = async {
+            loop {
+                self.count();
+                tokio::time::sleep(GAUGE_PERIOD).await;
+            }
+        };
+        tokio::join!(follow, gauges, queue.run(1, |()| self.write()));
+    }
 
-/// Ready means that pods can be offloaded. The other conditions say what else works.
-fn readiness(peer: &Peer, state: &State) -> Option<ConditionStatus> {
-    if let Some(teardown) = state.conditions.get(condition::READY) {
-        return Some(teardown.clone());
-    }
-    Some(match state.health()?.clone() {
-        Ok(_) if let Some(stale) = peer.problems().into_iter().find_map(Problems::stale_everywhere) => Err(stale),
-        Ok(_) => {
-            state.conditions.get(condition::NETWORK_READY)?;
-            state.conditions.get(condition::NODES_READY)?.clone().map(|nodes| Cause::new("Ready", nodes.message))
+    /// Ready means that pods can be offloaded; the other conditions say what else works.
+    /// `None` until the controllers have seen this generation, so that the status never claims an edit too early.
+    fn readiness(&self, state: &PeerState, generation: Option<i64>) -> Option<ConditionStatus> {
+        let current =
+            |kind| state.conditions.get(kind).filter(|(_, seen)| *seen == generation).map(|(status, _)| status.clone());
+        if let Some(teardown) = state.condition(condition::READY) {
+            return Some(teardown.clone());
         }
-        down => down,
-    })
-}
+        Some(match current(condition::CONNECTED)? {
+            Ok(_) if let Some(stale) = self.all_problems.iter().find_map(|problems| problems.stale_everywhere()) => {
+                Err(stale)
+            }
+            Ok(_) => {
+                let (_, nodes) = current(condition::NETWORK_READY).zip(current(condition::NODES_READY))?;
+                nodes.map(|nodes| Cause::new(Reason::Ready, nodes.message))
+            }
+            down => down,
+        })
+    }
 
-fn synced(peer: &Peer) -> ConditionStatus {
-    // An unreadable resource of ours has a condition of its own.
-    let matters =
-        |problem: &Problem| ![kind::FOREIGN_CLUSTERS, kind::OFFLOADINGS].contains(&problem.kind) || problem.is_stale();
-    let problem = peer.problems().into_iter().find_map(|problems| problems.find(matters));
-    problem.map_or_else(|| Ok(Cause::new("Synced", "Every watch works, and every object can be read.")), Err)
-}
+    fn synced(&self) -> ConditionStatus {
+        // An unreadable resource of ours has a condition of its own.
+        let matters = |problem: &Problem| !Home::concerns_our_resources(problem) || problem.is_stale();
+        let problem = self.all_problems.iter().find_map(|problems| problems.find(matters));
+        problem.map_or_else(|| Ok(Cause::new(Reason::Synced, "Every watch works, and every object can be read.")), Err)
+    }
 
-async fn write(peer: &Peer) -> Result<RequeueAfter, Error> {
-    if peer.home.unreadable_peer(&peer.name).is_some() {
-        return Ok(None);
-    }
-    let synced = synced(peer);
-    let (state, old) = (peer.state.borrow().clone(), peer.latest());
-    let Some(ready) = readiness(peer, &state).filter(|_| old.metadata.uid == peer.resource.metadata.uid) else {
-        return Ok(None);
-    };
-    let (mut new, generation) = ((*old).clone(), peer.resource.metadata.generation);
-    let status = new.status.get_or_insert_default();
-    status.observed_generation = generation;
-    if let Some(identity) = &state.identity {
-        (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
-        status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
-        status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
-    }
-    if let Some(addressing) = &state.addressing
-        && (addressing.layout.is_some() || peer.spec().network.mode != NetworkMode::Tunnel)
-    {
-        status.tunnel = serde_json::from_value(json!(addressing.layout)).unwrap_or_default();
-    }
-    for (kind, condition_status) in
-        state.conditions.iter().chain([(&condition::READY, &ready), (&condition::SYNCED, &synced)])
-    {
-        let is_news = condition::find(&status.conditions, kind)
-            .is_none_or(|old| condition_status.as_ref().is_err_and(|cause| cause.reason != old.reason));
-        if let Some(cause) = condition_status.as_ref().err().filter(|_| is_news && *kind == condition::READY) {
-            peer.recorder.record(Notice::warning(
-                kind::FOREIGN_CLUSTERS,
-                &Key::global(&peer.name),
-                old.metadata.uid.as_deref().unwrap_or_default(),
-                cause,
-            ));
+    async fn write(&self) -> Result<RequeueAfter, Error> {
+        let Self { home, peer, .. } = self;
+        let (synced, config, state) = (self.synced(), peer.config(), peer.state.borrow().clone());
+        let stored =
+            home.foreign_clusters.get(&Key::global(&peer.name)).filter(|stored| stored.metadata.uid() == peer.uid);
+        let readable = stored.filter(|_| home.unreadable_peer(&peer.name).is_none());
+        let Some((old, ready)) = readable.zip(self.readiness(&state, config.generation())) else { return Ok(None) };
+        let mut new = (*old).clone();
+        let status = new.status.get_or_insert_default();
+        status.observed_generation = config.generation();
+        if let Some(identity) = &state.identity {
+            (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
+            status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
+            status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
         }
-        condition::set(&mut status.conditions, kind, condition_status, generation, Timestamp::now());
-        METRICS.peer_condition.with_label_values(&[peer.name.as_str(), kind]).set(condition_status.is_ok().into());
+        if let Some(addressing) = &state.addressing
+            && (addressing.layout.is_some() || config.spec().network.mode != NetworkMode::Tunnel)
+        {
+            status.tunnel = addressing.layout.as_ref().map(Layout::to_status);
+        }
+        if let Err(cause) = &ready
+            && condition::find(&status.conditions, condition::READY).is_none_or(|old| old.reason != cause.reason)
+        {
+            self.recorder.record(peer.warning(cause));
+        }
+        let known = state.conditions.iter().map(|(kind, (known, _))| (*kind, known));
+        for (kind, known) in known.chain([(condition::READY, &ready), (condition::SYNCED, &synced)]) {
+            condition::set(&mut status.conditions, kind, known, config.generation(), Timestamp::now());
+            METRICS.peer_condition.with_label_values(&[peer.name.as_str(), kind]).set(known.is_ok().into());
+        }
+        home.foreign_clusters.note("", self.home_api.all().change(Some("status"), &*old, &new).await?);
+        Ok(None)
     }
-    let written =
-        peer.home_api.all(kind::FOREIGN_CLUSTERS).change(Some("status"), &json!(*old), &json!(new)).await.found()?;
-    written
-        .flatten()
-        .into_iter()
-        .for_each(|written| peer.home.foreign_clusters.note("", Key::global(&peer.name), written));
-    Ok(None)
-}
 
-fn count(peer: &Peer) {
-    let phases = peer.home_pods.select(|_, pod| Some(pod.phase));
-    for phase in Phase::ALL {
-        METRICS
-            .pods
-            .with_label_values(&[peer.name.as_str(), phase.name()])
-            .set(phases.iter().filter(|found| **found == phase).count() as i64);
-    }
-    for kind in Reflected::ALL {
-        METRICS
-            .reflected
-            .with_label_values(&[peer.name.as_str(), kind_of(kind).name])
-            .set(peer.ours.store(kind).count() as i64);
+    fn count(&self) {
+        let (peer, phases) = (self.peer.name.as_str(), self.home_pods.select(|_, pod| Some(pod.phase)));
+        for phase in Phase::ALL {
+            let count = phases.iter().filter(|found| **found == phase).count();
+            METRICS.pods.with_label_values(&[peer, phase.name()]).set(count as i64);
+        }
+        for kind in KINDS.keys() {
+            METRICS.reflected.with_label_values(&[peer, kind]).set(self.foreign.copies[kind].len() as i64);
+        }
     }
 }

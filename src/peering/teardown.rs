@@ -1,120 +1,121 @@
-//! Lets go of a deleted ForeignCluster once the features have emptied both sides, or when forced.
+//! Lets go of a deleted ForeignCluster once the other controllers have emptied both sides, or when forced.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::core::v1::Node;
 
 use super::credentials;
-use crate::api::condition::{self, Cause};
-use crate::api::keys;
-use crate::cluster::Peer;
-use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::api::{condition, keys};
+use crate::cluster::{Config, Home, Peer};
+use crate::k8s::events::Recorder;
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{Key, is_yes};
-use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
-use crate::operator::supervisor::set_finalizer;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Cluster, Error, RequeueAfter, Store, WorkQueue, finalizer};
+use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::peer_selector;
+use crate::pods::plan::home::HomePod;
 use crate::pods::plan::lifecycle::{Ending, Observed};
 use crate::pods::plan::status;
 
 const RECHECK: Duration = Duration::from_millis(500);
+const FORCED: &str = "the peer is let go by force";
 
-pub async fn run(peer: Arc<Peer>) {
-    peer.home_pods_listed().await;
-    let queue = WorkQueue::new(&peer.name, "teardown");
-    queue.add(());
-    queue.run(1, |()| step(&peer)).await;
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub bindings: Arc<Bindings>,
+    pub recorder: Arc<Recorder>,
 }
 
-async fn step(peer: &Peer) -> Result<RequeueAfter, Error> {
-    let latest = peer.latest();
-    let is_forced = latest
-        .metadata
-        .annotations
-        .as_ref()
-        .and_then(|annotations| annotations.get(keys::FORCE))
-        .is_some_and(|value| is_yes(value));
-    let was_connected = latest.status.as_ref().is_some_and(|status| status.cluster_id.is_some());
-    match blocker(peer, was_connected) {
-        Some(_) if is_forced => {
-            // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
-            let is_clear = nodes(peer).is_empty() && lingering_pods(peer).is_empty();
-            abandon(peer).await?;
-            if !is_clear {
+impl Context {
+    pub async fn run(self) {
+        self.peer.until_config(Config::is_leaving).await;
+        self.home_pods.listed("").await;
+        let queue = WorkQueue::new(&self.peer.name, "teardown");
+        queue.add(());
+        queue.run(1, |()| self.step()).await;
+    }
+
+    async fn step(&self) -> Result<RequeueAfter, Error> {
+        let (Self { home, peer, home_api, .. }, latest) = (self, self.peer.latest());
+        let was_connected = latest.status.as_ref().is_some_and(|status| status.cluster_id.is_some());
+        match self.blocker(was_connected) {
+            Some(_) if latest.metadata.annotation(keys::FORCE).is_some_and(keys::is_yes) => {
+                // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
+                let is_clear = home.nodes_of(&peer.name).is_empty() && self.lingering_pods().is_empty();
+                self.abandon().await?;
+                if !is_clear {
+                    return Ok(Some(RECHECK));
+                }
+            }
+            Some(blocker) => {
+                peer.set_condition(condition::READY, Err(blocker), &peer.config());
                 return Ok(Some(RECHECK));
             }
+            None => {}
         }
-        Some(blocker) => {
-            peer.set_condition(condition::READY, Err(blocker));
-            return Ok(Some(RECHECK));
-        }
-        None => {}
+        crate::network::link::cancel(home, home_api, &peer.name).await?;
+        credentials::Secrets { home, home_api, peer }.discard().await?;
+        finalizer::toggle(&kube::Api::all(home_api.kube()), keys::FINALIZER, latest).await?;
+        tracing::info!("unpeered");
+        Ok(None)
     }
-    crate::network::link::cancel(peer).await?;
-    credentials::discard(peer).await?;
-    set_finalizer(&peer.home_api.all(kind::FOREIGN_CLUSTERS), &*latest, false).await?;
-    tracing::info!("unpeered");
-    Ok(None)
-}
 
-fn nodes(peer: &Peer) -> Vec<(String, String)> {
-    peer.home
-        .nodes
-        .select(|key, node| node.of_peer(&peer.name).map(|node| (key.name.clone(), node.object.meta.uid.to_string())))
-}
+    /// A pod that only someone's finalizer keeps is no longer ours to wait for.
+    fn lingering_pods(&self) -> Vec<Key> {
+        self.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()))
+    }
 
-/// A pod that only someone's finalizer keeps is no longer ours to wait for.
-fn lingering_pods(peer: &Peer) -> Vec<Key> {
-    peer.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()))
-}
+    fn blocker(&self, was_connected: bool) -> Option<Cause> {
+        let Self { home, peer, bindings, .. } = self;
+        let waiting = |message: String| Some(Cause::new(Reason::Draining, message));
+        let (namespaces, pods, health) =
+            (bindings.remaining(), self.lingering_pods(), peer.state.borrow().health().cloned());
+        if let Some(Err(down)) = health.filter(|_| was_connected) {
+            let force =
+                format!("run `spillway unpeer {} --force` or set the annotation {}=true", peer.name, keys::FORCE);
+            Some(Cause::new(Reason::PeerUnavailable, format!("{down} To let go without cleaning up there, {force}.")))
+        } else if was_connected && !bindings.is_complete() {
+            waiting("Reading the peer.".to_owned())
+        } else if !namespaces.is_empty() {
+            let explained = namespaces
+                .iter()
+                .filter_map(|(_, why)| why.clone())
+                .max_by_key(|why| why.reason == Reason::VolumesRemain);
+            explained.or_else(|| {
+                waiting(format!("Closing namespaces {}.", enumerate(namespaces.iter().map(|(name, _)| name))))
+            })
+        } else if !pods.is_empty() {
+            waiting(format!("Waiting for pods {}.", enumerate(pods)))
+        } else {
+            home.nodes_of(&peer.name).first().and_then(|(node, _)| waiting(format!("Removing node {node}.")))
+        }
+    }
 
-fn blocker(peer: &Peer, was_connected: bool) -> Option<Cause> {
-    let waiting = |message: String| Some(Cause::new("Draining", message));
-    let (namespaces, health) = (peer.bindings.remaining(), peer.state.borrow().health().cloned());
-    let pods = lingering_pods(peer);
-    if let Some(Err(down)) = health.filter(|_| was_connected) {
-        let force = format!(
-            "To let go without cleaning up there, run `spillway unpeer {} --force` or set the annotation {}=true.",
-            peer.name,
-            keys::FORCE
+    /// Clears home without the peer's help, and says what stays there.
+    async fn abandon(&self) -> Result<(), Error> {
+        let Self { home, peer, home_api, .. } = self;
+        for (name, uid) in home.nodes_of(&peer.name) {
+            home_api.all::<Node>().delete(&name, &uid, FORCED).await?;
+        }
+        for (key, summary) in self.home_pods.entries(None) {
+            let (pods, pod, lost) =
+                (home_api.namespaced(&key.namespace), summary.object.open(), Observed::Ended(None, Ending::Disrupted));
+            pods.change(Some("status"), &pod, &status::report(&pod, &lost, None, &peer.addressing(), Timestamp::now()))
+                .await?;
+            pods.delete_within(&key.name, summary.uid(), Some(0), FORCED).await?;
+        }
+        let selector = peer_selector(peer.home_id(), &peer.name);
+        let message = format!(
+            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. There, run: kubectl delete namespaces -l {selector}"
         );
-        Some(Cause::new("PeerUnavailable", format!("{down} {force}")))
-    } else if was_connected && !peer.bindings.is_complete() {
-        waiting("Reading the peer.".to_owned())
-    } else if !namespaces.is_empty() {
-        let explained =
-            namespaces.iter().filter_map(|(_, why)| why.clone()).max_by_key(|why| why.reason == "VolumesRemain");
-        explained
-            .or_else(|| waiting(format!("Closing namespaces {}.", enumerate(namespaces.iter().map(|(name, _)| name)))))
-    } else if !pods.is_empty() {
-        waiting(format!("Waiting for pods {}.", enumerate(pods)))
-    } else {
-        nodes(peer).first().and_then(|(node, _)| waiting(format!("Removing node {node}.")))
+        tracing::warn!("{message}");
+        self.recorder.write_now(peer.warning(&Cause::new(Reason::Abandoned, message))).await
     }
-}
-
-/// Clears home without the peer's help, and says what stays there.
-async fn abandon(peer: &Peer) -> Result<(), Error> {
-    for (name, uid) in nodes(peer) {
-        peer.home_api.all(kind::NODES).delete(&name, &uid, None).await?;
-    }
-    for (key, home) in peer.home_pods.select(|key, pod| Some((key.clone(), pod.clone()))) {
-        let (pods, pod) = (peer.home_api.of(kind::PODS, &key.namespace), home.object.open());
-        let failed =
-            status::report(&pod, &Observed::Ended(None, Ending::Disrupted), None, &peer.addressing(), Timestamp::now());
-        pods.change(Some("status"), &json!(pod), &json!(failed)).await.found()?;
-        pods.delete(&key.name, home.uid(), Some(0)).await?;
-    }
-    let selector = peer_selector(&peer.home.settings.id, &peer.name);
-    let message = format!(
-        "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. There, run: kubectl delete namespaces -l {selector}"
-    );
-    tracing::warn!("{message}");
-    let uid = peer.resource.metadata.uid.as_deref().unwrap_or_default();
-    let notice =
-        Notice::warning(kind::FOREIGN_CLUSTERS, &Key::global(&peer.name), uid, &Cause::new("Abandoned", message));
-    peer.recorder.write_now(&peer.home_api, notice).await
 }

@@ -1,6 +1,7 @@
 //! Offers pods that are not bound yet to virtual nodes where they fit.
 
 mod pass;
+mod peers;
 pub mod plan;
 mod snapshot;
 pub mod webhook;
@@ -9,22 +10,24 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
+pub use peers::{HandBacks, PeerView, PeerViews};
+use plan::Unbound;
 
-use crate::cluster::{Home, Peers};
+use crate::cluster::Home;
 use crate::k8s::events::Recorder;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Store, WorkQueue, kind};
-use plan::Unbound;
+use crate::k8s::{Handlers, Store, WorkQueue};
 
 /// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
 const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
 /// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
 const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 
-struct Placer {
+struct Controller {
     home: Arc<Home>,
-    peers: Arc<Peers>,
+    peers: Arc<PeerViews>,
     unbound: Store<Unbound>,
     /// Offers that the scheduler may still take up, by the pod's UID.
     offers: Mutex<HashMap<String, snapshot::Offer>>,
@@ -36,8 +39,8 @@ struct Placer {
     recorder: Recorder,
 }
 
-pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
-    let placer = Placer {
+pub async fn run(home: Arc<Home>, peers: Arc<PeerViews>) {
+    let this = Controller {
         home: home.clone(),
         peers,
         unbound: Store::default(),
@@ -45,20 +48,18 @@ pub async fn run(home: Arc<Home>, peers: Arc<Peers>) {
         explained: TtlSet::new(EXPLANATION_LIFE),
         failed: TtlSet::new(FAILURE_PAUSE),
         snapshot: Mutex::default(),
-        recorder: Recorder::default(),
+        recorder: Recorder::new(&home.api),
     };
     // One key: a pass sees all waiting pods, since each offer changes the room for the next.
-    let queue = WorkQueue::new("", "placement");
-    let [on_pod, on_node, on_offloading] = std::array::from_fn(|_| queue.clone());
-    let _triggers = [
-        placer.unbound.subscribe(move |change| {
-            on_pod.extend(change.new.as_ref().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()))
-        }),
-        home.nodes.subscribe(move |change| {
-            on_node.extend(change.new.as_ref().and_then(|node| node.as_virtual()).map(|_| ()))
-        }),
-        home.offloadings.subscribe(move |_| on_offloading.add(())),
-    ];
-    let watch = home.informers.of(kind::PODS).fields("spec.nodeName=,status.phase=Pending").fill(&placer.unbound);
-    tokio::join!(watch, queue.run(1, |()| placer.pass()), placer.recorder.run(&home.api));
+    let queue = Arc::new(WorkQueue::new("", "placement"));
+    let _handlers = Handlers::of(&queue)
+        .on(&this.unbound.changes, |queue, change| {
+            queue.extend(change.new.iter().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()))
+        })
+        .on(&home.nodes.changes, |queue, change| {
+            queue.extend(change.new.iter().filter_map(|node| node.as_virtual()).map(|_| ()))
+        })
+        .on(&home.offloadings.changes, |queue, _| queue.add(()));
+    let watch = home.informers.of::<Pod>().fields("spec.nodeName=,status.phase=Pending").fill(&this.unbound);
+    tokio::join!(watch, queue.run(1, |()| this.pass()), this.recorder.run());
 }

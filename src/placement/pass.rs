@@ -5,19 +5,18 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Pod;
 
-use super::Placer;
-use super::plan::{self, NodeInfo, OFFER_TIMEOUT, Unbound};
+use super::Controller;
+use super::plan::{
+    Candidate, OFFER_TIMEOUT, Trial, Unbound, {self},
+};
 use super::snapshot::{NodeInfos, Offer, Snapshot};
 use crate::api::condition::Cause;
-use crate::api::{Strategy, keys};
-use crate::cluster::Peer;
-use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, uid_of};
-use crate::k8s::{Error, RequeueAfter, kind};
+use crate::api::reason::Reason;
+use crate::api::{ForeignClusterSpec, Strategy, keys};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Error, RequeueAfter};
 use crate::namespaces;
 use crate::storage::plan::Site;
 use crate::telemetry::metrics::METRICS;
@@ -25,7 +24,7 @@ use crate::telemetry::metrics::METRICS;
 const RECHECK: Duration = Duration::from_secs(1);
 /// How long a gated pod waits for a namespace that was applied along with it to be set up.
 const SET_UP_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
-/// How long it waits for the replicas that serve other peers to make an offer.
+/// How long a gated pod waits for the replicas that serve other peers to make an offer.
 const SHARING_TIMEOUT: SignedDuration = SignedDuration::from_secs(2);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -33,15 +32,7 @@ const HANDOVER: Duration = Duration::from_secs(1);
 /// The most pods that one pass changes. Each is held whole, and its offer ages, until it is written.
 const BATCH: usize = 48;
 
-struct Candidate<'a> {
-    key: &'a Key,
-    unbound: &'a Arc<Unbound>,
-    pod: &'a Pod,
-    spec: &'a PodSpec,
-    sites: Vec<Site>,
-}
-
-impl Placer {
+impl Controller {
     pub(super) async fn pass(&self) -> Result<RequeueAfter, Error> {
         let now = Timestamp::now();
         let wants = |key: &Key, pod: &Unbound| {
@@ -64,11 +55,12 @@ impl Placer {
         waiting.sort_by_key(|(_, pod)| (-pod.priority, pod.created));
         let changes: Vec<_> = {
             let mut snapshot = self.snapshot.lock();
-            let infos =
-                &mut snapshot.get_or_insert_with(|| Snapshot::take(&self.peers.all(), &self.offers.lock())).infos;
+            let infos = &mut snapshot
+                .get_or_insert_with(|| Snapshot::take(&self.home, &self.peers.all(), &self.offers.lock()))
+                .nodes;
             waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, infos, now)).take(BATCH).collect()
         };
-        let writes: Vec<_> = changes.iter().map(|(old, new)| self.write(old, new)).collect();
+        let writes: Vec<_> = changes.iter().map(|(old, new)| self.commit(old, new)).collect();
         let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
         let pause = if changes.len() == BATCH { Duration::ZERO } else { RECHECK };
         outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(pause))
@@ -101,13 +93,7 @@ impl Placer {
     }
 
     /// The pod as it is and as it should be, if it is to change.
-    fn consider(
-        &self,
-        key: &Key,
-        unbound: &Arc<Unbound>,
-        infos: &mut NodeInfos,
-        now: Timestamp,
-    ) -> Option<(Value, Value)> {
+    fn consider(&self, key: &Key, unbound: &Arc<Unbound>, infos: &mut NodeInfos, now: Timestamp) -> Option<(Pod, Pod)> {
         if unbound.gate.is_none()
             && self.explained.has(unbound.pod.uid())
             && !infos.iter().any(|(_, info)| info.free.covers(&unbound.pod.requests))
@@ -115,18 +101,22 @@ impl Placer {
             return None;
         }
         let (pod, strategy) = (unbound.pod.object.open(), unbound.gate.or(self.strategy(key))?);
-        // Until its claims exist, nobody can tell where it belongs, and the scheduler could not bind it either.
+        // Until its claims exist, nobody can tell where the pod belongs, and the scheduler could not bind it either.
         let sites: Vec<_> = unbound
             .pod
             .claims()
-            .map(|claim| Some(self.home.locate(&Key::new(&key.namespace, claim))?.0))
+            .map(|claim| Some(self.home.locate_claim(&Key::new(&key.namespace, claim))?.0))
             .collect::<Option<_>>()?;
         let peers = self.home.foreign_clusters.values();
         let can_leave = !sites.contains(&Site::Home)
-            && (unbound.pod.obstacle(&Default::default()).is_none()
+            && (unbound.pod.obstacle(&ForeignClusterSpec::default()).is_none()
                 || peers.iter().any(|peer| unbound.pod.obstacle(&peer.spec).is_none()));
-        let candidate = Candidate { key, unbound, pod: &pod, spec: pod.spec.as_ref()?, sites };
-        let node = if can_leave && !unbound.other_gates { self.choose(&candidate, strategy, infos) } else { None };
+        let candidate = Candidate { pod: &unbound.pod, spec: pod.spec.as_ref()?, data: &sites };
+        let node = if can_leave && !unbound.other_gates {
+            self.reserve(key, unbound, &candidate, strategy, infos)
+        } else {
+            None
+        };
 
         let is_set_up = self.peers.all().iter().any(|peer| peer.bindings.is_open(&key.namespace));
         let is_shared = peers.len() > self.peers.all().len();
@@ -143,90 +133,78 @@ impl Placer {
         }
         let pinned = can_leave && unbound.gate == Some(Strategy::Remote) && self.is_still_remote(&key.namespace);
         if pinned && !self.home.is_offloaded(&key.namespace) {
-            self.recorder.record(Notice::warning(
-                kind::PODS,
-                key,
-                unbound.pod.uid(),
-                &namespaces::plan::not_offloaded(&key.namespace),
-            ));
+            self.recorder.record(namespaces::plan::not_offloaded(&key.namespace).about::<Pod>(key, unbound.pod.uid()));
         }
-        Some((json!(pod), plan::placed(candidate.pod, strategy, node.as_deref(), pinned, now)))
+        let placed = plan::placed(&pod, strategy, node.as_deref(), pinned, now);
+        Some((pod, placed))
     }
 
-    fn choose(&self, candidate: &Candidate, strategy: Strategy, infos: &mut NodeInfos) -> Option<String> {
-        let Candidate { key, unbound, spec, .. } = *candidate;
-        let (mut objections, mut fitting) = (Vec::new(), Vec::new());
-        for (peer, info) in infos.iter_mut() {
-            let Some(binding) =
-                peer.binding(&key.namespace).filter(|binding| binding.state().may_create() && !info.is_offered(spec))
-            else {
-                continue;
-            };
-            match bar(peer, info, candidate).or_else(|| info.objection(spec, &unbound.pod.requests, &binding.owner)) {
-                Some(objection) => objections.push(format!("{}: {objection}", info.node.name)),
-                None => fitting.push((peer, info, binding)),
+    /// Chooses a virtual node, and counts the pod on it.
+    fn reserve(
+        &self,
+        key: &Key,
+        unbound: &Arc<Unbound>,
+        candidate: &Candidate,
+        strategy: Strategy,
+        nodes: &mut NodeInfos,
+    ) -> Option<String> {
+        let usable = nodes.iter().enumerate().filter_map(|(index, (view, node))| {
+            let binding = view
+                .bindings
+                .get(&key.namespace)
+                .filter(|binding| binding.state().may_create() && !node.is_offered(candidate.spec))?;
+            Some((index, binding.owner, view.peer.config()))
+        });
+        let usable: Vec<_> = usable.collect();
+        let trials = usable.iter().map(|(index, owner, config)| {
+            let (view, node) = &nodes[*index];
+            Trial {
+                candidate,
+                node,
+                peer: config.spec(),
+                owner,
+                has_handed_back: view.hand_backs.has(candidate.pod, &node.spec.name),
             }
-        }
-        let Some((peer, info, binding)) = fitting.into_iter().max_by_key(|(_, info, _)| info.rank(spec)) else {
-            if !objections.is_empty() && (unbound.unschedulable || strategy == Strategy::Remote) {
+        });
+        let (index, owner, _) = match plan::choose(&trials.collect::<Vec<_>>()) {
+            Ok(chosen) => &usable[chosen],
+            Err(objections) if !objections.is_empty() && (unbound.unschedulable || strategy == Strategy::Remote) => {
                 let cause =
-                    Cause::new("NoPeerFits", format!("No peer can take the pod now. {}.", objections.join("; ")));
-                self.recorder.record(Notice::warning(kind::PODS, key, unbound.pod.uid(), &cause));
+                    Cause::new(Reason::NoPeerFits, format!("No peer can take the pod now. {}.", objections.join("; ")));
+                self.recorder.record(cause.about::<Pod>(key, unbound.pod.uid()));
                 self.explained.note(unbound.pod.uid().to_owned());
+                return None;
             }
-            return None;
+            Err(_) => return None,
         };
-        info.reserve(spec, &unbound.pod.requests, &binding.owner);
-        METRICS.placements.with_label_values(&[peer.name.as_str(), "offered"]).inc();
+        let (_, node) = &mut nodes[*index];
+        node.reserve(candidate.spec, &unbound.pod.requests, owner);
+        METRICS.placements.with_label_values(&[owner.peer.as_str(), "offered"]).inc();
         let offer = Offer {
             key: key.clone(),
             pod: unbound.clone(),
-            node: info.node.name.clone(),
+            node: node.spec.name.clone(),
             made: Instant::now(),
             left: None,
         };
         self.offers.lock().insert(unbound.pod.uid().to_owned(), offer);
-        Some(info.node.name.clone())
+        Some(node.spec.name.clone())
     }
 
-    async fn write(&self, old: &Value, new: &Value) -> Result<(), Error> {
-        let key = Key::of(old);
-        let written = self.home.api.of(kind::PODS, &key.namespace).change(None, old, new).await.found();
-        if let Err(error) = &written {
-            self.offers.lock().remove(uid_of(old));
-            if !error.is_conflict() {
-                self.failed.note(uid_of(old).to_owned());
-            }
+    async fn commit(&self, old: &Pod, new: &Pod) -> Result<(), Error> {
+        let (key, uid) = (old.metadata.key(), old.metadata.uid());
+        let written = self.home.api.namespaced(&key.namespace).change(None, old, new).await;
+        let Err(error) = written.map(|written| self.unbound.note("", written)) else { return Ok(()) };
+        self.offers.lock().remove(uid);
+        if !error.is_conflict() {
+            self.failed.note(uid.to_owned());
         }
-        match written {
-            Ok(written) => {
-                written.flatten().into_iter().for_each(|written| self.unbound.note("", key.clone(), written))
-            }
-            // One pod that a policy at home will not let us change must not hold up the rest.
-            Err(error) if error.is_refusal() => {
-                let cause = Cause::new(
-                    "PlacementRefused",
-                    format!("Home refused the change that offers this pod to a peer: {error}"),
-                );
-                self.recorder.record(Notice::warning(kind::PODS, &key, uid_of(old), &cause));
-            }
-            Err(error) => return Err(error),
+        if !error.is_refusal() {
+            return Err(error);
         }
+        // One pod that a policy at home will not let us change must not hold up the rest.
+        let message = format!("Home refused the change that offers this pod to a peer: {}", error.failure);
+        self.recorder.record(Cause::new(Reason::PlacementRefused, message).about::<Pod>(&key, uid));
         Ok(())
-    }
-}
-
-/// What rules out a virtual node whatever room it has.
-fn bar(peer: &Peer, info: &NodeInfo, candidate: &Candidate) -> Option<&'static str> {
-    let pod = &candidate.unbound.pod;
-    let handed_back = |controller: &str| peer.handed_back.has(&(controller.into(), info.node.name.as_str().into()));
-    if pod.obstacle(peer.spec()).is_some() {
-        Some("does not allow host namespaces")
-    } else if candidate.sites.iter().any(|site| matches!(site, Site::Peer(holder) if *holder != peer.name)) {
-        Some("does not have the pod's data")
-    } else if pod.controller.as_ref().is_some_and(|(_, controller)| handed_back(controller)) {
-        Some("recently could not schedule, or refused, a pod like this")
-    } else {
-        None
     }
 }

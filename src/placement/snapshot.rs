@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::plan::{NodeInfo, Unbound};
-use crate::cluster::Peer;
+use crate::cluster::Home;
 use crate::k8s::object::Key;
+use crate::k8s::problems::Problem;
 use crate::nodes::plan::capacity::OtherPod;
+use crate::placement::PeerView;
 
 pub(super) struct Offer {
     pub key: Key,
@@ -18,23 +20,24 @@ pub(super) struct Offer {
     pub left: Option<Instant>,
 }
 
-/// Counting the rooms takes time in proportion to the pods, so a count serves for a time in proportion too.
+/// Taking a snapshot takes time in proportion to the pods, so it serves for a time in proportion too.
 const LIFE_PER_POD: Duration = Duration::from_micros(100);
 
-/// The rooms of all peers, less what has been offered since they were counted.
+/// The virtual nodes of all peers, less what has been offered since the snapshot was taken.
 pub(super) struct Snapshot {
-    pub infos: NodeInfos,
+    pub nodes: NodeInfos,
     expires: Instant,
 }
 
-pub(super) type NodeInfos = Vec<(Arc<Peer>, NodeInfo)>;
+pub(super) type NodeInfos = Vec<(Arc<PeerView>, NodeInfo)>;
 
 impl Snapshot {
-    pub fn take(peers: &[Arc<Peer>], offers: &HashMap<String, Offer>) -> Self {
-        let pods: usize = peers.iter().map(|peer| peer.home_pods.len() + peer.other_pods.len()).sum();
-        let infos =
-            peers.iter().flat_map(|peer| infos(peer, offers).into_iter().flatten().map(|info| (peer.clone(), info)));
-        Self { infos: infos.collect(), expires: Instant::now() + LIFE_PER_POD * pods.min(20_000) as u32 }
+    pub fn take(home: &Home, peers: &[Arc<PeerView>], offers: &HashMap<String, Offer>) -> Self {
+        let pods: usize = peers.iter().map(|peer| peer.home_pods.len() + peer.peer_nodes.other_pods.len()).sum();
+        let infos = peers
+            .iter()
+            .flat_map(|peer| node_infos(home, peer, offers).into_iter().flatten().map(|info| (peer.clone(), info)));
+        Self { nodes: infos.collect(), expires: Instant::now() + LIFE_PER_POD * pods.min(20_000) as u32 }
     }
 
     pub fn is_current(&self) -> bool {
@@ -43,30 +46,30 @@ impl Snapshot {
 }
 
 /// `None` until the peer has been read, and while what we know of it is stale.
-fn infos(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<NodeInfo>> {
-    let is_read = peer.nodes.is_listed("")
-        && (!peer.reads_all_pods() || peer.are_other_pods_listed())
-        && peer.node_specs.iter().all(|node_spec| peer.home_pods.is_listed(&node_spec.name));
-    if !is_read || !peer.is_up() || peer.informers.problems.stale_everywhere().is_some() {
+fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> Option<Vec<NodeInfo>> {
+    let (PeerView { peer, peer_problems, peer_nodes, home_pods, foreign, .. }, config) = (view, view.peer.config());
+    let is_read = peer_nodes.nodes.is_listed("")
+        && (!config.reads_all_pods() || peer_nodes.other_pods.is_listed(""))
+        && home_pods.is_listed("");
+    if !is_read || !peer.is_up() || peer_problems.stale_everywhere::<Problem>().is_some() {
         return None;
     }
     // Our own pods are counted from our own watch, so that none is missed or counted twice between two watches.
-    let (mut usage, mut on_their_way) = (peer.usage_of_others(), Vec::new());
-    let placed: HashMap<_, _> = peer
-        .ours
+    let (mut usage, mut on_their_way) = (peer_nodes.usage_of_others(), Vec::new());
+    let placed: HashMap<_, _> = foreign
         .pods
         .select(|_, pod| Some((pod.source().to_owned(), pod.node.clone().filter(|_| pod.may_be_running())?)))
         .into_iter()
         .collect();
-    let bound = peer.home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
+    let bound = home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
     for (namespace, pod) in &bound {
         match placed.get(pod.uid()) {
             Some(node) => usage.add(&OtherPod { node: node.clone(), requests: pod.requests.clone() }),
-            None if pod.needs_copies(peer.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
+            None if pod.needs_copies(config.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
             None => {}
         }
     }
-    let is_bound = |offer: &Offer| peer.home_pods.get(&offer.key).is_some_and(|pod| pod.uid() == offer.pod.pod.uid());
+    let is_bound = |offer: &Offer| home_pods.get(&offer.key).is_some_and(|pod| pod.uid() == offer.pod.pod.uid());
     on_their_way.extend(
         offers
             .values()
@@ -74,23 +77,32 @@ fn infos(peer: &Peer, offers: &HashMap<String, Offer>) -> Option<Vec<NodeInfo>> 
             .map(|offer| (offer.key.namespace.as_str(), offer.node.as_str(), &offer.pod.pod)),
     );
 
-    let real = peer.nodes.values();
-    let infos = peer.node_specs.iter().filter(|node_spec| !node_spec.retired).filter_map(|node_spec| {
-        let node = peer.home.nodes.get(&Key::global(&node_spec.name))?.as_virtual()?.summary.clone();
-        let behind = real
-            .iter()
-            .filter(|real| real.schedulable && node_spec.includes(real))
-            .map(|real| (real.clone(), usage.free_on(real)));
-        let mut info =
-            NodeInfo { node_spec: node_spec.clone(), free: node.allocatable.clone(), node, real: behind.collect() };
-        bound
-            .iter()
-            .filter(|(_, pod)| *pod.node == node_spec.name && placed.contains_key(pod.uid()))
-            .for_each(|(_, pod)| info.free.subtract(&pod.requests));
-        for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
-            info.reserve(&pod.object.open().spec.unwrap_or_default(), &pod.requests, &peer.owner(namespace, namespace));
-        }
-        Some(info)
-    });
+    let real = peer_nodes.nodes.values();
+    let infos =
+        config.nodes.iter().filter(|node| !node.retired && home_pods.is_listed(&node.name)).filter_map(|node_spec| {
+            let node = home.nodes.get(&Key::global(&node_spec.name))?.as_virtual()?.summary.clone();
+            let behind = real
+                .iter()
+                .filter(|real| real.schedulable && node_spec.includes(real))
+                .map(|real| (real.clone(), usage.free_on(real)));
+            let mut info = NodeInfo {
+                spec: node_spec.clone(),
+                free: node.allocatable.clone(),
+                summary: node,
+                real: behind.collect(),
+            };
+            bound
+                .iter()
+                .filter(|(_, pod)| *pod.node == node_spec.name && placed.contains_key(pod.uid()))
+                .for_each(|(_, pod)| info.free.subtract(&pod.requests));
+            for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
+                info.reserve(
+                    &pod.object.open().spec.unwrap_or_default(),
+                    &pod.requests,
+                    &peer.owner(namespace, namespace),
+                );
+            }
+            Some(info)
+        });
     Some(infos.collect())
 }

@@ -3,35 +3,44 @@
 
 use std::sync::Arc;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use serde_json::{Value, json};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use super::plan::admission_patch;
+use crate::account::credential;
 use crate::account::credential::secret_value;
 use crate::api::keys;
 use crate::cluster::Home;
-use crate::k8s::object::{Key, Serialized, uid_of};
-use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
-use crate::k8s::{Error, RequeueAfter, Store, WorkQueue, kind};
-use crate::tls::{self, Identity, Serving};
+use crate::k8s::object::{Key, MetaExt, named, owner_reference};
+use crate::k8s::server::{
+    HANDSHAKE_TIMEOUT, Response, {self},
+};
+use crate::k8s::{Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::ownership::plan::Serialized;
+use crate::placement::plan::gates_at_admission;
+use crate::tls::{
+    Identity, Serving, {self},
+};
 
 const REVIEW_LIMIT: usize = 4 << 20;
 
 /// `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret.
 pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
-    let (serving, configurations, queue) =
-        (Arc::<Serving>::default(), Store::<Serialized>::default(), WorkQueue::new("", "webhook"));
-    let (on_configuration, on_secret, secret) =
-        (queue.clone(), queue.clone(), Key::new(&home.settings.namespace, &name));
-    let _triggers = [
-        configurations.subscribe(move |_| on_configuration.add(())),
-        home.secrets.subscribe(move |change| on_secret.extend((change.key == secret).then_some(()))),
-    ];
+    let (serving, configurations) = (Arc::<Serving>::default(), Store::default());
+    let (queue, secret) = (Arc::new(WorkQueue::new("", "webhook")), Key::new(&home.settings.namespace, &name));
+    let _handlers = Handlers::of(&queue)
+        .on(&configurations.changes, |queue, _| queue.add(()))
+        .on(&home.sources.of::<Secret>().changes, move |queue, change| {
+            queue.extend((change.key == secret).then_some(()))
+        });
     let acceptor = serving.acceptor();
     let connection = |stream| {
         let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));
@@ -51,7 +60,11 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
         };
         queue.run(1, pass).await;
     };
-    let watch = home.informers.of(kind::WEBHOOKS).fields(&format!("metadata.name={name}")).fill(&configurations);
+    let watch = home
+        .informers
+        .of::<MutatingWebhookConfiguration>()
+        .fields(&format!("metadata.name={name}"))
+        .fill(&configurations);
     tokio::join!(watch, keep, server::serve(listener, connection));
 }
 
@@ -59,34 +72,35 @@ async fn keep_trusted(
     home: &Home,
     name: &str,
     serving: &Serving,
-    configurations: &Store<Serialized>,
+    configurations: &Store<Serialized<MutatingWebhookConfiguration>>,
 ) -> Result<RequeueAfter, Error> {
-    let secrets = home.api.of(kind::SECRETS, &home.settings.namespace);
+    let secrets = home.api.namespaced::<Secret>(&home.settings.namespace);
     let Some(configuration) = configurations.get(&Key::global(name)).map(|configuration| configuration.open()) else {
         return Ok(None);
     };
-    let secret = match secrets.get(name).await? {
-        Some(secret) => secret,
-        None => {
-            let (certificate, key) = tls::self_signed(vec![format!("{name}.{}.svc", home.settings.namespace)])
-                .map_err(|_| Error::Malformed("key"))?;
-            // Owned by the configuration, so that it goes when the chart is uninstalled.
-            let owner = json!({"apiVersion": kind::WEBHOOKS.api_version, "kind": kind::WEBHOOKS.name, "name": name, "uid": uid_of(&configuration)});
-            let data = json!({"tls.crt": STANDARD.encode(certificate), "tls.key": STANDARD.encode(key)});
-            secrets.create(&json!({"metadata": {"name": name, "ownerReferences": [owner]}, "type": "kubernetes.io/tls", "data": data})).await?
-        }
+    let secret = if let Some(secret) = secrets.get(name).await? {
+        secret
+    } else {
+        let names = vec![format!("{name}.{}.svc", home.settings.namespace)];
+        let (certificate, key) =
+            tls::self_signed(names).map_err(|_| Failure::Local("cannot make the webhook's key"))?;
+        // The configuration owns the Secret, so that it goes when the chart is uninstalled.
+        let owner = owner_reference::<MutatingWebhookConfiguration>(name, configuration.metadata.uid());
+        let metadata = ObjectMeta { owner_references: Some(vec![owner]), ..named(name) };
+        let secret = Secret {
+            type_: Some("kubernetes.io/tls".to_owned()),
+            ..credential::secret(metadata, [("tls.crt", certificate), ("tls.key", key)])
+        };
+        secrets.create(&secret).await.map(|_| secret)?
     };
     let [certificate, key] = ["tls.crt", "tls.key"].map(|key| secret_value(&secret, key).unwrap_or_default());
-    serving.set(
-        &Identity::from_pem(&certificate, &key)
-            .map_err(|_| Error::Malformed("webhook certificate; delete its Secret to get a new one"))?,
-    );
+    let invalid = |_| Failure::Local("the webhook's certificate is not valid; delete its Secret to get a new one");
+    serving.set(&Identity::from_pem(certificate, key).map_err(invalid)?);
     let mut trusting = configuration.clone();
-    for webhook in trusting["webhooks"].as_array_mut().into_iter().flatten() {
-        webhook["clientConfig"]["caBundle"] = STANDARD.encode(&certificate).into();
+    for webhook in trusting.webhooks.iter_mut().flatten() {
+        webhook.client_config.ca_bundle = Some(ByteString(certificate.to_vec()));
     }
-    home.api.all(kind::WEBHOOKS).change(None, &configuration, &trusting).await?;
-    Ok(None)
+    home.api.all().change(None, &configuration, &trusting).await.map(|_| None)
 }
 
 async fn review(request: Request<Incoming>) -> Response {
@@ -98,12 +112,14 @@ async fn review(request: Request<Incoming>) -> Response {
     let Ok(body) = Limited::new(request.into_body(), REVIEW_LIMIT).collect().await else {
         return server::text(StatusCode::PAYLOAD_TOO_LARGE, "a review may be at most 4 MiB");
     };
-    let Ok(review) = serde_json::from_slice::<Value>(&body.to_bytes()) else {
-        return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview");
+    let review = serde_json::from_slice::<AdmissionReview<Pod>>(&body.to_bytes());
+    let Some(request): Option<AdmissionRequest<Pod>> = review.ok().and_then(|review| review.try_into().ok()) else {
+        return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
     };
-    let mut response = json!({"uid": review["request"]["uid"], "allowed": true});
-    if let Some(patch) = admission_patch(&review["request"]["object"], gate) {
-        (response["patchType"], response["patch"]) = ("JSONPatch".into(), STANDARD.encode(patch.to_string()).into());
-    }
-    server::json(&json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+    let (allowed, gates) =
+        (AdmissionResponse::from(&request), request.object.and_then(|pod| gates_at_admission(&pod, gate)));
+    let patch = gates.and_then(|gates| {
+        serde_json::from_value(json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}])).ok()
+    });
+    server::json(&patch.and_then(|patch| allowed.clone().with_patch(patch).ok()).unwrap_or(allowed).into_review())
 }

@@ -2,11 +2,11 @@
 //! its 20 calls a second, which the peer's own Deployments need too.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::cluster::Peer;
 use crate::k8s::WorkQueue;
 use crate::k8s::object::Key;
 use crate::k8s::rate_limiter::RateLimiter;
@@ -16,7 +16,7 @@ const DEFAULT_RATE: i32 = 2;
 const BURST: u32 = 8;
 
 pub(super) struct Adoption {
-    line: Arc<WorkQueue<Key>>,
+    line: WorkQueue<Key>,
     /// The pods in line, and whether their turn has come.
     turns: Mutex<HashMap<Key, bool>>,
     unowned: prometheus::IntGauge,
@@ -51,14 +51,12 @@ impl Adoption {
         self.unowned.set(turns.len() as i64);
     }
 
-    pub async fn run(&self, pods: &WorkQueue<Key>, per_second: Option<i32>) {
-        let limiter = &RateLimiter::new(
-            Duration::from_secs(1) / per_second.unwrap_or(DEFAULT_RATE).max(1).cast_unsigned(),
-            BURST,
-        );
+    pub async fn run(&self, pods: &WorkQueue<Key>, peer: &Peer) {
+        let limiter = &RateLimiter::new(Duration::from_secs(1), BURST);
         let grant = |key: Key| async move {
             if self.turns.lock().contains_key(&key) {
-                limiter.turn().await;
+                let rate = peer.config().spec().replica_sets_per_second.unwrap_or(DEFAULT_RATE);
+                limiter.acquire_at(Duration::from_secs(1) / rate.max(1).cast_unsigned()).await;
                 self.turns.lock().entry(key.clone()).and_modify(|has_come| *has_come = true);
                 pods.add(key);
             }

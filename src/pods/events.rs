@@ -4,79 +4,93 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, ObjectReference, PersistentVolumeClaim, Pod};
+use kube::core::ApiResource;
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::plan::events::{self, Names};
-use crate::api::condition::shorten;
-use crate::cluster::Peer;
-use crate::k8s::events::Notice;
-use crate::k8s::names::cut;
-use crate::k8s::object::{Key, text, uid_of};
-use crate::k8s::{WorkQueue, kind};
+use super::plan::events::{
+    Names, {self},
+};
+use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::k8s::events::{NewEvent, Recorder, reference};
+use crate::k8s::informer::Informers;
+use crate::k8s::names::{cut, shorten};
+use crate::k8s::object::Key;
+use crate::k8s::raw::Raw;
+use crate::k8s::{Handlers, Store, WorkQueue};
+use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::Owner;
+use crate::pods::plan::home::HomePod;
 use crate::storage;
 
-pub async fn run(peer: Arc<Peer>) {
-    let (queue, watches) = (WorkQueue::new(&peer.name, "events"), Mutex::new(HashMap::new()));
-    let on_resync = queue.clone();
-    let _trigger = peer.resync.subscribe(move |namespace| on_resync.extend(namespace.clone()));
-    queue.extend(peer.bindings.all_open());
-    let reconcile =
-        |namespace: String| {
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub peer_informers: Informers,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub foreign: Arc<ForeignObjects>,
+    pub bindings: Arc<Bindings>,
+    pub recorder: Arc<Recorder>,
+}
+
+impl Context {
+    pub async fn run(self) {
+        let (queue, watches) = (Arc::new(WorkQueue::new(&self.peer.name, "events")), Mutex::new(HashMap::new()));
+        let this = Arc::new(self);
+        let _handlers = Handlers::of(&queue).on(&this.peer.resync, |queue, namespace| queue.extend(namespace.clone()));
+        queue.extend(this.bindings.all_open());
+        let reconcile = |namespace: String| {
             // What a namespace that home does not hold says about home's objects is not passed on.
-            match peer.binding(&namespace).filter(|binding| binding.state().may_update()) {
-                Some(binding) => drop(watches.lock().entry(namespace).or_insert_with(|| {
-                    AbortOnDropHandle::new(tokio::spawn(follow(peer.clone(), binding.owner.clone())))
-                })),
-                None => drop(watches.lock().remove(&namespace)),
+            if let Some(binding) = this.bindings.get(&namespace).filter(|binding| binding.state().may_update()) {
+                let follow = || AbortOnDropHandle::new(tokio::spawn(this.clone().follow(binding.owner)));
+                watches.lock().entry(namespace).or_insert_with(follow);
+            } else {
+                watches.lock().remove(&namespace);
             }
             std::future::ready(Ok(None))
         };
-    queue.run(1, reconcile).await;
-}
+        queue.run(1, reconcile).await;
+    }
 
-async fn follow(peer: Arc<Peer>, owner: Arc<Owner>) {
-    let on_event =
-        |event: Value| notice(&peer, &owner, &event).into_iter().for_each(|notice| peer.recorder.relay(notice));
-    peer.informers
-        .of(kind::EVENTS)
-        .namespace(&owner.foreign_namespace)
-        .filed_under(&owner.namespace)
-        .fields("involvedObject.apiVersion=v1")
-        .follow(on_event)
-        .await;
-}
+    async fn follow(self: Arc<Self>, owner: Arc<Owner>) {
+        let relay = |event: &Raw| {
+            if let Some(event) = event.parse().ok().and_then(|event| self.translate(&owner, &event)) {
+                self.recorder.relay(event);
+            }
+        };
+        let events =
+            self.peer_informers.of::<Event>().namespace(&owner.foreign_namespace).filed_under(&owner.namespace);
+        events.fields("involvedObject.apiVersion=v1").follow(relay).await;
+    }
 
-fn notice(peer: &Peer, owner: &Owner, event: &Value) -> Option<Notice> {
-    let about = &event["involvedObject"];
-    let key = Key::new(&owner.namespace, text(&about["name"]));
-    let (kind, name, uid) = match text(&about["kind"]) {
-        "Pod" => {
-            let foreign = peer.ours.pods.get(&key).filter(|pod| about["uid"] == pod.uid())?;
-            peer.home_pods
-                .get(&Key::new(&owner.namespace, foreign.home_name()))
-                .filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
-            (kind::PODS, foreign.home_name().to_owned(), foreign.source().to_owned())
-        }
-        "PersistentVolumeClaim" => {
-            let name = peer.ours.claims.get(&key)?.home_name()?.to_owned();
-            let claim = peer.home.claims.get(&Key::new(&owner.namespace, &name))?.open();
-            (storage::plan::volume_name(&claim) == key.name).then(|| (kind::CLAIMS, name, uid_of(&claim).to_owned()))?
-        }
-        _ => return None,
-    };
-    let names = Names { owner, foreign: &key.name, foreign_uid: text(&about["uid"]), home: &name, home_uid: &uid };
-    let message = events::message(event, &names, Timestamp::now())?;
-    Some(Notice {
-        kind,
-        key: Key::new(&owner.namespace, name),
-        uid,
-        field: about["fieldPath"].as_str().map(|field| cut(field, 256).to_owned()),
-        warning: event["type"] == "Warning",
-        reason: cut(text(&event["reason"]), 128).to_owned(),
-        message: shorten(message),
-        count: events::count(event),
-    })
+    fn translate(&self, owner: &Owner, event: &Event) -> Option<NewEvent> {
+        let about = &event.involved_object;
+        let (key, foreign_uid) =
+            (Key::new(&owner.namespace, about.name.clone()?), about.uid.as_deref().unwrap_or_default());
+        let (kind, name, uid) = match about.kind.as_deref()? {
+            "Pod" => {
+                let foreign = self.foreign.pods.get(&key).filter(|pod| pod.uid() == foreign_uid)?;
+                let home = self.home_pods.get(&Key::new(&owner.namespace, foreign.home_name()));
+                home.filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
+                (ApiResource::erase::<Pod>(&()), foreign.home_name().to_owned(), foreign.source().to_owned())
+            }
+            "PersistentVolumeClaim" => {
+                let name = self.foreign.claims.get(&key)?.home_name()?.to_owned();
+                let uid = self.home.claims.get(&Key::new(&owner.namespace, &name))?.meta.uid.to_string();
+                (storage::plan::volume_name(&uid) == key.name)
+                    .then(|| (ApiResource::erase::<PersistentVolumeClaim>(&()), name, uid))?
+            }
+            _ => return None,
+        };
+        let names = Names { owner, foreign: &key.name, foreign_uid, home: &name, home_uid: &uid };
+        let field_path = about.field_path.as_ref().map(|field| cut(field, 256).to_owned());
+        Some(NewEvent {
+            message: shorten(events::message(event, &names, Timestamp::now())?),
+            about: ObjectReference { field_path, ..reference(&kind, &Key::new(&owner.namespace, &name), &uid) },
+            is_warning: event.type_.as_deref() == Some("Warning"),
+            reason: cut(event.reason.as_deref().unwrap_or_default(), 128).to_owned(),
+            count: events::count(event),
+        })
+    }
 }

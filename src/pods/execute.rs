@@ -2,41 +2,41 @@
 
 use std::time::Duration;
 
-use futures::future::{OptionFuture, try_join_all};
-use jiff::Timestamp;
+use futures::future::{OptionFuture, join_all};
+use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::{Value, json};
+use k8s_openapi::api::policy::v1::Eviction;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions};
+use serde_json::json;
 
-use super::Pods;
-use super::dependencies::{self, Wait};
-use super::plan::home::HomePod;
+use super::dependency::{Subject, Unready};
 use super::plan::lifecycle::Step;
-use super::plan::spec::{self, Destination, Translated};
+use super::plan::spec::{
+    Destination, Translated, {self},
+};
 use super::plan::{edits, pools, replica_set};
+use super::{Context, Controller};
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::cluster::Peer;
-use crate::cluster::bindings::Binding;
-use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, Projection, label, name_of, text, uid_of};
+use crate::api::reason::Reason;
+use crate::cluster::Config;
+use crate::k8s::object::{Key, MetaExt, named};
 use crate::k8s::patch::contains;
-use crate::k8s::{Error, RequeueAfter, Store, contention, kind};
-use crate::ownership::plan::{is_owned_by, seal};
-use crate::ownership::{Synced, converge, refresh};
+use crate::k8s::raw::{Projection, Raw};
+use crate::k8s::{Absence, Error, RequeueAfter, Store, names};
+use crate::namespaces::bindings::Binding;
+use crate::ownership::plan::is_owned_by;
+use crate::pods::plan::home::HomePod;
+use crate::pods::plan::replica_set::ForeignReplicaSet;
 use crate::telemetry::metrics::METRICS;
-use crate::tokens;
 
 /// For waits that no watch of ours ends.
 const RECHECK: Duration = Duration::from_secs(5);
-/// A pod this new most likely need not wait, so its tokens are asked for while its copies are checked.
-const JUST_ARRIVED: Duration = Duration::from_millis(50);
 
 // What a pod's writes are about, in the words of an Event.
 const POD: &str = "the foreign pod";
 const LABELS: &str = "the foreign pod's labels";
 const REPLICA_SET: &str = "the pod's ReplicaSet";
-const TOKENS: &str = "the pod's tokens";
 
 /// A change at home makes another intent, unless the write would be the same whatever the home pod says.
 fn intent<'a>(home: &'a HomePod, what: &'a str) -> impl std::hash::Hash {
@@ -44,31 +44,26 @@ fn intent<'a>(home: &'a HomePod, what: &'a str) -> impl std::hash::Hash {
 }
 
 pub(super) struct Executor<'a> {
-    pods: &'a Pods,
-    peer: &'a Peer,
+    controller: &'a Controller,
+    cx: &'a Context,
+    config: &'a Config,
     key: &'a Key,
     home: Option<(&'a HomePod, &'a Pod)>,
     binding: Option<&'a Binding>,
+    /// What the steps found to be holding the pod up.
     pub blocker: Option<Cause>,
     pub requeue_after: RequeueAfter,
 }
 
-/// A home pod with an open binding.
-#[derive(Clone, Copy)]
-struct Subject<'a> {
-    home: &'a HomePod,
-    pod: &'a Pod,
-    binding: &'a Binding,
-}
-
 impl<'a> Executor<'a> {
     pub fn new(
-        pods: &'a Pods,
+        controller: &'a Controller,
+        config: &'a Config,
         key: &'a Key,
         home: Option<(&'a HomePod, &'a Pod)>,
         binding: Option<&'a Binding>,
     ) -> Self {
-        Self { pods, peer: &pods.peer, key, home, binding, blocker: None, requeue_after: None }
+        Self { controller, cx: &controller.cx, config, key, home, binding, blocker: None, requeue_after: None }
     }
 
     /// Removal stops at the first failure, since its order matters. Upkeep goes on past one.
@@ -76,14 +71,23 @@ impl<'a> Executor<'a> {
         let (mut outcome, mut translated) = (Ok(()), None);
         for step in steps {
             match (step, self.home, self.binding) {
-                (Step::Evict | Step::HandBack, Some((home, _)), _) => self.send_home(step, home).await?,
+                (Step::HandBack, Some((home, _)), _) => self.hand_back(home).await?,
                 (
-                    Step::DeletePod { .. } | Step::GateReplicaSet | Step::DeleteReplicaSet | Step::DeleteTokens { .. },
+                    Step::DeletePod { .. }
+                    | Step::GateReplicaSet
+                    | Step::DeleteReplicaSet { .. }
+                    | Step::CleanUp { .. },
                     _,
                     Some(binding),
-                ) => self.remove(step, binding).await?,
+                ) => {
+                    self.remove(step, binding).await?;
+                }
                 (_, Some((home, pod)), Some(binding)) => {
-                    let done = self.keep_up(step, Subject { home, pod, binding }, &mut translated).await;
+                    let arrived = self.controller.arrivals.lock().get(self.key).copied();
+                    let done = self
+                        .keep_up(step, Subject { home, pod, binding, config: self.config, arrived }, &mut translated)
+                        .await;
+                    let done = done.or_else(|unready| self.absorb(unready));
                     let refusal = done.as_ref().err().and_then(|error| self.warn_of_refusal(error));
                     self.blocker = self.blocker.take().or(refusal.filter(|_| matches!(step, Step::Create { .. })));
                     outcome = outcome.and(done);
@@ -94,103 +98,119 @@ impl<'a> Executor<'a> {
         outcome
     }
 
+    fn absorb(&mut self, unready: Unready) -> Result<(), Error> {
+        let (outcome, cause) = match unready {
+            Unready::Waiting(cause) => (Ok(()), cause),
+            Unready::Failed(error, cause) => (Err(error), cause),
+        };
+        (self.blocker, self.requeue_after) = (cause.or(self.blocker.take()), Some(RECHECK));
+        outcome
+    }
+
     fn warn(&self, cause: &Cause) {
         if let Some((home, _)) = self.home {
-            self.peer.recorder.record(Notice::warning(kind::PODS, self.key, home.uid(), cause));
+            self.cx.recorder.record(cause.about::<Pod>(self.key, home.uid()));
         }
     }
 
     fn warn_of_refusal(&self, error: &Error) -> Option<Cause> {
-        let cause =
-            error.is_refusal().then(|| Cause::new("ForeignRefused", format!("{} refused: {error}", self.peer.name)));
-        cause.inspect(|cause| self.warn(cause))
+        let cause = || Cause::new(Reason::ForeignRefused, format!("{} refused: {}", self.cx.peer.name, error.failure));
+        error.is_refusal().then(cause).inspect(|cause| self.warn(cause))
     }
 
     /// A write must wait if it has been undone too often.
     fn must_wait(&mut self, home: &HomePod, what: &str) -> bool {
-        let Some(pause) = self.peer.contention.pause(intent(home, what)) else { return false };
-        self.warn(&contention::undone(&self.peer.name, what));
+        let Some(pause) = self.controller.contention.pause(intent(home, what)) else { return false };
+        self.warn(&Cause::write_undone(&self.cx.peer.name, what));
         self.requeue_after = self.requeue_after.into_iter().chain([pause]).min();
         true
     }
 
     fn wrote(&self, home: &HomePod, what: &str) {
-        self.peer.contention.wrote(intent(home, what));
+        self.controller.contention.wrote(intent(home, what));
     }
 
-    /// Puts our labels back on a foreign pod that our watch does not show. It may only be lagging.
-    pub async fn restore_pod(&mut self, live: &Value) -> Result<(), Error> {
+    /// Puts our labels back on a foreign pod that our watch does not show. The watch may only be lagging.
+    pub async fn restore_pod(&mut self, live: &ObjectMeta) -> Result<(), Error> {
         let Some(((home, pod), binding)) = self.home.zip(self.binding) else { return Ok(()) };
-        let patch = edits::relabel(&binding.owner, pod, uid_of(live));
-        let Some(pods) = binding.keeper(kind::PODS).filter(|_| !contains(live, &patch)) else { return Ok(()) };
-        let undone = Some(contention::undone(&self.peer.name, LABELS));
+        let patch = edits::relabel(&binding.owner, pod, live.uid());
+        let is_labelled = |metadata: &ObjectMeta| contains(&json!({"metadata": metadata}), &patch);
+        let Some(pods) = binding.of::<Pod>().updater().filter(|_| !is_labelled(live)) else { return Ok(()) };
+        let undone = Some(Cause::write_undone(&self.cx.peer.name, LABELS));
         if self.must_wait(home, LABELS) {
             self.blocker = undone;
             return Ok(());
         }
-        let restored = pods.merge(name_of(live), None, &patch).await.found();
+        let restored = pods.merge(live.name(), None, patch.clone()).await.found();
         self.blocker = match &restored {
-            Ok(answer) => undone.filter(|_| answer.as_ref().is_some_and(|answer| !contains(answer, &patch))),
+            Ok(answer) => undone.filter(|_| answer.as_ref().is_some_and(|answer| !is_labelled(&answer.metadata))),
             Err(error) => self.warn_of_refusal(error),
         };
-        self.note(&self.peer.ours.pods, restored?);
+        self.note(&self.cx.foreign.pods, restored?);
         self.wrote(home, LABELS);
         Ok(())
     }
 
-    /// An answer that lacks our labels is not cached, since no watch would ever update it.
-    fn note<T: Projection>(&mut self, cache: &Store<T>, written: impl Into<Option<Value>>) {
-        let Some((written, binding)) = written.into().zip(self.binding) else { return };
-        if is_owned_by(&written, &binding.owner.labels()) {
-            cache.note(&self.key.namespace, Key::new(&self.key.namespace, name_of(&written)), written);
-        } else {
+    /// No watch will bring an object that lacks our labels, so the pod is then looked at again.
+    fn note<T: Projection>(&mut self, store: &Store<T>, answer: impl Into<Option<Raw>>) {
+        if self.binding.is_some_and(|binding| !binding.note(store, answer)) {
             self.requeue_after = Some(RECHECK);
         }
     }
 
     async fn remove(&mut self, step: &Step, binding: &Binding) -> Result<(), Error> {
-        let (ours, name) = (&self.peer.ours, &self.key.name);
-        match (step, ours.replica_sets.get(self.key)) {
-            (Step::DeletePod { name, uid, grace }, _) => {
-                self.note(&ours.pods, binding.cleaner(kind::PODS).delete(name, uid, *grace).await?)
+        let (Context { foreign, dependencies, .. }, name) = (self.cx, &self.key.name);
+        match (step, foreign.replica_sets.get(self.key)) {
+            (Step::DeletePod { name, uid, grace, why }, _) => {
+                self.note(&foreign.pods, binding.of::<Pod>().cleaner().delete_within(name, uid, *grace, why).await?);
             }
-            (Step::DeleteTokens { name, uid }, _) => {
-                drop(binding.cleaner(kind::SECRETS).delete(name, uid, None).await?)
+            (Step::CleanUp { dependency, name, uid, why }, _)
+                if let Some(per_pod) = dependencies[*dependency].per_pod() =>
+            {
+                binding.dynamic(&per_pod.kind).cleaner().delete(name, uid, why).await?;
             }
-            (Step::GateReplicaSet, Some(replica_set)) => {
-                self.note(&ours.replica_sets, binding.gate_replica_set(name, &replica_set.meta.uid).await?)
+            (Step::GateReplicaSet, Some(set)) => {
+                self.note(&foreign.replica_sets, binding.gate_replica_set(name, &set.meta.uid).await?)
             }
-            (Step::DeleteReplicaSet, Some(replica_set)) => {
-                drop(binding.cleaner(kind::REPLICA_SETS).delete(name, &replica_set.meta.uid, None).await?)
+            (Step::DeleteReplicaSet { why }, Some(set)) => {
+                binding.of::<ReplicaSet>().cleaner().delete(name, &set.meta.uid, why).await?;
             }
             _ => {}
         }
         Ok(())
     }
 
-    async fn send_home(&mut self, step: &Step, home: &HomePod) -> Result<(), Error> {
-        let (peer, pods) = (self.peer, self.peer.home_api.of(kind::PODS, &self.key.namespace));
-        if *step == Step::HandBack {
-            let message = format!(
-                "{} has not taken the pod in time. It is deleted, so that its successor can go elsewhere.",
-                peer.name
-            );
-            self.warn(&Cause::new("HandedBack", message));
-            if let Some((_, controller)) = &home.controller {
-                peer.handed_back.note((controller.clone(), home.node.clone()));
-            }
-            METRICS.placements.with_label_values(&[peer.name.as_str(), "handed_back"]).inc();
-            return pods.delete(&self.key.name, home.uid(), None).await.map(drop);
-        }
-        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": self.key.name}, "deleteOptions": {"preconditions": {"uid": home.uid()}}});
+    async fn hand_back(&self, home: &HomePod) -> Result<(), Error> {
+        let Context { peer, home_api, hand_backs, .. } = self.cx;
+        let message = format!(
+            "{} has not taken the pod in time. It is deleted, so that its successor can go elsewhere.",
+            peer.name
+        );
+        self.warn(&Cause::new(Reason::HandedBack, message));
+        hand_backs.note(home);
+        METRICS.placements.with_label_values(&[peer.name.as_str(), "handed_back"]).inc();
+        let pods = home_api.namespaced::<Pod>(&self.key.namespace);
+        pods.delete(&self.key.name, home.uid(), "handed back: the peer has not taken it in time").await.map(drop)
+    }
+
+    pub async fn evict(&mut self, home: &HomePod, why: Reason) -> Result<(), Error> {
+        let preconditions = Some(Preconditions { uid: Some(home.uid().to_owned()), resource_version: None });
+        let eviction = Eviction {
+            metadata: named(&self.key.name),
+            delete_options: Some(DeleteOptions { preconditions, ..DeleteOptions::default() }),
+        };
+        let pods = self.cx.home_api.namespaced::<Pod>(&self.key.namespace);
         match pods.post(&self.key.name, "eviction", &eviction).await.found() {
             Err(error) if error.code() == Some(429) => {
-                self.warn(&Cause::new("DrainBlocked", format!("The pod must leave {}: {error}", peer.name)));
+                self.warn(&Cause::new(
+                    Reason::DrainBlocked,
+                    format!("The pod must leave {}: {}", self.cx.peer.name, error.failure),
+                ));
                 self.requeue_after = Some(RECHECK);
-                Ok(())
             }
-            evicted => evicted.map(drop),
+            evicted => drop(evicted?.inspect(|_| tracing::info!(reason = why.name(), "evicted Pod {}", self.key))),
         }
+        Ok(())
     }
 
     async fn keep_up(
@@ -198,205 +218,163 @@ impl<'a> Executor<'a> {
         step: &Step,
         subject: Subject<'_>,
         translated: &mut Option<Translated>,
-    ) -> Result<(), Error> {
-        let (ours, Subject { home, binding, .. }) = (&self.peer.ours, subject);
+    ) -> Result<(), Unready> {
+        let (Context { foreign, dependencies, .. }, Subject { home, binding, .. }) = (self.cx, subject);
         match step {
             Step::Create { name, gated } => return self.create(subject, name, *gated).await,
-            Step::IssueTokens if self.must_wait(home, TOKENS) => return Ok(()),
-            Step::IssueTokens => return self.issue_tokens(subject, None).await.map(|()| self.wrote(home, TOKENS)),
+            Step::Renew { dependency } => {
+                let dependency = &dependencies[*dependency];
+                let what = dependency.per_pod().map_or("", |per_pod| per_pod.description);
+                if self.must_wait(home, what) {
+                    return Ok(());
+                }
+                return dependency.renew(subject).await.map(|()| self.wrote(home, what));
+            }
             Step::Release { name, uid } => {
-                let Some(pods) = binding.keeper(kind::PODS) else { return Ok(()) };
-                self.note(&ours.pods, pods.merge_strategically(name, None, &edits::release(uid)).await.found()?);
+                let Some(pods) = binding.of::<Pod>().updater() else { return Ok(()) };
+                self.note(&foreign.pods, pods.merge_strategically(name, None, edits::release(uid)).await.found()?);
                 return Ok(());
             }
-            Step::CreateReplicaSet if !self.pods.adoption.take_turn(self.key) => return Ok(()),
+            Step::CreateReplicaSet if !self.controller.adoption.take_turn(self.key) => return Ok(()),
             _ => {}
         }
         if translated.is_none() {
             *translated = self.translate(subject).inspect_err(|_| self.wait()).ok();
         }
         let Some(wanted) = translated else { return Ok(()) };
-        match (step, ours.replica_sets.get(self.key)) {
+        Ok(match (step, foreign.replica_sets.get(self.key)) {
             (Step::Edit, _) => self.edit(subject, wanted).await,
             (Step::CreateReplicaSet, None) => self.create_replica_set(subject, wanted).await,
-            (Step::UpdateReplicaSet { gated }, Some(live))
-                if live.scaled
-                    || live.gated != *gated
-                    || live.meta.digest() != Some(&replica_set::digest(&wanted.pod)) =>
-            {
-                let Some(replica_sets) =
-                    binding.keeper(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, REPLICA_SET))
-                else {
-                    return Ok(());
-                };
-                let mut update = replica_set::build(&binding.owner, &wanted.pod, *gated);
-                update["metadata"]["uid"] = json!(live.meta.uid);
-                self.note(&ours.replica_sets, replica_sets.replace(&self.key.name, None, &update).await.found()?);
-                self.wrote(home, REPLICA_SET);
-                Ok(())
+            (Step::UpdateReplicaSet { gated }, Some(live)) => {
+                self.update_replica_set(subject, wanted, &live, *gated).await
             }
             _ => Ok(()),
-        }
+        }?)
     }
 
     async fn create_replica_set(
         &mut self,
-        Subject { home, pod, binding }: Subject<'_>,
+        Subject { home, pod, binding, .. }: Subject<'_>,
         wanted: &Translated,
     ) -> Result<(), Error> {
-        let Some(replica_sets) = binding.writer(kind::REPLICA_SETS).filter(|_| !self.must_wait(home, REPLICA_SET))
-        else {
+        let Some(sets) = binding.of::<ReplicaSet>().writer().filter(|_| !self.must_wait(home, REPLICA_SET)) else {
             return Ok(());
         };
-        let written = match replica_sets.create(&replica_set::build(&binding.owner, &wanted.pod, true)).await {
-            // Ours may exist already, and have lost the labels that our watch selects.
+        let written = match sets.create(&replica_set::build(&binding.owner, &wanted.pod, true)).await {
+            // Our ReplicaSet may exist already, and have lost the labels that our watch selects.
             Err(error) if error.is_conflict() => {
-                let live = replica_sets.get(&self.key.name).await?;
-                let ours = live.filter(|live| replica_set::source_of(live) == Some(home.uid())).ok_or(error)?;
-                replica_sets.merge(&self.key.name, None, &edits::relabel(&binding.owner, pod, uid_of(&ours))).await?
+                let live = sets.get_as::<ForeignReplicaSet>(&self.key.name).await?;
+                let ours = live.filter(|live| live.meta.source() == home.uid()).ok_or(error)?;
+                sets.merge(&self.key.name, None, edits::relabel(&binding.owner, pod, &ours.meta.uid)).await?
             }
             created => created?,
         };
-        self.note(&self.peer.ours.replica_sets, written);
+        self.note(&self.cx.foreign.replica_sets, written);
         self.wrote(home, REPLICA_SET);
         Ok(())
     }
 
-    fn translate(&self, Subject { home, pod, binding }: Subject) -> Result<Translated, Wait> {
-        let (peer, settings) = (self.peer, &self.peer.home.settings);
-        let claims = dependencies::claims(peer, &self.key.namespace, home)?;
-        let api = peer.ours.services.get(&Key::new(&self.key.namespace, keys::HOME_API)).ok_or(None)?.open();
-        let node = peer.home.nodes.get(&Key::global(&*home.node));
-        let node_spec = peer.node_spec(&home.node).ok_or(None)?;
+    async fn update_replica_set(
+        &mut self,
+        Subject { home, binding, .. }: Subject<'_>,
+        wanted: &Translated,
+        live: &ForeignReplicaSet,
+        gated: bool,
+    ) -> Result<(), Error> {
+        let is_current = !live.scaled && live.gated == gated && live.meta.digest() == Some(&names::digest(&wanted.pod));
+        if let Some(sets) =
+            binding.of::<ReplicaSet>().updater().filter(|_| !is_current && !self.must_wait(home, REPLICA_SET))
+        {
+            let mut update = replica_set::build(&binding.owner, &wanted.pod, gated);
+            update.metadata.uid = Some(live.meta.uid.to_string());
+            self.note(&self.cx.foreign.replica_sets, sets.replace(None, &update).await.found()?);
+            self.wrote(home, REPLICA_SET);
+        }
+        Ok(())
+    }
+
+    fn translate(&self, subject: Subject) -> Result<Translated, Unready> {
+        let Context { home, peer_nodes, dependencies, .. } = self.cx;
+        let node_spec = self.config.node(&subject.home.node).ok_or(Unready::Waiting(None))?;
+        let node = home.nodes.get(&Key::global(&node_spec.name));
         let destination = Destination {
-            owner: &binding.owner,
-            peer: peer.spec(),
+            owner: &subject.binding.owner,
+            peer: self.config.spec(),
             node_spec,
-            pool_terms: &pools::outside_other_pools(node_spec, || peer.nodes.values()),
+            pool_terms: &pools::outside_other_pools(node_spec, || peer_nodes.nodes.values()),
             node_labels: &node.and_then(|node| Some(node.as_virtual()?.summary.labels.clone())).unwrap_or_default(),
-            filter: &settings.filter,
-            home_api: text(&api["spec"]["clusterIP"]),
-            cluster_domain: &settings.cluster_domain,
-            claims: &claims,
+            filter: &home.settings.filter,
         };
-        Ok(spec::translate(pod, &destination))
+        spec::translate(subject.pod, &destination, |spec| {
+            dependencies.iter().try_for_each(|dependency| dependency.rewrite(subject, spec))
+        })
     }
 
-    /// Has the pod looked at again when a copy or a claim of its namespace changes.
+    /// Has the pod looked at again when a dependency calls `wake_waiting`.
     fn wait(&self) {
-        self.pods.waiting.lock().entry(self.key.namespace.clone()).or_default().insert(self.key.clone());
+        self.controller.waiting.lock().entry(self.key.namespace.clone()).or_default().insert(self.key.clone());
     }
 
-    async fn create(&mut self, subject: Subject<'_>, name: &str, gated: bool) -> Result<(), Error> {
-        let (peer, Subject { home, pod, binding }) = (self.peer, subject);
-        let Some(pods) = binding.writer(kind::PODS) else { return Ok(()) };
-        // Before the check, so that no change between the two is missed.
+    async fn create(&mut self, subject: Subject<'_>, name: &str, gated: bool) -> Result<(), Unready> {
+        let (Context { peer, foreign, recorder, dependencies, .. }, Subject { home, binding, arrived, .. }) =
+            (self.cx, subject);
+        let Some(pods) = binding.of::<Pod>().writer() else { return Ok(()) };
+        // The pod waits from before the check, so that no change between the two is missed.
         self.wait();
-        let arrived = self.pods.arrivals.lock().get(self.key).copied();
-        let lacks_tokens =
-            peer.ours.secrets.get(&Key::new(&self.key.namespace, tokens::plan::secret_name(pod))).is_none();
-        let is_prompt = lacks_tokens && arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED);
-        let (copies, issued) = tokio::join!(
-            self.pods.lookups.check(peer, &self.key.namespace, home, pod, arrived),
-            OptionFuture::from(is_prompt.then(|| self.request_tokens(pod)))
-        );
-        let (withheld, mut wanted) = match copies?.and_then(|withheld| Ok((withheld, self.translate(subject)?))) {
-            Ok(ready) => ready,
-            Err(wait) => {
-                (self.blocker, self.requeue_after) = (wait, Some(RECHECK));
-                return Ok(());
-            }
-        };
-        self.pods.waiting.lock().get_mut(&self.key.namespace).map(|waiting| waiting.remove(self.key));
-        if lacks_tokens {
-            self.issue_tokens(subject, issued).await?;
+        let checks: Vec<_> = dependencies.iter().map(|dependency| dependency.ensure(subject)).collect();
+        let ready = join_all(checks).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let Translated { mut pod, losses: mut warnings, .. } = self.translate(subject)?;
+        self.controller.waiting.lock().get_mut(&self.key.namespace).map(|waiting| waiting.remove(self.key));
+        for dependency in ready {
+            warnings.extend(dependency.warnings);
+            OptionFuture::from(dependency.write).await.transpose()?;
         }
-        wanted.pod["metadata"]["name"] = name.into();
-        if gated {
-            wanted.pod["spec"]["schedulingGates"] = replica_set::scheduling_gates();
+        pod.metadata.name = Some(name.to_owned());
+        pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
+        // The warnings are found only now, so they are written before the pod is, where no burst or restart can lose them.
+        warnings.extend(spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods()));
+        for warning in warnings {
+            recorder.write_now(warning.about::<Pod>(self.key, home.uid())).await?;
         }
-        // These are said only now, so they are written before the pod is, where no burst or restart can lose them.
-        let renamed = spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods());
-        for cause in withheld.iter().chain(&wanted.losses).chain(&renamed) {
-            peer.recorder.write_now(&peer.home_api, Notice::warning(kind::PODS, self.key, home.uid(), cause)).await?;
-        }
-        match pods.create(&wanted.pod).await {
-            Ok(created) => self.note(&peer.ours.pods, created),
+        match pods.create(&pod).await {
+            Ok(created) => self.note(&foreign.pods, created),
             Err(error) if error.is_conflict() => {
                 let live = pods
                     .metadata(name)
                     .await?
                     .filter(|live| !is_owned_by(live, &binding.owner.labels()))
                     .ok_or(error)?;
-                // Ours may lose a label before home has recorded it.
-                if label(&live, keys::SOURCE_UID) == Some(home.uid()) {
-                    return self.restore_pod(&live).await;
+                // Our pod may lose a label before home has recorded it.
+                if live.label(keys::SOURCE_UID) == Some(home.uid()) {
+                    return Ok(self.restore_pod(&live).await?);
                 }
-                let message = format!(
-                    "A pod that is not ours is named {name} in namespace {} on {}. Remove it, or rename this one.",
-                    binding.owner.foreign_namespace, peer.name
-                );
-                (self.blocker, self.requeue_after) = (Some(Cause::new("NameTaken", message)), Some(RECHECK));
-                return Ok(());
+                let place = format!("namespace {} on {}", binding.owner.foreign_namespace, peer.name);
+                let message =
+                    format!("A pod that is not ours is named {name} in {place}. Remove it, or rename this one.");
+                return Err(Unready::Waiting(Some(Cause::new(Reason::NameTaken, message))));
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.into()),
         }
-        arrived.into_iter().for_each(|arrived| {
-            METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64())
-        });
+        if let Some(arrived) = arrived {
+            METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64());
+        }
         Ok(())
     }
 
-    async fn request_tokens(&self, pod: &Pod) -> Result<Vec<tokens::plan::Issued>, Error> {
-        let accounts = &self.peer.home_api.of(kind::SERVICE_ACCOUNTS, &self.key.namespace);
-        let request = |token: tokens::plan::Token| async move {
-            let status = &accounts.post(tokens::plan::account(pod), "token", &token.request(pod)).await?["status"];
-            let expires = text(&status["expirationTimestamp"]).parse().map_err(|_| Error::Malformed("TokenRequest"))?;
-            Ok(tokens::plan::Issued { key: token.key(), token: text(&status["token"]).to_owned(), expires })
-        };
-        try_join_all(tokens::plan::wanted(pod, self.peer.spec()).into_iter().map(request)).await
-    }
-
-    /// `answer` is home's, if it has been asked already.
-    async fn issue_tokens(
+    async fn edit(
         &mut self,
-        Subject { pod, binding, .. }: Subject<'_>,
-        answer: Option<Result<Vec<tokens::plan::Issued>, Error>>,
+        Subject { home, pod, binding, .. }: Subject<'_>,
+        wanted: &Translated,
     ) -> Result<(), Error> {
-        let answer = match answer {
-            Some(answer) => answer,
-            None => self.request_tokens(pod).await,
-        };
-        let issued = answer.inspect_err(|error| {
-            let message = format!("Home gives no token for service account {}: {error}", tokens::plan::account(pod));
-            self.blocker =
-                (error.is_refusal() || error.is_not_found()).then(|| Cause::new("TokenUnavailable", message));
-        })?;
-        if issued.is_empty() {
-            return Ok(());
-        }
-        let secret = seal(tokens::plan::secret(&binding.owner, pod, &issued, Timestamp::now()));
-        let cached = self.peer.ours.secrets.get(&Key::new(&self.key.namespace, name_of(&secret)));
-        let owner = binding.owner.labels();
-        let synced = match (binding.writer(kind::SECRETS), binding.keeper(kind::SECRETS)) {
-            (Some(secrets), _) => Some(converge(&secrets, &owner, &secret, cached.as_deref().into()).await?),
-            (None, Some(secrets)) => refresh(&secrets, &owner, &secret).await?,
-            (None, None) => None,
-        };
-        self.note(&self.peer.ours.secrets, synced.and_then(Synced::current));
-        Ok(())
-    }
-
-    async fn edit(&mut self, Subject { home, pod, binding }: Subject<'_>, wanted: &Translated) -> Result<(), Error> {
-        let foreign = self.peer.ours.current_pod(self.key, home).filter(|foreign| foreign.is_active());
-        let Some((foreign, pods)) = foreign.zip(binding.keeper(kind::PODS)) else { return Ok(()) };
+        let foreign = self.cx.foreign.current_pod(self.key, home).filter(|foreign| foreign.is_active());
+        let Some((foreign, pods)) = foreign.zip(binding.of::<Pod>().updater()) else { return Ok(()) };
         let edits = edits::edits(pod, &foreign.object.open(), wanted);
         if edits.is_empty() || self.must_wait(home, POD) {
             return Ok(());
         }
         for edit in edits {
-            let written = pods.merge_strategically(&foreign.name, edit.subresource, &edit.patch).await.found()?;
-            self.note(&self.peer.ours.pods, written);
+            let written = pods.merge_strategically(&foreign.name, edit.subresource, edit.patch).await.found()?;
+            self.note(&self.cx.foreign.pods, written);
         }
         self.wrote(home, POD);
         Ok(())

@@ -3,37 +3,45 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::{Value, json};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::json;
 
-use super::Pods;
 use super::execute::Executor;
 use super::plan::foreign::name_prefix;
 use super::plan::home::HomePod;
-use super::plan::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
+use super::plan::lifecycle::{
+    Decision, Ending, Observed, Permit, Step, View, {self},
+};
 use super::plan::record::{Record, was_started};
 use super::plan::{scheduling, status};
+use super::{Context, Controller};
 use crate::api::condition::Cause;
-use crate::cluster::bindings::Binding;
+use crate::api::reason::Reason;
+use crate::cluster::Config;
 use crate::k8s::error::Absence;
-use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, uid_of};
-use crate::k8s::{Error, RequeueAfter, kind};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::problems::Problem;
+use crate::k8s::{Error, RequeueAfter};
+use crate::namespaces;
+use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::lifecycle::State;
 use crate::namespaces::plan::{Admission, Offloaded};
-use crate::{namespaces, tokens};
+use crate::pods::dependency::PerPod;
+use crate::pods::plan::lifecycle::PodObjects;
 
 const DEFAULT_HAND_BACK: i64 = 300;
 /// For when the API has contradicted a cache, which will soon catch up.
 const SOON: Duration = Duration::from_secs(1);
 
-impl Pods {
+impl Controller {
     pub(super) async fn reconcile(&self, key: Key) -> Result<RequeueAfter, Error> {
-        let peer = &self.peer;
+        let (Context { peer, home_pods, bindings, .. }, config) = (&self.cx, &*self.cx.peer.config());
         let Some(health) = peer.health() else { return Ok(None) };
-        let (summary, binding) = (peer.home_pods.get(&key), peer.binding(&key.namespace));
+        let (summary, binding) = (home_pods.get(&key), bindings.get(&key.namespace));
         let state = self.state(&key, binding.as_ref());
-        // After a restart that is nearly every pod. Each is resynced when its binding opens.
+        // After a restart nearly every pod is Ready in a namespace that is still syncing. Each is resynced when its binding opens.
         if health.is_ok()
             && state == State::Syncing(None)
             && summary.as_ref().is_some_and(|home| home.ready && !home.is_deleting())
@@ -45,26 +53,28 @@ impl Pods {
         match (&state, health) {
             (State::Lost(_), _) => {}
             (_, Err(down)) => {
-                return self.while_unseen(&key, home, Some(Cause::new("PeerUnavailable", down.message))).await;
+                return self
+                    .while_unseen(config, &key, home, Some(Cause::new(Reason::PeerUnavailable, down.message)))
+                    .await;
             }
-            (State::Syncing(why), _) => return self.while_unseen(&key, home, why.clone()).await,
+            (State::Syncing(why), _) => return self.while_unseen(config, &key, home, why.clone()).await,
             _ => {}
         }
         let admission =
-            binding.as_ref().map_or_else(|| peer.admission(&key.namespace), |binding| binding.admission.clone());
-        let mut decision = self.decide(&key, home, &state, &admission);
+            binding.as_ref().map_or_else(|| bindings.admission(&key.namespace), |binding| binding.admission.clone());
+        let mut decision = self.decide(config, &key, home, &state, &admission);
         if !decision.steps.contains(&Step::CreateReplicaSet) {
             self.adoption.leave(&key);
         }
-        let mut executor = Executor::new(self, &key, home, binding.as_ref());
+        let mut executor = Executor::new(self, config, &key, home, binding.as_ref());
         // Eviction comes before any call to the peer, which could otherwise put it off for ever.
         if decision.steps.pop_if(|last| *last == Step::Evict).is_some() {
-            self.evict(&key, home, &mut executor).await?;
+            self.evict(config, &key, home, &mut executor).await?;
         }
         if let Some(live) = self.presumed_lost(&key, &decision, opened.as_ref(), binding.as_ref()).await? {
             let restored = executor.restore_pod(&live).await;
             if let Some(why) = executor.blocker {
-                self.while_unseen(&key, home, Some(why)).await?;
+                self.while_unseen(config, &key, home, Some(why)).await?;
             }
             return restored.map(|()| executor.requeue_after.or(Some(SOON)));
         }
@@ -100,67 +110,77 @@ impl Pods {
     }
 
     async fn lengthen_tolerations(&self, key: &Key, seconds: i64) -> Result<(), Error> {
-        let Some(home) = self.peer.home_pods.get(key).filter(|home| !home.is_deleting() && !home.phase.is_final())
-        else {
+        let Some(home) = self.cx.home_pods.get(key).filter(|home| !home.is_deleting() && !home.phase.is_final()) else {
             return Ok(());
         };
         let Some(tolerations) = home.object.open().spec.and_then(|spec| scheduling::outlasting(&spec, seconds)) else {
             return Ok(());
         };
         let patch = json!({"metadata": {"resourceVersion": home.object.meta.version.to_string()}, "spec": {"tolerations": tolerations}});
-        let written = self.peer.home_api.of(kind::PODS, &key.namespace).merge(&key.name, None, &patch).await.found()?;
-        written.into_iter().for_each(|written| self.peer.home_pods.note(&home.node, key.clone(), written));
+        let written = self.cx.home_api.namespaced::<Pod>(&key.namespace).merge(&key.name, None, patch).await.found()?;
+        self.cx.home_pods.note(&home.node, written);
         Ok(())
     }
 
     /// The namespace's state, as it holds for this pod.
     fn state(&self, key: &Key, binding: Option<&Binding>) -> State {
-        let (peer, problems) = (&self.peer, &self.peer.informers.problems);
+        let Context { home, bindings, peer_problems: problems, .. } = &self.cx;
         let may_be_own =
             |foreign: &Key| foreign.namespace == key.namespace && foreign.name.starts_with(name_prefix(&key.name));
+        let is_workload = |problem: &Problem| problem.is_of::<Pod>() || problem.is_of::<ReplicaSet>();
         let unreadable =
-            || [kind::PODS, kind::REPLICA_SETS].into_iter().find_map(|kind| problems.unreadable(kind, may_be_own));
-        match binding.map(|binding| binding.state().clone()).or_else(|| peer.bindings.state(&key.namespace)) {
+            || problems.find(|problem| is_workload(problem) && problem.unreadable_key().is_some_and(may_be_own));
+        match binding.map(|binding| binding.state().clone()).or_else(|| bindings.state(&key.namespace)) {
             Some(_) if let Some(why) = unreadable() => State::Syncing(Some(why)),
             Some(state) if binding.is_some() || matches!(state, State::Lost(_) | State::Syncing(Some(_))) => state,
-            None if !peer.home.is_offloaded(&key.namespace) => {
-                State::Lost(namespaces::plan::not_offloaded(&key.namespace))
-            }
+            None if !home.is_offloaded(&key.namespace) => State::Lost(namespaces::plan::not_offloaded(&key.namespace)),
             // No binding opens while the peer's nodes or namespaces cannot be listed.
             _ => State::Syncing(problems.stale_everywhere()),
         }
     }
 
-    fn is_retired(&self, home: &HomePod) -> bool {
-        self.peer.node_spec(&home.node).is_none_or(|node_spec| node_spec.retired)
-    }
-
-    fn decide(&self, key: &Key, home: Option<(&HomePod, &Pod)>, state: &State, admission: &Admission) -> Decision {
-        let (peer, spec) = (&self.peer, self.peer.spec());
-        let retired = home.is_some_and(|(home, _)| self.is_retired(home));
+    fn decide(
+        &self,
+        config: &Config,
+        key: &Key,
+        home: Option<(&HomePod, &Pod)>,
+        state: &State,
+        admission: &Admission,
+    ) -> Decision {
+        let (Context { foreign, bindings, dependencies, .. }, spec) = (&self.cx, config.spec());
+        let retired = home.is_some_and(|(home, _)| is_retired(config, home));
         let (obstacle, retirement) = (
             home.and_then(|(home, _)| home.obstacle(spec)),
-            retired.then(|| Cause::new("NodeRetired", "The virtual node is being removed.")),
+            retired.then(|| Cause::new(Reason::NodeRetired, "The virtual node is being removed.")),
         );
         let permit = match obstacle.as_ref().or(state.why_inactive()).or(retirement.as_ref()) {
             None => Permit::All,
             Some(why) if obstacle.is_none() && state.may_update() => Permit::Upkeep(why),
             Some(why) => Permit::Nothing(why),
         };
-        let secrets = peer.ours.secrets.under(&key.namespace, &tokens::plan::secret_prefix(&key.name));
+        let objects_of = |per_pod: PerPod| PodObjects {
+            is_needed: home.is_some_and(|(_, pod)| (per_pod.is_needed)(pod, spec)),
+            objects: per_pod
+                .store
+                .under(&key.namespace, &(per_pod.prefix)(&key.name))
+                .into_iter()
+                .map(|(key, object)| (key.name, object.meta.clone()))
+                .collect(),
+        };
+        let objects: Vec<_> =
+            dependencies.iter().map(|dependency| dependency.per_pod().map(objects_of).unwrap_or_default()).collect();
         let departed = self.departed.lock().get(key).cloned();
         let timeout = spec.hand_back_after_seconds.unwrap_or(DEFAULT_HAND_BACK);
         lifecycle::decide(&View {
             home,
-            foreign: &peer.ours.pods_of(key),
-            replica_set: peer.ours.replica_sets.get(key).as_deref(),
-            token_secrets: &secrets.into_iter().map(|(key, secret)| (key.name, secret)).collect::<Vec<_>>(),
+            foreign: &foreign.pods_of(key),
+            replica_set: foreign.replica_sets.get(key).as_deref(),
+            dependencies: &objects,
             departed: departed.as_ref(),
-            needs_tokens: home.is_some_and(|(_, pod)| !tokens::plan::wanted(pod, spec).is_empty()),
-            watched_since: peer.bindings.watched_since(&key.namespace),
+            watched_since: bindings.watched_since(&key.namespace),
             permit,
             draining: retired || matches!(admission, Admission::Refused(_)),
-            unoffloaded: peer.home.unoffloaded_at(&key.namespace),
+            unoffloaded: self.cx.home.unoffloaded_at(&key.namespace),
             hand_back_after: (timeout > 0).then(|| SignedDuration::from_secs(timeout)),
             now: Timestamp::now(),
         })
@@ -173,11 +193,11 @@ impl Pods {
         decision: &Decision,
         pod: Option<&Pod>,
         binding: Option<&Binding>,
-    ) -> Result<Option<Value>, Error> {
-        let keeper = binding.filter(|_| decision.presumes_lost).and_then(|binding| binding.keeper(kind::PODS));
-        let Some((pods, record)) = keeper.zip(pod.and_then(Record::of)) else { return Ok(None) };
+    ) -> Result<Option<ObjectMeta>, Error> {
+        let updater = binding.filter(|_| decision.presumes_lost).and_then(|binding| binding.of::<Pod>().updater());
+        let Some((pods, record)) = updater.zip(pod.and_then(Record::of)) else { return Ok(None) };
         let live = pods.metadata(record.name.as_ref().unwrap_or(&key.name)).await?;
-        Ok(live.filter(|live| uid_of(live) == record.uid))
+        Ok(live.filter(|live| live.uid() == record.uid))
     }
 
     /// What cannot be undone is not done on a cache's word that something is gone.
@@ -191,41 +211,52 @@ impl Pods {
         {
             return Ok(false);
         }
-        let live = self.peer.home_api.of(kind::PODS, &key.namespace).metadata(&key.name).await?;
-        Ok(live.is_none_or(|live| uid_of(&live) != source))
+        let live = self.cx.home_api.namespaced::<Pod>(&key.namespace).metadata(&key.name).await?;
+        Ok(live.is_none_or(|live| live.uid() != source))
     }
 
     /// Whether an unfinished home pod has recorded this foreign pod.
     fn is_recorded(&self, key: &Key, name: &str, uid: &str) -> bool {
-        let pods = self.peer.home_pods.under(&key.namespace, "");
+        let pods = self.cx.home_pods.under(&key.namespace, "");
         let mut candidates =
             pods.iter().filter(|(key, home)| name.starts_with(name_prefix(&key.name)) && !home.phase.is_final());
         candidates.any(|(_, home)| Record::of(&home.object.open()).is_some_and(|record| record.uid == uid))
     }
 
-    async fn evict(&self, key: &Key, home: Option<(&HomePod, &Pod)>, executor: &mut Executor<'_>) -> Result<(), Error> {
-        if home.is_some_and(|(home, _)| self.is_retired(home)) || self.peer.confirms_refusal(&key.namespace).await? {
-            return executor.run(&[Step::Evict]).await;
+    async fn evict(
+        &self,
+        config: &Config,
+        key: &Key,
+        home: Option<(&HomePod, &Pod)>,
+        executor: &mut Executor<'_>,
+    ) -> Result<(), Error> {
+        let (Some((home, _)), bindings) = (home, &self.cx.bindings) else { return Ok(()) };
+        match bindings.admission(&key.namespace) {
+            Admission::Refused(why) if bindings.confirms_refusal(&key.namespace).await? => {
+                executor.evict(home, why.reason).await?
+            }
+            _ if is_retired(config, home) => executor.evict(home, Reason::NodeRetired).await?,
+            _ => executor.requeue_after = Some(SOON),
         }
-        executor.requeue_after = Some(SOON);
         Ok(())
     }
 
     /// While we cannot see the foreign pod, only one that never got there can be let go. A reason means that this lasts.
     async fn while_unseen(
         &self,
+        config: &Config,
         key: &Key,
         home: Option<(&HomePod, &Pod)>,
         why: Option<Cause>,
     ) -> Result<RequeueAfter, Error> {
-        let (peer, Some((summary, pod))) = (&self.peer, home) else { return Ok(None) };
-        let mut executor = Executor::new(self, key, home, None);
-        if matches!(peer.admission(&key.namespace), Admission::Refused(_))
+        let (peer, Some((summary, pod))) = (&self.cx.peer, home) else { return Ok(None) };
+        let mut executor = Executor::new(self, config, key, home, None);
+        if matches!(self.cx.bindings.admission(&key.namespace), Admission::Refused(_))
             && !summary.phase.is_final()
             && !summary.is_deleting()
-            && lifecycle::must_leave(summary, pod, peer.home.unoffloaded_at(&key.namespace))
+            && lifecycle::must_leave(summary, pod, self.cx.home.unoffloaded_at(&key.namespace))
         {
-            self.evict(key, home, &mut executor).await?;
+            self.evict(config, key, home, &mut executor).await?;
         }
         let has_ended = summary.runs_once && summary.phase.is_final();
         if was_started(pod) && !(has_ended && summary.is_deleting()) {
@@ -235,7 +266,7 @@ impl Pods {
             }
         } else if summary.is_deleting() {
             self.report(key, (summary, pod), &Observed::Ended(None, Ending::Natural), None, true).await?;
-        } else if let Some(why) = summary.obstacle(peer.spec()).or(why) {
+        } else if let Some(why) = summary.obstacle(config.spec()).or(why) {
             self.report(key, (summary, pod), &Observed::Nothing, Some(&why), false).await?;
         }
         Ok(executor.requeue_after)
@@ -249,20 +280,22 @@ impl Pods {
         blocker: Option<&Cause>,
         finished: bool,
     ) -> Result<(), Error> {
-        let (peer, pods) = (&self.peer, self.peer.home_api.of(kind::PODS, &key.namespace));
+        let (peer, pods) = (&self.cx.peer, self.cx.home_api.namespaced::<Pod>(&key.namespace));
         let reported = status::report(pod, observed, blocker, &peer.addressing(), Timestamp::now());
         if reported != *pod {
-            blocker
-                .into_iter()
-                .for_each(|cause| peer.recorder.record(Notice::warning(kind::PODS, key, home.uid(), cause)));
-            if let Some(written) = pods.change(Some("status"), &json!(pod), &json!(reported)).await.found()?.flatten() {
-                peer.home_pods.note(&home.node, key.clone(), written);
+            if let Some(cause) = blocker {
+                self.cx.recorder.record(cause.about::<Pod>(key, home.uid()));
             }
+            self.cx.home_pods.note(&home.node, pods.change(Some("status"), pod, &reported).await?);
         }
         // With no grace left, only someone's finalizer keeps the pod.
         if finished && pod.metadata.deletion_grace_period_seconds != Some(0) {
-            pods.delete(&key.name, home.uid(), Some(0)).await?;
+            pods.delete_within(&key.name, home.uid(), Some(0), "nothing of it is left on the peer").await?;
         }
         Ok(())
     }
+}
+
+fn is_retired(config: &Config, home: &HomePod) -> bool {
+    config.node(&home.node).is_none_or(|node| node.retired)
 }

@@ -1,19 +1,139 @@
-//! Keeps the copies on one peer in step with home. Every kind goes through the same engine.
+//! Keeps the copies on one peer in step with home. Every kind goes through the same engine, in `sync`.
 
+mod dependency;
 pub mod plan;
+mod stores;
 mod sync;
-mod triggers;
+mod sync_status;
 
 use std::sync::Arc;
 
-use crate::cluster::Peer;
-use crate::k8s::WorkQueue;
+pub use dependency::Copies;
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use plan::{KINDS, generated};
+pub use stores::ReflectedStores;
+use sync_status::Item;
+pub use sync_status::SyncStatus;
+
+use crate::api::keys;
+use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::k8s::contention::Contention;
+use crate::k8s::events::Recorder;
+use crate::k8s::object::Key;
+use crate::k8s::store::Change;
+use crate::k8s::{Cluster, Handlers, Store, WorkQueue};
+use crate::namespaces::bindings::Bindings;
+use crate::pods::plan::home::HomePod;
 
 const WORKERS: usize = 8;
 
-pub async fn run(peer: Arc<Peer>) {
-    peer.home_pods_listed().await;
-    let queue = WorkQueue::new(&peer.name, "reflect");
-    let _triggers = triggers::subscribe(&peer, &queue);
-    tokio::join!(queue.run(WORKERS, |item| sync::reconcile(&peer, item)), crate::storage::run(&peer));
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub foreign: Arc<ForeignObjects>,
+    pub bindings: Arc<Bindings>,
+    pub recorder: Arc<Recorder>,
+    pub sync_status: Arc<SyncStatus>,
+}
+
+struct Controller {
+    cx: Context,
+    queue: WorkQueue<Item>,
+    contention: Contention,
+}
+
+impl Context {
+    pub async fn run(self) {
+        self.home_pods.listed("").await;
+        let this = Arc::new(Controller {
+            queue: WorkQueue::new(&self.peer.name, "reflect"),
+            contention: Contention::default(),
+            cx: self,
+        });
+        let Self { home, peer, home_pods, foreign, sync_status, .. } = &this.cx;
+        let mut handlers = Handlers::of(&this)
+            .on(&home_pods.changes, Controller::pod_changed)
+            .on(&sync_status.changes, |this, (kind, key)| this.settled(kind, key))
+            .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
+            .on(&home.namespaces.changes, |this, _| this.namespaces_changed())
+            .on(&home.offloadings.changes, |this, _| this.namespaces_changed());
+        for kind in KINDS.keys().copied() {
+            handlers = handlers
+                .on(&home.sources[kind].changes, move |this, change| this.source_changed(kind, &change.key))
+                .on(&foreign.copies[kind].changes, move |this, change| {
+                    this.queue.add((kind, change.key.clone()));
+                    // An object may be settled before the watch shows that its copy is gone.
+                    if change.new.is_none() {
+                        this.settled(kind, &change.key);
+                    }
+                });
+        }
+        this.resync(None);
+        this.queue.run(WORKERS, |item| sync::reconcile(&this, item)).await;
+    }
+}
+
+/// Which copies each change calls into question.
+impl Controller {
+    fn source_changed(&self, kind: &'static str, key: &Key) {
+        let bindings = &self.cx.bindings;
+        if (kind, key.namespace.as_str(), key.name.as_str()) == (EndpointSlice::KIND, "default", "kubernetes") {
+            self.queue
+                .extend(bindings.all_open().into_iter().map(|namespace| (kind, Key::new(namespace, keys::HOME_API))));
+        }
+        if let Some(reflector) = KINDS.get(kind).filter(|_| bindings.is_open(&key.namespace)) {
+            self.queue.add((kind, Key::new(&key.namespace, reflector.foreign_name(&key.name).unwrap_or(&key.name))));
+        }
+    }
+
+    fn pod_changed(&self, change: &Change<HomePod>) {
+        let config = self.cx.peer.config();
+        let [old, new] = [&change.old, &change.new].map(|pod| {
+            pod.as_ref().filter(|pod| pod.needs_copies(config.spec())).map_or(&[][..], |pod| &pod.references)
+        });
+        if old != new {
+            for reference in old.iter().chain(new) {
+                self.source_changed(reference.kind, &Key::new(&change.key.namespace, &*reference.name));
+            }
+        }
+    }
+
+    fn settled(&self, kind: &str, key: &Key) {
+        for child in KINDS.values().filter(|child| child.parent.is_some_and(|(parent, _)| parent == kind)) {
+            self.queue.extend(
+                self.cx.home.sources[child.kind].lookup(&key.to_string()).into_iter().map(|(key, _)| (child.kind, key)),
+            );
+        }
+        if kind == Service::KIND {
+            self.queue.add((ConfigMap::KIND, Key::new(&key.namespace, keys::SERVICE_VARIABLES)));
+        }
+    }
+
+    fn namespaces_changed(&self) {
+        for reflector in KINDS.values().filter(|reflector| reflector.reads_namespaces) {
+            self.cx.home.sources[reflector.kind]
+                .keys(None)
+                .iter()
+                .for_each(|key| self.source_changed(reflector.kind, key));
+        }
+    }
+
+    fn resync(&self, namespace: Option<&str>) {
+        let Context { home, foreign, bindings, sync_status, .. } = &self.cx;
+        for namespace in namespace.map_or_else(|| bindings.all_open(), |namespace| vec![namespace.to_owned()]) {
+            if !bindings.is_open(&namespace) {
+                sync_status.forget(&namespace);
+                continue;
+            }
+            self.queue.extend(generated::ALL.map(|(kind, name, _)| (kind, Key::new(&namespace, name))));
+            for kind in KINDS.keys().copied() {
+                home.sources[kind].keys(Some(&namespace)).iter().for_each(|key| self.source_changed(kind, key));
+                self.queue.extend(foreign.copies[kind].keys(Some(&namespace)).into_iter().map(|key| (kind, key)));
+            }
+        }
+    }
 }

@@ -1,135 +1,139 @@
 //! Provisions the claims of our StorageClass on the peer, and reclaims them as their policy says.
 
+mod dependency;
 pub mod plan;
 
 use std::sync::Arc;
 
+pub use dependency::Claims;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use plan::Need;
 use serde_json::json;
 
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::cluster::Peer;
-use crate::cluster::bindings::Binding;
-use crate::k8s::events::Notice;
-use crate::k8s::object::{Key, annotation, label, text, uid_of};
-use crate::k8s::{Error, RequeueAfter, WorkQueue, kind};
+use crate::api::reason::Reason;
+use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::k8s::events::Recorder;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
+use crate::namespaces::bindings::{Binding, Bindings};
 use crate::ownership::plan::is_owned_by;
-use plan::Need;
+
+const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Subject {
+enum Item {
     Claim(Key),
     Volume(String),
 }
 
-pub async fn run(peer: &Arc<Peer>) {
-    let queue = WorkQueue::new(&peer.name, "claims");
-    let [on_claim, on_volume, on_foreign, on_resync] = std::array::from_fn(|_| queue.clone());
-    let home = peer.home.clone();
-    let resync = move |namespace: &Option<String>| {
-        on_resync.extend(home.claims.keys(namespace.as_deref()).into_iter().map(Subject::Claim));
-        on_resync.extend(
-            home.volumes
-                .select(|key, volume| volume.meta.ownership.is_some().then(|| Subject::Volume(key.name.clone()))),
-        );
-    };
-    let _triggers = [
-        peer.home.claims.subscribe(move |change| on_claim.add(Subject::Claim(change.key.clone()))),
-        peer.home.volumes.subscribe(move |change| on_volume.add(Subject::Volume(change.key.name.clone()))),
-        peer.ours.claims.subscribe(move |change| on_foreign.add(Subject::Volume(change.key.name.clone()))),
-        peer.resync.subscribe(resync.clone()),
-    ];
-    resync(&None);
-    let reconcile = |subject| async move {
-        match subject {
-            Subject::Claim(key) => provision(peer, &key).await,
-            Subject::Volume(name) => tend(peer, &name).await,
-        }
-    };
-    queue.run(4, reconcile).await;
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    pub foreign: Arc<ForeignObjects>,
+    pub bindings: Arc<Bindings>,
+    pub recorder: Arc<Recorder>,
 }
 
-/// Home's scheduler names the node, and binds the pod once the claim has its volume.
-async fn provision(peer: &Peer, key: &Key) -> Result<RequeueAfter, Error> {
-    let Some(binding) = peer.binding(&key.namespace).filter(|binding| binding.state().may_create()) else {
-        return Ok(None);
-    };
-    let Some(claim) = peer.home.claims.get(key).filter(|claim| !claim.meta.deleting).map(|claim| claim.open()) else {
-        return Ok(None);
-    };
-    let is_for_us = annotation(&claim, plan::SELECTED_NODE).is_some_and(|node| peer.node_spec(node).is_some());
-    let name = Key::global(plan::volume_name(&claim));
-    let unprovisioned = claim["spec"]["volumeName"].is_null() && peer.home.volumes.get(&name).is_none();
-    let Some(class) =
-        peer.home.class_of(&claim).filter(|class| is_for_us && unprovisioned && plan::is_our_class(Some(class)))
-    else {
-        return Ok(None);
-    };
-    match plan::volume(&binding.owner, &claim, &class) {
-        Ok(volume) => peer.home.volumes.note("", name, peer.home_api.all(kind::VOLUMES).create(&volume).await?),
-        Err(cause) => peer.recorder.record(Notice::warning(kind::CLAIMS, key, uid_of(&claim), &cause)),
+impl Context {
+    pub async fn run(self) {
+        let (queue, home) = (Arc::new(WorkQueue::new(&self.peer.name, "claims")), self.home.clone());
+        let resync = move |queue: &WorkQueue<Item>, namespace: &Option<String>| {
+            queue.extend(home.claims.keys(namespace.as_deref()).into_iter().map(Item::Claim));
+            let volumes = namespace
+                .as_ref()
+                .map_or_else(|| home.volumes.entries(None), |namespace| home.volumes.lookup(namespace));
+            queue.extend(
+                volumes
+                    .into_iter()
+                    .filter(|(_, volume)| volume.meta.ownership.is_some())
+                    .map(|(key, _)| Item::Volume(key.name)),
+            );
+        };
+        let _handlers = Handlers::of(&queue)
+            .on(&self.home.claims.changes, |queue, change| queue.add(Item::Claim(change.key.clone())))
+            .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
+            .on(&self.foreign.claims.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
+            .on(&self.peer.resync, resync.clone());
+        resync(&queue, &None);
+        queue.run(4, |item| self.reconcile(item)).await;
     }
-    Ok(None)
-}
 
-async fn tend(peer: &Peer, name: &str) -> Result<RequeueAfter, Error> {
-    let Some(volume) = peer.home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(None) };
-    let binding = label(&volume, keys::NAMESPACE).and_then(|namespace| peer.binding(namespace));
-    // A namespace that only looks like the one with the data must not make the data count as gone.
-    let holds_data =
-        |binding: &Binding| plan::foreign_namespace(&volume).as_ref() == Some(&binding.owner.foreign_namespace);
-    let Some(binding) =
-        binding.filter(|binding| peer.is_up() && is_owned_by(&volume, &binding.owner.labels()) && holds_data(binding))
-    else {
-        return Ok(None);
-    };
-    let (key, bound) = (Key::new(&binding.owner.namespace, name), &volume["spec"]["claimRef"]);
-    let warn = |cause: &Cause| {
-        peer.recorder.record(Notice::warning(
-            kind::CLAIMS,
-            &Key::new(&key.namespace, text(&bound["name"])),
-            text(&bound["uid"]),
-            cause,
-        ))
-    };
-    let (claims, volumes) = (binding.cleaner(kind::CLAIMS), peer.home_api.all(kind::VOLUMES));
-    let foreign = peer.ours.claims.get(&key);
-    let foreign_uid = foreign.as_ref().map_or("", |claim| &claim.uid);
-    match plan::need(&volume, foreign.as_deref()) {
-        Need::Nothing => {}
-        Need::Lost(cause) => warn(&cause),
-        Need::CreateClaim => {
-            let Some(claims) = binding.writer(kind::CLAIMS) else { return Ok(None) };
-            let refused = |error: &Error| {
-                error.is_refusal().then(|| {
-                    warn(&Cause::new("ProvisioningFailed", format!("{} refused the claim: {error}", peer.name)))
-                })
-            };
-            let created = claims
-                .create(&plan::foreign_claim(&binding.owner, &volume, peer.spec()))
-                .await
-                .inspect_err(|error| _ = refused(error))?;
-            peer.ours.claims.note(&binding.owner.namespace, key.clone(), created);
+    async fn reconcile(&self, item: Item) -> Result<RequeueAfter, Error> {
+        match item {
+            Item::Claim(key) => self.provision(&key).await?,
+            Item::Volume(name) => self.sync_volume(&name).await?,
         }
-        Need::RecordClaim => {
-            let patch =
-                json!({"metadata": {"uid": uid_of(&volume), "annotations": {keys::FOREIGN_CLAIM: foreign_uid}}});
-            peer.home.volumes.note("", Key::global(name), volumes.merge(name, None, &patch).await?);
-        }
-        // Data is at stake, so the cache's word is not enough.
-        Need::DeleteClaim
-            if volumes
-                .get(name)
-                .await?
-                .is_some_and(|live| plan::need(&live, foreign.as_deref()) == Need::DeleteClaim) =>
-        {
-            tracing::info!(volume = name, "deleting the foreign claim, as the reclaim policy says");
-            claims.delete(name, foreign_uid, None).await?;
-        }
-        Need::DeleteVolume if claims.metadata(name).await?.is_none() => {
-            drop(volumes.delete(name, uid_of(&volume), None).await?)
-        }
-        Need::DeleteClaim | Need::DeleteVolume => {}
+        Ok(None)
     }
-    Ok(None)
+
+    /// Home's scheduler names the node, and binds the pod once the claim has its volume.
+    async fn provision(&self, key: &Key) -> Result<(), Error> {
+        let Self { home, peer, home_api, bindings, recorder, .. } = self;
+        let Some(binding) = bindings.get(&key.namespace).filter(|binding| binding.state().may_create()) else {
+            return Ok(());
+        };
+        let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting).map(|claim| claim.open()) else {
+            return Ok(());
+        };
+        let is_for_us =
+            claim.metadata.annotation(plan::SELECTED_NODE).is_some_and(|node| peer.config().node(node).is_some());
+        let name = Key::global(plan::volume_name(claim.metadata.uid()));
+        let is_due = is_for_us && plan::bound_volume(&claim).is_none() && home.volumes.get(&name).is_none();
+        let Some(class) = home.class_of(&claim).filter(|class| is_due && plan::is_our_class(class)) else {
+            return Ok(());
+        };
+        match plan::volume(&binding.owner, &claim, &class) {
+            Ok(volume) => home.volumes.note("", home_api.all().create(&volume).await?),
+            Err(cause) => recorder.record(cause.about::<PersistentVolumeClaim>(key, claim.metadata.uid())),
+        }
+        Ok(())
+    }
+
+    async fn sync_volume(&self, name: &str) -> Result<(), Error> {
+        let Self { home, peer, home_api, foreign, bindings, recorder } = self;
+        let Some(volume) = home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(()) };
+        // A namespace that only looks like the one with the data must not make the data count as gone.
+        let holds_data = |Binding { owner, .. }: &Binding| {
+            is_owned_by(&volume.metadata, &owner.labels())
+                && plan::foreign_namespace(&volume).as_ref() == Some(&owner.foreign_namespace)
+        };
+        let binding = volume.metadata.label(keys::NAMESPACE).and_then(|namespace| bindings.get(namespace));
+        let Some(binding) = binding.filter(|binding| peer.is_up() && holds_data(binding)) else { return Ok(()) };
+        let (home_claim, home_claim_uid) = plan::claim_of(&volume);
+        let warn = |cause: Cause| recorder.record(cause.about::<PersistentVolumeClaim>(&home_claim, home_claim_uid));
+        let (claims, volumes) = (binding.of::<PersistentVolumeClaim>().cleaner(), home_api.all::<PersistentVolume>());
+        let claim = foreign.claims.get(&Key::new(&binding.owner.namespace, name));
+        let (need, claim_uid) =
+            (|volume: &_| plan::need(volume, claim.as_deref()), claim.as_ref().map_or("", |claim| &claim.uid));
+        match need(&volume) {
+            Need::Lost(cause) => warn(cause),
+            Need::CreateClaim if let Some(claims) = binding.of().writer() => {
+                let created = claims.create(&plan::foreign_claim(&binding.owner, &volume, peer.config().spec())).await;
+                if let Some(refusal) = created.as_ref().err().filter(|error| error.is_refusal()) {
+                    warn(Cause::new(
+                        Reason::ProvisioningFailed,
+                        format!("{} refused the claim: {}", peer.name, refusal.failure),
+                    ));
+                }
+                foreign.claims.note(&binding.owner.namespace, created?);
+            }
+            Need::RecordClaim => {
+                let patch =
+                    json!({"metadata": {"uid": volume.metadata.uid, "annotations": {keys::FOREIGN_CLAIM: claim_uid}}});
+                home.volumes.note("", volumes.merge(name, None, patch).await?);
+            }
+            // Data is at stake, so the store's word is not enough.
+            Need::DeleteClaim if volumes.get(name).await?.is_some_and(|live| need(&live) == Need::DeleteClaim) => {
+                claims.delete(name, claim_uid, RECLAIMED).await?;
+            }
+            Need::DeleteVolume if claims.metadata(name).await?.is_none() => {
+                volumes.delete(name, volume.metadata.uid(), RECLAIMED).await?;
+            }
+            Need::Nothing | Need::CreateClaim | Need::DeleteClaim | Need::DeleteVolume => {}
+        }
+        Ok(())
+    }
 }

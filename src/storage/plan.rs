@@ -3,12 +3,21 @@
 //! The foreign claim is named after the volume, not the home claim, so that a new claim with an old
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{
+    CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
+    PersistentVolumeClaimVolumeSource, PersistentVolumeSpec, Pod, PodSpec, VolumeNodeAffinity,
+    VolumeResourceRequirements,
+};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::Resource;
 
 use crate::api::condition::Cause;
-use crate::api::{ForeignClusterSpec, StringMap, keys};
-use crate::k8s::object::{PartialMetadata, annotation, label, name_of, text, uid_of};
-use crate::ownership::plan::Owner;
+use crate::api::reason::Reason;
+use crate::api::{ForeignClusterSpec, keys};
+use crate::k8s::object::{Key, MetaExt, StringMap, string_map};
+use crate::k8s::selector;
+use crate::ownership::plan::{Owner, PartialMetadata};
+use crate::pods::plan::references::ephemeral_claim;
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
@@ -20,66 +29,106 @@ pub enum Site {
     Peer(String),
 }
 
-pub fn is_our_class(class: Option<&Value>) -> bool {
-    class.is_some_and(|class| class["provisioner"] == keys::PROVISIONER)
+pub fn is_our_class(class: &StorageClass) -> bool {
+    class.provisioner == keys::PROVISIONER
 }
 
-pub fn site(class: Option<&Value>, volume: Option<&Value>) -> Site {
-    match volume.map(|volume| label(volume, keys::PEER)) {
+pub fn site(class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> Site {
+    match volume.map(|volume| volume.metadata.label(keys::PEER)) {
         Some(Some(peer)) => Site::Peer(peer.to_owned()),
-        None if is_our_class(class) => Site::AnyPeer,
+        None if class.is_some_and(is_our_class) => Site::AnyPeer,
         _ => Site::Home,
     }
 }
 
-pub fn volume_name(claim: &Value) -> String {
-    format!("pvc-{}", uid_of(claim))
+pub fn volume_name(claim_uid: &str) -> String {
+    format!("pvc-{claim_uid}")
 }
 
-pub fn volume(owner: &Owner, claim: &Value, class: &Value) -> Result<Value, Cause> {
-    let spec = &claim["spec"];
-    if let Some(field) = ["dataSource", "dataSourceRef", "selector", "volumeAttributesClassName"]
-        .into_iter()
-        .find(|field| !spec[field].is_null())
-    {
-        return Err(Cause::new(
-            "ProvisioningFailed",
-            format!("spec.{field} names something at home, so this claim cannot be provisioned on a peer. Remove it."),
-        ));
+pub fn bound_volume(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.spec.as_ref()?.volume_name.as_deref()
+}
+
+/// The key and the UID of the home claim that a volume is for.
+pub fn claim_of(volume: &PersistentVolume) -> (Key, &str) {
+    let claim = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
+    let [namespace, name, uid] = claim.map_or([""; 3], |claim| {
+        [&claim.namespace, &claim.name, &claim.uid].map(|field| field.as_deref().unwrap_or_default())
+    });
+    (Key::new(namespace, name), uid)
+}
+
+pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<PersistentVolume, Cause> {
+    let (spec, uid) = (claim.spec.clone().unwrap_or_default(), claim.metadata.uid());
+    let tied_to_home = [
+        ("dataSource", spec.data_source.is_some()),
+        ("dataSourceRef", spec.data_source_ref.is_some()),
+        ("selector", spec.selector.is_some()),
+        ("volumeAttributesClassName", spec.volume_attributes_class_name.is_some()),
+    ];
+    if let Some((field, _)) = tied_to_home.iter().find(|(_, is_set)| *is_set) {
+        let message =
+            format!("spec.{field} names something at home, so this claim cannot be provisioned on a peer. Remove it.");
+        return Err(Cause::new(Reason::ProvisioningFailed, message));
     }
-    let annotations = [("pv.kubernetes.io/provisioned-by".to_owned(), keys::PROVISIONER.to_owned())];
-    Ok(json!({
-        "metadata": owner.metadata(&volume_name(claim), uid_of(claim), StringMap::new(), annotations.into()),
-        "spec": {
-            "storageClassName": name_of(class),
-            "persistentVolumeReclaimPolicy": class["reclaimPolicy"],
-            "accessModes": spec["accessModes"],
-            "volumeMode": spec["volumeMode"],
-            "capacity": {"storage": spec["resources"]["requests"]["storage"]},
-            "claimRef": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": owner.namespace, "name": name_of(claim), "uid": uid_of(claim)},
-            "csi": {"driver": "peer.spillway.dev", "volumeHandle": format!("{}/{}/{}", owner.peer, owner.foreign_namespace, volume_name(claim))},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": [owner.peer]}]}]}},
-        },
-    }))
+    let (name, annotations) = (volume_name(uid), string_map([("pv.kubernetes.io/provisioned-by", keys::PROVISIONER)]));
+    let csi = CSIPersistentVolumeSource {
+        driver: "peer.spillway.dev".to_owned(),
+        volume_handle: format!("{}/{}/{name}", owner.peer, owner.foreign_namespace),
+        ..CSIPersistentVolumeSource::default()
+    };
+    let spec = PersistentVolumeSpec {
+        storage_class_name: class.metadata.name.clone(),
+        persistent_volume_reclaim_policy: class.reclaim_policy.clone(),
+        access_modes: spec.access_modes,
+        volume_mode: spec.volume_mode,
+        capacity: spec.resources.and_then(|resources| Some([resources.requests?.remove_entry("storage")?].into())),
+        claim_ref: Some(claim.object_ref(&())).map(|claim| ObjectReference { resource_version: None, ..claim }),
+        csi: Some(csi),
+        node_affinity: Some(VolumeNodeAffinity {
+            required: Some(selector::requiring(keys::PEER, "In", Some(&owner.peer))),
+        }),
+        ..PersistentVolumeSpec::default()
+    };
+    Ok(PersistentVolume {
+        metadata: owner.metadata(&name, uid, StringMap::new(), annotations),
+        spec: Some(spec),
+        status: None,
+    })
 }
 
 /// The foreign namespace that holds a volume's data.
-pub fn foreign_namespace(volume: &Value) -> Option<String> {
-    text(&volume["spec"]["csi"]["volumeHandle"]).split('/').nth(1).map(str::to_owned)
+pub fn foreign_namespace(volume: &PersistentVolume) -> Option<String> {
+    volume.spec.as_ref()?.csi.as_ref()?.volume_handle.split('/').nth(1).map(str::to_owned)
 }
 
-pub fn foreign_claim(owner: &Owner, volume: &Value, peer: &ForeignClusterSpec) -> Value {
-    let spec = &volume["spec"];
-    let annotations = [(keys::HOME_NAME.to_owned(), text(&spec["claimRef"]["name"]).to_owned())];
-    json!({
-        "metadata": owner.metadata(name_of(volume), uid_of(volume), StringMap::new(), annotations.into()),
-        "spec": {
-            "storageClassName": peer.classes.storage.get(text(&spec["storageClassName"])),
-            "accessModes": spec["accessModes"],
-            "volumeMode": spec["volumeMode"],
-            "resources": {"requests": spec["capacity"]},
-        },
-    })
+pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClusterSpec) -> PersistentVolumeClaim {
+    let (spec, annotations) =
+        (volume.spec.clone().unwrap_or_default(), string_map([(keys::HOME_NAME, &claim_of(volume).0.name)]));
+    let spec = PersistentVolumeClaimSpec {
+        storage_class_name: spec.storage_class_name.and_then(|class| peer.classes.storage.get(&class).cloned()),
+        access_modes: spec.access_modes,
+        volume_mode: spec.volume_mode,
+        resources: Some(VolumeResourceRequirements { requests: spec.capacity, limits: None }),
+        ..PersistentVolumeClaimSpec::default()
+    };
+    let metadata = owner.metadata(volume.metadata.name(), volume.metadata.uid(), StringMap::new(), annotations);
+    PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
+}
+
+/// Has each volume mount its foreign claim. `claims` gives the peer's name for each of the pod's claims.
+pub fn rewrite(home: &Pod, claims: &StringMap, spec: &mut PodSpec) {
+    for volume in spec.volumes.iter_mut().flatten() {
+        if volume.ephemeral.take().is_some() {
+            let claim_name = ephemeral_claim(home.metadata.name(), &volume.name);
+            volume.persistent_volume_claim = Some(PersistentVolumeClaimVolumeSource { claim_name, read_only: None });
+        }
+        if let Some(claim) = &mut volume.persistent_volume_claim
+            && let Some(foreign) = claims.get(&claim.claim_name)
+        {
+            claim.claim_name.clone_from(foreign);
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -92,24 +141,21 @@ pub enum Need {
     Lost(Cause),
 }
 
-pub fn need(volume: &Value, foreign: Option<&PartialMetadata>) -> Need {
-    let released = volume["status"]["phase"] == "Released";
-    match (annotation(volume, keys::FOREIGN_CLAIM), foreign) {
-        (_, None) if released && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete" => Need::DeleteVolume,
-        (_, Some(claim))
-            if released && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete" && !claim.deleting =>
-        {
-            Need::DeleteClaim
-        }
+pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Need {
+    let released = volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released");
+    let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
+    match (volume.metadata.annotation(keys::FOREIGN_CLAIM), foreign) {
+        (_, None) if released && policy == Some("Delete") => Need::DeleteVolume,
+        (_, Some(claim)) if released && policy == Some("Delete") && !claim.deleting => Need::DeleteClaim,
         _ if released => Need::Nothing,
         (None, None) => Need::CreateClaim,
         (None, Some(_)) => Need::RecordClaim,
         (Some(uid), Some(claim)) if *claim.uid == *uid && !claim.deleting => Need::Nothing,
         (Some(_), _) => Need::Lost(Cause::new(
-            "ForeignVolumeLost",
+            Reason::ForeignVolumeLost,
             format!(
                 "The claim {0} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {0} {1}-",
-                name_of(volume),
+                volume.metadata.name(),
                 keys::FOREIGN_CLAIM
             ),
         )),
@@ -120,7 +166,7 @@ pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     let place =
         if let Site::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };
     Cause::new(
-        "DataElsewhere",
+        Reason::DataElsewhere,
         format!(
             "This pod cannot run here: the data of persistentVolumeClaim {claim} is {place}. A claim that is to live on a peer needs Spillway's StorageClass."
         ),
@@ -129,8 +175,10 @@ pub fn elsewhere(claim: &str, site: &Site) -> Cause {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::fixtures::yaml;
+    use crate::fixtures::typed;
 
     #[test]
     fn data_goes_only_when_released_under_delete_and_is_never_replaced() {
@@ -144,9 +192,9 @@ mod tests {
             ("Released", "Delete", Some("c"), Some("c"), "DeleteClaim"),
             ("Released", "Delete", Some("c"), None, "DeleteVolume"),
         ] {
-            let volume = json!({"metadata": {"annotations": {keys::FOREIGN_CLAIM: recorded}}, "spec": {"persistentVolumeReclaimPolicy": policy}, "status": {"phase": phase}});
+            let volume = json!({"metadata": {"annotations": recorded.map(|uid| string_map([(keys::FOREIGN_CLAIM, uid)]))}, "spec": {"persistentVolumeReclaimPolicy": policy}, "status": {"phase": phase}});
             let found = need(
-                &volume,
+                &serde_json::from_value(volume).unwrap(),
                 foreign.map(|uid| PartialMetadata { uid: uid.into(), ..PartialMetadata::default() }).as_ref(),
             );
             assert!(format!("{found:?}").starts_with(expected), "{phase} {policy} {recorded:?} {foreign:?}: {found:?}");
@@ -155,8 +203,11 @@ mod tests {
 
     #[test]
     fn a_bound_volume_decides_over_the_class() {
-        let (ours, on_peer, at_home) =
-            (yaml("provisioner: spillway.dev/peer"), yaml("metadata: {labels: {spillway.dev/peer: farm}}"), json!({}));
+        let (ours, on_peer, at_home) = (
+            typed("provisioner: spillway.dev/peer"),
+            typed("metadata: {labels: {spillway.dev/peer: farm}}"),
+            PersistentVolume::default(),
+        );
         assert_eq!(
             [site(Some(&ours), None), site(None, None), site(None, Some(&on_peer)), site(Some(&ours), Some(&at_home))],
             [Site::AnyPeer, Site::Home, Site::Peer("farm".into()), Site::Home]

@@ -1,13 +1,20 @@
 //! Home service account tokens, which reach a foreign pod through a Secret of its own.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Pod, ServiceAccountTokenProjection};
-use serde_json::{Value, json};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequestSpec};
+use k8s_openapi::api::core::v1::{
+    KeyToPath, Pod, PodSpec, Secret, SecretProjection, ServiceAccountTokenProjection, VolumeProjection,
+};
+use serde_json::json;
 
-use crate::api::{ForeignClusterSpec, StringMap, keys};
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
+use crate::k8s::object::{MetaExt, StringMap, string_map};
 use crate::ownership::plan::Owner;
+use crate::pods::plan::references::containers_mut;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Token {
@@ -27,14 +34,25 @@ impl Token {
         names::digest(&json!([self.audience, self.seconds]))
     }
 
-    pub fn request(&self, pod: &Pod) -> Value {
-        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": crate::pods::plan::name(pod), "uid": crate::pods::plan::uid(pod)});
-        json!({"spec": {"audiences": self.audience.as_slice(), "expirationSeconds": self.seconds, "boundObjectRef": bound}})
+    pub fn request(&self, pod: &Pod) -> TokenRequestSpec {
+        let bound = BoundObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("Pod".to_owned()),
+            name: pod.metadata.name.clone(),
+            uid: pod.metadata.uid.clone(),
+        };
+        TokenRequestSpec {
+            audiences: self.audience.clone().map(|audience| vec![audience]),
+            expiration_seconds: Some(self.seconds),
+            bound_object_ref: Some(bound),
+            attestations: None,
+        }
     }
 }
 
+/// The peer's own service account that the pod asks for, in place of home's.
 pub fn foreign_account(pod: &Pod) -> Option<&str> {
-    crate::pods::plan::annotation(pod, keys::FOREIGN_ACCOUNT).filter(|account| !account.is_empty())
+    pod.metadata.annotation(keys::FOREIGN_ACCOUNT).filter(|account| !account.is_empty())
 }
 
 pub fn account(pod: &Pod) -> &str {
@@ -60,13 +78,48 @@ pub fn wanted(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Token> {
     tokens
 }
 
+pub fn are_needed(pod: &Pod, peer: &ForeignClusterSpec) -> bool {
+    !wanted(pod, peer).is_empty()
+}
+
+pub fn withheld(pod: &Pod, peer: &ForeignClusterSpec) -> Option<Cause> {
+    let message = "The pod gets no service account token: the ForeignCluster sets spec.homeApi.sendTokens to false. If it needs none, set automountServiceAccountToken to false.";
+    (!may_send(peer) && are_needed(pod, &ForeignClusterSpec::default()))
+        .then(|| Cause::new(Reason::TokensWithheld, message))
+}
+
+/// Has the pod read home's tokens from its Secret, or get those of the peer's account that it names.
+pub fn rewrite(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
+    // Home's admission added this volume for the pod's service account.
+    let is_default = |volume: &str| volume.starts_with("kube-api-access-");
+    spec.service_account_name = foreign_account(home).map(str::to_owned);
+    spec.automount_service_account_token = Some(false);
+    if spec.service_account_name.is_some() {
+        spec.automount_service_account_token =
+            Some(spec.volumes.iter().flatten().any(|volume| is_default(&volume.name)));
+        spec.volumes.iter_mut().for_each(|volumes| volumes.retain(|volume| !is_default(&volume.name)));
+        let mounts = containers_mut(spec).filter_map(|(_, _, mounts)| mounts.as_mut());
+        return mounts.for_each(|mounts| mounts.retain(|mount| !is_default(&mount.name)));
+    }
+    for sources in spec.volumes.iter_mut().flatten().filter_map(|volume| volume.projected.as_mut()?.sources.as_mut()) {
+        for source in sources.iter_mut() {
+            if let Some(token) = source.service_account_token.take().filter(|_| may_send(peer)) {
+                let file = KeyToPath { key: Token::of(&token).key(), path: token.path, mode: None, user: token.user };
+                source.secret =
+                    Some(SecretProjection { name: secret_name(home), items: Some(vec![file]), optional: None });
+            }
+        }
+        sources.retain(|source| *source != VolumeProjection::default());
+    }
+}
+
 /// What the Secrets of every pod that ever had this name start with.
 pub fn secret_prefix(home_name: &str) -> String {
     format!("{}{}-", keys::TOKEN_PREFIX, names::digest_bytes(home_name.as_bytes()))
 }
 
 pub fn secret_name(pod: &Pod) -> String {
-    secret_prefix(crate::pods::plan::name(pod)) + &names::digest_bytes(crate::pods::plan::uid(pod).as_bytes())
+    secret_prefix(pod.metadata.name()) + &names::digest_bytes(pod.metadata.uid().as_bytes())
 }
 
 pub struct Issued {
@@ -75,21 +128,21 @@ pub struct Issued {
     pub expires: Timestamp,
 }
 
-/// Earlier than a kubelet's 80%, since a Secret takes up to a sync period to reach the pod.
+/// A token is renewed earlier than at a kubelet's 80% of its life, since a Secret takes up to a sync period to reach the pod.
 fn renewal(now: Timestamp, expires: Timestamp) -> Timestamp {
     let wait =
         (expires.duration_since(now) * 6 / 10).clamp(SignedDuration::from_secs(30), SignedDuration::from_hours(24));
     now.saturating_add(wait).unwrap_or(now)
 }
 
-pub fn secret(owner: &Owner, pod: &Pod, issued: &[Issued], now: Timestamp) -> Value {
+pub fn secret(owner: &Owner, pod: &Pod, issued: &[Issued], now: Timestamp) -> Secret {
     let renew_at = issued.iter().map(|issued| renewal(now, issued.expires)).min().unwrap_or(now);
-    let annotations = [
-        (keys::HOME_NAME.to_owned(), crate::pods::plan::name(pod).to_owned()),
-        (keys::RENEW_AT.to_owned(), format!("{renew_at:.0}")),
-    ];
-    let data: StringMap = issued.iter().map(|issued| (issued.key.clone(), STANDARD.encode(&issued.token))).collect();
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(&secret_name(pod), crate::pods::plan::uid(pod), StringMap::new(), annotations.into()), "data": data})
+    let annotations = string_map([(keys::HOME_NAME, pod.metadata.name()), (keys::RENEW_AT, &format!("{renew_at:.0}"))]);
+    Secret {
+        metadata: owner.metadata(&secret_name(pod), pod.metadata.uid(), StringMap::new(), annotations),
+        data: Some(issued.iter().map(|issued| (issued.key.clone(), ByteString(issued.token.clone().into()))).collect()),
+        ..Secret::default()
+    }
 }
 
 #[cfg(test)]

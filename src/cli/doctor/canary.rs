@@ -4,13 +4,21 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{
+    Capabilities, Container, ContainerStatus, ExecAction, Namespace, Pod, PodSecurityContext, PodSpec, Probe,
+    ResourceRequirements, SeccompProfile, SecurityContext, Service, ServicePort, ServiceSpec, Toleration,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use kube::core::DynamicObject;
 
-use crate::api::keys;
+use crate::api::offloading::OffloadingSpec;
+use crate::api::{NamespaceOffloading, Strategy, condition, keys};
 use crate::cli::progress::{NO_WORD, Progress, TimedOut, until};
 use crate::k8s::names::digest_bytes;
-use crate::k8s::object::{Key, condition_of, items, name_of, text, uid_of};
-use crate::k8s::{Cluster, Error, kind};
+use crate::k8s::object::{Key, MetaExt, labelled, manifest, named, string_map};
+use crate::k8s::{Cluster, Error, Failure, selector};
+use crate::pods::plan::Phase;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1";
 const GREETING: &str = "canary";
@@ -35,17 +43,17 @@ pub struct Results {
 
 impl Canary<'_> {
     /// Removes what it made, also when interrupted.
-    pub async fn fly(&self, expects_network: bool) -> Result<Results> {
+    pub async fn run(&self, expects_network: bool) -> Result<Results> {
         let name = format!(
             "spillway-canary-{}",
             &digest_bytes(format!("{}{}", self.peer, jiff::Timestamp::now()).as_bytes())[..6]
         );
         let (key, mut made) = (Key::new(self.namespace.unwrap_or(&name), &name), Vec::new());
-        let flight = async {
+        let trial = async {
             for object in self.objects(&key) {
-                let objects = self.api.holding(&object)?;
+                let objects = self.api.api_for(&object)?;
                 let created = until(self.timeout, async || match objects.create(&object).await {
-                    Err(error) if error.to_string().contains("serviceaccount") => {
+                    Err(error) if error.failure.to_string().contains("serviceaccount") => {
                         Ok(Progress::Waiting(error.to_string()))
                     }
                     other => Ok(Progress::Done(other?)),
@@ -58,83 +66,76 @@ impl Canary<'_> {
             self.observe(&key, expects_network).await
         };
         let results = tokio::select! {
-            results = flight => results,
+            results = trial => results,
             _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
         };
         for (objects, object) in made.iter().rev() {
-            objects.delete(name_of(object), uid_of(object), None).await.ok();
+            objects.delete(object.metadata.name(), object.metadata.uid(), "the check is done").await.ok();
         }
         results
     }
 
-    fn objects(&self, Key { namespace, name }: &Key) -> Vec<Value> {
+    fn objects(&self, Key { namespace, name }: &Key) -> Vec<DynamicObject> {
         let mut objects = Vec::new();
         if self.namespace.is_none() {
-            objects.push(json!({"kind": "Namespace", "metadata": {"name": namespace}}));
-            let spec = json!({"strategy": "Manual", "peerSelector": {"matchLabels": {keys::PEER: self.peer}}});
-            objects.push(json!({"apiVersion": kind::OFFLOADINGS.api_version, "kind": kind::OFFLOADINGS.name, "metadata": {"name": keys::OFFLOADING_NAME, "namespace": namespace}, "spec": spec}));
+            let peer_selector = Some(LabelSelector {
+                match_labels: Some(string_map([(keys::PEER, self.peer)])),
+                match_expressions: None,
+            });
+            let spec = OffloadingSpec { strategy: Strategy::Manual, peer_selector, ..OffloadingSpec::default() };
+            objects.push(manifest(&Namespace { metadata: named(namespace), ..Namespace::default() }));
+            objects.push(manifest(&NamespaceOffloading::new(keys::OFFLOADING_NAME, spec)).within(namespace));
         }
         for (side, other) in [("home", "peer"), ("peer", "home")] {
-            let metadata = json!({"name": format!("{name}-{side}"), "namespace": namespace, "labels": {"canary": format!("{name}-{side}")}});
-            objects.push(json!({"kind": "Service", "metadata": metadata, "spec": {"selector": metadata["labels"], "publishNotReadyAddresses": true, "ports": [{"port": 8080}]}}));
-            let serve = format!("echo {GREETING}; httpd -p 8080 -h /etc");
-            let mut containers = vec![self.container(
-                "network",
-                &serve,
-                &format!("timeout 2 wget -qO- http://{name}-{other}:8080/hosts"),
-            )];
-            let mut spec = json!({"terminationGracePeriodSeconds": 1, "securityContext": {"runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}});
-            let on_side = if side == "peer" {
-                json!({"key": keys::PEER, "operator": "In", "values": [self.peer]})
-            } else {
-                json!({"key": keys::PEER, "operator": "DoesNotExist"})
+            let own = format!("{name}-{side}");
+            let metadata = labelled(&own, string_map([("canary", &own)]));
+            let ports = Some(vec![ServicePort { port: 8080, ..ServicePort::default() }]);
+            let spec = ServiceSpec {
+                selector: metadata.labels.clone(),
+                publish_not_ready_addresses: Some(true),
+                ports,
+                ..ServiceSpec::default()
             };
-            spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"] =
-                json!([{"matchExpressions": [on_side]}]);
+            objects.push(
+                manifest(&Service { metadata: metadata.clone(), spec: Some(spec), status: None }).within(namespace),
+            );
+            let (serve, fetch) = (
+                format!("echo {GREETING}; httpd -p 8080 -h /etc"),
+                format!("timeout 2 wget -qO- http://{name}-{other}:8080/hosts"),
+            );
+            let mut pod = restricted_pod(metadata, vec![container("network", self.image, &serve, &fetch)]);
+            pod.metadata.annotate(keys::OWN_PLACEMENT, "true");
+            let (spec, mut on_side) =
+                (pod.spec.get_or_insert_default(), selector::requiring(keys::PEER, "DoesNotExist", None));
             if side == "peer" {
                 // Any answer will do: busybox cannot speak TLS well enough to ask more.
-                containers.push(self.container("api", "true", r#"timeout 2 wget -qO- "http://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT" 2>&1 | grep -q HTTP/"#));
-                spec["tolerations"] = json!([{"key": keys::VIRTUAL_NODE, "operator": "Exists"}]);
+                let ask = r#"timeout 2 wget -qO- "http://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT" 2>&1 | grep -q HTTP/"#;
+                spec.containers.push(container("api", self.image, "true", ask));
+                let [key, operator] = [keys::VIRTUAL_NODE, "Exists"].map(|text| Some(text.to_owned()));
+                spec.tolerations = Some(vec![Toleration { key, operator, ..Toleration::default() }]);
+                on_side = selector::requiring(keys::PEER, "In", Some(self.peer));
             }
-            spec["containers"] = containers.into();
-            let mut pod = json!({"kind": "Pod", "metadata": metadata, "spec": spec});
-            pod["metadata"]["annotations"][keys::OWN_PLACEMENT] = "true".into();
-            objects.push(pod);
+            spec.affinity = Some(selector::affinity(on_side));
+            objects.push(manifest(&pod).within(namespace));
         }
         objects
     }
 
-    fn container(&self, name: &str, start: &str, probe: &str) -> Value {
-        let resources = json!({"cpu": "100m", "memory": "32Mi"});
-        json!({
-            "name": name,
-            "image": self.image,
-            "command": ["sh", "-c", format!("{start}; trap exit TERM; sleep 600 & wait")],
-            "readinessProbe": {"exec": {"command": ["sh", "-c", probe]}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 600},
-            "resources": {"requests": {"cpu": "1m", "memory": "8Mi"}, "limits": resources},
-            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
-        })
-    }
-
     async fn observe(&self, Key { namespace, name }: &Key, expects_network: bool) -> Result<Results> {
-        let (pods, mut running_since) = (self.api.of(kind::PODS, namespace), None);
+        let (pods, mut running_since) = (self.api.namespaced::<Pod>(namespace), None);
         let observed = until(self.timeout, async || {
             let (home, foreign) = (
                 pods.get(&format!("{name}-home")).await?.unwrap_or_default(),
                 pods.get(&format!("{name}-peer")).await?.unwrap_or_default(),
             );
-            if let Some(stuck) = [&foreign, &home].into_iter().find(|pod| pod["status"]["phase"] != "Running") {
+            if let Some(stuck) = [&foreign, &home].into_iter().find(|pod| Phase::of(pod) != Phase::Running) {
                 return Ok(Progress::Waiting(format!(
                     "The canary {} does not run. {}",
-                    name_of(stuck),
+                    stuck.metadata.name(),
                     self.blocker(namespace, stuck).await?
                 )));
             }
-            let is_ready = |pod: &Value, container: &str| {
-                items(&pod["status"]["containerStatuses"])
-                    .iter()
-                    .any(|status| status["name"] == container && status["ready"] == true)
-            };
+            let is_ready = |pod, container: &str| statuses(pod).any(|status| status.name == container && status.ready);
             let found = [is_ready(&foreign, "api"), is_ready(&foreign, "network"), is_ready(&home, "network")];
             let is_complete = found[0] && (!expects_network || (found[1] && found[2]));
             Ok(if is_complete || running_since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT {
@@ -145,32 +146,84 @@ impl Canary<'_> {
         });
         let [home_api, peer_to_home, home_to_peer] =
             observed.await.map_err(|error| if error.is::<TimedOut>() { anyhow::anyhow!("{error}") } else { error })?;
-        let logs =
-            self.api.text(&format!("{}?container=network", pods.path(&format!("{name}-peer"), Some("log")))).await;
+        let logs = self.api.text(&format!("{}?container=network", pods.path(&format!("{name}-peer"), "log"))).await;
         Ok(Results {
-            logs: logs.and_then(|logs| if logs.contains(GREETING) { Ok(()) } else { Err(Error::Malformed("log")) }),
+            logs: logs.and_then(|logs| {
+                if logs.contains(GREETING) { Ok(()) } else { Err(Failure::Malformed("log".into()).into()) }
+            }),
             home_api,
             peer_to_home,
             home_to_peer,
         })
     }
 
-    async fn blocker(&self, namespace: &str, pod: &Value) -> Result<String> {
-        let offloading =
-            self.api.of(kind::OFFLOADINGS, namespace).get(keys::OFFLOADING_NAME).await?.unwrap_or_default();
-        let unready = |object, kind| {
-            condition_of(object, kind)
-                .filter(|condition| condition["status"] != "True")
-                .map(|condition| &condition["message"])
-        };
-        let waiting = &pod["status"]["containerStatuses"][0]["state"]["waiting"];
+    async fn blocker(&self, namespace: &str, pod: &Pod) -> Result<String> {
+        let offloading = self.api.namespaced::<NamespaceOffloading>(namespace).get(keys::OFFLOADING_NAME).await?;
+        let conditions = offloading.and_then(|offloading| offloading.status).unwrap_or_default().conditions;
+        let waiting = statuses(pod).next().and_then(|status| status.state.clone()?.waiting).unwrap_or_default();
         let said = [
-            Some(&pod["status"]["message"]),
-            unready(pod, "PodScheduled"),
-            Some(&waiting["message"]),
-            Some(&waiting["reason"]),
-            unready(&offloading, "Ready"),
+            pod.status.as_ref().and_then(|status| status.message.clone()),
+            crate::pods::plan::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone()),
+            waiting.message,
+            waiting.reason,
+            condition::find(&conditions, condition::READY)
+                .filter(|ready| ready.status != "True")
+                .map(|ready| ready.message.clone()),
         ];
-        Ok(said.into_iter().flatten().map(text).find(|words| !words.is_empty()).unwrap_or(NO_WORD).to_owned())
+        Ok(said.into_iter().flatten().find(|words| !words.is_empty()).unwrap_or_else(|| NO_WORD.to_owned()))
+    }
+}
+
+fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|status| &status.container_statuses).flatten()
+}
+
+/// A pod that the restricted Pod Security level admits.
+pub(super) fn restricted_pod(metadata: ObjectMeta, containers: Vec<Container>) -> Pod {
+    let context = PodSecurityContext {
+        run_as_non_root: Some(true),
+        run_as_user: Some(65532),
+        seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
+        ..PodSecurityContext::default()
+    };
+    let spec = PodSpec {
+        containers,
+        termination_grace_period_seconds: Some(1),
+        security_context: Some(context),
+        ..PodSpec::default()
+    };
+    Pod { metadata, spec: Some(spec), status: None }
+}
+
+/// A container that runs `start`, and is ready once `probe` succeeds.
+pub(super) fn container(name: &str, image: &str, start: &str, probe: &str) -> Container {
+    let shell = |script: &str| Some(["sh", "-c", script].map(str::to_owned).into());
+    let amounts = |cpu: &str, memory: &str| {
+        Some([("cpu".to_owned(), Quantity(cpu.to_owned())), ("memory".to_owned(), Quantity(memory.to_owned()))].into())
+    };
+    let exec = Some(ExecAction { command: shell(probe) });
+    let capabilities = Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None });
+    Container {
+        name: name.to_owned(),
+        image: Some(image.to_owned()),
+        command: shell(&format!("{start}; trap exit TERM; sleep 600 & wait")),
+        readiness_probe: Some(Probe {
+            exec,
+            period_seconds: Some(1),
+            timeout_seconds: Some(3),
+            failure_threshold: Some(600),
+            ..Probe::default()
+        }),
+        resources: Some(ResourceRequirements {
+            requests: amounts("1m", "8Mi"),
+            limits: amounts("100m", "32Mi"),
+            claims: None,
+        }),
+        security_context: Some(SecurityContext {
+            allow_privilege_escalation: Some(false),
+            capabilities,
+            ..SecurityContext::default()
+        }),
+        ..Container::default()
     }
 }

@@ -6,20 +6,28 @@ pub mod plan;
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use canary::{Canary, DEFAULT_IMAGE};
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ServiceAccount};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::access::Access;
-use super::output::{self, Tone};
+use super::output::{
+    Tone, {self},
+};
 use super::progress::NO_WORD;
 use crate::api::condition::{
-    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
+    CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED, {self},
 };
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
-use crate::k8s::object::{items, label, name_of, text};
-use crate::k8s::{Cluster, kind};
+use crate::k8s::Cluster;
+use crate::k8s::object::{MetaExt, named, string_map};
+use crate::k8s::raw::Projection;
 use crate::nodes::plan::partition::main_node_name;
-use canary::{Canary, DEFAULT_IMAGE};
+use crate::placement::plan::Unbound;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} of the checks failed")]
@@ -43,7 +51,7 @@ struct Doctor<'a> {
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let home = access.home().await?;
-    let mut peers = home.api.all(kind::FOREIGN_CLUSTERS).list_as::<ForeignCluster>(&[]).await?;
+    let mut peers = home.api.all::<ForeignCluster>().list_as::<ForeignCluster>().await?;
     peers.retain(|peer| options.peer.is_none() || peer.metadata.name == options.peer);
     ensure!(
         !peers.is_empty() || options.peer.is_none(),
@@ -53,7 +61,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let mut doctor = Doctor {
         access,
         api: &home.api,
-        version: text(&home.api.read("/version").await?["gitVersion"]).to_owned(),
+        version: home.api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version").await?.git_version,
         faults: 0,
     };
     let is_running = doctor.operator().await?;
@@ -83,13 +91,13 @@ impl Doctor<'_> {
 
     async fn operator(&mut self) -> Result<bool> {
         let namespace = &self.access.operator_namespace;
-        let Some(deployment) = self.api.of(kind::DEPLOYMENTS, namespace).get("spillway").await? else {
+        let Some(deployment) = self.api.namespaced::<Deployment>(namespace).get("spillway").await? else {
             let message = format!(
                 "There is no Deployment spillway in {namespace}. Unless it runs outside the cluster, install the chart or pass --operator-namespace."
             );
             return self.report("operator", Tone::Warning, Err(message)).map(|_| true);
         };
-        let version = label(&deployment, "app.kubernetes.io/version").unwrap_or("unknown");
+        let version = deployment.metadata.label("app.kubernetes.io/version").unwrap_or("unknown");
         if version != env!("CARGO_PKG_VERSION") {
             self.report(
                 "operator version",
@@ -97,7 +105,7 @@ impl Doctor<'_> {
                 Err(format!("It is {version}, and this command {}. Upgrade the older one.", env!("CARGO_PKG_VERSION"))),
             )?;
         }
-        let is_running = deployment["status"]["availableReplicas"].as_i64().unwrap_or(0) > 0;
+        let is_running = deployment.status.as_ref().and_then(|status| status.available_replicas).unwrap_or(0) > 0;
         let fault = || {
             format!(
                 "No replica is ready. See: kubectl -n {namespace} describe pods; kubectl -n {namespace} logs deploy/spillway"
@@ -112,7 +120,7 @@ impl Doctor<'_> {
 
     /// The webhook is called for real, by a dry run in a namespace that uses it.
     async fn webhook(&mut self) -> Result<()> {
-        if self.api.all(kind::WEBHOOKS).metadata("spillway-webhook").await?.is_none() {
+        if self.api.all::<MutatingWebhookConfiguration>().metadata("spillway-webhook").await?.is_none() {
             return self
                 .report(
                     "webhook",
@@ -124,21 +132,19 @@ impl Doctor<'_> {
                 )
                 .map(drop);
         }
-        let namespaces = self.api.all(kind::NAMESPACES);
-        let scratch = namespaces
-            .create(&json!({"metadata": {"generateName": "spillway-canary-", "labels": {keys::PLACEMENT: "Remote"}}}))
-            .await?;
-        self.api
-            .of(kind::SERVICE_ACCOUNTS, name_of(&scratch))
-            .create(&json!({"metadata": {"name": "default"}}))
-            .await
-            .ok();
-        let context = json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}});
-        let pod = json!({"metadata": {"name": "canary"}, "spec": {"containers": [{"name": "main", "image": DEFAULT_IMAGE, "securityContext": context}]}});
-        let tried = self.api.of(kind::PODS, name_of(&scratch)).try_create(&pod).await;
-        namespaces.delete(name_of(&scratch), crate::k8s::object::uid_of(&scratch), None).await?;
+        let namespaces = self.api.all::<Namespace>();
+        let (generate_name, labels) =
+            (Some("spillway-canary-".to_owned()), Some(string_map([(keys::PLACEMENT, "Remote")])));
+        let metadata = ObjectMeta { generate_name, labels, ..ObjectMeta::default() };
+        let scratch = namespaces.create(&Namespace { metadata, ..Namespace::default() }).await?.metadata;
+        let account = ServiceAccount { metadata: named("default"), ..ServiceAccount::default() };
+        self.api.namespaced(scratch.name()).create(&account).await.ok();
+        let pod =
+            canary::restricted_pod(named("canary"), vec![canary::container("main", DEFAULT_IMAGE, "true", "true")]);
+        let tried = self.api.namespaced(scratch.name()).dry_run(&pod).await;
+        namespaces.delete(scratch.name(), scratch.uid(), "the check is done").await?;
         let outcome = match tried {
-            Ok(pod) if items(&pod["spec"]["schedulingGates"]).iter().any(|gate| gate["name"] == keys::REMOTE_GATE) => {
+            Ok(pod) if Unbound::read(&pod).is_ok_and(|pod| pod.gate.is_some()) => {
                 Ok("The API server calls it.".to_owned())
             }
             Ok(_) => {
@@ -178,7 +184,7 @@ impl Doctor<'_> {
             && peer.spec.network.mode != NetworkMode::None;
 
         let lease =
-            self.api.of(kind::LEASES, "kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
+            self.api.namespaced::<Lease>("kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
         if let Some(tunnel) =
             super::status::tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some())
         {
@@ -191,18 +197,23 @@ impl Doctor<'_> {
             image,
             timeout: self.access.timeout,
         };
-        let results = match canary.fly(expects_network).await {
+        let results = match canary.run(expects_network).await {
             Ok(results) => results,
             Err(error) => {
                 return self.report(&format!("{name} canary pod"), Tone::Bad, Err(format!("{error:#}"))).map(drop);
             }
         };
         self.report(&format!("{name} canary pod"), Tone::Bad, Ok("It runs on the peer.".to_owned()))?;
-        let node = self.api.all(kind::NODES).get(&main_node_name(name)).await?.unwrap_or_default();
-        let port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64().unwrap_or_default();
+        let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
+        let port = crate::nodes::plan::kubelet_port(&node).unwrap_or_default();
         let logs = results.logs.map(|()| "Its logs can be read.".to_owned());
         let logs = logs.map_err(|error| {
-            plan::kubelet_api(&error.to_string(), &self.version, stated(KUBELET_API_READY).err().as_deref(), port)
+            plan::kubelet_api(
+                &error.failure.to_string(),
+                &self.version,
+                stated(KUBELET_API_READY).err().as_deref(),
+                port,
+            )
         });
         self.report(&format!("{name} kubelet API"), Tone::Bad, logs)?;
         let unreachable = || {
@@ -225,19 +236,16 @@ impl Doctor<'_> {
     }
 
     async fn daemon_sets(&mut self, peer: &str) -> Result<()> {
-        let pods = self
-            .api
-            .all(kind::PODS)
-            .list_metadata(&[("fieldSelector", &format!("spec.nodeName={}", main_node_name(peer)))])
-            .await?;
-        let daemon_set = |pod: &Value| {
-            let owner = items(&pod["metadata"]["ownerReferences"])
-                .iter()
-                .find(|owner| owner["kind"] == kind::DAEMON_SETS.name)?;
-            Some((text(&pod["metadata"]["namespace"]).to_owned(), text(&owner["name"]).to_owned()))
+        let pods =
+            self.api.all::<Pod>().fields(&format!("spec.nodeName={}", main_node_name(peer))).list_metadata().await?;
+        let daemon_set = |pod: &ObjectMeta| {
+            Some((
+                pod.namespace().to_owned(),
+                pod.owners().iter().find(|owner| owner.kind == "DaemonSet")?.name.clone(),
+            ))
         };
         for (namespace, name) in pods.iter().filter_map(daemon_set).collect::<BTreeSet<_>>() {
-            let Some(set) = self.api.of(kind::DAEMON_SETS, &namespace).get(&name).await? else { continue };
+            let Some(set) = self.api.namespaced::<DaemonSet>(&namespace).get(&name).await? else { continue };
             let fix = format!(
                 "kubectl -n {namespace} patch daemonset {name} -p '{}'",
                 plan::keep_off_virtual_nodes(&set).to_string().replace('\'', r"'\''")

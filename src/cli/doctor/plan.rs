@@ -1,10 +1,12 @@
 //! From what `doctor` saw to what to do about it.
 
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorTerm};
 use serde_json::{Value, json};
 
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::keys;
-use crate::k8s::object::items;
+use crate::k8s::selector;
 
 const OLDEST_MINOR: u32 = 31;
 /// Pod fields that are newer than the API types that we are built with do not reach the peer.
@@ -29,7 +31,7 @@ pub fn version(version: &str, home: Option<&str>) -> Result<String, String> {
     }
 }
 
-pub fn kubelet_api(error: &str, home_version: &str, certificate_fault: Option<&str>, port: u64) -> String {
+pub fn kubelet_api(error: &str, home_version: &str, certificate_fault: Option<&str>, port: u16) -> String {
     let is_certificate = ["x509", "tls:", "certificate"].iter().any(|word| error.contains(word));
     let fix = if error.contains("502") && (home_version.contains("+k3s") || home_version.contains("+rke2")) {
         "k3s and RKE2 reach kubelets through an agent tunnel, which a virtual node does not have. Set `egress-selector-mode: disabled` in each server's config.yaml, and restart it.".to_owned()
@@ -66,17 +68,13 @@ pub fn pod_network(mode: NetworkMode, home_to_peer: bool, peer_to_home: bool) ->
 }
 
 /// The patch that adds the exclusion to each of a DaemonSet's alternatives, keeping its own.
-pub fn keep_off_virtual_nodes(daemon_set: &Value) -> Value {
-    const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
-    let mut terms =
-        items(&daemon_set["spec"]["template"]["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"])
-            .to_vec();
-    terms.extend(terms.is_empty().then(|| json!({})));
-    let exclusion = json!({"key": keys::NODE_TYPE.0, "operator": "NotIn", "values": [keys::NODE_TYPE.1]});
-    terms.iter_mut().for_each(|term| {
-        term["matchExpressions"] = items(&term["matchExpressions"]).iter().chain([&exclusion]).cloned().collect()
-    });
-    json!({"spec": {"template": {"spec": {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}}}})
+pub fn keep_off_virtual_nodes(daemon_set: &DaemonSet) -> Value {
+    let own =
+        daemon_set.spec.template.spec.as_ref().and_then(selector::required_terms).filter(|terms| !terms.is_empty());
+    let mut terms = own.cloned().unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
+    let exclusion = selector::requirement(keys::NODE_TYPE.0, "NotIn", Some(keys::NODE_TYPE.1));
+    terms.iter_mut().for_each(|term| term.match_expressions.get_or_insert_default().push(exclusion.clone()));
+    json!({"spec": {"template": {"spec": {"affinity": selector::affinity(NodeSelector { node_selector_terms: terms })}}}})
 }
 
 #[cfg(test)]

@@ -7,11 +7,11 @@ use std::fmt::Write;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::k8s::object::{Key, items, text};
-use crate::k8s::resources::parse_quantity;
-use crate::pods;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::resources::{Quantities, parse_quantity};
 
 /// metrics-server drops a whole pod or node over a zero.
 const LEAST_CORES: f64 = 1e-9;
@@ -27,28 +27,42 @@ pub struct Sample {
     pub bytes: u64,
 }
 
+/// What we read of metrics.k8s.io's PodMetrics.
+#[derive(Deserialize)]
+pub struct PodMetrics {
+    timestamp: Timestamp,
+    containers: Vec<ContainerMetrics>,
+}
+
+#[derive(Deserialize)]
+struct ContainerMetrics {
+    name: String,
+    #[serde(default)]
+    usage: Quantities,
+}
+
 /// The running containers of a home pod, as its foreign pod's PodMetrics has them.
-pub fn samples(home: &Pod, metrics: &Value) -> Vec<Sample> {
+pub fn samples(home: &Pod, metrics: &PodMetrics) -> Vec<Sample> {
     let statuses = home
         .status
         .iter()
         .flat_map(|status| status.container_statuses.iter().chain(&status.init_container_statuses).flatten());
     let sample = |status: &k8s_openapi::api::core::v1::ContainerStatus| {
-        let usage = &items(&metrics["containers"]).iter().find(|container| container["name"] == *status.name)?["usage"];
-        let cpu = text(&usage["cpu"]);
+        let usage = &metrics.containers.iter().find(|container| container.name == status.name)?.usage;
+        let cpu = &usage.get("cpu")?.0;
         // Quantities are read to a thousandth, and idle containers use less.
         let cores = cpu
             .strip_suffix('n')
             .and_then(|nano| Some(nano.parse::<u64>().ok()? as f64 / 1e9))
             .or_else(|| Some(parse_quantity(cpu)? as f64 / 1e3))?;
         Some(Sample {
-            pod: Key::new(home.metadata.namespace.clone()?, pods::plan::name(home)),
-            uid: pods::plan::uid(home).to_owned(),
+            pod: Key::new(home.metadata.namespace.clone()?, home.metadata.name()),
+            uid: home.metadata.uid().to_owned(),
             container: status.name.clone(),
             started: status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0,
-            at: text(&metrics["timestamp"]).parse().ok()?,
+            at: metrics.timestamp,
             cores: cores.max(LEAST_CORES),
-            bytes: u64::try_from(parse_quantity(text(&usage["memory"]))? / 1000).ok()?.max(1),
+            bytes: u64::try_from(parse_quantity(&usage.get("memory")?.0)? / 1000).ok()?.max(1),
         })
     };
     statuses.filter_map(sample).collect()
@@ -146,7 +160,7 @@ impl Meter {
             .collect()
     }
 
-    /// The body of /stats/summary.
+    /// The body of /stats/summary, for which k8s-openapi has no types.
     pub fn summary(&self, node: &str) -> Value {
         let pods = self.pods.iter().map(|((pod, uid), containers)| {
             let each: Vec<_> = containers.iter().map(|(name, (started, reading))| reading.stats(json!({"name": name, "startTime": Time(*started)}))).collect();
@@ -160,7 +174,7 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{at, home_pod, yaml};
+    use crate::fixtures::{at, home_pod, typed};
 
     #[test]
     fn rates_become_counters_that_never_fall() {
@@ -171,7 +185,7 @@ mod tests {
         let sample = |second, cpu| {
             samples(
                 &pod,
-                &yaml(&format!(
+                &typed(&format!(
                     "{{timestamp: '{}', containers: [{{name: main, usage: {{cpu: {cpu}, memory: 2Ki}}}}, {{name: injected}}]}}",
                     at(second)
                 )),

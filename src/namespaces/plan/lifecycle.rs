@@ -5,9 +5,10 @@
 
 use std::time::Duration;
 
-use super::{Admission, REPLACED};
+use super::Admission;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::keys;
+use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
 use crate::ownership::plan::Owner;
 
@@ -150,11 +151,11 @@ pub struct Decision {
 }
 
 pub fn ready() -> Cause {
-    Cause::new("Ready", "")
+    Cause::new(Reason::Ready, "")
 }
 
 fn pending() -> Cause {
-    Cause::new(super::PENDING, "Reading the foreign namespace.")
+    Cause::new(Reason::Pending, "Reading the foreign namespace.")
 }
 
 /// The name to look up. `stored` is the one in home's volumes; `labelled` one that has our labels on the peer.
@@ -201,7 +202,7 @@ pub fn decide(view: &View) -> Decision {
     }
 }
 
-/// The status while the foreign namespace cannot be seen. One that home is done with need not wait for that.
+/// The status while the foreign namespace cannot be seen. A namespace that home is done with does not wait to see it.
 pub fn status_while_unseen(
     owner: &Owner,
     admission: &Admission,
@@ -209,7 +210,8 @@ pub fn status_while_unseen(
     why: Cause,
 ) -> Option<ConditionStatus> {
     match admission {
-        Admission::Refused(_) => contents.blocker(owner).map(Err),
+        // What we last saw of the foreign pods would never change, so they do not count.
+        Admission::Refused(_) => Contents { foreign_pods: Vec::new(), ..contents.clone() }.blocker(owner).map(Err),
         _ => Some(Err(why)),
     }
 }
@@ -218,7 +220,7 @@ impl Contents {
     fn draining(owner: &Owner, pods: &[String]) -> Option<Cause> {
         let message =
             || format!("Waiting for pods of {} to leave {}: {}.", owner.namespace, owner.peer, enumerate(pods));
-        (!pods.is_empty()).then(|| Cause::new("Draining", message()))
+        (!pods.is_empty()).then(|| Cause::new(Reason::Draining, message()))
     }
 
     fn blocker(&self, owner: &Owner) -> Option<Cause> {
@@ -227,7 +229,7 @@ impl Contents {
             || format!("{} still holds data of {}: {}. {fix}", owner.peer, owner.namespace, enumerate(&self.volumes));
         Self::draining(owner, &self.home_pods)
             .or_else(|| Self::draining(owner, &self.foreign_pods))
-            .or_else(|| (!self.volumes.is_empty()).then(|| Cause::new("VolumesRemain", data())))
+            .or_else(|| (!self.volumes.is_empty()).then(|| Cause::new(Reason::VolumesRemain, data())))
     }
 }
 
@@ -275,7 +277,7 @@ impl View<'_> {
     fn hold(&self, found: &Found, is_recorded: bool) -> Decision {
         let watches = self.watches.filter(|watches| watches.uid == found.uid);
         let stale = watches.and_then(|watches| watches.stale.as_ref());
-        let stale = stale.map(|stale| Cause::new("NamespaceUnreadable", stale.message.clone()));
+        let stale = stale.map(|stale| Cause::new(Reason::NamespaceUnreadable, stale.message.clone()));
         let is_visible = watches.is_some_and(|watches| watches.listed && !watches.pods_are_stale);
         let mut decision = match self.admission {
             // Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
@@ -313,7 +315,7 @@ impl View<'_> {
         let has_pods = is_recorded && !self.contents.home_pods.is_empty();
         let state = if has_pods { State::Draining(why.clone()) } else { State::Orphaned(why.clone()) };
         let blocker = self.contents.blocker(self.owner);
-        let keeps_data = blocker.as_ref().is_some_and(|blocker| blocker.reason == "VolumesRemain");
+        let keeps_data = blocker.as_ref().is_some_and(|blocker| blocker.reason == Reason::VolumesRemain);
         Decision {
             step: blocker.is_none().then_some(Step::Release),
             watch: true,
@@ -339,7 +341,7 @@ impl View<'_> {
                 "Delete it there, or unoffload the namespace and offload it under another name.".to_owned()
             };
             State::Lost(Cause::new(
-                REPLACED,
+                Reason::NamespaceReplaced,
                 format!("Namespace {name} on {peer} is not the one that held our pods. {fix}"),
             ))
         } else if self.record.is_some() {
@@ -350,7 +352,7 @@ impl View<'_> {
                 keys::TENANT
             );
             State::Syncing(Some(Cause::new(
-                "LabelsLost",
+                Reason::LabelsLost,
                 format!("Namespace {name} on {peer} lacks our labels. {fix}"),
             )))
         } else {
@@ -366,7 +368,7 @@ impl View<'_> {
             let allowed = format!("{peer} has reserved only the namespaces [{}]", enumerate(self.reserved));
             let fault =
                 if self.reserved.contains(name) { format!("and {name} is gone") } else { format!("not {name}") };
-            Some(Cause::new("NamespaceNotReserved", format!("{allowed}, {fault}. {}", self.rename())))
+            Some(Cause::new(Reason::NamespaceNotReserved, format!("{allowed}, {fault}. {}", self.rename())))
         } else {
             (self.is_anothers || self.shadows).then(|| self.taken(" by another namespace of this cluster"))
         }
@@ -374,7 +376,10 @@ impl View<'_> {
 
     fn taken(&self, by: &str) -> Cause {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
-        Cause::new("NamespaceTaken", format!("The namespace name {name} is taken on {peer}{by}. {}", self.rename()))
+        Cause::new(
+            Reason::NamespaceTaken,
+            format!("The namespace name {name} is taken on {peer}{by}. {}", self.rename()),
+        )
     }
 
     fn rename(&self) -> String {
@@ -389,12 +394,12 @@ impl View<'_> {
         let message = format!(
             "On {peer}, NAME.{name} leads to the Services of {namespace}, not to those of this cluster's namespace {name}. Unoffload {namespace}, and offload it under another foreign name."
         );
-        self.shadows.then(|| Cause::new("NamespaceShadowed", message))
+        self.shadows.then(|| Cause::new(Reason::NamespaceShadowed, message))
     }
 
     fn terminating(&self) -> Cause {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
         let sequel = if matches!(self.admission, Admission::Granted(_)) { "; it is made again afterwards" } else { "" };
-        Cause::new("NamespaceTerminating", format!("Namespace {name} is being deleted on {peer}{sequel}."))
+        Cause::new(Reason::NamespaceTerminating, format!("Namespace {name} is being deleted on {peer}{sequel}."))
     }
 }

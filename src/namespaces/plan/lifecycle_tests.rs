@@ -9,9 +9,10 @@ use proptest::sample::select;
 use super::lifecycle::{Contents, Found, Record, State, Step, View, Watches, decide, foreign_name};
 use super::{Admission, Offloaded};
 use crate::api::condition::Cause;
+use crate::api::reason::Reason;
 use crate::fixtures::{owner, under_seeds};
 use crate::ownership::plan::Owner;
-use crate::reflection::plan::{Demand, Reflected, Treatment, Use, treatment};
+use crate::reflection::plan::{Demand, KINDS, Treatment, Use, treatment};
 
 type Name = &'static str;
 
@@ -65,7 +66,7 @@ struct World {
 }
 
 fn refused() -> Admission {
-    Admission::Refused(Cause::new("NamespaceNotOffloaded", ""))
+    Admission::Refused(Cause::new(Reason::NamespaceNotOffloaded, ""))
 }
 
 impl World {
@@ -108,7 +109,7 @@ impl World {
             }
             Unoffload(name) => self.home(name).admission = refused(),
             BecomesUnreadable(name) => {
-                self.home(name).admission = Admission::Unknown(Cause::new("ObjectUnreadable", ""))
+                self.home(name).admission = Admission::Unknown(Cause::new(Reason::ObjectUnreadable, ""))
             }
             PodStarts(name) => {
                 let home = self.home(name);
@@ -211,7 +212,9 @@ impl World {
         let find = |uid: Option<&String>| self.peer.values().find(|foreign| Some(&foreign.uid) == uid);
         assert!(!state.is_open() || home.watches.as_ref().is_some_and(|watches| watches.listed));
 
-        for (kind, is_used) in Reflected::ALL.into_iter().flat_map(|kind| [(kind, false), (kind, home.pod.is_some())]) {
+        for (kind, is_used) in
+            KINDS.values().map(|reflector| reflector.role).flat_map(|kind| [(kind, false), (kind, home.pod.is_some())])
+        {
             let has_the_means =
                 state.may_create() || (state.may_update() && find(watched).is_some_and(|foreign| foreign.has_copy));
             if has_the_means
@@ -322,7 +325,16 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
             is_deleted_at_home: false,
         });
         let is_adopted = decision.record.unwrap().uid.as_deref() == Some("new");
-        let outcome = decision.peer_status.unwrap().map_or_else(|why| why.reason, |_| "adopted");
+        let outcome = decision.peer_status.unwrap().map_or_else(|why| why.reason.name(), |_| "adopted");
         assert_eq!((outcome, is_adopted, decision.state.is_open()), (expected, expected == "adopted", false));
     }
+}
+
+#[test]
+fn foreign_pods_that_we_can_no_longer_see_do_not_keep_an_offloading() {
+    let (refused, why) =
+        (Admission::Refused(super::not_offloaded("shop")), Cause::new(Reason::NamespaceUnreadable, ""));
+    let status = |contents| super::lifecycle::status_while_unseen(&owner(), &refused, &contents, why.clone());
+    assert_eq!(status(Contents { foreign_pods: vec!["web".into()], ..Contents::default() }), None);
+    assert!(status(Contents { home_pods: vec!["web".into()], ..Contents::default() }).is_some());
 }

@@ -4,41 +4,41 @@ pub mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::account::Terms;
 use crate::api::condition::{Cause, ConditionStatus};
-use crate::api::offloading::{PeerStatus, REPLACED, Reflection};
-use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, StringMap, keys};
+use crate::api::offloading::{PeerStatus, Reflection};
+use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
 use crate::k8s::names::enumerate;
-use crate::k8s::object::{Detail, PartialMetadata, Projection, string_map};
+use crate::k8s::object::{MetaExt, StringMap, labelled, weight_of};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::selector::selects;
-use crate::ownership::plan::Owner;
-
-/// The reason of a namespace that is being set up.
-pub const PENDING: &str = "Pending";
+use crate::ownership::plan::{Owner, PartialMetadata};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Namespace {
+pub struct NamespaceInfo {
     pub meta: PartialMetadata,
     pub labels: StringMap,
 }
 
-impl Namespace {
-    pub fn of(namespace: &Value) -> Self {
-        Self { meta: PartialMetadata::of(namespace), labels: string_map(&namespace["metadata"]["labels"]) }
+impl NamespaceInfo {
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        Self { meta: PartialMetadata::of(metadata), labels: metadata.labels.clone().unwrap_or_default() }
     }
 }
 
-impl Projection for Namespace {
-    const DETAIL: Detail = Detail::Metadata;
+impl Projection for NamespaceInfo {
+    const METADATA_ONLY: bool = true;
 
-    fn weight(&self) -> usize {
-        self.meta.weight() + crate::k8s::object::weight_of(&self.labels)
+    fn read(namespace: &Raw) -> Result<Self, Unreadable> {
+        Ok(Self::of(&namespace.metadata))
     }
 
-    fn project(namespace: Value) -> Option<Self> {
-        Some(Self::of(&namespace))
+    fn weight(&self) -> usize {
+        self.meta.weight() + weight_of(&self.labels)
     }
 }
 
@@ -66,7 +66,7 @@ pub fn admission(
     peer: &ForeignCluster,
     operator_namespace: &str,
 ) -> Admission {
-    let Some(labels) = labels else { return Admission::Unknown(Cause::new(PENDING, "Reading the namespace.")) };
+    let Some(labels) = labels else { return Admission::Unknown(Cause::new(Reason::Pending, "Reading the namespace.")) };
     let renamed = peer.metadata.name.as_ref().and_then(|peer| offloading.spec.foreign_names.get(peer));
     let granted = || {
         Admission::Granted(Offloaded {
@@ -80,7 +80,7 @@ pub fn admission(
 
 pub fn not_offloaded(namespace: &str) -> Cause {
     Cause::new(
-        "NamespaceNotOffloaded",
+        Reason::NamespaceNotOffloaded,
         format!(
             "Namespace {namespace} has no NamespaceOffloading, so nothing of it leaves this cluster. Run: spillway offload {namespace}"
         ),
@@ -94,29 +94,26 @@ pub fn refusal(
     peer: &ForeignCluster,
     operator_namespace: &str,
 ) -> Option<Cause> {
-    let (namespace, name) = (
-        offloading.metadata.namespace.as_deref().unwrap_or_default(),
-        peer.metadata.name.as_deref().unwrap_or_default(),
-    );
+    let (namespace, name) = (offloading.metadata.namespace(), peer.metadata.name());
     let mut peer_labels = peer.metadata.labels.clone().unwrap_or_default();
     peer_labels.insert(keys::PEER.to_owned(), name.to_owned());
     if offloading.metadata.deletion_timestamp.is_some() {
         Some(not_offloaded(namespace))
     } else if namespace == operator_namespace {
         Some(Cause::new(
-            "OperatorNamespace",
+            Reason::OperatorNamespace,
             "The operator's own namespace holds the peers' credentials and cannot be offloaded.",
         ))
     } else if peer.metadata.deletion_timestamp.is_some() {
-        Some(Cause::new("Unpeering", format!("ForeignCluster {name} is being deleted.")))
+        Some(Cause::new(Reason::Unpeering, format!("ForeignCluster {name} is being deleted.")))
     } else if !selects(offloading.spec.peer_selector.as_ref(), &peer_labels) {
         Some(Cause::new(
-            "PeerNotSelected",
+            Reason::PeerNotSelected,
             format!("The peerSelector of namespace {namespace}'s NamespaceOffloading does not select {name}."),
         ))
     } else if !selects(peer.spec.namespace_selector.as_ref(), labels) {
         Some(Cause::new(
-            "NamespaceNotAllowed",
+            Reason::NamespaceNotAllowed,
             format!("The namespaceSelector of ForeignCluster {name} does not select namespace {namespace}."),
         ))
     } else {
@@ -124,10 +121,10 @@ pub fn refusal(
     }
 }
 
-pub fn foreign_namespace(owner: &Owner, terms: Option<&Terms>) -> Value {
+pub fn foreign_namespace(owner: &Owner, terms: Option<&Terms>) -> Namespace {
     let mut labels = owner.labels();
     labels.extend(terms.map(Terms::namespace_labels).unwrap_or_default());
-    json!({"metadata": {"name": owner.foreign_namespace, "labels": labels}})
+    Namespace { metadata: labelled(&owner.foreign_namespace, labels), ..Namespace::default() }
 }
 
 /// The label that sends a namespace's pods through our webhook.
@@ -142,7 +139,7 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
 
 /// `selected` names the peers that the namespace may use; `refusals` says why not the others.
 pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerStatus]) -> ConditionStatus {
-    let settled = || peer_statuses.iter().filter(|peer_status| peer_status.reason != PENDING);
+    let settled = || peer_statuses.iter().filter(|peer_status| peer_status.reason != Reason::Pending);
     let peer_status = |name: &str| settled().find(|peer_status| peer_status.name == name);
     let problems: Vec<_> = settled()
         .filter(|peer_status| !peer_status.ready)
@@ -150,11 +147,11 @@ pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerSta
         .collect();
     let pending: Vec<_> = selected.iter().filter(|name| peer_status(name).is_none()).collect();
     if !problems.is_empty() {
-        Err(Cause::new("PeerNotReady", problems.join(" ")))
+        Err(Cause::new(Reason::PeerNotReady, problems.join(" ")))
     } else if selected.is_empty() {
         let why = refusals.iter().map(|refusal| refusal.message.as_str()).take(3).collect::<Vec<_>>().join(" ");
         Err(Cause::new(
-            "NoPeer",
+            Reason::NoPeer,
             if why.is_empty() {
                 "There is no ForeignCluster. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()
             } else {
@@ -162,9 +159,9 @@ pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerSta
             },
         ))
     } else if !pending.is_empty() {
-        Err(Cause::new("Pending", format!("Waiting for {}.", enumerate(pending))))
+        Err(Cause::new(Reason::Pending, format!("Waiting for {}.", enumerate(pending))))
     } else {
-        Ok(Cause::new("Offloaded", format!("Set up on {}.", enumerate(selected))))
+        Ok(Cause::new(Reason::Offloaded, format!("Set up on {}.", enumerate(selected))))
     }
 }
 
@@ -190,10 +187,13 @@ mod tests {
                 "{{metadata: {{name: farm, labels: {{gpu: 'yes'}}}}, spec: {{kubeconfigSecretRef: {{name: s}}, {peer}}}}}"
             ));
             assert_eq!(
-                refusal(&offloading, &typed("{team: a}"), &peer, "spillway-system").map(|found| found.reason),
+                refusal(&offloading, &typed("{team: a}"), &peer, "spillway-system").map(|found| found.reason.name()),
                 reason
             );
-            assert_eq!(refusal(&offloading, &typed("{team: a}"), &peer, "shop").unwrap().reason, "OperatorNamespace");
+            assert_eq!(
+                refusal(&offloading, &typed("{team: a}"), &peer, "shop").unwrap().reason,
+                Reason::OperatorNamespace
+            );
         }
     }
 
@@ -207,7 +207,7 @@ mod tests {
         ];
         for (selected, peer_statuses, reason) in cases {
             let (Ok(found) | Err(found)) = readiness(selected, &[], &typed::<Vec<_>>(peer_statuses));
-            assert_eq!(found.reason, reason);
+            assert_eq!(found.reason.name(), reason);
         }
     }
 }

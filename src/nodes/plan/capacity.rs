@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::PodSpec;
+use serde::de::IgnoredAny;
 
 use super::partition::{RealNode, VirtualNodeSpec};
 use crate::api::keys;
-use crate::k8s::object::{Detail, Projection, text};
+use crate::k8s::outline::PodOutline;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::{Resources, parse_quantity};
 
 const DEFAULT_PODS: i128 = 110_000;
@@ -24,14 +26,14 @@ pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
 }
 
 impl Projection for OtherPod {
-    const DETAIL: Detail = Detail::Outline;
+    fn read(pod: &Raw) -> Result<Self, Unreadable> {
+        let (outline, _) = pod.spec_and_status::<PodOutline, IgnoredAny>()?;
+        let spec = PodSpec::from(outline);
+        Ok(Self { requests: Resources::requested_by(&spec), node: spec.node_name.unwrap_or_default().into() })
+    }
 
     fn weight(&self) -> usize {
         self.node.len() + self.requests.weight()
-    }
-
-    fn project(pod: Value) -> Option<Self> {
-        Some(Self { node: text(&pod["spec"]["nodeName"]).into(), requests: Resources::requested_by(&pod["spec"]) })
     }
 }
 
@@ -64,13 +66,16 @@ pub fn allocatable<'a>(
     others: &Usage,
 ) -> Resources {
     if let Some(fixed) = &node_spec.capacity.fixed {
-        let mut offer = Resources::parse(&json!(fixed));
+        let mut offer = Resources::parse([fixed]);
         if !fixed.contains_key("pods") {
             offer.set("pods", DEFAULT_PODS);
         }
         return offer;
     }
-    let mut offer = Resources::parse(&json!({"cpu": 0, "memory": 0, "pods": 0}));
+    let mut offer = Resources::default();
+    for name in ["cpu", "memory", "pods"] {
+        offer.set(name, 0);
+    }
     for node in nodes.into_iter().filter(|node| node.schedulable && node_spec.draws_on(node)) {
         offer.add(&others.free_on(node));
     }
@@ -79,8 +84,10 @@ pub fn allocatable<'a>(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::fixtures::{real_node, typed, yaml};
+    use crate::fixtures::{real_node, resources, typed, yaml};
     use crate::nodes::plan::partition::node_specs;
 
     #[test]
@@ -94,7 +101,7 @@ mod tests {
         ];
         let mut others = Usage::default();
         for (node, requests) in [("plain", "{cpu: 1500m, pods: 1}"), ("gpu", "{cpu: 99, x/gpu: 1}")] {
-            others.add(&OtherPod { node: node.into(), requests: Resources::parse(&yaml(requests)) });
+            others.add(&OtherPod { node: node.into(), requests: resources(requests) });
         }
         for (spec, expected) in [
             ("", "[{cpu: 2500m, memory: '0', pods: '19', x/gpu: '3'}]"),

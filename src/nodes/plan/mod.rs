@@ -6,17 +6,18 @@ pub mod partition;
 use std::net::SocketAddr;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeCondition, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
-use serde_json::{Value, json};
+use partition::{RealNode, VirtualNodeSpec};
 
 use crate::api::condition::{ConditionStatus, status_text};
-use crate::api::{ForeignCluster, StringMap, keys};
-use crate::k8s::object::{Projection, Serialized, condition_of, items, label, name_of, string_map, text};
+use crate::api::{ForeignCluster, keys};
+use crate::k8s::object::{MetaExt, StringMap, labelled, owner_reference, string_map};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::ownership;
-use crate::ownership::plan::{Owned, falls_under};
-use partition::{RealNode, VirtualNodeSpec};
+use crate::ownership::plan::{Owned, Serialized, falls_under};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 /// As often as a kubelet writes an unchanged status.
@@ -82,7 +83,7 @@ pub enum HomeNode {
 pub struct VirtualNode {
     pub peer: String,
     pub summary: RealNode,
-    pub object: Serialized,
+    pub object: Serialized<Node>,
 }
 
 impl HomeNode {
@@ -101,30 +102,40 @@ impl HomeNode {
     }
 }
 
-fn is_peer_reference(owner: &Value) -> bool {
-    owner["kind"] == *ForeignCluster::kind(&()) && text(&owner["apiVersion"]).starts_with(keys::PREFIX)
+fn is_peer_reference(owner: &OwnerReference) -> bool {
+    owner.kind == ForeignCluster::kind(&()) && owner.api_version.starts_with(keys::PREFIX)
 }
 
 /// The ForeignCluster whose virtual node this is. A kubelet can label its own node, but cannot choose its name.
-pub fn peer_of(node: &Value) -> Option<&str> {
-    let peer = partition::peer_of(name_of(node))?;
-    let is_owned = items(&node["metadata"]["ownerReferences"])
-        .iter()
-        .any(|owner| is_peer_reference(owner) && owner["name"] == peer);
+pub fn peer_of(node: &Node) -> Option<&str> {
+    let peer = partition::peer_of(node.metadata.name())?;
+    let is_owned = node.metadata.owners().iter().any(|owner| is_peer_reference(owner) && owner.name == peer);
     // The first release set no owner. Its nodes are adopted, unless a real kubelet reports on them.
-    let runtime = text(&node["status"]["nodeInfo"]["containerRuntimeVersion"]);
-    let is_adoptable = label(node, keys::PEER) == Some(peer) && (runtime.is_empty() || runtime.starts_with(RUNTIME));
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    let runtime = info.map_or("", |info| &info.container_runtime_version);
+    let is_adoptable =
+        node.metadata.label(keys::PEER) == Some(peer) && (runtime.is_empty() || runtime.starts_with(RUNTIME));
     (is_owned || is_adoptable).then_some(peer)
 }
 
+pub fn kubelet_port(node: &Node) -> Option<u16> {
+    node.status.as_ref()?.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref()?.port.try_into().ok()
+}
+
 impl Projection for HomeNode {
-    fn project(node: Value) -> Option<Self> {
-        let ours = peer_of(&node).map(|peer| (peer.to_owned(), Serialized::of(&node)));
-        let summary = RealNode::project(node)?;
-        Some(match ours {
-            Some((peer, object)) => Self::Virtual(Box::new(VirtualNode { peer, summary, object })),
-            None => Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses },
-        })
+    fn read(node: &Raw) -> Result<Self, Unreadable> {
+        let summary = RealNode::read(node)?;
+        // Only a node with such a name is parsed whole.
+        if partition::peer_of(&summary.name).is_some()
+            && let Some(peer) = peer_of(&node.parse()?)
+        {
+            return Ok(Self::Virtual(Box::new(VirtualNode {
+                peer: peer.to_owned(),
+                summary,
+                object: Serialized::read(node)?,
+            })));
+        }
+        Ok(Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses })
     }
 }
 
@@ -141,17 +152,24 @@ pub struct Wanted<'a> {
     pub version: Option<&'a str>,
 }
 
-fn taint_id(taint: &Value) -> String {
-    format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
+fn taint_id(taint: &Taint) -> String {
+    format!("{}:{}", taint.key, taint.effect)
 }
 
 impl Wanted<'_> {
-    fn taints(&self) -> Vec<Value> {
-        let mut taints = vec![json!({"key": keys::VIRTUAL_NODE, "value": self.node_spec.name, "effect": "NoSchedule"})];
-        taints.extend(
-            (self.suspended || self.node_spec.retired).then(|| json!({"key": keys::SUSPENDED, "effect": "NoSchedule"})),
-        );
-        for extra in self.node_spec.extras.taints.iter().rev().map(|taint| json!(taint)) {
+    fn taints(&self) -> Vec<Taint> {
+        let taint = |key: &str, value: Option<&String>, effect: &str| Taint {
+            key: key.to_owned(),
+            value: value.cloned(),
+            effect: effect.to_owned(),
+            time_added: None,
+        };
+        let mut taints = vec![taint(keys::VIRTUAL_NODE, Some(&self.node_spec.name), "NoSchedule")];
+        if self.suspended || self.node_spec.retired {
+            taints.push(taint(keys::SUSPENDED, None, "NoSchedule"));
+        }
+        for extra in self.node_spec.extras.taints.iter().rev() {
+            let extra = taint(&extra.key, extra.value.as_ref(), &extra.effect);
             if !taints.iter().any(|known| taint_id(known) == taint_id(&extra)) {
                 taints.push(extra);
             }
@@ -159,141 +177,143 @@ impl Wanted<'_> {
         taints
     }
 
-    fn labels(&self, live: &Value, owned: &Owned) -> StringMap {
-        let mut labels = self.backing.as_ref().map(|(labels, _)| labels.clone()).unwrap_or_else(|| {
-            let mut earlier = string_map(&live["metadata"]["labels"]);
-            earlier.retain(|key, _| owned.labels.contains(key));
-            earlier
-        });
+    fn labels(&self, live: &Node, owned: &Owned) -> StringMap {
+        let mut labels = self.backing.as_ref().map_or_else(
+            || {
+                live.metadata
+                    .labels
+                    .clone()
+                    .into_iter()
+                    .flatten()
+                    .filter(|(key, _)| owned.labels.contains(key))
+                    .collect()
+            },
+            |(inherited, _)| inherited.clone(),
+        );
         labels.extend(self.node_spec.extras.labels.clone());
-        let identity = [(keys::PEER, self.peer), (HOSTNAME, &self.node_spec.name)]
-            .into_iter()
-            .chain(self.node_spec.pool.as_deref().map(|pool| (keys::POOL, pool)));
-        labels.extend(identity.chain(FIXED_LABELS).map(|(key, value)| (key.to_owned(), value.to_owned())));
+        labels.extend(string_map([(keys::PEER, self.peer), (HOSTNAME, &self.node_spec.name)]));
+        labels.extend(self.node_spec.pool.clone().map(|pool| (keys::POOL.to_owned(), pool)));
+        labels.extend(string_map(FIXED_LABELS));
         labels
     }
 
-    /// `live` with our labels, annotations and taints. Pass `Null` for a node that does not exist yet.
-    pub fn with_spec(&self, live: &Value) -> Value {
-        let (before, taints) = (Owned::read(&live["metadata"]), self.taints());
-        let labels = self.labels(live, &before);
-        let mut annotations: StringMap = KEEP_AWAY.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    /// `live` with our labels, annotations and taints. Pass the default for a node that does not exist yet.
+    pub fn with_spec(&self, live: &Node) -> Node {
+        let (before, ours) = (Owned::read(&live.metadata), self.taints());
+        let (labels, mut annotations) = (self.labels(live, &before), string_map(KEEP_AWAY));
         // A resource stays on record until it has left the status, which is a write of its own.
+        let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut resources = before.resources.clone();
-        resources.retain(|name| !live["status"]["allocatable"][name].is_null());
+        resources.retain(|name| allocatable.is_some_and(|amounts| amounts.contains_key(name)));
         resources.extend(self.backing.iter().flat_map(|(_, offer)| offer.iter().map(|(name, _)| name.to_owned())));
         resources.sort();
         resources.dedup();
-        Owned { taints: taints.iter().map(taint_id).collect(), resources, ..Owned::of(&labels, &annotations) }
+        Owned { taints: ours.iter().map(taint_id).collect(), resources, ..Owned::of(&labels, &annotations) }
             .write(&mut annotations);
 
-        let mut node = live.clone();
-        node["metadata"] =
-            ownership::plan::overlay(&live["metadata"], &json!({"labels": labels, "annotations": annotations}));
-        node["metadata"]["name"] = self.node_spec.name.as_str().into();
-        let owner = json!({"apiVersion": ForeignCluster::api_version(&()), "kind": ForeignCluster::kind(&()), "name": self.peer, "uid": self.peer_uid});
-        let others = items(&live["metadata"]["ownerReferences"]).iter().filter(|other| !is_peer_reference(other));
-        node["metadata"]["ownerReferences"] = std::iter::once(owner).chain(others.cloned()).collect();
-        let is_ours = |taint: &Value| {
-            before.taints.contains(&taint_id(taint)) || taints.iter().any(|ours| taint_id(ours) == taint_id(taint))
-        };
-        let is_wanted = |taint: &Value| {
-            taints.iter().any(|ours| taint_id(ours) == taint_id(taint) && text(&ours["value"]) == text(&taint["value"]))
-        };
-        let mut merged: Vec<_> = items(&live["spec"]["taints"])
-            .iter()
-            .filter(|taint| !is_ours(taint) || is_wanted(taint))
-            .cloned()
-            .collect();
-        let missing: Vec<_> = taints
-            .iter()
-            .filter(|ours| !merged.iter().any(|taint| taint_id(taint) == taint_id(ours)))
-            .cloned()
-            .collect();
-        merged.extend(missing);
-        node["spec"]["taints"] = merged.into();
+        let (mut node, name) = (live.clone(), &self.node_spec.name);
+        node.metadata = ownership::plan::overlay(
+            &live.metadata,
+            &ObjectMeta { annotations: Some(annotations), ..labelled(name, labels) },
+        );
+        node.metadata.name = Some(name.clone());
+        let owners = node.metadata.owner_references.get_or_insert_default();
+        owners.retain(|other| !is_peer_reference(other));
+        owners.insert(0, owner_reference::<ForeignCluster>(self.peer, self.peer_uid));
+
+        let taints = node.spec.get_or_insert_default().taints.get_or_insert_default();
+        taints.retain(|taint| match ours.iter().find(|ours| taint_id(ours) == taint_id(taint)) {
+            Some(ours) => ours.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default(),
+            None => !before.taints.contains(&taint_id(taint)),
+        });
+        let kept: Vec<_> = taints.iter().map(taint_id).collect();
+        taints.extend(ours.into_iter().filter(|ours| !kept.contains(&taint_id(ours))));
         node
     }
 
-    pub fn with_status(&self, live: &Value, now: Timestamp) -> Value {
+    pub fn with_status(&self, live: &Node, now: Timestamp) -> Node {
         let mut node = live.clone();
-        let status = &mut node["status"];
+        let status = node.status.get_or_insert_default();
         if let Some((_, offer)) = &self.backing {
-            let ours = Owned::read(&live["metadata"]).resources;
-            for field in ["capacity", "allocatable"] {
-                let mut amounts = string_map(&status[field]);
+            let ours = Owned::read(&live.metadata).resources;
+            for amounts in [&mut status.capacity, &mut status.allocatable].map(Option::get_or_insert_default) {
                 amounts.retain(|name, _| !ours.contains(name));
                 amounts.extend(offer.to_quantities());
-                status[field] = json!(amounts);
             }
         }
-        status["addresses"] = json!([{"type": "InternalIP", "address": self.kubelet.ip()}]);
-        status["daemonEndpoints"]["kubeletEndpoint"]["Port"] = self.kubelet.port().into();
-        let platform = |key: &str| text(&live["metadata"]["labels"][key]).to_owned();
-        status["nodeInfo"]["operatingSystem"] = platform("kubernetes.io/os").into();
-        status["nodeInfo"]["architecture"] = platform("kubernetes.io/arch").into();
-        status["nodeInfo"]["containerRuntimeVersion"] = format!("{RUNTIME}{}", env!("CARGO_PKG_VERSION")).into();
+        status.addresses =
+            Some(vec![NodeAddress { type_: "InternalIP".to_owned(), address: self.kubelet.ip().to_string() }]);
+        status.daemon_endpoints.get_or_insert_default().kubelet_endpoint =
+            Some(DaemonEndpoint { port: self.kubelet.port().into() });
+        let (info, platform) =
+            (status.node_info.get_or_insert_default(), |key| live.metadata.label(key).unwrap_or_default().to_owned());
+        (info.operating_system, info.architecture) = (platform("kubernetes.io/os"), platform("kubernetes.io/arch"));
+        info.container_runtime_version = format!("{RUNTIME}{}", env!("CARGO_PKG_VERSION"));
         if let Some(version) = self.version {
-            status["nodeInfo"]["kubeletVersion"] = version.into();
+            version.clone_into(&mut info.kubelet_version);
         }
-        status["conditions"] = self.conditions(live, now).into();
+        let (conditions, Ok(health) | Err(health)) = (status.conditions.get_or_insert_default(), self.health);
+        for kind in ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"] {
+            set_condition(conditions, kind, false, ("ManagedByPeer", "The peer's own nodes see to this."), now);
+        }
+        set_condition(conditions, "Ready", self.health.is_ok(), (health.reason.name(), &health.message), now);
         node
     }
+}
 
-    fn conditions(&self, live: &Value, now: Timestamp) -> Vec<Value> {
-        let (Ok(health) | Err(health)) = self.health;
-        let calm = |kind| (kind, false, "ManagedByPeer", "The peer's own nodes see to this.");
-        let ours = [
-            calm("MemoryPressure"),
-            calm("DiskPressure"),
-            calm("PIDPressure"),
-            calm("NetworkUnavailable"),
-            ("Ready", self.health.is_ok(), health.reason, &health.message),
-        ];
-        let mut conditions = items(&live["status"]["conditions"]).to_vec();
-        for (kind, holds, reason, message) in ours {
-            let old = condition_of(live, kind).cloned().unwrap_or_default();
-            let same_status = old["status"] == status_text(holds);
-            let beat = text(&old["lastHeartbeatTime"]).parse::<Timestamp>();
-            if same_status
-                && old["reason"] == reason
-                && old["message"] == message
-                && beat.is_ok_and(|beat| now.duration_since(beat) < STATUS_PERIOD)
-            {
-                continue;
-            }
-            let since = if same_status { old["lastTransitionTime"].clone() } else { json!(Time(now)) };
-            let new = json!({"type": kind, "status": status_text(holds), "reason": reason, "message": message, "lastHeartbeatTime": Time(now), "lastTransitionTime": since});
-            match conditions.iter_mut().find(|condition| condition["type"] == kind) {
-                Some(condition) => *condition = new,
-                None => conditions.push(new),
-            }
+/// A condition that says the same as before is left alone until its heartbeat is due.
+fn set_condition(
+    conditions: &mut Vec<NodeCondition>,
+    kind: &str,
+    holds: bool,
+    (reason, message): (&str, &str),
+    now: Timestamp,
+) {
+    let mut new = NodeCondition {
+        type_: kind.to_owned(),
+        status: status_text(holds),
+        reason: Some(reason.to_owned()),
+        message: Some(message.to_owned()),
+        last_heartbeat_time: Some(Time(now)),
+        last_transition_time: Some(Time(now)),
+    };
+    let Some(old) = conditions.iter_mut().find(|old| old.type_ == kind) else { return conditions.push(new) };
+    if old.status == new.status {
+        let is_recent = old.last_heartbeat_time.as_ref().is_some_and(|beat| now.duration_since(beat.0) < STATUS_PERIOD);
+        if is_recent && old.reason == new.reason && old.message == new.message {
+            return;
         }
-        conditions
+        new.last_transition_time.clone_from(&old.last_transition_time);
     }
+    *old = new;
 }
 
 #[cfg(test)]
 mod tests {
+    use serde::Deserialize;
+    use serde_json::{Value, json};
+
     use super::partition::node_specs;
     use super::*;
     use crate::api::condition::Cause;
-    use crate::fixtures::{at, real_node, typed, yaml};
+    use crate::api::reason::Reason;
+    use crate::fixtures::{at, items, real_node, resources, typed, yaml};
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
         let node_spec = &node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
-        let backing = offer.map(|offer| (typed("{arch: arm}"), Resources::parse(&yaml(offer))));
+        let backing = offer.map(|offer| (typed("{arch: arm}"), resources(offer)));
         let wanted = Wanted {
             peer: "p",
             peer_uid: "u",
             node_spec,
             suspended: false,
-            health: &Ok(Cause::new("Up", "up")),
+            health: &Ok(Cause::new(Reason::Connected, "up")),
             backing,
             kubelet: ([10, 0, 0, 1], 10250).into(),
             version: None,
         };
-        (0..2).fold(live.clone(), |node, _| wanted.with_status(&wanted.with_spec(&node), at(second)))
+        let live = Option::deserialize(live).unwrap().unwrap_or_default();
+        json!((0..2).fold(live, |node, _| wanted.with_status(&wanted.with_spec(&node), at(second))))
     }
 
     #[test]
@@ -314,11 +334,14 @@ mod tests {
             (&json!("yes"), &Value::Null)
         );
         assert_eq!(
-            items(&node["spec"]["taints"]).iter().map(taint_id).collect::<Vec<_>>(),
+            items(&node["spec"]["taints"])
+                .iter()
+                .map(|taint| taint_id(&Taint::deserialize(taint).unwrap()))
+                .collect::<Vec<_>>(),
             ["spillway.dev/virtual-node:NoSchedule", "admin:NoExecute"]
         );
         assert_eq!(node["status"]["allocatable"], yaml("{cpu: '2', x/dongle: '3'}"));
-        assert!(condition_of(&node, "Theirs").is_some());
+        assert!(items(&node["status"]["conditions"]).iter().any(|condition| condition["type"] == "Theirs"));
     }
 
     #[test]
@@ -341,14 +364,14 @@ mod tests {
             ("worker", labelled, "spillway://0.1.0", false),
             ("worker", owned, "", false),
         ] {
-            let node = yaml(&format!(
+            let node = typed(&format!(
                 "{{metadata: {{name: {name}, {metadata}}}, status: {{nodeInfo: {{containerRuntimeVersion: '{runtime}'}}}}}}"
             ));
-            assert_eq!(peer_of(&node), is_ours.then_some("farm"), "{node}");
+            assert_eq!(peer_of(&node), is_ours.then_some("farm"), "{node:?}");
         }
         let mut made = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
         made["metadata"]["labels"] = json!({});
-        assert_eq!(peer_of(&made), Some("p"));
+        assert_eq!(peer_of(&Node::deserialize(made).unwrap()), Some("p"));
     }
 
     #[test]

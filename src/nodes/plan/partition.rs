@@ -1,14 +1,17 @@
 //! The virtual nodes that a ForeignCluster asks for, and which real nodes back each.
 
+use std::collections::BTreeSet;
+
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::{Taint, Toleration};
+use k8s_openapi::api::core::v1::{NodeAddress, NodeSpec, Taint, Toleration};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::api::foreign_cluster::{Capacity, NodeExtras, Pool};
-use crate::api::{ForeignClusterSpec, StringMap, keys};
-use crate::k8s::object::{Projection, condition_of, items, name_of, string_map, text};
-use crate::k8s::resources::Resources;
+use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
+use crate::k8s::object::{MetaExt, StringMap};
+use crate::k8s::outline::ConditionOutline;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::resources::{Quantities, Resources};
 use crate::k8s::selector;
 
 const NODE_PREFIX: &str = "spillway-";
@@ -34,6 +37,16 @@ pub fn main_node_name(peer: &str) -> String {
 /// The peer that would have a virtual node of this name.
 pub fn peer_of(node: &str) -> Option<&str> {
     node.strip_prefix(NODE_PREFIX)?.split('.').next()
+}
+
+/// The nodes that the ForeignCluster asks for, and as retired ones those of `existing` that it no longer does.
+pub fn virtual_nodes(peer: &ForeignCluster, existing: impl IntoIterator<Item = String>) -> Vec<VirtualNodeSpec> {
+    let mut nodes = node_specs(peer.metadata.name(), &peer.spec);
+    nodes.iter_mut().for_each(|node| node.retired = peer.metadata.is_deleting());
+    let dropped: BTreeSet<_> =
+        existing.into_iter().filter(|name| nodes.iter().all(|node| node.name != *name)).collect();
+    nodes.extend(dropped.into_iter().map(|name| VirtualNodeSpec { name, retired: true, ..VirtualNodeSpec::default() }));
+    nodes
 }
 
 pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec> {
@@ -118,21 +131,27 @@ impl Projection for RealNode {
             + 32 * (self.pod_ranges.len() + self.addresses.len())
     }
 
-    fn project(node: Value) -> Option<Self> {
-        let labels = string_map(&node["metadata"]["labels"]);
-        Some(Self {
-            name: name_of(&node).to_owned(),
-            taints: Option::<Vec<Taint>>::deserialize(&node["spec"]["taints"]).ok()?.unwrap_or_default(),
-            schedulable: node["spec"]["unschedulable"] != true
-                && condition_of(&node, "Ready").is_some_and(|ready| ready["status"] == "True"),
-            is_virtual: labels.get(keys::NODE_TYPE.0).is_some_and(|kind| kind == keys::NODE_TYPE.1),
-            addresses: items(&node["status"]["addresses"])
-                .iter()
-                .filter_map(|address| text(&address["address"]).parse().ok())
-                .collect(),
-            allocatable: Resources::parse(&node["status"]["allocatable"]),
-            pod_ranges: items(&node["spec"]["podCIDRs"]).iter().filter_map(|range| text(range).parse().ok()).collect(),
-            labels,
+    fn read(node: &Raw) -> Result<Self, Unreadable> {
+        let (spec, status): (NodeSpec, NodeStatusOutline) = node.spec_and_status()?;
+        let is_ready =
+            status.conditions.iter().flatten().any(|found| found.r#type == "Ready" && found.status == "True");
+        Ok(Self {
+            name: node.metadata.name().to_owned(),
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            taints: spec.taints.unwrap_or_default(),
+            schedulable: spec.unschedulable != Some(true) && is_ready,
+            is_virtual: node.metadata.label(keys::NODE_TYPE.0) == Some(keys::NODE_TYPE.1),
+            addresses: status.addresses.iter().flatten().filter_map(|address| address.address.parse().ok()).collect(),
+            allocatable: Resources::parse(&status.allocatable),
+            pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| range.parse().ok()).collect(),
         })
     }
+}
+
+/// A node's status without its images, which are most of it.
+#[derive(Default, Deserialize)]
+struct NodeStatusOutline {
+    allocatable: Option<Quantities>,
+    addresses: Option<Vec<NodeAddress>>,
+    conditions: Option<Vec<ConditionOutline>>,
 }

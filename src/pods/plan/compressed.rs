@@ -7,15 +7,16 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use serde_json::Value;
 
-use crate::k8s::object::{PartialMetadata, Projection, text};
+use crate::k8s::raw::Projection;
+use crate::ownership::plan::PartialMetadata;
+use crate::pods::plan::Phase;
 
 /// What Kubernetes and we put into most pods, which then costs each next to nothing.
 /// It affects only the size, and is written as pods are, so that long stretches match.
 static VOCABULARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let pod: Value = serde_saphyr::from_str(include_str!("vocabulary.yaml")).unwrap_or_default();
-    pod.to_string().into_bytes()
+    let pod: Pod = serde_saphyr::from_str(include_str!("vocabulary.yaml")).unwrap_or_default();
+    serde_json::to_vec(&pod).unwrap_or_default()
 });
 
 /// The model of each workload, by its hash. Workloads that share a slot displace each other.
@@ -58,11 +59,10 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-/// The same for pods that are probably alike.
-fn workload(pod: &Value, meta: &PartialMetadata) -> u64 {
-    let container = &pod["spec"]["containers"][0];
-    let traits = [&pod["metadata"]["namespace"], &container["name"], &container["image"], &pod["status"]["phase"]];
-    hash((traits.map(text), meta.source().is_empty()))
+/// A hash that is the same for pods that are probably alike.
+fn workload(pod: &Pod, meta: &PartialMetadata) -> u64 {
+    let container = pod.spec.as_ref().and_then(|spec| spec.containers.first()).map(|first| (&first.name, &first.image));
+    hash((&pod.metadata.namespace, container, Phase::of(pod).name(), meta.source().is_empty()))
 }
 
 #[derive(Clone, Debug)]
@@ -72,8 +72,8 @@ pub struct CompressedPod {
 }
 
 impl CompressedPod {
-    pub fn of(pod: &Value) -> Self {
-        let (meta, json) = (PartialMetadata::of(pod), serde_json::to_vec(pod).unwrap_or_default());
+    pub fn of(pod: &Pod) -> Self {
+        let (meta, json) = (PartialMetadata::of(&pod.metadata), serde_json::to_vec(pod).unwrap_or_default());
         let (workload, pod) = (workload(pod, &meta), hash(&meta.uid));
         let slot = &MODELS[workload as usize % MODELS.len()];
         // A pod without siblings would only keep its own past alive.
@@ -90,12 +90,12 @@ impl CompressedPod {
         String::from_utf8(self.json.open()).unwrap_or_default()
     }
 
-    /// Pods are tried before they are cached, so this cannot fail.
+    /// The JSON was made from a pod, so parsing it cannot fail.
     pub fn open(&self) -> Pod {
         serde_json::from_str(&self.json()).unwrap_or_default()
     }
 
-    /// Before compression, so that a peer gains nothing by repeating itself, and with the model that it keeps alive.
+    /// The size before compression, so that a peer gains nothing by repeating itself, and with the model that it keeps alive.
     pub fn size(&self) -> usize {
         self.json.length + self.json.model.as_ref().map_or(0, |model| model.bytes.len()) + self.meta.weight()
     }
@@ -108,16 +108,15 @@ impl CompressedPod {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
 
     use super::*;
-    use crate::fixtures::{seeded, yaml};
+    use crate::fixtures::{seeded, typed};
+    use crate::k8s::object::MetaExt;
 
-    fn pod(namespace: &str, uid: usize, note: &str) -> Value {
-        let mut pod = yaml(include_str!("vocabulary.yaml"));
-        let metadata = &mut pod["metadata"];
-        (metadata["namespace"], metadata["uid"]) = (json!(namespace), json!(uid.to_string()));
-        metadata["annotations"]["note"] = json!(note);
+    fn pod(namespace: &str, uid: usize, note: &str) -> Pod {
+        let mut pod: Pod = typed(include_str!("vocabulary.yaml"));
+        (pod.metadata.namespace, pod.metadata.uid) = (Some(namespace.to_owned()), Some(uid.to_string()));
+        pod.metadata.annotate("note", note);
         pod
     }
 
@@ -129,7 +128,7 @@ mod tests {
             let pods: Vec<_> = notes.iter().zip(0..).map(|((text, repeats), uid)| pod("any", uid, &text.repeat(*repeats))).collect();
             let object: Vec<_> = pods.iter().map(CompressedPod::of).collect();
             for (pod, object) in pods.into_iter().zip(object) {
-                prop_assert_eq!(object.open(), serde_json::from_value(pod).unwrap());
+                prop_assert_eq!(object.open(), pod);
             }
         }
     }

@@ -3,11 +3,13 @@
 
 use std::fmt::Write;
 
-use k8s_openapi::api::core::v1::{ObjectFieldSelector, Pod};
+use k8s_openapi::api::core::v1::{DownwardAPIVolumeFile, ObjectFieldSelector, Pod, PodSpec};
 
-use crate::api::{StringMap, keys};
+use crate::api::keys;
 use crate::k8s::names;
+use crate::k8s::object::StringMap;
 use crate::ownership::plan::is_our_key;
+use crate::pods::plan::references::{containers_mut, projections_mut};
 
 pub struct Downward<'a> {
     pub home: &'a Pod,
@@ -15,7 +17,24 @@ pub struct Downward<'a> {
 }
 
 impl Downward<'_> {
-    pub fn redirect(&mut self, selector: Option<&mut ObjectFieldSelector>) {
+    pub fn redirect_all(&mut self, spec: &mut PodSpec) {
+        for (variables, _, _) in containers_mut(spec) {
+            let sources = variables.iter_mut().flatten().filter_map(|variable| variable.value_from.as_mut());
+            sources.for_each(|source| self.redirect(source.field_ref.as_mut()));
+        }
+        for volume in spec.volumes.iter_mut().flatten() {
+            self.redirect_files(volume.downward_api.as_mut().and_then(|source| source.items.as_mut()));
+            for source in projections_mut(volume) {
+                self.redirect_files(source.downward_api.as_mut().and_then(|source| source.items.as_mut()));
+            }
+        }
+    }
+
+    fn redirect_files(&mut self, files: Option<&mut Vec<DownwardAPIVolumeFile>>) {
+        files.into_iter().flatten().for_each(|file| self.redirect(file.field_ref.as_mut()));
+    }
+
+    fn redirect(&mut self, selector: Option<&mut ObjectFieldSelector>) {
         let Some(selector) = selector else { return };
         let Some(value) = self.value(&selector.field_path) else { return };
         let key = format!("{}{}", keys::DOWNWARD_PREFIX, names::digest_bytes(selector.field_path.as_bytes()));

@@ -3,14 +3,14 @@
 //! Images and resources are compared with what we last sent, not with what the pod has:
 //! the peer's admission may have changed those, and we do not fight it.
 
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::spec::Translated;
-use crate::api::{StringMap, keys};
+use crate::api::keys;
 use crate::k8s::names;
-use crate::k8s::object::{annotation, items, text};
+use crate::k8s::object::{MetaExt, StringMap, non_empty, string_map};
 use crate::k8s::patch::{contains, merge_patch};
 use crate::ownership;
 use crate::ownership::plan::Owner;
@@ -35,8 +35,8 @@ impl Sent {
         }
     }
 
-    fn read(pod: &Value) -> Self {
-        serde_json::from_str(annotation(pod, keys::SENT).unwrap_or_default()).unwrap_or_default()
+    fn read(pod: &Pod) -> Self {
+        serde_json::from_str(pod.metadata.annotation(keys::SENT).unwrap_or_default()).unwrap_or_default()
     }
 }
 
@@ -53,83 +53,84 @@ pub fn release(uid: &str) -> Value {
 
 /// Makes a foreign pod or its ReplicaSet known as ours again.
 pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
-    let name = [(keys::HOME_NAME.to_owned(), super::name(home).to_owned())];
-    let ours = owner.metadata("", super::uid(home), StringMap::new(), name.into());
-    json!({"metadata": {"uid": uid, "labels": ours["labels"], "annotations": ours["annotations"]}})
+    let ours = owner.metadata(
+        "",
+        home.metadata.uid(),
+        StringMap::new(),
+        string_map([(keys::HOME_NAME, home.metadata.name())]),
+    );
+    json!({"metadata": {"uid": uid, "labels": ours.labels, "annotations": ours.annotations}})
 }
 
 pub fn edits(home: &Pod, foreign: &Pod, wanted: &Translated) -> Vec<Edit> {
-    let live = json!({"metadata": foreign.metadata, "spec": foreign.spec});
-    let resize = resize(&live, &wanted.pod);
-    let main = main_patch(&live, &wanted.pod, resize.is_some());
+    let Some(specs) = foreign.spec.as_ref().zip(wanted.pod.spec.as_ref()) else { return Vec::new() };
+    let resize = resize(specs).filter(|_| Sent::read(foreign).resources != Sent::read(&wanted.pod).resources);
+    let main = main_patch(foreign, &wanted.pod, specs, resize.is_some());
     // The main patch comes first: it carries the downward API values that a new container reads.
     let patches = [
         (None, main),
         (Some("status"), gate_conditions(home, foreign)),
-        (Some("ephemeralcontainers"), ephemeral(home, &live, wanted)),
+        (Some("ephemeralcontainers"), ephemeral(home, specs.0, wanted)),
         (Some("resize"), resize),
     ];
     let guarded = |(subresource, patch): (_, Option<Value>)| {
         let mut patch = patch?;
-        patch["metadata"]["uid"] = super::uid(foreign).into();
+        patch["metadata"]["uid"] = foreign.metadata.uid().into();
         Some(Edit { subresource, patch })
     };
     patches.into_iter().filter_map(guarded).collect()
 }
 
-fn named<'a>(containers: &'a Value, name: &Value) -> Option<&'a Value> {
-    items(containers).iter().find(|container| container["name"] == *name)
-}
-
-/// The `field` of each wanted container that `differs` from its live counterpart.
-fn container_patch(live: &Value, wanted: &Value, field: &str, differs: impl Fn(&Value, &Value) -> bool) -> Value {
+/// A patch with what `change` gives for each pair of a live and a wanted container.
+fn container_patch(
+    (live, wanted): (&PodSpec, &PodSpec),
+    change: impl Fn(&Container, &Container) -> Option<Value>,
+) -> Value {
     let mut patch = Value::Null;
-    for list in ["initContainers", "containers"] {
-        let changed = items(&wanted["spec"][list])
-            .iter()
-            .filter(|wanted| named(&live["spec"][list], &wanted["name"]).is_some_and(|live| differs(live, wanted)));
-        let changed: Vec<_> = changed.map(|wanted| json!({"name": wanted["name"], field: wanted[field]})).collect();
-        if !changed.is_empty() {
+    let init = [live, wanted].map(|spec| spec.init_containers.as_deref().unwrap_or_default());
+    for (list, [live, wanted]) in [("initContainers", init), ("containers", [&live.containers, &wanted.containers])] {
+        let changed =
+            wanted.iter().filter_map(|wanted| change(live.iter().find(|live| live.name == wanted.name)?, wanted));
+        if let Some(changed) = non_empty(changed.collect()) {
             patch["spec"][list] = changed.into();
         }
     }
     patch
 }
 
-fn resize(live: &Value, wanted: &Value) -> Option<Value> {
-    if Sent::read(live).resources == Sent::read(wanted).resources {
-        return None;
-    }
-    let mut patch =
-        container_patch(live, wanted, "resources", |live, wanted| !contains(&live["resources"], &wanted["resources"]));
-    if !contains(&live["spec"]["resources"], &wanted["spec"]["resources"]) {
-        patch["spec"]["resources"] = wanted["spec"]["resources"].clone();
+fn resize(specs @ (live, wanted): (&PodSpec, &PodSpec)) -> Option<Value> {
+    let mut patch = container_patch(specs, |live, wanted| {
+        (!contains(&json!(live.resources), &json!(wanted.resources)))
+            .then(|| json!({"name": wanted.name, "resources": wanted.resources}))
+    });
+    if !contains(&json!(live.resources), &json!(wanted.resources)) {
+        patch["spec"]["resources"] = json!(wanted.resources);
     }
     Some(patch).filter(Value::is_object)
 }
 
-fn main_patch(live: &Value, wanted: &Value, resizing: bool) -> Option<Value> {
+fn main_patch(live: &Pod, wanted: &Pod, specs: (&PodSpec, &PodSpec), resizing: bool) -> Option<Value> {
     let sent = Sent::read(live);
-    let mut patch = container_patch(live, wanted, "image", |_, wanted| {
-        sent.images.get(text(&wanted["name"])).is_none_or(|image| wanted["image"] != **image)
+    let mut patch = container_patch(specs, |_, wanted| {
+        let is_new = sent.images.get(&wanted.name) != wanted.image.as_ref();
+        is_new.then(|| json!({"name": wanted.name, "image": wanted.image}))
     });
-    let mut merged = ownership::plan::overlay(&live["metadata"], &wanted["metadata"]);
+    let mut merged = ownership::plan::overlay(&live.metadata, &wanted.metadata);
     if resizing {
-        merged["annotations"][keys::SENT] =
-            json!(Sent { resources: sent.resources, ..Sent::read(wanted) }).to_string().into();
+        merged.annotate(keys::SENT, json!(Sent { resources: sent.resources, ..Sent::read(wanted) }).to_string());
     }
-    if let Some(metadata) = merge_patch(&live["metadata"], &merged) {
-        patch["metadata"] = metadata;
+    if merged != live.metadata {
+        patch["metadata"] = merge_patch(&json!(live.metadata), &json!(merged)).unwrap_or_default();
     }
-    let deadline = |pod: &Value| pod["spec"]["activeDeadlineSeconds"].as_i64();
-    if let Some(deadline) = deadline(wanted).filter(|wanted| deadline(live).is_none_or(|live| *wanted < live)) {
+    let is_sooner = |wanted: &i64| specs.0.active_deadline_seconds.is_none_or(|live| *wanted < live);
+    if let Some(deadline) = specs.1.active_deadline_seconds.filter(is_sooner) {
         patch["spec"]["activeDeadlineSeconds"] = deadline.into();
     }
     Some(patch).filter(Value::is_object)
 }
 
-fn ephemeral(home: &Pod, live: &Value, wanted: &Translated) -> Option<Value> {
-    // One that has a status at home ran in an earlier foreign pod, and does not run again.
+fn ephemeral(home: &Pod, live: &PodSpec, wanted: &Translated) -> Option<Value> {
+    // An ephemeral container that has a status at home ran in an earlier foreign pod, and does not run again.
     let has_run = |name: &str| {
         home.status
             .iter()
@@ -140,7 +141,8 @@ fn ephemeral(home: &Pod, live: &Value, wanted: &Translated) -> Option<Value> {
         .ephemeral
         .iter()
         .filter(|container| {
-            !has_run(&container.name) && named(&live["spec"]["ephemeralContainers"], &json!(container.name)).is_none()
+            !has_run(&container.name)
+                && live.ephemeral_containers.iter().flatten().all(|live| live.name != container.name)
         })
         .collect();
     (!new.is_empty()).then(|| json!({"spec": {"ephemeralContainers": new}}))
@@ -165,7 +167,7 @@ mod tests {
     /// The edits that follow from a change at home, on a pod that the peer's admission has changed.
     fn after(change: &str) -> Vec<(Option<&'static str>, Value)> {
         let admitted = "{metadata: {uid: f, labels: {mesh: joined}}, spec: {containers: [{name: main, image: mirror/app, resources: {requests: {cpu: 1m}}}, {name: proxy}]}}";
-        let foreign = serde_json::from_value(patched(translated("{}", "").pod, &yaml(admitted))).unwrap();
+        let foreign = serde_json::from_value(patched(json!(translated("{}", "").pod), &yaml(admitted))).unwrap();
         let home = serde_json::from_value(home_pod(change)).unwrap();
         edits(&home, &foreign, &translated(change, "")).into_iter().map(|edit| (edit.subresource, edit.patch)).collect()
     }

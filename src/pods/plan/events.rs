@@ -1,9 +1,8 @@
 //! A foreign Event in home's words.
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
+use k8s_openapi::api::core::v1::Event;
 
-use crate::k8s::object::text;
 use crate::ownership::plan::Owner;
 
 /// A new watch starts with the last hour's Events, most of which were passed on already.
@@ -17,24 +16,29 @@ pub struct Names<'a> {
     pub home_uid: &'a str,
 }
 
-pub fn count(event: &Value) -> i64 {
-    event["series"]["count"].as_i64().or(event["count"].as_i64()).unwrap_or(1).clamp(1, i32::MAX.into())
+pub fn count(event: &Event) -> i32 {
+    event.series.as_ref().and_then(|series| series.count).or(event.count).unwrap_or(1).max(1)
 }
 
 /// `None` if the Event is old.
-pub fn message(event: &Value, names: &Names, now: Timestamp) -> Option<String> {
-    let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
-    let happened: Timestamp = times.into_iter().find_map(|time| text(time).parse().ok()).unwrap_or(now);
+pub fn message(event: &Event, names: &Names, now: Timestamp) -> Option<String> {
+    let observed = event.series.as_ref().and_then(|series| Some(series.last_observed_time.as_ref()?.0));
+    let times =
+        [observed, event.last_timestamp.as_ref().map(|time| time.0), event.event_time.as_ref().map(|time| time.0)];
+    let happened = times.into_iter().flatten().next().unwrap_or(now);
     let Names { owner, foreign, foreign_uid, home, home_uid } = names;
-    let message = text(&event["message"])
+    let message = event
+        .message
+        .as_deref()
+        .unwrap_or_default()
         .replace(&format!("{}/{foreign}", owner.foreign_namespace), &format!("{}/{home}", owner.namespace))
         .replace(
             &format!("{foreign}_{}({foreign_uid})", owner.foreign_namespace),
             &format!("{home}_{}({home_uid})", owner.namespace),
         )
         .replace(&format!("\"{foreign}\""), &format!("\"{home}\""));
-    // Its node names are the peer's.
-    let from_scheduler = matches!(text(&event["reason"]), "Scheduled" | "FailedScheduling");
+    // The scheduler's messages name the peer's nodes, which home does not know.
+    let from_scheduler = matches!(event.reason.as_deref(), Some("Scheduled" | "FailedScheduling"));
     (now.duration_since(happened) < STALE_AFTER)
         .then(|| if from_scheduler { format!("On {}: {message}", owner.peer) } else { message })
 }
@@ -57,7 +61,8 @@ mod tests {
                 "Back-off restarting failed container c in pod web_shop(h)",
             ),
         ] {
-            let event = json!({"reason": reason, "message": foreign, "lastTimestamp": at(0)});
+            let event =
+                serde_json::from_value(json!({"reason": reason, "message": foreign, "lastTimestamp": at(0)})).unwrap();
             assert_eq!([1, 600].map(|second| message(&event, &names, at(second))), [Some(home.to_owned()), None]);
         }
     }

@@ -1,24 +1,14 @@
 //! What we keep of a foreign pod.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
-use serde::Deserialize;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
 
 use super::Phase;
 use super::compressed::CompressedPod;
 use crate::api::keys;
-use crate::k8s::object::{Detail, Projection, condition_of, items, name_of, text};
-
-const SPEC_FIELDS: [&str; 6] = [
-    "containers",
-    "initContainers",
-    "ephemeralContainers",
-    "resources",
-    "activeDeadlineSeconds",
-    "terminationGracePeriodSeconds",
-];
-const CONTAINER_FIELDS: [&str; 3] = ["name", "image", "resources"];
+use crate::k8s::object::MetaExt;
+use crate::k8s::outline::PodOutline;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
 
 #[derive(Clone, Debug)]
 pub struct ForeignPod {
@@ -34,7 +24,7 @@ pub struct ForeignPod {
     pub deletion_grace: Option<i64>,
     /// The second at which its deletion was first asked for.
     pub asked_to_go: Option<i64>,
-    /// Since when, and the scheduler's words.
+    /// Since when the peer's scheduler has found no node, and its message.
     pub unschedulable: Option<Box<(Timestamp, String)>>,
 }
 
@@ -70,13 +60,11 @@ pub fn name_prefix(home_name: &str) -> &str {
     crate::k8s::names::cut(home_name, 57)
 }
 
-pub fn is_gated(spec: &Value) -> bool {
-    items(&spec["schedulingGates"]).iter().any(|gate| gate["name"] == keys::HOLD_GATE)
+pub fn is_gated(spec: &PodSpec) -> bool {
+    spec.scheduling_gates.iter().flatten().any(|gate| gate.name == keys::HOLD_GATE)
 }
 
 impl Projection for ForeignPod {
-    const DETAIL: Detail = Detail::Outline;
-
     fn weight(&self) -> usize {
         self.object.size()
             + self.node.as_deref().map_or(0, str::len)
@@ -90,36 +78,30 @@ impl Projection for ForeignPod {
         }
     }
 
-    fn project(mut pod: Value) -> Option<Self> {
-        let (gated, node) = (is_gated(&pod["spec"]), pod["spec"]["nodeName"].as_str().map(Box::from));
-        let spec = pod.get_mut("spec")?.as_object_mut()?;
-        spec.retain(|field, _| SPEC_FIELDS.contains(&field.as_str()));
-        for (_, containers) in spec.iter_mut().filter(|(field, _)| field.ends_with("ontainers")) {
-            for container in containers.as_array_mut()? {
-                container.as_object_mut()?.retain(|field, _| CONTAINER_FIELDS.contains(&field.as_str()));
-            }
-        }
-        let refused = condition_of(&pod, "PodScheduled")
-            .filter(|condition| condition["reason"] == "Unschedulable" && node.is_none());
-        let deletion_grace = pod["metadata"]["deletionGracePeriodSeconds"].as_i64();
-        let deadline = text(&pod["metadata"]["deletionTimestamp"]).parse::<Timestamp>().ok();
-        Pod::deserialize(&pod).ok()?;
-        Some(Self {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        let (outline, status): (PodOutline, PodStatus) = object.spec_and_status()?;
+        let (mut spec, metadata) = (PodSpec::from(outline), &object.metadata);
+        let (gated, node) = (is_gated(&spec), spec.node_name.take().map(Box::from));
+        let (own_grace, deletion_grace) =
+            (spec.termination_grace_period_seconds, metadata.deletion_grace_period_seconds);
+        let pod = Pod { metadata: metadata.clone(), spec: Some(spec), status: Some(status) };
+        let refused = super::condition(&pod, "PodScheduled")
+            .filter(|found| found.reason.as_deref() == Some("Unschedulable") && node.is_none());
+        let since = refused.and_then(|refused| {
+            Some((refused.last_transition_time.as_ref()?.0, refused.message.clone().unwrap_or_default()))
+        });
+        let deadline = metadata.deletion_timestamp.as_ref().map(|deadline| deadline.0.as_second());
+        Ok(Self {
             object: CompressedPod::of(&pod),
-            name: name_of(&pod).into(),
-            phase: Phase::parse(text(&pod["status"]["phase"])),
+            name: metadata.name().into(),
+            phase: Phase::of(&pod),
             gated,
             node,
-            owned: items(&pod["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true),
-            own_grace: pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or(30),
+            owned: metadata.controller().is_some(),
+            own_grace: own_grace.unwrap_or(30),
             deletion_grace,
-            asked_to_go: deadline.map(|deadline| deadline.as_second().saturating_sub(deletion_grace.unwrap_or(0))),
-            unschedulable: refused.and_then(|refused| {
-                Some(Box::new((
-                    text(&refused["lastTransitionTime"]).parse().ok()?,
-                    text(&refused["message"]).to_owned(),
-                )))
-            }),
+            asked_to_go: deadline.map(|deadline| deadline.saturating_sub(deletion_grace.unwrap_or(0))),
+            unschedulable: since.map(Box::new),
         })
     }
 }
@@ -129,13 +111,21 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixtures::at;
+    use crate::fixtures::{at, project, raw};
+
+    #[test]
+    fn the_bulk_of_the_spec_is_not_kept() {
+        let spec =
+            "{nodeName: node, volumes: [{name: bulk}], containers: [{name: main, image: app, env: [{name: bulk}]}]}";
+        let pod = ForeignPod::read(&raw(&format!("spec: {spec}"))).unwrap();
+        assert!(pod.node.is_some() && pod.object.mentions(r#""image":"app""#) && !pod.object.mentions("bulk"));
+    }
 
     #[test]
     fn the_kubelets_delete_does_not_hide_when_a_pod_was_asked_to_go() {
         let deleted = |uid, deadline, grace| {
             let metadata = json!({"uid": uid, "deletionTimestamp": at(deadline), "deletionGracePeriodSeconds": grace});
-            ForeignPod::project(json!({"metadata": metadata, "spec": {"containers": []}})).unwrap()
+            project::<ForeignPod>(&json!({"metadata": metadata, "spec": {"containers": []}}))
         };
         for (uid, asked) in [("same", 10), ("successor", 12)] {
             let mut last = deleted(uid, 12, 0);

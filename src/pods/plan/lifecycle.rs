@@ -2,6 +2,8 @@
 //!
 //! Each decision is only the next safe move; every write brings the name round again.
 //! Work that must not run twice is created behind a gate, which lifts only once home has recorded it.
+//! A foreign pod comes before its ReplicaSet, and is deleted before it too. Nothing is made under a name while
+//! anything of an earlier home pod of that name remains.
 
 use std::sync::Arc;
 
@@ -11,11 +13,13 @@ use k8s_openapi::api::core::v1::Pod;
 use super::foreign::{ForeignPod, name_prefix};
 use super::home::HomePod;
 use super::record::{Record, was_started};
-use super::replica_set::ReplicaSet;
+use super::replica_set::ForeignReplicaSet;
 use crate::api::condition::Cause;
 use crate::api::keys;
+use crate::api::reason::Reason;
 use crate::k8s::names;
-use crate::k8s::object::PartialMetadata;
+use crate::k8s::object::MetaExt;
+use crate::ownership::plan::PartialMetadata;
 
 /// A kubelet gives a container at least this long after its grace.
 const KILL_ALLOWANCE: i64 = 3;
@@ -51,13 +55,22 @@ pub enum Permit<'a> {
     Nothing(&'a Cause),
 }
 
+/// The objects that one of the pod's dependencies keeps on the peer under this pod name, such as a token Secret.
+#[derive(Default)]
+pub struct PodObjects {
+    /// Whether the home pod needs such an object.
+    pub is_needed: bool,
+    pub objects: Vec<(String, PartialMetadata)>,
+}
+
 pub struct View<'a> {
     pub home: Option<(&'a HomePod, &'a Pod)>,
     pub foreign: &'a [Arc<ForeignPod>],
-    pub replica_set: Option<&'a ReplicaSet>,
-    pub token_secrets: &'a [(String, Arc<PartialMetadata>)],
+    pub replica_set: Option<&'a ForeignReplicaSet>,
+    /// Steps name a dependency by its index here.
+    pub dependencies: &'a [PodObjects],
     pub departed: Option<&'a Departed>,
-    pub needs_tokens: bool,
+
     /// A foreign pod that is gone, and that we did not see go, was gone by this time.
     pub watched_since: Timestamp,
     pub permit: Permit<'a>,
@@ -74,13 +87,13 @@ pub enum Step {
     Create { name: String, gated: bool },
     Release { name: String, uid: String },
     Edit,
-    DeletePod { name: String, uid: String, grace: Option<i64> },
+    DeletePod { name: String, uid: String, grace: Option<i64>, why: &'static str },
     CreateReplicaSet,
     UpdateReplicaSet { gated: bool },
     GateReplicaSet,
-    DeleteReplicaSet,
-    IssueTokens,
-    DeleteTokens { name: String, uid: String },
+    DeleteReplicaSet { why: &'static str },
+    Renew { dependency: usize },
+    CleanUp { dependency: usize, name: String, uid: String, why: &'static str },
     Evict,
     HandBack,
 }
@@ -89,13 +102,13 @@ impl Step {
     fn is_within(&self, permit: Permit) -> bool {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
-            Self::Release { .. } | Self::Edit | Self::UpdateReplicaSet { .. } | Self::IssueTokens => {
+            Self::Release { .. } | Self::Edit | Self::UpdateReplicaSet { .. } | Self::Renew { .. } => {
                 !matches!(permit, Permit::Nothing(_))
             }
             Self::DeletePod { .. }
             | Self::GateReplicaSet
-            | Self::DeleteReplicaSet
-            | Self::DeleteTokens { .. }
+            | Self::DeleteReplicaSet { .. }
+            | Self::CleanUp { .. }
             | Self::Evict
             | Self::HandBack => true,
         }
@@ -145,10 +158,10 @@ pub fn decide(view: &View) -> Decision {
         .iter()
         .map(|pod| pod.source())
         .chain(view.replica_set.map(|replica_set| replica_set.meta.source()));
-    let predecessor =
-        sources.chain(view.token_secrets.iter().map(|(_, secret)| secret.source())).find(|source| Some(*source) != uid);
+    let objects = view.dependencies.iter().flat_map(|dependency| &dependency.objects);
+    let predecessor = sources.chain(objects.map(|(_, object)| object.source())).find(|source| Some(*source) != uid);
     if let Some(source) = predecessor {
-        PeerObjects::of(view, source).remove(&mut decision, None, None);
+        PeerObjects::of(view, source).remove(&mut decision, None, None, "its home pod is gone");
         decision.sweeps = Some(source.to_owned());
     }
     if let Some((home, pod)) = view.home {
@@ -169,7 +182,7 @@ pub fn decide(view: &View) -> Decision {
 
 /// Whether placement sent this very pod. A template made from such a pod has the annotation too, with an earlier time.
 fn was_offered(pod: &Pod) -> bool {
-    let offered = super::annotation(pod, keys::OFFERED_AT).and_then(|time| time.parse::<Timestamp>().ok());
+    let offered = pod.metadata.annotation(keys::OFFERED_AT).and_then(|time| time.parse::<Timestamp>().ok());
     offered.is_some_and(|offered| created(pod).duration_since(offered) < CLOCK_SKEW)
 }
 
@@ -187,12 +200,17 @@ pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> 
 /// What exists on the peer for one home pod.
 struct PeerObjects<'a> {
     pods: Vec<&'a Arc<ForeignPod>>,
-    replica_set: Option<&'a ReplicaSet>,
-    tokens: Option<&'a (String, Arc<PartialMetadata>)>,
+    replica_set: Option<&'a ForeignReplicaSet>,
+    /// For each dependency, its object, if it has one.
+    objects: Vec<Option<&'a (String, PartialMetadata)>>,
 }
 
-fn delete(pod: &ForeignPod, grace: Option<i64>) -> Step {
-    Step::DeletePod { name: pod.name.to_string(), uid: pod.uid().to_owned(), grace }
+fn clean_up(dependency: usize, (name, object): &(String, PartialMetadata), why: &'static str) -> Step {
+    Step::CleanUp { dependency, name: name.clone(), uid: object.uid.to_string(), why }
+}
+
+fn delete(pod: &ForeignPod, grace: Option<i64>, why: &'static str) -> Step {
+    Step::DeletePod { name: pod.name.to_string(), uid: pod.uid().to_owned(), grace, why }
 }
 
 impl<'a> PeerObjects<'a> {
@@ -200,12 +218,16 @@ impl<'a> PeerObjects<'a> {
         Self {
             pods: view.foreign.iter().filter(|pod| pod.source() == source).collect(),
             replica_set: view.replica_set.filter(|replica_set| replica_set.meta.source() == source),
-            tokens: view.token_secrets.iter().find(|(_, secret)| secret.source() == source),
+            objects: view
+                .dependencies
+                .iter()
+                .map(|own| own.objects.iter().find(|(_, object)| object.source() == source))
+                .collect(),
         }
     }
 
     /// Pods go before their ReplicaSet, or the garbage collector's delete would set their grace.
-    fn remove(&self, decision: &mut Decision, grace: Option<i64>, keep: Option<&str>) {
+    fn remove(&self, decision: &mut Decision, grace: Option<i64>, keep: Option<&str>, why: &'static str) {
         let replica_set = self.replica_set.filter(|replica_set| !replica_set.meta.deleting);
         decision.steps.extend(replica_set.filter(|replica_set| !replica_set.gated).map(|_| Step::GateReplicaSet));
         // With no grace the object would go while its containers still run.
@@ -214,18 +236,20 @@ impl<'a> PeerObjects<'a> {
             let hastened = pod.deletion_grace.zip(grace).is_some_and(|(granted, asked)| asked < granted);
             // A gated spare harms nobody, and its ReplicaSet would only make another.
             if (!pod.is_deleting() || hastened) && !(pod.gated && replica_set.is_some()) {
-                decision.steps.push(delete(pod, grace));
+                decision.steps.push(delete(pod, grace, why));
             }
         }
         let would_be_cut_short =
             |pod: &&Arc<ForeignPod>| pod.may_be_running() && grace.is_some_and(|asked| asked > pod.own_grace);
-        decision
-            .steps
-            .extend(replica_set.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteReplicaSet));
-        if let Some((name, secret)) =
-            self.tokens.filter(|(_, secret)| !secret.deleting && !self.pods.iter().any(|pod| pod.may_be_running()))
-        {
-            decision.steps.push(Step::DeleteTokens { name: name.clone(), uid: secret.uid.to_string() });
+        decision.steps.extend(
+            replica_set.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteReplicaSet { why }),
+        );
+        if !self.pods.iter().any(|pod| pod.may_be_running()) {
+            for (dependency, object) in self.objects.iter().enumerate() {
+                decision.steps.extend(
+                    object.filter(|(_, object)| !object.deleting).map(|object| clean_up(dependency, object, why)),
+                );
+            }
         }
     }
 }
@@ -253,6 +277,7 @@ impl<'a> Life<'a> {
                 self.decision,
                 None,
                 self.recorded().filter(|pod| pod.phase.is_final()).map(|pod| pod.uid()),
+                "its home pod has finished",
             );
         } else if self.is_past_deadline() {
             self.end(None, Ending::Deadline);
@@ -264,7 +289,7 @@ impl<'a> Life<'a> {
                 Permit::Upkeep(why) | Permit::Nothing(why) if !was_started(self.pod) => {
                     self.decision.blocker = Some(why.clone());
                     if !leaves && matches!(self.view.permit, Permit::Nothing(_)) {
-                        self.own.remove(self.decision, None, None);
+                        self.own.remove(self.decision, None, None, why.reason.name());
                     }
                 }
                 _ if self.home.runs_once => self.run_once(),
@@ -311,7 +336,8 @@ impl<'a> Life<'a> {
 
     /// Removes everything, and tells whether that is done.
     fn end(&mut self, grace: Option<i64>, ending: Ending) -> bool {
-        self.own.remove(self.decision, grace, None);
+        let why = if ending == Ending::Deadline { "its deadline has passed" } else { "its home pod is deleted" };
+        self.own.remove(self.decision, grace, None, why);
         // Finalizers on the peer may keep a pod long after it has stopped.
         let done =
             self.own.pods.iter().all(|pod| pod.is_deleting() && pod.deletion_grace == Some(0) && !pod.may_be_running())
@@ -332,14 +358,14 @@ impl<'a> Life<'a> {
             .foreign
             .iter()
             .find(|pod| pod.source() != self.home.uid() && pod.deletion_grace == Some(0) && !pod.may_be_running());
-        let lingering = lingering.map(|pod| Cause::new("PredecessorLingers", format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
+        let lingering = lingering.map(|pod| Cause::new(Reason::PredecessorLingers, format!("The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.", pod.name)));
         self.decision.blocker = match self.view.permit {
             Permit::All => lingering,
             Permit::Upkeep(why) | Permit::Nothing(why) => Some(why.clone()),
         };
         // The peer's quota is the usual way for it to be full.
         let reason = self.pod.status.as_ref().and_then(|status| status.reason.as_deref());
-        if matches!(reason, Some("ForeignRefused" | "ReflectionRefused"))
+        if [Reason::ForeignRefused, Reason::ReflectionRefused].iter().any(|refused| reason == Some(refused.name()))
             && self.has_waited_too_long(Timestamp::UNIX_EPOCH)
         {
             self.decision.steps.push(Step::HandBack);
@@ -350,19 +376,19 @@ impl<'a> Life<'a> {
 
     fn run_once(&mut self) {
         let current = if self.record.is_some() { self.recorded() } else { self.own.pods.first().copied() };
-        // Made from a stale cache after the real one was recorded. It is gated, so it has not run.
+        // An impostor was made from a stale store after the real pod was recorded. It is gated, so it has not run.
         let impostors = self
             .own
             .pods
             .iter()
             .filter(|pod| current.is_none_or(|current| current.uid() != pod.uid()) && !pod.is_deleting());
-        self.decision.steps.extend(impostors.map(|pod| delete(pod, None)));
+        self.decision.steps.extend(impostors.map(|pod| delete(pod, None, "home has recorded another")));
         match current {
             Some(pod) if pod.phase.is_final() => {
                 self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod))
             }
             Some(pod) if pod.is_deleting() => self.decision.observed = Observed::Live(pod.clone()),
-            // It has run, yet stands as it did before it started: the peer was restored from a backup.
+            // The pod has run, yet stands as it did before it started: the peer was restored from a backup.
             Some(pod)
                 if pod.node.is_none() && self.pod.status.as_ref().is_some_and(|status| status.start_time.is_some()) =>
             {
@@ -376,7 +402,7 @@ impl<'a> Life<'a> {
                     last.filter(|pod| pod.phase.is_final()).map_or(Ending::Disrupted, |pod| ending_of(&pod)),
                 );
             }
-            None => self.create(super::name(self.pod).to_owned()),
+            None => self.create(self.pod.metadata.name().to_owned()),
         }
     }
 
@@ -395,7 +421,7 @@ impl<'a> Life<'a> {
             .filter(|pod| !pod.is_deleting() && current.is_none_or(|current| current.uid() != pod.uid()))
         {
             if pod.phase.is_final() || !pod.owned {
-                self.decision.steps.push(delete(pod, None));
+                self.decision.steps.push(delete(pod, None, "it has finished, or is surplus"));
             }
         }
         let Some(current) = current else {
@@ -403,9 +429,9 @@ impl<'a> Life<'a> {
                 if was_started(self.pod) { Observed::Between(self.last_seen()) } else { Observed::Nothing };
             if broken {
                 // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
-                self.decision.steps.push(Step::DeleteReplicaSet);
+                self.decision.steps.push(Step::DeleteReplicaSet { why: "it is refused its pod, or was scaled" });
             } else if self.own.replica_set.is_none() && self.is_alone(None) {
-                let name = super::name(self.pod);
+                let name = self.pod.metadata.name();
                 let taken_by = self.own.pods.iter().find(|pod| *pod.name == *name);
                 self.create(taken_by.map_or_else(
                     || name.to_owned(),
@@ -447,7 +473,7 @@ impl<'a> Life<'a> {
         let (since, grace) = match self.departed() {
             _ if !self.home.is_exclusive() => return true,
             Some(departed) if departed.may_run => (departed.at, departed.pod.own_grace.max(grace)),
-            // Nobody saw it go, as after a restart, so it may have been forced at the last moment.
+            // Nobody saw the recorded pod go, as after a restart, so it may have been forced at the last moment.
             None if self.record.is_some() && self.recorded().is_none() => (self.view.watched_since, grace),
             _ => return true,
         };
@@ -457,24 +483,23 @@ impl<'a> Life<'a> {
     fn tend(&mut self, pod: &Arc<ForeignPod>, record_first: bool) {
         self.decision.observed = Observed::Live(pod.clone());
         self.decision.blocker = pod.unschedulable.as_ref().map(|refusal| {
-            Cause::new("ForeignUnschedulable", format!("The peer cannot schedule the pod: {}", refusal.1))
+            Cause::new(Reason::ForeignUnschedulable, format!("The peer cannot schedule the pod: {}", refusal.1))
         });
         if pod.gated && (!record_first || Some(pod.uid()) == self.record) {
             self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
         } else {
             self.decision.steps.push(Step::Edit);
         }
-        match self.own.tokens {
-            Some((name, secret)) if !self.view.needs_tokens => {
-                self.decision.steps.push(Step::DeleteTokens { name: name.clone(), uid: secret.uid.to_string() })
+        for (dependency, PodObjects { is_needed, .. }) in self.view.dependencies.iter().enumerate() {
+            let object = self.own.objects[dependency];
+            let renew_at = object.and_then(|(_, object)| object.ownership.as_ref()?.renew_at);
+            if !is_needed {
+                self.decision
+                    .steps
+                    .extend(object.map(|object| clean_up(dependency, object, "its pod no longer needs it")));
+            } else if renew_at.is_none_or(|moment| self.has_come(moment)) {
+                self.decision.steps.push(Step::Renew { dependency });
             }
-            tokens if self.view.needs_tokens => {
-                let renew_at = tokens.and_then(|(_, secret)| secret.ownership.as_ref()?.renew_at);
-                if renew_at.is_none_or(|moment| self.has_come(moment)) {
-                    self.decision.steps.push(Step::IssueTokens);
-                }
-            }
-            _ => {}
         }
     }
 

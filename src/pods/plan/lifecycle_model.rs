@@ -11,12 +11,14 @@ use super::foreign::ForeignPod;
 use super::home::HomePod;
 use super::lifecycle::{Decision, Departed, Permit, Step, View, decide};
 use super::record::Record;
-use super::replica_set::ReplicaSet;
+use super::replica_set::ForeignReplicaSet;
 use super::{Phase, status};
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::fixtures::{at, direct, home_pod, patched, yaml};
-use crate::k8s::object::{PartialMetadata, Projection, text, uid_of};
+use crate::api::reason::Reason;
+use crate::fixtures::{at, direct, home_pod, patched, project, text, yaml};
+use crate::ownership::plan::PartialMetadata;
+use crate::pods::plan::lifecycle::PodObjects;
 
 const GRACE: i64 = 30;
 
@@ -55,7 +57,7 @@ use Event::*;
 #[derive(Clone, Default)]
 pub struct Abroad {
     pub pods: Vec<Value>,
-    pub replica_set: Option<ReplicaSet>,
+    pub replica_set: Option<ForeignReplicaSet>,
     tokens: Option<PartialMetadata>,
 }
 
@@ -82,8 +84,12 @@ pub struct World {
     watched_since: i64,
 }
 
-pub fn project(pod: &Value) -> Arc<ForeignPod> {
-    Arc::new(ForeignPod::project(pod.clone()).unwrap())
+pub fn foreign(pod: &Value) -> Arc<ForeignPod> {
+    Arc::new(project(pod))
+}
+
+fn uid_of(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
 }
 
 fn marked(source: &str, renew_at: i64) -> Value {
@@ -114,20 +120,20 @@ impl World {
                 "name": name, "uid": format!("f{}", self.made), "labels": {keys::SOURCE_UID: source},
                 "annotations": {keys::HOME_NAME: "web"}, "ownerReferences": [{"controller": owned}],
             },
-            "spec": {"schedulingGates": if gated { super::replica_set::scheduling_gates() } else { json!([]) }},
+            "spec": {"schedulingGates": if gated { json!(super::replica_set::scheduling_gates()) } else { json!([]) }},
         }));
     }
 
     fn uids(&self, when: impl Fn(&ForeignPod) -> bool) -> Vec<String> {
-        self.abroad.pods.iter().map(project).filter(|pod| when(pod)).map(|pod| pod.uid().to_owned()).collect()
+        self.abroad.pods.iter().map(foreign).filter(|pod| when(pod)).map(|pod| pod.uid().to_owned()).collect()
     }
 
     fn each(&mut self, when: impl Fn(&ForeignPod) -> bool, patch: &Value) {
-        self.abroad.pods.iter_mut().filter(|pod| when(&project(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
+        self.abroad.pods.iter_mut().filter(|pod| when(&foreign(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
     }
 
     fn remove(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        self.last_states.extend(self.abroad.pods.extract_if(.., |pod| when(&project(pod))));
+        self.last_states.extend(self.abroad.pods.extract_if(.., |pod| when(&foreign(pod))));
     }
 
     fn tell_to_stop(&mut self, when: impl Fn(&ForeignPod) -> bool) {
@@ -159,7 +165,7 @@ impl World {
             return self
                 .each(|pod| is_due(pod) && pod.unschedulable.is_none(), &json!({"status": {"conditions": refusal}}));
         }
-        for pod in self.abroad.pods.iter().map(project).filter(|pod| is_due(pod)) {
+        for pod in self.abroad.pods.iter().map(foreign).filter(|pod| is_due(pod)) {
             self.containers.insert(pod.uid().to_owned(), None);
             *self.starts.entry(pod.source().to_owned()).or_default() += 1;
         }
@@ -173,7 +179,7 @@ impl World {
         let Some(replica_set) = self.abroad.replica_set.clone() else { return self.delete(|pod| pod.owned) };
         let is_replica = |pod: &ForeignPod| pod.is_active() && pod.source() == replica_set.meta.source();
         self.each(is_replica, &json!({"metadata": {"ownerReferences": [{"controller": true}]}}));
-        let mut replicas: Vec<_> = self.abroad.pods.iter().map(project).filter(|pod| is_replica(pod)).collect();
+        let mut replicas: Vec<_> = self.abroad.pods.iter().map(foreign).filter(|pod| is_replica(pod)).collect();
         replicas.sort_by_key(|pod| pod.node.is_none());
         let wanted = if replica_set.scaled { 2 } else { 1 };
         replicas.iter().skip(wanted).for_each(|surplus| self.delete(|pod| pod.uid() == surplus.uid()));
@@ -258,22 +264,23 @@ impl World {
         for old in self.cached.pods.iter().filter(|old| seen.pods.iter().all(|new| uid_of(new) != uid_of(old))) {
             // A watch that lagged has listed again, which does not tell how a pod ended.
             let last = self.last_states.iter().chain(&self.abroad.pods).find(|last| uid_of(last) == uid_of(old));
-            let last = last.filter(|_| self.now % 3 != 0 || project(old).node.is_some()).map(project);
-            self.departed = Departed::of(&project(old), last.as_ref(), at(self.now)).or(self.departed.take());
+            let last = last.filter(|_| self.now % 3 != 0 || foreign(old).node.is_some()).map(foreign);
+            self.departed = Departed::of(&foreign(old), last.as_ref(), at(self.now)).or(self.departed.take());
         }
         self.cached = seen;
     }
 
     fn decide(&self, home: Option<(&HomePod, &Pod)>) -> Decision {
-        let (obstacle, draining) = (home.and_then(|(home, _)| home.lasting_obstacle()), Cause::new("Draining", ""));
-        let tokens = self.cached.tokens.clone().map(|secret| ("tokens".to_owned(), Arc::new(secret)));
+        let (obstacle, draining) =
+            (home.and_then(|(home, _)| home.lasting_obstacle()), Cause::new(Reason::Draining, ""));
+        let tokens = self.cached.tokens.clone().map(|secret| ("tokens".to_owned(), secret));
         decide(&View {
             home,
-            foreign: &self.cached.pods.iter().map(project).collect::<Vec<_>>(),
+            foreign: &self.cached.pods.iter().map(foreign).collect::<Vec<_>>(),
             replica_set: self.cached.replica_set.as_ref(),
-            token_secrets: tokens.as_slice(),
+            dependencies: &[PodObjects { is_needed: true, objects: tokens.into_iter().collect() }],
             departed: self.departed.as_ref(),
-            needs_tokens: true,
+
             watched_since: at(self.watched_since),
             permit: obstacle
                 .as_ref()
@@ -288,8 +295,7 @@ impl World {
     /// Makes at most `budget` writes, and tells how many it made.
     fn reconcile(&mut self, budget: usize) -> usize {
         let cached = self.cached_home.clone();
-        let home =
-            cached.clone().map(|home| (HomePod::project(home.clone()).unwrap(), serde_json::from_value(home).unwrap()));
+        let home = cached.clone().map(|home| (project::<HomePod>(&home), serde_json::from_value(home).unwrap()));
         let decision = self.decide(home.as_ref().map(|(summary, pod)| (summary, pod)));
         let (record, source) = (home.as_ref().and_then(|(_, pod)| Record::of(pod)), cached.as_ref().map_or("", uid_of));
         // The operator asks the API servers before it acts on an absence.
@@ -335,7 +341,7 @@ impl World {
 
     /// Tells whether the step wrote. Each write has the preconditions that the operator gives it.
     fn take(&mut self, step: &Step, source: &str) -> bool {
-        let tokens = PartialMetadata::of(&marked(source, self.now + 500));
+        let tokens = project::<PartialMetadata>(&marked(source, self.now + 500));
         let cached_source = self.cached.replica_set.as_ref().map(|replica_set| replica_set.meta.source().to_owned());
         let replica_set =
             self.abroad.replica_set.as_mut().filter(|live| Some(live.meta.source()) == cached_source.as_deref());
@@ -350,9 +356,7 @@ impl World {
             (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
             (Step::DeletePod { uid, .. }, _) => self.delete(|pod| pod.uid() == uid),
             (Step::CreateReplicaSet, _) => {
-                self.abroad
-                    .replica_set
-                    .get_or_insert(ReplicaSet { gated: true, ..ReplicaSet::project(marked(source, 0)).unwrap() });
+                self.abroad.replica_set.get_or_insert(ForeignReplicaSet { gated: true, ..project(&marked(source, 0)) });
             }
             (Step::GateReplicaSet, Some(replica_set)) => replica_set.gated = true,
             (Step::UpdateReplicaSet { gated }, Some(replica_set))
@@ -360,9 +364,9 @@ impl World {
             {
                 (replica_set.gated, replica_set.scaled) = (*gated, false);
             }
-            (Step::DeleteReplicaSet, Some(_)) => self.abroad.replica_set = None,
-            (Step::IssueTokens, _) => self.abroad.tokens = Some(tokens),
-            (Step::DeleteTokens { .. }, _) => self.abroad.tokens = None,
+            (Step::DeleteReplicaSet { .. }, Some(_)) => self.abroad.replica_set = None,
+            (Step::Renew { .. }, _) => self.abroad.tokens = Some(tokens),
+            (Step::CleanUp { .. }, _) => self.abroad.tokens = None,
             (Step::Evict | Step::HandBack, _) if self.home.as_ref().is_some_and(|home| uid_of(home) == source) => {
                 self.delete_at_home()
             }

@@ -10,12 +10,14 @@ use serde_json::Value;
 
 use super::home::HomePod;
 use super::lifecycle::{Permit, Step, View, decide, must_leave};
-use super::lifecycle_model::Event::{self, *};
-use super::lifecycle_model::{World, project};
-use super::replica_set::ReplicaSet;
+use super::lifecycle_model::Event::{
+    *, {self},
+};
+use super::lifecycle_model::{World, foreign};
 use super::{Phase, holds};
-use crate::fixtures::{at, home_pod, patched, under_seeds, yaml};
-use crate::k8s::object::{Projection, items, text};
+use crate::fixtures::{at, home_pod, items, patched, project, raw, text, under_seeds, yaml};
+use crate::k8s::raw::Projection;
+use crate::pods::plan::replica_set::ForeignReplicaSet;
 
 const STATELESS: &str = "{}";
 const ONCE: &str = "spec: {restartPolicy: Never}";
@@ -24,14 +26,14 @@ const MEMBER: &str =
 const BARRED: &str = "spec: {volumes: [{name: v, hostPath: {path: /}}]}";
 
 /// The steps for a home pod, with the world's foreign pods.
-fn steps(home: &Value, world: &World, replica_set: Option<&ReplicaSet>, now: i64) -> Vec<Step> {
+fn steps(home: &Value, world: &World, replica_set: Option<&ForeignReplicaSet>, now: i64) -> Vec<Step> {
     let view = View {
-        home: Some((&HomePod::project(home.clone()).unwrap(), &serde_json::from_value(home.clone()).unwrap())),
-        foreign: &world.abroad.pods.iter().map(project).collect::<Vec<_>>(),
+        home: Some((&project::<HomePod>(&home), &serde_json::from_value(home.clone()).unwrap())),
+        foreign: &world.abroad.pods.iter().map(foreign).collect::<Vec<_>>(),
         replica_set,
-        token_secrets: &[],
+        dependencies: &[],
         departed: None,
-        needs_tokens: false,
+
         watched_since: at(0),
         permit: Permit::All,
         draining: false,
@@ -103,11 +105,16 @@ fn deletion_holds_the_replica_set_then_deletes_the_pod_then_the_replica_set() {
         let home = home_pod(&format!(
             "metadata: {{deletionTimestamp: '2000-01-01T00:00:00Z', deletionGracePeriodSeconds: {grace}}}"
         ));
-        let replica_set = ReplicaSet::project(yaml("metadata: {labels: {spillway.dev/source-uid: h}}"));
+        let replica_set = ForeignReplicaSet::read(&raw("metadata: {labels: {spillway.dev/source-uid: h}}")).ok();
         let expected = [
             Step::GateReplicaSet,
-            Step::DeletePod { name: "web".into(), uid: "f1".into(), grace: Some(passed) },
-            Step::DeleteReplicaSet,
+            Step::DeletePod {
+                name: "web".into(),
+                uid: "f1".into(),
+                grace: Some(passed),
+                why: "its home pod is deleted",
+            },
+            Step::DeleteReplicaSet { why: "its home pod is deleted" },
         ];
         assert_eq!(steps(&home, &world, replica_set.as_ref(), 0), expected[..2 + usize::from(replica_set_goes)]);
     }
@@ -159,7 +166,7 @@ fn a_pod_whose_successor_would_be_bound_again_is_evicted_only_once() {
         (BARRED, Some(100), false),
     ] {
         let home = patched(home_pod(kind), &yaml("metadata: {creationTimestamp: '1970-01-01T00:01:40Z'}"));
-        let (summary, pod) = (HomePod::project(home.clone()).unwrap(), serde_json::from_value(home).unwrap());
+        let (summary, pod) = (project::<HomePod>(&home), serde_json::from_value(home).unwrap());
         assert_eq!(must_leave(&summary, &pod, unoffloaded.map(at)), leaves, "{kind} {unoffloaded:?}");
     }
 }
@@ -227,6 +234,6 @@ fn any_order_of_events_converges_and_nothing_runs_twice() {
         }
         Ok(())
     });
-    let all = "Create, CreateReplicaSet, DeletePod, DeleteReplicaSet, DeleteTokens, Edit, Evict, GateReplicaSet, HandBack, IssueTokens, Release, UpdateReplicaSet, a sweep, an impostor";
+    let all = "CleanUp, Create, CreateReplicaSet, DeletePod, DeleteReplicaSet, Edit, Evict, GateReplicaSet, HandBack, Release, Renew, UpdateReplicaSet, a sweep, an impostor";
     assert_eq!(taken.into_inner().into_iter().collect::<Vec<_>>().join(", "), all);
 }

@@ -13,13 +13,13 @@ mod lifecycle_model;
 mod lifecycle_tests;
 pub mod pools;
 pub mod record;
+pub mod references;
 pub mod replica_set;
 pub mod scheduling;
 pub mod spec;
 pub mod status;
-mod volumes;
 
-use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -62,19 +62,9 @@ pub fn holds(pod: &Pod, kind: &str) -> bool {
     condition(pod, kind).is_some_and(|condition| condition.status == "True")
 }
 
-pub fn annotation<'a>(pod: &'a Pod, key: &str) -> Option<&'a str> {
-    pod.metadata.annotations.as_ref()?.get(key).map(String::as_str)
-}
-
-pub fn uid(pod: &Pod) -> &str {
-    pod.metadata.uid.as_deref().unwrap_or_default()
-}
-
-pub fn name(pod: &Pod) -> &str {
-    pod.metadata.name.as_deref().unwrap_or_default()
-}
-
-/// Lists that the API server omits when empty compare equal only if we do the same.
-fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
-    (!list.is_empty()).then_some(list)
+/// Whether the pod ends by itself, so that no ReplicaSet may start it again.
+fn runs_once(spec: &PodSpec) -> bool {
+    let mut policies =
+        spec.containers.iter().flat_map(|container| &container.restart_policy).chain(&spec.restart_policy);
+    policies.any(|policy| policy != "Always")
 }

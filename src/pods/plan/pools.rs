@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
-use crate::api::StringMap;
+use crate::k8s::object::StringMap;
 use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
 
 const MOST_TERMS: usize = 64;

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use crate::api::keys;
+use crate::k8s::object::MetaExt;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -22,8 +23,8 @@ pub struct Record {
 
 impl Record {
     pub fn of(pod: &Pod) -> Option<Self> {
-        let record: Self = serde_json::from_str(super::annotation(pod, keys::FOREIGN_POD)?).ok()?;
-        (record.home == super::uid(pod)).then_some(record)
+        let record: Self = serde_json::from_str(pod.metadata.annotation(keys::FOREIGN_POD)?).ok()?;
+        (record.home == pod.metadata.uid()).then_some(record)
     }
 
     pub fn write(&self, pod: &mut Pod) {

@@ -1,15 +1,20 @@
 //! The single-replica ReplicaSet that keeps a foreign pod alive while home is away.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::apps::v1::{ReplicaSet, ReplicaSetSpec};
+use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate, PodTemplateSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use serde::Deserialize;
 
 use super::foreign::is_gated;
-use crate::api::{StringMap, keys};
+use crate::api::keys;
 use crate::k8s::names;
-use crate::k8s::object::{Detail, PartialMetadata, Projection, condition_of, label, name_of, text};
-use crate::ownership::plan::Owner;
+use crate::k8s::object::{MetaExt, StringMap, string_map};
+use crate::k8s::outline::{ConditionOutline, PodOutline};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::ownership::plan::{Owner, PartialMetadata};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ReplicaSet {
+pub struct ForeignReplicaSet {
     pub meta: PartialMetadata,
     /// Its template has our scheduling gate.
     pub gated: bool,
@@ -19,61 +24,83 @@ pub struct ReplicaSet {
     pub scaled: bool,
 }
 
-impl ReplicaSet {
+impl ForeignReplicaSet {
     /// Whether they differ in nothing but their version.
     pub fn is_like(&self, other: &Self) -> bool {
         *other == Self { meta: PartialMetadata { version: other.meta.version, ..self.meta.clone() }, ..*self }
     }
 }
 
-impl Projection for ReplicaSet {
-    const DETAIL: Detail = Detail::Outline;
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct SpecOutline {
+    replicas: Option<i32>,
+    selector: LabelSelector,
+    template: TemplateOutline,
+}
+
+#[derive(Default, Deserialize)]
+struct TemplateOutline {
+    spec: Option<PodOutline>,
+}
+
+#[derive(Default, Deserialize)]
+struct StatusOutline {
+    conditions: Option<Vec<ConditionOutline>>,
+}
+
+impl Projection for ForeignReplicaSet {
+    fn read(set: &Raw) -> Result<Self, Unreadable> {
+        let (spec, status): (SpecOutline, StatusOutline) = set.spec_and_status()?;
+        let is_refusal = |found: &ConditionOutline| {
+            found.r#type == "ReplicaFailure" && found.reason.as_deref() == Some("FailedCreate")
+        };
+        let mut meta = PartialMetadata::of(&set.metadata);
+        // The selector says whose it is, since unlike the label it cannot be edited.
+        if let Some(source) = spec.selector.match_labels.as_ref().and_then(|labels| labels.get(keys::SOURCE_UID)) {
+            meta.ownership.get_or_insert_default().source = source.as_str().into();
+        }
+        Ok(Self {
+            meta,
+            gated: spec.template.spec.is_some_and(|outline| is_gated(&outline.into())),
+            refused: status.conditions.iter().flatten().any(is_refusal),
+            scaled: spec.replicas != Some(1),
+        })
+    }
 
     fn weight(&self) -> usize {
         self.meta.weight()
     }
+}
 
-    fn project(set: Value) -> Option<Self> {
-        let refused =
-            condition_of(&set, "ReplicaFailure").is_some_and(|failure| text(&failure["reason"]) == "FailedCreate");
-        // Its selector cannot be edited, unlike its label.
-        let mut meta = PartialMetadata::of(&set);
-        if let Some(source) = source_of(&set) {
-            meta.ownership.get_or_insert_default().source = source.into();
-        }
-        Some(Self {
-            meta,
-            gated: is_gated(&set["spec"]["template"]["spec"]),
-            refused,
-            scaled: set["spec"]["replicas"] != 1,
-        })
+pub fn scheduling_gates() -> Vec<PodSchedulingGate> {
+    vec![PodSchedulingGate { name: keys::HOLD_GATE.to_owned() }]
+}
+
+/// Its digest is that of `pod`, and so tells whether the template is current, the gate aside.
+pub fn build(owner: &Owner, pod: &Pod, gated: bool) -> ReplicaSet {
+    let (source, mut spec) =
+        (pod.metadata.label(keys::SOURCE_UID).unwrap_or_default(), pod.spec.clone().unwrap_or_default());
+    spec.scheduling_gates = gated.then(scheduling_gates);
+    ReplicaSet {
+        metadata: owner.metadata(
+            pod.metadata.name(),
+            source,
+            StringMap::new(),
+            string_map([(keys::DIGEST, &names::digest(pod))]),
+        ),
+        spec: ReplicaSetSpec {
+            replicas: Some(1),
+            selector: LabelSelector {
+                match_labels: Some(string_map([(keys::SOURCE_UID, source)])),
+                match_expressions: None,
+            },
+            template: Some(PodTemplateSpec {
+                metadata: Some(ObjectMeta { name: None, ..pod.metadata.clone() }),
+                spec: Some(spec),
+            }),
+            min_ready_seconds: None,
+        },
+        status: None,
     }
-}
-
-/// The UID of the home pod that a ReplicaSet was made for.
-pub fn source_of(set: &Value) -> Option<&str> {
-    set["spec"]["selector"]["matchLabels"][keys::SOURCE_UID].as_str()
-}
-
-pub fn scheduling_gates() -> Value {
-    json!([{"name": keys::HOLD_GATE}])
-}
-
-/// Tells whether a ReplicaSet's template is still that of `pod`, the gate aside.
-pub fn digest(pod: &Value) -> String {
-    names::digest(pod)
-}
-
-pub fn build(owner: &Owner, pod: &Value, gated: bool) -> Value {
-    let source = label(pod, keys::SOURCE_UID).unwrap_or_default();
-    let mut template = json!({"metadata": {"labels": pod["metadata"]["labels"], "annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]});
-    if gated {
-        template["spec"]["schedulingGates"] = scheduling_gates();
-    }
-    json!({
-        "apiVersion": "apps/v1",
-        "kind": "ReplicaSet",
-        "metadata": owner.metadata(name_of(pod), source, StringMap::new(), [(keys::DIGEST.to_owned(), digest(pod))].into()),
-        "spec": {"replicas": 1, "selector": {"matchLabels": {keys::SOURCE_UID: source}}, "template": template},
-    })
 }

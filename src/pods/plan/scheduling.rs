@@ -5,9 +5,8 @@ use k8s_openapi::api::core::v1::{
     WeightedPodAffinityTerm,
 };
 
-use super::non_empty;
 use super::pools::Term;
-use crate::api::StringMap;
+use crate::k8s::object::{StringMap, non_empty};
 use crate::k8s::selector;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::nodes::plan::{HOSTNAME, is_virtual_only};

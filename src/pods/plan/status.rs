@@ -10,8 +10,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::foreign::ForeignPod;
 use super::lifecycle::{Ending, Observed};
 use super::record::Record;
-use super::{Phase, condition, holds, non_empty};
-use crate::api::condition::{Cause, shorten, status_text};
+use super::{Phase, condition, holds};
+use crate::api::condition::{Cause, status_text};
+use crate::k8s::names::shorten;
+use crate::k8s::object::{MetaExt, non_empty};
 use crate::network::plan::Addressing;
 
 /// The home pod as it should be. It equals `home` when there is nothing to write.
@@ -38,13 +40,13 @@ pub fn report(
     };
     if !matches!(observed, Observed::Silence) {
         (report.status.reason, report.status.message) =
-            blocker.map(|found| (found.reason.to_owned(), found.message.clone())).unzip();
+            blocker.map(|found| (found.reason.name().to_owned(), found.message.clone())).unzip();
     }
     match observed {
         Observed::Nothing => {}
         Observed::Silence if holds(home, "Ready") => {
             let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
-            report.set("Ready", Err(blocker.map_or_else(unreachable, |why| (why.reason, why.message.clone()))));
+            report.set("Ready", Err(blocker.map_or_else(unreachable, |why| (why.reason.name(), why.message.clone()))));
         }
         Observed::Silence => {}
         Observed::Live(foreign) => report.follow(foreign),
@@ -71,7 +73,8 @@ struct Report<'a> {
     now: Time,
 }
 
-type Reason<'a> = (&'a str, String);
+/// A reason and a message, which for a pod's conditions are a kubelet's.
+type Why<'a> = (&'a str, String);
 
 impl Report<'_> {
     fn follow(&mut self, foreign: &ForeignPod) {
@@ -101,9 +104,9 @@ impl Report<'_> {
     /// A replacement counts as a restart of each container that had started.
     fn switch_to(&mut self, foreign: &ForeignPod) {
         let mut record = Record {
-            home: super::uid(self.home).to_owned(),
+            home: self.home.metadata.uid().to_owned(),
             uid: foreign.uid().to_owned(),
-            name: Some(foreign.name.to_string()).filter(|name| name != super::name(self.home)),
+            name: Some(foreign.name.to_string()).filter(|name| name != self.home.metadata.name()),
             ..Record::default()
         };
         if self.record.is_some() {
@@ -311,12 +314,12 @@ impl Report<'_> {
         }
     }
 
-    fn set_unready(&mut self, reason: Reason) {
+    fn set_unready(&mut self, reason: Why) {
         self.set("ContainersReady", Err(reason.clone()));
         self.set("Ready", Err(reason));
     }
 
-    fn set(&mut self, kind: &str, condition_status: Result<(), Reason>) {
+    fn set(&mut self, kind: &str, condition_status: Result<(), Why>) {
         let status = status_text(condition_status.is_ok());
         let since = condition(self.home, kind)
             .filter(|old| old.status == status)

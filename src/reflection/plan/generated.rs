@@ -2,110 +2,142 @@
 
 use std::net::IpAddr;
 
-use serde_json::{Value, json};
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{ConfigMap, Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
+use kube::core::DynamicObject;
 
-use super::services::{MANAGED_BY, MANAGER};
-use super::{Reflected, SERVICE_NAME};
+use super::kinds::endpoint_slice::{MANAGED_BY_US, SERVICE_NAME};
+use super::reflector::sealed;
 use crate::api::condition::Cause;
-use crate::api::{StringMap, keys};
-use crate::k8s::object::{items, name_of, text};
-use crate::ownership::plan::{Owner, seal};
-
-pub const ALL: [(Reflected, &str); 4] = [
-    (Reflected::Service, keys::HOME_API),
-    (Reflected::Slice, keys::HOME_API),
-    (Reflected::ConfigMap, keys::HOME_API),
-    (Reflected::ConfigMap, keys::SERVICE_VARIABLES),
-];
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::names::host_and_port;
+use crate::k8s::object::{MetaExt, StringMap, string_map};
+use crate::ownership::plan::Owner;
 
 const CONFIG_MAP_LIMIT: usize = 1 << 20;
 /// Every API server's certificate covers this name; foreign pods get a host alias for it.
 const API_NAME: &str = "kubernetes.default.svc";
 
-fn finish(owner: &Owner, name: &str, labels: StringMap, mut body: Value) -> Value {
-    body["metadata"] = owner.metadata(name, &owner.home, labels, StringMap::new());
-    seal(body)
+pub struct Inputs<'a> {
+    pub owner: &'a Owner,
+    /// The home API's address, if a person stated it.
+    pub server: Option<&'a str>,
+    /// Under a tunnel, the address that leads to the home API.
+    pub transit: Option<IpAddr>,
+    /// Gives the slice of home's kubernetes Service.
+    pub api_slice: &'a dyn Fn() -> Option<EndpointSlice>,
+    /// Gives the copies of the namespace's Services, which have the addresses that work on the peer.
+    pub services: &'a dyn Fn() -> Vec<Service>,
 }
 
-pub fn host_and_port(server: &str) -> Option<(String, u16)> {
-    let url: http::Uri = server.parse().ok()?;
-    Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443)))
+pub type Generator = fn(&Inputs) -> Result<Option<DynamicObject>, Cause>;
+
+/// The kind and the name of each generated object.
+pub const ALL: [(&str, &str, Generator); 4] = [
+    (Service::KIND, keys::HOME_API, |inputs| Ok(Some(api_service(inputs.owner)))),
+    (EndpointSlice::KIND, keys::HOME_API, |inputs| Ok(api_slice(inputs))),
+    (ConfigMap::KIND, keys::HOME_API, |inputs| Ok(Some(api_variables(inputs.owner, inputs.server)))),
+    (ConfigMap::KIND, keys::SERVICE_VARIABLES, |inputs| service_variables(inputs.owner, (inputs.services)()).map(Some)),
+];
+
+pub fn find(kind: &str, name: &str) -> Option<Generator> {
+    ALL.into_iter()
+        .find_map(|(own_kind, own_name, generator)| ((own_kind, own_name) == (kind, name)).then_some(generator))
 }
 
-pub fn api_service(owner: &Owner) -> Value {
-    finish(
-        owner,
-        keys::HOME_API,
-        StringMap::new(),
-        json!({"spec": {"type": "ClusterIP", "ports": [{"name": "https", "port": 443}]}}),
-    )
+fn finish(
+    owner: &Owner,
+    name: &str,
+    labels: StringMap,
+    object: &(impl kube::Resource<DynamicType = ()> + serde::Serialize),
+) -> DynamicObject {
+    sealed(object, owner.metadata(name, &owner.home, labels, StringMap::new()))
 }
 
-/// The home API's addresses and port: those of `server` if that is an address, else those of the kubernetes Service.
-pub fn api_endpoints(server: Option<&str>, discovered: &Value) -> Option<(Vec<IpAddr>, u64)> {
-    let stated = server.and_then(host_and_port).and_then(|(host, port)| Some((vec![host.parse().ok()?], port.into())));
-    let found =
-        items(&discovered["endpoints"]).iter().filter_map(|endpoint| text(&endpoint["addresses"][0]).parse().ok());
-    stated.or_else(|| Some((found.collect(), discovered["ports"][0]["port"].as_u64()?)))
+fn variables(owner: &Owner, name: &str, data: StringMap) -> DynamicObject {
+    finish(owner, name, StringMap::new(), &ConfigMap { data: Some(data), ..ConfigMap::default() })
 }
 
-pub fn api_slice(owner: &Owner, addresses: &[IpAddr], port: u64) -> Option<Value> {
-    let endpoints: Vec<_> =
-        addresses.iter().map(|address| json!({"addresses": [address], "conditions": {"ready": true}})).collect();
-    let body = json!({"addressType": if addresses.first()?.is_ipv4() { "IPv4" } else { "IPv6" }, "ports": [{"name": "https", "port": port}], "endpoints": endpoints});
-    Some(finish(
-        owner,
-        keys::HOME_API,
-        [(SERVICE_NAME, keys::HOME_API), (MANAGED_BY, MANAGER)]
-            .map(|(key, value)| (key.to_owned(), value.to_owned()))
-            .into(),
-        body,
-    ))
+fn https(port: u16) -> ServicePort {
+    ServicePort { name: Some("https".to_owned()), port: port.into(), ..ServicePort::default() }
+}
+
+fn api_service(owner: &Owner) -> DynamicObject {
+    let spec =
+        ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: Some(vec![https(443)]), ..ServiceSpec::default() };
+    finish(owner, keys::HOME_API, StringMap::new(), &Service { spec: Some(spec), ..Service::default() })
+}
+
+pub fn addresses_of(slice: &EndpointSlice) -> Vec<IpAddr> {
+    slice.endpoints.iter().flatten().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect()
+}
+
+/// Leads into the tunnel, or to the stated server if that is an address, or else to those of the kubernetes Service.
+fn api_slice(inputs: &Inputs) -> Option<DynamicObject> {
+    let tunnelled = inputs.transit.filter(|_| inputs.server.is_none()).map(|transit| (vec![transit], 443));
+    let stated =
+        || inputs.server.and_then(host_and_port).and_then(|(host, port)| Some((vec![host.parse().ok()?], port.into())));
+    let discovered =
+        || (inputs.api_slice)().and_then(|slice| Some((addresses_of(&slice), slice.ports?.first()?.port?)));
+    let (addresses, port) = tunnelled.or_else(stated).or_else(discovered)?;
+    let conditions = Some(EndpointConditions { ready: Some(true), ..EndpointConditions::default() });
+    let endpoint = |address: &IpAddr| Endpoint {
+        addresses: vec![address.to_string()],
+        conditions: conditions.clone(),
+        ..Endpoint::default()
+    };
+    let slice = EndpointSlice {
+        address_type: if addresses.first()?.is_ipv4() { "IPv4" } else { "IPv6" }.to_owned(),
+        ports: Some(vec![EndpointPort { name: Some("https".to_owned()), port: Some(port), ..EndpointPort::default() }]),
+        endpoints: Some(addresses.iter().map(endpoint).collect()),
+        ..EndpointSlice::default()
+    };
+    Some(finish(inputs.owner, keys::HOME_API, string_map([(SERVICE_NAME, keys::HOME_API), MANAGED_BY_US]), &slice))
 }
 
 /// Overrides each of the variables that the peer's kubelet sets for its own API.
-pub fn api_variables(owner: &Owner, server: Option<&str>) -> Value {
+fn api_variables(owner: &Owner, server: Option<&str>) -> DynamicObject {
     let (host, port) = server.and_then(host_and_port).unwrap_or((API_NAME.to_owned(), 443));
     let mut data = StringMap::new();
     for port in [443, port] {
-        add_variables(&mut data, "kubernetes", &host, &[json!({"name": "https", "port": port})]);
+        add_variables(&mut data, "kubernetes", &host, &[https(port)]);
     }
     data.insert("KUBERNETES_PORT_443_TCP".to_owned(), data["KUBERNETES_PORT"].clone());
     data.insert("KUBERNETES_PORT_443_TCP_PORT".to_owned(), port.to_string());
-    finish(owner, keys::HOME_API, StringMap::new(), json!({"data": data}))
+    variables(owner, keys::HOME_API, data)
 }
 
-/// `copies` are the Services on the peer, which have the addresses that work there.
-pub fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Value>) -> Result<Value, Cause> {
+fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Service>) -> Result<DynamicObject, Cause> {
     let mut data = StringMap::new();
-    for copy in copies.into_iter().filter(|copy| name_of(copy) != keys::HOME_API) {
-        if let Ok(address) = text(&copy["spec"]["clusterIP"]).parse::<IpAddr>() {
-            add_variables(&mut data, name_of(&copy), &address.to_string(), items(&copy["spec"]["ports"]));
+    for Service { metadata, spec, .. } in copies.into_iter().filter(|copy| copy.metadata.name() != keys::HOME_API) {
+        let ServiceSpec { cluster_ip, ports, .. } = spec.unwrap_or_default();
+        if let Some(address) = cluster_ip.and_then(|address| address.parse::<IpAddr>().ok()) {
+            add_variables(&mut data, metadata.name(), &address.to_string(), &ports.unwrap_or_default());
         }
     }
     if data.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > CONFIG_MAP_LIMIT {
-        return Err(Cause::new(
-            "TooManyServices",
-            "This namespace's service variables exceed 1 MiB. Set enableServiceLinks: false on the pod.",
-        ));
+        let message = "This namespace's service variables exceed 1 MiB. Set enableServiceLinks: false on the pod.";
+        return Err(Cause::new(Reason::TooManyServices, message));
     }
-    Ok(finish(owner, keys::SERVICE_VARIABLES, StringMap::new(), json!({"data": data})))
+    Ok(variables(owner, keys::SERVICE_VARIABLES, data))
 }
 
-fn add_variables(data: &mut StringMap, service: &str, host: &str, ports: &[Value]) {
+fn add_variables(data: &mut StringMap, service: &str, host: &str, ports: &[ServicePort]) {
     let shout = |name: &str| name.to_uppercase().replace('-', "_");
     let mut set = |suffix: &str, value: &str| data.insert(format!("{}_{suffix}", shout(service)), value.to_owned());
     let in_url = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     set("SERVICE_HOST", host);
     for (index, port) in ports.iter().enumerate() {
-        let (number, protocol) = (port["port"].to_string(), port["protocol"].as_str().unwrap_or("TCP").to_lowercase());
+        let (number, protocol) = (port.port.to_string(), port.protocol.as_deref().unwrap_or("TCP").to_lowercase());
         let (url, link) = (format!("{protocol}://{in_url}:{number}"), format!("PORT_{number}_{}", shout(&protocol)));
         if index == 0 {
             set("SERVICE_PORT", &number);
             set("PORT", &url);
         }
-        if !text(&port["name"]).is_empty() {
-            set(&format!("SERVICE_PORT_{}", shout(text(&port["name"]))), &number);
+        if let Some(name) = port.name.as_ref().filter(|name| !name.is_empty()) {
+            set(&format!("SERVICE_PORT_{}", shout(name)), &number);
         }
         for (suffix, value) in [("", url.as_str()), ("_PROTO", &protocol), ("_PORT", &number), ("_ADDR", host)] {
             set(&format!("{link}{suffix}"), value);
@@ -116,30 +148,36 @@ fn add_variables(data: &mut StringMap, service: &str, host: &str, ports: &[Value
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{owner, yaml};
+    use crate::fixtures::{owner, typed};
+    use crate::k8s::object::named;
 
     #[test]
     fn variables_are_a_kubelets() {
-        let services = yaml(
+        let services: Vec<_> = typed(
             "
             - {metadata: {name: my-db}, spec: {clusterIP: 10.96.0.7, ports: [{name: sql-main, port: 5432}, {port: 53, protocol: UDP}]}}
             - {metadata: {name: six}, spec: {clusterIP: 'fd00::7', ports: [{port: 80}]}}
             - {metadata: {name: headless}, spec: {clusterIP: None, ports: [{port: 80}]}}",
         );
         let all = [
-            service_variables(&owner(), items(&services).to_vec()).unwrap(),
+            service_variables(&owner(), services).unwrap(),
             api_variables(&owner(), None),
             api_variables(&owner(), Some("https://api.test:6443")),
         ];
-        insta::assert_yaml_snapshot!(all.map(|map| map["data"].clone()));
+        insta::assert_yaml_snapshot!(all.map(|map| map.data["data"].clone()));
     }
 
     #[test]
     fn a_thousand_services_fit_and_ten_thousand_are_refused() {
         let many = |count| {
-            (0..count).map(|number| json!({"metadata": {"name": format!("service-{number}")}, "spec": {"clusterIP": "10.96.100.100", "ports": [{"name": "http", "port": 8080}]}}))
+            let spec: Option<ServiceSpec> = typed("{clusterIP: 10.96.100.100, ports: [{name: http, port: 8080}]}");
+            (0..count).map(move |number| Service {
+                metadata: named(&format!("service-{number}")),
+                spec: spec.clone(),
+                status: None,
+            })
         };
         assert!(service_variables(&owner(), many(1000)).is_ok());
-        assert_eq!(service_variables(&owner(), many(10_000)).unwrap_err().reason, "TooManyServices");
+        assert_eq!(service_variables(&owner(), many(10_000)).unwrap_err().reason, Reason::TooManyServices);
     }
 }

@@ -8,6 +8,7 @@ use futures::{SinkExt, StreamExt, future};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::{Pod, Secret};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_tungstenite::WebSocketStream;
@@ -21,8 +22,9 @@ use super::{Gateway, relay};
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
 use crate::k8s::client::failure;
 use crate::k8s::informer::Informers;
-use crate::k8s::object::{Key, Serialized};
-use crate::k8s::{Cluster, Error, Store, WorkQueue, kind};
+use crate::k8s::object::Key;
+use crate::k8s::{Cluster, Error, Failure, Handlers, Side, Store, WorkQueue};
+use crate::ownership::plan::Serialized;
 use crate::tunnel::plan::{GATEWAY_POD, Greeting, LINK_KEY, Layout, LinkOrder, RELAY_PORT, frames};
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -44,14 +46,13 @@ struct Dialled {
 
 pub(super) async fn run(gateway: Arc<Gateway>) {
     let (secrets, queue, dialled) =
-        (Store::<Serialized>::default(), WorkQueue::new("", "links"), Mutex::new(HashMap::new()));
-    let on_change = queue.clone();
-    let _trigger = secrets.subscribe(move |change| on_change.add(change.key.clone()));
+        (Store::<Serialized<Secret>>::default(), Arc::new(WorkQueue::new("", "links")), Mutex::new(HashMap::new()));
+    let _handlers = Handlers::of(&queue).on(&secrets.changes, |queue, change| queue.add(change.key.clone()));
     let reconcile = async |key: Key| {
         let order = secrets.get(&key).and_then(|secret| {
             let secret = secret.open();
-            let order: LinkOrder = serde_json::from_slice(&secret_value(&secret, LINK_KEY)?).ok()?;
-            Some((order, Credential::parse(&secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok()?))
+            let order: LinkOrder = serde_json::from_slice(secret_value(&secret, LINK_KEY)?).ok()?;
+            Some((order, Credential::parse(secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok()?))
         });
         let earlier = dialled.lock().remove(&key);
         match (order, earlier) {
@@ -65,7 +66,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         Ok(None)
     };
     tokio::join!(
-        Informers::new(&gateway.api).of(kind::SECRETS).namespace(&gateway.namespace).fill(&secrets),
+        Informers::new(&gateway.api).of::<Secret>().namespace(&gateway.namespace).fill(&secrets),
         queue.run(4, &reconcile)
     );
 }
@@ -162,12 +163,14 @@ async fn converse(
 }
 
 async fn port_forward(call: &Call) -> Result<WebSocketStream<TokioIo<hyper::upgrade::Upgraded>>, Error> {
-    let api =
-        Cluster::connect("peer", &crate::k8s::client::config_for(&call.credential).await.ok_or(Error::Credential)?)
-            .map_err(|_| Error::Credential)?;
+    let api = Cluster::connect(
+        Side::Peer,
+        &crate::k8s::client::config_for(call.credential.to_kubeconfig()).await.ok_or(Failure::Credential)?,
+    )
+    .map_err(|_| Failure::Credential)?;
     let request = Request::get(format!(
         "{}?ports={RELAY_PORT}",
-        api.of(kind::PODS, &call.namespace).path(GATEWAY_POD, Some("portforward"))
+        api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")
     ))
     .header("connection", "Upgrade")
     .header("upgrade", "websocket")
@@ -180,8 +183,8 @@ async fn port_forward(call: &Call) -> Result<WebSocketStream<TokioIo<hyper::upgr
         let (head, body) = response.into_parts();
         let body = tokio::time::timeout(TIMEOUT, Limited::new(body, 64 << 10).collect())
             .await
-            .map_err(|_| Error::Timeout(TIMEOUT))??;
-        return Err(failure(&head, &body.to_bytes()));
+            .map_err(|_| Failure::Timeout(TIMEOUT))??;
+        return Err(failure(&head, &body.to_bytes()).into());
     }
     let upgraded = TokioIo::new(hyper::upgrade::on(response).await.map_err(BoxError::from)?);
     Ok(WebSocketStream::from_raw_socket(

@@ -1,7 +1,8 @@
 //! One tunnel: a TUN device, a WireGuard session, and the ways to the other gateway.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gotatun::noise::{Tunn, TunnResult};

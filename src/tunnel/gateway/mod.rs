@@ -19,6 +19,7 @@ use gotatun::noise::rate_limiter::RateLimiter;
 use gotatun::x25519::{PublicKey, StaticSecret};
 use http::StatusCode;
 use ipnet::Ipv4Net;
+use link::Link;
 use parking_lot::RwLock;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
@@ -27,7 +28,6 @@ use tokio::task::JoinSet;
 use super::plan::{Greeting, RELAY_PORT, STATUS_PORT};
 use crate::k8s::{Cluster, server};
 use crate::telemetry::metrics::METRICS;
-use link::Link;
 
 const HANDSHAKES_PER_SECOND: u64 = 100;
 
@@ -125,7 +125,7 @@ impl Gateway {
 async fn report(gateway: Arc<Gateway>, listener: TcpListener) {
     let answer =
         move |path: &str| match path.strip_prefix("/links/").map(|name| gateway.links.read().get(name).cloned()) {
-            Some(Some(link)) => server::json(&serde_json::json!(link.report())),
+            Some(Some(link)) => server::json(&link.report()),
             None if path == "/metrics" => server::exposition(METRICS.render().unwrap_or_default()),
             _ => server::text(StatusCode::NOT_FOUND, "not found"),
         };

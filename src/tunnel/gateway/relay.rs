@@ -10,7 +10,9 @@ use tokio::sync::mpsc;
 use super::Gateway;
 use super::link::{Inbox, Link, count_drop};
 use crate::tunnel::plan::Greeting;
-use crate::tunnel::plan::frames::{self, Fault, Frame};
+use crate::tunnel::plan::frames::{
+    Fault, Frame, {self},
+};
 use crate::tunnel::plan::paths::Way;
 
 /// Probes come every second, so a stream that is silent for this long is dead.

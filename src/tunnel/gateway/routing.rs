@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, PodIP, Service};
+use serde::Deserialize;
+use serde_json::json;
 
 use super::Gateway;
 use crate::api::keys;
 use crate::k8s::informer::Informers;
-use crate::k8s::object::{Key, Projection, Serialized, annotation, items, text};
-use crate::k8s::{Store, WorkQueue, kind};
-use crate::namespaces::plan::Namespace;
+use crate::k8s::object::{Key, MetaExt, named, string_map};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::{Handlers, Store, WorkQueue};
+use crate::ownership::plan::{PartialMetadata, Serialized};
 use crate::tunnel::kernel::{AUDIT_PERIOD, Kernel};
 use crate::tunnel::plan::host::{Attachment, Host, Routes};
 use crate::tunnel::plan::{Layout, ROUTES, UDP_SERVICE};
@@ -29,51 +32,65 @@ struct PodAddresses {
     node: Option<Ipv4Addr>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct SpecOutline {
+    node_name: String,
+    host_network: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StatusOutline {
+    #[serde(rename = "podIPs")]
+    pod_ips: Vec<PodIP>,
+    #[serde(rename = "hostIPs")]
+    host_ips: Vec<PodIP>,
+}
+
 impl Projection for PodAddresses {
-    fn project(pod: Value) -> Option<Self> {
-        let address = |list: &str| items(&pod["status"][list]).iter().find_map(|entry| text(&entry["ip"]).parse().ok());
+    fn read(pod: &Raw) -> Result<Self, Unreadable> {
+        let (spec, status): (SpecOutline, StatusOutline) = pod.spec_and_status()?;
+        let first = |addresses: &[PodIP]| addresses.iter().find_map(|address| address.ip.parse().ok());
         let is_offloaded =
-            annotation(&pod, keys::FOREIGN_POD).is_some() && text(&pod["spec"]["nodeName"]).starts_with("spillway-");
-        Some(Self {
-            address: address("podIPs").filter(|_| pod["spec"]["hostNetwork"] != true),
-            node: address("hostIPs").filter(|_| !is_offloaded),
+            pod.metadata.annotation(keys::FOREIGN_POD).is_some() && spec.node_name.starts_with("spillway-");
+        Ok(Self {
+            address: first(&status.pod_ips).filter(|_| !spec.host_network),
+            node: first(&status.host_ips).filter(|_| !is_offloaded),
         })
     }
 }
 
 pub(super) async fn run(gateway: Arc<Gateway>) {
-    let (pods, tenants, services) =
-        (Store::<PodAddresses>::default(), Store::<Namespace>::default(), Store::<Serialized>::default());
-    let ([on_pod, on_tenant], endpoints) = (std::array::from_fn(|_| gateway.clone()), WorkQueue::new("", "endpoints"));
-    let on_service = endpoints.clone();
-    let _triggers = [
-        pods.subscribe(move |change| {
+    let (pods, tenants, services) = (Store::default(), Store::default(), Store::<Serialized<Service>>::default());
+    let endpoints = Arc::new(WorkQueue::new("", "endpoints"));
+    let _on_service = Handlers::of(&endpoints).on(&services.changes, |endpoints, _| endpoints.add(()));
+    let _handlers = Handlers::of(&gateway).on(&tenants.changes, |gateway, _| gateway.changed.notify_one()).on(
+        &pods.changes,
+        |gateway, change| {
             if change.old != change.new {
-                on_pod.changed.notify_one();
+                gateway.changed.notify_one();
             }
-        }),
-        tenants.subscribe(move |_| on_tenant.changed.notify_one()),
-        services.subscribe(move |_| on_service.add(())),
-    ];
+        },
+    );
     let informers = Informers::new(&gateway.api);
-    let of_account =
-        gateway.options.account.as_ref().map(|account| {
-            informers.of(kind::NAMESPACES).labels(&format!("{}={account}", keys::TENANT)).fill(&tenants)
-        });
+    let of_account = gateway
+        .options
+        .account
+        .as_ref()
+        .map(|account| informers.of::<Namespace>().labels(&format!("{}={account}", keys::TENANT)).fill(&tenants));
     let advertise = |()| async {
         let service =
             services.get(&Key::new(&gateway.namespace, UDP_SERVICE)).map(|service| service.open()).unwrap_or_default();
-        let found = udp_endpoints(
-            &service,
-            &gateway.api.all(kind::NODES).get(&gateway.options.node).await?.unwrap_or_default(),
-        );
+        let found = udp_endpoints(&service, &gateway.api.all().get(&gateway.options.node).await?.unwrap_or_default());
         gateway.endpoints.send_if_modified(|known| std::mem::replace(known, found.clone()) != found);
         Ok(None)
     };
     let (instructions, telling) = (parking_lot::Mutex::new(Routes::default()), WorkQueue::new("", "routes"));
     let tell_agents = |()| async {
-        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": ROUTES}, "data": {"routes": json!(*instructions.lock()).to_string()}});
-        gateway.api.of(kind::CONFIG_MAPS, &gateway.namespace).apply(ROUTES, &map).await.map(|_| None)
+        let data = Some(string_map([("routes", &json!(*instructions.lock()).to_string())]));
+        let map = ConfigMap { metadata: named(ROUTES), data, ..ConfigMap::default() };
+        gateway.api.namespaced(&gateway.namespace).apply(&map).await.map(|_| None)
     };
     let steer = async {
         pods.listed("").await;
@@ -90,8 +107,8 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         }
     };
     tokio::join!(
-        informers.of(kind::PODS).fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed").fill(&pods),
-        informers.of(kind::SERVICES).namespace(&gateway.namespace).fill(&services),
+        informers.of::<Pod>().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed").fill(&pods),
+        informers.of::<Service>().namespace(&gateway.namespace).fill(&services),
         futures::future::join_all(of_account),
         endpoints.run(1, advertise),
         telling.run(1, tell_agents),
@@ -102,7 +119,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
 async fn steer(
     gateway: &Gateway,
     pods: &Store<PodAddresses>,
-    tenants: &Store<Namespace>,
+    tenants: &Store<PartialMetadata>,
     kernel: &mut Kernel,
     audit: bool,
 ) -> Routes {
@@ -148,18 +165,16 @@ fn api_service() -> Option<SocketAddrV4> {
 }
 
 /// What an admin stated, then a load balancer, then the node port on our own node.
-fn udp_endpoints(service: &Value, node: &Value) -> Vec<SocketAddr> {
-    let at = |address: &Value, port: &str| {
-        Some(SocketAddr::new(text(address).parse().ok()?, service["spec"]["ports"][0][port].as_u64()?.try_into().ok()?))
-    };
-    let stated = annotation(service, keys::ENDPOINTS)
-        .unwrap_or_default()
-        .split(',')
-        .filter_map(|endpoint| endpoint.trim().parse().ok());
-    let balanced =
-        items(&service["status"]["loadBalancer"]["ingress"]).iter().filter_map(|ingress| at(&ingress["ip"], "port"));
+fn udp_endpoints(service: &Service, node: &Node) -> Vec<SocketAddr> {
+    let port = service.spec.as_ref().and_then(|spec| spec.ports.as_ref()?.first());
+    let at = |address: &str, port: i32| Some(SocketAddr::new(address.parse().ok()?, port.try_into().ok()?));
+    let stated = service.metadata.annotation(keys::ENDPOINTS).unwrap_or_default().split(',');
+    let balancers =
+        service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.as_ref()).flatten();
+    let node_addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
+    let stated = stated.filter_map(|endpoint| endpoint.trim().parse().ok());
     stated
-        .chain(balanced)
-        .chain(items(&node["status"]["addresses"]).iter().filter_map(|address| at(&address["address"], "nodePort")))
+        .chain(balancers.filter_map(|ingress| at(ingress.ip.as_ref()?, port?.port)))
+        .chain(node_addresses.filter_map(|address| at(&address.address, port?.node_port?)))
         .collect()
 }

@@ -5,6 +5,7 @@
 use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
+use k8s_openapi::api::core::v1::Service;
 
 use super::{Alias, Side};
 use crate::network::plan::overlap;
@@ -64,8 +65,8 @@ pub fn free_block(taken: &[Ipv4Net], account: &str) -> Option<Ipv4Net> {
 }
 
 /// The kubernetes Service has the first address of the Service range, which is seldom larger than a /12.
-pub fn service_range(kubernetes: &serde_json::Value) -> Option<Ipv4Net> {
-    let first: Ipv4Addr = kubernetes["spec"]["clusterIP"].as_str()?.parse().ok()?;
+pub fn service_range(kubernetes: &Service) -> Option<Ipv4Net> {
+    let first: Ipv4Addr = kubernetes.spec.as_ref()?.cluster_ip.as_ref()?.parse().ok()?;
     Some(Ipv4Net::new(first, 32 - u32::from(first).wrapping_sub(1).trailing_zeros().min(20) as u8).ok()?.trunc())
 }
 

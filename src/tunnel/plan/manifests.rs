@@ -1,11 +1,13 @@
 //! The objects of one end of the tunnel, from the same file that the chart uses.
 
 use ipnet::Ipv4Net;
+use k8s_openapi::api::rbac::v1::{PolicyRule, Subject};
+use kube::core::DynamicObject;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{HOME_NAMESPACE, peer_namespace};
-use crate::account::{self, SERVICE_ACCOUNT};
+use crate::account::{Terms, rights};
 
 const TEMPLATE: &str = include_str!("../../../charts/spillway/files/tunnel.yaml");
 
@@ -27,14 +29,14 @@ impl TunnelTerms {
 }
 
 /// Each placeholder is replaced by JSON, so no value can change the structure.
-fn render(namespace: &str, image: &str, arguments: &Value, user: &Value, rules: &Value) -> Vec<Value> {
+fn render(namespace: &str, image: &str, arguments: &[String], user: &Subject, rule: &PolicyRule) -> Vec<DynamicObject> {
     let values = [
         ("NAMESPACE", json!(namespace)),
         ("IMAGE", json!(image)),
         ("PULL_SECRETS", json!([])),
-        ("GATEWAY_ARGUMENTS", arguments.clone()),
-        ("USER_RULES", rules.clone()),
-        ("USER", user.clone()),
+        ("GATEWAY_ARGUMENTS", json!(arguments)),
+        ("USER_RULES", json!([rule])),
+        ("USER", json!(user)),
     ];
     let text = values.iter().fold(TEMPLATE.to_owned(), |text, (name, value)| {
         text.replace(&format!("${name}"), &value.to_string().replace('$', "\\u0024"))
@@ -42,25 +44,24 @@ fn render(namespace: &str, image: &str, arguments: &Value, user: &Value, rules: 
     serde_saphyr::from_multiple(&text).unwrap_or_default()
 }
 
-pub fn home(image: &str, operator_namespace: &str) -> Vec<Value> {
-    let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "verbs": ["create", "update", "delete"]}]);
+pub fn home(image: &str, operator_namespace: &str) -> Vec<DynamicObject> {
+    let rule = rights::rule(("", &["secrets"], &["create", "update", "delete"]));
     render(
         HOME_NAMESPACE,
         image,
-        &json!(["gateway"]),
-        &json!({"kind": "ServiceAccount", "name": "spillway", "namespace": operator_namespace}),
-        &rules,
+        &["gateway".to_owned()],
+        &Subject { namespace: Some(operator_namespace.to_owned()), ..Terms::subject("") },
+        &rule,
     )
 }
 
-pub fn peer(account: &str, terms: &TunnelTerms) -> Vec<Value> {
+pub fn peer(account: &str, terms: &TunnelTerms) -> Vec<DynamicObject> {
     let arguments: Vec<_> = ["gateway".to_owned(), format!("--account={account}")]
         .into_iter()
         .chain(terms.claimable().iter().map(|prefix| format!("--claimable={prefix}")))
         .collect();
-    let rules = json!([{"apiGroups": [""], "resources": ["pods/portforward"], "resourceNames": [super::GATEWAY_POD], "verbs": ["get", "create"]}]);
-    let user = json!({"kind": "ServiceAccount", "name": SERVICE_ACCOUNT, "namespace": account::namespace_of(account)});
-    render(&peer_namespace(account), &terms.image, &json!(arguments), &user, &rules)
+    let rule = rights::rule_for(super::GATEWAY_POD, ("", &["pods/portforward"], &["get", "create"]));
+    render(&peer_namespace(account), &terms.image, &arguments, &Terms::subject(account), &rule)
 }
 
 #[cfg(test)]
@@ -73,7 +74,7 @@ mod tests {
         let objects = home(image, "system");
         let images: Vec<_> = objects
             .iter()
-            .filter_map(|object| object["spec"]["template"]["spec"]["containers"][0]["image"].as_str())
+            .filter_map(|object| object.data["spec"]["template"]["spec"]["containers"][0]["image"].as_str())
             .collect();
         assert_eq!((images, objects.len()), (vec![image; 2], 15));
     }

@@ -13,6 +13,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::api::foreign_cluster::{TunnelRange, TunnelSide, TunnelStatus};
+use crate::api::reason::Reason;
 use crate::k8s::names;
 
 /// Fits an underlay of 1400 bytes with a CNI's overlay and WireGuard on top, so no ICMP is needed on the way.
@@ -90,6 +92,28 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub fn to_status(&self) -> TunnelStatus {
+        let range = |Alias { range, alias }: &Alias| TunnelRange { range: range.to_string(), alias: alias.to_string() };
+        let side = |side: &Side| TunnelSide {
+            ranges: side.ranges.iter().map(range).collect(),
+            transit: side.transit.to_string(),
+        };
+        TunnelStatus { home: side(&self.home), peer: side(&self.peer) }
+    }
+
+    /// `None` if someone has written something else than addresses there.
+    pub fn from_status(status: &TunnelStatus) -> Option<Self> {
+        let alias =
+            |range: &TunnelRange| Some(Alias { range: range.range.parse().ok()?, alias: range.alias.parse().ok()? });
+        let side = |side: &TunnelSide| {
+            Some(Side {
+                ranges: side.ranges.iter().map(alias).collect::<Option<_>>()?,
+                transit: side.transit.parse().ok()?,
+            })
+        };
+        Some(Self { home: side(&status.home)?, peer: side(&status.peer)? })
+    }
+
     /// Why a peer's gateway does not accept it, if it does not.
     pub fn objection(&self, claimable: &[Ipv4Net]) -> Option<String> {
         let ranges = || self.home.ranges.iter().chain(&self.peer.ranges);
@@ -150,16 +174,13 @@ impl Transport {
     }
 
     /// The reason of `NetworkReady` while this carries the tunnel.
-    pub fn reason(self) -> &'static str {
+    pub fn reason(self) -> Reason {
         match self {
-            Self::Udp => "TunnelOverUDP",
-            Self::ApiServer => "TunnelOverAPIServer",
+            Self::Udp => Reason::TunnelOverUDP,
+            Self::ApiServer => Reason::TunnelOverAPIServer,
         }
     }
 }
-
-/// Its reason while nothing does.
-pub const DOWN: &str = "TunnelDown";
 
 /// How one link of home's gateway is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -176,7 +197,7 @@ pub struct LinkReport {
 
 impl LinkReport {
     pub fn agrees_with(&self, reason: &str) -> bool {
-        self.transport.map_or(DOWN, Transport::reason) == reason
+        self.transport.map_or(Reason::TunnelDown, Transport::reason).name() == reason
     }
 }
 

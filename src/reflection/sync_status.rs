@@ -1,4 +1,8 @@
 //! What reflection last did about each object, which is what a new pod waits on.
+//!
+//! An entry says which version of its source was settled, and how. It exists only while the object is in demand and
+//! its namespace is open. Entries are stamped by one logical clock, so a pod can tell that the service variables
+//! were generated after the last of its Services was settled.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,10 +12,10 @@ use parking_lot::RwLock;
 use crate::api::condition::Cause;
 use crate::k8s::object::Key;
 use crate::k8s::signal::Signal;
-use crate::reflection::plan::{Demand, Reflected};
+use crate::reflection::plan::Demand;
 
 /// A kind, and the copy's name in the home namespace's terms.
-pub type Item = (Reflected, Key);
+pub type Item = (&'static str, Key);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
@@ -27,6 +31,8 @@ pub enum Outcome {
 pub struct Entry {
     /// The source's version. For a generated object, the sync status's time when its inputs were read.
     pub source: u64,
+    /// The `Config::translation` under which it was settled.
+    pub translation: Option<i64>,
     pub demand: Demand,
     pub digest: Option<String>,
     pub outcome: Outcome,
@@ -40,7 +46,7 @@ pub struct SyncStatus {
 }
 
 impl SyncStatus {
-    /// Counts the changes to the sync status, so that they can be put in order.
+    /// The logical clock.
     pub fn time(&self) -> u64 {
         self.clock.load(Ordering::SeqCst)
     }

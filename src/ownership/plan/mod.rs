@@ -1,11 +1,15 @@
 //! Which labels and annotations travel, who owns an object, and how ours are merged with other writers'.
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+mod partial;
 
-use crate::api::{StringMap, keys};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+pub use partial::{PartialMetadata, Serialized};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::api::keys;
 use crate::k8s::names;
-use crate::k8s::object::{PartialMetadata, annotation, items, label, string_map, text};
+use crate::k8s::object::{MetaExt, StringMap, labelled, string_map};
 
 /// Keys that would wake a controller on the peer, or that describe the object's life at home.
 const STAY_HOME: &[&str] = &[
@@ -63,9 +67,7 @@ pub struct Owner {
 
 impl Owner {
     pub fn labels(&self) -> StringMap {
-        [(keys::HOME, &self.home), (keys::PEER, &self.peer), (keys::NAMESPACE, &self.namespace)]
-            .map(|(key, value)| (key.to_owned(), value.clone()))
-            .into()
+        string_map([(keys::HOME, &self.home), (keys::PEER, &self.peer), (keys::NAMESPACE, &self.namespace)])
     }
 
     pub fn selector(&self) -> String {
@@ -73,11 +75,17 @@ impl Owner {
     }
 
     /// The metadata of an object of ours, with a record of the keys that we set.
-    pub fn metadata(&self, name: &str, source_uid: &str, mut labels: StringMap, mut annotations: StringMap) -> Value {
+    pub fn metadata(
+        &self,
+        name: &str,
+        source_uid: &str,
+        mut labels: StringMap,
+        mut annotations: StringMap,
+    ) -> ObjectMeta {
         Owned::of(&labels, &annotations).write(&mut annotations);
         labels.extend(self.labels());
         labels.insert(keys::SOURCE_UID.to_owned(), source_uid.to_owned());
-        json!({"name": name, "labels": labels, "annotations": annotations})
+        ObjectMeta { annotations: Some(annotations), ..labelled(name, labels) }
     }
 }
 
@@ -85,8 +93,8 @@ pub fn peer_selector(home: &str, peer: &str) -> String {
     format!("{}={home},{}={peer}", keys::HOME, keys::PEER)
 }
 
-pub fn is_owned_by(object: &Value, owner: &StringMap) -> bool {
-    owner.iter().all(|(key, value)| label(object, key) == Some(value))
+pub fn is_owned_by(metadata: &ObjectMeta, owner: &StringMap) -> bool {
+    owner.iter().all(|(key, value)| metadata.label(key) == Some(value))
 }
 
 pub fn is_our_key(key: &str) -> bool {
@@ -94,8 +102,9 @@ pub fn is_our_key(key: &str) -> bool {
 }
 
 /// Stamps an object with a digest of itself, which shows later whether it is what we would write.
-pub fn seal(mut object: Value) -> Value {
-    object["metadata"]["annotations"][keys::DIGEST] = names::digest(&object).into();
+pub fn seal<K: kube::Resource + Serialize>(mut object: K) -> K {
+    let digest = names::digest(&object);
+    object.meta_mut().annotate(keys::DIGEST, digest);
     object
 }
 
@@ -119,8 +128,8 @@ impl Owned {
         Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
     }
 
-    pub fn read(metadata: &Value) -> Self {
-        serde_json::from_str(text(&metadata["annotations"][keys::OWNED])).unwrap_or_default()
+    pub fn read(metadata: &ObjectMeta) -> Self {
+        serde_json::from_str(metadata.annotation(keys::OWNED).unwrap_or_default()).unwrap_or_default()
     }
 
     pub fn write(&self, annotations: &mut StringMap) {
@@ -131,53 +140,54 @@ impl Owned {
 }
 
 /// `live` with our labels and annotations brought up to `wanted`, and everyone else's left as they are.
-pub fn overlay(live: &Value, wanted: &Value) -> Value {
+pub fn overlay(live: &ObjectMeta, wanted: &ObjectMeta) -> ObjectMeta {
     let owned = Owned::read(live);
-    let mut merged = live.clone();
-    for (field, ours) in [("labels", &owned.labels), ("annotations", &owned.annotations)] {
-        let mut map = string_map(&live[field]);
+    let merge = |live: &Option<StringMap>, wanted: &Option<StringMap>, ours: &[String]| {
+        let mut map = live.clone().unwrap_or_default();
         map.retain(|key, _| !is_our_key(key) && !ours.contains(key));
-        map.extend(string_map(&wanted[field]));
-        if !map.is_empty() || !live[field].is_null() {
-            merged[field] = json!(map);
-        }
+        map.extend(wanted.clone().unwrap_or_default());
+        Some(map).filter(|map| !map.is_empty() || live.is_some())
+    };
+    ObjectMeta {
+        labels: merge(&live.labels, &wanted.labels, &owned.labels),
+        annotations: merge(&live.annotations, &wanted.annotations, &owned.annotations),
+        ..live.clone()
     }
-    merged
 }
 
 /// Whether others have put metadata on the object, which an update must keep.
-pub fn is_shared(metadata: &Value) -> bool {
+fn is_shared(metadata: &ObjectMeta) -> bool {
     let owned = Owned::read(metadata);
-    let has_theirs = |field: &str, ours: &[String]| {
-        metadata[field].as_object().into_iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))
+    let has_theirs = |map: &Option<StringMap>, ours: &[String]| {
+        map.iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))
     };
-    ["finalizers", "ownerReferences"].iter().any(|field| !items(&metadata[field]).is_empty())
-        || has_theirs("labels", &owned.labels)
-        || has_theirs("annotations", &owned.annotations)
+    metadata.finalizers.iter().flatten().next().is_some()
+        || !metadata.owners().is_empty()
+        || has_theirs(&metadata.labels, &owned.labels)
+        || has_theirs(&metadata.annotations, &owned.annotations)
 }
 
-/// An update that needs no read first, if the cached object is outdated and wholly ours.
-/// The server refuses it if the object has changed since.
-pub fn blind_update(cached: &PartialMetadata, wanted: &Value) -> Option<Value> {
-    let ownership = cached
-        .ownership
-        .as_ref()
-        .filter(|ownership| ownership.wholly_ours && !cached.deleting && cached.version > 0)?;
-    let is_outdated = Some(&**ownership.digest.as_ref()?) != annotation(wanted, keys::DIGEST);
-    (is_outdated && label(wanted, keys::SOURCE_UID) == Some(&ownership.source)).then(|| {
-        let mut update = wanted.clone();
-        update["metadata"]["uid"] = json!(cached.uid);
-        update["metadata"]["resourceVersion"] = cached.version.to_string().into();
-        update
+/// The metadata for an update that needs no read first, if the cached object is outdated and wholly ours.
+/// The server refuses such an update if the object has changed since.
+pub fn blind_update(cached: &PartialMetadata, wanted: &ObjectMeta) -> Option<ObjectMeta> {
+    let ownership =
+        cached.ownership.as_ref().filter(|ours| ours.wholly_ours && !cached.deleting && cached.version > 0)?;
+    let is_outdated = Some(&**ownership.digest.as_ref()?) != wanted.annotation(keys::DIGEST);
+    (is_outdated && wanted.label(keys::SOURCE_UID) == Some(&ownership.source)).then(|| ObjectMeta {
+        uid: Some(cached.uid.to_string()),
+        resource_version: Some(cached.version.to_string()),
+        ..wanted.clone()
     })
 }
 
 #[cfg(test)]
 mod tests {
+    use kube::core::DynamicObject;
     use proptest::prelude::*;
 
     use super::*;
-    use crate::fixtures::{owner, seeded};
+    use crate::fixtures::{owner, seeded, typed};
+    use crate::k8s::raw::Raw;
 
     #[test]
     fn tracking_metadata_stays_home() {
@@ -199,11 +209,11 @@ mod tests {
 
     #[test]
     fn only_an_outdated_object_that_is_wholly_ours_is_updated_unread() {
-        let copy = |source, data| {
-            let labels = [("app".to_owned(), "web".to_owned())].into();
-            seal(json!({"metadata": owner().metadata("n", source, labels, StringMap::new()), "data": data}))
+        let sealed = |source, data: u8| {
+            let metadata = owner().metadata("n", source, string_map([("app", "web")]), StringMap::new());
+            seal(DynamicObject { types: None, metadata, data: json!({"data": data}) })
         };
-        let wanted = copy("u", 2);
+        let (copy, wanted) = (|source, data| json!(sealed(source, data)), sealed("u", 2).metadata);
         for (live, field, value, is_blind) in [
             (copy("u", 1), "/generation", json!(3), true),
             (copy("u", 2), "/generation", json!(3), false),
@@ -213,16 +223,16 @@ mod tests {
             (copy("u", 1), "/finalizers", json!(["f"]), false),
             (copy("u", 1), "/ownerReferences", json!([{}]), false),
             (copy("u", 1), "/deletionTimestamp", json!("2026-01-01T00:00:00Z"), false),
-            (copy("u", 1), "annotations/spillway.dev/digest", Value::Null, false),
+            (copy("u", 1), "/annotations", json!({}), false),
         ] {
             let (mut live, (map, key)) = (live, field.split_once('/').unwrap());
             let metadata = &mut live["metadata"];
             (metadata["uid"], metadata["resourceVersion"]) = (json!("id"), json!("7"));
             (if map.is_empty() { metadata } else { &mut metadata[map] })[key] = value;
-            let preconditions = blind_update(&PartialMetadata::of_copy(&live), &wanted).map(|update| {
-                json!([update["metadata"]["uid"], update["metadata"]["resourceVersion"], update["data"]])
-            });
-            assert_eq!(preconditions, is_blind.then(|| json!(["id", "7", 2])), "{live}");
+            let cached = PartialMetadata::of_copy(&Raw::of(&live).unwrap().metadata);
+            let preconditions =
+                blind_update(&cached, &wanted).map(|update| json!([update.uid, update.resource_version]));
+            assert_eq!(preconditions, is_blind.then(|| json!(["id", "7"])), "{live}");
         }
     }
 
@@ -230,15 +240,15 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn overlay_follows_us_and_keeps_others(history in prop::collection::vec(prop::collection::btree_map("[a-d]", "[xy]", 0..4), 1..5)) {
-            let mut live = json!({"labels": {"theirs": "kept"}, "finalizers": ["f"]});
+            let mut live: ObjectMeta = typed("{labels: {theirs: kept}, finalizers: [f]}");
             for labels in history {
                 let wanted = owner().metadata("n", "u", labels, StringMap::new());
                 live = overlay(&live, &wanted);
-                let mut expected = string_map(&wanted["labels"]);
+                let mut expected = wanted.labels.clone().unwrap();
                 expected.insert("theirs".into(), "kept".into());
-                prop_assert_eq!(string_map(&live["labels"]), expected);
+                prop_assert_eq!(live.labels.as_ref(), Some(&expected));
                 prop_assert_eq!(&overlay(&live, &wanted), &live);
-                prop_assert_eq!(&live["finalizers"][0], "f");
+                prop_assert_eq!(&live.finalizers, &Some(vec!["f".to_owned()]));
             }
         }
     }

@@ -1,0 +1,72 @@
+//! Our own objects on one peer.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+
+use crate::k8s::Store;
+use crate::k8s::budget::Budget;
+use crate::k8s::informer::{Informer, Informers};
+use crate::k8s::object::Key;
+use crate::ownership::plan::{Owner, PartialMetadata};
+use crate::pods::plan::foreign::{ForeignPod, name_prefix};
+use crate::pods::plan::home::HomePod;
+use crate::pods::plan::replica_set::ForeignReplicaSet;
+use crate::reflection::ReflectedStores;
+
+/// The stores are keyed and scoped by *home* namespace.
+pub struct ForeignObjects {
+    pub pods: Store<ForeignPod>,
+    pub replica_sets: Store<ForeignReplicaSet>,
+    pub claims: Store<PartialMetadata>,
+    pub copies: ReflectedStores,
+}
+
+impl ForeignObjects {
+    pub fn within(budget: &Arc<Budget>) -> Self {
+        Self {
+            pods: Store::within(budget),
+            replica_sets: Store::within(budget),
+            claims: Store::within(budget),
+            copies: ReflectedStores::of_copies(budget),
+        }
+    }
+
+    /// Watches one foreign namespace for the objects that carry our labels.
+    pub async fn watch(&self, informers: &Informers, owner: &Owner) {
+        let narrow = |all: Informer| {
+            all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
+        };
+        tokio::join!(
+            narrow(informers.of::<Pod>()).fill(&self.pods),
+            narrow(informers.of::<ReplicaSet>()).fill(&self.replica_sets),
+            narrow(informers.of::<PersistentVolumeClaim>()).fill(&self.claims),
+            self.copies.fill(|kind| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner))),
+        );
+    }
+
+    pub async fn listed(&self, namespace: &str) {
+        tokio::join!(
+            self.pods.listed(namespace),
+            self.replica_sets.listed(namespace),
+            self.claims.listed(namespace),
+            self.copies.listed(namespace)
+        );
+    }
+
+    /// The foreign pods of every home pod that has had this name.
+    pub fn pods_of(&self, home: &Key) -> Vec<Arc<ForeignPod>> {
+        let near = self.pods.under(&home.namespace, name_prefix(&home.name));
+        near.into_iter().map(|(_, pod)| pod).filter(|pod| pod.home_name() == home.name).collect()
+    }
+
+    /// The foreign pod whose status the home pod shows.
+    pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
+        let mut pods = self.pods_of(key);
+        pods.retain(|pod| pod.source() == home.uid());
+        let record = (pods.len() > 1).then(|| crate::pods::plan::record::Record::of(&home.object.open())).flatten();
+        pods.into_iter()
+            .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))
+    }
+}

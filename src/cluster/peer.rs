@@ -1,0 +1,187 @@
+//! One peer as controllers see it: its name, its present spec, and how it is doing. It holds no client and no store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::Home;
+use crate::account::Terms;
+use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, ForeignClusterSpec, condition};
+use crate::k8s::budget::Budget;
+use crate::k8s::events::NewEvent;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::signal::Signal;
+use crate::network::plan::Addressing;
+use crate::nodes::plan::partition::VirtualNodeSpec;
+use crate::ownership::plan::Owner;
+
+const CACHE_LIMIT: usize = 192 << 20;
+
+/// One generation of the ForeignCluster, and the virtual nodes that follow from it.
+pub struct Config {
+    pub resource: Arc<ForeignCluster>,
+    pub nodes: Vec<VirtualNodeSpec>,
+    /// The generation in which the fields that shape copies last changed.
+    pub translation: Option<i64>,
+}
+
+impl Config {
+    pub fn spec(&self) -> &ForeignClusterSpec {
+        &self.resource.spec
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.resource.metadata.generation
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.resource.metadata.is_deleting()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&VirtualNodeSpec> {
+        self.nodes.iter().find(|node| node.name == name)
+    }
+
+    /// Free capacity is found from the peer's pods, unless all capacity is fixed.
+    pub fn reads_all_pods(&self) -> bool {
+        self.nodes.iter().any(|node| !node.is_fixed() && !node.retired)
+    }
+}
+
+/// Who answers at the peer's address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    pub cluster_id: String,
+    pub version: String,
+    pub terms: Option<Terms>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PeerState {
+    /// Kept while the peer is down.
+    pub identity: Option<Identity>,
+    /// The ForeignCluster's conditions as far as they are known, each with the generation that it describes.
+    pub conditions: BTreeMap<&'static str, (ConditionStatus, Option<i64>)>,
+    pub addressing: Option<Arc<Addressing>>,
+}
+
+impl PeerState {
+    pub fn condition(&self, kind: &str) -> Option<&ConditionStatus> {
+        self.conditions.get(kind).map(|(status, _)| status)
+    }
+
+    /// `None` until the first probe has ended.
+    pub fn health(&self) -> Option<&ConditionStatus> {
+        self.condition(condition::CONNECTED)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.health().is_some_and(Result::is_ok)
+    }
+}
+
+pub struct Peer {
+    pub name: String,
+    pub uid: String,
+    home: Arc<Home>,
+    /// An edit of the spec reaches the running controllers through this.
+    pub config: watch::Sender<Arc<Config>>,
+    pub state: watch::Sender<PeerState>,
+    /// Shared by every store of the peer's objects.
+    pub budget: Arc<Budget>,
+    /// Asks every controller to look again at one home namespace, or at all.
+    pub resync: Signal<Option<String>>,
+}
+
+impl Peer {
+    pub fn new(home: Arc<Home>, config: Config) -> Self {
+        Self {
+            name: config.resource.metadata.name().to_owned(),
+            uid: config.resource.metadata.uid().to_owned(),
+            home,
+            config: watch::Sender::new(Arc::new(config)),
+            state: watch::Sender::default(),
+            budget: Budget::of(CACHE_LIMIT),
+            resync: Signal::default(),
+        }
+    }
+
+    /// A pass takes this once, so that it sees one generation throughout.
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    /// The ForeignCluster with its present metadata and status.
+    pub fn latest(&self) -> Arc<ForeignCluster> {
+        let stored = self.home.foreign_clusters.get(&Key::global(&self.name));
+        stored.filter(|stored| stored.metadata.uid() == self.uid).unwrap_or_else(|| self.config().resource.clone())
+    }
+
+    pub fn home_id(&self) -> &str {
+        &self.home.settings.id
+    }
+
+    pub fn owner(&self, namespace: &str, foreign_namespace: &str) -> Owner {
+        Owner {
+            home: self.home_id().to_owned(),
+            peer: self.name.clone(),
+            namespace: namespace.to_owned(),
+            foreign_namespace: foreign_namespace.to_owned(),
+        }
+    }
+
+    /// A Warning on the ForeignCluster.
+    pub fn warning(&self, cause: &Cause) -> NewEvent {
+        cause.about::<ForeignCluster>(&Key::global(&self.name), &self.uid)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state.borrow().is_up() && !self.budget.was_exceeded()
+    }
+
+    /// `None` until the first probe has ended.
+    pub fn health(&self) -> Option<ConditionStatus> {
+        self.excess().map(Err).or_else(|| self.state.borrow().health().cloned())
+    }
+
+    pub fn excess(&self) -> Option<Cause> {
+        let message = "The peer's objects take more than 192 MiB to keep in view, so nothing is done there. If it is that large, set spec.capacity.fixed, which needs no view of its other pods.";
+        self.budget.was_exceeded().then(|| Cause::new(Reason::PeerTooLarge, message))
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.state.borrow().identity.clone()
+    }
+
+    pub fn terms(&self) -> Option<Terms> {
+        self.identity()?.terms
+    }
+
+    /// The scoped account in use, which the tenant label of our namespaces names.
+    pub fn tenant(&self) -> Option<String> {
+        Some(self.terms()?.account)
+    }
+
+    pub fn addressing(&self) -> Arc<Addressing> {
+        self.state.borrow().addressing.clone().unwrap_or_default()
+    }
+
+    /// `config` is the one on which the status was found. Tells whether the status is new.
+    pub fn set_condition(&self, kind: &'static str, status: ConditionStatus, config: &Config) -> bool {
+        let (is_new, entry) = (self.state.borrow().condition(kind) != Some(&status), (status, config.generation()));
+        self.state.send_if_modified(|state| state.conditions.insert(kind, entry.clone()) != Some(entry));
+        is_new
+    }
+
+    pub async fn until(&self, test: impl Fn(&PeerState) -> bool) {
+        // The sender is ours, so it cannot have gone.
+        self.state.subscribe().wait_for(test).await.ok();
+    }
+
+    pub async fn until_config(&self, test: impl Fn(&Config) -> bool) {
+        self.config.subscribe().wait_for(|config| test(config)).await.ok();
+    }
+}

@@ -1,0 +1,65 @@
+//! One peer's real nodes, and what pods other than ours request of them.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::{Node, Pod};
+
+use super::{Config, Peer, PeerState};
+use crate::k8s::Store;
+use crate::k8s::budget::Budget;
+use crate::k8s::informer::Informers;
+use crate::k8s::signal::Signal;
+use crate::nodes::plan::capacity;
+use crate::nodes::plan::capacity::{OtherPod, Usage};
+use crate::nodes::plan::partition::RealNode;
+
+pub struct PeerNodes {
+    pub nodes: Store<RealNode>,
+    /// Listed only while some virtual node offers what is free.
+    pub other_pods: Store<OtherPod>,
+    /// One of the two stores has been listed.
+    pub listings: Signal<()>,
+}
+
+impl PeerNodes {
+    pub fn within(budget: &Arc<Budget>) -> Self {
+        Self { nodes: Store::within(budget), other_pods: Store::within(budget), listings: Signal::default() }
+    }
+
+    pub async fn watch(&self, peer: &Peer, informers: &Informers) {
+        peer.until(PeerState::is_up).await;
+        let announce = self.nodes.listed("").map(|()| self.listings.emit(&()));
+        let other_pods = async {
+            loop {
+                peer.until_config(Config::reads_all_pods).await;
+                tokio::select! {
+                    () = self.watch_other_pods(peer, informers) => {}
+                    () = peer.until_config(|config| !config.reads_all_pods()) => {}
+                }
+            }
+        };
+        tokio::join!(informers.of::<Node>().fill(&self.nodes), announce, other_pods);
+    }
+
+    async fn watch_other_pods(&self, peer: &Peer, informers: &Informers) {
+        let selectors = capacity::selectors_of_others(peer.home_id(), &peer.name);
+        let running = informers.of::<Pod>().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let watches =
+            selectors.iter().map(|selector| running.clone().labels(selector).scope(selector).fill(&self.other_pods));
+        let announce = async {
+            join_all(selectors.iter().map(|selector| self.other_pods.listed(selector))).await;
+            let _whole = self.other_pods.declare_listed("");
+            self.listings.emit(&());
+            std::future::pending::<()>().await;
+        };
+        tokio::join!(join_all(watches), announce);
+    }
+
+    pub fn usage_of_others(&self) -> Usage {
+        let mut usage = Usage::default();
+        self.other_pods.values().iter().for_each(|pod| usage.add(pod));
+        usage
+    }
+}

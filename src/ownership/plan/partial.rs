@@ -1,0 +1,124 @@
+//! The projections that serve for any kind: an object's identity with our marks on it, alone or beside its JSON.
+
+use std::marker::PhantomData;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::api::keys;
+use crate::k8s::object::MetaExt;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PartialMetadata {
+    pub uid: Box<str>,
+    pub version: u64,
+    pub deleting: bool,
+    /// What its annotation spillway.dev/reflect says.
+    pub reflect: Option<bool>,
+    /// Present on objects that we made.
+    pub ownership: Option<Box<Ownership>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ownership {
+    /// The UID of the home object that it stands for.
+    pub source: Box<str>,
+    pub digest: Option<Box<str>>,
+    pub home_name: Option<Box<str>>,
+    pub renew_at: Option<Timestamp>,
+    /// Nobody else has put metadata on it. Only `PartialMetadata::of_copy` finds that out.
+    pub wholly_ours: bool,
+}
+
+impl PartialMetadata {
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        let ownership = metadata.label(keys::SOURCE_UID).map(|source| Ownership {
+            source: source.into(),
+            digest: metadata.annotation(keys::DIGEST).map(Box::from),
+            home_name: metadata.annotation(keys::HOME_NAME).map(Box::from),
+            renew_at: metadata.annotation(keys::RENEW_AT).and_then(|time| time.parse().ok()),
+            wholly_ours: false,
+        });
+        Self {
+            uid: metadata.uid().into(),
+            version: metadata.version(),
+            deleting: metadata.is_deleting(),
+            reflect: metadata.annotation(keys::REFLECT).map(keys::is_yes),
+            ownership: ownership.map(Box::new),
+        }
+    }
+
+    /// For the kinds that are updated whole.
+    pub fn of_copy(metadata: &ObjectMeta) -> Self {
+        let mut partial = Self::of(metadata);
+        if let Some(ownership) = &mut partial.ownership {
+            ownership.wholly_ours = !super::is_shared(metadata);
+        }
+        partial
+    }
+
+    pub fn source(&self) -> &str {
+        self.ownership.as_ref().map_or("", |ownership| &ownership.source)
+    }
+
+    pub fn digest(&self) -> Option<&str> {
+        self.ownership.as_ref()?.digest.as_deref()
+    }
+
+    pub fn home_name(&self) -> Option<&str> {
+        self.ownership.as_ref()?.home_name.as_deref()
+    }
+}
+
+impl Projection for PartialMetadata {
+    const METADATA_ONLY: bool = true;
+
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        Ok(Self::of(&object.metadata))
+    }
+
+    fn weight(&self) -> usize {
+        let texts = [&self.uid, self.source(), self.digest().unwrap_or_default(), self.home_name().unwrap_or_default()];
+        texts.map(str::len).iter().sum()
+    }
+}
+
+/// An object as JSON text, a fraction of its typed size. Without `K`, it is of any kind.
+#[derive(Debug)]
+pub struct Serialized<K = IgnoredAny> {
+    pub meta: PartialMetadata,
+    /// Empty in a store that keeps only metadata.
+    json: Box<str>,
+    kind: PhantomData<fn() -> K>,
+}
+
+impl<K: DeserializeOwned + Default> Serialized<K> {
+    /// An object is parsed once before it is stored, so this cannot fail.
+    pub fn open(&self) -> K {
+        self.open_as().unwrap_or_default()
+    }
+
+    pub fn json(&self) -> &str {
+        &self.json
+    }
+
+    pub fn open_as<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_str(&self.json).ok()
+    }
+}
+
+impl<K: DeserializeOwned + 'static> Projection for Serialized<K> {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        let json = object.compact()?;
+        if !json.is_empty() {
+            serde_json::from_str::<K>(&json)?;
+        }
+        Ok(Self { meta: PartialMetadata::of_copy(&object.metadata), json, kind: PhantomData })
+    }
+
+    fn weight(&self) -> usize {
+        self.json.len() + self.meta.weight()
+    }
+}

@@ -1,0 +1,86 @@
+//! The seam for what a pod needs on the peer: copies, claims, tokens. The session lists the implementations.
+
+use std::time::Instant;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::core::ApiResource;
+
+use super::Controller;
+use crate::api::ForeignClusterSpec;
+use crate::api::condition::Cause;
+use crate::cluster::Config;
+use crate::k8s::{Error, Handlers, Store};
+use crate::namespaces::bindings::Binding;
+use crate::ownership::plan::Serialized;
+use crate::pods::plan::home::HomePod;
+
+/// A home pod whose namespace is open on the peer.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub home: &'a HomePod,
+    pub pod: &'a Pod,
+    pub binding: &'a Binding,
+    pub config: &'a Config,
+    /// When we first saw the pod, unless it was there before us.
+    pub arrived: Option<Instant>,
+}
+
+/// Why the pod cannot go on. A cause becomes the pod's reason; a wait that is routine and brief has none.
+pub enum Unready {
+    Waiting(Option<Cause>),
+    Failed(Error, Option<Cause>),
+}
+
+impl From<Error> for Unready {
+    fn from(error: Error) -> Self {
+        Self::Failed(error, None)
+    }
+}
+
+pub type Pending<'a, T> = BoxFuture<'a, Result<T, Unready>>;
+
+#[derive(Default)]
+pub struct Ready<'a> {
+    /// What the pod asks for and will not get.
+    pub warnings: Vec<Cause>,
+    /// Runs once every dependency is ready, so that nothing is sent for a pod that still waits.
+    pub write: Option<Pending<'a, ()>>,
+}
+
+/// Objects that a dependency makes for each pod. They are renewed while the pod runs, and cleaned up after it.
+/// Each names its pod in `keys::HOME_NAME` and `keys::SOURCE_UID`, and has `keys::RENEW_AT`.
+pub struct PerPod<'a> {
+    pub kind: ApiResource,
+    pub store: &'a Store<Serialized>,
+    /// How an Event speaks of them.
+    pub description: &'static str,
+    /// What their names start with, for a pod of this name.
+    pub prefix: fn(&str) -> String,
+    pub is_needed: fn(&Pod, &ForeignClusterSpec) -> bool,
+}
+
+pub trait PodDependency: Send + Sync {
+    /// Runs before the foreign pod is created, side by side with the other dependencies.
+    fn ensure<'a>(&'a self, _pod: Subject<'a>) -> Pending<'a, Ready<'a>> {
+        std::future::ready(Ok(Ready::default())).boxed()
+    }
+
+    /// Points the foreign pod at what is on the peer. It runs on every pass, so it reads only stores.
+    fn rewrite(&self, pod: Subject, spec: &mut PodSpec) -> Result<(), Unready>;
+
+    /// Adds handlers that call `Controller::wake_waiting` when a wait may be over.
+    fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
+        handlers
+    }
+
+    fn per_pod(&self) -> Option<PerPod<'_>> {
+        None
+    }
+
+    /// Writes the pod's object anew, when it is missing or due.
+    fn renew<'a>(&'a self, _pod: Subject<'a>) -> Pending<'a, ()> {
+        std::future::ready(Ok(())).boxed()
+    }
+}

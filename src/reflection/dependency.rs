@@ -1,0 +1,150 @@
+//! Copies as a pod dependency: a pod waits until those that it relies on are on the peer.
+//!
+//! Watches lag one another, so what exists for a pod is asked of home's API after the pod arrived.
+//! Pods that arrive together share each answer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::try_join_all;
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Service};
+
+use super::plan::{
+    Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated, {self},
+};
+use super::sync_status::{Item, Outcome, SyncStatus};
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::offloading::Reflection;
+use crate::api::reason::Reason;
+use crate::cluster::{ForeignObjects, Home};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::single_flight::SingleFlight;
+use crate::k8s::{Cluster, Error, Handlers};
+use crate::ownership::plan::{Owner, PartialMetadata};
+use crate::pods::Controller;
+use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
+
+/// The names and metadata of some objects at home.
+type Existing = Arc<[(String, PartialMetadata)]>;
+
+pub struct Copies {
+    home: Arc<Home>,
+    home_api: Cluster,
+    foreign: Arc<ForeignObjects>,
+    sync_status: Arc<SyncStatus>,
+    /// An empty name asks for all of a kind in the namespace.
+    lookups: SingleFlight<Item, Existing>,
+}
+
+impl Copies {
+    pub fn new(
+        home: &Arc<Home>,
+        home_api: &Cluster,
+        foreign: &Arc<ForeignObjects>,
+        sync_status: &Arc<SyncStatus>,
+    ) -> Self {
+        let (home, home_api, foreign, sync_status) =
+            (home.clone(), home_api.clone(), foreign.clone(), sync_status.clone());
+        Self { home, home_api, foreign, sync_status, lookups: SingleFlight::new(Duration::from_secs(2)) }
+    }
+
+    async fn look_up(
+        &self,
+        reflector: &'static Reflector,
+        key: Key,
+        since: Option<Instant>,
+    ) -> Result<(&'static Reflector, Existing), Error> {
+        let (objects, name) = (self.home_api.dynamic(&reflector.resource, Some(&key.namespace)), key.name.clone());
+        let ask = async {
+            let found = if name.is_empty() {
+                objects.list_metadata().await?
+            } else {
+                objects.metadata(&name).await?.into_iter().collect()
+            };
+            Ok(found.iter().map(|object| (object.name().to_owned(), PartialMetadata::of(object))).collect())
+        };
+        Ok((reflector, self.lookups.get((reflector.kind, key), since, ask).await?))
+    }
+
+    /// Gives the time of the sync status at which this version of the source, or a later one, was settled.
+    fn settled(&self, subject: Subject, kind: &'static str, name: &str, source: u64) -> Result<u64, Unready> {
+        let known = self.sync_status.get(&(kind, Key::new(&subject.binding.owner.namespace, name)));
+        let current =
+            known.filter(|(entry, _)| entry.source >= source && entry.translation >= subject.config.translation);
+        let (entry, time) = current.ok_or(Unready::Waiting(None))?;
+        // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
+        let is_essential = KINDS[kind].role != Role::Awaited || generated::find(kind, name).is_some();
+        match entry.outcome {
+            Outcome::Taken(cause) | Outcome::Refused(cause) if is_essential => Err(Unready::Waiting(Some(cause))),
+            _ => Ok(time),
+        }
+    }
+
+    /// On success, gives what the pod refers to but will not find copied.
+    fn check(&self, subject: Subject, existing: &[(&Reflector, Existing)]) -> Result<Vec<Cause>, Unready> {
+        let Owner { namespace, peer, .. } = &*subject.binding.owner;
+        let (mut withheld, mut services_settled) = (Vec::new(), 0);
+        for (reflector, (name, source)) in
+            existing.iter().flat_map(|(reflector, found)| found.iter().map(move |one| (reflector, one)))
+        {
+            let query = Query {
+                key: &Key::new(namespace, name),
+                annotation: source.reflect,
+                policy: Reflection::ALL,
+                is_referenced: &|| true,
+            };
+            if (reflector.demand)(&query) != Demand::None && reflector.foreign_name(name).is_some() {
+                let time = self.settled(subject, reflector.kind, name, source.version)?;
+                services_settled = services_settled.max(if reflector.kind == Service::KIND { time } else { 0 });
+            } else if reflector.role == Role::Referenced {
+                let why = format!("its annotation {} says so, or its name is reserved", keys::REFLECT);
+                withheld.push(Cause::new(
+                    Reason::NotReflected,
+                    format!("{} {name} is not copied to {peer}: {why}.", reflector.kind),
+                ));
+            }
+        }
+        for (kind, name, _) in generated::ALL {
+            match name {
+                keys::SERVICE_VARIABLES if !plan::pod::has_service_links(subject.pod) => continue,
+                keys::SERVICE_VARIABLES => self.settled(subject, kind, name, services_settled)?,
+                _ => self.settled(subject, kind, name, 0)?,
+            };
+        }
+        self.settled(subject, ConfigMap::KIND, keys::HOME_CA, 0).map(|_| withheld)
+    }
+}
+
+impl PodDependency for Copies {
+    fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
+        let references = subject
+            .home
+            .references
+            .iter()
+            .filter(|reference| (reference.kind, &*reference.name) != (ConfigMap::KIND, ROOT_CA));
+        let named = references.filter_map(|reference| Some((KINDS.get(reference.kind)?, &*reference.name)));
+        let whole = KINDS
+            .values()
+            .filter(|reflector| matches!(reflector.role, Role::Awaited | Role::Required))
+            .map(|reflector| (reflector, ""));
+        let look_up = |(reflector, name)| {
+            self.look_up(reflector, Key::new(&subject.binding.owner.namespace, name), subject.arrived)
+        };
+        let existing = try_join_all(named.chain(whole).map(look_up).collect::<Vec<_>>());
+        async move { Ok(Ready { warnings: self.check(subject, &existing.await?)?, write: None }) }.boxed()
+    }
+
+    fn rewrite(&self, Subject { pod, binding, .. }: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+        let service = self.foreign.copies.object::<Service>(&Key::new(&binding.owner.namespace, keys::HOME_API));
+        let address = service.and_then(|service| service.spec?.cluster_ip).ok_or(Unready::Waiting(None))?;
+        plan::pod::rewrite(pod, &address, &self.home.settings.cluster_domain, spec);
+        Ok(())
+    }
+
+    fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
+        handlers.on(&self.sync_status.changes, |pods, (_, key)| pods.wake_waiting(Some(&key.namespace)))
+    }
+}

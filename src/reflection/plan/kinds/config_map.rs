@@ -1,0 +1,19 @@
+//! ConfigMaps.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use crate::api::keys;
+use crate::reflection::plan::{Demand, ROOT_CA, Reflector, Role};
+
+pub(super) fn reflector() -> Reflector {
+    Reflector {
+        role: Role::Referenced,
+        demand: |query| {
+            if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
+        },
+        renamed: Some((ROOT_CA, keys::HOME_CA)),
+        is_managed_elsewhere: |name| name == keys::NAMESPACE_CLAIM,
+        is_bulky: true,
+        ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))
+    }
+}

@@ -1,0 +1,42 @@
+//! Ingresses. A copy could claim a public name, so one is made only where the annotation asks.
+
+use k8s_openapi::api::networking::v1::Ingress;
+
+use crate::api::offloading::Extent;
+use crate::reflection::plan::{Draft, Reflector, Target};
+
+pub(super) fn reflector() -> Reflector {
+    Reflector { demand: |query| query.under(Extent::Referenced), ..Reflector::of(translate) }
+}
+
+fn translate(ingress: Ingress, target: &Target, draft: &mut Draft) -> Option<Ingress> {
+    let (mut spec, legacy) = (ingress.spec?, draft.annotations.remove("kubernetes.io/ingress.class"));
+    let class = spec
+        .ingress_class_name
+        .or(legacy)
+        .map(|class| target.peer.classes.ingress.get(&class).cloned().unwrap_or(class));
+    spec.ingress_class_name = class.filter(|class| !class.is_empty());
+    Some(Ingress { spec: Some(spec), ..Ingress::default() })
+}
+
+#[cfg(test)]
+mod tests {
+
+    use crate::fixtures::direct;
+    use crate::reflection::plan::Demand;
+    use crate::reflection::plan::tests::copy_with;
+
+    #[test]
+    fn ingress_classes_are_mapped() {
+        for (source, class) in [
+            ("spec: {ingressClassName: a}", Some("b")),
+            ("spec: {ingressClassName: c}", None),
+            ("{metadata: {annotations: {kubernetes.io/ingress.class: d}}, spec: {}}", Some("d")),
+        ] {
+            let copy = copy_with("Ingress", source, "classes: {ingress: {a: b, c: ''}}", &direct(), Demand::Specific)
+                .object
+                .unwrap();
+            assert_eq!(copy.data["spec"]["ingressClassName"].as_str(), class);
+        }
+    }
+}

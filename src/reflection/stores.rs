@@ -1,0 +1,83 @@
+//! A store for each kind in the registry.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use k8s_openapi::Resource;
+
+use crate::k8s::Store;
+use crate::k8s::budget::Budget;
+use crate::k8s::informer::{Informer, Informers};
+use crate::k8s::object::Key;
+use crate::k8s::raw::Raw;
+use crate::ownership::plan::Serialized;
+use crate::reflection::plan::{KINDS, Reflector};
+
+/// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
+const BULKY_PAGE: u32 = 20;
+
+pub struct ReflectedStores(BTreeMap<&'static str, Store<Serialized>>);
+
+impl ReflectedStores {
+    /// For home's objects. Those of a kind with a parent are indexed by `namespace/parent's name`.
+    pub fn of_sources() -> Self {
+        let store = |reflector: &'static Reflector| {
+            let by_parent = move |key: &Key, object: &Serialized| {
+                parent_of(reflector, object).map(|parent| format!("{}/{parent}", key.namespace)).into_iter().collect()
+            };
+            (reflector.kind, Store::default().metadata_only(reflector.is_bulky).indexed_by(by_parent))
+        };
+        Self(KINDS.values().map(store).collect())
+    }
+
+    pub fn of_copies(budget: &Arc<Budget>) -> Self {
+        Self(
+            KINDS
+                .values()
+                .map(|reflector| (reflector.kind, Store::within(budget).metadata_only(!reflector.reads_copies)))
+                .collect(),
+        )
+    }
+
+    pub fn of<K: Resource>(&self) -> &Store<Serialized> {
+        &self[K::KIND]
+    }
+
+    /// `None` also where only metadata is kept.
+    pub fn object<K: Resource + serde::de::DeserializeOwned>(&self, key: &Key) -> Option<K> {
+        self.of::<K>().get(key)?.open_as()
+    }
+
+    pub async fn fill(&self, informer: impl Fn(&Reflector) -> Informer) {
+        let watches: Vec<_> = KINDS.values().map(|reflector| informer(reflector).fill(&self[reflector.kind])).collect();
+        join_all(watches).await;
+    }
+
+    pub async fn fill_with_sources(&self, informers: &Informers) {
+        self.fill(|reflector| {
+            let informer = informers.dynamic(&reflector.resource);
+            if reflector.is_bulky { informer.page_size(BULKY_PAGE) } else { informer }
+        })
+        .await;
+    }
+
+    pub async fn listed(&self, scope: &str) {
+        for store in self.0.values() {
+            store.listed(scope).await;
+        }
+    }
+}
+
+impl std::ops::Index<&str> for ReflectedStores {
+    type Output = Store<Serialized>;
+
+    fn index(&self, kind: &str) -> &Self::Output {
+        &self.0[kind]
+    }
+}
+
+pub(super) fn parent_of(reflector: &Reflector, source: &Serialized) -> Option<String> {
+    let (_, label) = reflector.parent?;
+    source.open_as::<Raw>()?.metadata.labels?.remove(label)
+}
