@@ -5,18 +5,22 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: bench chaos upgrade packaged test unit lint image crds demo down
+.PHONY: bench chaos upgrade packaged test apiserver unit lint image crds demo down
 
 test: unit
+	tests/apiserver/run
 	tests/run $(TESTS)
 
 # Every fault run, the outages, and the main job between the oldest and the newest Kubernetes, each way round.
 OLDEST := 1.31.4
-SKEW := pods:: streams::exec batch::jobs_count identity::a_client reflection::a_service_spans two_commands account::the_account
+SKEW := pods:: streams::exec batch::jobs_count identity::a_client reflection::a_service_spans two_commands
+APISERVER_SKEW := pods:: account::the_account
 chaos:
 	FAULTS=all tests/run faults:: alone::availability outages::
 	HOME_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
+	HOME_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
 	PEER_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
+	PEER_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
 
 # Builds the released commit, runs work with it, and upgrades to this tree.
 upgrade:
@@ -28,11 +32,14 @@ packaged:
 unit:
 	$(CARGO) test --locked
 
+apiserver:
+	tests/apiserver/run $(TESTS)
+
 lint:
 	$(TOOLS) lint
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	$(CARGO) clippy --locked --test cluster -- -D warnings
+	$(CARGO) clippy --locked --test apiserver --test cluster -- -D warnings
 	shellcheck -x $$(git grep -lE '^(#!/usr/bin/env bash|# shellcheck shell=)')
 	helm lint --strict charts/spillway
 	actionlint

@@ -1,113 +1,22 @@
-//! Specs and kubeconfigs as people get them wrong.
+//! Input that is wrong only for an operator in a pod.
 
 use crate::harness::*;
 
-fn admin_kubeconfig(cluster: &str, cluster_patch: &str, user: Option<&str>) -> Value {
-    let mut kubeconfig = yaml(&std::fs::read_to_string(lab_file(&format!("{cluster}/kubeconfig"))).unwrap());
-    kubeconfig["clusters"][0]["cluster"] = merged(kubeconfig["clusters"][0]["cluster"].take(), &yaml(cluster_patch));
-    user.into_iter().for_each(|user| kubeconfig["users"][0]["user"] = yaml(user));
-    kubeconfig
-}
-
-fn expired_certificate() -> String {
-    let read = |name: &str| std::fs::read_to_string(lab_file(name)).unwrap();
-    let issuer =
-        rcgen::Issuer::from_ca_cert_pem(&read("peer/ca.crt"), rcgen::KeyPair::from_pem(&read("peer/ca.key")).unwrap())
-            .unwrap();
-    let (key, mut parameters) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
-    parameters.not_after = rcgen::date_time_ymd(2020, 1, 1);
-    json!({"client-certificate-data": encode(parameters.signed_by(&key, &issuer).unwrap().pem()), "client-key-data": encode(key.serialize_pem())}).to_string()
-}
-
 #[test]
-fn each_fault_in_a_credential_has_its_own_reason_and_clears_when_mended() {
+fn a_loopback_address_is_refused_and_clears_when_mended() {
     let mut t = Case::plain(Site::Peer);
     t.foreign_cluster.clone_from(&t.name);
     let secrets = t.home.within("spillway-system");
+    let sound = std::fs::read_to_string(lab_file("peer/kubeconfig")).unwrap();
+    let data = |kubeconfig: &str| format!("data: {{config: {}}}", encode(kubeconfig));
+    t.borrow(&secrets, "Secret", "secrets", &t.name, &data(&sound.replace(&api_address("peer"), "127.0.0.1:6443")));
     t.home.make(
         "ForeignCluster",
         &t.name,
         &format!("spec: {{kubeconfigSecretRef: {{name: {}, key: config}}}}", t.name),
     );
-    assert_contains(&t.reason("Ready", "SecretMissing"), "create secret");
-    secrets.make("Secret", &t.name, "stringData: {other: x}");
-    assert_contains(&t.reason("Ready", "SecretKeyMissing"), "[other]");
-
-    let peer = |cluster: &str, user| admin_kubeconfig("peer", cluster, user).to_string();
-    let powerless = format!("token: {}", t.peer.within("default").kubectl(&["create", "token", "default"]));
-    let wrong_authority =
-        format!("certificate-authority-data: {}", encode(std::fs::read(lab_file("home/ca.crt")).unwrap()));
-    let (proxy, expired) = (servers::proxy(), expired_certificate());
-    let proxied = format!(
-        "{{server: 'https://peer.invalid', tls-server-name: kubernetes, proxy-url: 'http://{}:{}'}}",
-        servers::ADDRESS,
-        proxy.port
-    );
-    let saved_on_windows =
-        format!("\u{feff}# from a colleague\n{}", std::fs::read_to_string(lab_file("peer/kubeconfig")).unwrap())
-            .replace('\n', "\r\n");
-    for (kubeconfig, reason, fix) in [
-        ("users: [{token: 'hunter2".to_owned(), "KubeconfigInvalid", "line 1"),
-        (peer("{}", Some("exec: {command: sh, args: [hunter2]}")), "KubeconfigUnsafe", "allowedCommands"),
-        (peer(&wrong_authority, None), "CertificateUntrusted", "certificate-authority-data"),
-        (
-            peer("{}", Some("tokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token")),
-            "KubeconfigUnsafe",
-            "local file",
-        ),
-        (peer("{}", Some("token: hunter2")), "CredentialRejected", "new kubeconfig"),
-        (peer("{}", Some(&expired)), "CredentialExpired", "2020-01-01"),
-        (peer("{}", Some(&powerless)), "InsufficientRights", "spillway invite"),
-        (peer(&format!("server: https://{}:1", servers::ADDRESS), None), "Unreachable", "Check the address"),
-        (admin_kubeconfig("home", "{}", None).to_string(), "PeerIsHome", "this very cluster"),
-        (peer(&proxied, None), "Ready", "Shown as"),
-        (peer("server: https://127.0.0.1:6443", None), "LoopbackAddress", "--peer-server"),
-        (saved_on_windows, "Ready", "Shown as"),
-    ] {
-        secrets.patch("secrets", &t.name, &format!("data: {{config: {}}}", encode(kubeconfig)));
-        assert_contains(&t.reason("Ready", reason), fix);
-        assert!(holds(&t.home.get("foreignclusters", "peer"), "Ready"), "{reason} disturbed another peer");
-    }
-    assert!(!format!("{}{:?}", operator_log(), t.home.within("default").list("events", "")).contains("hunter2"));
-}
-
-#[test]
-fn numbers_past_32_bits_are_taken() {
-    let t = Case::with_own_peer(Site::Peer, "");
-    t.configure("capacity: {fixed: {cpu: 8, memory: 4294967296}}");
-    t.home.wait("nodes", &t.node(), |node| node["status"]["allocatable"]["memory"] == "4Gi");
-    t.home.patch("foreignclusters", &t.name, "spec: {capacity: {fixed: {memory: '1e99'}}}");
-    assert_contains(&t.reason("Ready", "CapacityTooLarge"), "memory");
-}
-
-#[test]
-fn bad_specs_are_refused_when_applied() {
-    let t = Case::new();
-    let peer = |name: &str, spec: &str| {
-        t.home.try_make("ForeignCluster", name, &format!("spec: {{kubeconfigSecretRef: {{name: s}}, {spec}}}"))
-    };
-    for (refused, words) in [
-        (peer("a.b", ""), "DNS label"),
-        (peer(&"a".repeat(55), ""), "at most 54"),
-        (peer(&"a".repeat(50), "pools: [{name: long, nodeSelector: {a: b}}]"), "at most 63"),
-        (peer("a", "pools: [{name: p, nodeSelector: {a: b}}, {name: p, nodeSelector: {a: c}}]"), "Duplicate"),
-        (peer("a", "capacity: {percent: 50, fixed: {cpu: 1}}"), "one of fixed and percent"),
-        (peer("a", "capacity: {fixed: {memory: 4GB}}"), "spec.capacity.fixed.memory"),
-        (peer("a", "network: {homePodRanges: [10.0.0.0]}"), "must be a CIDR"),
-        (peer("a", "node: {labels: {spillway.dev/peer: b}}"), "reserved"),
-        (peer("a", "node: {labels: {'a b': c}}"), "valid label key"),
-        (
-            peer("a", "namespaceSelector: {matchExpressions: [{key: a, operator: in, values: [b]}]}"),
-            "Unsupported value",
-        ),
-        (t.home.try_make("NamespaceOffloading", "other", "spec: {}"), "always named offloading"),
-        (t.home.try_patch("namespaceoffloadings", "offloading", "spec: {strategy: Nearby}"), "Unsupported value"),
-        (
-            t.home.try_patch("namespaceoffloadings", "offloading", "spec: {foreignNames: {peer: other}}"),
-            "fixed once used",
-        ),
-    ] {
-        assert_contains(&refused.unwrap_err(), words);
-    }
-    assert_contains(&t.home.kubectl(&["explain", "fc.spec.suspend"]), "Take no new pods");
+    assert_contains(&t.reason("Ready", "LoopbackAddress"), "--peer-server");
+    assert!(holds(&t.home.get("foreignclusters", "peer"), "Ready"), "it disturbed another peer");
+    secrets.patch("secrets", &t.name, &data(&sound));
+    assert_contains(&t.reason("Ready", "Ready"), "Shown as");
 }

@@ -3,29 +3,6 @@
 use crate::harness::*;
 
 #[test]
-fn an_invitation_peers_by_command_or_as_plain_objects() {
-    let mut t = Case::plain(Site::Peer);
-    t.foreign_cluster.clone_from(&t.name);
-    let objects = spillway(&format!("invite {} --dry-run -o yaml", t.name)).ok();
-    run(&mut t.peer.within("").command(&["apply", "-f", "-"]), &objects).ok();
-    let invitation = spillway(&format!("invite {} --kubeconfig @peer", t.name)).ok();
-    let peer_with = |content: &str, flags: &str| {
-        spillway(&format!("peer {} --network direct --invitation {} {flags}", t.name, t.file("invitation", content)))
-    };
-    peer_with(&invitation[..invitation.len() / 2], "").says(1, "truncated");
-    peer_with("apiVersion: v1", "").says(1, "not an invitation");
-    assert!(t.home.get("foreignclusters", &t.name).is_null());
-
-    let mailed = invitation.replace('\n', "\r\n\r\n");
-    run(&mut t.home.within("").command(&["apply", "-f", "-"]), &peer_with(&mailed, "--dry-run -o yaml").ok()).ok();
-    t.reason("Ready", "Ready");
-    t.configure("suspend: true");
-    peer_with(&mailed, "").says(0, "is peered");
-    assert_eq!(t.home.get("foreignclusters", &t.name)["spec"]["suspend"], true);
-    spillway(&format!("unpeer {}", t.name)).says(0, "--revoke");
-}
-
-#[test]
 fn a_taken_namespace_name_is_replaced_by_a_free_one() {
     let t = Case::plain(Site::Peer);
     let theirs = t.borrow(&t.peer, "Namespace", "namespaces", &t.name, "{}");
@@ -74,39 +51,4 @@ fn doctor_passes_a_healthy_peer_and_names_the_fix_for_a_broken_one() {
     t.configure(&format!("homeApi: {{server: 'https://{}:1'}}", servers::ADDRESS));
     spillway(&format!("doctor {}", t.name)).says(4, "Set spec.homeApi.server");
     until(|| t.peer.names("namespaces", &format!("spillway.dev/peer={}", t.name)), Vec::is_empty);
-}
-
-#[test]
-fn kubectls_conventions_hold() {
-    let t = Case::plain(Site::Peer);
-    let list = std::env::join_paths(["missing", "peer/kubeconfig", "home/kubeconfig"].map(lab_file)).unwrap();
-    let with_list = |arguments: &[&str]| run(tool("spillway").env("KUBECONFIG", &list).args(arguments), "");
-    with_list(&["status"]).says(1, "not installed");
-    with_list(&["status", "--context", "home"]).says(0, "PEERS");
-    with_list(&["status", "--context", "typo"]).says(1, "It has: peer, home");
-    with_list(&["peer", "x", "--context", "home", "--peer-context", "home"]).says(1, "home cluster itself");
-    spillway("status --kubeconfig /nonexistent").says(1, "cannot read /nonexistent");
-    spillway("offload no-such-namespace").says(1, "kubectl create namespace");
-    spillway("peer Bad_Name --peer-context x").says(2, "lower-case");
-    spillway("status --timeout soon").says(2, "90s");
-    spillway("completions bash").says(0, "unoffload");
-
-    let folder = lab_file(&t.name);
-    std::fs::create_dir(&folder).unwrap();
-    std::os::unix::fs::symlink(lab_file("bin/spillway"), folder.join("kubectl-spillway")).unwrap();
-    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
-    run(tool("kubectl").env("PATH", path).args(["spillway", "offload", "--help"]), "")
-        .says(0, "Usage: kubectl spillway offload");
-    let on_a_terminal = |no_colour| {
-        run(
-            tool("script").env("NO_COLOR", no_colour).args([
-                "-qec",
-                &format!("{} status", lab_file("bin/spillway").display()),
-                "/dev/null",
-            ]),
-            "",
-        )
-        .ok()
-    };
-    assert_eq!(["", "1"].map(|no_colour| on_a_terminal(no_colour).contains('\x1b')), [true, false]);
 }

@@ -10,7 +10,6 @@ mod alone;
 mod bad_input;
 mod batch;
 mod changes;
-mod chart;
 mod cli;
 mod faults;
 mod identity;

@@ -1,4 +1,4 @@
-//! Usage figures, the dashboard and the alerts.
+//! Usage figures and the dashboard.
 
 use crate::harness::*;
 
@@ -81,11 +81,6 @@ fn usage_comes_home_under_home_names() {
                 && pod["containers"][0]["memory"]["workingSetBytes"].as_u64() > Some(1)
         },
     );
-}
-
-#[test]
-fn each_alert_fires_when_its_cause_lasts() {
-    run(tool("promtool").args(["test", "rules", &project_file("tests/alerts.yaml")]), "").says(0, "SUCCESS");
 }
 
 /// A real Prometheus that scrapes the given pods at home through the API server.

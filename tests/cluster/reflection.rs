@@ -69,72 +69,6 @@ fn manual_exports_the_services_of_a_namespace_that_runs_nothing_abroad() {
 }
 
 #[test]
-fn only_secrets_that_a_pod_needs_travel_and_only_while_it_does() {
-    let t = Case::new();
-    t.home.make("Secret", "unused", "stringData: {K: v}");
-    t.home.make("Secret", "pull", "{type: kubernetes.io/dockerconfigjson, stringData: {.dockerconfigjson: '{}'}}");
-    t.home.make("Secret", "asked", "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, stringData: {K: v}}");
-    t.home.make("ConfigMap", "private", "metadata: {annotations: {spillway.dev/reflect: 'false'}}");
-    t.home.make("ServiceAccount", "robot", "{imagePullSecrets: [{name: pull}], automountServiceAccountToken: false}");
-    t.pod("app", IDLE, "spec: {serviceAccountName: robot}");
-    t.peer.exists("pods", "app");
-    assert_eq!(t.peer.get("secrets", "pull")["type"], "kubernetes.io/dockerconfigjson");
-    until_eq(|| t.peer.names("secrets", ""), ["asked", "pull"]);
-    assert!(t.peer.get("configmaps", "private").is_null());
-    t.home.delete("pods", "app");
-    until_eq(|| t.peer.names("secrets", ""), ["asked"]);
-    t.home.patch("namespaceoffloadings", "offloading", "spec: {reflection: {secrets: All}}");
-    until_eq(|| t.peer.names("secrets", ""), ["asked", "pull", "unused"]);
-}
-
-#[test]
-fn copies_are_mended_and_immutable_ones_replaced() {
-    let t = Case::new();
-    let metadata = "{labels: {team: a, app.kubernetes.io/managed-by: Helm}, annotations: {argocd.argoproj.io/tracking-id: x, cert-manager.io/issuer: x}}";
-    t.home.make("ConfigMap", "settings", &format!("{{metadata: {metadata}, data: {{K: one}}}}"));
-    let copy = t.peer.exists("configmaps", "settings")["metadata"].to_string();
-    assert!(
-        copy.contains("team") && !["managed-by", "argocd", "cert-manager"].iter().any(|key| copy.contains(key)),
-        "{copy}"
-    );
-    t.peer.patch("configmaps", "settings", "{metadata: {labels: {theirs: kept}}, data: {K: tampered}}");
-    assert_eq!(
-        t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "one")["metadata"]["labels"]["theirs"],
-        "kept"
-    );
-    t.peer.patch("configmaps", "settings", "{immutable: true, data: {K: frozen}}");
-    t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "one");
-
-    t.service("web", "{}");
-    t.peer.exists("services", "web");
-    t.home.delete("services", "web");
-    t.service("web", "clusterIP: None");
-    t.peer.wait("services", "web", |copy| copy["spec"]["clusterIP"] == "None");
-    t.home.delete("configmaps", "settings");
-    t.peer.gone("configmaps", "settings");
-}
-
-#[test]
-fn services_of_every_type_get_the_peers_own_addresses() {
-    let t = Case::new();
-    // Kubernetes hands out the lowest addresses and ports only when asked for them.
-    let fixed = "type: NodePort, clusterIP: 10.96.0.77, ports: [{port: 80, nodePort: 30007}]";
-    t.peer.make("Service", "theirs", &format!("spec: {{{fixed}}}"));
-    t.service("ports", &format!("{{{fixed}}}"));
-    t.service("balanced", "{type: LoadBalancer, externalTrafficPolicy: Local}");
-    t.service("alias", "{type: ExternalName, externalName: db.lab.test, selector: null}");
-    let copy = t.peer.exists("services", "ports")["spec"].take();
-    assert!(copy["ports"][0]["nodePort"].as_u64() > Some(30007) && copy["clusterIP"] != "10.96.0.77", "{copy}");
-    assert_eq!(t.peer.exists("services", "balanced")["spec"]["type"], "ClusterIP");
-    assert_eq!(t.peer.exists("services", "alias")["spec"]["externalName"], "db.lab.test");
-    t.home.patch("services", "balanced", "metadata: {annotations: {spillway.dev/foreign-type: LoadBalancer}}");
-    assert_contains(&t.home.event("balanced", "ReflectionRefused"), "--load-balancers");
-    assert_eq!(t.peer.get("services", "balanced")["spec"]["type"], "ClusterIP");
-    t.home.delete("services", "ports");
-    t.peer.delete("services", "theirs");
-}
-
-#[test]
 fn a_service_that_the_peer_refuses_or_holds_on_to_holds_up_no_pod() {
     let t = Case::new();
     t.service("held", "{}");
@@ -171,21 +105,6 @@ fn a_name_that_is_taken_on_the_peer_is_left_alone() {
     t.peer.delete("services", "web");
     t.home.sees("app", "echo $K", "ours");
     t.home.fetches("app", "web", "near");
-}
-
-#[test]
-fn policies_travel_before_pods_and_ingresses_on_request() {
-    let t = Case::new();
-    t.home.make("Ingress", "web", "spec: {defaultBackend: {service: {name: web, port: {number: 80}}}}");
-    t.home.make("NetworkPolicy", "inside", "spec: {podSelector: {}, ingress: [{from: [{podSelector: {}}]}, {from: [{namespaceSelector: {matchLabels: {team: none}}}]}]}");
-    t.pod("app", IDLE, "{}");
-    let version = |object: Value| text(&object["metadata"]["resourceVersion"]).parse::<u64>().unwrap();
-    let (pod, policy) = (t.peer.exists("pods", "app"), t.peer.get("networkpolicies", "inside"));
-    assert_eq!(policy["spec"]["ingress"], yaml("[{from: [{podSelector: {}}]}]"));
-    assert!(version(policy) < version(pod) && t.peer.get("ingresses", "web").is_null());
-    assert_contains(&t.home.event("inside", "PolicyNarrowed"), "spec.ingress[0], spec.ingress[1]");
-    t.home.patch("ingresses", "web", "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
-    t.peer.exists("ingresses", "web");
 }
 
 #[test]

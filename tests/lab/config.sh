@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Certificates and configuration files of a cluster and its nodes.
+# Certificates, configuration files and flags of a cluster and its nodes.
 
 SERVICE_NET=10.96
 
@@ -16,13 +16,14 @@ leaf() {
     -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth -addext "subjectAltName=$3"
 }
 
+# configure_cluster HOST PORT: clients reach the API server there.
 configure_cluster() (
   mkdir -p "$LAB_DIR/$CLUSTER/nodes"
   cd "$LAB_DIR/$CLUSTER" || exit
   local service=kubernetes.default.svc
   certificate ca "/CN=$CLUSTER"
   leaf apiserver /CN=apiserver \
-    "IP:$(node_address 1),IP:$SERVICE_NET.0.1,DNS:kubernetes,DNS:kubernetes.default,DNS:$service,DNS:$service.cluster.local"
+    "IP:$1,IP:$SERVICE_NET.0.1,DNS:kubernetes,DNS:kubernetes.default,DNS:$service,DNS:$service.cluster.local"
   leaf admin /O=system:masters/CN=admin DNS:admin
   openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
   cat >kubeconfig <<END
@@ -34,7 +35,7 @@ contexts:
 clusters:
 - name: $CLUSTER
   cluster:
-    server: https://$(node_address 1):6443
+    server: https://$1:$2
     certificate-authority-data: $(base64 -w0 ca.crt)
 users:
 - name: $CLUSTER
@@ -62,6 +63,24 @@ END
 END
   chown -R "$LAB_USER" .
 )
+
+# These three run in the cluster's directory, by the caller's `daemon`. Arguments are further flags.
+start_api_server() {
+  daemon kube-apiserver --advertise-address="$(node_address 1)" \
+    --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt \
+    --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-certificate-authority=ca.crt \
+    --kubelet-preferred-address-types=InternalIP --authorization-mode=Node,RBAC --allow-privileged \
+    --service-cluster-ip-range="$SERVICE_NET.0.0/16" --service-account-issuer="https://$CLUSTER.lab.test" \
+    --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
+    --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing "$@"
+}
+
+start_controller_manager() {
+  daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
+    --service-account-private-key-file=accounts.key --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key "$@"
+}
+
+start_scheduler() { daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0; }
 
 # configure_node DIRECTORY NUMBER
 configure_node() (

@@ -59,24 +59,16 @@ isolate() {
 
 control_plane() {
   daemon etcd --data-dir /run/etcd
-  daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address="$(node_address 1)" \
-    --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt \
-    --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-certificate-authority=ca.crt \
-    --kubelet-preferred-address-types=InternalIP --authorization-mode=Node,RBAC --allow-privileged \
-    --service-cluster-ip-range="$SERVICE_NET.0.0/16" --service-account-issuer="https://$CLUSTER.lab.test" \
-    --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
-    --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing
+  start_api_server --etcd-servers=http://127.0.0.1:2379
   await kubectl get --raw /readyz
   # Made before the allocator runs, so that each node has the range that the lab routes to it.
   local number
   for number in $(seq "${NODES:?}"); do
     echo "{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"$CLUSTER-$number\"}, \"spec\": {\"podCIDR\": \"$POD_NET.$number.0/24\"}}"
   done | kubectl create -f -
-  daemon kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --root-ca-file=ca.crt \
-    --service-account-private-key-file=accounts.key --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
-    --allocate-node-cidrs --cluster-cidr="$POD_NET.0.0/16" --flex-volume-plugin-dir=/run/volume-plugins \
+  start_controller_manager --allocate-node-cidrs --cluster-cidr="$POD_NET.0.0/16" --flex-volume-plugin-dir=/run/volume-plugins \
     ${CONTROLLER_RATE:+"--kube-api-qps=$CONTROLLER_RATE" "--kube-api-burst=$CONTROLLER_RATE"}
-  daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0
+  start_scheduler
   daemon coredns -conf Corefile
 }
 

@@ -9,7 +9,7 @@ use crate::harness::servers::{self, Server};
 
 pub fn relay(round_trip: Duration) -> Server {
     servers::tcp(0, move |mut client| async move {
-        let mut server = tokio::net::TcpStream::connect(servers::PEER_API).await.unwrap();
+        let mut server = tokio::net::TcpStream::connect(&*servers::PEER_API).await.unwrap();
         server.set_nodelay(true).unwrap();
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
         tokio::select! {

@@ -1,6 +1,5 @@
 //! What the peer's admin, or another home on that peer, does in the middle of a run.
 
-use crate::account;
 use crate::harness::*;
 
 #[derive(Clone, Copy, Debug)]

@@ -49,7 +49,13 @@ pub fn run(command: &mut Command, input: &str) -> Outcome {
 pub fn spillway(line: &str) -> Outcome {
     let argument =
         |word: &str| word.strip_prefix('@').map_or(word.into(), |cluster| lab_file(&format!("{cluster}/kubeconfig")));
-    run(tool("spillway").args(line.split_whitespace().map(argument)), "")
+    let mut command = tool("spillway");
+    command.args(line.split_whitespace().map(argument));
+    // `peer` refuses a loopback address unless the flag names it.
+    if ON_LOOPBACK && line.starts_with("peer ") && !line.contains("--peer-server") {
+        command.arg(format!("--peer-server=https://{}", *servers::PEER_API));
+    }
+    run(&mut command, "")
 }
 
 /// Makes a ForeignCluster that reaches the peer through a relay.
@@ -87,6 +93,9 @@ pub fn helm_upgrade(values: &[&str]) {
 }
 
 pub fn operator_log() -> String {
+    if ON_LOOPBACK {
+        return std::fs::read_to_string(lab_file("home/spillway.log")).unwrap();
+    }
     run(
         &mut Api::of("home").within("spillway-system").command(&[
             "logs",
@@ -112,14 +121,21 @@ pub fn operator_metric(series: &str) -> f64 {
     operator_metric_where(|line| line.starts_with(series))
 }
 
-pub fn operator_metric_where(is_counted: impl Fn(&str) -> bool) -> f64 {
+fn operator_metrics() -> String {
+    if ON_LOOPBACK {
+        let url = std::env::var("OPERATOR_URL").unwrap() + "/metrics";
+        return run(tool("curl").args(["-fsS", &url]), "").ok();
+    }
     let home = Api::of("home").within("spillway-system");
     let pages = home
         .names("pods", "app.kubernetes.io/component=operator")
         .into_iter()
         .filter_map(|pod| home.raw(&format!("/api/v1/namespaces/spillway-system/pods/{pod}:9090/proxy/metrics")).ok());
-    pages
-        .collect::<String>()
+    pages.collect()
+}
+
+pub fn operator_metric_where(is_counted: impl Fn(&str) -> bool) -> f64 {
+    operator_metrics()
         .lines()
         .filter(|line| is_counted(line))
         .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())

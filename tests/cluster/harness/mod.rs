@@ -1,5 +1,6 @@
 //! What the tests share: clients, one namespace per test, and waiting on conditions.
 
+pub mod account;
 mod api;
 mod case;
 mod commands;
@@ -17,6 +18,9 @@ pub use serde_json::{Value, json};
 
 /// Generous, since it only decides how soon a failure is reported.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The tests in tests/apiserver have clusters on loopback, and an operator that is a local process.
+pub const ON_LOOPBACK: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"apiserver");
 
 pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
     LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
@@ -43,7 +47,14 @@ macro_rules! parity {
 }
 
 pub fn lab_file(name: &str) -> PathBuf {
-    PathBuf::from(std::env::var("LAB_DIR").expect("these tests need the lab: run `make test`")).join(name)
+    PathBuf::from(std::env::var("LAB_DIR").expect("these tests need clusters: run `make apiserver` or `make test`"))
+        .join(name)
+}
+
+/// The host and port of a cluster's API server.
+pub fn api_address(cluster: &str) -> String {
+    let kubeconfig = yaml(&std::fs::read_to_string(lab_file(&format!("{cluster}/kubeconfig"))).unwrap());
+    text(&kubeconfig["clusters"][0]["cluster"]["server"]).replace("https://", "")
 }
 
 pub fn project_file(name: &str) -> String {
@@ -88,6 +99,11 @@ pub fn condition(object: &Value, kind: &str) -> Value {
 
 pub fn holds(object: &Value, kind: &str) -> bool {
     condition(object, kind)["status"] == "True"
+}
+
+/// How a NamespaceOffloading stands with its first peer.
+pub fn standing(offloading: &Value) -> &Value {
+    &offloading["status"]["peers"][0]
 }
 
 pub fn first_container(pod: &Value) -> &Value {

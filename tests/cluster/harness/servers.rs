@@ -12,9 +12,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 
-/// The switch, which every node can reach.
-pub const ADDRESS: &str = "198.18.0.1";
-pub const PEER_API: &str = "198.18.2.1:6443";
+/// In the lab this is the switch, which every node can reach.
+pub const ADDRESS: &str = if ON_LOOPBACK { "127.0.0.1" } else { "198.18.0.1" };
+pub static PEER_API: LazyLock<String> = LazyLock::new(|| api_address("peer"));
 
 pub struct Server {
     pub port: u16,
@@ -43,8 +43,8 @@ pub fn tcp<F: Future<Output = ()> + Send + 'static>(
     Server { port, _task: AbortOnDropHandle::new(task) }
 }
 
-async fn pass_on(mut client: TcpStream) {
-    if let Ok(mut server) = TcpStream::connect(PEER_API).await {
+pub async fn pass_on(mut client: TcpStream) {
+    if let Ok(mut server) = TcpStream::connect(&*PEER_API).await {
         tokio::io::copy_bidirectional(&mut client, &mut server).await.ok();
     }
 }
@@ -52,20 +52,6 @@ async fn pass_on(mut client: TcpStream) {
 /// Another address for the peer's API. Dropping it cuts every connection.
 pub fn relay(port: u16) -> Server {
     tcp(port, pass_on)
-}
-
-/// An HTTP proxy that leads to the peer's API, whatever it is asked for.
-pub fn proxy() -> Server {
-    tcp(0, async |mut client| {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            let Ok(byte) = client.read_u8().await else { return };
-            head.push(byte);
-        }
-        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.ok();
-        pass_on(client).await;
-    })
 }
 
 /// Gives the acceptor and its self-signed certificate.

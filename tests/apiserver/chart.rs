@@ -34,7 +34,7 @@ fn every_render_is_the_same_and_bad_values_are_refused() {
 fn the_operator_cannot_touch_what_is_not_its_own_at_home() {
     let t = Case::plain(Site::Home);
     t.pod("app", IDLE, "{}");
-    t.home.ready("app");
+    t.home.wait("pods", "app", |pod| pod["spec"]["nodeName"] == "home-1");
     // Unlike `kubectl patch`, this needs no right to read the node first.
     let cordon =
         t.file("cordon", "{apiVersion: v1, kind: Node, metadata: {name: home-1}, spec: {unschedulable: true}}");

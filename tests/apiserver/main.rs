@@ -1,0 +1,17 @@
+//! Black-box tests of the operator against real control planes with no kubelets. `make apiserver` sets those up.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is tests")]
+
+#[allow(dead_code, unused_imports, unused_macros, reason = "shared with the cluster tests, which use all of it")]
+#[path = "../cluster/harness/mod.rs"]
+mod harness;
+
+mod account;
+mod bad_input;
+mod chart;
+mod cli;
+mod monitoring;
+mod nodes;
+mod pods;
+mod reflection;
+mod trust;
