@@ -10,6 +10,7 @@ mod account;
 mod bad_input;
 mod chart;
 mod cli;
+mod live_spec;
 mod monitoring;
 mod nodes;
 mod pods;
