@@ -8,9 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::credential::{
-    Credential, {self},
-};
+use super::credential::{self, Credential};
 use crate::k8s::names;
 
 const BEGIN: &str = "-----BEGIN SPILLWAY INVITATION-----";

@@ -15,9 +15,7 @@ use serde_json::json;
 
 use crate::api::keys;
 use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
-use crate::tunnel::plan::manifests::{
-    TunnelTerms, {self},
-};
+use crate::tunnel::plan::manifests::{self, TunnelTerms};
 
 pub const NAMESPACE_PREFIX: &str = "spillway-account-";
 pub const LONGEST_NAME: usize = 63 - NAMESPACE_PREFIX.len();

@@ -10,9 +10,9 @@ use crate::k8s::names::is_dns_label;
 use crate::k8s::object::StringMap;
 use crate::k8s::resources::parse_quantity;
 
-const SHORTEST_TOKEN: Duration = Duration::from_secs(600);
-const LONGEST_TOKEN: Duration = Duration::from_secs(10 * 365 * 86400);
-const DEFAULT_TOKEN: Duration = Duration::from_secs(30 * 86400);
+const SHORTEST_TOKEN: Duration = Duration::from_mins(10);
+const LONGEST_TOKEN: Duration = Duration::from_hours(87600);
+const DEFAULT_TOKEN: Duration = Duration::from_hours(720);
 
 #[derive(clap::Args, Default, PartialEq)]
 #[group(id = "terms", multiple = true)]

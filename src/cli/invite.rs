@@ -11,19 +11,13 @@ use serde_json::{Value, json};
 
 use super::access::{Access, Connected};
 use super::grant::{GrantOptions, label_of_at_most, token_life};
-use super::output::{
-    Preview, Tone, say, {self},
-};
+use super::output::{self, Preview, Tone, say};
 use super::progress::{Progress, until};
 use super::revoke;
-use super::tunnel::{
-    NetworkOptions, {self},
-};
+use super::tunnel::{self, NetworkOptions};
 use crate::account::credential::{is_loopback, secret_value};
 use crate::account::invitation::Invitation;
-use crate::account::{
-    DURABLE_SECRET, Grant, SERVICE_ACCOUNT, {self},
-};
+use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
 use crate::api::keys;
 use crate::cli::progress::until_object;
 use crate::k8s::names::enumerate;
@@ -33,7 +27,7 @@ use crate::operator::options::https_url;
 use crate::tokens;
 use crate::tokens::lasting;
 
-pub const VALIDITY: Duration = Duration::from_secs(86400);
+pub const VALIDITY: Duration = Duration::from_hours(24);
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -108,7 +108,7 @@ pub fn main() -> ExitCode {
 
 async fn run(Arguments { command, access }: Arguments) -> Result<()> {
     match command {
-        Command::Peer(options) => peer::run(&access, options).await,
+        Command::Peer(options) => Box::pin(peer::run(&access, options)).await,
         Command::Offload(options) => offload::run(&access, options).await,
         Command::Status(options) => status::run(&access, options).await,
         Command::Doctor(options) => doctor::run(&access, options).await,

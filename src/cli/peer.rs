@@ -10,22 +10,16 @@ use kube::core::{ApiResource, DynamicObject};
 use serde_json::json;
 
 use super::access::{Access, Connected, PeerAccess};
-use super::doctor::canary::{
-    Canary, {self},
-};
+use super::doctor::canary::{self, Canary};
 use super::grant::{GrantOptions, label_of_at_most};
 use super::invite;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
-use super::tunnel::{
-    NetworkOptions, {self},
-};
+use super::tunnel::{self, NetworkOptions};
 use crate::account;
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
 use crate::account::invitation::Invitation;
-use crate::api::condition::{
-    READY, {self},
-};
+use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};

@@ -12,12 +12,8 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;
-use super::output::{
-    Format, Tone, printable, {self},
-};
-use crate::api::condition::{
-    Cause, READY, {self},
-};
+use super::output::{self, Format, Tone, printable};
+use crate::api::condition::{self, Cause, READY};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::offloading::OffloadingStatus;
 use crate::api::reason::Reason;

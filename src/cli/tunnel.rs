@@ -15,9 +15,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, string_map};
 use crate::nodes::plan::partition::RealNode;
-use crate::tunnel::plan::manifests::{
-    TunnelTerms, {self},
-};
+use crate::tunnel::plan::manifests::{self, TunnelTerms};
 use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
 
 const DEFAULT_IMAGE: &str = concat!("spillway:", env!("CARGO_PKG_VERSION"));
@@ -68,7 +66,7 @@ impl NetworkOptions {
         self.image = self.image.take().or(operator_image(home, operator_namespace).await?);
         let (mut pods, all) = ranges_of(home).await?;
         let others = all[pods.len()..].to_vec();
-        pods.retain(|range| aliases::is_private(range) && !aliases::collides(range, &others));
+        pods.retain(|range| aliases::is_private(*range) && !aliases::collides(*range, &others));
         Ok(pods)
     }
 
@@ -97,14 +95,14 @@ impl NetworkOptions {
         }
         let stated =
             self.home_prefixes.as_ref().map(|prefixes| prefixes.iter().map(Ipv4Net::trunc).collect::<Vec<_>>());
-        if let Some(clash) = stated.iter().flatten().find(|prefix| aliases::collides(prefix, &taken)) {
+        if let Some(clash) = stated.iter().flatten().find(|prefix| aliases::collides(**prefix, &taken)) {
             anyhow::bail!(
                 "--home-prefixes {clash} overlaps the peer's pods, Services or nodes, or another home's prefixes. Leave it out, and home gets an alias for it"
             );
         }
         let real_ranges = stated
             .or(stored.map(|stored| stored.real_ranges.clone()))
-            .unwrap_or_else(|| offered.iter().filter(|range| !aliases::collides(range, &taken)).copied().collect());
+            .unwrap_or_else(|| offered.iter().filter(|range| !aliases::collides(**range, &taken)).copied().collect());
         let pools = stored
             .map(|stored| stored.pools.clone())
             .or_else(|| Some(vec![aliases::free_block(&taken, account)?]))

@@ -6,11 +6,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 use kube::api::{DeleteParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{ApiResource, DynamicObject};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::names::is_dns_label;
 use super::object::{Key, MetaExt};
 use super::patch::merge_patch;
 use super::problems::describe_unreadable;
@@ -86,16 +86,6 @@ impl Call {
     }
 }
 
-/// Keeps a name one path segment, whatever it holds. kube puts names into URLs as they are.
-pub(super) fn segment(name: &str) -> String {
-    const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
-    match name {
-        // Servers resolve these, escaped or not. No object has the name that stands in for them.
-        "" | "." | ".." => "%20".to_owned(),
-        _ => utf8_percent_encode(name, UNSAFE).to_string(),
-    }
-}
-
 /// The size to ask for after a page was too large, unless it held only one object.
 pub(super) fn smaller_page(size: u32) -> Option<u32> {
     (size > 1).then(|| size.div_ceil(4))
@@ -103,7 +93,9 @@ pub(super) fn smaller_page(size: u32) -> Option<u32> {
 
 pub(super) fn raw_api<const M: bool>(cluster: &Cluster, kind: &ApiResource, within: Option<&str>) -> kube::Api<Raw<M>> {
     match within {
-        Some(namespace) => kube::Api::namespaced_with(cluster.kube(), &segment(namespace), kind),
+        // kube escapes a namespace but does not check it, and servers resolve `..`. No namespace is named `-`.
+        Some(namespace) if !is_dns_label(namespace) => kube::Api::namespaced_with(cluster.kube(), "-", kind),
+        Some(namespace) => kube::Api::namespaced_with(cluster.kube(), namespace, kind),
         None => kube::Api::all_with(cluster.kube(), kind),
     }
 }
@@ -136,22 +128,22 @@ impl Objects {
     }
 
     async fn send(&self, name: &str, subresource: Option<&str>, call: &Call) -> Result<Raw, Failure> {
-        let (api, path, post) = (self.kube::<false>(), &segment(name), &PostParams::default());
+        let (api, post) = (self.kube::<false>(), &PostParams::default());
         Ok(match (call, subresource) {
-            (Call::Get, _) => api.get(path).await?,
-            (Call::GetMetadata, _) => self.kube::<true>().get(path).await?.without_body(),
+            (Call::Get, _) => api.get(name).await?,
+            (Call::GetMetadata, _) => self.kube::<true>().get(name).await?.without_body(),
             (Call::Create(object, options), _) => api.create(options, object).await?,
-            (Call::Post(body), part) => api.create_subresource(part.unwrap_or_default(), path, post, body).await?,
-            (Call::Replace(object), None) => api.replace(path, post, object).await?,
-            (Call::Replace(object), Some(part)) => api.replace_subresource(part, path, post, object).await?,
+            (Call::Post(body), part) => api.create_subresource(part.unwrap_or_default(), name, post, body).await?,
+            (Call::Replace(object), None) => api.replace(name, post, object).await?,
+            (Call::Replace(object), Some(part)) => api.replace_subresource(part, name, post, object).await?,
             (Call::Patch(patch @ Patch::Apply(_)), _) => {
-                api.patch(path, &PatchParams::apply("spillway").force(), patch).await?
+                api.patch(name, &PatchParams::apply("spillway").force(), patch).await?
             }
-            (Call::Patch(patch), None) => api.patch(path, &PatchParams::default(), patch).await?,
+            (Call::Patch(patch), None) => api.patch(name, &PatchParams::default(), patch).await?,
             (Call::Patch(patch), Some(part)) => {
-                api.patch_subresource(part, path, &PatchParams::default(), patch).await?
+                api.patch_subresource(part, name, &PatchParams::default(), patch).await?
             }
-            (Call::Delete(options), _) => api.delete(path, options).await?.either(Ok, |status| {
+            (Call::Delete(options), _) => api.delete(name, options).await?.either(Ok, |status| {
                 let gone = Raw::of(&json!({"metadata": {"name": name}})).ok();
                 gone.filter(|_| status.is_success()).ok_or_else(|| self.malformed())
             })?,
@@ -233,8 +225,10 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         self
     }
 
-    pub fn path(&self, name: &str, subresource: &str) -> String {
-        format!("{}/{}/{subresource}", self.objects.kube::<false>().resource_url(), segment(name))
+    /// The path of a subresource that answers with a stream, or with text.
+    pub fn path(&self, name: &str, subresource: &str) -> Result<String, Error> {
+        let request = kube::core::Request::new(self.objects.kube::<false>().resource_url());
+        Ok(request.get_subresource(subresource, name).map_err(kube::Error::BuildRequest)?.uri().path().to_owned())
     }
 
     pub async fn get_raw(&self, name: &str) -> Result<Option<Raw>, Error> {
@@ -365,12 +359,22 @@ mod tests {
     use super::*;
     use crate::fixtures::{raw, typed};
 
-    #[test]
-    fn a_name_stays_one_segment() {
-        for (name, expected) in
-            [("web-0.a", "web-0.a"), ("a/../b?x=1#", "a%2F..%2Fb%3Fx%3D1%23"), ("..", "%20"), ("", "%20")]
-        {
-            assert_eq!(segment(name), expected);
+    #[tokio::test]
+    async fn a_name_stays_one_segment() {
+        for (namespace, name, expected) in [
+            ("shop", "web-0.a", Some("shop/pods/web-0.a")),
+            ("shop", "b?x=1#", Some("shop/pods/b%3Fx=1%23")),
+            ("..", "web", Some("-/pods/web")),
+            ("shop", "a/../b", None),
+            ("shop", "..", None),
+            ("shop", "", None),
+        ] {
+            let pods =
+                Cluster::unconfigured(crate::k8s::Side::Home).namespaced::<k8s_openapi::api::core::v1::Pod>(namespace);
+            assert_eq!(
+                pods.path(name, "log").found().unwrap(),
+                expected.map(|path| format!("/api/v1/namespaces/{path}/log"))
+            );
         }
     }
 

@@ -192,7 +192,7 @@ mod tests {
     #[tokio::test]
     async fn a_client_past_its_fence_reads_but_does_not_write() {
         let now = std::time::Instant::now();
-        let fence = Fence::at(now + Duration::from_secs(3600));
+        let fence = Fence::at(now + Duration::from_hours(1));
         let (branch, guard) = fence.branch();
         // With no kubeconfig, a call that gets past the fence fails for that reason.
         let fenced = async |fence: &Fence| {

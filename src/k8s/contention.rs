@@ -11,9 +11,9 @@ use tokio::time::Instant;
 
 /// How often the same write is made before it must wait.
 const FREE_WRITES: u32 = 5;
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 /// A write that stands for this long after its pause has stuck.
-const SETTLING_TIME: Duration = Duration::from_secs(60);
+const SETTLING_TIME: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub struct Contention {

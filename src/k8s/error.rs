@@ -151,6 +151,10 @@ impl From<kube::Error> for Failure {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => (*status).into(),
+            // kube does not ask for a name that no object can have.
+            kube::Error::BuildRequest(kube::core::request::Error::Validation(message)) => {
+                Self::Status { code: 404, reason: "NotFound".to_owned(), message, retry_after: None }
+            }
             kube::Error::SerdeError(_) | kube::Error::FromUtf8(_) => Self::Malformed("object".into()),
             other => Self::from_transport(&other),
         }

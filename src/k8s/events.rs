@@ -16,7 +16,7 @@ use super::{Cluster, Error, names};
 
 const BACKLOG: usize = 500;
 /// The API server keeps an Event for an hour, so one that still applies may be said again.
-const MEMORY: Duration = Duration::from_secs(45 * 60);
+const MEMORY: Duration = Duration::from_mins(45);
 const MEMORY_CAPACITY: usize = 4096;
 
 pub fn reference(kind: &ApiResource, key: &Key, uid: &str) -> ObjectReference {

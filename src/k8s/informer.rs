@@ -7,9 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use kube::core::ApiResource;
-use kube_runtime::watcher::{
-    Event, {self},
-};
+use kube_runtime::watcher::{self, Event};
 use tokio::sync::Semaphore;
 
 use super::api::{raw_api, smaller_page};
@@ -21,7 +19,7 @@ use super::workqueue::backoff;
 use super::{Cluster, Failure};
 
 /// A list that has brought nothing for this long hangs.
-const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+const LIST_TIMEOUT: Duration = Duration::from_mins(1);
 /// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
 const FAILURES_BEFORE_RELIST: u32 = 3;
 

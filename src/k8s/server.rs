@@ -85,7 +85,7 @@ pub async fn converse<F: Future<Output = Response> + Send>(
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     // The timeout is longer than clients keep an idle connection, so that they are the ones to close it.
-    builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(120));
+    builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_mins(2));
     if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
         tracing::debug!(%error, "a connection ended badly");
     }

@@ -59,7 +59,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_answer_serves_only_those_who_came_before_the_question() {
-        let (fresh, early) = (SingleFlight::new(Duration::from_secs(3600)), Instant::now());
+        let (fresh, early) = (SingleFlight::new(Duration::from_hours(1)), Instant::now());
         assert_eq!(fresh.get((), Some(early), async { Ok(1) }).await.unwrap(), 1);
         assert_eq!(fresh.get((), Some(early), async { Ok(2) }).await.unwrap(), 1);
         let late = Instant::now() + Duration::from_secs(1);

@@ -285,8 +285,9 @@ impl<T: Projection> Store<T> {
                 .entries
                 .get(&key)
                 .is_some_and(|entry| origin != Origin::List && entry.ahead && entry.version >= version);
-            let stale = overtaken || (origin == Origin::Write && !Self::admit(state, scope, &key, version, origin));
-            let scope = state.scopes.get(scope).filter(|_| !stale)?;
+            let is_outdated =
+                overtaken || (origin == Origin::Write && !Self::admit(state, scope, &key, version, origin));
+            let scope = state.scopes.get(scope).filter(|_| !is_outdated)?;
             let entry = Entry {
                 value: value.clone(),
                 version,

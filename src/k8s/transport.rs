@@ -18,9 +18,7 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::Failure;
-use super::connector::{
-    Connector, Connectors, {self},
-};
+use super::connector::{self, Connector, Connectors};
 
 /// API servers allow as few as 100 streams on a connection.
 const STREAMS_PER_LANE: usize = 90;
@@ -112,7 +110,7 @@ impl Connection {
         let client = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(Duration::from_secs(600))
+            .pool_idle_timeout(Duration::from_mins(10))
             .http2_keep_alive_interval(Duration::from_secs(10))
             .http2_keep_alive_timeout(Duration::from_secs(10))
             .http2_keep_alive_while_idle(true)

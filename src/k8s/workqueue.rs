@@ -17,7 +17,7 @@ use super::metrics::QUEUE_DEPTH;
 use super::{Error, Failure};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(1);
 
 /// While other keys wait, routine ones get one turn in this many.
 const ROUTINE_SHARE: u32 = 8;
@@ -223,7 +223,7 @@ mod tests {
             tokio::time::sleep(Duration::from_millis(10)).await;
             outcome
         });
-        tokio::time::timeout(Duration::from_secs(60), run).await.unwrap_err();
+        tokio::time::timeout(Duration::from_mins(1), run).await.unwrap_err();
         log.into_inner()
     }
 

@@ -19,9 +19,7 @@ use crate::api::reason::Reason;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, Handlers};
-use crate::tls::{
-    Identity, Serving, SigningRequest, {self},
-};
+use crate::tls::{self, Identity, Serving, SigningRequest};
 
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(10);

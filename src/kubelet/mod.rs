@@ -20,9 +20,7 @@ use tokio::task::JoinSet;
 
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::Store;
-use crate::k8s::server::{
-    HANDSHAKE_TIMEOUT, {self},
-};
+use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
 use crate::namespaces::bindings::Bindings;
 use crate::pods::plan::home::HomePod;
 use crate::tls::Serving;

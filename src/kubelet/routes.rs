@@ -12,9 +12,7 @@ use rustls::pki_types::CertificateDer;
 use super::plan::Route;
 use super::{Kubelet, RECONNECTING, relay};
 use crate::k8s::Error;
-use crate::k8s::server::{
-    Response, text, {self},
-};
+use crate::k8s::server::{self, Response, text};
 
 pub(super) struct Exchange<'a> {
     pub kubelet: &'a Kubelet,

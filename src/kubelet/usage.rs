@@ -8,13 +8,9 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::core::{ApiResource, GroupVersionKind};
 
-use super::plan::usage::{
-    Meter, Sample, {self},
-};
+use super::plan::usage::{self, Meter, Sample};
 use super::{Backend, ServedNode};
-use crate::api::condition::{
-    Cause, {self},
-};
+use crate::api::condition::{self, Cause};
 use crate::api::reason::Reason;
 use crate::cluster::{Peer, PeerState};
 use crate::k8s::Cluster;

@@ -87,7 +87,7 @@ impl Binding {
         (pod, subresource, query): (&str, &str, &str),
         request: http::request::Builder,
     ) -> Result<http::Response<hyper::body::Incoming>, Error> {
-        let request = request.uri(format!("{}?{query}", self.of::<Pod>().1.path(pod, subresource)));
+        let request = request.uri(format!("{}?{query}", self.of::<Pod>().1.path(pod, subresource)?));
         self.api.relay(request.body(kube::client::Body::empty()).map_err(tower::BoxError::from)?).await
     }
 }

@@ -14,9 +14,7 @@ use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, Pod};
 use parking_lot::Mutex;
 use plan::Admission;
-use plan::lifecycle::{
-    Contents, Decision, Found, LATER, Record, State, Step, View, {self},
-};
+use plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Step, View};
 use record::Stored;
 use tenancy::Tenancy;
 use tokio_util::task::AbortOnDropHandle;

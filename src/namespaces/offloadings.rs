@@ -16,7 +16,7 @@ use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 pub async fn run(home: Arc<Home>) {
     let (queue, watched) = (Arc::new(WorkQueue::new("", "offloadings")), home.clone());
     let resync = move |queue: &WorkQueue<String>| {
-        queue.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace))
+        queue.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace));
     };
     let (on_peer, on_problem) = (resync.clone(), resync.clone());
     let _handlers = Handlers::of(&queue)

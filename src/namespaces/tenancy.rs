@@ -11,9 +11,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::plan::lifecycle::Found;
-use super::plan::{
-    NamespaceInfo, {self},
-};
+use super::plan::{self, NamespaceInfo};
 use crate::api::keys;
 use crate::cluster::Peer;
 use crate::k8s::error::Absence;

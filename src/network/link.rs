@@ -11,9 +11,7 @@ use serde_json::json;
 use super::Context;
 use super::plan::Addressing;
 use crate::account::credential::DEFAULT_KEY;
-use crate::api::condition::{
-    Cause, {self},
-};
+use crate::api::condition::{self, Cause};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
@@ -27,9 +25,7 @@ use crate::ownership::{Hint, converge};
 use crate::pods::plan::record::may_run;
 use crate::telemetry::metrics::METRICS;
 use crate::tunnel;
-use crate::tunnel::plan::aliases::{
-    HOME_POOLS, Space, {self},
-};
+use crate::tunnel::plan::aliases::{self, HOME_POOLS, Space};
 use crate::tunnel::plan::manifests::TunnelTerms;
 use crate::tunnel::plan::{GATEWAY, HOME_NAMESPACE, LINK_KEY, Layout, LinkOrder, LinkReport, STATUS_PORT, Transport};
 
@@ -137,7 +133,7 @@ fn lay_out(cx: &Context, config: &Config) -> Result<Layout, Cause> {
     };
 
     let known = [in_use_at_home(cx, &home_ranges), prefixes_of(true)].concat();
-    let welcomes = |range: &Ipv4Net| !network.foreign_pod_ranges.is_empty() || aliases::is_private(range);
+    let welcomes = |range: &Ipv4Net| !network.foreign_pod_ranges.is_empty() || aliases::is_private(*range);
     let at_home = Space { pools: &HOME_POOLS, known: &known, promised: &prefixes_of(false), welcomes: &welcomes };
     let peer_side =
         aliases::place(&peer_ranges, &at_home, earlier.as_ref().map(|layout| &layout.peer)).map_err(no_room)?;

@@ -22,9 +22,7 @@ use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::rate_limiter::RateLimiter;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
-use crate::kubelet::{
-    Kubelet, {self},
-};
+use crate::kubelet::{self, Kubelet};
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::peering::health::Connection;
 use crate::pods::plan::home::HomePod;
@@ -35,7 +33,7 @@ use crate::tunnel::plan::LinkReport;
 const WRITE_SPACING: Duration = Duration::from_millis(500);
 const WRITE_BURST: u32 = 10;
 const DRAIN_RECHECK: Duration = Duration::from_secs(1);
-const RECHECK: Duration = Duration::from_secs(60);
+const RECHECK: Duration = Duration::from_mins(1);
 const WORKERS: usize = 16;
 
 pub struct Context {
@@ -55,9 +53,11 @@ struct Controller {
     cx: Arc<Context>,
     queue: WorkQueue<String>,
     running: Mutex<HashMap<String, Arc<Running>>>,
-    /// The generation of each node's last pass, and why home refused the node, if it did.
-    outcomes: Mutex<BTreeMap<String, (Option<i64>, Option<String>)>>,
+    outcomes: Mutex<BTreeMap<String, Outcome>>,
 }
+
+/// The generation of a node's last pass, and why home refused the node, if it did.
+type Outcome = (Option<i64>, Option<String>);
 
 /// What a virtual node has for as long as the config names it.
 struct Running {

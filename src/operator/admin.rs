@@ -4,9 +4,7 @@ use http::StatusCode;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::k8s::server::{
-    Response, text, {self},
-};
+use crate::k8s::server::{self, Response, text};
 use crate::telemetry::metrics::METRICS;
 
 pub(super) async fn serve(listener: TcpListener, ready: watch::Receiver<bool>) {

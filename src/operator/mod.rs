@@ -93,7 +93,7 @@ async fn operate(
     tracing::info!(version = env!("CARGO_PKG_VERSION"), home = home.settings.id, "starting");
     let mut tasks = JoinSet::new();
     let watched = home.clone();
-    tasks.spawn(async move { watched.watch().map(|()| "watches").await });
+    tasks.spawn(async move { Box::pin(watched.watch()).map(|()| "watches").await });
     home.listed().await;
 
     let views = Arc::<placement::PeerViews>::default();

@@ -16,7 +16,7 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 pub const RENEW_PERIOD: Duration = Duration::from_secs(3);
 /// How long a busier replica leaves a free Lease to an idler one.
-const COURTESY: Duration = Duration::from_millis(1000);
+const COURTESY: Duration = Duration::from_secs(1);
 
 pub const PEER_PREFIX: &str = "spillway-peer-";
 pub const REPLICA_PREFIX: &str = "spillway-replica-";

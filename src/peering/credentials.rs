@@ -7,9 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::account::credential::{
-    Credential, DEFAULT_KEY, {self},
-};
+use crate::account::credential::{self, Credential, DEFAULT_KEY};
 use crate::account::{SERVICE_ACCOUNT, Terms};
 use crate::api::condition::Cause;
 use crate::api::keys;

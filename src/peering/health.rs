@@ -7,14 +7,10 @@ use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::credentials::{
-    Loaded, {self},
-};
+use super::credentials::{self, Loaded};
 use super::probe;
 use crate::account::credential::Credential;
-use crate::api::condition::{
-    Cause, {self},
-};
+use crate::api::condition::{self, Cause};
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::{Config, Home, Peer};
@@ -31,7 +27,7 @@ const RETRY: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a peer that overfilled our caches is left alone before we try again.
-const EXCESS_PAUSE: Duration = Duration::from_secs(300);
+const EXCESS_PAUSE: Duration = Duration::from_mins(5);
 
 /// What the health check knows and others need.
 #[derive(Default)]

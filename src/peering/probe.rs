@@ -6,12 +6,8 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Namespace;
 
-use crate::account::credential::{
-    Credential, {self},
-};
-use crate::account::{
-    Terms, rights, {self},
-};
+use crate::account::credential::{self, Credential};
+use crate::account::{self, Terms, rights};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;

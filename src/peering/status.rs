@@ -38,7 +38,7 @@ impl Context {
         let Self { home, peer, .. } = &self;
         let (queue, name) = (Arc::new(WorkQueue::new(&peer.name, "status")), peer.name.clone());
         let mut handlers = Handlers::of(&queue).on(&home.foreign_clusters.changes, move |queue, change| {
-            queue.extend((change.key.name == name).then_some(()))
+            queue.extend((change.key.name == name).then_some(()));
         });
         for problems in &self.all_problems {
             handlers = handlers.on(&problems.changes, |queue, _| queue.add(()));

@@ -21,7 +21,7 @@ use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Handlers, Store, WorkQueue};
 
 /// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
-const EXPLANATION_LIFE: Duration = Duration::from_secs(60);
+const EXPLANATION_LIFE: Duration = Duration::from_mins(1);
 /// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
 const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 
@@ -54,10 +54,10 @@ pub async fn run(home: Arc<Home>, peers: Arc<PeerViews>) {
     let queue = Arc::new(WorkQueue::new("", "placement"));
     let _handlers = Handlers::of(&queue)
         .on(&this.unbound.changes, |queue, change| {
-            queue.extend(change.new.iter().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()))
+            queue.extend(change.new.iter().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()));
         })
         .on(&home.nodes.changes, |queue, change| {
-            queue.extend(change.new.iter().filter_map(|node| node.as_virtual()).map(|_| ()))
+            queue.extend(change.new.iter().filter_map(|node| node.as_virtual()).map(|_| ()));
         })
         .on(&home.offloadings.changes, |queue, _| queue.add(()));
     let watch = home.informers.of::<Pod>().fields("spec.nodeName=,status.phase=Pending").fill(&this.unbound);

@@ -8,9 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::Controller;
-use super::plan::{
-    Candidate, OFFER_TIMEOUT, Trial, Unbound, {self},
-};
+use super::plan::{self, Candidate, OFFER_TIMEOUT, Trial, Unbound};
 use super::snapshot::{NodeInfos, Offer, Snapshot};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;

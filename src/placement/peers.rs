@@ -14,7 +14,7 @@ use crate::namespaces::bindings::Bindings;
 use crate::pods::plan::home::HomePod;
 
 /// How long a virtual node gets no more pods of a controller whose pod it handed back.
-const AVOIDANCE: Duration = Duration::from_secs(600);
+const AVOIDANCE: Duration = Duration::from_mins(10);
 
 /// The controllers whose pod a virtual node has lately handed back, each with that node.
 pub struct HandBacks(TtlSet<(Box<str>, Box<str>)>);

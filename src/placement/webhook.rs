@@ -20,15 +20,11 @@ use crate::account::credential::secret_value;
 use crate::api::keys;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt, named, owner_reference};
-use crate::k8s::server::{
-    HANDSHAKE_TIMEOUT, Response, {self},
-};
+use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
 use crate::k8s::{Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::ownership::plan::Serialized;
 use crate::placement::plan::gates_at_admission;
-use crate::tls::{
-    Identity, Serving, {self},
-};
+use crate::tls::{self, Identity, Serving};
 
 const REVIEW_LIMIT: usize = 4 << 20;
 
@@ -36,11 +32,12 @@ const REVIEW_LIMIT: usize = 4 << 20;
 pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
     let (serving, configurations) = (Arc::<Serving>::default(), Store::default());
     let (queue, secret) = (Arc::new(WorkQueue::new("", "webhook")), Key::new(&home.settings.namespace, &name));
-    let _handlers = Handlers::of(&queue)
-        .on(&configurations.changes, |queue, _| queue.add(()))
-        .on(&home.sources.of::<Secret>().changes, move |queue, change| {
-            queue.extend((change.key == secret).then_some(()))
-        });
+    let _handlers = Handlers::of(&queue).on(&configurations.changes, |queue, _| queue.add(())).on(
+        &home.sources.of::<Secret>().changes,
+        move |queue, change| {
+            queue.extend((change.key == secret).then_some(()));
+        },
+    );
     let acceptor = serving.acceptor();
     let connection = |stream| {
         let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));

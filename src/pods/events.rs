@@ -9,9 +9,7 @@ use kube::core::ApiResource;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::plan::events::{
-    Names, {self},
-};
+use super::plan::events::{self, Names};
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
 use crate::k8s::informer::Informers;

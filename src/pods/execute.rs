@@ -11,9 +11,7 @@ use serde_json::json;
 
 use super::dependency::{Subject, Unready};
 use super::plan::lifecycle::Step;
-use super::plan::spec::{
-    Destination, Translated, {self},
-};
+use super::plan::spec::{self, Destination, Translated};
 use super::plan::{edits, pools, replica_set};
 use super::{Context, Controller};
 use crate::api::condition::Cause;
@@ -170,7 +168,7 @@ impl<'a> Executor<'a> {
                 binding.dynamic(&per_pod.kind).cleaner().delete(name, uid, why).await?;
             }
             (Step::GateReplicaSet, Some(set)) => {
-                self.note(&foreign.replica_sets, binding.gate_replica_set(name, &set.meta.uid).await?)
+                self.note(&foreign.replica_sets, binding.gate_replica_set(name, &set.meta.uid).await?);
             }
             (Step::DeleteReplicaSet { why }, Some(set)) => {
                 binding.of::<ReplicaSet>().cleaner().delete(name, &set.meta.uid, why).await?;

@@ -109,13 +109,13 @@ impl Controller {
             Some(new) if new.ready => {
                 let waited = arrivals.remove(&change.key).map(|arrived| arrived.elapsed().as_secs_f64());
                 waited.into_iter().for_each(|seconds| {
-                    METRICS.ready_seconds.with_label_values(&[&self.cx.peer.name]).observe(seconds)
+                    METRICS.ready_seconds.with_label_values(&[&self.cx.peer.name]).observe(seconds);
                 });
             }
             Some(new)
                 if new.phase == Phase::Pending && change.old.as_ref().is_none_or(|old| old.uid() != new.uid()) =>
             {
-                _ = arrivals.insert(change.key.clone(), Instant::now())
+                _ = arrivals.insert(change.key.clone(), Instant::now());
             }
             Some(new) if !new.phase.is_final() => {}
             _ => _ = arrivals.remove(&change.key),

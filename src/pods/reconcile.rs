@@ -11,9 +11,7 @@ use serde_json::json;
 use super::execute::Executor;
 use super::plan::foreign::name_prefix;
 use super::plan::home::HomePod;
-use super::plan::lifecycle::{
-    Decision, Ending, Observed, Permit, Step, View, {self},
-};
+use super::plan::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
 use super::plan::record::{Record, was_started};
 use super::plan::{scheduling, status};
 use super::{Context, Controller};
@@ -233,7 +231,7 @@ impl Controller {
         let (Some((home, _)), bindings) = (home, &self.cx.bindings) else { return Ok(()) };
         match bindings.admission(&key.namespace) {
             Admission::Refused(why) if bindings.confirms_refusal(&key.namespace).await? => {
-                executor.evict(home, why.reason).await?
+                executor.evict(home, why.reason).await?;
             }
             _ if is_retired(config, home) => executor.evict(home, Reason::NodeRetired).await?,
             _ => executor.requeue_after = Some(SOON),

@@ -11,9 +11,7 @@ use futures::future::try_join_all;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Service};
 
-use super::plan::{
-    Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated, {self},
-};
+use super::plan::{self, Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated};
 use super::sync_status::{Item, Outcome, SyncStatus};
 use crate::api::condition::Cause;
 use crate::api::keys;

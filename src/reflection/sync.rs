@@ -6,12 +6,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Service;
 use kube::core::DynamicObject;
 
-use super::plan::generated::{
-    Generator, Inputs, {self},
-};
-use super::plan::{
-    Demand, KINDS, PeerSettings, Query, Reflector, Role, Target, Treatment, Use, {self},
-};
+use super::plan::generated::{self, Generator, Inputs};
+use super::plan::{self, Demand, KINDS, PeerSettings, Query, Reflector, Role, Target, Treatment, Use};
 use super::stores::parent_of;
 use super::sync_status::{Entry, Item, Outcome};
 use super::{Context, Controller};

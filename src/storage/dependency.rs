@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodSpec;
 
-use super::plan::{
-    Need, Site, {self},
-};
+use super::plan::{self, Need, Site};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;

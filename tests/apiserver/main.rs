@@ -1,6 +1,7 @@
 //! Black-box tests of the operator against real control planes with no kubelets. `make apiserver` sets those up.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is tests")]
+#![allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
 
 #[allow(dead_code, unused_imports, unused_macros, reason = "shared with the cluster tests, which use all of it")]
 #[path = "../cluster/harness/mod.rs"]

@@ -1,6 +1,7 @@
 //! Black-box tests of the installed operator on real clusters. `make test` sets those up.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is tests")]
+#![allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
 
 #[macro_use]
 mod harness;

@@ -102,3 +102,24 @@ fn strangers_get_401_and_the_unentitled_403() {
     until_eq(|| code(&logs, &["-H", &bearer]), "200");
     assert_eq!(code(&exec, &["-H", &bearer]), "403");
 }
+
+#[test]
+fn no_request_for_logs_is_refused_while_the_foreign_cluster_is_edited() {
+    // The lab's own peer is used, since replicas never hand it to each other. These edits disturb no other test.
+    let t = Case::new();
+    t.pod("app", &format!("echo hello; {IDLE}"), "{}");
+    t.home.ready("app");
+    let logs = || t.home.raw(&format!("{}/app/log", t.home.path("pods")));
+    until(logs, |logs| logs.as_deref() == Ok("hello\n"));
+    std::thread::scope(|scope| {
+        let editor = scope.spawn(|| {
+            let pool = format!("pools: [{{name: empty, nodeSelector: {{{}: x}}}}]", t.name);
+            for spec in ["node: {labels: {edited: x}}", &pool, "{node: null, pools: null}"] {
+                t.configure(spec);
+            }
+        });
+        while !editor.is_finished() {
+            assert_eq!(logs().as_deref(), Ok("hello\n"));
+        }
+    });
+}

@@ -146,7 +146,7 @@ impl Canary<'_> {
         });
         let [home_api, peer_to_home, home_to_peer] =
             observed.await.map_err(|error| if error.is::<TimedOut>() { anyhow::anyhow!("{error}") } else { error })?;
-        let logs = self.api.text(&format!("{}?container=network", pods.path(&format!("{name}-peer"), "log"))).await;
+        let logs = self.api.text(&format!("{}?container=network", pods.path(&format!("{name}-peer"), "log")?)).await;
         Ok(Results {
             logs: logs.and_then(|logs| {
                 if logs.contains(GREETING) { Ok(()) } else { Err(Failure::Malformed("log".into()).into()) }

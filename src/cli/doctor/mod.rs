@@ -14,12 +14,10 @@ use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ServiceAccount};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::access::Access;
-use super::output::{
-    Tone, {self},
-};
+use super::output::{self, Tone};
 use super::progress::NO_WORD;
 use crate::api::condition::{
-    CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED, {self},
+    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
 };
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};

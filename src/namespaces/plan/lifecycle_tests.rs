@@ -105,11 +105,11 @@ impl World {
         match event {
             Offload(name) => {
                 self.home(name).admission =
-                    Admission::Granted(Offloaded { foreign_name: name.to_owned(), ..Offloaded::default() })
+                    Admission::Granted(Offloaded { foreign_name: name.to_owned(), ..Offloaded::default() });
             }
             Unoffload(name) => self.home(name).admission = refused(),
             BecomesUnreadable(name) => {
-                self.home(name).admission = Admission::Unknown(Cause::new(Reason::ObjectUnreadable, ""))
+                self.home(name).admission = Admission::Unknown(Cause::new(Reason::ObjectUnreadable, ""));
             }
             PodStarts(name) => {
                 let home = self.home(name);

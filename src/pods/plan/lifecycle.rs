@@ -385,14 +385,14 @@ impl<'a> Life<'a> {
         self.decision.steps.extend(impostors.map(|pod| delete(pod, None, "home has recorded another")));
         match current {
             Some(pod) if pod.phase.is_final() => {
-                self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod))
+                self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod));
             }
             Some(pod) if pod.is_deleting() => self.decision.observed = Observed::Live(pod.clone()),
             // The pod has run, yet stands as it did before it started: the peer was restored from a backup.
             Some(pod)
                 if pod.node.is_none() && self.pod.status.as_ref().is_some_and(|status| status.start_time.is_some()) =>
             {
-                self.decision.observed = Observed::Ended(None, Ending::Disrupted)
+                self.decision.observed = Observed::Ended(None, Ending::Disrupted);
             }
             Some(pod) => self.tend(pod, true),
             None if was_started(self.pod) => {
@@ -450,7 +450,7 @@ impl<'a> Life<'a> {
             _ if current.gated => {}
             None if self.view.replica_set.is_none() => self.decision.steps.push(Step::CreateReplicaSet),
             Some(replica_set) if !replica_set.meta.deleting => {
-                self.decision.steps.push(Step::UpdateReplicaSet { gated })
+                self.decision.steps.push(Step::UpdateReplicaSet { gated });
             }
             _ => {}
         }

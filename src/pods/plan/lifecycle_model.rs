@@ -206,7 +206,6 @@ impl World {
             HomeLags => self.lagging[0] = true,
             PeerLags => self.lagging[1] = true,
             CachesCatchUp => self.lagging = [false; 2],
-            TimePasses => {}
             KubeletStarts => self.schedule(),
             KubeletStops => {
                 self.exit(ForeignPod::is_deleting);
@@ -231,7 +230,6 @@ impl World {
                 self.unlabelled
                     .extend(Record::of(&self.pod()).map(|record| record.uid).filter(|uid| running.contains(uid)));
             }
-            LabelsStripped => {}
             PodForged => {
                 self.make(&format!("web-{}", self.made), "h", false, false);
                 self.schedule();
@@ -246,7 +244,7 @@ impl World {
                     patched(home, &successor)
                 });
             }
-            HomeReplaced => {}
+            TimePasses | LabelsStripped | HomeReplaced => {}
         }
         self.deliver();
     }
@@ -368,7 +366,7 @@ impl World {
             (Step::Renew { .. }, _) => self.abroad.tokens = Some(tokens),
             (Step::CleanUp { .. }, _) => self.abroad.tokens = None,
             (Step::Evict | Step::HandBack, _) if self.home.as_ref().is_some_and(|home| uid_of(home) == source) => {
-                self.delete_at_home()
+                self.delete_at_home();
             }
             _ => return false,
         }

@@ -10,9 +10,7 @@ use serde_json::Value;
 
 use super::home::HomePod;
 use super::lifecycle::{Permit, Step, View, decide, must_leave};
-use super::lifecycle_model::Event::{
-    *, {self},
-};
+use super::lifecycle_model::Event::{self, *};
 use super::lifecycle_model::{World, foreign};
 use super::{Phase, holds};
 use crate::fixtures::{at, home_pod, items, patched, project, raw, text, under_seeds, yaml};

@@ -1,8 +1,8 @@
 //! Which of a pod's scheduling constraints apply on the peer, and those that its pool adds.
 
 use k8s_openapi::api::core::v1::{
-    Affinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration, TopologySpreadConstraint,
-    WeightedPodAffinityTerm,
+    Affinity, NodeAffinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration,
+    TopologySpreadConstraint, WeightedPodAffinityTerm,
 };
 
 use super::pools::Term;
@@ -32,7 +32,7 @@ pub fn abroad(
     let mut preferred = nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default();
     preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, node_spec));
     nodes.preferred_during_scheduling_ignored_during_execution = non_empty(preferred);
-    affinity.node_affinity = Some(nodes).filter(|nodes| *nodes != Default::default());
+    affinity.node_affinity = Some(nodes).filter(|nodes| *nodes != NodeAffinity::default());
     if let Some(pods) = &mut affinity.pod_affinity {
         pod_terms(
             &mut pods.required_during_scheduling_ignored_during_execution,
@@ -95,7 +95,7 @@ pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
     // Kubernetes counts them in nanoseconds, which much more would overflow.
     let (mut tolerations, seconds) = (home.tolerations.clone()?, seconds.min(i32::MAX.into()));
     tolerations.iter_mut().filter(|toleration| is_about_outages(toleration)).for_each(|toleration| {
-        toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds))
+        toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds));
     });
     (home.tolerations.as_ref() != Some(&tolerations)).then_some(tolerations)
 }

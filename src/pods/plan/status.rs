@@ -43,12 +43,11 @@ pub fn report(
             blocker.map(|found| (found.reason.name().to_owned(), found.message.clone())).unzip();
     }
     match observed {
-        Observed::Nothing => {}
         Observed::Silence if holds(home, "Ready") => {
             let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
             report.set("Ready", Err(blocker.map_or_else(unreachable, |why| (why.reason.name(), why.message.clone()))));
         }
-        Observed::Silence => {}
+        Observed::Nothing | Observed::Silence => {}
         Observed::Live(foreign) => report.follow(foreign),
         Observed::Between(last) => report.await_replacement(last.as_deref()),
         Observed::Ended(last, ending) => report.end(last.as_deref(), *ending),
@@ -149,13 +148,13 @@ impl Report<'_> {
         let merge =
             |containers: &[k8s_openapi::api::core::v1::Container], old: &Option<Vec<_>>, new: &Option<Vec<_>>| {
                 let statuses = containers.iter().map(|container| {
-                    let mut status = find(new, &container.name)
+                    let mut status = find(new.as_ref(), &container.name)
                         .cloned()
                         .unwrap_or_else(|| waiting(&container.name, container.image.as_deref()));
                     let earlier = self.record.as_ref().and_then(|record| record.restarts.get(&container.name));
                     status.restart_count = status.restart_count.saturating_add(earlier.copied().unwrap_or(0));
                     if status.last_state.as_ref().is_none_or(|state| state.terminated.is_none()) {
-                        status.last_state = find(old, &container.name)
+                        status.last_state = find(old.as_ref(), &container.name)
                             .and_then(|old| old.last_state.clone())
                             .or(Some(ContainerState::default()));
                     }
@@ -176,8 +175,8 @@ impl Report<'_> {
         let mut regular = merge(&self.spec.containers, &self.status.container_statuses, &theirs.container_statuses);
         regular.iter_mut().for_each(|statuses| statuses.sort_by(|one, other| one.name.cmp(&other.name)));
         let debug = self.spec.ephemeral_containers.iter().flatten().filter_map(|container| {
-            find(&theirs.ephemeral_container_statuses, &container.name)
-                .or(find(&self.status.ephemeral_container_statuses, &container.name))
+            find(theirs.ephemeral_container_statuses.as_ref(), &container.name)
+                .or(find(self.status.ephemeral_container_statuses.as_ref(), &container.name))
                 .cloned()
         });
         self.status.ephemeral_container_statuses = non_empty(debug.collect());
@@ -296,7 +295,8 @@ impl Report<'_> {
                 .flatten()
                 .filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))
             {
-                let known = stored.and_then(|stored| find(stored, &status.name)?.state.as_ref()?.terminated.clone());
+                let known =
+                    stored.and_then(|stored| find(stored.as_ref(), &status.name)?.state.as_ref()?.terminated.clone());
                 let terminated = known.unwrap_or_else(|| ContainerStateTerminated {
                     exit_code: 137,
                     reason: Some("ContainerStatusUnknown".to_owned()),
@@ -348,8 +348,8 @@ impl Report<'_> {
     }
 }
 
-fn find<'a>(statuses: &'a Option<Vec<ContainerStatus>>, name: &str) -> Option<&'a ContainerStatus> {
-    statuses.as_ref()?.iter().find(|status| status.name == name)
+fn find<'a>(statuses: Option<&'a Vec<ContainerStatus>>, name: &str) -> Option<&'a ContainerStatus> {
+    statuses?.iter().find(|status| status.name == name)
 }
 
 fn waiting(name: &str, image: Option<&str>) -> ContainerStatus {

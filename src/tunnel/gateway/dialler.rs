@@ -57,7 +57,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         let earlier = dialled.lock().remove(&key);
         match (order, earlier) {
             (Some((order, credential)), earlier) => {
-                drop(dialled.lock().insert(key, follow(&gateway, order, credential, earlier).map_err(BoxError::from)?))
+                drop(dialled.lock().insert(key, follow(&gateway, order, credential, earlier).map_err(BoxError::from)?));
             }
             (None, Some(earlier)) => hang_up(&gateway, earlier).await,
             (None, None) => {}
@@ -170,7 +170,7 @@ async fn port_forward(call: &Call) -> Result<WebSocketStream<TokioIo<hyper::upgr
     .map_err(|_| Failure::Credential)?;
     let request = Request::get(format!(
         "{}?ports={RELAY_PORT}",
-        api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")
+        api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")?
     ))
     .header("connection", "Upgrade")
     .header("upgrade", "websocket")

@@ -189,13 +189,13 @@ impl Link {
     }
 
     async fn keep_alive(&self, gateway: &Gateway) {
-        let (mut ticks, mut probed) = (tokio::time::interval(TICK), Instant::now());
+        let (mut ticks, mut last_round) = (tokio::time::interval(TICK), Instant::now());
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
             gateway.limiter.try_reset_count();
             let is_down = self.paths.lock().best(self.started.elapsed()).is_none();
-            let is_due = probed.elapsed() >= PROBE_PERIOD;
+            let is_due = last_round.elapsed() >= PROBE_PERIOD;
             let message = self.session.lock().as_mut().and_then(|(_, tunn)| {
                 let timed = tunn.update_timers().ok().flatten();
                 // Only home starts a first handshake, so that two do not cancel each other.
@@ -204,7 +204,7 @@ impl Link {
             });
             message.into_iter().for_each(|message| self.broadcast(gateway, message));
             if is_due || is_down {
-                probed = if is_due { Instant::now() } else { probed };
+                last_round = if is_due { Instant::now() } else { last_round };
                 let probes = self.paths.lock().probes(self.started.elapsed());
                 probes
                     .into_iter()

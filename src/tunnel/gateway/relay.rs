@@ -10,9 +10,7 @@ use tokio::sync::mpsc;
 use super::Gateway;
 use super::link::{Inbox, Link, count_drop};
 use crate::tunnel::plan::Greeting;
-use crate::tunnel::plan::frames::{
-    Fault, Frame, {self},
-};
+use crate::tunnel::plan::frames::{self, Fault, Frame};
 use crate::tunnel::plan::paths::Way;
 
 /// Probes come every second, so a stream that is silent for this long is dead.
@@ -60,7 +58,7 @@ pub(super) async fn carry<E: ToString>(
                     Frame::Packet(packet)
                         if !link.receive(gateway, Way::Relay, &packet, &mut inbox) && packet[0] == 4 =>
                     {
-                        count_drop("Unauthentic")
+                        count_drop("Unauthentic");
                     }
                     Frame::Packet(_) if inbox.is_full() => inbox.deliver(link).await,
                     Frame::Packet(_) => {}

@@ -18,8 +18,8 @@ const PEER_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 5);
 const BLOCK: u8 = 11;
 const TRANSIT_BLOCK: u8 = 30;
 
-pub fn collides(prefix: &Ipv4Net, others: &[Ipv4Net]) -> bool {
-    others.iter().any(|other| overlap(&IpNet::V4(*prefix), &IpNet::V4(*other)))
+pub fn collides(prefix: Ipv4Net, others: &[Ipv4Net]) -> bool {
+    others.iter().any(|other| overlap(&IpNet::V4(prefix), &IpNet::V4(*other)))
 }
 
 pub fn only_v4(ranges: &[IpNet]) -> Vec<Ipv4Net> {
@@ -37,18 +37,17 @@ pub fn ranges(stated: &[String], discovered: &[IpNet]) -> Vec<Ipv4Net> {
     ranges
 }
 
-pub fn is_private(range: &Ipv4Net) -> bool {
+pub fn is_private(range: Ipv4Net) -> bool {
     let shared = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
     (range.network().is_private() && range.broadcast().is_private() && range.prefix_len() >= 8)
-        || shared.contains(range)
+        || shared.contains(&range)
 }
 
 /// The first free prefix of this size. Each step jumps past what is in the way.
 fn first_free(pools: &[Ipv4Net], length: u8, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
     pools.iter().find_map(|pool| {
         let mut candidate = Ipv4Net::new(pool.network(), length).ok().filter(|first| pool.contains(first))?;
-        while let Some(end) =
-            taken.iter().filter(|taken| collides(&candidate, &[**taken])).map(Ipv4Net::broadcast).max()
+        while let Some(end) = taken.iter().filter(|taken| collides(candidate, &[**taken])).map(Ipv4Net::broadcast).max()
         {
             let next = u32::from(end.max(candidate.broadcast())).checked_add(1)?;
             candidate = Ipv4Net::new(next.into(), length).ok().filter(|next| pool.contains(next))?;
@@ -61,7 +60,7 @@ fn first_free(pools: &[Ipv4Net], length: u8, taken: &[Ipv4Net]) -> Option<Ipv4Ne
 pub fn free_block(taken: &[Ipv4Net], account: &str) -> Option<Ipv4Net> {
     let blocks: Vec<_> = PEER_POOL.subnets(BLOCK).ok()?.collect();
     let start = usize::from_str_radix(&crate::k8s::names::digest_bytes(account.as_bytes())[..4], 16).ok()?;
-    blocks.iter().cycle().skip(start % blocks.len()).take(blocks.len()).find(|block| !collides(block, taken)).copied()
+    blocks.iter().cycle().skip(start % blocks.len()).take(blocks.len()).find(|block| !collides(**block, taken)).copied()
 }
 
 /// The kubernetes Service has the first address of the Service range, which is seldom larger than a /12.
@@ -85,7 +84,7 @@ pub struct Space<'a> {
 pub fn place(ranges: &[Ipv4Net], space: &Space, earlier: Option<&Side>) -> Result<Side, Ipv4Net> {
     let is_pooled = |prefix: &Ipv4Net| space.pools.iter().any(|pool| pool.contains(prefix));
     let still_works = |old: &Alias| {
-        !collides(&old.alias, space.known)
+        !collides(old.alias, space.known)
             && (is_pooled(&old.alias) || (old.alias == old.range && (space.welcomes)(&old.range)))
     };
     let kept: Vec<_> = earlier
@@ -95,7 +94,7 @@ pub fn place(ranges: &[Ipv4Net], space: &Space, earlier: Option<&Side>) -> Resul
         .copied()
         .collect();
     let kept_transit =
-        earlier.map(|side| Ipv4Net::from(side.transit)).filter(|old| is_pooled(old) && !collides(old, space.known));
+        earlier.map(|side| Ipv4Net::from(side.transit)).filter(|old| is_pooled(old) && !collides(*old, space.known));
     let mut taken: Vec<_> = space
         .known
         .iter()
@@ -106,7 +105,7 @@ pub fn place(ranges: &[Ipv4Net], space: &Space, earlier: Option<&Side>) -> Resul
         .collect();
     let mut placed = Vec::new();
     for range in ranges {
-        let real = || ((space.welcomes)(range) && !collides(range, &taken)).then_some(*range);
+        let real = || ((space.welcomes)(range) && !collides(*range, &taken)).then_some(*range);
         let alias = kept
             .iter()
             .find(|kept| kept.range == *range)
@@ -132,7 +131,7 @@ mod tests {
     use crate::fixtures::{seeded, typed};
 
     fn space(known: &[Ipv4Net]) -> Space<'_> {
-        Space { pools: &HOME_POOLS, known, promised: &[], welcomes: &is_private }
+        Space { pools: &HOME_POOLS, known, promised: &[], welcomes: &|range| is_private(*range) }
     }
 
     #[test]
@@ -169,7 +168,7 @@ mod tests {
             let side = place(&first, &space(&known), None).unwrap();
             let prefixes = side.prefixes();
             for (index, prefix) in prefixes.iter().enumerate() {
-                prop_assert!(!collides(prefix, &known) && !collides(prefix, &prefixes[..index]));
+                prop_assert!(!collides(*prefix, &known) && !collides(*prefix, &prefixes[..index]));
             }
             prop_assert_eq!(&place(&first, &space(&known[..fewer.min(known.len())]), Some(&side)).unwrap(), &side);
         }

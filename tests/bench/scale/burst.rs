@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use kube::api::DynamicObject;
 
 use crate::figure::{Figure, progress, quantile, rounds};
-use crate::harness::*;
+use crate::harness::{Api, decode, encode, json, operator_metric, peer_through, spillway};
 use crate::meter::{self, Costs};
 use crate::sightings::{Sightings, seconds};
 use crate::{distance, hollow, workload};
+
+type Rounds = (Vec<f64>, Vec<Costs>);
 
 const PODS: usize = 1000;
 /// The size of the peer's own Deployment.
@@ -33,7 +35,6 @@ fn deployments(case: &str, rounds: usize) -> (Figure, [Vec<Costs>; 2]) {
         let before = Costs::now();
         (workload::deploy(api, "checkout", PODS), before.since_per_pod(PODS))
     };
-    type Rounds = (Vec<f64>, Vec<Costs>);
     let ((baseline, baseline_costs), (offloaded, costs)): (Rounds, Rounds) =
         (0..rounds).map(|_| (measure(&direct), measure(&home))).unzip();
     (Figure::new(case, "s", offloaded).against(baseline), [costs, baseline_costs])
@@ -65,7 +66,7 @@ pub fn bound_pods() -> Vec<Figure> {
     // Once is enough: the controller manager's rate limit sets this time.
     let (pods, started) = (Sightings::of_pods(&direct), Instant::now());
     workload::for_each(PODS, |number| {
-        _ = direct.create(workload::replicated("ReplicaSet", &format!("set-{number}"), 1))
+        _ = direct.create(workload::replicated("ReplicaSet", &format!("set-{number}"), 1));
     });
     let baseline = seconds(started, pods.reach("exists", PODS));
     vec![
@@ -114,7 +115,7 @@ impl Stage {
         meter::restart_operator(|| {
             workload::for_each(PODS, |number| {
                 self.home.create(workload::bound_pod(&format!("checkout-{number}"), self.peer));
-            })
+            });
         });
         let lags = std::thread::scope(|scope| {
             let pods = &pods;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::figure::{Figure, progress, rounds};
-use crate::harness::*;
+use crate::harness::{Api, Value, json, lab_file, operator_log, text, until};
 use crate::meter::{self, Costs};
 use crate::sightings::{Sightings, seconds, wait_for};
 use crate::{hollow, workload};
@@ -13,7 +13,7 @@ const GROUPS: usize = 10;
 const REST: Duration = Duration::from_secs(20);
 const RENEW_AT: &str = "spillway.dev/renew-at";
 /// Of the default service account token.
-const RENEWAL_PERIOD: Duration = Duration::from_secs(36 * 60);
+const RENEWAL_PERIOD: Duration = Duration::from_mins(36);
 
 pub fn run() -> Vec<Figure> {
     let (home, _nodes) = (Api::of("home"), hollow::nodes_for(GROUP * GROUPS));
@@ -97,7 +97,7 @@ fn relist() {
     let reject = |change: &str, port: u16| {
         meter::in_operator_network(&format!(
             "iptables {change} OUTPUT -p tcp --dport {port} -j REJECT --reject-with tcp-reset"
-        ))
+        ));
     };
     // The peer first. Home's turn is then short enough for the operator to keep its Lease, and so its caches.
     let sides = [(6443, "ReplicaSet", GROUPS), (443, "ForeignCluster", 1)];

@@ -1,7 +1,7 @@
 //! What idle peers, idle namespaces and other people's Secrets cost in memory.
 
 use crate::figure::{Figure, quantile, rounds};
-use crate::harness::*;
+use crate::harness::{encode, json, operator_metric, spillway, until_eq};
 use crate::{meter, workload};
 
 /// Reads the process as it stands, then each of several new ones once it has these many peers up.

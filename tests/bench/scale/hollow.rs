@@ -9,7 +9,7 @@ use kube::api::DynamicObject;
 use kube_runtime::watcher::Event;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::harness::*;
+use crate::harness::{Api, RUNTIME, Value, items, json, text};
 use crate::sightings::watch;
 
 const PODS_PER_NODE: usize = 250;

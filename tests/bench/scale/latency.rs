@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::figure::{Figure, rounds};
-use crate::harness::*;
+use crate::harness::Api;
 use crate::sightings::{Sightings, seconds};
 use crate::{hollow, meter, workload};
 
@@ -57,7 +57,7 @@ fn start_one(api: &Api, round: usize) -> f64 {
     // A kubelet looks at its containers once a second. Starts are spread evenly over that second.
     let phase = Duration::from_secs_f64((round as f64 * 0.618).fract());
     let into_second = Duration::from_nanos(jiff::Timestamp::now().subsec_nanosecond().unsigned_abs().into());
-    std::thread::sleep(Duration::from_secs(1) - into_second + phase);
+    std::thread::sleep(Duration::from_secs(1).checked_sub(into_second).unwrap() + phase);
     let started = Instant::now();
     api.create(workload::unprobed_pod(&name));
     let ready = pods.when("ready", &name);

@@ -2,6 +2,7 @@
 //! figures in the folder. `scale report FOLDER` writes all saved figures into the docs.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is test code")]
+#![allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
 
 #[allow(dead_code, unused_imports, unused_macros, reason = "shared with the cluster tests, which use all of it")]
 #[path = "../../cluster/harness/mod.rs"]

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::figure::Figure;
-use crate::harness::*;
+use crate::harness::{Api, lab, operator_metric_where, until};
 use crate::sightings::wait_for;
 
 /// The unit of the times in /proc.
@@ -55,7 +55,7 @@ pub fn peak() -> f64 {
 pub fn operator_start() -> Instant {
     let ticks = field(&on_node("home-1", &format!("cat {OPERATOR}/stat")), 21);
     let uptime = field(&std::fs::read_to_string("/proc/uptime").unwrap(), 0);
-    Instant::now() - Duration::from_secs_f64(uptime - ticks / TICKS)
+    Instant::now().checked_sub(Duration::from_secs_f64(uptime - ticks / TICKS)).unwrap()
 }
 
 /// Stops the operator, does `meanwhile`, and has it started again.

@@ -11,9 +11,9 @@ use kube_runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::harness::*;
+use crate::harness::{Api, RUNTIME, api_version, holds};
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+const PATIENCE: Duration = Duration::from_mins(30);
 
 #[track_caller]
 pub fn wait_for(period: Duration, mut test: impl FnMut() -> bool) {

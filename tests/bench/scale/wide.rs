@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::figure::Figure;
-use crate::harness::*;
+use crate::harness::{items, json, text};
 use crate::sightings::{Sightings, seconds};
 use crate::{meter, workload};
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::figure::progress;
-use crate::harness::*;
+use crate::harness::{Api, RUNTIME, Value, holds, items, json, merged, yaml};
 use crate::meter;
 use crate::sightings::{Sightings, seconds, wait_for};
 

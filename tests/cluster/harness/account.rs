@@ -1,6 +1,6 @@
 //! Acting as a scoped account on the peer.
 
-use super::*;
+use super::{Api, Case, Value, decode, spillway};
 
 /// A client with the credential in an invitation.
 pub fn invite(t: &Case, account: &str, flags: &str) -> Api {

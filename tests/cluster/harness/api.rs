@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 
-use super::*;
+use super::{
+    Duration, Outcome, RUNTIME, Value, holds, items, json, lab_file, merged, name_of, run, text, tool, until, yaml,
+};
 
 const GROUPS: [(&str, &str); 14] = [
     ("apps/v1", "daemonsets deployments replicasets statefulsets"),
@@ -63,7 +65,7 @@ impl Api {
             )
             .await
             .unwrap();
-            (config.default_retry, config.read_timeout) = (false, Some(Duration::from_secs(60)));
+            (config.default_retry, config.read_timeout) = (false, Some(Duration::from_mins(1)));
             config.try_into().unwrap()
         });
         Self { client, kubeconfig: kubeconfig.to_owned(), namespace: String::new() }

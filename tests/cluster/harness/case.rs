@@ -4,7 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::Mutex;
 
-use super::*;
+use super::{
+    Api, Value, condition, encode, holds, json, lab_file, merged, name_of, operator_log, peer_through, run, servers,
+    spillway, text, until, yaml,
+};
 
 pub const IDLE: &str = "trap 'exit 0' TERM; sleep 3600 & wait";
 pub const SERVE: &str = "hostname >/tmp/index.html; httpd -p 8080 -h /tmp; trap 'exit 0' TERM; sleep 3600 & wait";

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use super::*;
+use super::{Api, Debug, ON_LOOPBACK, Value, lab_file, project_file, servers, until, yaml};
 
 #[derive(Debug)]
 pub struct Outcome {

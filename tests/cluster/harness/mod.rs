@@ -17,7 +17,7 @@ pub use commands::*;
 pub use serde_json::{Value, json};
 
 /// Generous, since it only decides how soon a failure is reported.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_mins(2);
 
 /// The tests in tests/apiserver have clusters on loopback, and an operator that is a local process.
 pub const ON_LOOPBACK: bool = matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"apiserver");

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::*;
+use super::{LazyLock, ON_LOOPBACK, RUNTIME, Value, api_address, until};
 
 /// In the lab this is the switch, which every node can reach.
 pub const ADDRESS: &str = if ON_LOOPBACK { "127.0.0.1" } else { "198.18.0.1" };
