@@ -10,7 +10,7 @@ use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::Resources;
 use crate::network;
 use crate::network::plan::Addressing;
-use crate::nodes::plan::partition::RealNode;
+use crate::nodes::plan::partition::NodeSummary;
 use crate::ownership::plan::Owner;
 
 pub fn yaml(text: &str) -> Value {
@@ -65,7 +65,7 @@ pub fn direct() -> Addressing {
     network::plan::decide(&typed("{}"), &typed::<Vec<_>>("[10.1.0.0/16]"), &typed::<Vec<_>>("[10.2.0.0/16]")).0
 }
 
-pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> RealNode {
+pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> NodeSummary {
     let status = json!({"allocatable": yaml(allocatable), "conditions": [{"type": "Ready", "status": "True"}]});
     project(
         &json!({"metadata": {"name": name, "labels": yaml(labels)}, "spec": {"taints": yaml(taints)}, "status": status}),

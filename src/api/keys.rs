@@ -57,7 +57,7 @@ pub(crate) const TERMS: &str = "spillway.dev/terms";
 pub(crate) const HOME_API: &str = "spillway-home-api";
 pub(crate) const HOME_CA: &str = "spillway-home-ca";
 pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
-pub(crate) const NAMESPACE_CLAIM: &str = "spillway-claim";
+pub(crate) const NAMESPACE_MARKER: &str = "spillway-claim";
 pub(crate) const TOKEN_PREFIX: &str = "spillway-token-";
 
 pub const PROVISIONER: &str = "spillway.dev/peer";

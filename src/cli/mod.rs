@@ -48,7 +48,7 @@ enum Command {
     Doctor(doctor::Options),
     /// Bring a namespace's pods home, and remove it from its peers
     Unoffload {
-        /// [default: the current namespace]
+        /// The namespace to bring home [default: the current one]
         #[arg(id = "name", value_name = "NAMESPACE")]
         namespace: Option<String>,
     },

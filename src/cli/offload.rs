@@ -23,7 +23,7 @@ use crate::pods::plan::home::HomePod;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// [default: the current namespace]
+    /// The namespace to offload [default: the current one]
     #[arg(id = "name", value_name = "NAMESPACE")]
     namespace: Option<String>,
     /// Where its pods go [default: overflow, or what it already has]

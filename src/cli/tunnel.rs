@@ -14,7 +14,7 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, string_map};
-use crate::nodes::plan::partition::RealNode;
+use crate::nodes::plan::partition::NodeSummary;
 use crate::tunnel::plan::manifests::{self, TunnelTerms};
 use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
 
@@ -38,7 +38,7 @@ pub struct NetworkOptions {
 
 /// A cluster's pod ranges, and those together with its other addresses.
 async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
-    let mut nodes = api.all::<Node>().list_as::<RealNode>().await?;
+    let mut nodes = api.all::<Node>().list_as::<NodeSummary>().await?;
     nodes.retain(|node| !node.is_virtual);
     let pods = aliases::ranges(&[], &nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect::<Vec<_>>());
     let addresses = aliases::only_v4(

@@ -25,7 +25,7 @@ pub struct Config {
     pub resource: Arc<ForeignCluster>,
     pub nodes: Vec<VirtualNodeSpec>,
     /// The generation in which the fields that shape copies last changed.
-    pub translation: Option<i64>,
+    pub translation_generation: Option<i64>,
 }
 
 impl Config {

@@ -13,10 +13,10 @@ use crate::k8s::informer::Informers;
 use crate::k8s::signal::Signal;
 use crate::nodes::plan::capacity;
 use crate::nodes::plan::capacity::{OtherPod, Usage};
-use crate::nodes::plan::partition::RealNode;
+use crate::nodes::plan::partition::NodeSummary;
 
 pub struct PeerNodes {
-    pub nodes: Store<RealNode>,
+    pub nodes: Store<NodeSummary>,
     /// Listed only while some virtual node offers what is free.
     pub other_pods: Store<OtherPod>,
     /// One of the two stores has been listed.

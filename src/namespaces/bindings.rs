@@ -21,14 +21,14 @@ use crate::k8s::api::{Deletes, Updates};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::{Absence, Api, Cluster, Error, Store};
-use crate::namespaces::plan::Admission;
+use crate::namespaces::plan::Eligibility;
 use crate::ownership::plan::{Owner, is_owned_by};
 use crate::pods::plan::replica_set;
 
 /// A foreign namespace whose stores are full, and the calls that its state allows. It serves for one pass.
 pub struct Binding {
     pub owner: Arc<Owner>,
-    pub admission: Admission,
+    pub eligibility: Eligibility,
     state: State,
     /// The namespace of this name is known to be the recorded one.
     is_confirmed: bool,
@@ -131,26 +131,26 @@ impl Bindings {
 
     pub fn get(&self, namespace: &str) -> Option<Binding> {
         let entry = self.entries.read().get(namespace).filter(|entry| entry.state.is_open())?.clone();
-        let (admission, is_confirmed) = (self.admission(namespace), entry.confirmed == self.interruptions());
-        let state = entry.state.within(&admission);
-        Some(Binding { owner: entry.owner, admission, state, is_confirmed, api: self.peer_api.clone() })
+        let (eligibility, is_confirmed) = (self.eligibility(namespace), entry.confirmed == self.interruptions());
+        let state = entry.state.within(&eligibility);
+        Some(Binding { owner: entry.owner, eligibility, state, is_confirmed, api: self.peer_api.clone() })
     }
 
-    pub fn admission(&self, namespace: &str) -> Admission {
+    pub fn eligibility(&self, namespace: &str) -> Eligibility {
         let Self { home, peer, .. } = self;
         match (home.unreadable_offloading(namespace), home.offloading(namespace)) {
-            (Some(why), _) => Admission::Unknown(why),
-            (None, None) => Admission::Refused(super::plan::not_offloaded(namespace)),
+            (Some(why), _) => Eligibility::Unknown(why),
+            (None, None) => Eligibility::Refused(super::plan::not_offloaded(namespace)),
             (None, Some(offloading))
                 if !offloading.metadata.is_deleting()
                     && let Some(why) = home.unreadable_peer(&peer.name) =>
             {
-                Admission::Unknown(why)
+                Eligibility::Unknown(why)
             }
             (None, Some(offloading)) => {
                 let at_home = home.namespaces.get(&Key::global(namespace));
                 let labels = at_home.as_ref().map(|at_home| &at_home.labels);
-                super::plan::admission(&offloading, labels, &peer.latest(), &home.settings.namespace)
+                super::plan::eligibility(&offloading, labels, &peer.latest(), &home.settings.namespace)
             }
         }
     }
@@ -158,7 +158,7 @@ impl Bindings {
     /// Nothing is evicted or deleted on a store's word that the namespace has no NamespaceOffloading.
     pub async fn confirms_refusal(&self, namespace: &str) -> Result<bool, Error> {
         if self.home.is_offloaded(namespace) {
-            return Ok(matches!(self.admission(namespace), Admission::Refused(_)));
+            return Ok(matches!(self.eligibility(namespace), Eligibility::Refused(_)));
         }
         Ok(self.home_api.namespaced::<NamespaceOffloading>(namespace).metadata(keys::OFFLOADING_NAME).await?.is_none())
     }

@@ -13,7 +13,7 @@ use std::time::Instant;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, Pod};
 use parking_lot::Mutex;
-use plan::Admission;
+use plan::Eligibility;
 use plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Step, View};
 use record::Stored;
 use tenancy::Tenancy;
@@ -56,8 +56,8 @@ struct Controller {
     contention: Contention,
     /// The watches of each home namespace, and the UID of the foreign namespace that they watch.
     watching: Mutex<HashMap<String, (String, AbortOnDropHandle<()>)>>,
-    /// The last admission of each namespace that has a NamespaceOffloading.
-    admissions: Mutex<HashMap<String, Admission>>,
+    /// The last eligibility of each namespace that has a NamespaceOffloading.
+    eligibilities: Mutex<HashMap<String, Eligibility>>,
     /// Since when each namespace's passes have failed.
     failing: Mutex<HashMap<String, Instant>>,
 }
@@ -69,7 +69,7 @@ impl Context {
             tenancy: Tenancy::new(self.peer.clone(), self.peer_api.clone()),
             contention: Contention::default(),
             watching: Mutex::default(),
-            admissions: Mutex::default(),
+            eligibilities: Mutex::default(),
             failing: Mutex::default(),
             cx: self,
         });
@@ -116,10 +116,10 @@ impl Controller {
         let Context { home, peer, bindings, .. } = &self.cx;
         peer.until(|state| state.addressing.is_some()).await;
         self.tenancy.labelled.listed("").await;
-        // Recorded namespaces do not need the claims, so they do not wait long for them.
+        // Recorded namespaces do not need the markers, so they do not wait long for them.
         let began = Instant::now();
         for failures in 1.. {
-            let Err(error) = self.tenancy.read_claims().await else { break };
+            let Err(error) = self.tenancy.read_markers().await else { break };
             tracing::warn!(%error, "cannot read the reserved namespaces");
             if began.elapsed() > TOLERANCE {
                 break;
@@ -144,24 +144,24 @@ impl Controller {
     }
 
     /// Other controllers learn of a change at home at once, however long the peer takes to answer.
-    fn admission(&self, namespace: &str) -> Admission {
-        let admission = self.cx.bindings.admission(namespace);
+    fn eligibility(&self, namespace: &str) -> Eligibility {
+        let eligibility = self.cx.bindings.eligibility(namespace);
         let earlier = if self.cx.home.is_offloaded(namespace) {
-            self.admissions.lock().insert(namespace.to_owned(), admission.clone())
+            self.eligibilities.lock().insert(namespace.to_owned(), eligibility.clone())
         } else {
-            self.admissions.lock().remove(namespace)
+            self.eligibilities.lock().remove(namespace)
         };
-        if earlier.is_some_and(|earlier| earlier != admission) {
+        if earlier.is_some_and(|earlier| earlier != eligibility) {
             self.cx.peer.resync.emit(&Some(namespace.to_owned()));
         }
-        admission
+        eligibility
     }
 
     async fn reconcile(&self, namespace: String) -> Result<RequeueAfter, Error> {
         let Context { peer, peer_informers, home_pods, bindings, .. } = &self.cx;
-        // The record is read first, so that a status is never written for a later spec than the admission's.
+        // The record is read first, so that a status is never written for a later spec than the eligibility's.
         let stored = Stored::read(&self.cx, &namespace).await?;
-        let admission = self.admission(&namespace);
+        let eligibility = self.eligibility(&namespace);
         if !home_pods.is_listed("") {
             return self.watch_early(&namespace, &stored).await.map(|()| None);
         }
@@ -170,27 +170,28 @@ impl Controller {
         match peer.health().map(|health| health.and_then(|up| unlisted.map_or(Ok(up), Err))) {
             Some(Ok(_)) if bindings.is_complete() && self.is_cluster_recorded() => {}
             Some(Err(down)) => {
-                let (owner, contents) = (peer.owner(&namespace, ""), self.contents(&namespace, &admission));
+                let (owner, contents) = (peer.owner(&namespace, ""), self.contents(&namespace, &eligibility));
                 let why = Cause::new(Reason::PeerUnavailable, down.message);
-                let status = lifecycle::status_while_unseen(&owner, &admission, &contents, why);
-                let requeue_after = (status.is_some() && matches!(admission, Admission::Refused(_))).then_some(LATER);
+                let status = lifecycle::status_while_unseen(&owner, &eligibility, &contents, why);
+                let requeue_after =
+                    (status.is_some() && matches!(eligibility, Eligibility::Refused(_))).then_some(LATER);
                 return stored.write(&self.cx, stored.record(), status).await.map(|()| requeue_after);
             }
             _ => return Ok(None),
         }
         let name = lifecycle::foreign_name(
-            &admission,
+            &eligibility,
             stored.record().as_ref(),
             || self.volumes(&namespace).iter().find_map(storage::plan::foreign_namespace),
             || self.tenancy.labelled_for(&namespace).into_iter().find(|name| !self.is_anothers(&namespace, name)),
         );
         let owner = peer.owner(&namespace, name.as_deref().unwrap_or_default());
-        match self.advance(&owner, &admission, &stored).await {
+        match self.advance(&owner, &eligibility, &stored).await {
             Ok(decision) => {
                 self.failing.lock().remove(&namespace);
                 stored.write(&self.cx, decision.record, decision.peer_status).await.map(|()| decision.requeue_after)
             }
-            Err(error) => self.show_failure(&owner, &admission, &stored, &error).await.and(Err(error)),
+            Err(error) => self.show_failure(&owner, &eligibility, &stored, &error).await.and(Err(error)),
         }
     }
 
@@ -215,7 +216,7 @@ impl Controller {
         self.follow(&owner, found.as_ref()).await
     }
 
-    async fn advance(&self, owner: &Owner, admission: &Admission, stored: &Stored) -> Result<Decision, Error> {
+    async fn advance(&self, owner: &Owner, eligibility: &Eligibility, stored: &Stored) -> Result<Decision, Error> {
         let Context { home, peer, bindings, .. } = &self.cx;
         let (Owner { namespace, foreign_namespace: name, .. }, record) = (owner, stored.record());
         let (recorded_uid, interruptions) =
@@ -230,7 +231,7 @@ impl Controller {
         let watches = self.watches(namespace);
         let view = View {
             owner,
-            admission,
+            eligibility,
             record: record.as_ref(),
             was_ready: stored.was_ready(),
             found: found.as_ref(),
@@ -239,7 +240,7 @@ impl Controller {
             shadows: name != namespace && home.namespaces.get(&Key::global(name)).is_some(),
             reserved: &self.tenancy.reserved(),
             watches: watches.as_ref(),
-            contents: &self.contents(namespace, admission),
+            contents: &self.contents(namespace, eligibility),
             is_unpeering: peer.latest().metadata.is_deleting(),
             is_deleted_at_home: home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.meta.deleting),
         };
@@ -259,9 +260,9 @@ impl Controller {
         if is_recorded && bindings.confirm(namespace, interruptions) {
             peer.resync.emit(&Some(namespace.clone()));
         }
-        match (decision.step, &found, admission) {
+        match (decision.step, &found, eligibility) {
             (Some(Step::RestoreLabels), Some(found), _) => self.restore_labels(owner, found, &mut decision).await?,
-            (Some(Step::Release), Some(found), Admission::Refused(why))
+            (Some(Step::Release), Some(found), Eligibility::Refused(why))
                 if self.may_release(namespace, is_recorded).await? =>
             {
                 self.tenancy.release(owner, found, why.reason.name()).await?;
@@ -301,7 +302,7 @@ impl Controller {
                     None => error.to_string(),
                 },
                 Ok(false) => {
-                    format!("its ConfigMap {} has other labels, so another home may use it too", keys::NAMESPACE_CLAIM)
+                    format!("its ConfigMap {} has other labels, so another home may use it too", keys::NAMESPACE_MARKER)
                 }
                 restored => return restored.map(|_| self.contention.wrote(&found.uid)),
             }
@@ -317,13 +318,13 @@ impl Controller {
     async fn show_failure(
         &self,
         owner: &Owner,
-        admission: &Admission,
+        eligibility: &Eligibility,
         stored: &Stored,
         error: &Error,
     ) -> Result<(), Error> {
         let (peer, record) = (&self.cx.peer, stored.record());
         let since = *self.failing.lock().entry(owner.namespace.clone()).or_insert_with(Instant::now);
-        let is_wanted = !matches!(admission, Admission::Refused(_));
+        let is_wanted = !matches!(eligibility, Eligibility::Refused(_));
         let cause = if error.is_refusal() && is_wanted {
             Cause::new(Reason::NamespaceRefused, format!("{} refused: {error}", peer.name))
         } else if since.elapsed() > TOLERANCE {
@@ -340,7 +341,7 @@ impl Controller {
             self.publish(owner, if is_absent { State::Lost(why) } else { State::Syncing(Some(why)) }, None);
         }
         let peer_status =
-            lifecycle::status_while_unseen(owner, admission, &self.contents(&owner.namespace, admission), cause);
+            lifecycle::status_while_unseen(owner, eligibility, &self.contents(&owner.namespace, eligibility), cause);
         stored.write(&self.cx, record, peer_status).await
     }
 
@@ -385,8 +386,8 @@ impl Controller {
     }
 
     /// What keeps the namespace on the peer. It is not looked for while home wants the namespace there.
-    fn contents(&self, namespace: &str, admission: &Admission) -> Contents {
-        if matches!(admission, Admission::Granted(_)) {
+    fn contents(&self, namespace: &str, eligibility: &Eligibility) -> Contents {
+        if matches!(eligibility, Eligibility::Granted(_)) {
             return Contents::default();
         }
         let unoffloaded = self.cx.home.unoffloaded_at(namespace);

@@ -1,4 +1,6 @@
-//! Finds, takes and gives up foreign namespaces. We make our own, or claim one that the peer's admin reserved.
+//! Finds, takes and gives up foreign namespaces. We make our own, or mark one that the peer's admin reserved.
+//!
+//! The *marker* is a ConfigMap in a reserved namespace that says which home namespace uses it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,15 +30,15 @@ pub(super) struct Tenancy {
     api: Cluster,
     /// The namespaces that have our labels, whoever put them there, indexed by the home namespace that they name.
     pub labelled: Store<NamespaceInfo>,
-    /// The reserved namespace whose claim names each home namespace.
-    claimed: Mutex<HashMap<String, String>>,
+    /// The reserved namespace whose marker names each home namespace.
+    marked: Mutex<HashMap<String, String>>,
 }
 
 impl Tenancy {
     pub fn new(peer: Arc<Peer>, api: Cluster) -> Self {
         let named =
             |_: &Key, namespace: &NamespaceInfo| namespace.labels.get(keys::NAMESPACE).cloned().into_iter().collect();
-        Self { labelled: Store::within(&peer.budget).indexed_by(named), claimed: Mutex::default(), peer, api }
+        Self { labelled: Store::within(&peer.budget).indexed_by(named), marked: Mutex::default(), peer, api }
     }
 
     pub fn reserved(&self) -> Vec<String> {
@@ -50,29 +52,29 @@ impl Tenancy {
         informers.of::<Namespace>().labels(&selector).fill(&self.labelled).await;
     }
 
-    pub async fn read_claims(&self) -> Result<(), Error> {
+    pub async fn read_markers(&self) -> Result<(), Error> {
         for name in self.reserved() {
-            let claim = match self.claim_in(&name).await {
+            let marker = match self.marker_in(&name).await {
                 // Its admin has removed it, or our rights in it. That shows on the namespace that asks for it.
                 Err(error) if error.is_refusal() => None,
                 other => other?,
             };
-            let Some(claim) = claim else { continue };
-            let is_ours = |home: &&str| is_owned_by(&claim, &self.peer.owner(home, &name).labels());
-            if let Some(home) = claim.label(keys::NAMESPACE).filter(is_ours) {
-                self.claimed.lock().insert(home.to_owned(), name);
+            let Some(marker) = marker else { continue };
+            let is_ours = |home: &&str| is_owned_by(&marker, &self.peer.owner(home, &name).labels());
+            if let Some(home) = marker.label(keys::NAMESPACE).filter(is_ours) {
+                self.marked.lock().insert(home.to_owned(), name);
             }
         }
         Ok(())
     }
 
-    /// The home namespaces that some label or claim on the peer names.
+    /// The home namespaces that some label or marker on the peer names.
     pub fn named(&self) -> Vec<String> {
         let labelled = self.labelled.select(|_, namespace| namespace.labels.get(keys::NAMESPACE).cloned());
-        labelled.into_iter().chain(self.claimed.lock().keys().cloned()).collect()
+        labelled.into_iter().chain(self.marked.lock().keys().cloned()).collect()
     }
 
-    /// The foreign namespaces whose labels or claim name this home namespace, terminating ones last.
+    /// The foreign namespaces whose labels or marker name this home namespace, terminating ones last.
     pub fn labelled_for(&self, namespace: &str) -> Vec<String> {
         let mut found: Vec<_> = self
             .labelled
@@ -81,7 +83,7 @@ impl Tenancy {
             .map(|(key, foreign)| (foreign.meta.deleting, key.name))
             .collect();
         found.sort();
-        found.into_iter().map(|(_, name)| name).chain(self.claimed.lock().get(namespace).cloned()).collect()
+        found.into_iter().map(|(_, name)| name).chain(self.marked.lock().get(namespace).cloned()).collect()
     }
 
     /// The store is believed only where it shows the recorded namespace.
@@ -96,12 +98,12 @@ impl Tenancy {
         let Some(namespace) = self.api.all::<Namespace>().metadata(name).await? else { return Ok(None) };
         let mut found = self.found(owner, &NamespaceInfo::of(&namespace));
         if self.reserved().contains(name) && found.has_our_tenant && !found.deleting {
-            let claim = self.claim_in(name).await?;
-            found.is_unclaimed = claim.is_none();
-            found.has_our_labels = claim.is_some_and(|claim| is_owned_by(&claim, &owner.labels()));
+            let marker = self.marker_in(name).await?;
+            found.is_unmarked = marker.is_none();
+            found.has_our_labels = marker.is_some_and(|marker| is_owned_by(&marker, &owner.labels()));
         }
         if !found.has_our_labels {
-            self.claimed.lock().retain(|home, claimed| (home, &*claimed) != (&owner.namespace, name));
+            self.marked.lock().retain(|home, marked| (home, &*marked) != (&owner.namespace, name));
         }
         Ok(Some(found))
     }
@@ -112,12 +114,12 @@ impl Tenancy {
             deleting: namespace.meta.deleting,
             has_our_labels: has_all(&owner.labels(), &namespace.labels),
             has_our_tenant: namespace.labels.get(keys::TENANT) == self.peer.tenant().as_ref(),
-            is_unclaimed: false,
+            is_unmarked: false,
         }
     }
 
-    async fn claim_in(&self, namespace: &str) -> Result<Option<ObjectMeta>, Error> {
-        self.api.namespaced::<ConfigMap>(namespace).metadata(keys::NAMESPACE_CLAIM).await
+    async fn marker_in(&self, namespace: &str) -> Result<Option<ObjectMeta>, Error> {
+        self.api.namespaced::<ConfigMap>(namespace).metadata(keys::NAMESPACE_MARKER).await
     }
 
     /// An answer that lacks our labels is not cached, since the watch would never update it.
@@ -128,7 +130,7 @@ impl Tenancy {
         }
     }
 
-    /// Makes the namespace or, if it was `found` reserved, claims it. Gives its UID.
+    /// Makes the namespace or, if it was `found` reserved, marks it. Gives its UID.
     pub async fn acquire(&self, owner: &Owner, found: Option<&Found>) -> Result<String, Error> {
         let Some(found) = found else {
             let wanted = plan::foreign_namespace(owner, self.peer.terms().as_ref());
@@ -137,16 +139,16 @@ impl Tenancy {
             self.note(owner, made);
             return Ok(uid);
         };
-        // Noted first, since the claim may be made although its answer is lost.
-        self.claimed.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
-        let metadata = owner.metadata(keys::NAMESPACE_CLAIM, &owner.home, StringMap::new(), StringMap::new());
-        let claim = ConfigMap { metadata, ..ConfigMap::default() };
-        self.api.namespaced::<ConfigMap>(&owner.foreign_namespace).create(&claim).await.map(|_| found.uid.clone())
+        // Noted first, since the marker may be made although its answer is lost.
+        self.marked.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
+        let metadata = owner.metadata(keys::NAMESPACE_MARKER, &owner.home, StringMap::new(), StringMap::new());
+        let marker = ConfigMap { metadata, ..ConfigMap::default() };
+        self.api.namespaced::<ConfigMap>(&owner.foreign_namespace).create(&marker).await.map(|_| found.uid.clone())
     }
 
-    /// Tells whether it could. A claim that has other labels may be another home's, and is left alone.
+    /// Puts our labels back, and tells whether it could. A marker that has other labels may be another home's, and is left alone.
     pub async fn restore_labels(&self, owner: &Owner, found: &Found) -> Result<bool, Error> {
-        if found.is_unclaimed {
+        if found.is_unmarked {
             return self.acquire(owner, Some(found)).await.map(|_| true);
         }
         if !self.reserved().is_empty() {
@@ -196,14 +198,14 @@ impl Tenancy {
             let objects = self.api.dynamic(&kind, Some(name)).labels(&owner.selector());
             for object in objects.list_metadata().await.found()?.unwrap_or_default() {
                 // What a controller on the peer made for an object of ours goes with that object.
-                if object.name() != keys::NAMESPACE_CLAIM && object.owners().is_empty() {
+                if object.name() != keys::NAMESPACE_MARKER && object.owners().is_empty() {
                     objects.delete(object.name(), object.uid(), why).await?;
                 }
             }
         }
-        let claims = self.api.namespaced::<ConfigMap>(name);
-        claims.delete_if(keys::NAMESPACE_CLAIM, why, |claim| is_owned_by(claim, &owner.labels())).await?;
-        self.claimed.lock().remove(&owner.namespace);
+        let markers = self.api.namespaced::<ConfigMap>(name);
+        markers.delete_if(keys::NAMESPACE_MARKER, why, |marker| is_owned_by(marker, &owner.labels())).await?;
+        self.marked.lock().remove(&owner.namespace);
         Ok(())
     }
 }

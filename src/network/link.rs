@@ -18,7 +18,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::cluster::{Config, Home};
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
 use crate::k8s::{Cluster, Error, Failure, Side};
-use crate::namespaces::plan::Admission;
+use crate::namespaces::plan::Eligibility;
 use crate::nodes::plan::HomeNode;
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Hint, converge};
@@ -209,7 +209,7 @@ impl Watcher<'_> {
                 home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
             let has_pods =
                 || home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.object.open(), Timestamp::now()));
-            (is_recorded && matches!(bindings.admission(name), Admission::Granted(_))) || has_pods()
+            (is_recorded && matches!(bindings.eligibility(name), Eligibility::Granted(_))) || has_pods()
         };
         let mut namespaces: Vec<_> = home.offloaded_namespaces().into_iter().filter(is_open).collect();
         namespaces.sort();

@@ -141,7 +141,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
             .boxed(),
         sharing!(storage::Context { home, peer, home_api, foreign, bindings, recorder }).run().boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
-        views.offer(view).boxed(),
+        views.register(view).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),
         async move { recorder.run().await }.boxed(),
     ]

@@ -28,7 +28,11 @@ pub struct Context {
 
 pub fn first_config(home: &Home, resource: Arc<ForeignCluster>) -> Config {
     let existing = home.nodes_of(resource.metadata.name()).into_iter().map(|(name, _)| name);
-    Config { nodes: partition::virtual_nodes(&resource, existing), translation: resource.metadata.generation, resource }
+    Config {
+        nodes: partition::virtual_nodes(&resource, existing),
+        translation_generation: resource.metadata.generation,
+        resource,
+    }
 }
 
 impl Context {
@@ -91,8 +95,9 @@ impl Context {
             partition::virtual_nodes(&resource, existing.chain(dropped.filter(may_have_pods).map(str::to_owned)));
         if nodes != old.nodes || resource.metadata.generation != old.generation() {
             let translates_alike = PeerSettings::of(old.spec()) == PeerSettings::of(&resource.spec);
-            let translation = if translates_alike { old.translation } else { resource.metadata.generation };
-            peer.config.send_replace(Arc::new(Config { resource, nodes, translation }));
+            let translation_generation =
+                if translates_alike { old.translation_generation } else { resource.metadata.generation };
+            peer.config.send_replace(Arc::new(Config { resource, nodes, translation_generation }));
             peer.resync.emit(&None);
         }
     }

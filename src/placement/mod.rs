@@ -20,7 +20,7 @@ use crate::k8s::events::Recorder;
 use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Handlers, Store, WorkQueue};
 
-/// How long a pod that was told why nothing fits goes unread while every virtual node is too full for it.
+/// How long a pod is skipped after its NoPeerFits Event, while every virtual node stays too full for it.
 const EXPLANATION_LIFE: Duration = Duration::from_mins(1);
 /// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
 const FAILURE_PAUSE: Duration = Duration::from_secs(2);

@@ -22,7 +22,7 @@ use crate::telemetry::metrics::METRICS;
 const RECHECK: Duration = Duration::from_secs(1);
 /// How long a gated pod waits for a namespace that was applied along with it to be set up.
 const SET_UP_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
-/// How long a gated pod waits for the replicas that serve other peers to make an offer.
+/// How long a gated pod waits for the operator's replicas that serve other peers to make an offer.
 const SHARING_TIMEOUT: SignedDuration = SignedDuration::from_secs(2);
 /// Covers the lag between the watch that loses a bound pod and the one that gains it.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -42,13 +42,13 @@ impl Controller {
             .select(|key, pod| (!pod.pod.is_deleting() && wants(key, pod)).then(|| (key.clone(), pod.clone())));
         self.expire_offers();
         self.snapshot.lock().take_if(|snapshot| !snapshot.is_current());
-        let is_waiting = !waiting.is_empty() || !self.offers.lock().is_empty() || self.snapshot.lock().is_some();
+        let needs_recheck = !waiting.is_empty() || !self.offers.lock().is_empty() || self.snapshot.lock().is_some();
         waiting.retain(|(_, pod)| {
             (pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_TIMEOUT))
                 && !self.failed.has(pod.pod.uid())
         });
         if waiting.is_empty() {
-            return Ok(is_waiting.then_some(RECHECK));
+            return Ok(needs_recheck.then_some(RECHECK));
         }
         waiting.sort_by_key(|(_, pod)| (-pod.priority, pod.created));
         let changes: Vec<_> = {
@@ -68,7 +68,8 @@ impl Controller {
         Some(self.home.offloading(&pod.namespace)?.spec.strategy)
     }
 
-    /// The webhook goes on gating pods for a moment after a namespace has left Remote, and a pin is for good.
+    /// Whether pods should still be pinned to peers. The webhook goes on gating them for a moment after a namespace has
+    /// left Remote, and a pin is for good.
     fn is_still_remote(&self, namespace: &str) -> bool {
         match self.home.offloading(namespace) {
             Some(offloading) => namespaces::plan::placement_label(&offloading) == Some("Remote"),
@@ -117,10 +118,10 @@ impl Controller {
         };
 
         let is_set_up = self.peers.all().iter().any(|peer| peer.bindings.is_open(&key.namespace));
-        let is_shared = peers.len() > self.peers.all().len();
+        let has_peers_served_elsewhere = peers.len() > self.peers.all().len();
         let timeout = if !is_set_up {
             SET_UP_TIMEOUT
-        } else if is_shared {
+        } else if has_peers_served_elsewhere {
             SHARING_TIMEOUT
         } else {
             SignedDuration::ZERO

@@ -52,7 +52,7 @@ pub struct PeerViews(RwLock<BTreeMap<String, Weak<PeerView>>>);
 
 impl PeerViews {
     /// Lets placement use the peer until this future is dropped.
-    pub async fn offer(self: Arc<Self>, view: PeerView) {
+    pub async fn register(self: Arc<Self>, view: PeerView) {
         let view = Arc::new(view);
         self.0.write().insert(view.peer.name.clone(), Arc::downgrade(&view));
         std::future::pending::<()>().await;

@@ -96,6 +96,7 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
                 .filter(|(_, pod)| *pod.node == node_spec.name && placed.contains_key(pod.uid()))
                 .for_each(|(_, pod)| info.free.subtract(&pod.requests));
             for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
+                // The foreign name matters only to pod affinity on the peer, so the home name stands in for it.
                 info.reserve(
                     &pod.object.open().spec.unwrap_or_default(),
                     &pod.requests,

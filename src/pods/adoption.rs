@@ -1,5 +1,5 @@
-//! Spaces out the creation of ReplicaSets. Each costs the peer's controller manager several of
-//! its 20 calls a second, which the peer's own Deployments need too.
+//! A foreign pod is made bare, and later gets a ReplicaSet that adopts it. This spaces those out, since each costs
+//! the peer's controller manager several of its 20 calls a second, which the peer's own Deployments need too.
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -19,6 +19,7 @@ use crate::pods::plan::home::HomePod;
 /// A home pod whose namespace is open on the peer.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
+    /// What the store keeps of `pod`.
     pub home: &'a HomePod,
     pub pod: &'a Pod,
     pub binding: &'a Binding,
@@ -63,12 +64,12 @@ pub struct PerPod<'a> {
 
 pub trait PodDependency: Send + Sync {
     /// Runs before the foreign pod is created, side by side with the other dependencies.
-    fn ensure<'a>(&'a self, _pod: Subject<'a>) -> Pending<'a, Ready<'a>> {
+    fn ensure<'a>(&'a self, _subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
         std::future::ready(Ok(Ready::default())).boxed()
     }
 
     /// Points the foreign pod at what is on the peer. It runs on every pass, so it reads only stores.
-    fn rewrite(&self, pod: Subject, spec: &mut PodSpec) -> Result<(), Unready>;
+    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready>;
 
     /// Adds handlers that call `Controller::wake_waiting` when a wait may be over.
     fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
@@ -80,7 +81,7 @@ pub trait PodDependency: Send + Sync {
     }
 
     /// Writes the pod's object anew, when it is missing or due.
-    fn renew<'a>(&'a self, _pod: Subject<'a>) -> Pending<'a, ()> {
+    fn renew<'a>(&'a self, _subject: Subject<'a>) -> Pending<'a, ()> {
         std::future::ready(Ok(())).boxed()
     }
 }

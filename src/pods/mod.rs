@@ -33,7 +33,7 @@ use crate::telemetry::metrics::METRICS;
 
 /// This many workers keep an API server busy. More would only wait there, ahead of everyone else's calls.
 const WORKERS: usize = 8;
-/// Calls to a distant peer are mostly under way, so it gets one more worker for each of these in its round trip.
+/// A peer gets one more worker for each 4 ms of its round trip, since calls to a distant one are mostly under way.
 const DISTANCE_PER_WORKER: Duration = Duration::from_millis(4);
 const MOST_WORKERS: usize = 64;
 

@@ -25,7 +25,7 @@ use crate::k8s::{Error, RequeueAfter};
 use crate::namespaces;
 use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::lifecycle::State;
-use crate::namespaces::plan::{Admission, Offloaded};
+use crate::namespaces::plan::{Eligibility, Offloaded};
 use crate::pods::dependency::PerPod;
 use crate::pods::plan::lifecycle::PodObjects;
 
@@ -58,9 +58,10 @@ impl Controller {
             (State::Syncing(why), _) => return self.while_unseen(config, &key, home, why.clone()).await,
             _ => {}
         }
-        let admission =
-            binding.as_ref().map_or_else(|| bindings.admission(&key.namespace), |binding| binding.admission.clone());
-        let mut decision = self.decide(config, &key, home, &state, &admission);
+        let eligibility = binding
+            .as_ref()
+            .map_or_else(|| bindings.eligibility(&key.namespace), |binding| binding.eligibility.clone());
+        let mut decision = self.decide(config, &key, home, &state, &eligibility);
         if !decision.steps.contains(&Step::CreateReplicaSet) {
             self.adoption.leave(&key);
         }
@@ -90,7 +91,7 @@ impl Controller {
         }
         self.forget_departed(&key, home.map(|(home, _)| home), &decision.observed);
         acted?;
-        if let Admission::Granted(Offloaded { outage_tolerance: Some(seconds), .. }) = admission {
+        if let Eligibility::Granted(Offloaded { outage_tolerance: Some(seconds), .. }) = eligibility {
             self.lengthen_tolerations(&key, seconds).await?;
         }
         let timer =
@@ -143,7 +144,7 @@ impl Controller {
         key: &Key,
         home: Option<(&HomePod, &Pod)>,
         state: &State,
-        admission: &Admission,
+        eligibility: &Eligibility,
     ) -> Decision {
         let (Context { foreign, bindings, dependencies, .. }, spec) = (&self.cx, config.spec());
         let retired = home.is_some_and(|(home, _)| is_retired(config, home));
@@ -177,7 +178,7 @@ impl Controller {
             departed: departed.as_ref(),
             watched_since: bindings.watched_since(&key.namespace),
             permit,
-            draining: retired || matches!(admission, Admission::Refused(_)),
+            draining: retired || matches!(eligibility, Eligibility::Refused(_)),
             unoffloaded: self.cx.home.unoffloaded_at(&key.namespace),
             hand_back_after: (timeout > 0).then(|| SignedDuration::from_secs(timeout)),
             now: Timestamp::now(),
@@ -229,8 +230,8 @@ impl Controller {
         executor: &mut Executor<'_>,
     ) -> Result<(), Error> {
         let (Some((home, _)), bindings) = (home, &self.cx.bindings) else { return Ok(()) };
-        match bindings.admission(&key.namespace) {
-            Admission::Refused(why) if bindings.confirms_refusal(&key.namespace).await? => {
+        match bindings.eligibility(&key.namespace) {
+            Eligibility::Refused(why) if bindings.confirms_refusal(&key.namespace).await? => {
                 executor.evict(home, why.reason).await?;
             }
             _ if is_retired(config, home) => executor.evict(home, Reason::NodeRetired).await?,
@@ -249,7 +250,7 @@ impl Controller {
     ) -> Result<RequeueAfter, Error> {
         let (peer, Some((summary, pod))) = (&self.cx.peer, home) else { return Ok(None) };
         let mut executor = Executor::new(self, config, key, home, None);
-        if matches!(self.cx.bindings.admission(&key.namespace), Admission::Refused(_))
+        if matches!(self.cx.bindings.eligibility(&key.namespace), Eligibility::Refused(_))
             && !summary.phase.is_final()
             && !summary.is_deleting()
             && lifecycle::must_leave(summary, pod, self.cx.home.unoffloaded_at(&key.namespace))

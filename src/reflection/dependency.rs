@@ -67,11 +67,12 @@ impl Copies {
         Ok((reflector, self.lookups.get((reflector.kind, key), since, ask).await?))
     }
 
-    /// Gives the time of the sync status at which this version of the source, or a later one, was settled.
+    /// Gives the logical clock's value when this version of the source, or a later one, was settled.
     fn settled(&self, subject: Subject, kind: &'static str, name: &str, source: u64) -> Result<u64, Unready> {
         let known = self.sync_status.get(&(kind, Key::new(&subject.binding.owner.namespace, name)));
-        let current =
-            known.filter(|(entry, _)| entry.source >= source && entry.translation >= subject.config.translation);
+        let current = known.filter(|(entry, _)| {
+            entry.source >= source && entry.translation_generation >= subject.config.translation_generation
+        });
         let (entry, time) = current.ok_or(Unready::Waiting(None))?;
         // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
         let is_essential = KINDS[kind].role != Role::Awaited || generated::find(kind, name).is_some();

@@ -20,7 +20,7 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::{Error, RequeueAfter};
 use crate::namespaces::bindings::Binding;
-use crate::namespaces::plan::Admission;
+use crate::namespaces::plan::Eligibility;
 use crate::ownership::plan::{Owner, Serialized};
 use crate::ownership::{Hint, Synced, converge, refresh};
 use crate::pods::plan::home::HomePod;
@@ -84,7 +84,13 @@ pub(super) async fn reconcile(
     let Some(Desired { source, demand, object }) = pass.desired().await? else { return Ok(None) };
     let digest = object.iter().flatten().find_map(|object| object.metadata.annotation(keys::DIGEST)).map(str::to_owned);
     let record = |outcome| {
-        let entry = Entry { source, translation: pass.config.translation, demand, digest: digest.clone(), outcome };
+        let entry = Entry {
+            source,
+            translation_generation: pass.config.translation_generation,
+            demand,
+            digest: digest.clone(),
+            outcome,
+        };
         cx.sync_status.set(&item, Some(entry).filter(|_| demand != Demand::None));
     };
     let written_before = pass.known.as_ref().filter(|known| known.digest == digest);
@@ -155,9 +161,9 @@ impl Pass<'_> {
         }
     }
 
-    /// Without an admission there is no policy, and `plan::treatment` narrows the widest one.
+    /// Without an eligibility there is no policy, and `plan::treatment` narrows the widest one.
     fn demand(&self) -> Demand {
-        let policy = if let Admission::Granted(offloaded) = &self.binding.admission {
+        let policy = if let Eligibility::Granted(offloaded) = &self.binding.eligibility {
             offloaded.reflection
         } else {
             Reflection::ALL
@@ -197,10 +203,10 @@ impl Pass<'_> {
         let (Context { home, peer, home_api, foreign, .. }, namespace) = (self.cx, &self.key.namespace);
         let mut read = None;
         if self.reflector.is_bulky {
-            let inputs = (cached.meta.version, demand, self.config.translation);
+            let inputs = (cached.meta.version, demand, self.config.translation_generation);
             // If nothing has changed on either side, the source need not be read.
             if self.known.as_ref().is_some_and(|known| {
-                (known.source, known.demand, known.translation) == inputs && self.is_untouched(known)
+                (known.source, known.demand, known.translation_generation) == inputs && self.is_untouched(known)
             }) {
                 return Ok(None);
             }

@@ -29,10 +29,10 @@ pub enum Outcome {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// The source's version. For a generated object, the sync status's time when its inputs were read.
+    /// The source's version. For a generated object, the logical clock's value when its inputs were read.
     pub source: u64,
-    /// The `Config::translation` under which it was settled.
-    pub translation: Option<i64>,
+    /// The `Config::translation_generation` under which it was settled.
+    pub translation_generation: Option<i64>,
     pub demand: Demand,
     pub digest: Option<String>,
     pub outcome: Outcome,

@@ -52,10 +52,12 @@ impl Context {
                     .map(|(key, _)| Item::Volume(key.name)),
             );
         };
+        let on_class = resync.clone();
         let _handlers = Handlers::of(&queue)
             .on(&self.home.claims.changes, |queue, change| queue.add(Item::Claim(change.key.clone())))
             .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
             .on(&self.foreign.claims.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
+            .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
             .on(&self.peer.resync, resync.clone());
         resync(&queue, &None);
         queue.run(4, |item| self.reconcile(item)).await;
@@ -69,7 +71,7 @@ impl Context {
         Ok(None)
     }
 
-    /// Home's scheduler names the node, and binds the pod once the claim has its volume.
+    /// Makes the volume at home for a claim whose pod is going to this peer.
     async fn provision(&self, key: &Key) -> Result<(), Error> {
         let Self { home, peer, home_api, bindings, recorder, .. } = self;
         let Some(binding) = bindings.get(&key.namespace).filter(|binding| binding.state().may_create()) else {

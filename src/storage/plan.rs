@@ -116,7 +116,7 @@ pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClu
     PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
 }
 
-/// Has each volume mount its foreign claim. `claims` gives the peer's name for each of the pod's claims.
+/// Makes each volume mount its foreign claim. `claims` gives the peer's name for each of the pod's claims.
 pub fn rewrite(home: &Pod, claims: &StringMap, spec: &mut PodSpec) {
     for volume in spec.volumes.iter_mut().flatten() {
         if volume.ephemeral.take().is_some() {
@@ -146,6 +146,7 @@ pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Nee
     let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
     match (volume.metadata.annotation(keys::FOREIGN_CLAIM), foreign) {
         (_, None) if released && policy == Some("Delete") => Need::DeleteVolume,
+        // A claim that was restored under the name holds the same data, so its UID plays no part here.
         (_, Some(claim)) if released && policy == Some("Delete") && !claim.deleting => Need::DeleteClaim,
         _ if released => Need::Nothing,
         (None, None) => Need::CreateClaim,

@@ -55,7 +55,7 @@ impl Tokens {
     }
 
     async fn issue(&self, Subject { pod, config, .. }: Subject<'_>) -> Result<Vec<plan::Issued>, Unready> {
-        let issue = |wanted: plan::Token| async move {
+        let issue = |wanted: plan::TokenSpec| async move {
             let (token, expires) =
                 request(&self.home_api, pod.metadata.namespace(), plan::account(pod), wanted.request(pod)).await?;
             Ok(plan::Issued { key: wanted.key(), token, expires })

@@ -17,12 +17,12 @@ use crate::ownership::plan::Owner;
 use crate::pods::plan::references::containers_mut;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Token {
+pub struct TokenSpec {
     pub audience: Option<String>,
     pub seconds: i64,
 }
 
-impl Token {
+impl TokenSpec {
     pub fn of(projection: &ServiceAccountTokenProjection) -> Self {
         Self {
             audience: projection.audience.clone().filter(|audience| !audience.is_empty()),
@@ -64,7 +64,7 @@ pub fn may_send(peer: &ForeignClusterSpec) -> bool {
 }
 
 /// The home tokens that the pod gets on this peer.
-pub fn wanted(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Token> {
+pub fn wanted(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<TokenSpec> {
     let volumes = pod
         .spec
         .iter()
@@ -72,7 +72,7 @@ pub fn wanted(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Token> {
         .filter(|_| may_send(peer) && foreign_account(pod).is_none());
     let sources = volumes.filter_map(|volume| volume.projected.as_ref()?.sources.as_ref()).flatten();
     let mut tokens: Vec<_> =
-        sources.filter_map(|source| source.service_account_token.as_ref()).map(Token::of).collect();
+        sources.filter_map(|source| source.service_account_token.as_ref()).map(TokenSpec::of).collect();
     tokens.sort();
     tokens.dedup();
     tokens
@@ -84,11 +84,11 @@ pub fn are_needed(pod: &Pod, peer: &ForeignClusterSpec) -> bool {
 
 pub fn withheld(pod: &Pod, peer: &ForeignClusterSpec) -> Option<Cause> {
     let message = "The pod gets no service account token: the ForeignCluster sets spec.homeApi.sendTokens to false. If it needs none, set automountServiceAccountToken to false.";
-    (!may_send(peer) && are_needed(pod, &ForeignClusterSpec::default()))
-        .then(|| Cause::new(Reason::TokensWithheld, message))
+    let asks_for_tokens = are_needed(pod, &ForeignClusterSpec::default());
+    (!may_send(peer) && asks_for_tokens).then(|| Cause::new(Reason::TokensWithheld, message))
 }
 
-/// Has the pod read home's tokens from its Secret, or get those of the peer's account that it names.
+/// Makes the pod read home's tokens from its Secret, or get those of the peer's account that it names.
 pub fn rewrite(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
     // Home's admission added this volume for the pod's service account.
     let is_default = |volume: &str| volume.starts_with("kube-api-access-");
@@ -104,7 +104,8 @@ pub fn rewrite(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
     for sources in spec.volumes.iter_mut().flatten().filter_map(|volume| volume.projected.as_mut()?.sources.as_mut()) {
         for source in sources.iter_mut() {
             if let Some(token) = source.service_account_token.take().filter(|_| may_send(peer)) {
-                let file = KeyToPath { key: Token::of(&token).key(), path: token.path, mode: None, user: token.user };
+                let file =
+                    KeyToPath { key: TokenSpec::of(&token).key(), path: token.path, mode: None, user: token.user };
                 source.secret =
                     Some(SecretProjection { name: secret_name(home), items: Some(vec![file]), optional: None });
             }

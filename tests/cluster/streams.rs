@@ -110,7 +110,7 @@ fn no_request_for_logs_is_refused_while_the_foreign_cluster_is_edited() {
     t.pod("app", &format!("echo hello; {IDLE}"), "{}");
     t.home.ready("app");
     let logs = || t.home.raw(&format!("{}/app/log", t.home.path("pods")));
-    until(logs, |logs| logs.as_deref() == Ok("hello\n"));
+    until(logs, |logs| logs.as_deref() == Ok("hello\n")).unwrap();
     std::thread::scope(|scope| {
         let editor = scope.spawn(|| {
             let pool = format!("pools: [{{name: empty, nodeSelector: {{{}: x}}}}]", t.name);

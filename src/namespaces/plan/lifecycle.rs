@@ -1,11 +1,11 @@
 //! What to do next about one home namespace on one peer.
 //!
-//! Only home's objects allow anything to be sent: the admission, and the record of the foreign namespace's name and
+//! Only home's objects allow anything to be sent: the eligibility, and the record of the foreign namespace's name and
 //! UID. Labels on the peer let a namespace be adopted under the name that home asked for, or be cleaned up.
 
 use std::time::Duration;
 
-use super::Admission;
+use super::Eligibility;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::keys;
 use crate::api::reason::Reason;
@@ -21,7 +21,7 @@ pub enum State {
     /// There may be objects on the peer that we cannot see. With a reason, that is not about to end.
     Syncing(Option<Cause>),
     Active,
-    /// Home's own objects cannot be read, so nothing new is sent and nothing is taken away.
+    /// Home's own objects cannot be read, so nothing is created and nothing is taken away.
     Paused(Cause),
     /// Home no longer wants the namespace there, but still has pods in it.
     Draining(Cause),
@@ -56,10 +56,10 @@ impl State {
     }
 
     /// A peer can stall the next decision, so what home has withdrawn since the last one counts at once.
-    pub fn within(self, admission: &Admission) -> Self {
-        match (self, admission) {
-            (Self::Active | Self::Paused(_), Admission::Refused(why)) => Self::Draining(why.clone()),
-            (Self::Active, Admission::Unknown(why)) => Self::Paused(why.clone()),
+    pub fn within(self, eligibility: &Eligibility) -> Self {
+        match (self, eligibility) {
+            (Self::Active | Self::Paused(_), Eligibility::Refused(why)) => Self::Draining(why.clone()),
+            (Self::Active, Eligibility::Unknown(why)) => Self::Paused(why.clone()),
             (state, _) => state,
         }
     }
@@ -82,7 +82,7 @@ pub struct Found {
     /// Its tenant label, which no other account can forge, is this account's.
     pub has_our_tenant: bool,
     /// It is reserved for this account, and nobody has claimed it.
-    pub is_unclaimed: bool,
+    pub is_unmarked: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -107,7 +107,7 @@ pub struct Contents {
 pub struct View<'a> {
     /// Its foreign namespace is the name that was looked up.
     pub owner: &'a Owner,
-    pub admission: &'a Admission,
+    pub eligibility: &'a Eligibility,
     pub record: Option<&'a Record>,
     /// What the status says at present.
     pub was_ready: bool,
@@ -160,15 +160,15 @@ fn pending() -> Cause {
 
 /// The name to look up. `stored` is the one in home's volumes; `labelled` one that has our labels on the peer.
 pub fn foreign_name(
-    admission: &Admission,
+    eligibility: &Eligibility,
     record: Option<&Record>,
     stored: impl FnOnce() -> Option<String>,
     labelled: impl FnOnce() -> Option<String>,
 ) -> Option<String> {
-    record.map(|record| record.name.clone()).or_else(|| match admission {
-        Admission::Granted(offloaded) => stored().or_else(|| Some(offloaded.foreign_name.clone())),
-        Admission::Refused(_) => labelled(),
-        Admission::Unknown(_) => None,
+    record.map(|record| record.name.clone()).or_else(|| match eligibility {
+        Eligibility::Granted(offloaded) => stored().or_else(|| Some(offloaded.foreign_name.clone())),
+        Eligibility::Refused(_) => labelled(),
+        Eligibility::Unknown(_) => None,
     })
 }
 
@@ -179,23 +179,25 @@ pub fn decide(view: &View) -> Decision {
         is_vacant && found.has_our_labels && found.has_our_tenant && !view.is_anothers
     };
     let may_hold_pods = view.record.is_some() && recorded_uid.is_none() && !view.contents.home_pods.is_empty();
-    match (view.admission, view.found) {
+    match (view.eligibility, view.found) {
         (_, Some(found)) if recorded_uid == Some(&found.uid) => view.hold(found, true),
-        (Admission::Unknown(why), _) if view.record.is_none() && view.contents.home_pods.is_empty() => {
+        (Eligibility::Unknown(why), _) if view.record.is_none() && view.contents.home_pods.is_empty() => {
             Decision { peer_status: None, ..view.unusable(State::Lost(why.clone())) }
         }
-        (Admission::Unknown(why), _) => view.unusable(State::Syncing(Some(why.clone()))),
-        (Admission::Refused(_), Some(found)) if is_adoptable(found) && view.record.is_none() => view.hold(found, false),
+        (Eligibility::Unknown(why), _) => view.unusable(State::Syncing(Some(why.clone()))),
+        (Eligibility::Refused(_), Some(found)) if is_adoptable(found) && view.record.is_none() => {
+            view.hold(found, false)
+        }
         (_, Some(found)) if is_adoptable(found) && !found.deleting => view.adopt(found),
-        (Admission::Granted(_), Some(found)) if is_adoptable(found) => {
+        (Eligibility::Granted(_), Some(found)) if is_adoptable(found) => {
             view.unusable(State::Syncing(Some(view.terminating())))
         }
-        (Admission::Refused(_), Some(found)) if may_hold_pods => view.meet_stranger(found, None),
-        (Admission::Refused(why), _) => view.let_go(State::Lost(why.clone())),
-        (Admission::Granted(_), Some(found)) if !found.is_unclaimed => view.meet_stranger(found, recorded_uid),
+        (Eligibility::Refused(_), Some(found)) if may_hold_pods => view.meet_stranger(found, None),
+        (Eligibility::Refused(why), _) => view.let_go(State::Lost(why.clone())),
+        (Eligibility::Granted(_), Some(found)) if !found.is_unmarked => view.meet_stranger(found, recorded_uid),
         // The record goes first, so that a restart after the next step adopts what that step made.
-        (Admission::Granted(_), _) if view.record.is_some() => Decision { record: None, ..view.in_passing() },
-        (Admission::Granted(_), _) => match view.obstacle() {
+        (Eligibility::Granted(_), _) if view.record.is_some() => Decision { record: None, ..view.in_passing() },
+        (Eligibility::Granted(_), _) => match view.obstacle() {
             Some(obstacle) => view.unusable(State::Lost(obstacle)),
             None => Decision { step: Some(Step::Acquire), ..view.in_passing() },
         },
@@ -205,13 +207,13 @@ pub fn decide(view: &View) -> Decision {
 /// The status while the foreign namespace cannot be seen. A namespace that home is done with does not wait to see it.
 pub fn status_while_unseen(
     owner: &Owner,
-    admission: &Admission,
+    eligibility: &Eligibility,
     contents: &Contents,
     why: Cause,
 ) -> Option<ConditionStatus> {
-    match admission {
+    match eligibility {
         // What we last saw of the foreign pods would never change, so they do not count.
-        Admission::Refused(_) => Contents { foreign_pods: Vec::new(), ..contents.clone() }.blocker(owner).map(Err),
+        Eligibility::Refused(_) => Contents { foreign_pods: Vec::new(), ..contents.clone() }.blocker(owner).map(Err),
         _ => Some(Err(why)),
     }
 }
@@ -279,24 +281,24 @@ impl View<'_> {
         let stale = watches.and_then(|watches| watches.stale.as_ref());
         let stale = stale.map(|stale| Cause::new(Reason::NamespaceUnreadable, stale.message.clone()));
         let is_visible = watches.is_some_and(|watches| watches.listed && !watches.pods_are_stale);
-        let mut decision = match self.admission {
+        let mut decision = match self.eligibility {
             // Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
-            Admission::Refused(why) if found.deleting => {
+            Eligibility::Refused(why) if found.deleting => {
                 let lingers = self.is_unpeering || !self.contents.home_pods.is_empty();
                 self.let_go(if lingers { State::Syncing(Some(self.terminating())) } else { State::Lost(why.clone()) })
             }
             _ if found.deleting && !is_visible => self.unusable(State::Syncing(Some(self.terminating()))),
             _ if !is_visible => match stale {
                 Some(stale) => Decision {
-                    peer_status: status_while_unseen(self.owner, self.admission, self.contents, stale.clone()),
+                    peer_status: status_while_unseen(self.owner, self.eligibility, self.contents, stale.clone()),
                     watch: true,
                     ..self.unusable(State::Syncing(Some(stale)))
                 },
                 None => self.while_listing(),
             },
-            Admission::Unknown(why) => Decision { watch: true, ..self.unusable(State::Paused(why.clone())) },
-            Admission::Refused(why) => self.close(why, is_recorded),
-            Admission::Granted(_) => {
+            Eligibility::Unknown(why) => Decision { watch: true, ..self.unusable(State::Paused(why.clone())) },
+            Eligibility::Refused(why) => self.close(why, is_recorded),
+            Eligibility::Granted(_) => {
                 let problem = found.deleting.then(|| self.terminating()).or(stale);
                 let requeue_after = Some(if problem.is_some() || !found.has_our_labels { LATER } else { AT_REST });
                 let peer_status = problem.map_or_else(|| Ok(self.shadowing().unwrap_or_else(ready)), Err);
@@ -399,7 +401,8 @@ impl View<'_> {
 
     fn terminating(&self) -> Cause {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
-        let sequel = if matches!(self.admission, Admission::Granted(_)) { "; it is made again afterwards" } else { "" };
+        let sequel =
+            if matches!(self.eligibility, Eligibility::Granted(_)) { "; it is made again afterwards" } else { "" };
         Cause::new(Reason::NamespaceTerminating, format!("Namespace {name} is being deleted on {peer}{sequel}."))
     }
 }

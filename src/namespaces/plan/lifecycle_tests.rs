@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::lifecycle::{Contents, Found, Record, State, Step, View, Watches, decide, foreign_name};
-use super::{Admission, Offloaded};
+use super::{Eligibility, Offloaded};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::fixtures::{owner, under_seeds};
@@ -50,7 +50,7 @@ struct Foreign {
 }
 
 struct Home {
-    admission: Admission,
+    eligibility: Eligibility,
     record: Option<Record>,
     /// The UID of the foreign namespace in which its pod was started.
     pod: Option<String>,
@@ -65,14 +65,14 @@ struct World {
     reached: BTreeSet<String>,
 }
 
-fn refused() -> Admission {
-    Admission::Refused(Cause::new(Reason::NamespaceNotOffloaded, ""))
+fn refused() -> Eligibility {
+    Eligibility::Refused(Cause::new(Reason::NamespaceNotOffloaded, ""))
 }
 
 impl World {
     fn new() -> Self {
         let home =
-            || Home { admission: refused(), record: None, pod: None, state: State::Syncing(None), watches: None };
+            || Home { eligibility: refused(), record: None, pod: None, state: State::Syncing(None), watches: None };
         Self {
             homes: AT_HOME.map(|name| (name, home())).into(),
             peer: BTreeMap::new(),
@@ -104,16 +104,16 @@ impl World {
     fn play(&mut self, event: Event) {
         match event {
             Offload(name) => {
-                self.home(name).admission =
-                    Admission::Granted(Offloaded { foreign_name: name.to_owned(), ..Offloaded::default() });
+                self.home(name).eligibility =
+                    Eligibility::Granted(Offloaded { foreign_name: name.to_owned(), ..Offloaded::default() });
             }
-            Unoffload(name) => self.home(name).admission = refused(),
+            Unoffload(name) => self.home(name).eligibility = refused(),
             BecomesUnreadable(name) => {
-                self.home(name).admission = Admission::Unknown(Cause::new(Reason::ObjectUnreadable, ""));
+                self.home(name).eligibility = Eligibility::Unknown(Cause::new(Reason::ObjectUnreadable, ""));
             }
             PodStarts(name) => {
                 let home = self.home(name);
-                if home.state.clone().within(&home.admission).may_create() {
+                if home.state.clone().within(&home.eligibility).may_create() {
                     home.pod = home.watches.as_ref().map(|watches| watches.uid.clone());
                 }
             }
@@ -144,19 +144,19 @@ impl World {
         let is_named = |foreign: &Foreign| foreign.labelled_for == Some(namespace) && foreign.has_our_tenant;
         let labelled =
             || self.peer.iter().filter(|(_, foreign)| is_named(foreign)).min_by_key(|(_, foreign)| foreign.deleting);
-        let name = foreign_name(&home.admission, home.record.as_ref(), || None, || Some(labelled()?.0.clone()))
+        let name = foreign_name(&home.eligibility, home.record.as_ref(), || None, || Some(labelled()?.0.clone()))
             .unwrap_or_default();
         let found = self.peer.get(&name).map(|foreign| Found {
             uid: foreign.uid.clone(),
             deleting: foreign.deleting,
             has_our_labels: foreign.labelled_for == Some(namespace),
             has_our_tenant: foreign.has_our_tenant,
-            is_unclaimed: false,
+            is_unmarked: false,
         });
         let has_recorded = |other: &Home| other.record.as_ref().is_some_and(|record| record.name == name);
         let decision = decide(&View {
             owner: &Owner { namespace: namespace.to_owned(), foreign_namespace: name.clone(), ..owner() },
-            admission: &home.admission,
+            eligibility: &home.eligibility,
             record: home.record.as_ref(),
             was_ready: false,
             found: found.as_ref(),
@@ -179,7 +179,7 @@ impl World {
         }
         match decision.step {
             Some(Step::Acquire) => {
-                assert!(matches!(home.admission, Admission::Granted(_)) && found.is_none());
+                assert!(matches!(home.eligibility, Eligibility::Granted(_)) && found.is_none());
                 self.make(&name, namespace, true);
                 record = Some(Record { name: name.clone(), uid: Some(self.made.to_string()) });
             }
@@ -208,7 +208,7 @@ impl World {
     fn check(&self, namespace: Name) {
         let home = &self.homes[namespace];
         let (state, watched) =
-            (home.state.clone().within(&home.admission), home.watches.as_ref().map(|watches| &watches.uid));
+            (home.state.clone().within(&home.eligibility), home.watches.as_ref().map(|watches| &watches.uid));
         let find = |uid: Option<&String>| self.peer.values().find(|foreign| Some(&foreign.uid) == uid);
         assert!(!state.is_open() || home.watches.as_ref().is_some_and(|watches| watches.listed));
 
@@ -222,7 +222,7 @@ impl World {
                     == Treatment::Send
             {
                 assert!(
-                    matches!(home.admission, Admission::Granted(_)) || is_used,
+                    matches!(home.eligibility, Eligibility::Granted(_)) || is_used,
                     "{namespace} sent a {kind:?} while {state:?}"
                 );
                 assert_eq!(
@@ -242,7 +242,7 @@ impl World {
     /// The peer behaves from now on, and home evicts what it has to.
     fn settle(&mut self) {
         for _ in 0..12 {
-            self.homes.values_mut().filter(|home| home.admission == refused()).for_each(|home| home.pod = None);
+            self.homes.values_mut().filter(|home| home.eligibility == refused()).for_each(|home| home.pod = None);
             AT_HOME.map(Reconcile).into_iter().chain([WatchesList, TerminationsEnd]).for_each(|event| self.play(event));
         }
         assert!(!AT_HOME.into_iter().any(|name| self.reconcile(name, true)), "planning again wrote something");
@@ -276,11 +276,13 @@ fn a_hostile_peer_gets_nothing_that_was_not_offloaded_and_stops_nothing_that_run
         events.into_iter().for_each(|event| world.play(event));
         world.settle();
         for (name, home) in &world.homes {
-            match (&home.admission, &home.state) {
-                (Admission::Granted(_), State::Active) => prop_assert_eq!(world.peer[*name].labelled_for, Some(*name)),
-                (Admission::Granted(_), State::Lost(why)) => prop_assert!(world.peer.contains_key(*name), "{why}"),
-                (Admission::Refused(_), State::Lost(_)) => prop_assert!(home.record.is_none()),
-                (Admission::Unknown(_), _) => {}
+            match (&home.eligibility, &home.state) {
+                (Eligibility::Granted(_), State::Active) => {
+                    prop_assert_eq!(world.peer[*name].labelled_for, Some(*name))
+                }
+                (Eligibility::Granted(_), State::Lost(why)) => prop_assert!(world.peer.contains_key(*name), "{why}"),
+                (Eligibility::Refused(_), State::Lost(_)) => prop_assert!(home.record.is_none()),
+                (Eligibility::Unknown(_), _) => {}
                 unsettled => prop_assert!(false, "{name} ended as {unsettled:?}"),
             }
         }
@@ -305,7 +307,7 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
     ] {
         let decision = decide(&View {
             owner: &owner(),
-            admission: &Admission::Granted(Offloaded::default()),
+            eligibility: &Eligibility::Granted(Offloaded::default()),
             record: Some(&Record { name: "shop-2".into(), uid: recorded.map(str::to_owned) }),
             was_ready: true,
             found: Some(&Found {
@@ -313,7 +315,7 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
                 deleting: false,
                 has_our_labels,
                 has_our_tenant,
-                is_unclaimed: false,
+                is_unmarked: false,
             }),
             accepted,
             is_anothers: false,
@@ -333,7 +335,7 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
 #[test]
 fn foreign_pods_that_we_can_no_longer_see_do_not_keep_an_offloading() {
     let (refused, why) =
-        (Admission::Refused(super::not_offloaded("shop")), Cause::new(Reason::NamespaceUnreadable, ""));
+        (Eligibility::Refused(super::not_offloaded("shop")), Cause::new(Reason::NamespaceUnreadable, ""));
     let status = |contents| super::lifecycle::status_while_unseen(&owner(), &refused, &contents, why.clone());
     assert_eq!(status(Contents { foreign_pods: vec!["web".into()], ..Contents::default() }), None);
     assert!(status(Contents { home_pods: vec!["web".into()], ..Contents::default() }).is_some());

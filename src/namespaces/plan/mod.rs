@@ -44,7 +44,7 @@ impl Projection for NamespaceInfo {
 
 /// Whether home lets a namespace use a peer. Nothing on the peer has any bearing on it.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Admission {
+pub enum Eligibility {
     Granted(Offloaded),
     Refused(Cause),
     /// An object that decides it cannot be read.
@@ -60,22 +60,24 @@ pub struct Offloaded {
 }
 
 /// `labels` are the namespace's, if its watch has brought it.
-pub fn admission(
+pub fn eligibility(
     offloading: &NamespaceOffloading,
     labels: Option<&StringMap>,
     peer: &ForeignCluster,
     operator_namespace: &str,
-) -> Admission {
-    let Some(labels) = labels else { return Admission::Unknown(Cause::new(Reason::Pending, "Reading the namespace.")) };
+) -> Eligibility {
+    let Some(labels) = labels else {
+        return Eligibility::Unknown(Cause::new(Reason::Pending, "Reading the namespace."));
+    };
     let renamed = peer.metadata.name.as_ref().and_then(|peer| offloading.spec.foreign_names.get(peer));
     let granted = || {
-        Admission::Granted(Offloaded {
+        Eligibility::Granted(Offloaded {
             foreign_name: renamed.or(offloading.metadata.namespace.as_ref()).cloned().unwrap_or_default(),
             reflection: offloading.spec.reflection,
             outage_tolerance: offloading.spec.outage_tolerance_seconds,
         })
     };
-    refusal(offloading, labels, peer, operator_namespace).map_or_else(granted, Admission::Refused)
+    refusal(offloading, labels, peer, operator_namespace).map_or_else(granted, Eligibility::Refused)
 }
 
 pub fn not_offloaded(namespace: &str) -> Cause {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::de::IgnoredAny;
 
-use super::partition::{RealNode, VirtualNodeSpec};
+use super::partition::{NodeSummary, VirtualNodeSpec};
 use crate::api::keys;
 use crate::k8s::outline::PodOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
@@ -46,7 +46,7 @@ impl Usage {
         self.0.entry(other_pod.node.clone()).or_default().add(&other_pod.requests);
     }
 
-    pub fn free_on(&self, node: &RealNode) -> Resources {
+    pub fn free_on(&self, node: &NodeSummary) -> Resources {
         let mut free = node.allocatable.clone();
         self.0.get(node.name.as_str()).into_iter().for_each(|used| free.subtract(used));
         free
@@ -62,7 +62,7 @@ pub fn uncountable(node_spec: &VirtualNodeSpec) -> Option<&str> {
 /// `others` leaves out our own pods: home's scheduler subtracts those itself.
 pub fn allocatable<'a>(
     node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a RealNode>,
+    nodes: impl IntoIterator<Item = &'a NodeSummary>,
     others: &Usage,
 ) -> Resources {
     if let Some(fixed) = &node_spec.capacity.fixed {
@@ -96,7 +96,7 @@ mod tests {
             real_node("plain", "{}", "[]", "{cpu: 4, pods: 10}"),
             real_node("control", "{}", "[{key: control, effect: NoSchedule}]", "{cpu: 100}"),
             real_node("nested", "{type: virtual-kubelet}", "[]", "{cpu: 100}"),
-            RealNode { schedulable: false, ..real_node("down", "{}", "[]", "{cpu: 100}") },
+            NodeSummary { schedulable: false, ..real_node("down", "{}", "[]", "{cpu: 100}") },
             real_node("gpu", "{kind: gpu}", "[{key: x/gpu, effect: NoSchedule}]", "{cpu: 8, pods: 10, x/gpu: 4}"),
         ];
         let mut others = Usage::default();

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
-use partition::{RealNode, VirtualNodeSpec};
+use partition::{NodeSummary, VirtualNodeSpec};
 
 use crate::api::condition::{ConditionStatus, status_text};
 use crate::api::{ForeignCluster, keys};
@@ -61,7 +61,10 @@ pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
         || node_spec.extras.labels.contains_key(key)
 }
 
-pub fn inherited_labels<'a>(node_spec: &VirtualNodeSpec, nodes: impl IntoIterator<Item = &'a RealNode>) -> StringMap {
+pub fn inherited_labels<'a>(
+    node_spec: &VirtualNodeSpec,
+    nodes: impl IntoIterator<Item = &'a NodeSummary>,
+) -> StringMap {
     let backing = nodes.into_iter().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
     let shared = backing.reduce(|mut shared, labels| {
         shared.retain(|key, value| labels.get(key) == Some(value));
@@ -82,7 +85,7 @@ pub enum HomeNode {
 
 pub struct VirtualNode {
     pub peer: String,
-    pub summary: RealNode,
+    pub summary: NodeSummary,
     pub object: Serialized<Node>,
 }
 
@@ -124,7 +127,7 @@ pub fn kubelet_port(node: &Node) -> Option<u16> {
 
 impl Projection for HomeNode {
     fn read(node: &Raw) -> Result<Self, Unreadable> {
-        let summary = RealNode::read(node)?;
+        let summary = NodeSummary::read(node)?;
         // Only a node with such a name is parsed whole.
         if partition::peer_of(&summary.name).is_some()
             && let Some(peer) = peer_of(&node.parse()?)
@@ -141,7 +144,7 @@ impl Projection for HomeNode {
 
 pub struct Wanted<'a> {
     pub peer: &'a str,
-    /// The ForeignCluster's.
+    /// The ForeignCluster's UID.
     pub peer_uid: &'a str,
     pub node_spec: &'a VirtualNodeSpec,
     pub suspended: bool,

@@ -77,13 +77,13 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
 }
 
 impl VirtualNodeSpec {
-    pub fn includes(&self, node: &RealNode) -> bool {
+    pub fn includes(&self, node: &NodeSummary) -> bool {
         let selects = |wanted| selector::has_all(wanted, &node.labels);
         !node.is_virtual && selects(&self.selector) && !self.excluded.iter().any(selects)
     }
 
     /// Whether an ordinary pod of this virtual node may be scheduled on the node.
-    pub fn draws_on(&self, node: &RealNode) -> bool {
+    pub fn draws_on(&self, node: &NodeSummary) -> bool {
         self.includes(node) && node.lets_in(&self.tolerations, &node.allocatable)
     }
 
@@ -93,7 +93,7 @@ impl VirtualNodeSpec {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct RealNode {
+pub struct NodeSummary {
     pub name: String,
     pub labels: StringMap,
     pub taints: Vec<Taint>,
@@ -104,7 +104,7 @@ pub struct RealNode {
     pub addresses: Vec<std::net::IpAddr>,
 }
 
-impl RealNode {
+impl NodeSummary {
     /// A taint named after a resource, as on GPU nodes, is tolerated for pods that ask for that resource.
     pub fn lets_in(&self, tolerations: &[Toleration], requests: &Resources) -> bool {
         // These follow from the node's state, which `schedulable` covers; they change no label.
@@ -118,7 +118,7 @@ impl RealNode {
     }
 }
 
-impl Projection for RealNode {
+impl Projection for NodeSummary {
     fn weight(&self) -> usize {
         let taints: usize = self
             .taints

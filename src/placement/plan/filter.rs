@@ -36,7 +36,7 @@ fn is_selected(Trial { candidate, node, .. }: &Trial) -> bool {
     selector::allows_node(candidate.spec, &node.summary.name, &node.summary.labels)
 }
 
-/// A fixed capacity may stand for nodes that do not exist yet.
+/// Whether one real node can take the pod. A fixed capacity passes, since it may stand for nodes that do not exist yet.
 fn fits_a_real_node(Trial { candidate, node, owner, .. }: &Trial) -> bool {
     node.spec.is_fixed() || node.real_node_for(candidate.spec, &candidate.pod.requests, owner).is_some()
 }

@@ -7,16 +7,16 @@ use k8s_openapi::api::core::v1::PodSpec;
 use crate::api::keys;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
+use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 use crate::ownership::plan::Owner;
 use crate::pods::plan::scheduling;
 
 pub struct NodeInfo {
     pub spec: VirtualNodeSpec,
     /// The virtual node's labels, taints and state at home.
-    pub summary: RealNode,
+    pub summary: NodeSummary,
     pub free: Resources,
-    pub real: Vec<(Arc<RealNode>, Resources)>,
+    pub real: Vec<(Arc<NodeSummary>, Resources)>,
 }
 
 impl NodeInfo {
@@ -24,7 +24,7 @@ impl NodeInfo {
     pub(super) fn real_node_for(&self, spec: &PodSpec, requests: &Resources, owner: &Owner) -> Option<usize> {
         // The nodes of other pools are not among `real`.
         let abroad = scheduling::abroad(spec, &self.spec, &self.summary.labels, owner, &[]);
-        let fits = |(node, free): &(Arc<RealNode>, Resources)| {
+        let fits = |(node, free): &(Arc<NodeSummary>, Resources)| {
             free.covers(requests)
                 && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), requests)
                 && selector::allows_node(&abroad, &node.name, &node.labels)

@@ -36,7 +36,7 @@ pub struct Departed {
 }
 
 impl Departed {
-    /// `last` is the pod's final state, if the watch told it. `None` if the pod cannot have started.
+    /// `last` is the pod's final state, if the watch told it. Gives `None` if the pod cannot have started.
     pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
         // A pod that had finished before anyone deleted it is remembered so.
         let pod = last.filter(|_| cached.is_deleting() || !cached.phase.is_final()).unwrap_or(cached).clone();
@@ -503,7 +503,7 @@ impl<'a> Life<'a> {
         }
     }
 
-    /// Only a pod that we placed has anywhere else to go, and only if it has no data here.
+    /// Whether to hand the pod back. Only one that we placed has anywhere else to go, and only if it has no data here.
     fn has_waited_too_long(&mut self, abroad_since: Timestamp) -> bool {
         let movable = self.home.is_replaceable()
             && self.home.claims().next().is_none()

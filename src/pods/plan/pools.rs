@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
 use crate::k8s::object::StringMap;
-use crate::nodes::plan::partition::{RealNode, VirtualNodeSpec};
+use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 
 const MOST_TERMS: usize = 64;
 
@@ -16,7 +16,7 @@ const MOST_TERMS: usize = 64;
 pub type Term = Vec<NodeSelectorRequirement>;
 
 /// At least one term, of which a node must match any. The peer's nodes are asked for only if they are needed.
-pub fn outside_other_pools<N: AsRef<RealNode>>(
+pub fn outside_other_pools<N: AsRef<NodeSummary>>(
     node_spec: &VirtualNodeSpec,
     nodes: impl FnOnce() -> Vec<N>,
 ) -> Vec<Term> {
@@ -98,7 +98,7 @@ mod tests {
             selectors in prop::collection::vec(prop::collection::btree_map("[a-l]", "[pq]", 1..=3), 0..=8),
             labels in prop::collection::vec(prop::collection::btree_map("[a-l]", "[pq]", 0..12), 2..8),
         ) {
-            let nodes: Vec<_> = labels.into_iter().map(|labels| Arc::new(RealNode { labels, ..real_node("one", "{}", "[]", "{}") })).collect();
+            let nodes: Vec<_> = labels.into_iter().map(|labels| Arc::new(NodeSummary { labels, ..real_node("one", "{}", "[]", "{}") })).collect();
             let (future, present) = nodes.split_first().unwrap();
             for node_spec in &node_specs_of(selectors) {
                 let terms = outside_other_pools(node_spec, || present.to_vec());

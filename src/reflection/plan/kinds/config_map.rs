@@ -12,7 +12,7 @@ pub(super) fn reflector() -> Reflector {
             if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
         },
         renamed: Some((ROOT_CA, keys::HOME_CA)),
-        is_managed_elsewhere: |name| name == keys::NAMESPACE_CLAIM,
+        is_managed_elsewhere: |name| name == keys::NAMESPACE_MARKER,
         is_bulky: true,
         ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))
     }
