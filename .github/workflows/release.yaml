@@ -33,7 +33,7 @@ jobs:
         include:
           - {name: linux-amd64, runner: ubuntu-22.04}
           - {name: linux-arm64, runner: ubuntu-22.04-arm}
-          - {name: darwin-arm64, runner: macos-14}
+          - {name: darwin-arm64, runner: macos-15}
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4

@@ -23,8 +23,11 @@ allowedCommands: []
 kubeletApi:
   # Each virtual node takes the first free port from here. With hostNetwork, the node's kubelet holds 10250.
   port: 10250
-  # On EKS: beta.eks.amazonaws.com/app-serving.
-  signerName: kubernetes.io/kubelet-serving
+  # InternalIP or Hostname: the type under which a virtual node publishes the operator's address.
+  # Default: Hostname on kind, k3s and RKE2, and otherwise InternalIP.
+  addressType: ""
+  # Default: beta.eks.amazonaws.com/app-serving on EKS, and otherwise kubernetes.io/kubelet-serving.
+  signerName: ""
   # Whether the operator approves its own signing request.
   approve: true
   # A TLS Secret to serve with, in place of a signing request.

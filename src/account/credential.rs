@@ -1,7 +1,5 @@
 //! Reads a peer's kubeconfig, which is input: it may not make us run programs or read our own files.
 
-use std::net::IpAddr;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
@@ -13,7 +11,7 @@ use serde_json::{Value, json};
 use crate::api::condition::Cause;
 use crate::api::foreign_cluster::SecretRef;
 use crate::api::reason::Reason;
-use crate::k8s::names::enumerate;
+use crate::k8s::names::{enumerate, is_loopback};
 
 pub const SIZE_LIMIT: usize = 1 << 20;
 pub const DEFAULT_KEY: &str = "kubeconfig";
@@ -298,19 +296,6 @@ impl Credential {
             "users": [{"name": "peer", "user": self.user}],
         })
     }
-}
-
-pub fn is_loopback(url: &str) -> bool {
-    let host = url
-        .parse::<http::Uri>()
-        .ok()
-        .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_lowercase()))
-        .unwrap_or_default();
-    host == "localhost"
-        || host
-            .parse::<IpAddr>()
-            .map(|address| address.to_canonical())
-            .is_ok_and(|address| address.is_loopback() || address.is_unspecified())
 }
 
 fn check_command(exec: &Value, rules: &Rules) -> Result<(), Cause> {

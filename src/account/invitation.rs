@@ -88,7 +88,7 @@ impl Invitation {
         // The certificate is known to cover the admin's loopback address, and may cover no other.
         let old = self.cluster["server"]
             .as_str()
-            .filter(|old| credential::is_loopback(old) && self.cluster["tls-server-name"].is_null());
+            .filter(|old| names::is_loopback(old) && self.cluster["tls-server-name"].is_null());
         if let Some((host, _)) = old.and_then(names::host_and_port) {
             self.cluster["tls-server-name"] = host.into();
         }

@@ -32,6 +32,8 @@ pub struct Terms {
     /// Namespaces that the peer's admin made. If there are any, the account can make none.
     pub reserved: Vec<String>,
     pub token_seconds: i64,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub disruption_budgets: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<TunnelTerms>,
 }
@@ -53,7 +55,7 @@ impl Terms {
         namespace_of(&self.account)
     }
 
-    fn user(&self) -> String {
+    pub fn user(&self) -> String {
         format!("system:serviceaccount:{}:{SERVICE_ACCOUNT}", self.namespace())
     }
 
@@ -157,7 +159,13 @@ impl Grant {
             }),
             manifest(&cluster_role(
                 &terms.workload_role(),
-                rights::WORKLOAD.iter().copied().chain([rights::RELABEL]).map(rights::rule).collect(),
+                rights::WORKLOAD
+                    .iter()
+                    .copied()
+                    .chain([rights::RELABEL])
+                    .chain(terms.disruption_budgets.then_some(rights::BUDGETS))
+                    .map(rights::rule)
+                    .collect(),
             )),
             manifest(&cluster_role(&terms.role(), self.cluster_rules())),
             manifest(&Role { metadata: in_home(SERVICE_ACCOUNT), rules: Some(vec![own_tokens]) }),
@@ -198,6 +206,7 @@ impl Grant {
         let mut rules: Vec<_> =
             rights::cluster_wide(self.capacity.is_none(), makes_namespaces).into_iter().map(rights::rule).collect();
         if makes_namespaces {
+            rules.push(rights::rule(rights::RANCHER_POD_SECURITY));
             rules.push(rights::rule((RBAC, &["rolebindings"], &["create"])));
             rules.push(rights::rule_for(&self.terms.workload_role(), (RBAC, &["clusterroles"], &["bind"])));
         }

@@ -25,6 +25,12 @@ pub const WORKLOAD: &[Right] = &[
 /// Bound within a namespace, this reaches that namespace's own object. Accounts of the first release lack it.
 pub const RELABEL: Right = ("", &["namespaces"], &["patch"]);
 
+/// A borrower's budget can hold up the lender's drains, so this is a term of its own.
+pub const BUDGETS: Right = ("policy", &["poddisruptionbudgets"], MANAGE);
+pub const BUDGETS_FLAG: &str = "--disruption-budgets";
+/// Rancher's webhook demands this of whoever sets a Pod Security label. It means nothing elsewhere.
+pub const RANCHER_POD_SECURITY: Right = ("management.cattle.io", &["projects"], &["updatepsa"]);
+
 pub fn cluster_wide(reads_all_pods: bool, makes_namespaces: bool) -> Vec<Right> {
     let mut rights: Vec<Right> = vec![("", &["namespaces", "nodes"], READ)];
     rights.extend(reads_all_pods.then_some::<Right>(("", &["pods"], &["list", "watch"])));

@@ -25,6 +25,7 @@ use crate::k8s::object::StringMap;
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Network","type":"string","jsonPath":".status.conditions[?(@.type==\"NetworkReady\")].reason"}"#,
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#,
+    printcolumn = r#"{"name":"Scheduling","type":"string","jsonPath":".status.scheduling"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     validation = Rule::new("self.metadata.name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$') && size(self.metadata.name) <= 54")
         .message("the name must be a DNS label of at most 54 characters, since the node is spillway-<name>"),
@@ -263,6 +264,9 @@ pub struct ForeignClusterStatus {
     /// The UID of the peer's kube-system namespace.
     #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<String>,
+    /// Whether new pods may go there: Enabled, Suspended, Cordoned or PartlyCordoned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling: Option<String>,
     /// The peer's Kubernetes version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,

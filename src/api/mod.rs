@@ -9,12 +9,22 @@ pub(crate) mod reason;
 mod schema_tests;
 
 pub use foreign_cluster::{ForeignCluster, ForeignClusterSpec};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::CustomResourceExt;
 pub use offloading::{NamespaceOffloading, Strategy};
 
 pub(crate) fn definitions() -> [CustomResourceDefinition; 2] {
-    [ForeignCluster::crd(), NamespaceOffloading::crd()]
+    let mut offloading = NamespaceOffloading::crd();
+    // kube always requires the spec. Every field of this one is optional, so the API server fills in an empty one.
+    for schema in
+        offloading.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    {
+        schema.required = None;
+        if let Some(spec) = schema.properties.as_mut().and_then(|fields| fields.get_mut("spec")) {
+            spec.default = Some(JSON(serde_json::json!({})));
+        }
+    }
+    [ForeignCluster::crd(), offloading]
 }
 
 /// A label selector whose operators are checked. A mistyped one would select nothing, and so drain every pod.

@@ -25,7 +25,7 @@ reasons! {
     Offloaded OperatorNamespace PeerChanged PeerIsHome PeerNotReady PeerNotSelected PeerTooLarge PeerUnavailable
     PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers PriorityNotMapped ProvisioningFailed
     RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering SchedulerNotUsed SecretKeyMissing
-    SecretMissing Synced TokenUnavailable TokensWithheld TooManyServices TunnelDown TunnelOverAPIServer TunnelOverUDP
+    SecretMissing Synced TermMissing TiedToHome TokenUnavailable TokensWithheld TooManyServices TunnelDown TunnelOverAPIServer TunnelOverUDP
     Unpeering Unreachable UnsupportedField VolumesRemain WatchFailing WriteUndone
 }
 

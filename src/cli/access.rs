@@ -5,26 +5,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use kube::config::{Config, Kubeconfig};
 
+use super::grant::label_of_at_most;
+use super::kubeconfig;
 use crate::api::ForeignCluster;
-use crate::k8s::names::enumerate;
-use crate::k8s::{Cluster, Side};
+use crate::k8s::{Cluster, Side, client};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Access {
     /// The kubeconfig file [default: those in KUBECONFIG, else ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<std::ffi::OsString>,
     /// The kubeconfig context to use
     #[arg(long, global = true)]
     context: Option<String>,
     /// The namespace to act on
-    #[arg(long, short, global = true)]
+    #[arg(long, short, global = true, value_parser = label_of_at_most::<63>)]
     pub namespace: Option<String>,
     /// Where the operator is installed
-    #[arg(long, global = true, default_value = "spillway-system", value_name = "NAMESPACE")]
+    #[arg(long, global = true, default_value = "spillway-system", value_name = "NAMESPACE", value_parser = label_of_at_most::<63>)]
     pub operator_namespace: String,
     /// How long to wait, such as 30s or 5m; 0 waits for ever
     #[arg(long, global = true, default_value = "2m", value_parser = duration)]
@@ -44,7 +45,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 #[derive(clap::Args, Default)]
 pub struct PeerAccess {
     /// The context of the peer's admin. Its credential is used once, and never stored
-    #[arg(long, value_name = "CONTEXT")]
+    #[arg(long, value_name = "CONTEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub peer_context: Option<String>,
     /// The kubeconfig of the peer's admin
     #[arg(long, value_name = "FILE")]
@@ -60,23 +61,25 @@ impl PeerAccess {
 pub struct Connected {
     pub api: Cluster,
     pub config: Config,
+    /// Unlike the environment's, it may be of use from another machine.
+    pub stated_proxy: Option<String>,
     /// The UID of kube-system.
     pub id: String,
 }
 
 impl Access {
+    /// An empty flag, as from an unset variable, counts as none.
+    fn file(&self) -> Option<&Path> {
+        self.kubeconfig.as_deref().filter(|file| !file.is_empty()).map(Path::new)
+    }
+
     pub async fn home_config(&self) -> Result<Config> {
-        match read(self.kubeconfig.as_deref())? {
-            Some(kubeconfig) => select(kubeconfig, self.context.as_deref()).await,
-            None => {
-                Config::incluster().map_err(|_| anyhow!("found no kubeconfig. Pass --kubeconfig, or set KUBECONFIG"))
-            }
-        }
+        load(kubeconfig::read(self.file(), self.context.as_deref())?).await
     }
 
     /// The cluster of the current context, whatever its role.
     pub async fn current(&self) -> Result<Connected> {
-        connect(self.home_config().await?).await
+        connect(kubeconfig::read(self.file(), self.context.as_deref())?).await
     }
 
     /// The current cluster, which must have Spillway.
@@ -92,9 +95,8 @@ impl Access {
     }
 
     pub async fn peer(&self, peer: &PeerAccess) -> Result<Connected> {
-        let kubeconfig = read(peer.peer_kubeconfig.as_deref().or(self.kubeconfig.as_deref()))?
-            .context("found no kubeconfig for the peer. Pass --peer-kubeconfig")?;
-        connect(select(kubeconfig, peer.peer_context.as_deref()).await?).await
+        let found = kubeconfig::read(peer.peer_kubeconfig.as_deref().or(self.file()), peer.peer_context.as_deref())?;
+        connect(Some(found.context("found no kubeconfig for the peer. Pass --peer-kubeconfig")?)).await
     }
 
     pub async fn chosen_namespace(&self, given: Option<String>) -> Result<String> {
@@ -108,40 +110,23 @@ impl Access {
     }
 }
 
-fn read(file: Option<&Path>) -> Result<Option<Kubeconfig>> {
-    let default = || std::env::home_dir().unwrap_or_default().join(".kube/config").into_os_string();
-    let list = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()).unwrap_or_else(default);
-    // kubectl passes over the files of a list that do not exist, where kube's `Kubeconfig::read` fails.
-    let listed = || std::env::split_paths(&list).filter(|file| file.is_file()).collect();
-    file.map_or_else(listed, |file| vec![file.to_owned()]).iter().try_fold(None, |merged: Option<Kubeconfig>, file| {
-        let next = Kubeconfig::read_from(file).map_err(|error| match error {
-            kube::config::KubeconfigError::ReadConfig(cause, _) => anyhow!("cannot read {}: {cause}", file.display()),
-            // The parser's own message quotes the file, credentials and all.
-            _ => anyhow!("{} is not a valid kubeconfig. `kubectl config view` shows where", file.display()),
-        })?;
-        Ok(Some(merged.unwrap_or_default().merge(next)?))
-    })
-}
-
-async fn select(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config> {
-    let names: Vec<_> = kubeconfig.contexts.iter().map(|context| context.name.clone()).collect();
-    match context.or(kubeconfig.current_context.as_deref()).filter(|name| !name.is_empty()) {
-        None => bail!("the kubeconfig has no current context. Name one of: {}", enumerate(&names)),
-        Some(name) if !names.iter().any(|known| known == name) => {
-            bail!("the kubeconfig has no context {name:?}. It has: {}", enumerate(&names))
+async fn load(kubeconfig: Option<Kubeconfig>) -> Result<Config> {
+    match kubeconfig {
+        Some(kubeconfig) => {
+            client::load(kubeconfig).await.map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))
         }
-        Some(_) => {}
+        None => Config::incluster().map_err(|_| anyhow!("found no kubeconfig. Pass --kubeconfig, or set KUBECONFIG")),
     }
-    let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
-    Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")
 }
 
-async fn connect(config: Config) -> Result<Connected> {
+async fn connect(kubeconfig: Option<Kubeconfig>) -> Result<Connected> {
+    let stated_proxy = kubeconfig.as_ref().and_then(client::stated_proxy).map(str::to_owned);
+    let config = load(kubeconfig).await?;
     let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
     let id = match api.all::<Namespace>().metadata("kube-system").await {
         // Someone with rights in one namespace can still offload it.
         Err(error) if error.code() == Some(403) => None,
         other => other.with_context(|| format!("cannot reach {}", config.cluster_url))?,
     };
-    Ok(Connected { id: id.and_then(|namespace| namespace.uid).unwrap_or_default(), api, config })
+    Ok(Connected { id: id.and_then(|namespace| namespace.uid).unwrap_or_default(), api, config, stated_proxy })
 }

@@ -14,7 +14,7 @@ const SHORTEST_TOKEN: Duration = Duration::from_mins(10);
 const LONGEST_TOKEN: Duration = Duration::from_hours(87600);
 const DEFAULT_TOKEN: Duration = Duration::from_hours(720);
 
-#[derive(clap::Args, Default, PartialEq)]
+#[derive(clap::Args, Clone, Default, PartialEq)]
 #[group(id = "terms", multiple = true)]
 #[command(next_help_heading = "Terms of the account (with none of these, an existing account keeps its own)")]
 pub struct GrantOptions {
@@ -36,6 +36,9 @@ pub struct GrantOptions {
     /// Allow Services of type LoadBalancer
     #[arg(long)]
     load_balancers: bool,
+    /// Let home's disruption budgets hold up drains on the peer; alone, it keeps the other terms [default: true for `peer`, false for `invite`]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    disruption_budgets: Option<bool>,
     /// The only PriorityClasses that it may use; "" for none
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     priority_classes: Option<Vec<String>>,
@@ -75,6 +78,11 @@ pub fn token_life(text: &str) -> Result<Duration, String> {
 }
 
 pub fn label_of_at_most<const LENGTH: usize>(text: &str) -> Result<String, String> {
+    match text.rsplit_once('/') {
+        Some((_, name)) => return Err(format!("give the name alone, as {name}, not as kind/name")),
+        None if text.is_empty() => return Err("the name is empty; is a variable unset?".to_owned()),
+        None => {}
+    }
     let is_valid = is_dns_label(text) && text.len() <= LENGTH;
     is_valid.then(|| text.to_owned()).ok_or_else(|| {
         format!("use at most {LENGTH} lower-case letters, digits and dashes, with no dash at either end")
@@ -83,9 +91,12 @@ pub fn label_of_at_most<const LENGTH: usize>(text: &str) -> Result<String, Strin
 
 impl GrantOptions {
     /// Running a command again to get a fresh token must not quietly lift the limits.
-    pub fn grant(&self, account: &str, stored: Option<&Grant>) -> Result<Grant> {
-        if let Some(stored) = stored.filter(|_| *self == Self::default()) {
-            return Ok(stored.clone());
+    /// `is_own` means that one person administers both clusters.
+    pub fn grant(&self, account: &str, stored: Option<&Grant>, is_own: bool) -> Result<Grant> {
+        let disruption_budgets =
+            self.disruption_budgets.unwrap_or(stored.map_or(is_own, |stored| stored.terms.disruption_budgets));
+        if let Some(stored) = stored.filter(|_| Self { disruption_budgets: None, ..self.clone() } == Self::default()) {
+            return Ok(Grant { terms: Terms { disruption_budgets, ..stored.terms.clone() }, ..stored.clone() });
         }
         let mut reserved: Vec<_> = self.reserve.iter().map(|(name, _)| name.clone()).collect();
         reserved.sort();
@@ -101,6 +112,7 @@ impl GrantOptions {
                 pod_security: self.pod_security.clone().unwrap_or_else(|| "baseline".to_owned()),
                 reserved,
                 tunnel: None,
+                disruption_budgets,
                 token_seconds: self.token_lifetime.unwrap_or(DEFAULT_TOKEN).as_secs().cast_signed(),
             },
             quotas: self.reserve.iter().filter(|(_, quota)| !quota.is_empty()).cloned().collect(),

@@ -3,40 +3,41 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::access::{Access, Connected};
+use super::address::Address;
 use super::grant::{GrantOptions, label_of_at_most, token_life};
 use super::output::{self, Preview, Tone, say};
 use super::progress::{Progress, until};
 use super::revoke;
 use super::tunnel::{self, NetworkOptions};
-use crate::account::credential::{is_loopback, secret_value};
+use crate::account::credential::secret_value;
 use crate::account::invitation::Invitation;
-use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
+use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT, Terms};
 use crate::api::keys;
 use crate::cli::progress::until_object;
-use crate::k8s::names::enumerate;
+use crate::k8s::names::{enumerate, is_loopback};
 use crate::k8s::object::MetaExt;
-use crate::k8s::{Cluster, Side};
-use crate::operator::options::https_url;
+use crate::k8s::{Cluster, Error, Side};
 use crate::tokens;
 use crate::tokens::lasting;
 
 pub const VALIDITY: Duration = Duration::from_hours(24);
+
+/// How long a new token may be refused before the address counts as one that takes none.
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// A name for the invited cluster's account
     #[arg(value_parser = label_of_at_most::<{ account::LONGEST_NAME }>)]
     name: String,
-    /// This cluster's address as the other's operator reaches it [default: the kubeconfig's]
-    #[arg(long, value_name = "URL", value_parser = https_url)]
-    peer_server: Option<String>,
+    #[command(flatten)]
+    address: Address,
     /// How long the invitation can be used [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = token_life)]
     valid_for: Option<Duration>,
@@ -56,7 +57,7 @@ pub struct Options {
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     if let Some(format) = options.preview.format() {
-        let mut grant = options.terms.grant(&options.name, None)?;
+        let mut grant = options.terms.grant(&options.name, None, false)?;
         grant.terms.tunnel = options.network.terms(None, &options.name, None, &[]).await?;
         return format.print_objects(&grant.objects());
     }
@@ -64,14 +65,9 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     if options.revoke {
         return revoke::run(&peer.api, &options.name, options.delete_data, access.timeout).await;
     }
-    let mut invitation = issue(
-        &peer,
-        grant_for(&peer.api, &options.name, &options.terms, &options.network, &[]).await?,
-        options.valid_for.unwrap_or(VALIDITY),
-        access.timeout,
-    )
-    .await?;
-    options.peer_server.iter().for_each(|server| invitation.redirect(server));
+    let grant = grant_for(&peer.api, &options.name, &options.terms, &options.network, None).await?;
+    let invitation =
+        issue(&peer, grant, &options.address, options.valid_for.unwrap_or(VALIDITY), access.timeout).await?;
     if is_loopback(invitation.credential().server()) {
         say(
             Tone::Warning,
@@ -88,17 +84,19 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     Ok(())
 }
 
+/// `home_ranges` is given when home's admin runs this.
 pub async fn grant_for(
     api: &Cluster,
     name: &str,
     options: &GrantOptions,
     network: &NetworkOptions,
-    home_ranges: &[ipnet::Ipv4Net],
+    home_ranges: Option<&[ipnet::Ipv4Net]>,
 ) -> Result<Grant> {
     let stored = stored_grant(api, name).await?;
-    let mut grant = options.grant(name, stored.as_ref())?;
-    grant.terms.tunnel =
-        network.terms(Some(api), name, stored.and_then(|stored| stored.terms.tunnel).as_ref(), home_ranges).await?;
+    let mut grant = options.grant(name, stored.as_ref(), home_ranges.is_some())?;
+    grant.terms.tunnel = network
+        .terms(Some(api), name, stored.and_then(|stored| stored.terms.tunnel).as_ref(), home_ranges.unwrap_or_default())
+        .await?;
     Ok(grant)
 }
 
@@ -113,7 +111,13 @@ async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
 }
 
 /// Makes or updates the account, and gives its invitation once its limits are seen to hold.
-pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout: Duration) -> Result<Invitation> {
+pub async fn issue(
+    peer: &Connected,
+    grant: Grant,
+    address: &Address,
+    valid_for: Duration,
+    timeout: Duration,
+) -> Result<Invitation> {
     let (api, name) = (&peer.api, &grant.terms.account);
     let tenants = api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await?;
     check_namespaces(api, &grant, &tenants).await?;
@@ -124,17 +128,11 @@ pub async fn issue(peer: &Connected, grant: Grant, valid_for: Duration, timeout:
     retire_earlier_terms(api, &grant, &tenants).await?;
 
     let token = mint(api, &grant, valid_for, timeout).await?;
-    let mut config = peer.config.clone();
-    config.auth_info = serde_json::from_value(json!({"token": token}))?;
-    await_policies(&Cluster::connect(Side::Peer, &config).map_err(|error| anyhow!(error))?, &grant, timeout).await?;
+    let (account, tunnel) = (name.to_owned(), grant.terms.tunnel.is_some());
+    let invitation = Invitation { account, token, tunnel, capacity: grant.capacity.clone(), ..Invitation::default() };
+    let invitation = prove(peer, &grant.terms, address, invitation, timeout).await?;
     tunnel::apply_all(api, &role).await?;
-    Ok(Invitation {
-        account: name.to_owned(),
-        cluster: cluster_entry(&peer.config),
-        token,
-        tunnel: grant.terms.tunnel.is_some(),
-        capacity: grant.capacity,
-    })
+    Ok(invitation)
 }
 
 async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[ObjectMeta]) -> Result<()> {
@@ -182,6 +180,12 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[ObjectMet
     for namespace in unlimited {
         api.namespaced::<ResourceQuota>(namespace).delete_if(SERVICE_ACCOUNT, why, is_ours).await?;
     }
+    for namespace in tenants.iter().filter(|_| !grant.terms.disruption_budgets) {
+        let copies = api.namespaced::<PodDisruptionBudget>(namespace.name()).labels(keys::HOME);
+        for copy in copies.list_metadata().await? {
+            copies.delete(copy.name(), copy.uid(), why).await?;
+        }
+    }
     if !grant.durable {
         api.namespaced::<Secret>(&grant.terms.namespace()).delete_if(DURABLE_SECRET, why, is_ours).await?;
     }
@@ -191,6 +195,15 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[ObjectMet
 async fn mint(api: &Cluster, grant: &Grant, valid_for: Duration, timeout: Duration) -> Result<String> {
     let home = grant.terms.namespace();
     if !grant.durable {
+        let (_, expires) = tokens::request(api, &home, SERVICE_ACCOUNT, lasting(grant.terms.token_seconds)).await?;
+        let hours = (expires.duration_since(jiff::Timestamp::now()).as_secs() + 1800) / 3600;
+        if hours + 1 < grant.terms.token_seconds / 3600 {
+            let risk = format!("a home that is off for {} h may need a new invitation", hours / 2);
+            say(
+                Tone::Warning,
+                &format!("The peer caps tokens at {hours} h, so {risk}. To outlast that, pass --durable."),
+            );
+        }
         let seconds = grant.terms.token_seconds.min(valid_for.as_secs().cast_signed());
         return Ok(tokens::request(api, &home, SERVICE_ACCOUNT, lasting(seconds)).await?.0);
     }
@@ -203,37 +216,65 @@ async fn mint(api: &Cluster, grant: &Grant, valid_for: Duration, timeout: Durati
     Ok(token(secret.as_ref()).unwrap_or_default())
 }
 
-/// A new policy takes a moment to bite. A token that slips through meanwhile is dropped here.
-async fn await_policies(as_account: &Cluster, grant: &Grant, timeout: Duration) -> Result<()> {
-    let terms = &grant.terms;
+/// Asks for a token that the account's policy must refuse. One that slips through is dropped here.
+async fn try_policy(as_account: &Cluster, terms: &Terms) -> Result<Progress<()>, Error> {
+    match tokens::request(as_account, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds + 1)).await {
+        Err(error) if error.to_string().contains(&terms.token_limit()) => Ok(Progress::Done(())),
+        Err(error) => Err(error),
+        Ok(_) => Ok(Progress::Waiting("The peer does not enforce the account's admission policy yet.".to_owned())),
+    }
+}
+
+/// A new policy takes a moment to bite. Gives false if every one of these clients goes on being turned away at the door.
+async fn await_policy(configs: &[kube::Config], terms: &Terms, timeout: Duration) -> Result<bool> {
+    let connect =
+        |config| Ok(Cluster::connect(Side::Peer, config).map_err(|error| anyhow!(error))?.within(GATEWAY_PATIENCE));
+    let (clients, started) = (configs.iter().map(connect).collect::<Result<Vec<_>>>()?, std::time::Instant::now());
     until(timeout, async || {
-        Ok(
-            match tokens::request(as_account, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds + 1))
-                .await
-            {
-                Err(error) if error.to_string().contains(&terms.token_limit()) => Progress::Done(()),
-                Err(error) => Progress::Waiting(format!("The account does not work yet: {error}")),
-                Ok(_) => Progress::Waiting("The peer does not enforce the account's admission policy yet.".to_owned()),
-            },
-        )
+        let mut errors = Vec::new();
+        for client in &clients {
+            match try_policy(client, terms).await {
+                Ok(Progress::Done(())) => return Ok(Progress::Done(true)),
+                Ok(Progress::Waiting(why)) => return Ok(Progress::Waiting(why)),
+                Err(error) => errors.push(error),
+            }
+        }
+        Ok(if started.elapsed() > GATEWAY_PATIENCE && errors.iter().all(|error| error.reason() == "Unauthorized") {
+            Progress::Done(false)
+        } else {
+            Progress::Waiting(format!("The account does not work yet: {}", enumerate(errors)))
+        })
     })
     .await
 }
 
-/// The admin's way to the cluster, without their credential or their own machine's proxy.
-fn cluster_entry(config: &kube::Config) -> Value {
-    let pem = |der: &Vec<u8>| {
-        let body = STANDARD.encode(der);
-        let lines: Vec<_> = body.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
-    };
-    let proxy =
-        config.proxy_url.as_ref().map(ToString::to_string).filter(|proxy| !proxy.contains('@') && !is_loopback(proxy));
-    json!({
-        "server": config.cluster_url.to_string().trim_end_matches('/'),
-        "certificate-authority-data": config.root_cert.as_ref().map(|roots| STANDARD.encode(roots.iter().map(pem).collect::<String>())),
-        "insecure-skip-tls-verify": config.accept_invalid_certs.then_some(true),
-        "tls-server-name": config.tls_server_name,
-        "proxy-url": proxy,
-    })
+/// Gives the way to the peer on which the account's token works, once its limits are seen to hold.
+async fn prove(
+    peer: &Connected,
+    terms: &Terms,
+    address: &Address,
+    mut invitation: Invitation,
+    timeout: Duration,
+) -> Result<Invitation> {
+    let mut with_token = peer.config.clone();
+    with_token.auth_info = serde_json::from_value(json!({"token": invitation.token}))?;
+    let is_gateway = !await_policy(&[with_token], terms, timeout).await?;
+    let refusal = format!(
+        "{} takes no service account tokens, as with Rancher, Teleport or GKE's DNS endpoint. Run this again with the API server's own address as --peer-server, or remove the account: spillway invite {} --revoke",
+        peer.config.cluster_url, terms.account
+    );
+    ensure!(!is_gateway || address.is_given(), refusal);
+    invitation.cluster = address.of_admin(peer, is_gateway).await?;
+    address.apply(&mut invitation);
+    if is_gateway {
+        // This machine may not reach the API server itself, and a gateway may not allow impersonation.
+        let mut impersonating = peer.config.clone();
+        impersonating.auth_info.impersonate = Some(terms.user());
+        let direct = crate::k8s::client::config_for(invitation.credential().to_kubeconfig()).await;
+        ensure!(
+            await_policy(&direct.into_iter().chain([impersonating]).collect::<Vec<_>>(), terms, timeout).await?,
+            refusal
+        );
+    }
+    Ok(invitation)
 }

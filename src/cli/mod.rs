@@ -1,17 +1,20 @@
 //! The commands, and what they print.
 
 mod access;
+mod address;
 #[cfg(target_os = "linux")]
 mod daemons;
 mod doctor;
 mod grant;
 mod invite;
+mod kubeconfig;
 mod offload;
 mod output;
 mod peer;
 mod progress;
 mod revoke;
 mod status;
+mod suspend;
 mod tunnel;
 mod unpeer;
 
@@ -27,7 +30,7 @@ use crate::{api, operator, telemetry};
 #[command(
     name = "spillway",
     version,
-    after_help = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 timed out, 4 doctor found a fault."
+    after_help = "Exit codes: 0 success, 1 failure, 2 wrong usage, 3 timed out, 4 a check failed."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -49,9 +52,13 @@ enum Command {
     /// Bring a namespace's pods home, and remove it from its peers
     Unoffload {
         /// The namespace to bring home [default: the current one]
-        #[arg(id = "name", value_name = "NAMESPACE")]
+        #[arg(id = "name", value_name = "NAMESPACE", value_parser = grant::label_of_at_most::<63>)]
         namespace: Option<String>,
     },
+    /// Send a peer no new pods, and leave those that are there
+    Suspend(suspend::Options),
+    /// Undo `suspend`
+    Resume(suspend::Options),
     /// Drain a peer and remove it
     Unpeer(unpeer::Options),
     /// On a peer: make a scoped account for another cluster, and print its invitation
@@ -113,6 +120,8 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Status(options) => status::run(&access, options).await,
         Command::Doctor(options) => doctor::run(&access, options).await,
         Command::Unoffload { namespace } => offload::undo(&access, namespace).await,
+        Command::Suspend(options) => suspend::run(&access, options, true).await,
+        Command::Resume(options) => suspend::run(&access, options, false).await,
         Command::Unpeer(options) => unpeer::run(&access, options).await,
         Command::Invite(options) => invite::run(&access, options).await,
         Command::Completions { shell } => {

@@ -24,7 +24,7 @@ use crate::pods::plan::home::HomePod;
 #[derive(clap::Args)]
 pub struct Options {
     /// The namespace to offload [default: the current one]
-    #[arg(id = "name", value_name = "NAMESPACE")]
+    #[arg(id = "name", value_name = "NAMESPACE", value_parser = label_of_at_most::<63>)]
     namespace: Option<String>,
     /// Where its pods go [default: overflow, or what it already has]
     #[arg(long, value_enum, ignore_case = true)]

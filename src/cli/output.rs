@@ -77,15 +77,18 @@ impl Tone {
         if coloured { format!("\x1b[{colour}m{text}\x1b[0m") } else { text.to_owned() }
     }
 
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Good => "ok",
+            Self::Waiting => "waiting",
+            Self::Note => "note",
+            Self::Warning => "warning",
+            Self::Bad => "error",
+        }
+    }
+
     pub fn line(self, message: &str, coloured: bool) -> String {
-        let word = match self {
-            Self::Good => "ok:",
-            Self::Waiting => "waiting:",
-            Self::Note => "note:",
-            Self::Warning => "warning:",
-            Self::Bad => "error:",
-        };
-        format!("{} {}\n", self.paint(word, coloured), printable(message))
+        format!("{} {}\n", self.paint(&format!("{}:", self.word()), coloured), printable(message))
     }
 }
 

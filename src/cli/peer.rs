@@ -10,12 +10,12 @@ use kube::core::{ApiResource, DynamicObject};
 use serde_json::json;
 
 use super::access::{Access, Connected, PeerAccess};
-use super::doctor::canary::{self, Canary};
+use super::address::Address;
 use super::grant::{GrantOptions, label_of_at_most};
-use super::invite;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::tunnel::{self, NetworkOptions};
+use super::{doctor, invite};
 use crate::account;
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, kept_secret, secret_value};
 use crate::account::invitation::Invitation;
@@ -26,12 +26,9 @@ use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::names::{cut, enumerate};
 use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
 use crate::k8s::patch::merge_patch;
-use crate::operator::options::https_url;
 
 /// How long a fault must stand to count, since it may be that of the credential that we just replaced.
 const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
-
-const CANARY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(90);
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true).multiple(true).args(["invitation", "peer_context", "peer_kubeconfig"])))]
@@ -44,13 +41,18 @@ pub struct Options {
     invitation: Option<PathBuf>,
     #[command(flatten)]
     admin: PeerAccess,
-    /// The peer's address as the operator reaches it, where the kubeconfig's will not do
-    #[arg(long, value_name = "URL", value_parser = https_url)]
-    peer_server: Option<String>,
+    #[command(flatten)]
+    address: Address,
+    /// Do not start a pod on each side to try logs, the network and home's API
+    #[arg(long)]
+    no_canary: bool,
     #[command(flatten)]
     preview: Preview,
     #[command(flatten)]
     network: NetworkOptions,
+    /// Home's pod ranges, where its nodes have no podCIDR, as on EKS
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',', help_heading = "Network")]
+    home_pod_ranges: Vec<ipnet::Ipv4Net>,
     #[command(flatten)]
     terms: GrantOptions,
 }
@@ -60,7 +62,8 @@ pub fn secret_name(peer: &str) -> String {
 }
 
 pub async fn run(access: &Access, mut options: Options) -> Result<()> {
-    let given = options.invitation.as_deref().map(read_invitation).transpose()?;
+    let mut given = options.invitation.as_deref().map(read_invitation).transpose()?;
+    given.iter_mut().for_each(|given| options.address.apply(given));
     let is_tunnel = options.network.network == Some(NetworkMode::Tunnel);
     ensure!(
         !is_tunnel || given.as_ref().is_none_or(|given| given.tunnel),
@@ -76,10 +79,10 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
                 "A credential cannot be made in a dry run. `spillway invite --dry-run` prints the peer's objects, and `spillway peer --invitation FILE --dry-run` the Secret.",
             );
             return format
-                .print_objects(&[foreign_cluster(&options, options.terms.grant("", None)?.capacity.as_ref())]);
+                .print_objects(&[foreign_cluster(&options, options.terms.grant("", None, true)?.capacity.as_ref())]);
         };
         return format.print_objects(&[
-            manifest(&secret(access, &options, invitation.clone())?),
+            manifest(&secret(access, &options, &invitation)?),
             foreign_cluster(&options, invitation.capacity.as_ref()),
         ]);
     }
@@ -92,9 +95,8 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         options.name
     );
     let home_ranges = options.network.learn_from(&home.api, &access.operator_namespace).await?;
-    if given.is_none() && options.peer_server.is_none() {
-        options.peer_server =
-            stored_server(access, &home, &options.name).await?.filter(|_| existing.as_ref().is_some_and(is_connected));
+    if given.is_none() && !options.address.is_given() && existing.as_ref().is_some_and(is_connected) {
+        options.address.known = stored_cluster(access, &home, &options.name).await?;
     }
     let invitation = match given {
         Some(invitation) => {
@@ -107,7 +109,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         tunnel::set_up_home(&home.api, &options.network.home_end(&access.operator_namespace)).await?;
     }
     let (secret, mut wanted) =
-        (secret(access, &options, invitation.clone())?, foreign_cluster(&options, invitation.capacity.as_ref()));
+        (secret(access, &options, &invitation)?, foreign_cluster(&options, invitation.capacity.as_ref()));
     let secrets = home.api.namespaced::<Secret>(&access.operator_namespace);
     let is_foreign =
         secrets.metadata(secret.metadata.name()).await?.is_some_and(|existing| existing.label(keys::PEER).is_none());
@@ -129,40 +131,20 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     {
         wanted.data["spec"]["capacity"] = merge_patch(&old, &wanted.data["spec"]["capacity"]).unwrap_or(old);
     }
-    let is_untried = existing.is_none() && options.network.network.is_none();
+
     match existing {
         Some(_) => peers.merge(&options.name, None, json!(wanted)).await?,
         None => peers.create(&wanted).await?,
     };
-    let publishes = await_ready(access, &home, &options.name, &secret).await?;
-    if is_untried && publishes {
-        try_routes(access, &home, &options.name).await;
+    let (name, peer) = (&options.name, await_ready(access, &home, &options.name, &secret).await?);
+    if !peer.metadata.is_deleting() {
+        let checked = doctor::after_peering(access, &home.api, &peer, !options.no_canary).await;
+        checked.with_context(|| {
+            format!("{name} is peered, but not all of it works; `spillway doctor {name}` tries again")
+        })?;
     }
-    say(
-        Tone::Good,
-        &format!("{0} is peered, as the node spillway-{0}. Next: spillway offload NAMESPACE", options.name),
-    );
+    say(Tone::Good, &format!("{name} is peered, as the node spillway-{name}. Next: spillway offload NAMESPACE"));
     Ok(())
-}
-
-async fn try_routes(access: &Access, home: &Connected, name: &str) {
-    let canary = Canary {
-        api: &home.api,
-        peer: name,
-        namespace: access.namespace.as_deref(),
-        image: canary::DEFAULT_IMAGE,
-        timeout: CANARY_TIMEOUT,
-    };
-    match canary.run(true).await.map(|results| {
-        super::doctor::plan::pod_network(NetworkMode::Direct, results.home_to_peer, results.peer_to_home)
-    }) {
-        Ok(Ok(_)) => say(Tone::Good, "Pod addresses already route between the clusters."),
-        Ok(Err(advice)) => say(Tone::Warning, &advice),
-        Err(error) => say(
-            Tone::Warning,
-            &format!("Could not find out whether pod addresses route; `spillway doctor` tries again. {error:#}"),
-        ),
-    }
 }
 
 /// A peer whose credential has lapsed needs a new one before it can be unpeered cleanly.
@@ -176,12 +158,10 @@ fn is_connected(peer: &ForeignCluster) -> bool {
     peer.status.as_ref().is_some_and(|status| condition::holds(&status.conditions, condition::CONNECTED))
 }
 
-/// The address that works now, which may be one that --peer-server gave earlier.
-async fn stored_server(access: &Access, home: &Connected, name: &str) -> Result<Option<String>> {
+async fn stored_cluster(access: &Access, home: &Connected, name: &str) -> Result<Option<serde_json::Value>> {
     let secret = home.api.namespaced::<Secret>(&access.operator_namespace).get(&secret_name(name)).await?;
-    Ok(secret
-        .and_then(|secret| Credential::parse(secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok())
-        .map(|credential| credential.server().to_owned()))
+    let rules = Rules { allow_loopback: true, ..Rules::default() };
+    Ok(secret.and_then(|secret| Some(Credential::parse(secret_value(&secret, DEFAULT_KEY)?, &rules).ok()?.cluster)))
 }
 
 /// Another account would have no rights in the namespaces that the present one made.
@@ -234,9 +214,9 @@ async fn invite_ourselves(
         "the peer's context leads to the home cluster itself. Give home as --context and the other cluster as --peer-context"
     );
     // Checked before anything is made on the peer.
-    let server = options.peer_server.clone().unwrap_or_else(|| peer.config.cluster_url.to_string());
+    let server = peer.config.cluster_url.to_string();
     ensure!(
-        options.peer_server.is_some() || !crate::account::credential::is_loopback(&server),
+        options.address.is_given() || !crate::k8s::names::is_loopback(&server),
         "the peer's address {server} is a loopback address, which the operator cannot reach. Pass --peer-server; for kind, https://NAME-control-plane:6443"
     );
     // With home's ID in it, two homes can use the same name for one peer.
@@ -251,20 +231,18 @@ async fn invite_ourselves(
         options.name
     );
     check_account(home, existing, &account).await?;
-    let grant = invite::grant_for(&peer.api, &account, &options.terms, &options.network, home_ranges).await?;
-    let invitation = invite::issue(&peer, grant, invite::VALIDITY, access.timeout).await?;
+    let grant = invite::grant_for(&peer.api, &account, &options.terms, &options.network, Some(home_ranges)).await?;
+    let invitation = invite::issue(&peer, grant, &options.address, invite::VALIDITY, access.timeout).await?;
     say(Tone::Good, &format!("The peer has the scoped account {account}."));
     Ok(invitation)
 }
 
-fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Result<Secret> {
-    options.peer_server.iter().for_each(|server| invitation.redirect(server));
-    let credential = invitation
-        .credential()
-        .checked(&Rules { allow_loopback: options.peer_server.is_some(), ..Rules::default() })?;
+fn secret(access: &Access, options: &Options, invitation: &Invitation) -> Result<Secret> {
+    let credential =
+        invitation.credential().checked(&Rules { allow_loopback: options.address.is_given(), ..Rules::default() })?;
     let mut metadata = labelled(&secret_name(&options.name), string_map([(keys::PEER, &options.name)]));
     metadata.namespace = Some(access.operator_namespace.clone());
-    metadata.annotate(keys::ACCOUNT, invitation.account);
+    metadata.annotate(keys::ACCOUNT, &invitation.account);
     Ok(account::credential::secret(metadata, [(DEFAULT_KEY, serde_saphyr::to_string(&credential.to_kubeconfig())?)]))
 }
 
@@ -272,6 +250,13 @@ fn secret(access: &Access, options: &Options, mut invitation: Invitation) -> Res
 fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> DynamicObject {
     let mut spec = json!({"kubeconfigSecretRef": {"name": secret_name(&options.name), "key": DEFAULT_KEY}});
     options.network.network.iter().for_each(|mode| spec["network"]["mode"] = json!(mode));
+    for (field, ranges) in
+        [("homePodRanges", &options.home_pod_ranges), ("foreignPodRanges", &options.network.peer_pod_ranges)]
+    {
+        if !ranges.is_empty() {
+            spec["network"][field] = json!(ranges.iter().map(ipnet::Ipv4Net::trunc).collect::<Vec<_>>());
+        }
+    }
     capacity.iter().for_each(|fixed| spec["capacity"]["fixed"] = json!(fixed));
     let mut object =
         DynamicObject::new(&options.name, &ApiResource::erase::<ForeignCluster>(&())).data(json!({"spec": spec}));
@@ -279,15 +264,14 @@ fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> DynamicOb
     object
 }
 
-/// Tells whether pod addresses are published across.
-async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Secret) -> Result<bool> {
+async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Secret) -> Result<ForeignCluster> {
     let origin = Credential::parse(
         secret_value(secret, DEFAULT_KEY).unwrap_or_default(),
         &Rules { allow_loopback: true, ..Rules::default() },
     )?
     .digest();
     let started = std::time::Instant::now();
-    let conditions = until(access.timeout, async || {
+    until(access.timeout, async || {
         let peer: ForeignCluster =
             home.api.all::<ForeignCluster>().get_as(name).await?.context("the ForeignCluster was deleted meanwhile")?;
         // The operator keeps a credential once it has seen it work. Until then, the status may be about an earlier one.
@@ -298,7 +282,7 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Sec
             .await?
             .unwrap_or_default();
         let is_proven = kept.label(keys::SOURCE_UID) == Some(&origin);
-        let conditions = peer.status.unwrap_or_default().conditions;
+        let conditions = peer.status.clone().unwrap_or_default().conditions;
         let is_connected = condition::holds(&conditions, condition::CONNECTED);
         if is_connected && !is_proven {
             return Ok(Progress::Waiting("The operator is trying the new credential.".to_owned()));
@@ -310,11 +294,14 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Sec
         if let Some(network) =
             network.filter(is_coming).filter(|_| is_connected && peer.spec.network.mode == NetworkMode::Tunnel)
         {
+            let is_hopeless =
+                network.reason == Reason::RangesUnknown && network.observed_generation == peer.metadata.generation;
+            ensure!(!is_hopeless, "{}", network.message);
             return Ok(Progress::Waiting(network.message.clone()));
         }
         Ok(match current_readiness(&conditions, peer.metadata.generation) {
             Some(ready) if ready.status == "True" || (is_connected && peer.metadata.is_deleting()) => {
-                Progress::Done(conditions)
+                Progress::Done(peer)
             }
             Some(ready) if !is_connected && started.elapsed() > SETTLING => {
                 bail!("{} The ForeignCluster stays, and connects by itself once that is mended", ready.message)
@@ -322,11 +309,5 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Sec
             ready => Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned()),
         })
     })
-    .await?;
-    for condition in
-        conditions.iter().filter(|condition| condition.status != "True" || condition.reason == Reason::RangesUnknown)
-    {
-        say(Tone::Warning, &condition.message);
-    }
-    Ok(condition::holds(&conditions, condition::NETWORK_READY))
+    .await
 }

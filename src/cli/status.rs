@@ -31,6 +31,9 @@ const BAR: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Show only this peer, and the namespaces that use it [default: all]
+    #[arg(value_parser = super::grant::label_of_at_most::<54>)]
+    name: Option<String>,
     /// Keep printing as things change
     #[arg(long, short)]
     watch: bool,
@@ -50,6 +53,7 @@ struct Report {
 struct PeerReport {
     name: String,
     ready: bool,
+    suspended: bool,
     version: Option<String>,
     latency_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,6 +65,7 @@ struct PeerReport {
 #[derive(Serialize)]
 struct NodeReport {
     name: String,
+    cordoned: bool,
     pods: BTreeMap<&'static str, usize>,
     resources: Vec<Share>,
 }
@@ -71,6 +76,9 @@ struct Share {
     requested: String,
     allocatable: String,
     percent: usize,
+    /// Both amounts, rounded for a person.
+    #[serde(skip)]
+    text: String,
 }
 
 #[derive(Serialize)]
@@ -85,6 +93,12 @@ struct NamespaceReport {
 }
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
+struct StatedSuspension {
+    suspend: bool,
+}
+
+#[derive(Default, Deserialize)]
 struct StatedStrategy {
     strategy: String,
 }
@@ -92,7 +106,7 @@ struct StatedStrategy {
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let (home, stdout, mut shown) = (access.home().await?, std::io::stdout(), String::new());
     loop {
-        let text = match gather(&home.api, access.namespace.as_deref()).await {
+        let text = match gather(&home.api, options.name.as_deref(), access.namespace.as_deref()).await {
             Ok(report) => options
                 .output
                 .map_or_else(|| Ok(report.render(output::is_coloured(&stdout))), |format| format.render(&report))?,
@@ -114,15 +128,22 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     }
 }
 
-async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
+async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> Result<Report> {
     let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
-    for peer in api.all::<ForeignCluster>().list_raw().await? {
-        let (name, (IgnoredAny, mut status)) =
-            (peer.metadata.name().to_owned(), peer.spec_and_status::<_, ForeignClusterStatus>().unwrap_or_default());
+    let mut listed = api.all::<ForeignCluster>().list_raw().await?;
+    if let Some(name) = only_peer {
+        listed.retain(|peer| peer.metadata.name() == name);
+        anyhow::ensure!(!listed.is_empty(), "there is no peer {name}; `spillway status` lists them");
+    }
+    for peer in listed {
+        let name = peer.metadata.name().to_owned();
+        let (StatedSuspension { suspend }, mut status): (_, ForeignClusterStatus) =
+            peer.spec_and_status().unwrap_or_default();
         mark_if_unreadable::<ForeignCluster>(&peer, &mut status.conditions);
         let mut report = PeerReport {
             ready: condition::holds(&status.conditions, READY),
+            suspended: suspend,
             version: status.version,
             latency_ms: None,
             tunnel: None,
@@ -145,6 +166,7 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
                 }
             }
             report.nodes.push(NodeReport {
+                cordoned: nodes::plan::is_cordoned(node),
                 name: node.metadata.name().to_owned(),
                 pods,
                 resources: shares(
@@ -176,7 +198,9 @@ async fn gather(api: &Cluster, only: Option<&str>) -> Result<Report> {
             name,
         }
     });
-    Ok(Report { peers, namespaces: namespaces.collect() })
+    let uses_peer =
+        |namespace: &NamespaceReport| only_peer.is_none_or(|peer| namespace.foreign_namespaces.contains_key(peer));
+    Ok(Report { peers, namespaces: namespaces.filter(uses_peer).collect() })
 }
 
 /// The operator says the same, but it may be down or of another version.
@@ -195,18 +219,24 @@ pub fn tunnel_report(lease: &ObjectMeta, conditions: &[Condition]) -> Option<Lin
 }
 
 fn shares(allocatable: &Resources, requested: &Resources) -> Vec<Share> {
-    let readable = |name: &str, millis: i128| match name {
-        "memory" | "ephemeral-storage" => format!("{:.1}Gi", millis as f64 / 1000.0 / f64::from(1 << 30)),
-        "cpu" => (millis as f64 / 1000.0).to_string(),
-        _ => format_quantity(name, millis),
+    let exact = |name: &str, millis: i128| {
+        if name == "cpu" { (millis as f64 / 1000.0).to_string() } else { format_quantity(name, millis) }
     };
-    let shown = allocatable.iter().filter(|(name, amount)| {
-        matches!(*name, "cpu" | "memory" | "pods") || requested.get(name) > 0 || (*amount > 0 && name.contains('/'))
+    let rounded = |name: &str, millis: i128| match name {
+        "memory" | "ephemeral-storage" => format!("{:.1}Gi", millis as f64 / 1000.0 / f64::from(1 << 30)),
+        _ => exact(name, millis),
+    };
+    // A resource that the peer has taken back still shows while pods ask for it.
+    let mut named = requested.clone().percent(0);
+    named.add(allocatable);
+    let shown = named.iter().filter(|(name, _)| {
+        matches!(*name, "cpu" | "memory" | "pods") || requested.get(name) > 0 || name.contains('/')
     });
     let share = |(name, amount): (&str, i128)| Share {
         name: name.to_owned(),
-        requested: readable(name, requested.get(name)),
-        allocatable: readable(name, amount),
+        requested: exact(name, requested.get(name)),
+        allocatable: exact(name, amount),
+        text: format!("{} of {}", rounded(name, requested.get(name)), rounded(name, amount)),
         percent: (requested.get(name) * 100 / amount.max(1)).min(100) as usize,
     };
     shown.map(share).collect()
@@ -223,10 +253,15 @@ impl Report {
         for peer in &self.peers {
             let network = condition::find(&peer.conditions, condition::NETWORK_READY)
                 .map(|network| format!("network {}", network.reason));
-            let facts: Vec<_> = [peer.version.clone(), peer.latency_ms.map(|latency| format!("{latency} ms")), network]
-                .into_iter()
-                .flatten()
-                .collect();
+            let facts: Vec<_> = [
+                peer.suspended.then(|| "suspended".to_owned()),
+                peer.version.clone(),
+                peer.latency_ms.map(|latency| format!("{latency} ms")),
+                network,
+            ]
+            .into_iter()
+            .flatten()
+            .collect();
             lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), printable(&facts.join("  "))));
             lines.extend(peer.tunnel.as_ref().map(|tunnel| format!("  tunnel {tunnel}")));
             let mut problems: Vec<_> = peer
@@ -243,14 +278,15 @@ impl Report {
             for node in &peer.nodes {
                 let counts: Vec<_> = node.pods.iter().map(|(phase, count)| format!("{count} {phase}")).collect();
                 lines.push(format!(
-                    "  {}: {}",
+                    "  {}{}: {}",
                     node.name,
+                    if node.cordoned { " (cordoned)" } else { "" },
                     if counts.is_empty() { "no pods".to_owned() } else { counts.join(", ") }
                 ));
                 let width = node.resources.iter().map(|share| share.name.len()).max().unwrap_or(0);
-                for Share { name, requested, allocatable, percent } in &node.resources {
+                for Share { name, text, percent, .. } in &node.resources {
                     lines.push(format!(
-                        "    {name:width$}  [{:.<BAR$}]  {requested} of {allocatable}",
+                        "    {name:width$}  [{:.<BAR$}]  {text}",
                         "#".repeat((percent * BAR).div_ceil(100))
                     ));
                 }

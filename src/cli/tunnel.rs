@@ -34,6 +34,9 @@ pub struct NetworkOptions {
     /// Home's pod ranges that the peer may route as they are. Others get an alias from 240.0.0.0/4
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub home_prefixes: Option<Vec<Ipv4Net>>,
+    /// The peer's pod ranges, where its nodes have no podCIDR, as on EKS
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    pub peer_pod_ranges: Vec<Ipv4Net>,
 }
 
 /// A cluster's pod ranges, and those together with its other addresses.
@@ -83,7 +86,7 @@ impl NetworkOptions {
         }
         let mut taken = Vec::new();
         if let Some(peer) = peer {
-            taken = ranges_of(peer).await?.1;
+            taken = [ranges_of(peer).await?.1, self.peer_pod_ranges.clone()].concat();
             for namespace in
                 peer.all::<Namespace>().labels(&format!("{0},{0}!={account}", keys::ACCOUNT)).list_metadata().await?
             {

@@ -1,7 +1,7 @@
 //! `spillway unpeer`: deletes a ForeignCluster, follows its drain, and removes what `peer` made.
 
 use anyhow::{Result, bail, ensure};
-use k8s_openapi::api::core::v1::{PersistentVolume, Secret};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod, Secret};
 use serde_json::json;
 
 use super::access::{Access, PeerAccess};
@@ -9,14 +9,20 @@ use super::output::{Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
 use super::{peer, revoke};
 use crate::api::reason::Reason;
-use crate::api::{ForeignCluster, keys};
+use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
+use crate::nodes::plan::peer_of;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// The peer
+    #[arg(value_parser = super::grant::label_of_at_most::<54>)]
     name: String,
+    /// Say what would be evicted and removed, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Let go without the peer's help, leaving there whatever is there
     #[arg(long, conflicts_with_all = ["peer_context", "peer_kubeconfig"])]
     force: bool,
@@ -49,6 +55,9 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(name).await?;
     // An earlier run may have timed out, and the operator finished its part since.
     ensure!(peer.is_some() || ours.is_some(), "there is no peer {name}; `spillway status` lists them");
+    if options.dry_run {
+        return preview(&home.api, name, peer.as_ref(), options.force).await;
+    }
     if let Some(peer) = &peer {
         drain(access, &home.api, peer, options.force).await?;
     }
@@ -79,6 +88,34 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         _ => say(Tone::Note, &by_hand),
     }
     Ok(())
+}
+
+async fn preview(api: &Cluster, name: &str, peer: Option<&ForeignCluster>, force: bool) -> Result<()> {
+    let (leaving, on_peer) = if force { ("fail and delete", "leave") } else { ("evict", "delete") };
+    let mut steps = Vec::new();
+    for node in api.all::<Node>().labels(keys::PEER).list().await?.iter().filter(|node| peer_of(node) == Some(name)) {
+        let pods = api.all::<Pod>().fields(&format!("spec.nodeName={}", node.metadata.name())).list_metadata().await?;
+        steps.extend(pods.iter().map(|pod| format!("{leaving} pod {}", pod.key())));
+        steps.push(format!("delete node {}", node.metadata.name()));
+    }
+    let status = peer.and_then(|peer| peer.status.clone()).unwrap_or_default();
+    let on_peer = if force || status.reserved_namespaces.is_empty() { on_peer } else { "empty" };
+    for offloading in api.all::<NamespaceOffloading>().list().await? {
+        steps.extend(
+            offloading.foreign_namespace(name).map(|namespace| format!("{on_peer} namespace {namespace} on {name}")),
+        );
+    }
+    steps.extend(
+        status
+            .account
+            .map(|account| format!("revoke account {account}, given the peer's admin's context"))
+            .filter(|_| !force),
+    );
+    steps.push(format!("delete ForeignCluster {name} and its credential"));
+    super::output::print(
+        &steps.iter().map(|step| format!("would {}\n", super::output::printable(step))).collect::<String>(),
+    )?;
+    if force { Ok(()) } else { guard_volumes(api, &format!("{}={name}", keys::PEER)).await }
 }
 
 async fn drain(access: &Access, api: &Cluster, peer: &ForeignCluster, force: bool) -> Result<()> {

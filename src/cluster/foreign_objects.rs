@@ -34,15 +34,20 @@ impl ForeignObjects {
     }
 
     /// Watches one foreign namespace for the objects that carry our labels.
-    pub async fn watch(&self, informers: &Informers, owner: &Owner) {
+    pub async fn watch(&self, peer: &super::Peer, informers: &Informers, owner: &Owner) {
         let narrow = |all: Informer| {
             all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
+        };
+        let copies = |kind: &crate::reflection::plan::Reflector| {
+            peer.missing_term(kind)
+                .is_none()
+                .then(|| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner)))
         };
         tokio::join!(
             narrow(informers.of::<Pod>()).fill(&self.pods),
             narrow(informers.of::<ReplicaSet>()).fill(&self.replica_sets),
             narrow(informers.of::<PersistentVolumeClaim>()).fill(&self.claims),
-            self.copies.fill(|kind| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner))),
+            self.copies.fill(&owner.namespace, copies),
         );
     }
 

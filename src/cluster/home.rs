@@ -17,6 +17,7 @@ use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::{Cluster, Store};
 use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HomeNode;
+use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
 use crate::reflection::ReflectedStores;
 use crate::storage;
@@ -29,6 +30,8 @@ pub struct Settings {
     pub namespace: String,
     /// Where the API server reaches this process.
     pub address: IpAddr,
+    /// Overrides what the platform suggests.
+    pub address_type: Option<AddressType>,
     pub cluster_domain: String,
     pub api_server: Option<String>,
     pub filter: Filter,
@@ -149,6 +152,11 @@ impl Home {
 
     pub fn unoffloaded_at(&self, namespace: &str) -> Option<jiff::Timestamp> {
         Some(self.offloading(namespace)?.metadata.deletion_timestamp.as_ref()?.0)
+    }
+
+    pub fn platform(&self) -> Platform {
+        let found = Platform::of(self.nodes.values().iter().map(Arc::as_ref));
+        Platform { address_type: self.settings.address_type.unwrap_or(found.address_type), ..found }
     }
 
     /// The names and UIDs of this peer's Nodes.

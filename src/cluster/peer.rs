@@ -57,6 +57,8 @@ pub struct Identity {
     pub cluster_id: String,
     pub version: String,
     pub terms: Option<Terms>,
+    /// The optional rights that the credential has, each by its flag of `spillway invite`.
+    pub granted: Vec<&'static str>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -158,6 +160,12 @@ impl Peer {
 
     pub fn terms(&self) -> Option<Terms> {
         self.identity()?.terms
+    }
+
+    /// The flag of `spillway invite` that this kind needs, if the credential lacks that right.
+    pub fn missing_term(&self, kind: &crate::reflection::plan::Reflector) -> Option<&'static str> {
+        kind.term
+            .filter(|flag| !self.state.borrow().identity.as_ref().is_some_and(|known| known.granted.contains(flag)))
     }
 
     /// The scoped account in use, which the tenant label of our namespaces names.

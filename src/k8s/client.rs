@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::{Method, Request, Response, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use serde::de::DeserializeOwned;
 use tower::BoxError;
 
@@ -163,8 +164,29 @@ impl Sender {
 
 /// No error is given, since the library's words could quote the credential.
 pub async fn config_for(kubeconfig: serde_json::Value) -> Option<kube::Config> {
-    let kubeconfig = serde_json::from_value(kubeconfig).ok()?;
-    kube::Config::from_custom_kubeconfig(kubeconfig, &kube::config::KubeConfigOptions::default()).await.ok()
+    load(serde_json::from_value(kubeconfig).ok()?).await.ok()
+}
+
+/// The proxy that the current context's cluster names itself, as opposed to the environment's.
+pub fn stated_proxy(kubeconfig: &Kubeconfig) -> Option<&str> {
+    let context =
+        kubeconfig.contexts.iter().find(|context| Some(&context.name) == kubeconfig.current_context.as_ref())?;
+    let cluster = kubeconfig
+        .clusters
+        .iter()
+        .find(|cluster| context.context.as_ref().is_some_and(|own| own.cluster == cluster.name))?;
+    cluster.cluster.as_ref()?.proxy_url.as_deref().filter(|proxy| !proxy.is_empty())
+}
+
+/// Loads the current context. As for kubectl, a stated proxy always holds, and the environment's never for loopback.
+pub async fn load(kubeconfig: Kubeconfig) -> Result<kube::Config, KubeconfigError> {
+    let stated = stated_proxy(&kubeconfig).map(str::to_owned);
+    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    let inherited = config.proxy_url.take().filter(|_| !super::names::is_loopback(&config.cluster_url.to_string()));
+    let inherited = inherited.map(|proxy| format!("{}{proxy}", if proxy.scheme().is_none() { "http://" } else { "" }));
+    config.proxy_url =
+        stated.or(inherited).map(|proxy| proxy.parse()).transpose().map_err(KubeconfigError::ParseProxyUrl)?;
+    Ok(config)
 }
 
 pub fn failure(head: &http::response::Parts, body: &[u8]) -> Failure {

@@ -35,7 +35,7 @@ pub enum Failure {
     Untrusted(String),
     #[error("the server turned down our certificate: {0}")]
     CertificateRefused(String),
-    #[error("the credential could not be obtained")]
+    #[error("the credential could not be obtained; check that kubectl works with it")]
     Credential,
     #[error("{0}")]
     Unreachable(String),
@@ -155,6 +155,7 @@ impl From<kube::Error> for Failure {
             kube::Error::BuildRequest(kube::core::request::Error::Validation(message)) => {
                 Self::Status { code: 404, reason: "NotFound".to_owned(), message, retry_after: None }
             }
+            kube::Error::Auth(_) => Self::Credential,
             kube::Error::SerdeError(_) | kube::Error::FromUtf8(_) => Self::Malformed("object".into()),
             other => Self::from_transport(&other),
         }

@@ -35,6 +35,12 @@ pub fn host_and_port(server: &str) -> Option<(String, u16)> {
     Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443)))
 }
 
+pub fn is_loopback(url: &str) -> bool {
+    let host = host_and_port(url).map(|(host, _)| host.to_lowercase()).unwrap_or_default();
+    let address = host.parse::<std::net::IpAddr>().map(|address| address.to_canonical());
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback() || address.is_unspecified())
+}
+
 pub fn is_dns_label(name: &str) -> bool {
     let fits = |character: char| character.is_ascii_lowercase() || character.is_ascii_digit() || character == '-';
     (1..=63).contains(&name.len()) && name.chars().all(fits) && !name.starts_with('-') && !name.ends_with('-')

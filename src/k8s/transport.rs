@@ -89,13 +89,20 @@ impl Transport {
 
 impl Connection {
     fn new(config: &kube::Config) -> Result<Self, BoxError> {
-        let Connectors { multiplexed, exclusive } = connector::build(config)?;
+        // kube would panic on the first call.
+        if config.cluster_url.scheme().is_none() {
+            return Err("its server must start with https://".into());
+        }
+        // A credential plugin may ask for a login. One that gave a token need not run again to be asked for a certificate.
+        let (auth, mut for_tls) = (config.auth_layer().map_err(Failure::from)?, config.clone());
+        for_tls.auth_info.exec.take_if(|_| auth.is_some());
+        let Connectors { multiplexed, exclusive } = connector::build(&for_tls)?;
         Ok(Self {
             connector: multiplexed,
             lanes: Mutex::default(),
             exclusive: Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(exclusive),
             base: config.base_uri_layer(),
-            auth: config.auth_layer()?,
+            auth,
             headers: config.extra_headers_layer()?,
             replaced: CancellationToken::new(),
         })

@@ -188,7 +188,7 @@ impl Keeper<'_> {
             }
             if asked.elapsed() > SIGNING_TIMEOUT {
                 let fix = match condition("Approved") {
-                    Some(_) => "Set the chart's kubeletApi.signerName (on EKS: beta.eks.amazonaws.com/app-serving) or kubeletApi.secretName.".to_owned(),
+                    Some(_) => "Set the chart's kubeletApi.signerName or kubeletApi.secretName.".to_owned(),
                     None => format!("Run: kubectl certificate approve {name}."),
                 };
                 self.set_condition(Err(Cause::new(

@@ -366,9 +366,10 @@ impl Controller {
         if !is_watched {
             let (informers, foreign, queue, owner) =
                 (peer_informers.clone(), foreign.clone(), self.queue.clone(), owner.clone());
+            let peer = self.cx.peer.clone();
             let task = tokio::spawn(async move {
                 let announce = foreign.listed(&owner.namespace).map(|()| queue.add(owner.namespace.clone()));
-                tokio::join!(foreign.watch(&informers, &owner), announce);
+                tokio::join!(foreign.watch(&peer, &informers, &owner), announce);
             });
             self.watching.lock().insert(namespace.clone(), (found.uid.clone(), AbortOnDropHandle::new(task)));
         }

@@ -194,7 +194,8 @@ impl Tenancy {
             return Ok(());
         }
         let workloads = [ApiResource::erase::<ReplicaSet>(&()), ApiResource::erase::<Pod>(&())];
-        for kind in workloads.into_iter().chain(KINDS.values().map(|kind| kind.resource.clone())).collect::<Vec<_>>() {
+        let copied = KINDS.values().filter(|kind| self.peer.missing_term(kind).is_none());
+        for kind in workloads.into_iter().chain(copied.map(|kind| kind.resource.clone())).collect::<Vec<_>>() {
             let objects = self.api.dynamic(&kind, Some(name)).labels(&owner.selector());
             for object in objects.list_metadata().await.found()?.unwrap_or_default() {
                 // What a controller on the peer made for an object of ours goes with that object.

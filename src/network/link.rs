@@ -100,7 +100,7 @@ fn lay_out(cx: &Context, config: &Config) -> Result<Layout, Cause> {
     if home_ranges.is_empty() || peer_ranges.is_empty() {
         return Err(Cause::new(
             Reason::RangesUnknown,
-            "The tunnel needs both clusters' IPv4 pod ranges, and nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
+            "The tunnel needs both clusters' IPv4 pod ranges, and nodes have no podCIDR. Run `spillway peer` with --home-pod-ranges and --peer-pod-ranges, or set spec.network.homePodRanges and foreignPodRanges.",
         ));
     }
     // If two peers chose a prefix at the same moment, the elder keeps it.

@@ -75,6 +75,8 @@ impl Context {
         let _handlers = Handlers::of(&this)
             .on(&home.nodes.changes, |this, change| {
                 this.queue.extend(this.cx.peer.config().node(&change.key.name).map(|node| node.name.clone()));
+                let [old, new] = [&change.old, &change.new].map(|node| plan::platform::Platform::of(node.as_deref()));
+                this.resync_if(old != new);
             })
             .on(&peer_nodes.nodes.changes, |this, change| this.resync_if(change.old != change.new))
             .on(&peer_nodes.other_pods.changes, |this, change| this.resync_if(change.old != change.new))
@@ -188,7 +190,11 @@ impl Controller {
         let backing = is_read.then(|| {
             let real = peer_nodes.nodes.values();
             let real = || real.iter().map(Arc::as_ref);
-            (plan::inherited_labels(spec, real()), capacity::allocatable(spec, real(), &peer_nodes.usage_of_others()))
+            plan::Backing {
+                labels: plan::inherited_labels(spec, real()),
+                allocatable: capacity::allocatable(spec, real(), &peer_nodes.usage_of_others()),
+                features: plan::shared_features(spec, real()),
+            }
         });
         let wanted = Wanted {
             peer: &peer.name,
@@ -197,6 +203,7 @@ impl Controller {
             suspended: config.spec().suspend,
             health,
             backing,
+            platform: home.platform(),
             kubelet: (home.settings.address, port).into(),
             version: state.identity.as_ref().map(|identity| identity.version.as_str()),
         };

@@ -50,7 +50,7 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(io("watch for signals"))?;
     let (ready, readiness) = watch::channel(false);
     let address = options.address_towards(&config).await?;
-    let any = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { address };
+    let any = if address.is_ipv4() && !address.is_loopback() { Ipv4Addr::UNSPECIFIED.into() } else { address };
     let admin = server::listen(any, options.metrics_port)
         .await
         .map_err(io(format!("listen on port {}; set --metrics-port", options.metrics_port)))?;
@@ -99,7 +99,8 @@ async fn operate(
     let views = Arc::<placement::PeerViews>::default();
     let (kubelet, connections) = Kubelet::new(home.clone(), options.kubelet_port, trust);
     tasks.spawn(connections.map(|()| "kubelet API"));
-    tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), options.certificate_source()).map(|outcome| {
+    let source = options.certificate_source(&home.platform());
+    tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), source).map(|outcome| {
         outcome.inspect_err(|error| tracing::error!(%error)).ok();
         "certificate"
     }));

@@ -11,6 +11,7 @@ use crate::account::credential::Rules;
 use crate::cluster::Settings;
 use crate::k8s::names::{host_and_port, is_dns_label};
 use crate::kubelet::{ClientTrust, certificate};
+use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::Filter;
 use crate::telemetry::logs;
 use crate::tls::ClientAuthority;
@@ -46,9 +47,12 @@ pub struct Options {
     /// The first virtual node's kubelet port; each further node takes the next
     #[arg(long, default_value_t = 10250)]
     pub kubelet_port: u16,
-    /// Who signs the kubelet API's certificate
-    #[arg(long, default_value = "kubernetes.io/kubelet-serving")]
-    kubelet_signer: String,
+    /// The type under which virtual nodes publish that address [default: Hostname on kind, k3s and RKE2, else InternalIP]
+    #[arg(long, value_enum)]
+    kubelet_address_type: Option<AddressType>,
+    /// Who signs the kubelet API's certificate [default: kubernetes.io/kubelet-serving, or on EKS its own signer]
+    #[arg(long)]
+    kubelet_signer: Option<String>,
     /// Leave the approval of the signing request to someone else
     #[arg(long)]
     kubelet_no_approve: bool,
@@ -110,6 +114,7 @@ impl Options {
             cluster_id,
             namespace: self.namespace.clone(),
             address,
+            address_type: self.kubelet_address_type,
             cluster_domain: self.cluster_domain.clone(),
             api_server: self.home_api_server.clone(),
             filter: Filter { extra: self.kept_home.iter().filter(|prefix| !prefix.is_empty()).cloned().collect() },
@@ -120,9 +125,9 @@ impl Options {
         }
     }
 
-    pub(super) fn certificate_source(&self) -> certificate::Source {
-        let request =
-            || certificate::Source::Request { signer: self.kubelet_signer.clone(), approve: !self.kubelet_no_approve };
+    pub(super) fn certificate_source(&self, platform: &Platform) -> certificate::Source {
+        let signer = self.kubelet_signer.clone().unwrap_or_else(|| platform.kubelet_signer.to_owned());
+        let request = || certificate::Source::Request { signer, approve: !self.kubelet_no_approve };
         self.kubelet_secret.clone().map_or_else(request, certificate::Source::Secret)
     }
 

@@ -139,7 +139,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status })
             .run()
             .boxed(),
-        sharing!(storage::Context { home, peer, home_api, foreign, bindings, recorder }).run().boxed(),
+        sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
         views.register(view).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),

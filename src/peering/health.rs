@@ -174,6 +174,12 @@ impl Monitor<'_> {
             return Err(ProbeFailure::Replaced);
         }
 
+        // The peer's admin can change the terms at any time, and with them what may be watched.
+        if let Some(known) = peer.terms()
+            && probe::terms(&api, &known.account).await.map_err(fail)?.is_some_and(|terms| terms != known)
+        {
+            return Err(ProbeFailure::Replaced);
+        }
         let is_forbidden =
             |problem: &Problem| problem.namespace.is_none() && problem.failure().and_then(Failure::code) == Some(403);
         if self.vetted != Some(config.reads_all_pods()) || peer_problems.any(is_forbidden) {
@@ -181,7 +187,7 @@ impl Monitor<'_> {
             if !missing.is_empty() {
                 return Err(ProbeFailure::Lasting(probe::lacking(&missing)));
             }
-            if peer.identity().is_some_and(|known| known.terms != identity.terms) {
+            if peer.identity().is_some_and(|known| known.terms != identity.terms || known.granted != identity.granted) {
                 return Err(ProbeFailure::Replaced);
             }
             peer.state.send_if_modified(|state| state.identity.replace(identity.clone()) != Some(identity));

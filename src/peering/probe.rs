@@ -1,6 +1,6 @@
 //! Asks a peer who it is and what we may do there, and puts each failure in words that name the fix.
 
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
@@ -24,6 +24,11 @@ pub(super) async fn cluster_id(api: &Cluster) -> Result<String, Error> {
     Ok(uid.ok_or(Failure::Malformed("kube-system namespace".into()))?)
 }
 
+pub(super) async fn terms(api: &Cluster, account: &str) -> Result<Option<Terms>, Error> {
+    let namespace = api.all::<Namespace>().metadata(&account::namespace_of(account)).await?;
+    Ok(namespace.and_then(|namespace| serde_json::from_str(namespace.annotation(keys::TERMS)?).ok()))
+}
+
 /// Also gives the rights that we lack.
 pub(super) async fn identify(
     api: &Cluster,
@@ -36,13 +41,8 @@ pub(super) async fn identify(
         reviews.review(&question)
     )?;
     let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
-    let terms: Option<Terms> = match account::account_of(&user) {
-        Some(name) => {
-            let namespace = api.all::<Namespace>().metadata(&account::namespace_of(name)).await?;
-            namespace.and_then(|namespace| serde_json::from_str(namespace.annotation(keys::TERMS)?).ok())
-        }
-        None => None,
-    };
+    let terms =
+        OptionFuture::from(account::account_of(&user).map(|name| terms(api, name))).await.transpose()?.flatten();
     let mut needed = rights::cluster_wide(reads_all_pods, terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
     // A scoped account gets these in each namespace as it makes it.
     needed.extend(rights::WORKLOAD.iter().filter(|_| terms.is_none()));
@@ -51,8 +51,15 @@ pub(super) async fn identify(
         Ok::<_, Error>(reviews.review(&question).await?.status.is_none_or(|status| !status.allowed).then_some(wording))
     };
     let missing = try_join_all(rights::questions(&needed).into_iter().map(ask)).await?;
+    let has_budgets = match &terms {
+        Some(terms) => terms.disruption_budgets,
+        None => {
+            try_join_all(rights::questions(&[rights::BUDGETS]).into_iter().map(ask)).await?.iter().all(Option::is_none)
+        }
+    };
+    let granted = has_budgets.then_some(rights::BUDGETS_FLAG).into_iter().collect();
     let version = cut(&version.git_version, 64).to_owned();
-    Ok((Identity { cluster_id, version, terms }, missing.into_iter().flatten().collect()))
+    Ok((Identity { cluster_id, version, terms, granted }, missing.into_iter().flatten().collect()))
 }
 
 pub(super) fn lacking(rights: &[String]) -> Cause {

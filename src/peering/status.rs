@@ -40,6 +40,9 @@ impl Context {
         let mut handlers = Handlers::of(&queue).on(&home.foreign_clusters.changes, move |queue, change| {
             queue.extend((change.key.name == name).then_some(()));
         });
+        handlers = handlers.on(&home.nodes.changes, |queue, change| {
+            queue.extend(change.versions().any(|node| node.as_virtual().is_some()).then_some(()));
+        });
         for problems in &self.all_problems {
             handlers = handlers.on(&problems.changes, |queue, _| queue.add(()));
         }
@@ -102,6 +105,12 @@ impl Context {
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
         status.observed_generation = config.generation();
+        let nodes = home.nodes.lookup(&peer.name);
+        let cordoned = nodes
+            .iter()
+            .filter_map(|(_, node)| Some(crate::nodes::plan::is_cordoned(&node.as_virtual()?.object.open())));
+        status.scheduling =
+            Some(crate::nodes::plan::scheduling(config.spec().suspend, &cordoned.collect::<Vec<_>>()).to_owned());
         if let Some(identity) = &state.identity {
             (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
             status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();

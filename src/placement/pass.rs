@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Controller;
-use super::plan::{self, Candidate, OFFER_TIMEOUT, Trial, Unbound};
+use super::plan::{self, Candidate, NodeInfo, OFFER_TIMEOUT, Trial, Unbound};
 use super::snapshot::{NodeInfos, Offer, Snapshot};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy, keys};
-use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Error, RequeueAfter};
+use crate::k8s::object::{Key, MetaExt, named};
+use crate::k8s::{Absence, Error, RequeueAfter};
 use crate::namespaces;
+use crate::pods::plan::platform::tie_to_home;
 use crate::storage::plan::Site;
 use crate::telemetry::metrics::METRICS;
 
@@ -30,12 +32,25 @@ const HANDOVER: Duration = Duration::from_secs(1);
 /// The most pods that one pass changes. Each is held whole, and its offer ages, until it is written.
 const BATCH: usize = 48;
 
+/// A pod as it is and as it should be.
+struct Change {
+    old: Pod,
+    new: Pod,
+    choice: Option<Choice>,
+}
+
+struct Choice {
+    node: String,
+    peer: String,
+    needs_our_binding: bool,
+}
+
 impl Controller {
     pub(super) async fn pass(&self) -> Result<RequeueAfter, Error> {
         let now = Timestamp::now();
         let wants = |key: &Key, pod: &Unbound| {
-            pod.gate.is_some()
-                || (pod.unschedulable && self.strategy(key).is_some_and(|strategy| strategy != Strategy::Manual))
+            let is_ours = |strategy| strategy != Strategy::Manual || pod.pod.has_host_rules;
+            pod.gate.is_some() || (pod.unschedulable && self.strategy(key, pod).is_some_and(is_ours))
         };
         let mut waiting = self
             .unbound
@@ -46,6 +61,7 @@ impl Controller {
         waiting.retain(|(_, pod)| {
             (pod.gate.is_some() || pod.offered_at.is_none_or(|at| now.duration_since(at) > OFFER_TIMEOUT))
                 && !self.failed.has(pod.pod.uid())
+                && !self.offers.lock().contains_key(pod.pod.uid())
         });
         if waiting.is_empty() {
             return Ok(needs_recheck.then_some(RECHECK));
@@ -58,14 +74,17 @@ impl Controller {
                 .nodes;
             waiting.iter().filter_map(|(key, unbound)| self.consider(key, unbound, infos, now)).take(BATCH).collect()
         };
-        let writes: Vec<_> = changes.iter().map(|(old, new)| self.commit(old, new)).collect();
+        let writes: Vec<_> = changes.iter().map(|change| self.commit(change)).collect();
         let outcomes: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
         let pause = if changes.len() == BATCH { Duration::ZERO } else { RECHECK };
         outcomes.into_iter().collect::<Result<(), _>>().map(|()| Some(pause))
     }
 
-    fn strategy(&self, pod: &Key) -> Option<Strategy> {
-        Some(self.home.offloading(&pod.namespace)?.spec.strategy)
+    fn strategy(&self, key: &Key, pod: &Unbound) -> Option<Strategy> {
+        pod.gate.or_else(|| {
+            let stated = self.home.offloading(&key.namespace)?.spec.strategy;
+            Some(if pod.places_itself { Strategy::Manual } else { stated })
+        })
     }
 
     /// Whether pods should still be pinned to peers. The webhook goes on gating them for a moment after a namespace has
@@ -91,23 +110,21 @@ impl Controller {
         });
     }
 
-    /// The pod as it is and as it should be, if it is to change.
-    fn consider(&self, key: &Key, unbound: &Arc<Unbound>, infos: &mut NodeInfos, now: Timestamp) -> Option<(Pod, Pod)> {
+    /// Decides on one pod, and gives `None` if it goes on waiting.
+    fn consider(&self, key: &Key, unbound: &Arc<Unbound>, infos: &mut NodeInfos, now: Timestamp) -> Option<Change> {
         if unbound.gate.is_none()
             && self.explained.has(unbound.pod.uid())
             && !infos.iter().any(|(_, info)| info.free.covers(&unbound.pod.requests))
         {
             return None;
         }
-        let (pod, strategy) = (unbound.pod.object.open(), unbound.gate.or(self.strategy(key))?);
-        // Until its claims exist, nobody can tell where the pod belongs, and the scheduler could not bind it either.
-        let sites: Vec<_> = unbound
-            .pod
-            .claims()
-            .map(|claim| Some(self.home.locate_claim(&Key::new(&key.namespace, claim))?.0))
-            .collect::<Option<_>>()?;
+        let (pod, strategy) = (unbound.pod.object.open(), self.strategy(key, unbound)?);
+        let sites = self.sites(key, unbound, now)?;
+        let tie = tie_to_home(&pod).filter(|_| strategy != Strategy::Manual);
+        tie.iter().for_each(|why| self.recorder.record(why.about::<Pod>(key, unbound.pod.uid())));
         let peers = self.home.foreign_clusters.values();
-        let can_leave = !sites.contains(&Site::Home)
+        let can_leave = tie.is_none()
+            && !sites.contains(&Site::Home)
             && (unbound.pod.obstacle(&ForeignClusterSpec::default()).is_none()
                 || peers.iter().any(|peer| unbound.pod.obstacle(&peer.spec).is_none()));
         let candidate = Candidate { pod: &unbound.pod, spec: pod.spec.as_ref()?, data: &sites };
@@ -134,8 +151,21 @@ impl Controller {
         if pinned && !self.home.is_offloaded(&key.namespace) {
             self.recorder.record(namespaces::plan::not_offloaded(&key.namespace).about::<Pod>(key, unbound.pod.uid()));
         }
-        let placed = plan::placed(&pod, strategy, node.as_deref(), pinned, now);
-        Some((pod, placed))
+        let offered = node.as_ref().map(|choice| choice.node.as_str()).filter(|_| strategy != Strategy::Manual);
+        Some(Change { new: plan::placed(&pod, strategy, offered, pinned, now), old: pod, choice: node })
+    }
+
+    /// Where the data of each of the pod's claims is. Until they all exist, nobody can tell where the pod belongs.
+    fn sites(&self, key: &Key, unbound: &Unbound, now: Timestamp) -> Option<Vec<Site>> {
+        let locate = |claim: &str| {
+            let found = self.home.locate_claim(&Key::new(&key.namespace, claim));
+            // Our gate keeps the scheduler from saying so.
+            if found.is_none() && unbound.gate.is_some() && now.duration_since(unbound.created) > SET_UP_TIMEOUT {
+                self.recorder.record(crate::storage::plan::missing(claim).about::<Pod>(key, unbound.pod.uid()));
+            }
+            Some(found?.0)
+        };
+        unbound.pod.claims().map(locate).collect()
     }
 
     /// Chooses a virtual node, and counts the pod on it.
@@ -146,12 +176,16 @@ impl Controller {
         candidate: &Candidate,
         strategy: Strategy,
         nodes: &mut NodeInfos,
-    ) -> Option<String> {
+    ) -> Option<Choice> {
+        let is_open = |node: &NodeInfo| match (strategy, node.needs_our_binding(candidate)) {
+            (Strategy::Manual, must_bind) => must_bind && node.is_offered(candidate.spec),
+            // Binding would take the choice from home's scheduler, so that gets the first turn.
+            (Strategy::Anywhere, true) => unbound.gate.is_none(),
+            (_, must_bind) => must_bind || !node.is_offered(candidate.spec),
+        };
         let usable = nodes.iter().enumerate().filter_map(|(index, (view, node))| {
-            let binding = view
-                .bindings
-                .get(&key.namespace)
-                .filter(|binding| binding.state().may_create() && !node.is_offered(candidate.spec))?;
+            let binding =
+                view.bindings.get(&key.namespace).filter(|binding| binding.state().may_create() && is_open(node))?;
             Some((index, binding.owner, view.peer.config()))
         });
         let usable: Vec<_> = usable.collect();
@@ -177,8 +211,7 @@ impl Controller {
             Err(_) => return None,
         };
         let (_, node) = &mut nodes[*index];
-        node.reserve(candidate.spec, &unbound.pod.requests, owner);
-        METRICS.placements.with_label_values(&[owner.peer.as_str(), "offered"]).inc();
+        node.reserve(candidate, owner);
         let offer = Offer {
             key: key.clone(),
             pod: unbound.clone(),
@@ -187,13 +220,29 @@ impl Controller {
             left: None,
         };
         self.offers.lock().insert(unbound.pod.uid().to_owned(), offer);
-        Some(node.spec.name.clone())
+        Some(Choice {
+            node: node.spec.name.clone(),
+            peer: owner.peer.clone(),
+            needs_our_binding: node.needs_our_binding(candidate),
+        })
     }
 
-    async fn commit(&self, old: &Pod, new: &Pod) -> Result<(), Error> {
-        let (key, uid) = (old.metadata.key(), old.metadata.uid());
-        let written = self.home.api.namespaced(&key.namespace).change(None, old, new).await;
-        let Err(error) = written.map(|written| self.unbound.note("", written)) else { return Ok(()) };
+    async fn write(&self, Change { old, new, choice }: &Change) -> Result<(), Error> {
+        let (pods, name) = (self.home.api.namespaced(old.metadata.namespace()), old.metadata.name());
+        self.unbound.note("", pods.change(None, old, new).await?);
+        let Some(Choice { node, peer, needs_our_binding }) = choice else { return Ok(()) };
+        if *needs_our_binding {
+            let metadata = ObjectMeta { uid: old.metadata.uid.clone(), ..named(name) };
+            let target = ObjectReference { name: Some(node.clone()), ..ObjectReference::default() };
+            pods.post(name, "binding", &Binding { metadata, target }).await.found()?;
+        }
+        METRICS.placements.with_label_values(&[peer.as_str(), "offered"]).inc();
+        Ok(())
+    }
+
+    async fn commit(&self, change: &Change) -> Result<(), Error> {
+        let (key, uid) = (change.old.metadata.key(), change.old.metadata.uid());
+        let Err(error) = self.write(change).await else { return Ok(()) };
         self.offers.lock().remove(uid);
         if !error.is_conflict() {
             self.failed.note(uid.to_owned());

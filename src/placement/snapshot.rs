@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::plan::{NodeInfo, Unbound};
+use super::plan::hosts::{Host, Resident};
+use super::plan::{Candidate, NodeInfo, Unbound};
 use crate::cluster::Home;
 use crate::k8s::object::Key;
 use crate::k8s::problems::Problem;
@@ -62,10 +63,14 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
         .into_iter()
         .collect();
     let bound = home_pods.select(|key, pod| (!pod.phase.is_final()).then(|| (key.namespace.clone(), pod.clone())));
+    let mut residents = HashMap::<&str, Vec<_>>::new();
     for (namespace, pod) in &bound {
         match placed.get(pod.uid()) {
-            Some(node) => usage.add(&OtherPod { node: node.clone(), requests: pod.requests.clone() }),
-            None if pod.needs_copies(config.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, &**pod)),
+            Some(node) => {
+                usage.add(&OtherPod { node: node.clone(), requests: pod.requests.clone() });
+                residents.entry(node).or_default().push(Resident::new(namespace, pod));
+            }
+            None if pod.needs_copies(config.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, pod)),
             None => {}
         }
     }
@@ -80,16 +85,20 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
     let real = peer_nodes.nodes.values();
     let infos =
         config.nodes.iter().filter(|node| !node.retired && home_pods.is_listed(&node.name)).filter_map(|node_spec| {
-            let node = home.nodes.get(&Key::global(&node_spec.name))?.as_virtual()?.summary.clone();
-            let behind = real
-                .iter()
-                .filter(|real| real.schedulable && node_spec.includes(real))
-                .map(|real| (real.clone(), usage.free_on(real)));
+            let node = home.nodes.get(&Key::global(&node_spec.name))?;
+            let (node, behind) =
+                (node.as_virtual()?, real.iter().filter(|real| real.schedulable && node_spec.includes(real)));
+            let hosts = behind.map(|real| Host {
+                node: real.clone(),
+                free: usage.free_on(real),
+                residents: residents.remove(real.name.as_str()).unwrap_or_default(),
+            });
             let mut info = NodeInfo {
                 spec: node_spec.clone(),
-                free: node.allocatable.clone(),
-                summary: node,
-                real: behind.collect(),
+                free: node.summary.allocatable.clone(),
+                summary: node.summary.clone(),
+                is_host: node.is_host,
+                hosts: hosts.collect(),
             };
             bound
                 .iter()
@@ -98,8 +107,7 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
             for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
                 // The foreign name matters only to pod affinity on the peer, so the home name stands in for it.
                 info.reserve(
-                    &pod.object.open().spec.unwrap_or_default(),
-                    &pod.requests,
+                    &Candidate { pod, spec: &pod.object.open().spec.unwrap_or_default(), data: &[] },
                     &peer.owner(namespace, namespace),
                 );
             }

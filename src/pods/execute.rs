@@ -299,6 +299,11 @@ impl<'a> Executor<'a> {
             owner: &subject.binding.owner,
             peer: self.config.spec(),
             node_spec,
+            resource_tolerations: &super::plan::scheduling::resource_tolerations(
+                &subject.home.requests,
+                node_spec,
+                || peer_nodes.nodes.values(),
+            ),
             pool_terms: &pools::outside_other_pools(node_spec, || peer_nodes.nodes.values()),
             node_labels: &node.and_then(|node| Some(node.as_virtual()?.summary.labels.clone())).unwrap_or_default(),
             filter: &home.settings.filter,

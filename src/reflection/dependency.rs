@@ -95,8 +95,10 @@ impl Copies {
                 policy: Reflection::ALL,
                 is_referenced: &|| true,
             };
-            if (reflector.demand)(&query) != Demand::None && reflector.foreign_name(name).is_some() {
-                let time = self.settled(subject, reflector.kind, name, source.version)?;
+            if (reflector.demand)(&query) != Demand::None
+                && let Some(copy) = reflector.foreign_name(name)
+            {
+                let time = self.settled(subject, reflector.kind, copy, source.version)?;
                 services_settled = services_settled.max(if reflector.kind == Service::KIND { time } else { 0 });
             } else if reflector.role == Role::Referenced {
                 let why = format!("its annotation {} says so, or its name is reserved", keys::REFLECT);

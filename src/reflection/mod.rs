@@ -91,6 +91,10 @@ impl Controller {
     }
 
     fn pod_changed(&self, change: &Change<HomePod>) {
+        for reflector in KINDS.values().filter(|reflector| reflector.reads_pods) {
+            let sources = self.cx.home.sources[reflector.kind].keys(Some(&change.key.namespace));
+            sources.iter().for_each(|key| self.source_changed(reflector.kind, key));
+        }
         let config = self.cx.peer.config();
         let [old, new] = [&change.old, &change.new].map(|pod| {
             pod.as_ref().filter(|pod| pod.needs_copies(config.spec())).map_or(&[][..], |pod| &pod.references)

@@ -49,15 +49,24 @@ impl ReflectedStores {
         self.of::<K>().get(key)?.open_as()
     }
 
-    pub async fn fill(&self, informer: impl Fn(&Reflector) -> Informer) {
-        let watches: Vec<_> = KINDS.values().map(|reflector| informer(reflector).fill(&self[reflector.kind])).collect();
+    /// A kind without an informer counts as listed, and empty.
+    pub async fn fill(&self, scope: &str, informer: impl Fn(&Reflector) -> Option<Informer>) {
+        let fill = |(informer, store): (Option<Informer>, _)| async move {
+            if let Some(informer) = informer {
+                return informer.fill(store).await;
+            }
+            let _empty = store.declare_listed(scope);
+            std::future::pending::<()>().await;
+        };
+        let watches: Vec<_> =
+            KINDS.values().map(|reflector| (informer(reflector), &self[reflector.kind])).map(fill).collect();
         join_all(watches).await;
     }
 
     pub async fn fill_with_sources(&self, informers: &Informers) {
-        self.fill(|reflector| {
+        self.fill("", |reflector| {
             let informer = informers.dynamic(&reflector.resource);
-            if reflector.is_bulky { informer.page_size(BULKY_PAGE) } else { informer }
+            Some(if reflector.is_bulky { informer.page_size(BULKY_PAGE) } else { informer })
         })
         .await;
     }

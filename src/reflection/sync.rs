@@ -100,6 +100,14 @@ pub(super) async fn reconcile(
         Ok(Some(_)) if let Some(known) = written_before.filter(|known| pass.is_untouched(known)) => {
             Ok(Some(known.outcome.clone()))
         }
+        Ok(Some(_)) if let Some(flag) = peer.missing_term(reflector) => {
+            let fix = peer.tenant().map_or("Grant it that right, and restart the operator".to_owned(), |account| {
+                format!("There, run: spillway invite {account} {flag}")
+            });
+            let fault = format!("Not copied to {}: our account may not write {}", peer.name, reflector.resource.plural);
+            pass.warn(&Cause::new(Reason::TermMissing, format!("{fault}. {fix}")));
+            Ok(Some(Outcome::Withheld))
+        }
         Ok(Some(wanted)) => {
             // Writing what we have written before means that someone has changed it since.
             let repeat = written_before.map(|_| (&item, &digest));
@@ -183,7 +191,10 @@ impl Pass<'_> {
 
     /// `None` if the copy is to be left as it is.
     async fn desired(&self) -> Result<Option<Desired>, Error> {
-        if (self.reflector.is_managed_elsewhere)(&self.key.name) {
+        // An earlier release copied some objects under their own name, and its pods may still mount those.
+        let is_superseded = self.reflector.foreign_name(&self.home_key.name).is_some_and(|name| name != self.key.name);
+        if (self.reflector.is_managed_elsewhere)(&self.key.name) || (is_superseded && self.binding.state().may_update())
+        {
             return Ok(None);
         }
         let demand = self.demand();
@@ -234,7 +245,9 @@ impl Pass<'_> {
         };
         let (namespaces, tenant) =
             (self.reflector.reads_namespaces.then(|| home.offloadings.select(recorded)), peer.tenant());
+        let pods = self.reflector.reads_pods.then(|| self.cx.home_pods.under(namespace, ""));
         let target = Target {
+            pods: &pods.into_iter().flatten().map(|(_, pod)| pod).collect::<Vec<_>>(),
             owner: &self.binding.owner,
             peer: PeerSettings::of(self.config.spec()),
             filter: &home.settings.filter,

@@ -7,7 +7,6 @@ use k8s_openapi::api::core::v1::PodSpec;
 use super::plan::{self, Need, Site};
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Handlers;
 use crate::k8s::object::{Key, MetaExt};
@@ -24,9 +23,7 @@ impl Claims {
     /// The claim's name on the peer.
     fn resolve(&self, owner: &Owner, claim: &str) -> Result<String, Option<Cause>> {
         match self.home.locate_claim(&Key::new(&owner.namespace, claim)) {
-            None => {
-                Err(Some(Cause::new(Reason::ClaimMissing, format!("persistentVolumeClaim {claim} does not exist."))))
-            }
+            None => Err(Some(plan::missing(claim))),
             Some((Site::Peer(holder), Some(volume))) if holder == owner.peer => {
                 let name = volume.metadata.name();
                 match plan::need(&volume, self.foreign.claims.get(&Key::new(&owner.namespace, name)).as_deref()) {

@@ -16,9 +16,10 @@ use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::{Binding, Bindings};
 use crate::ownership::plan::is_owned_by;
+use crate::pods::plan::home::HomePod;
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
 
@@ -32,6 +33,7 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
+    pub home_pods: Arc<Store<HomePod>>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
@@ -57,6 +59,10 @@ impl Context {
             .on(&self.home.claims.changes, |queue, change| queue.add(Item::Claim(change.key.clone())))
             .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
             .on(&self.foreign.claims.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
+            .on(&self.home_pods.changes, |queue, change| {
+                let claims = change.new.iter().filter(|pod| pod.has_host_rules).flat_map(|pod| pod.claims());
+                queue.extend(claims.map(|claim| Item::Claim(Key::new(&change.key.namespace, claim))));
+            })
             .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
             .on(&self.peer.resync, resync.clone());
         resync(&queue, &None);
@@ -80,8 +86,13 @@ impl Context {
         let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting).map(|claim| claim.open()) else {
             return Ok(());
         };
-        let is_for_us =
-            claim.metadata.annotation(plan::SELECTED_NODE).is_some_and(|node| peer.config().node(node).is_some());
+        // Home's scheduler names the node, except for a pod that we bound ourselves.
+        let is_for_us = match claim.metadata.annotation(plan::SELECTED_NODE) {
+            Some(node) => peer.config().node(node).is_some(),
+            None => self
+                .home_pods
+                .any(&key.namespace, |pod| pod.has_host_rules && pod.claims().any(|claim| claim == key.name)),
+        };
         let name = Key::global(plan::volume_name(claim.metadata.uid()));
         let is_due = is_for_us && plan::bound_volume(&claim).is_none() && home.volumes.get(&name).is_none();
         let Some(class) = home.class_of(&claim).filter(|class| is_due && plan::is_our_class(class)) else {
@@ -95,7 +106,7 @@ impl Context {
     }
 
     async fn sync_volume(&self, name: &str) -> Result<(), Error> {
-        let Self { home, peer, home_api, foreign, bindings, recorder } = self;
+        let Self { home, peer, home_api, foreign, bindings, recorder, .. } = self;
         let Some(volume) = home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(()) };
         // A namespace that only looks like the one with the data must not make the data count as gone.
         let holds_data = |Binding { owner, .. }: &Binding| {

@@ -163,6 +163,10 @@ pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Nee
     }
 }
 
+pub fn missing(claim: &str) -> Cause {
+    Cause::new(Reason::ClaimMissing, format!("persistentVolumeClaim {claim} does not exist."))
+}
+
 pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     let place =
         if let Site::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };

@@ -44,6 +44,7 @@ async fn batch(program: &'static str, commands: &[String]) -> Result<Vec<u8>, Er
 
 pub struct Kernel {
     name: String,
+    agent_rule: String,
     applied: Option<Host>,
     /// What the kernel showed right after our last change.
     fingerprint: Option<String>,
@@ -51,7 +52,12 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(namespace: &str) -> Self {
-        Self { name: Host::name_for(namespace), applied: None, fingerprint: None }
+        Self {
+            name: Host::name_for(namespace),
+            agent_rule: Host::agent_rule(namespace),
+            applied: None,
+            fingerprint: None,
+        }
     }
 
     async fn observe(&self) -> String {
@@ -103,6 +109,7 @@ impl Kernel {
     pub async fn clear(&mut self) {
         (self.applied, self.fingerprint) = (None, None);
         run("ip", &["link", "del", &self.name], "").await.ok();
+        batch("ip", &[format!("rule del {}", self.agent_rule)]).await.ok();
         run("nft", &["delete", "table", "ip", &self.name], "").await.ok();
     }
 }

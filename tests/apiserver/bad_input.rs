@@ -19,20 +19,6 @@ fn expired_certificate() -> String {
     json!({"client-certificate-data": encode(parameters.signed_by(&key, &issuer).unwrap().pem()), "client-key-data": encode(key.serialize_pem())}).to_string()
 }
 
-/// An HTTP proxy that leads to the peer's API, whatever it is asked for.
-fn proxy() -> servers::Server {
-    servers::tcp(0, async |mut client| {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            let Ok(byte) = client.read_u8().await else { return };
-            head.push(byte);
-        }
-        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.ok();
-        servers::pass_on(client).await;
-    })
-}
-
 #[test]
 fn each_fault_in_a_credential_has_its_own_reason_and_clears_when_mended() {
     let mut t = Case::plain(Site::Peer);
@@ -51,7 +37,7 @@ fn each_fault_in_a_credential_has_its_own_reason_and_clears_when_mended() {
     let powerless = format!("token: {}", t.peer.within("default").kubectl(&["create", "token", "default"]));
     let wrong_authority =
         format!("certificate-authority-data: {}", encode(std::fs::read(lab_file("home/ca.crt")).unwrap()));
-    let (proxy, expired) = (proxy(), expired_certificate());
+    let (proxy, expired) = (servers::tcp(0, servers::connect_proxy), expired_certificate());
     let proxied = format!(
         "{{server: 'https://peer.invalid', tls-server-name: kubernetes, proxy-url: 'http://{}:{}'}}",
         servers::ADDRESS,

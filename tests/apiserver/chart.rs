@@ -23,9 +23,12 @@ fn every_render_is_the_same_and_bad_values_are_refused() {
         "--allow-command=aws",
         "readOnlyRootFilesystem: true",
         "runAsNonRoot: true",
+        "admissions.enforcer/disabled",
+        "beta.eks.amazonaws.com/app-serving",
     ] {
         assert_contains(&rendered, part);
     }
+    assert!(!rendered.contains("runAsUser"), "OpenShift refuses a fixed user");
     render("log.format=xml").says(1, "format");
     render("kubeletAPI.port=1").says(1, "kubeletAPI");
 }

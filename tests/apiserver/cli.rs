@@ -10,7 +10,11 @@ fn an_invitation_peers_by_command_or_as_plain_objects() {
     run(&mut t.peer.within("").command(&["apply", "-f", "-"]), &objects).ok();
     let invitation = spillway(&format!("invite {} --kubeconfig @peer", t.name)).ok();
     let peer_with = |content: &str, flags: &str| {
-        spillway(&format!("peer {} --network direct --invitation {} {flags}", t.name, t.file("invitation", content)))
+        spillway(&format!(
+            "peer {} --network direct --no-canary --invitation {} {flags}",
+            t.name,
+            t.file("invitation", content)
+        ))
     };
     peer_with(&invitation[..invitation.len() / 2], "").says(1, "truncated");
     peer_with("apiVersion: v1", "").says(1, "not an invitation");
@@ -58,4 +62,66 @@ fn kubectls_conventions_hold() {
         .ok()
     };
     assert_eq!(["", "1"].map(|no_colour| on_a_terminal(no_colour).contains('\x1b')), [true, false]);
+}
+
+#[test]
+fn an_argument_that_is_no_plain_name_is_refused() {
+    for command in ["offload", "unoffload", "unpeer", "status", "doctor", "suspend", "resume"] {
+        run(tool("spillway").args([command, ""]), "").says(2, "the name is empty");
+        spillway(&format!("{command} ns/shop")).says(2, "as shop, not as kind/name");
+    }
+}
+
+#[test]
+fn suspension_and_cordons_show_everywhere() {
+    let t = Case::with_own_peer(Site::Peer, "");
+    let row =
+        |kind: &str, name: &str, word: &str| until(|| t.home.kubectl(&["get", kind, name]), |row| row.contains(word));
+    row("fc", &t.name, "Enabled");
+    spillway(&format!("suspend {}", t.name)).says(0, "takes no new pods");
+    row("fc", &t.name, "Suspended");
+    row("node", &t.node(), "suspended");
+    t.home.kubectl(&["cordon", &t.node()]);
+    let status = spillway(&format!("status {}", t.name)).ok();
+    assert!(
+        status.contains("suspended") && status.contains("(cordoned)") && !status.contains("spillway-peer"),
+        "{status}"
+    );
+    spillway(&format!("resume {}", t.name)).ok();
+    row("fc", &t.name, "Cordoned");
+    assert!(!t.home.get("nodes", &t.node()).to_string().contains("suspended"));
+    for command in ["status", "suspend"] {
+        spillway(&format!("{command} no-such-peer")).says(1, "there is no peer");
+    }
+}
+
+#[test]
+fn json_has_exact_quantities_and_a_dry_run_changes_nothing() {
+    let t = Case::with_own_peer(Site::Peer, "--capacity cpu=2,memory=1Gi,lab.test/gpu=0");
+    t.offload("strategy: Manual");
+    t.pod("app", IDLE, "main: {resources: {requests: {memory: 10Mi}}}");
+    t.peer.exists("pods", "app");
+    let report = yaml(&spillway(&format!("status {} -o json", t.name)).ok());
+    let amounts = |index: usize| {
+        ["name", "requested", "allocatable"]
+            .map(|field| text(&report["peers"][0]["nodes"][0]["resources"][index][field]))
+    };
+    assert_eq!([amounts(1), amounts(2)], [["lab.test/gpu", "0", "0"], ["memory", "10Mi", "1Gi"]]);
+
+    let steps = spillway(&format!("unpeer {} --dry-run", t.name)).ok();
+    for step in [format!("evict pod {}/app", t.name), format!("delete namespace {0} on {0}", t.name)] {
+        assert_contains(&steps, &format!("would {step}"));
+    }
+    assert!(t.home.get("foreignclusters", &t.name)["metadata"]["deletionTimestamp"].is_null());
+}
+
+#[test]
+fn an_offloading_needs_no_spec() {
+    // A real one would select the peers of other tests too.
+    let (t, bare) = (
+        Case::plain(Site::Peer),
+        "{apiVersion: spillway.dev/v1alpha1, kind: NamespaceOffloading, metadata: {name: offloading}}",
+    );
+    run(&mut t.home.command(&["create", "--dry-run=server", "-o", "yaml", "-f", "-"]), &format!("---\n{}", yaml(bare)))
+        .says(0, "strategy: Overflow");
 }

@@ -63,7 +63,7 @@ fn the_token_is_renewed_into_the_operators_own_secret() {
     let foreign = t.peer.get("pods", "app");
     let renewed = || secrets.get("secrets", &format!("spillway-credential-{}", t.name))["data"].take();
     let before = renewed();
-    spillway(&format!("peer {} --peer-kubeconfig @peer", t.name)).ok();
+    spillway(&format!("peer {} --no-canary --peer-kubeconfig @peer", t.name)).ok();
     let other = t.file("other", spillway(&format!("invite {}-other --kubeconfig @peer", t.name)).ok());
     spillway(&format!("peer {} --invitation {other}", t.name)).says(1, "Unoffload them first");
     t.home.make("ConfigMap", "later", "{}");

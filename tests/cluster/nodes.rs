@@ -32,7 +32,12 @@ fn a_cut_off_peer_is_not_ready_and_returns_with_the_same_pods() {
     let foreign = t.peer.get("pods", "app");
 
     // Running it again without --peer-server keeps the address, or the cut below would cut nothing.
-    spillway(&format!("peer {0} --peer-kubeconfig {1}", t.name, lab_file(&format!("{}-admin", t.name)).display())).ok();
+    spillway(&format!(
+        "peer {0} --no-canary --peer-kubeconfig {1}",
+        t.name,
+        lab_file(&format!("{}-admin", t.name)).display()
+    ))
+    .ok();
     drop(relay);
     t.reason("Ready", "Unreachable");
     t.home.wait("nodes", &t.node(), |node| condition(node, "Ready")["status"] == "False");
@@ -58,8 +63,8 @@ fn daemon_sets_never_leave_home_and_doctors_patch_keeps_them_healthy() {
     let t = Case::with_own_peer(Site::Unstated, "");
     t.offload("strategy: Remote");
     let nodes = format!(
-        "[{{matchExpressions: [{{key: kubernetes.io/hostname, operator: In, values: [home-1, {}]}}]}}]",
-        t.node()
+        "[{{matchExpressions: [{{key: kubernetes.io/hostname, operator: Exists}}]}}, {{matchExpressions: [{{key: spillway.dev/peer, operator: In, values: [{}]}}]}}]",
+        t.name
     );
     let spec = format!(
         "spec: {{tolerations: [{{operator: Exists}}], affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: {nodes}}}}}}}}}"

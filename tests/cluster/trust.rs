@@ -85,7 +85,7 @@ fn a_label_does_not_make_a_node_ours() {
     t.borrow(&t.home, "Node", "nodes", &t.name, &format!("metadata: {{labels: {{spillway.dev/peer: {}}}}}", t.name));
     t.pod("theirs", IDLE, &format!("spec: {{nodeName: {}}}", t.name));
     t.home.patch("pods", "theirs/status", "status: {phase: Running, startTime: '2020-01-01T00:00:00Z'}");
-    spillway(&format!("peer {} --peer-kubeconfig @peer --network direct", t.name)).ok();
+    spillway(&format!("peer {} --peer-kubeconfig @peer --network direct --no-canary", t.name)).ok();
     t.offload("strategy: Manual");
     t.pod("app", IDLE, "{}");
     t.home.ready("app");

@@ -242,11 +242,12 @@ fn a_disjoint_peer_keeps_its_addresses_reaches_the_other_and_leaves_no_trace() {
     let node_state = || {
         on_node(
             "third-1",
-            "ls /sys/class/net | grep spv; ip route show table all proto 83; nft list tables | grep spv; true",
+            "ls /sys/class/net | grep spv; ip route show table all proto 83; ip rule show pref 83; nft list tables | grep spv; true",
         )
     };
-    spillway("peer third --peer-kubeconfig @third").says(0, "--network tunnel");
-    spillway("peer third --peer-kubeconfig @third --network tunnel").ok();
+    spillway("peer third --peer-kubeconfig @third")
+        .says(4, "Pod traffic does not get through between the clusters. Route");
+    spillway("peer third --peer-kubeconfig @third --network tunnel").says(0, "in both directions");
     let mut t = Case::on("third");
     t.configure("network: {foreignPodRanges: [10.3.0.0/20]}");
     t.offload("strategy: Manual");
@@ -271,4 +272,16 @@ fn a_disjoint_peer_keeps_its_addresses_reaches_the_other_and_leaves_no_trace() {
         || on_node("home-1", "ip route show proto 83"),
         |routes| !routes.contains("10.3.") && routes.contains("248."),
     );
+}
+
+#[test]
+fn replies_take_the_tunnel_where_the_cni_gives_a_pod_a_routing_table_of_its_own() {
+    let t = Case::new();
+    servers(&t, &["home-2", "peer-1"]);
+    // EKS does this for a pod on a secondary interface.
+    let rule =
+        format!("pref 1536 from {} to 240.0.0.0/4 lookup 2", text(&t.home.get("pods", "home-2")["status"]["podIP"]));
+    on_node("home-2", &format!("ip route replace blackhole default table 2; ip rule add {rule}"));
+    t.home.fetches("peer-1", "to-home-2", "home-2");
+    on_node("home-2", &format!("ip rule del {rule}"));
 }

@@ -36,7 +36,7 @@ fn unpeering_respects_budgets_and_leaves_both_clusters_as_they_were() {
     t.home.gone("foreignclusters", &t.name);
     spillway(&format!("unpeer {} --peer-kubeconfig @peer", t.name)).ok();
     until(|| traces(&t), Vec::is_empty);
-    spillway(&format!("peer {} --peer-kubeconfig @peer --network direct", t.name)).ok();
+    spillway(&format!("peer {} --peer-kubeconfig @peer --network direct --no-canary", t.name)).ok();
     t.home.replicas("web", 1);
 }
 

@@ -63,7 +63,10 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
         uid_of(&node)
     );
     t.reason("Synced", "Synced");
-    t.pod("new", IDLE, "{}");
+    t.home.make("PodDisruptionBudget", "web", "spec: {maxUnavailable: 1, selector: {matchLabels: {app: web}}}");
+    assert_contains(&t.home.event("web", "TermMissing"), "spillway invite old --disruption-budgets");
+    t.home.wait("nodes", "spillway-peer", |node| node["metadata"]["labels"]["kubernetes.io/hostname"].is_null());
+    t.pod("new", IDLE, "spec: {nodeSelector: {kubernetes.io/hostname: spillway-peer}}");
     t.home.fetches("new", "near", "near");
     t.home.sees("near", "timeout 3 wget -qO- http://web | cut -d- -f1", "web");
     t.home.patch("secrets", "login", "stringData: {K: two}");

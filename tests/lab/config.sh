@@ -69,7 +69,7 @@ start_api_server() {
   daemon kube-apiserver --advertise-address="$(node_address 1)" \
     --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt \
     --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-certificate-authority=ca.crt \
-    --kubelet-preferred-address-types=InternalIP --authorization-mode=Node,RBAC --allow-privileged \
+    --kubelet-preferred-address-types=InternalIP,Hostname --authorization-mode=Node,RBAC --allow-privileged \
     --service-cluster-ip-range="$SERVICE_NET.0.0/16" --service-account-issuer="https://$CLUSTER.lab.test" \
     --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
     --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing "$@"

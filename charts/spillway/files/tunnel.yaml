@@ -33,6 +33,8 @@ metadata: {name: spillway-gateway, namespace: $NAMESPACE}
 rules:
   - {apiGroups: [""], resources: [secrets, services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [spillway-routes], verbs: [create, patch]}
+  # OpenShift admits these pods only with this.
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -45,6 +47,7 @@ kind: Role
 metadata: {name: spillway-agent, namespace: $NAMESPACE}
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [spillway-routes], verbs: [list, watch]}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

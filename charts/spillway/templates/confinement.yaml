@@ -15,7 +15,7 @@ spec:
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources:
-          [nodes, nodes/status, pods, pods/status, persistentvolumes, namespaces, serviceaccounts/token, leases,
+          [nodes, nodes/status, pods, pods/binding, pods/status, persistentvolumes, namespaces, serviceaccounts/token, leases,
            certificatesigningrequests, certificatesigningrequests/approval]
   variables:
     - {name: resource, expression: request.resource.resource}
@@ -27,7 +27,8 @@ spec:
     - message: the operator may change only the pods of virtual nodes, and the placement of unbound ones
       expression: >-
         variables.resource != 'pods' ||
-        (request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
+        (request.?subResource.orValue('') == 'binding' ? object.target.name.startsWith('spillway-') :
+         request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
           ? oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') && object.spec.containers == oldObject.spec.containers &&
             object.spec.?initContainers.orValue([]) == oldObject.spec.?initContainers.orValue([])
           : oldObject.spec.?nodeName.orValue('').startsWith('spillway-'))

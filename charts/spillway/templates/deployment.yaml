@@ -3,6 +3,7 @@
   "cluster-domain" .Values.clusterDomain
   "home-api-server" .Values.homeApiServer
   "home-id" .Values.homeId
+  "kubelet-address-type" .Values.kubeletApi.addressType
   "kubelet-client-ca" (and .Values.kubeletApi.clientCaConfigMap "/etc/spillway/ca.crt")
   "kubelet-port" (int .Values.kubeletApi.port)
   "kubelet-secret" .Values.kubeletApi.secretName
@@ -61,10 +62,9 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{- include "spillway.selector" . | nindent 20 }}
+      # The image names the user, so that OpenShift can choose another.
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator

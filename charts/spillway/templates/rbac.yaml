@@ -18,6 +18,9 @@ rules:
   - {apiGroups: [""], resources: [services, persistentvolumeclaims], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses, networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  # For pods whose rules about hosts the scheduler cannot check on a virtual node.
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   # What a kubelet does.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
@@ -38,7 +41,8 @@ rules:
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, delete]}
   {{- if .Values.kubeletApi.approve }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
-  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [{{ .Values.kubeletApi.signerName | quote }}], verbs: [approve]}
+  {{- $signers := compact (list .Values.kubeletApi.signerName) | default (list "kubernetes.io/kubelet-serving" "beta.eks.amazonaws.com/app-serving") }}
+  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: {{ toJson $signers }}, verbs: [approve]}
   {{- end }}
   {{- end }}
 ---

@@ -15,6 +15,8 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: spillway-webhook
   labels: {{- include "spillway.labels" . | nindent 4 }}
+  # AKS would otherwise rewrite each namespaceSelector, which makes the next upgrade conflict.
+  annotations: {admissions.enforcer/disabled: "true"}
 webhooks:
   {{- range $strategy, $onFailure := dict "Anywhere" "Ignore" "Remote" "Fail" }}
   - name: {{ lower $strategy }}.spillway.dev

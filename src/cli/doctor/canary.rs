@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, ContainerStatus, ExecAction, Namespace, Pod, PodSecurityContext, PodSpec, Probe,
+    Capabilities, Container, ContainerStatus, ExecAction, Namespace, Node, Pod, PodSecurityContext, PodSpec, Probe,
     ResourceRequirements, SeccompProfile, SecurityContext, Service, ServicePort, ServiceSpec, Toleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -19,6 +19,7 @@ use crate::k8s::names::digest_bytes;
 use crate::k8s::object::{Key, MetaExt, labelled, manifest, named, string_map};
 use crate::k8s::{Cluster, Error, Failure, selector};
 use crate::pods::plan::Phase;
+use crate::pods::plan::platform::OPENSHIFT_NODE;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1";
 const GREETING: &str = "canary";
@@ -50,7 +51,10 @@ impl Canary<'_> {
         );
         let (key, mut made) = (Key::new(self.namespace.unwrap_or(&name), &name), Vec::new());
         let trial = async {
-            for object in self.objects(&key) {
+            let openshift = self.api.all::<Node>().labels(OPENSHIFT_NODE).list_metadata().await?;
+            let assigns_users =
+                [None, Some(self.peer)].map(|peer| openshift.iter().any(|node| node.label(keys::PEER) == peer));
+            for object in self.objects(&key, assigns_users) {
                 let objects = self.api.api_for(&object)?;
                 let created = until(self.timeout, async || match objects.create(&object).await {
                     Err(error) if error.failure.to_string().contains("serviceaccount") => {
@@ -75,7 +79,8 @@ impl Canary<'_> {
         results
     }
 
-    fn objects(&self, Key { namespace, name }: &Key) -> Vec<DynamicObject> {
+    /// OpenShift, at home or on the peer, assigns each pod a user and refuses any other.
+    fn objects(&self, Key { namespace, name }: &Key, [home_assigns, peer_assigns]: [bool; 2]) -> Vec<DynamicObject> {
         let mut objects = Vec::new();
         if self.namespace.is_none() {
             let peer_selector = Some(LabelSelector {
@@ -103,7 +108,10 @@ impl Canary<'_> {
                 format!("echo {GREETING}; httpd -p 8080 -h /etc"),
                 format!("timeout 2 wget -qO- http://{name}-{other}:8080/hosts"),
             );
-            let mut pod = restricted_pod(metadata, vec![container("network", self.image, &serve, &fetch)]);
+            let user = (!(home_assigns || (side == "peer" && peer_assigns))).then_some(65532);
+            let mut pod = restricted_pod(metadata, vec![container("network", self.image, &serve, &fetch)], user);
+            // An admin's pod would otherwise get the constraint anyuid, which assigns no user.
+            pod.metadata.annotate("openshift.io/required-scc", "restricted-v2");
             pod.metadata.annotate(keys::OWN_PLACEMENT, "true");
             let (spec, mut on_side) =
                 (pod.spec.get_or_insert_default(), selector::requiring(keys::PEER, "DoesNotExist", None));
@@ -136,25 +144,20 @@ impl Canary<'_> {
                 )));
             }
             let is_ready = |pod, container: &str| statuses(pod).any(|status| status.name == container && status.ready);
-            let found = [is_ready(&foreign, "api"), is_ready(&foreign, "network"), is_ready(&home, "network")];
-            let is_complete = found[0] && (!expects_network || (found[1] && found[2]));
+            let [home_api, peer_to_home, home_to_peer] =
+                [is_ready(&foreign, "api"), is_ready(&foreign, "network"), is_ready(&home, "network")];
+            let logs =
+                self.api.text(&format!("{}?container=network", pods.path(foreign.metadata.name(), "log")?)).await;
+            let logs = logs
+                .and_then(|logs| logs.contains(GREETING).then_some(()).ok_or(Failure::Malformed("log".into()).into()));
+            let is_complete = logs.is_ok() && home_api && (!expects_network || (peer_to_home && home_to_peer));
             Ok(if is_complete || running_since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT {
-                Progress::Done(found)
+                Progress::Done(Results { logs, home_api, peer_to_home, home_to_peer })
             } else {
-                Progress::Waiting("The canaries are trying the network.".to_owned())
+                Progress::Waiting("The canaries are trying logs and the network.".to_owned())
             })
         });
-        let [home_api, peer_to_home, home_to_peer] =
-            observed.await.map_err(|error| if error.is::<TimedOut>() { anyhow::anyhow!("{error}") } else { error })?;
-        let logs = self.api.text(&format!("{}?container=network", pods.path(&format!("{name}-peer"), "log")?)).await;
-        Ok(Results {
-            logs: logs.and_then(|logs| {
-                if logs.contains(GREETING) { Ok(()) } else { Err(Failure::Malformed("log".into()).into()) }
-            }),
-            home_api,
-            peer_to_home,
-            home_to_peer,
-        })
+        observed.await.map_err(|error| if error.is::<TimedOut>() { anyhow::anyhow!("{error}") } else { error })
     }
 
     async fn blocker(&self, namespace: &str, pod: &Pod) -> Result<String> {
@@ -179,10 +182,10 @@ fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
 }
 
 /// A pod that the restricted Pod Security level admits.
-pub(super) fn restricted_pod(metadata: ObjectMeta, containers: Vec<Container>) -> Pod {
+pub(super) fn restricted_pod(metadata: ObjectMeta, containers: Vec<Container>, run_as_user: Option<i64>) -> Pod {
     let context = PodSecurityContext {
         run_as_non_root: Some(true),
-        run_as_user: Some(65532),
+        run_as_user,
         seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
         ..PodSecurityContext::default()
     };

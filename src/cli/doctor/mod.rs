@@ -1,30 +1,24 @@
 //! `spillway doctor`: each check says what it found and, if that is a fault, how to fix it.
 
-pub mod canary;
-pub mod plan;
-
-use std::collections::BTreeSet;
+mod canary;
+mod neighbours;
+mod peer;
+mod plan;
 
 use anyhow::{Result, ensure};
-use canary::{Canary, DEFAULT_IMAGE};
+use canary::DEFAULT_IMAGE;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
-use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ServiceAccount};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::access::Access;
-use super::output::{self, Tone};
-use super::progress::NO_WORD;
-use crate::api::condition::{
-    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
-};
-use crate::api::foreign_cluster::NetworkMode;
+use super::grant::label_of_at_most;
+use super::output::{self, Format, Tone};
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, named, string_map};
 use crate::k8s::raw::Projection;
-use crate::nodes::plan::partition::main_node_name;
 use crate::placement::plan::Unbound;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,17 +28,30 @@ pub struct Unhealthy(usize);
 #[derive(clap::Args)]
 pub struct Options {
     /// Check only this peer [default: all]
+    #[arg(value_parser = label_of_at_most::<54>)]
     peer: Option<String>,
     /// The image of the canary pods: any busybox
     #[arg(long, default_value = DEFAULT_IMAGE)]
     image: String,
+    /// Print for a program to read
+    #[arg(long, short, value_enum)]
+    output: Option<Format>,
+}
+
+#[derive(serde::Serialize)]
+struct Check {
+    name: String,
+    status: &'static str,
+    message: String,
 }
 
 struct Doctor<'a> {
     access: &'a Access,
     api: &'a Cluster,
     version: String,
-    faults: usize,
+    /// Shows each check as it ends.
+    show: fn(Tone, &str) -> Result<()>,
+    checks: Vec<Check>,
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
@@ -56,18 +63,16 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         "there is no peer {}; `spillway status` lists them",
         options.peer.unwrap_or_default()
     );
-    let mut doctor = Doctor {
-        access,
-        api: &home.api,
-        version: home.api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version").await?.git_version,
-        faults: 0,
-    };
+    let print = |tone: Tone, message: &str| output::print(&tone.line(message, output::is_coloured(&std::io::stdout())));
+    let mut doctor =
+        Doctor::new(access, &home.api, if options.output.is_some() { |_, _| Ok(()) } else { print }).await?;
     let is_running = doctor.operator().await?;
     doctor.report("home version", Tone::Warning, plan::version(&doctor.version.clone(), None))?;
     doctor.webhook().await?;
     for peer in peers.iter().filter(|_| is_running) {
-        doctor.peer(peer, &options.image).await?;
+        doctor.peer(peer, Some(&options.image)).await?;
     }
+    doctor.neighbours(&peers).await?;
     if peers.is_empty() {
         doctor.report(
             "peers",
@@ -75,15 +80,42 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
             Err("There are none. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()),
         )?;
     }
-    if doctor.faults > 0 { Err(Unhealthy(doctor.faults).into()) } else { Ok(()) }
+    if let Some(format) = options.output {
+        output::print(
+            &format.render(&serde_json::json!({"healthy": doctor.outcome().is_ok(), "checks": doctor.checks}))?,
+        )?;
+    }
+    doctor.outcome()
 }
 
-impl Doctor<'_> {
+/// The checks with which `spillway peer` ends.
+pub async fn after_peering(access: &Access, api: &Cluster, peer: &ForeignCluster, with_canary: bool) -> Result<()> {
+    let mut doctor = Doctor::new(access, api, |tone, message| {
+        output::say(tone, message);
+        Ok(())
+    })
+    .await?;
+    doctor.peer(peer, with_canary.then_some(DEFAULT_IMAGE)).await?;
+    doctor.neighbours(std::slice::from_ref(peer)).await?;
+    doctor.outcome()
+}
+
+impl<'a> Doctor<'a> {
+    async fn new(access: &'a Access, api: &'a Cluster, show: fn(Tone, &str) -> Result<()>) -> Result<Self> {
+        let version = api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version").await?.git_version;
+        Ok(Self { access, api, version, show, checks: Vec::new() })
+    }
+
+    fn outcome(&self) -> Result<()> {
+        let faults = self.checks.iter().filter(|check| check.status == Tone::Bad.word()).count();
+        if faults > 0 { Err(Unhealthy(faults).into()) } else { Ok(()) }
+    }
+
     /// Tells whether the check passed.
-    fn report(&mut self, subject: &str, severity: Tone, outcome: Result<String, String>) -> Result<bool> {
+    fn report(&mut self, name: &str, severity: Tone, outcome: Result<String, String>) -> Result<bool> {
         let (tone, message) = outcome.map_or_else(|fault| (severity, fault), |fine| (Tone::Good, fine));
-        self.faults += usize::from(tone == Tone::Bad);
-        output::print(&tone.line(&format!("{subject}: {message}"), output::is_coloured(&std::io::stdout())))?;
+        (self.show)(tone, &format!("{name}: {message}"))?;
+        self.checks.push(Check { name: name.to_owned(), status: tone.word(), message });
         Ok(tone == Tone::Good)
     }
 
@@ -137,8 +169,11 @@ impl Doctor<'_> {
         let scratch = namespaces.create(&Namespace { metadata, ..Namespace::default() }).await?.metadata;
         let account = ServiceAccount { metadata: named("default"), ..ServiceAccount::default() };
         self.api.namespaced(scratch.name()).create(&account).await.ok();
-        let pod =
-            canary::restricted_pod(named("canary"), vec![canary::container("main", DEFAULT_IMAGE, "true", "true")]);
+        let pod = canary::restricted_pod(
+            named("canary"),
+            vec![canary::container("main", DEFAULT_IMAGE, "true", "true")],
+            None,
+        );
         let tried = self.api.namespaced(scratch.name()).dry_run(&pod).await;
         namespaces.delete(scratch.name(), scratch.uid(), "the check is done").await?;
         let outcome = match tried {
@@ -154,102 +189,5 @@ impl Doctor<'_> {
             )),
         };
         self.report("webhook", Tone::Bad, outcome).map(drop)
-    }
-
-    async fn peer(&mut self, peer: &ForeignCluster, image: &str) -> Result<()> {
-        let (name, status) =
-            (peer.metadata.name.as_deref().unwrap_or_default(), peer.status.clone().unwrap_or_default());
-        let stated = |kind| match condition::find(&status.conditions, kind) {
-            Some(found) if found.status == "True" => Ok(found.message.clone()),
-            found => Err(found.map_or(NO_WORD, |found| &found.message).to_owned()),
-        };
-        let connected = stated(CONNECTED)
-            .map(|_| "The peer accepts the credential, which has the rights that it needs.".to_owned());
-        if !self.report(&format!("{name} credential and rights"), Tone::Bad, connected)?
-            || !self.report(&format!("{name} nodes"), Tone::Bad, stated(NODES_READY))?
-        {
-            return Ok(());
-        }
-        self.report(
-            &format!("{name} version"),
-            Tone::Warning,
-            plan::version(status.version.as_deref().unwrap_or_default(), Some(&self.version.clone())),
-        )?;
-        self.report(&format!("{name} watches"), Tone::Bad, stated(SYNCED))?;
-        self.report(&format!("{name} metrics"), Tone::Warning, stated(METRICS_AVAILABLE))?;
-        self.daemon_sets(name).await?;
-        let expects_network = self.report(&format!("{name} addresses"), Tone::Bad, stated(NETWORK_READY))?
-            && peer.spec.network.mode != NetworkMode::None;
-
-        let lease =
-            self.api.namespaced::<Lease>("kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
-        if let Some(tunnel) =
-            super::status::tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some())
-        {
-            self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
-        }
-        let canary = Canary {
-            api: self.api,
-            peer: name,
-            namespace: self.access.namespace.as_deref(),
-            image,
-            timeout: self.access.timeout,
-        };
-        let results = match canary.run(expects_network).await {
-            Ok(results) => results,
-            Err(error) => {
-                return self.report(&format!("{name} canary pod"), Tone::Bad, Err(format!("{error:#}"))).map(drop);
-            }
-        };
-        self.report(&format!("{name} canary pod"), Tone::Bad, Ok("It runs on the peer.".to_owned()))?;
-        let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
-        let port = crate::nodes::plan::kubelet_port(&node).unwrap_or_default();
-        let logs = results.logs.map(|()| "Its logs can be read.".to_owned());
-        let logs = logs.map_err(|error| {
-            plan::kubelet_api(
-                &error.failure.to_string(),
-                &self.version,
-                stated(KUBELET_API_READY).err().as_deref(),
-                port,
-            )
-        });
-        self.report(&format!("{name} kubelet API"), Tone::Bad, logs)?;
-        let unreachable = || {
-            "It does not answer from the peer. Set spec.homeApi.server to an address that the peer's pods can reach."
-                .to_owned()
-        };
-        self.report(
-            &format!("{name} home API"),
-            Tone::Bad,
-            results.home_api.then(|| "It answers from the peer.".to_owned()).ok_or_else(unreachable),
-        )?;
-        if expects_network {
-            self.report(
-                &format!("{name} pod network"),
-                Tone::Bad,
-                plan::pod_network(peer.spec.network.mode, results.home_to_peer, results.peer_to_home),
-            )?;
-        }
-        Ok(())
-    }
-
-    async fn daemon_sets(&mut self, peer: &str) -> Result<()> {
-        let pods =
-            self.api.all::<Pod>().fields(&format!("spec.nodeName={}", main_node_name(peer))).list_metadata().await?;
-        let daemon_set = |pod: &ObjectMeta| {
-            Some((
-                pod.namespace().to_owned(),
-                pod.owners().iter().find(|owner| owner.kind == "DaemonSet")?.name.clone(),
-            ))
-        };
-        for (namespace, name) in pods.iter().filter_map(daemon_set).collect::<BTreeSet<_>>() {
-            let Some(set) = self.api.namespaced::<DaemonSet>(&namespace).get(&name).await? else { continue };
-            let fix = format!(
-                "kubectl -n {namespace} patch daemonset {name} -p '{}'",
-                plan::keep_off_virtual_nodes(&set).to_string().replace('\'', r"'\''")
-            );
-            self.report(&format!("{peer} DaemonSets"), Tone::Warning, Err(format!("{namespace}/{name} has a pod on the virtual node, which stays Pending and holds up its rollouts. Run: {fix}")))?;
-        }
-        Ok(())
     }
 }

@@ -1,20 +1,19 @@
 //! From what `doctor` saw to what to do about it.
 
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorTerm};
+use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorTerm, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::keys;
+use crate::k8s::object::MetaExt;
 use crate::k8s::selector;
+use crate::nodes::plan::platform::minor;
 
 const OLDEST_MINOR: u32 = 31;
 /// Pod fields that are newer than the API types that we are built with do not reach the peer.
 const NEWEST_MINOR: u32 = 37;
-
-fn minor(version: &str) -> Option<u32> {
-    version.strip_prefix("v1.")?.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
-}
 
 /// `home` is given when `version` is a peer's.
 pub fn version(version: &str, home: Option<&str>) -> Result<String, String> {
@@ -34,9 +33,9 @@ pub fn version(version: &str, home: Option<&str>) -> Result<String, String> {
 pub fn kubelet_api(error: &str, home_version: &str, certificate_fault: Option<&str>, port: u16) -> String {
     let is_certificate = ["x509", "tls:", "certificate"].iter().any(|word| error.contains(word));
     let fix = if error.contains("502") && (home_version.contains("+k3s") || home_version.contains("+rke2")) {
-        "k3s and RKE2 reach kubelets through an agent tunnel, which a virtual node does not have. Set `egress-selector-mode: disabled` in each server's config.yaml, and restart it.".to_owned()
+        "k3s and RKE2 reach kubelets through an agent tunnel, which a virtual node does not have. Leave the chart's kubeletApi.addressType empty or set it to Hostname, and restart the operator. Failing that, set `egress-selector-mode: disabled` in each server's config.yaml, and restart it.".to_owned()
     } else if (is_certificate || certificate_fault.is_some()) && home_version.contains("-eks-") {
-        "EKS signs kubelet certificates only for its own nodes. Set the chart's kubeletApi.signerName to beta.eks.amazonaws.com/app-serving.".to_owned()
+        "EKS signs kubelet certificates only for its own nodes. Leave the chart's kubeletApi.signerName empty, or set it to beta.eks.amazonaws.com/app-serving.".to_owned()
     } else if is_certificate {
         certificate_fault.unwrap_or("The API server trusts another CA for kubelets. Put a certificate from that CA in a Secret, and set the chart's kubeletApi.secretName.").to_owned()
     } else if error.contains("credentials") || error.contains("Unauthorized") {
@@ -65,6 +64,26 @@ pub fn pod_network(mode: NetworkMode, home_to_peer: bool, peer_to_home: bool) ->
         }
     };
     Err(format!("Pod traffic does not get through {broken}. {fix}"))
+}
+
+/// The key of a required spread constraint for which one of these nodes counts, although the pod cannot go there.
+pub fn spread_over<'a>(spec: &'a PodSpec, virtual_nodes: &[Node]) -> Option<&'a str> {
+    let counts = |node: &Node, key: &str, affinity_policy: Option<&str>| {
+        let labels = node.metadata.labels.clone().unwrap_or_default();
+        labels.contains_key(key)
+            && (affinity_policy == Some("Ignore") || selector::allows_node(spec, node.metadata.name(), &labels))
+    };
+    let mut constraints = crate::pods::plan::scheduling::required_spread(spec)
+        .filter(|spread| spread.node_taints_policy.as_deref() != Some("Honor"));
+    let found = constraints.find(|spread| {
+        virtual_nodes.iter().any(|node| counts(node, &spread.topology_key, spread.node_affinity_policy.as_deref()))
+    });
+    found.map(|spread| spread.topology_key.as_str())
+}
+
+pub fn routes_by_hints(service: &ObjectMeta) -> bool {
+    let modes = ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
+    modes.into_iter().find_map(|key| service.annotation(key)).is_some_and(|mode| mode.eq_ignore_ascii_case("auto"))
 }
 
 /// The patch that adds the exclusion to each of a DaemonSet's alternatives, keeping its own.

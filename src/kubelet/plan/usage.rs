@@ -112,7 +112,9 @@ impl Meter {
                 .get(&key)
                 .and_then(|containers| containers.get(&container))
                 .filter(|(since, _)| *since == started);
-            let (from, so_far) = before.map_or((started, LEAST_CORES), |(_, reading)| (reading.at, reading.seconds));
+            // metrics-server may hold a reading from before our restart, and would take a whole past for one scrape's use.
+            let first = if at.duration_since(started).as_secs() < 60 { started } else { at };
+            let (from, so_far) = before.map_or((first, LEAST_CORES), |(_, reading)| (reading.at, reading.seconds));
             let seconds = so_far + cores * at.duration_since(from).as_secs_f64().max(0.0);
             self.pods.entry(key).or_default().insert(container, (started, Reading { at, cores, seconds, bytes }));
         }
@@ -175,6 +177,21 @@ impl Meter {
 mod tests {
     use super::*;
     use crate::fixtures::{at, home_pod, typed};
+
+    #[test]
+    fn a_restart_never_makes_a_counter_leap() {
+        let seconds = |meter: &mut Meter, second, cores| {
+            let (pod, uid, container) = (Key::new("shop", "web"), String::new(), String::new());
+            meter.update(
+                vec![Sample { pod, uid, container, started: at(0), at: at(second), cores, bytes: 1 }],
+                at(second),
+            );
+            meter.pods.values().flatten().map(|(_, (_, reading))| reading.seconds).sum::<f64>()
+        };
+        let mut first = Meter::default();
+        let before = [10, 86_400].map(|second| seconds(&mut first, second, 0.1))[1];
+        assert!(seconds(&mut Meter::default(), 86_415, 0.2) - before <= 15.0 * 0.2);
+    }
 
     #[test]
     fn rates_become_counters_that_never_fall() {

@@ -278,7 +278,7 @@ fn a_hostile_peer_gets_nothing_that_was_not_offloaded_and_stops_nothing_that_run
         for (name, home) in &world.homes {
             match (&home.eligibility, &home.state) {
                 (Eligibility::Granted(_), State::Active) => {
-                    prop_assert_eq!(world.peer[*name].labelled_for, Some(*name))
+                    prop_assert_eq!(world.peer[*name].labelled_for, Some(*name));
                 }
                 (Eligibility::Granted(_), State::Lost(why)) => prop_assert!(world.peer.contains_key(*name), "{why}"),
                 (Eligibility::Refused(_), State::Lost(_)) => prop_assert!(home.record.is_none()),

@@ -76,8 +76,9 @@ pub fn allocatable<'a>(
     for name in ["cpu", "memory", "pods"] {
         offer.set(name, 0);
     }
-    for node in nodes.into_iter().filter(|node| node.schedulable && node_spec.draws_on(node)) {
-        offer.add(&others.free_on(node));
+    for node in nodes.into_iter().filter(|node| node_spec.draws_on(node)) {
+        // A cordoned node's resources stay listed, at zero.
+        offer.add(&others.free_on(node).percent(if node.schedulable { 100 } else { 0 }));
     }
     offer.percent(node_spec.capacity.percent.unwrap_or(100))
 }

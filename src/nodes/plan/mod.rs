@@ -2,7 +2,9 @@
 
 pub mod capacity;
 pub mod partition;
+pub mod platform;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use jiff::{SignedDuration, Timestamp};
@@ -10,6 +12,8 @@ use k8s_openapi::api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeConditio
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::Resource;
 use partition::{NodeSummary, VirtualNodeSpec};
+use platform::{Origin, Platform};
+use serde::Deserialize;
 
 use crate::api::condition::{ConditionStatus, status_text};
 use crate::api::{ForeignCluster, keys};
@@ -25,14 +29,21 @@ pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 
 const RUNTIME: &str = "spillway://";
 
-const FIXED_LABELS: [(&str, &str); 6] = [
+const FIXED_LABELS: [(&str, &str); 7] = [
     keys::NODE_TYPE,
     (keys::VIRTUAL_NODE, "true"),
     ("node-role.kubernetes.io/spillway", ""),
     ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
     ("node.kubernetes.io/exclude-disruption", "true"),
     ("kubernetes.azure.com/managed", "false"),
+    ("components.gke.io/gke-unmanaged-node", "true"),
 ];
+/// `kubectl get nodes` shows this among the roles.
+const SUSPENDED_ROLE: &str = "node-role.kubernetes.io/suspended";
+/// With these, the node would count in the spread and the routing of workloads that stay home.
+const TOPOLOGY: [&str; 3] = ["topology.kubernetes.io/", "failure-domain.beta.kubernetes.io/", "topology.gke.io/"];
+/// Our kubelet API relays an upgrade as it comes, so this one is not for the peer's kubelets to declare.
+const WEB_SOCKETS: &str = "ExtendWebSocketsToKubelet";
 
 const KEEP_AWAY: [(&str, &str); 2] =
     [("cluster-autoscaler.kubernetes.io/scale-down-disabled", "true"), ("karpenter.sh/do-not-disrupt", "true")];
@@ -72,21 +83,48 @@ pub fn inherited_labels<'a>(
     });
     // A pool that is scaled to zero must still attract the pods that will scale it up.
     let mut labels = shared.unwrap_or_else(|| [("kubernetes.io/os".to_owned(), "linux".to_owned())].into());
+    labels.retain(|key, _| !TOPOLOGY.iter().any(|pattern| falls_under(key, pattern)));
     labels.extend(node_spec.selector.clone());
     labels.retain(|key, _| !NOT_INHERITED.iter().any(|pattern| falls_under(key, pattern)));
     labels
 }
 
-/// One of home's nodes. Of a real one, only the addresses matter.
+/// The features that every real node declares, in order. The scheduler keeps a pod that needs one off other nodes.
+pub fn shared_features<'a>(
+    node_spec: &VirtualNodeSpec,
+    nodes: impl IntoIterator<Item = &'a NodeSummary>,
+) -> Vec<String> {
+    let each =
+        nodes.into_iter().filter(|node| node_spec.draws_on(node)).map(|node| BTreeSet::from_iter(&node.features));
+    let shared = each.reduce(|shared, own| &shared & &own).unwrap_or_default();
+    shared.into_iter().filter(|feature| *feature != WEB_SOCKETS).cloned().collect()
+}
+
+/// One of home's nodes.
 pub enum HomeNode {
-    Real { pod_ranges: Vec<ipnet::IpNet>, addresses: Vec<std::net::IpAddr> },
+    Real { pod_ranges: Vec<ipnet::IpNet>, addresses: Vec<std::net::IpAddr>, origin: Origin },
     Virtual(Box<VirtualNode>),
 }
 
 pub struct VirtualNode {
     pub peer: String,
+    /// It has the node's name as its hostname label, which pods may select although the Node lacks it.
     pub summary: NodeSummary,
+    /// The Node itself has a hostname label, so home's scheduler takes it for one host.
+    pub is_host: bool,
     pub object: Serialized<Node>,
+}
+
+#[derive(Default, Deserialize)]
+struct ProviderOutline {
+    #[serde(rename = "providerID")]
+    provider_id: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct InfoOutline {
+    node_info: Option<k8s_openapi::api::core::v1::NodeSystemInfo>,
 }
 
 impl HomeNode {
@@ -121,25 +159,50 @@ pub fn peer_of(node: &Node) -> Option<&str> {
     (is_owned || is_adoptable).then_some(peer)
 }
 
+pub fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
+/// One word for whether a peer takes new pods, given which of its nodes are cordoned.
+pub fn scheduling(suspended: bool, cordoned: &[bool]) -> &'static str {
+    match (suspended, cordoned.contains(&true), cordoned.contains(&false)) {
+        (true, ..) => "Suspended",
+        (_, true, true) => "PartlyCordoned",
+        (_, true, false) => "Cordoned",
+        (_, false, _) => "Enabled",
+    }
+}
+
 pub fn kubelet_port(node: &Node) -> Option<u16> {
     node.status.as_ref()?.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref()?.port.try_into().ok()
 }
 
 impl Projection for HomeNode {
     fn read(node: &Raw) -> Result<Self, Unreadable> {
-        let summary = NodeSummary::read(node)?;
+        let mut summary = NodeSummary::read(node)?;
         // Only a node with such a name is parsed whole.
         if partition::peer_of(&summary.name).is_some()
             && let Some(peer) = peer_of(&node.parse()?)
         {
-            return Ok(Self::Virtual(Box::new(VirtualNode {
-                peer: peer.to_owned(),
-                summary,
-                object: Serialized::read(node)?,
-            })));
+            let is_host = summary.labels.contains_key(HOSTNAME);
+            summary.labels.entry(HOSTNAME.to_owned()).or_insert_with(|| summary.name.clone());
+            let (peer, object) = (peer.to_owned(), Serialized::read(node)?);
+            return Ok(Self::Virtual(Box::new(VirtualNode { peer, summary, is_host, object })));
         }
-        Ok(Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses })
+        let (spec, status): (ProviderOutline, InfoOutline) = node.spec_and_status()?;
+        let origin = Origin {
+            provider: spec.provider_id.unwrap_or_default().split(':').next().unwrap_or_default().into(),
+            kubelet_version: status.node_info.unwrap_or_default().kubelet_version.into(),
+        };
+        Ok(Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses, origin })
     }
+}
+
+/// What the real nodes give a virtual node.
+pub struct Backing {
+    pub labels: StringMap,
+    pub allocatable: Resources,
+    pub features: Vec<String>,
 }
 
 pub struct Wanted<'a> {
@@ -149,9 +212,11 @@ pub struct Wanted<'a> {
     pub node_spec: &'a VirtualNodeSpec,
     pub suspended: bool,
     pub health: &'a ConditionStatus,
-    /// Inherited labels and allocatable resources; `None` until the peer has been read.
-    pub backing: Option<(StringMap, Resources)>,
+    /// `None` until the peer has been read.
+    pub backing: Option<Backing>,
+    pub platform: Platform,
     pub kubelet: SocketAddr,
+    /// The peer's, which shows only where home's nodes tell none.
     pub version: Option<&'a str>,
 }
 
@@ -191,10 +256,12 @@ impl Wanted<'_> {
                     .filter(|(key, _)| owned.labels.contains(key))
                     .collect()
             },
-            |(inherited, _)| inherited.clone(),
+            |backing| backing.labels.clone(),
         );
+        labels.retain(|key, _| key != SUSPENDED_ROLE);
+        labels.extend(self.suspended.then(|| (SUSPENDED_ROLE.to_owned(), String::new())));
         labels.extend(self.node_spec.extras.labels.clone());
-        labels.extend(string_map([(keys::PEER, self.peer), (HOSTNAME, &self.node_spec.name)]));
+        labels.extend(string_map([(keys::PEER, self.peer)]));
         labels.extend(self.node_spec.pool.clone().map(|pool| (keys::POOL.to_owned(), pool)));
         labels.extend(string_map(FIXED_LABELS));
         labels
@@ -208,7 +275,9 @@ impl Wanted<'_> {
         let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut resources = before.resources.clone();
         resources.retain(|name| allocatable.is_some_and(|amounts| amounts.contains_key(name)));
-        resources.extend(self.backing.iter().flat_map(|(_, offer)| offer.iter().map(|(name, _)| name.to_owned())));
+        resources.extend(
+            self.backing.iter().flat_map(|backing| backing.allocatable.iter().map(|(name, _)| name.to_owned())),
+        );
         resources.sort();
         resources.dedup();
         Owned { taints: ours.iter().map(taint_id).collect(), resources, ..Owned::of(&labels, &annotations) }
@@ -224,7 +293,11 @@ impl Wanted<'_> {
         owners.retain(|other| !is_peer_reference(other));
         owners.insert(0, owner_reference::<ForeignCluster>(self.peer, self.peer_uid));
 
-        let taints = node.spec.get_or_insert_default().taints.get_or_insert_default();
+        let spec = node.spec.get_or_insert_default();
+        if self.platform.needs_provider_id {
+            spec.provider_id.get_or_insert_with(|| format!("{RUNTIME}{name}"));
+        }
+        let taints = spec.taints.get_or_insert_default();
         taints.retain(|taint| match ours.iter().find(|ours| taint_id(ours) == taint_id(taint)) {
             Some(ours) => ours.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default(),
             None => !before.taints.contains(&taint_id(taint)),
@@ -237,26 +310,34 @@ impl Wanted<'_> {
     pub fn with_status(&self, live: &Node, now: Timestamp) -> Node {
         let mut node = live.clone();
         let status = node.status.get_or_insert_default();
-        if let Some((_, offer)) = &self.backing {
+        if let Some(Backing { allocatable: offer, features, .. }) = &self.backing {
+            status.declared_features = crate::k8s::object::non_empty(features.clone());
             let ours = Owned::read(&live.metadata).resources;
             for amounts in [&mut status.capacity, &mut status.allocatable].map(Option::get_or_insert_default) {
                 amounts.retain(|name, _| !ours.contains(name));
                 amounts.extend(offer.to_quantities());
             }
         }
-        status.addresses =
-            Some(vec![NodeAddress { type_: "InternalIP".to_owned(), address: self.kubelet.ip().to_string() }]);
+        status.addresses = Some(vec![NodeAddress {
+            type_: format!("{:?}", self.platform.address_type),
+            address: self.kubelet.ip().to_string(),
+        }]);
         status.daemon_endpoints.get_or_insert_default().kubelet_endpoint =
             Some(DaemonEndpoint { port: self.kubelet.port().into() });
         let (info, platform) =
             (status.node_info.get_or_insert_default(), |key| live.metadata.label(key).unwrap_or_default().to_owned());
         (info.operating_system, info.architecture) = (platform("kubernetes.io/os"), platform("kubernetes.io/arch"));
         info.container_runtime_version = format!("{RUNTIME}{}", env!("CARGO_PKG_VERSION"));
-        if let Some(version) = self.version {
+        if let Some(version) = self.platform.kubelet_version.as_deref().or(self.version) {
             version.clone_into(&mut info.kubelet_version);
         }
         let (conditions, Ok(health) | Err(health)) = (status.conditions.get_or_insert_default(), self.health);
-        for kind in ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"] {
+        // A cloud's route controller puts its own reason back, so both would write for ever.
+        let is_routed = conditions.iter().any(|found| found.type_ == "NetworkUnavailable" && found.status == "False");
+        for kind in ["MemoryPressure", "DiskPressure", "PIDPressure"]
+            .into_iter()
+            .chain((!is_routed).then_some("NetworkUnavailable"))
+        {
             set_condition(conditions, kind, false, ("ManagedByPeer", "The peer's own nodes see to this."), now);
         }
         set_condition(conditions, "Ready", self.health.is_ok(), (health.reason.name(), &health.message), now);
@@ -293,7 +374,6 @@ fn set_condition(
 
 #[cfg(test)]
 mod tests {
-    use serde::Deserialize;
     use serde_json::{Value, json};
 
     use super::partition::node_specs;
@@ -304,7 +384,11 @@ mod tests {
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
         let node_spec = &node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
-        let backing = offer.map(|offer| (typed("{arch: arm}"), resources(offer)));
+        let backing = offer.map(|offer| Backing {
+            labels: typed("{arch: arm}"),
+            allocatable: resources(offer),
+            features: Vec::new(),
+        });
         let wanted = Wanted {
             peer: "p",
             peer_uid: "u",
@@ -314,6 +398,7 @@ mod tests {
             backing,
             kubelet: ([10, 0, 0, 1], 10250).into(),
             version: None,
+            platform: Platform::of([]),
         };
         let live = Option::deserialize(live).unwrap().unwrap_or_default();
         json!((0..2).fold(live, |node, _| wanted.with_status(&wanted.with_spec(&node), at(second))))
@@ -375,6 +460,30 @@ mod tests {
         let mut made = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
         made["metadata"]["labels"] = json!({});
         assert_eq!(peer_of(&Node::deserialize(made).unwrap()), Some("p"));
+    }
+
+    #[test]
+    fn a_route_controllers_reason_is_left_alone() {
+        let mut node = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
+        node["status"]["conditions"][3] = yaml("{type: NetworkUnavailable, status: 'False', reason: RouteCreated}");
+        assert_eq!(converge(&node, "", Some("{cpu: 1}"), 1), node);
+    }
+
+    #[test]
+    fn only_a_pool_that_selects_a_zone_shows_it() {
+        let (zone, node) =
+            ("{topology.kubernetes.io/zone: a}", "{topology.kubernetes.io/zone: a, topology.kubernetes.io/region: r}");
+        let pool = VirtualNodeSpec { selector: typed(zone), ..VirtualNodeSpec::default() };
+        let inherited =
+            [VirtualNodeSpec::default(), pool].map(|spec| inherited_labels(&spec, [&real_node("a", node, "[]", "{}")]));
+        assert_eq!(inherited, [StringMap::new(), typed(zone)]);
+    }
+
+    #[test]
+    fn features_are_those_of_every_real_node() {
+        let nodes = ["[C, B, A, ExtendWebSocketsToKubelet]", "[A, C, ExtendWebSocketsToKubelet]"]
+            .map(|features| crate::fixtures::project(&json!({"status": {"declaredFeatures": yaml(features)}})));
+        assert_eq!(shared_features(&VirtualNodeSpec::default(), &nodes), ["A", "C"]);
     }
 
     #[test]

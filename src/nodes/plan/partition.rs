@@ -102,10 +102,19 @@ pub struct NodeSummary {
     pub allocatable: Resources,
     pub pod_ranges: Vec<IpNet>,
     pub addresses: Vec<std::net::IpAddr>,
+    pub features: Vec<String>,
+}
+
+fn is_for(taint: &Taint, requests: &Resources) -> bool {
+    taint.key.contains('/') && requests.get(&taint.key) > 0
 }
 
 impl NodeSummary {
-    /// A taint named after a resource, as on GPU nodes, is tolerated for pods that ask for that resource.
+    /// The taints that are named after a resource that the pod asks for, as on GPU nodes. Its foreign pod tolerates those.
+    pub fn resource_taints<'a>(&'a self, requests: &'a Resources) -> impl Iterator<Item = &'a Taint> {
+        self.taints.iter().filter(|taint| is_for(taint, requests))
+    }
+
     pub fn lets_in(&self, tolerations: &[Toleration], requests: &Resources) -> bool {
         // These follow from the node's state, which `schedulable` covers; they change no label.
         let lasting = self.taints.iter().filter(|taint| {
@@ -114,7 +123,7 @@ impl NodeSummary {
                 "node.kubernetes.io/unschedulable" | "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"
             )
         });
-        lasting.into_iter().all(|taint| selector::lets_in(taint, tolerations) || requests.get(&taint.key) > 0)
+        lasting.into_iter().all(|taint| selector::lets_in(taint, tolerations) || is_for(taint, requests))
     }
 }
 
@@ -128,6 +137,7 @@ impl Projection for NodeSummary {
         crate::k8s::object::weight_of(&self.labels)
             + taints
             + self.allocatable.weight()
+            + self.features.iter().map(|feature| 32 + feature.len()).sum::<usize>()
             + 32 * (self.pod_ranges.len() + self.addresses.len())
     }
 
@@ -143,6 +153,7 @@ impl Projection for NodeSummary {
             is_virtual: node.metadata.label(keys::NODE_TYPE.0) == Some(keys::NODE_TYPE.1),
             addresses: status.addresses.iter().flatten().filter_map(|address| address.address.parse().ok()).collect(),
             allocatable: Resources::parse(&status.allocatable),
+            features: status.declared_features.unwrap_or_default(),
             pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| range.parse().ok()).collect(),
         })
     }
@@ -150,7 +161,9 @@ impl Projection for NodeSummary {
 
 /// A node's status without its images, which are most of it.
 #[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct NodeStatusOutline {
+    declared_features: Option<Vec<String>>,
     allocatable: Option<Quantities>,
     addresses: Option<Vec<NodeAddress>>,
     conditions: Option<Vec<ConditionOutline>>,

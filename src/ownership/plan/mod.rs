@@ -34,6 +34,11 @@ const STAY_HOME: &[&str] = &[
     "kubernetes.io/config.",
     "kubernetes.io/service-account.",
     "kubernetes.io/tls-acme",
+    "kueue.x-k8s.io/",
+    "openshift.io/scc",
+    "security.openshift.io/",
+    "service.alpha.openshift.io/",
+    "service.beta.openshift.io/",
     "spillway.dev/",
 ];
 

@@ -8,13 +8,17 @@ use crate::storage::plan::Site;
 type Passes = fn(&Trial) -> bool;
 
 /// Each rule, and what an Event says of a node that fails it. Only the first failure is told.
-const FILTERS: [(Passes, &str); 8] = [
+const FILTERS: [(Passes, &str); 9] = [
     (|trial| trial.candidate.pod.obstacle(trial.peer).is_none(), "does not allow host namespaces"),
     (has_the_data, "does not have the pod's data"),
     (|trial| !trial.has_handed_back, "recently could not schedule, or refused, a pod like this"),
     (|trial| trial.node.summary.schedulable, "not ready, or cordoned"),
     (is_tolerated, "suspended, or has a taint that the pod does not tolerate"),
     (is_selected, "does not match the pod's node selector or affinity"),
+    (
+        can_be_bound,
+        "cannot combine the pod's rule about hosts with its own scheduler, or with a required rule about another topology",
+    ),
     (|trial| trial.node.free.covers(&trial.candidate.pod.requests), "too little is free"),
     (fits_a_real_node, "no single node behind it fits the pod"),
 ];
@@ -38,5 +42,9 @@ fn is_selected(Trial { candidate, node, .. }: &Trial) -> bool {
 
 /// Whether one real node can take the pod. A fixed capacity passes, since it may stand for nodes that do not exist yet.
 fn fits_a_real_node(Trial { candidate, node, owner, .. }: &Trial) -> bool {
-    node.spec.is_fixed() || node.real_node_for(candidate.spec, &candidate.pod.requests, owner).is_some()
+    node.spec.is_fixed() || node.host_for(candidate, owner).is_some()
+}
+
+fn can_be_bound(Trial { candidate, node, .. }: &Trial) -> bool {
+    !node.needs_our_binding(candidate) || super::hosts::can_bind(candidate.spec, &node.summary)
 }

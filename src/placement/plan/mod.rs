@@ -1,10 +1,14 @@
 //! Which virtual node to offer a pod that is not bound yet: filter, score, reserve, and the change that commits it.
 //!
-//! An offer is a toleration for that node's taint; home's scheduler still does the binding.
+//! An offer is a toleration for that node's taint; home's scheduler still does the binding, unless the pod has a rule
+//! about hosts that it cannot check there.
 
 mod filter;
+pub mod hosts;
 mod node_info;
 mod score;
+
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate, PodSpec, Toleration};
@@ -21,7 +25,7 @@ pub const OFFER_TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 pub struct Unbound {
-    pub pod: HomePod,
+    pub pod: Arc<HomePod>,
     pub created: Timestamp,
     pub priority: i64,
     /// Our webhook has gated it under this strategy.
@@ -29,6 +33,7 @@ pub struct Unbound {
     pub other_gates: bool,
     /// The scheduler found no room, and is not making any by preemption.
     pub unschedulable: bool,
+    pub places_itself: bool,
     pub offered_at: Option<Timestamp>,
 }
 
@@ -62,9 +67,10 @@ impl Projection for Unbound {
             priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0).into(),
             gate,
             other_gates,
-            unschedulable: reason == Some("Unschedulable") && !is_nominated && !places_itself(&pod),
+            unschedulable: reason == Some("Unschedulable") && !is_nominated,
+            places_itself: places_itself(&pod),
             offered_at: pod.metadata.annotation(keys::OFFERED_AT).and_then(|time| time.parse().ok()),
-            pod: HomePod::of(&pod),
+            pod: Arc::new(HomePod::of(&pod)),
         })
     }
 }
@@ -79,7 +85,7 @@ pub fn gates_at_admission(pod: &Pod, gate: &str) -> Option<Vec<PodSchedulingGate
 
 /// A pod that is being placed.
 pub struct Candidate<'a> {
-    pub pod: &'a HomePod,
+    pub pod: &'a Arc<HomePod>,
     pub spec: &'a PodSpec,
     /// Where the data of each of its claims is.
     pub data: &'a [crate::storage::plan::Site],
@@ -116,13 +122,13 @@ pub fn placed(pod: &Pod, strategy: Strategy, node: Option<&str>, pinned: bool, n
     if let Some(node) = node {
         let [key, operator, value, effect] =
             [keys::VIRTUAL_NODE, "Equal", node, "NoSchedule"].map(|text| Some(text.to_owned()));
-        spec.tolerations.get_or_insert_default().push(Toleration {
-            key,
-            operator,
-            value,
-            effect,
-            toleration_seconds: None,
-        });
+        let (tolerations, offer) = (
+            spec.tolerations.get_or_insert_default(),
+            Toleration { key, operator, value, effect, toleration_seconds: None },
+        );
+        if !tolerations.contains(&offer) {
+            tolerations.push(offer);
+        }
         placed.metadata.annotate(keys::OFFERED_AT, format!("{now:.0}"));
         if strategy == Strategy::Overflow && placed.metadata.annotation(DELETION_COST).is_none() {
             placed.metadata.annotate(DELETION_COST, "-100");
@@ -133,8 +139,6 @@ pub fn placed(pod: &Pod, strategy: Strategy, node: Option<&str>, pinned: bool, n
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use serde_json::json;
 
     use super::*;
@@ -142,19 +146,39 @@ mod tests {
     use crate::nodes::plan::partition::VirtualNodeSpec;
 
     fn node_info() -> NodeInfo {
-        let real = (0..4)
-            .map(|number| real_node(&number.to_string(), "{}", "[]", "{cpu: 4, pods: 9}"))
-            .map(|node| (Arc::new(node.clone()), node.allocatable));
+        let real = (0..4).map(|number| real_node(&number.to_string(), "{}", "[]", "{cpu: 4, pods: 9}"));
+        let hosts = real.map(|node| hosts::Host {
+            free: node.allocatable.clone(),
+            node: Arc::new(node),
+            residents: Vec::new(),
+        });
         let taints = "[{key: spillway.dev/virtual-node, value: spillway-farm, effect: NoSchedule}]";
-        let summary = real_node("spillway-farm", "{tier: a}", taints, "{cpu: 16, pods: 36}");
-        NodeInfo { spec: VirtualNodeSpec::default(), free: summary.allocatable.clone(), summary, real: real.collect() }
+        let summary = real_node(
+            "spillway-farm",
+            "{tier: a, kubernetes.io/hostname: spillway-farm}",
+            taints,
+            "{cpu: 16, pods: 36}",
+        );
+        NodeInfo {
+            spec: VirtualNodeSpec::default(),
+            free: summary.allocatable.clone(),
+            summary,
+            is_host: false,
+            hosts: hosts.collect(),
+        }
     }
 
-    /// The choice for a pod that asks for this many CPUs.
-    fn choice(nodes: &[&NodeInfo], spec: &str, cpus: u8) -> Result<usize, Vec<String>> {
-        let pod = project(&home_pod(&format!("spec: {{containers: [{{resources: {{requests: {{cpu: {cpus}}}}}}}]}}")));
-        let (candidate, peer, owner) =
-            (&Candidate { pod: &pod, spec: &typed(spec), data: &[] }, &ForeignClusterSpec::default(), &owner());
+    /// Runs on a pod of this app that asks for this many CPUs.
+    fn with_pod<T>(app: &str, spec: &str, cpus: u8, run: impl FnOnce(&Candidate) -> T) -> T {
+        let asking = format!(
+            "{{metadata: {{labels: {{app: {app}}}}}, spec: {{containers: [{{resources: {{requests: {{cpu: {cpus}}}}}}}]}}}}"
+        );
+        let pod = crate::fixtures::patched(home_pod(&asking), &json!({"spec": yaml(spec)}));
+        run(&Candidate { pod: &Arc::new(project(&pod)), spec: &typed(spec), data: &[] })
+    }
+
+    fn choice_for(nodes: &[&NodeInfo], candidate: &Candidate) -> Result<usize, Vec<String>> {
+        let (peer, owner) = (&ForeignClusterSpec::default(), &owner());
         choose(
             &nodes
                 .iter()
@@ -163,15 +187,79 @@ mod tests {
         )
     }
 
+    fn choice(nodes: &[&NodeInfo], spec: &str, cpus: u8) -> Result<usize, Vec<String>> {
+        with_pod("web", spec, cpus, |candidate| choice_for(nodes, candidate))
+    }
+
+    /// Places such pods until one does not fit, and gives how many each host then has.
+    fn fill(node: &mut NodeInfo, app: &str, spec: &str, cpus: u8) -> Vec<usize> {
+        with_pod(app, spec, cpus, |pod| {
+            while choice_for(&[node], pod).is_ok() {
+                node.reserve(pod, &owner());
+            }
+        });
+        node.hosts.iter().map(|host| host.residents.len()).collect()
+    }
+
+    const WEB_BY_HOST: &str = "topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: web}}";
+
+    fn affinity(kind: &str, more: &str) -> String {
+        format!("affinity: {{{kind}: {{requiredDuringSchedulingIgnoredDuringExecution: [{{{WEB_BY_HOST}{more}}}]}}}}")
+    }
+
+    fn spread(more: &str) -> String {
+        format!("topologySpreadConstraints: [{{{WEB_BY_HOST}, maxSkew: 1, whenUnsatisfiable: DoNotSchedule{more}}}]")
+    }
+
+    #[test]
+    fn rules_about_hosts_count_the_real_nodes() {
+        for (app, spec, expected) in [
+            ("web", "{}".to_owned(), [1, 4, 4, 4]),
+            ("web", affinity("podAntiAffinity", ""), [1, 1, 1, 1]),
+            ("web", affinity("podAntiAffinity", ", namespaces: [other]"), [1, 4, 4, 4]),
+            ("web", affinity("podAffinity", ""), [0, 0, 0, 4]),
+            ("db", affinity("podAffinity", ""), [0, 0, 0, 0]),
+            ("web", spread(""), [1, 2, 2, 2]),
+            ("web", spread(", minDomains: 5"), [1, 1, 1, 1]),
+            ("db", spread(""), [1, 4, 4, 4]),
+        ] {
+            let mut node = node_info();
+            node.hosts[0].free = resources("{cpu: 1, pods: 9}");
+            assert_eq!(fill(&mut node, app, &spec, 1), expected, "{app} {spec}");
+        }
+        let mut node = node_info();
+        with_pod("db", &affinity("podAntiAffinity", ""), 0, |pod| node.reserve(pod, &owner()));
+        assert_eq!(fill(&mut node, "web", "{}", 1), [4, 4, 4, 1], "a resident's own rule");
+    }
+
+    #[test]
+    fn we_bind_only_where_homes_scheduler_cannot_and_we_can_check_the_rest() {
+        let zones = "topologyKey: zone, maxSkew: 1, whenUnsatisfiable: DoNotSchedule";
+        for (spec, expected) in [
+            ("{}".to_owned(), (false, true)),
+            (affinity("podAntiAffinity", ""), (false, true)),
+            (affinity("podAffinity", ""), (true, true)),
+            (spread(""), (true, true)),
+            (spread("").replace("DoNotSchedule", "ScheduleAnyway"), (false, true)),
+            (spread(&format!("}}, {{{zones}")), (true, false)),
+            (format!("{{{}, schedulerName: gang}}", spread("")), (true, false)),
+            ("nodeSelector: {kubernetes.io/hostname: spillway-farm}".to_owned(), (true, true)),
+            ("nodeSelector: {kubernetes.io/hostname: home-1}".to_owned(), (false, false)),
+        ] {
+            let node = node_info();
+            assert_eq!(
+                with_pod("web", &spec, 1, |pod| (node.needs_our_binding(pod), choice_for(&[&node], pod).is_ok())),
+                expected,
+                "{spec}"
+            );
+        }
+    }
+
     #[test]
     fn summed_capacity_does_not_count_unless_it_is_fixed() {
         let (mut node, refused) = (node_info(), |why| Err(vec![format!("spillway-farm: {why}")]));
         assert_eq!(choice(&[&node], "{}", 7), refused("no single node behind it fits the pod"));
-        for _ in 0..4 {
-            assert_eq!(choice(&[&node], "{}", 3), Ok(0));
-            node.reserve(&PodSpec::default(), &resources("cpu: 3"), &owner());
-        }
-        assert!(choice(&[&node], "{}", 3).is_err());
+        assert_eq!(fill(&mut node, "web", "{}", 3), [1; 4]);
         node.spec.capacity = typed("fixed: {cpu: 16}");
         assert_eq!([3, 5].map(|cpus| choice(&[&node], "{}", cpus)), [Ok(0), refused("too little is free")]);
     }

@@ -5,6 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Phase;
 use super::compressed::CompressedPod;
+use super::references::is_api_server_ca;
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -25,6 +26,9 @@ pub struct HomePod {
     pub controller: Option<(Box<str>, Box<str>)>,
     /// It ends by itself, so no ReplicaSet may start it again.
     pub runs_once: bool,
+    pub has_host_rules: bool,
+    /// The version at which we saw it stop being healthy, or else zero.
+    unhealthy_since: u64,
     obstacle: Option<Box<Cause>>,
     host_namespace: Option<&'static str>,
 }
@@ -44,6 +48,8 @@ impl HomePod {
             references: references(pod.metadata.name(), spec).into_iter().collect(),
             controller: pod.metadata.controller().map(|owner| (owner.kind.as_str().into(), owner.uid.as_str().into())),
             runs_once: super::runs_once(spec),
+            has_host_rules: super::scheduling::has_host_rules(spec),
+            unhealthy_since: 0,
             obstacle: obstacle(&pod.metadata, spec).map(Box::new),
             host_namespace: host_namespaces.into_iter().find_map(|(field, is_used)| is_used?.then_some(field)),
         }
@@ -55,6 +61,16 @@ impl HomePod {
 
     pub fn is_deleting(&self) -> bool {
         self.object.meta.deleting
+    }
+
+    /// As a disruption budget counts it.
+    pub fn is_healthy(&self) -> bool {
+        self.ready && !self.is_deleting()
+    }
+
+    /// Whether it may have counted as healthy when another object of home's was written at this version.
+    pub fn was_healthy_at(&self, version: u64) -> bool {
+        self.is_healthy() || self.unhealthy_since > version
     }
 
     pub fn controller_kind(&self) -> Option<&str> {
@@ -106,6 +122,13 @@ impl Projection for HomePod {
     fn read(pod: &Raw) -> Result<Self, Unreadable> {
         Ok(Self::of(&read_pod(pod)?))
     }
+
+    fn inherit(&mut self, earlier: &Self) {
+        if self.uid() == earlier.uid() {
+            self.unhealthy_since =
+                if earlier.is_healthy() { self.object.meta.version } else { earlier.unhealthy_since };
+        }
+    }
 }
 
 /// The whole pod, without the metadata that `Raw` leaves out.
@@ -144,7 +167,11 @@ fn obstacle(metadata: &ObjectMeta, spec: &PodSpec) -> Option<Cause> {
             ));
         }
         let kind = volume.projected.iter().flat_map(|projected| &projected.sources).flatten().find_map(|source| {
-            let bundle = source.cluster_trust_bundle.as_ref().map(|_| "clusterTrustBundle");
+            let bundle = source
+                .cluster_trust_bundle
+                .as_ref()
+                .filter(|bundle| !is_api_server_ca(bundle))
+                .map(|_| "clusterTrustBundle");
             bundle.or(source.pod_certificate.as_ref().map(|_| "podCertificate"))
         })?;
         Some(unsupported(

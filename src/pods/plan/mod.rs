@@ -11,6 +11,7 @@ pub mod lifecycle;
 mod lifecycle_model;
 #[cfg(test)]
 mod lifecycle_tests;
+pub mod platform;
 pub mod pools;
 pub mod record;
 pub mod references;

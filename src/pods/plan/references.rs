@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
-    ConfigMap, EnvFromSource, EnvVar, EnvVarSource, PersistentVolumeClaim, PodSpec, Secret, Volume, VolumeMount,
-    VolumeProjection,
+    ClusterTrustBundleProjection, ConfigMap, EnvFromSource, EnvVar, EnvVarSource, PersistentVolumeClaim, PodSpec,
+    Secret, Volume, VolumeMount, VolumeProjection,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -85,6 +85,11 @@ impl Found {
             self.add::<Secret>(secret.as_ref().map(|source| &source.name));
         }
     }
+}
+
+/// Whether the source stands for the ConfigMap kube-root-ca.crt, as it does in newer default token volumes.
+pub fn is_api_server_ca(bundle: &ClusterTrustBundleProjection) -> bool {
+    bundle.signer_name.as_deref() == Some("kubernetes.io/kube-apiserver-serving")
 }
 
 /// Kubernetes names the claim of a generic ephemeral volume after the pod.

@@ -1,5 +1,8 @@
 //! Which of a pod's scheduling constraints apply on the peer, and those that its pool adds.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::{
     Affinity, NodeAffinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration,
     TopologySpreadConstraint, WeightedPodAffinityTerm,
@@ -7,8 +10,9 @@ use k8s_openapi::api::core::v1::{
 
 use super::pools::Term;
 use crate::k8s::object::{StringMap, non_empty};
+use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::VirtualNodeSpec;
+use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 use crate::nodes::plan::{HOSTNAME, is_virtual_only};
 use crate::ownership::plan::{Owner, is_our_key};
 
@@ -70,6 +74,50 @@ pub fn abroad(
         topology_spread_constraints: non_empty(spread.map(unmerged).collect()),
         ..PodSpec::default()
     }
+}
+
+/// What the admission plugin ExtendedResourceToleration would add, which is off on most self-built peers.
+/// Only taints that exist are tolerated, since the account's terms may refuse any other key.
+pub fn resource_tolerations(
+    requests: &Resources,
+    node_spec: &VirtualNodeSpec,
+    nodes: impl FnOnce() -> Vec<Arc<NodeSummary>>,
+) -> Vec<Toleration> {
+    let nodes = if requests.iter().any(|(name, _)| name.contains('/')) { nodes() } else { Vec::new() };
+    let taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| node.resource_taints(requests));
+    let toleration = |(key, effect): (&String, &String)| Toleration {
+        key: Some(key.clone()),
+        operator: Some("Exists".to_owned()),
+        effect: Some(effect.clone()),
+        ..Toleration::default()
+    };
+    taints.map(|taint| (&taint.key, &taint.effect)).collect::<BTreeSet<_>>().into_iter().map(toleration).collect()
+}
+
+/// The pod's required affinity and anti-affinity to other pods.
+pub fn required_pod_terms(spec: &PodSpec) -> [&[PodAffinityTerm]; 2] {
+    let affinity = spec.affinity.as_ref();
+    [
+        affinity
+            .and_then(|all| all.pod_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_deref()),
+        affinity.and_then(|all| {
+            all.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_deref()
+        }),
+    ]
+    .map(Option::unwrap_or_default)
+}
+
+pub fn required_spread(spec: &PodSpec) -> impl Iterator<Item = &TopologySpreadConstraint> {
+    spec.topology_spread_constraints.iter().flatten().filter(|spread| spread.when_unsatisfiable == "DoNotSchedule")
+}
+
+/// Whether any required rule of the pod's is about the hostname label.
+pub fn has_host_rules(spec: &PodSpec) -> bool {
+    let by_node =
+        selector::required_terms(spec).into_iter().flatten().flat_map(|term| &term.match_expressions).flatten();
+    let by_pod = required_pod_terms(spec).into_iter().flatten().map(|term| &term.topology_key);
+    let selected = spec.node_selector.iter().flat_map(StringMap::keys).chain(by_node.map(|rule| &rule.key));
+    selected.chain(by_pod).chain(required_spread(spec).map(|spread| &spread.topology_key)).any(|key| key == HOSTNAME)
 }
 
 /// Newer API servers merge these keys into the selector when a pod is made, and refuse to do so twice.

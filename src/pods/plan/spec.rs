@@ -1,18 +1,18 @@
 //! The foreign pod for a home pod. Every field passes unless a reason is given here.
 
-use k8s_openapi::api::core::v1::{EphemeralContainer, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{EphemeralContainer, Pod, PodSpec, Toleration};
 use serde_json::json;
 
 use super::downward::Downward;
 use super::edits::Sent;
-use super::scheduling;
+use super::{platform, scheduling};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap};
 use crate::nodes::plan::partition::VirtualNodeSpec;
-use crate::ownership::plan::{Filter, Owner, is_our_key};
+use crate::ownership::plan::{Filter, Owner};
 
 pub struct Destination<'a> {
     pub owner: &'a Owner,
@@ -21,6 +21,8 @@ pub struct Destination<'a> {
     pub node_labels: &'a StringMap,
     /// What keeps the pod off the nodes of other pools.
     pub pool_terms: &'a [super::pools::Term],
+    /// For the taints of real nodes that are named after a resource that the pod asks for.
+    pub resource_tolerations: &'a [Toleration],
     pub filter: &'a Filter,
 }
 
@@ -39,13 +41,13 @@ pub fn translate<E>(
     rewrite: impl FnOnce(&mut PodSpec) -> Result<(), E>,
 ) -> Result<Translated, E> {
     let (mut spec, mut downward) = (foreign_spec(home, destination), Downward { home, annotations: StringMap::new() });
+    platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
     downward.redirect_all(&mut spec);
     let ephemeral = spec.ephemeral_containers.take().unwrap_or_default();
 
-    // Selectors may use any label, so all travel. Binding sets the topology labels on each side.
     let mut labels = home.metadata.labels.clone().unwrap_or_default();
-    labels.retain(|key, _| !is_our_key(key) && !key.starts_with("topology.kubernetes.io/"));
+    labels.retain(|key, _| platform::label_travels(home, key));
     let mut annotations = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
     annotations.extend(downward.annotations);
     annotations.insert(keys::HOME_NAME.to_owned(), home.metadata.name().to_owned());
@@ -60,13 +62,16 @@ pub fn translate<E>(
 
 fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     let home = pod.spec.clone().unwrap_or_default();
-    let constraints = scheduling::abroad(
+    let mut constraints = scheduling::abroad(
         &home,
         destination.node_spec,
         destination.node_labels,
         destination.owner,
         destination.pool_terms,
     );
+    let mut tolerations = constraints.tolerations.take().unwrap_or_default();
+    tolerations.retain(|own| !destination.resource_tolerations.contains(own));
+    constraints.tolerations = crate::k8s::object::non_empty([&tolerations, destination.resource_tolerations].concat());
     let runs_once = super::runs_once(&home);
     // No `..`: a field that Kubernetes adds must be decided here.
     let PodSpec {
@@ -169,7 +174,7 @@ pub fn own_address_warning(home: &super::home::HomePod) -> Option<Cause> {
 
 fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     let Some(spec) = &pod.spec else { return Vec::new() };
-    let mut losses = Vec::new();
+    let mut losses = Vec::from_iter(platform::tie_to_home(pod));
     if let Some(class) = spec
         .priority_class_name
         .as_ref()
@@ -205,6 +210,7 @@ pub(super) mod tests {
             peer: &peer,
             node_labels: &StringMap::new(),
             pool_terms: &[],
+            resource_tolerations: &[],
             filter: &Filter::default(),
         };
         let home: Pod = serde_json::from_value(home_pod(patch)).unwrap();
@@ -285,6 +291,14 @@ pub(super) mod tests {
             [translated(ACCOUNT, ""), translated(ACCOUNT, "homeApi: {sendTokens: false}"), translated(&foreign, "")]
                 .map(|result| json!(result.pod.spec));
         insta::assert_yaml_snapshot!(specs);
+    }
+
+    #[test]
+    fn the_api_servers_trust_bundle_becomes_homes_ca() {
+        let pod = "spec: {volumes: [{name: v, projected: {sources: [{clusterTrustBundle: {signerName: kubernetes.io/kube-apiserver-serving, path: ca.pem}}]}}]}";
+        assert_eq!(crate::fixtures::project::<super::super::home::HomePod>(&home_pod(pod)).lasting_obstacle(), None);
+        let source = json!({"configMap": {"name": keys::HOME_CA, "items": [{"key": "ca.crt", "path": "ca.pem"}]}});
+        assert_eq!(json!(translated(pod, "").pod)["spec"]["volumes"][0]["projected"]["sources"], json!([source]));
     }
 
     #[test]

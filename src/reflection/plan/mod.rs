@@ -10,8 +10,10 @@ pub use reflector::{Demand, Draft, PeerSettings, Query, Reflector, Role, Target}
 
 use crate::namespaces::plan::lifecycle::State;
 
-/// Each cluster overwrites this ConfigMap in every namespace, so home's travels under another name.
 pub const ROOT_CA: &str = "kube-root-ca.crt";
+/// A cluster overwrites these ConfigMaps in every namespace, so home's travel under other names.
+const PUBLISHED: [(&str, &str); 2] =
+    [(ROOT_CA, crate::api::keys::HOME_CA), ("openshift-service-ca.crt", "spillway-home-service-ca")];
 
 /// Whether the home pods on the peer have any use for a copy.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +51,8 @@ pub fn treatment(state: &State, role: Role, demand: Demand, used: impl FnOnce() 
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use serde_json::{Value, json};
 
     use super::reflector::Translation;
@@ -59,8 +63,24 @@ mod tests {
     use crate::network::plan::Addressing;
     use crate::nodes::plan::partition::node_specs;
     use crate::ownership::plan::Filter;
+    use crate::pods::plan::home::HomePod;
 
     pub fn copy_with(kind: &str, source: &str, peer: &str, addressing: &Addressing, demand: Demand) -> Translation {
+        translate(kind, &yaml(source), peer, addressing, demand, &[])
+    }
+
+    pub fn copy_among(kind: &str, source: &Value, pods: &[Arc<HomePod>]) -> Value {
+        json!(translate(kind, source, "", &direct(), Demand::Blanket, pods).object)
+    }
+
+    fn translate(
+        kind: &str,
+        source: &Value,
+        peer: &str,
+        addressing: &Addressing,
+        demand: Demand,
+        pods: &[Arc<HomePod>],
+    ) -> Translation {
         let namespaces = [("shop-2".to_owned(), typed("{kubernetes.io/metadata.name: shop, team: a}"))];
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
         let target = Target {
@@ -72,8 +92,9 @@ mod tests {
             virtual_nodes: &node_specs("farm", &peer),
             namespaces: &namespaces,
             tenant: Some("acme"),
+            pods,
         };
-        KINDS[kind].translate(&yaml(source).to_string(), &target).unwrap()
+        KINDS[kind].translate(&source.to_string(), &target).unwrap()
     }
 
     pub fn copy(kind: &str, source: &str) -> Value {

@@ -1,11 +1,13 @@
 //! Points a foreign pod at the objects that reflection generates or renames.
 
-use k8s_openapi::api::core::v1::{ConfigMapEnvSource, EnvFromSource, HostAlias, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{
+    ConfigMapEnvSource, ConfigMapProjection, EnvFromSource, HostAlias, KeyToPath, Pod, PodSpec,
+};
 
 use super::ROOT_CA;
 use crate::api::keys;
 use crate::k8s::object::{MetaExt, non_empty};
-use crate::pods::plan::references::{containers_mut, projections_mut};
+use crate::pods::plan::references::{containers_mut, is_api_server_ca, projections_mut};
 
 pub fn has_service_links(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.enable_service_links != Some(false))
@@ -25,19 +27,26 @@ pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodS
             .iter_mut()
             .flatten()
             .filter_map(|variable| variable.value_from.as_mut()?.config_map_key_ref.as_mut());
-        by_key.for_each(|reference| rename_root_ca(&mut reference.name));
+        by_key.for_each(|reference| rename_published(&mut reference.name));
         let mut own = sources.take().unwrap_or_default();
         own.iter_mut()
             .filter_map(|source| source.config_map_ref.as_mut())
-            .for_each(|reference| rename_root_ca(&mut reference.name));
+            .for_each(|reference| rename_published(&mut reference.name));
         // As the first sources, generated variables yield to the user's own, as a kubelet's do.
         *sources = non_empty(generated.iter().filter(|(_, is_used)| *is_used).map(from_map).chain(own).collect());
     }
     for volume in spec.volumes.iter_mut().flatten() {
-        volume.config_map.iter_mut().for_each(|source| rename_root_ca(&mut source.name));
+        for source in projections_mut(volume) {
+            if let Some(bundle) = source.cluster_trust_bundle.take_if(|bundle| is_api_server_ca(bundle)) {
+                let items =
+                    Some(vec![KeyToPath { key: "ca.crt".to_owned(), path: bundle.path, ..KeyToPath::default() }]);
+                source.config_map = Some(ConfigMapProjection { name: ROOT_CA.to_owned(), items, optional: None });
+            }
+        }
+        volume.config_map.iter_mut().for_each(|source| rename_published(&mut source.name));
         projections_mut(volume)
             .filter_map(|source| source.config_map.as_mut())
-            .for_each(|source| rename_root_ca(&mut source.name));
+            .for_each(|source| rename_published(&mut source.name));
     }
     if uses_home_api {
         // Every API server's certificate covers these names, and clients hard-code them.
@@ -50,8 +59,8 @@ pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodS
     }
 }
 
-fn rename_root_ca(name: &mut String) {
-    if name == ROOT_CA {
-        keys::HOME_CA.clone_into(name);
+fn rename_published(name: &mut String) {
+    if let Some((_, renamed)) = super::PUBLISHED.iter().find(|(published, _)| published == name) {
+        *name = (*renamed).to_owned();
     }
 }

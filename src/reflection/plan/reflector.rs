@@ -1,5 +1,7 @@
 //! The seam for a copied kind: all that the one sync engine must know about it.
 
+use std::sync::Arc;
+
 use k8s_openapi::Resource;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::{ApiResource, DynamicObject};
@@ -15,6 +17,7 @@ use crate::k8s::raw::Unreadable;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner, seal};
+use crate::pods::plan::home::HomePod;
 use crate::reflection::plan::KINDS;
 
 /// What pods have to do with a kind's copies.
@@ -84,6 +87,8 @@ pub struct Target<'a> {
     pub virtual_nodes: &'a [VirtualNodeSpec],
     /// With `reads_namespaces`: each foreign namespace that home has recorded on this peer, with its labels at home.
     pub namespaces: &'a [(String, StringMap)],
+    /// With `reads_pods`: the namespace's home pods that are bound to this peer.
+    pub pods: &'a [Arc<HomePod>],
     /// The scoped account, if one is in use.
     pub tenant: Option<&'a str>,
 }
@@ -108,8 +113,10 @@ pub struct Reflector {
     pub resource: ApiResource,
     pub role: Role,
     pub demand: fn(&Query) -> Demand,
-    /// A home name, and the other name that its copy has.
-    pub renamed: Option<(&'static str, &'static str)>,
+    /// Home names, each with the other name that its copy has.
+    pub renamed: &'static [(&'static str, &'static str)],
+    /// The flag of `spillway invite` without which an account may not write this kind.
+    pub term: Option<&'static str>,
     /// Whether another controller of ours keeps the objects of this name on the peer.
     pub is_managed_elsewhere: fn(&str) -> bool,
     /// A kind, and the label that names the object of that kind without whose copy this one is not made.
@@ -122,6 +129,8 @@ pub struct Reflector {
     pub reads_copies: bool,
     /// Its translation looks at other namespaces, and so is made anew when they change.
     pub reads_namespaces: bool,
+    /// Its translation looks at the namespace's pods on this peer, and so is made anew when they change.
+    pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
 }
 
@@ -151,7 +160,9 @@ impl Reflector {
             resource: ApiResource::erase::<K>(&()),
             role: Role::Independent,
             demand: |query| query.under(Extent::All),
-            renamed: None,
+            renamed: &[],
+            term: None,
+            reads_pods: false,
             is_managed_elsewhere: |_| false,
             parent: None,
             marker: None,
@@ -168,9 +179,8 @@ impl Reflector {
 
     /// The name of a home object's copy, or `None` if we need that name for an object of our own.
     pub fn foreign_name<'a>(&self, home_name: &'a str) -> Option<&'a str> {
-        match self.renamed {
-            Some((from, to)) if home_name == from => Some(to),
-            Some((_, to)) if home_name == to => None,
+        match self.renamed.iter().find(|(from, to)| [*from, *to].contains(&home_name)) {
+            Some((from, to)) => (home_name == *from).then_some(to),
             _ if super::generated::find(self.kind, home_name).is_some() || (self.is_managed_elsewhere)(home_name) => {
                 None
             }
@@ -179,7 +189,7 @@ impl Reflector {
     }
 
     pub fn home_name<'a>(&self, foreign_name: &'a str) -> &'a str {
-        self.renamed.filter(|(_, to)| *to == foreign_name).map_or(foreign_name, |(from, _)| from)
+        self.renamed.iter().find(|(_, to)| *to == foreign_name).map_or(foreign_name, |(from, _)| from)
     }
 
     /// Selects our copies in a foreign namespace.

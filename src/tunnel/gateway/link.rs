@@ -40,6 +40,16 @@ pub(super) fn count_drop(reason: &'static str) {
     METRICS.tunnel_dropped.with_label_values(&[reason]).inc();
 }
 
+fn explain_refusal(error: std::io::Error) -> std::io::Error {
+    let cause =
+        "runc 1.2.0 to 1.2.3, and crun from May 2022 to January 2025, refuse that to a pod; upgrade the node's runtime";
+    if error.kind() == std::io::ErrorKind::PermissionDenied {
+        std::io::Error::other(format!("cannot open /dev/net/tun: {error}. {cause}"))
+    } else {
+        error
+    }
+}
+
 /// Decrypted packets on their way into a TUN device, which takes one flow's packets in a single write.
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -78,7 +88,7 @@ impl Link {
     pub fn open(name: &str) -> std::io::Result<Arc<Self>> {
         let device = device("spt", name);
         Ok(Arc::new(Self {
-            tun: DeviceBuilder::new().name(&device).offload(true).build_async()?,
+            tun: DeviceBuilder::new().name(&device).offload(true).build_async().map_err(explain_refusal)?,
             device,
             started: Instant::now(),
             session: Mutex::default(),

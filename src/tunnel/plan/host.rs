@@ -69,9 +69,22 @@ impl Host {
         device("spv", namespace)
     }
 
+    fn network_id(namespace: &str) -> u32 {
+        u32::from_str_radix(&names::digest_bytes(namespace.as_bytes())[..6], 16).unwrap_or(1)
+    }
+
+    /// The routing table of one agent. Its number is above those that the kernel and CNIs use.
+    fn agent_table(namespace: &str) -> u32 {
+        u32::from(MARK) << 24 | Self::network_id(namespace)
+    }
+
+    /// Comes before the rules by which some CNIs, such as EKS's, send all of a pod's traffic out of one interface.
+    pub fn agent_rule(namespace: &str) -> String {
+        format!("pref {MARK} lookup {}", Self::agent_table(namespace))
+    }
+
     fn new(namespace: &str, mac: &str) -> Self {
-        let name = Self::name_for(namespace);
-        let id = u32::from_str_radix(&names::digest_bytes(namespace.as_bytes())[..6], 16).unwrap_or(1);
+        let (name, id) = (Self::name_for(namespace), Self::network_id(namespace));
         let setup = vec![
             format!("link add {name} type vxlan id {id} dstport {VXLAN_PORT} nolearning"),
             format!("link set {name} address {mac} mtu {MTU} up"),
@@ -98,12 +111,17 @@ impl Host {
         let mut host = Self::new(namespace, &mac_of(node));
         host.neighbour(NEXT_HOP, GATEWAY_MAC, routes.gateway.filter(|_| !routes.remote.is_empty())?);
         let name = host.name.clone();
-        host.entries.extend(routes.remote.iter().map(|prefix| {
-            (
-                (Program::Ip, "route", format!("{prefix} proto {MARK}")),
-                format!("via {NEXT_HOP} dev {name} onlink src {node}"),
-            )
-        }));
+        host.setup.push(format!("rule add {}", Self::agent_rule(namespace)));
+        // The main table has the routes too, for whatever looks them up without the rules.
+        for table in [String::new(), format!(" table {}", Self::agent_table(namespace))] {
+            let way = format!("via {NEXT_HOP} dev {name} onlink src {node}");
+            host.entries.extend(
+                routes
+                    .remote
+                    .iter()
+                    .map(|prefix| ((Program::Ip, "route", format!("{prefix}{table} proto {MARK}")), way.clone())),
+            );
+        }
         // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
         let keep = routes.local.iter().map(|range| {
             format!("oifname {name} ip saddr {range} meta mark & {MASQUERADE_MARK} == 0 snat to ip saddr")

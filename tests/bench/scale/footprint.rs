@@ -56,7 +56,7 @@ pub fn peers() -> Vec<Figure> {
     const FURTHER: usize = 99;
     let before = samples(meter::resident, 1);
     workload::for_each(FURTHER, |number| {
-        spillway(&format!("peer idle-{number} --peer-kubeconfig @peer --network direct")).ok();
+        spillway(&format!("peer idle-{number} --peer-kubeconfig @peer --network direct --no-canary")).ok();
     });
     let each = growth(&before, samples(meter::resident, FURTHER + 1), FURTHER);
     vec![Figure::new("Memory for each further idle peer, up to 100", "MB", each).at_most(1.0)]

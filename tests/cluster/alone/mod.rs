@@ -2,5 +2,6 @@
 
 mod availability;
 mod certificates;
+mod platforms;
 mod restarts;
 mod rollback;

@@ -60,7 +60,7 @@ impl Case {
         let mut case = Self::plain(site);
         case.foreign_cluster.clone_from(&case.name);
         spillway(&format!(
-            "peer {} --peer-kubeconfig @peer --network direct {}",
+            "peer {} --peer-kubeconfig @peer --network direct --no-canary {}",
             case.name,
             flags.replace("$NAME", &case.name)
         ))

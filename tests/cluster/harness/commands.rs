@@ -65,8 +65,11 @@ pub fn peer_through(relay: &servers::Server, name: &str) {
     kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = "kubernetes".into();
     let (admin, address) = (lab_file(&format!("{name}-admin")), format!("https://{}:{}", servers::ADDRESS, relay.port));
     std::fs::write(&admin, kubeconfig.to_string()).unwrap();
-    spillway(&format!("peer {name} --peer-kubeconfig {} --network direct --peer-server {address}", admin.display()))
-        .ok();
+    spillway(&format!(
+        "peer {name} --peer-kubeconfig {} --network direct --no-canary --peer-server {address}",
+        admin.display()
+    ))
+    .ok();
 }
 
 #[track_caller]

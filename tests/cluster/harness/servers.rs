@@ -49,6 +49,18 @@ pub async fn pass_on(mut client: TcpStream) {
     }
 }
 
+/// An HTTP proxy that leads to the peer's API, whatever it is asked for.
+pub async fn connect_proxy(mut client: TcpStream) {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        let Ok(byte) = client.read_u8().await else { return };
+        head.push(byte);
+    }
+    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.ok();
+    pass_on(client).await;
+}
+
 /// Another address for the peer's API. Dropping it cuts every connection.
 pub fn relay(port: u16) -> Server {
     tcp(port, pass_on)

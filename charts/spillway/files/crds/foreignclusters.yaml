@@ -28,6 +28,9 @@ spec:
     - jsonPath: .status.version
       name: Version
       type: string
+    - jsonPath: .status.scheduling
+      name: Scheduling
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -488,6 +491,10 @@ spec:
                 items:
                   type: string
                 type: array
+              scheduling:
+                description: "Whether new pods may go there: Enabled, Suspended, Cordoned or PartlyCordoned."
+                nullable: true
+                type: string
               tunnel:
                 description: >-
                   The prefixes under which each side shows on the other. Kept here so that they

@@ -34,6 +34,7 @@ spec:
         description: Lets the pods of this namespace run on peers.
         properties:
           spec:
+            default: {}
             description: Lets the pods of this namespace run on peers.
             properties:
               foreignNames:
@@ -216,8 +217,6 @@ spec:
                 maxItems: 1000
                 type: array
             type: object
-        required:
-        - spec
         title: NamespaceOffloading
         type: object
         x-kubernetes-validations:

@@ -11,7 +11,7 @@ pub(super) fn reflector() -> Reflector {
         demand: |query| {
             if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
         },
-        renamed: Some((ROOT_CA, keys::HOME_CA)),
+        renamed: &crate::reflection::plan::PUBLISHED,
         is_managed_elsewhere: |name| name == keys::NAMESPACE_MARKER,
         is_bulky: true,
         ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))

@@ -1,6 +1,7 @@
 //! The registry of the kinds that are copied to peers. Each has a file here, with its `Reflector`.
 
 mod config_map;
+mod disruption_budget;
 pub(super) mod endpoint_slice;
 mod ingress;
 mod network_policy;
@@ -16,6 +17,7 @@ use crate::reflection::plan::Reflector;
 pub static KINDS: LazyLock<BTreeMap<&'static str, Reflector>> = LazyLock::new(|| {
     let reflectors = [
         config_map::reflector(),
+        disruption_budget::reflector(),
         endpoint_slice::reflector(),
         ingress::reflector(),
         network_policy::reflector(),

@@ -1,0 +1,98 @@
+//! The checks of one peer: its conditions, and then what a pod there can do.
+
+use anyhow::Result;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Node;
+
+use super::canary::Canary;
+use super::{Doctor, plan};
+use crate::api::ForeignCluster;
+use crate::api::condition::{
+    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
+};
+use crate::api::foreign_cluster::NetworkMode;
+use crate::api::reason::Reason;
+use crate::cli::output::Tone;
+use crate::cli::progress::NO_WORD;
+use crate::cli::status::tunnel_report;
+use crate::k8s::object::MetaExt;
+use crate::nodes::plan::partition::main_node_name;
+
+/// The message of one of the peer's conditions, as an error unless it is true.
+fn stated(peer: &ForeignCluster, kind: &str) -> Result<String, String> {
+    match peer.status.as_ref().and_then(|status| condition::find(&status.conditions, kind)) {
+        Some(found) if found.status == "True" && found.reason != Reason::RangesUnknown => Ok(found.message.clone()),
+        found => Err(found.map_or(NO_WORD, |found| &found.message).to_owned()),
+    }
+}
+
+impl Doctor<'_> {
+    /// Without an image, no canary runs.
+    pub(super) async fn peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
+        let (name, status) = (peer.metadata.name(), peer.status.clone().unwrap_or_default());
+        let connected = stated(peer, CONNECTED)
+            .map(|_| "The peer accepts the credential, which has the rights that it needs.".to_owned());
+        if !self.report(&format!("{name} credential and rights"), Tone::Bad, connected)?
+            || !self.report(&format!("{name} nodes"), Tone::Bad, stated(peer, NODES_READY))?
+        {
+            return Ok(());
+        }
+        let version = plan::version(status.version.as_deref().unwrap_or_default(), Some(&self.version));
+        self.report(&format!("{name} version"), Tone::Warning, version)?;
+        self.report(&format!("{name} watches"), Tone::Bad, stated(peer, SYNCED))?;
+        self.report(&format!("{name} metrics"), Tone::Warning, stated(peer, METRICS_AVAILABLE))?;
+        let publishes = condition::holds(&status.conditions, NETWORK_READY);
+        self.report(
+            &format!("{name} addresses"),
+            if publishes { Tone::Warning } else { Tone::Bad },
+            stated(peer, NETWORK_READY),
+        )?;
+        let lease =
+            self.api.namespaced::<Lease>("kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
+        if let Some(tunnel) = tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some()) {
+            self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
+        }
+        let untried = match image {
+            _ if peer.spec.suspend => format!("the peer is suspended. Run: spillway resume {name}"),
+            _ if self.access.namespace.is_none() && !status.reserved_namespaces.is_empty() => {
+                format!(
+                    "the account has only reserved namespaces. Offload one, then run: spillway doctor {name} -n NAMESPACE"
+                )
+            }
+            Some(image) => {
+                return self.canary(peer, image, publishes && peer.spec.network.mode != NetworkMode::None).await;
+            }
+            None => format!("no canary was asked for. Run: spillway doctor {name}"),
+        };
+        let untried = format!("Pods, logs, the network and home's API were not tried, since {untried}");
+        self.report(&format!("{name} canary pod"), Tone::Warning, Err(untried)).map(drop)
+    }
+
+    async fn canary(&mut self, peer: &ForeignCluster, image: &str, expects_network: bool) -> Result<()> {
+        let (name, namespace) = (peer.metadata.name(), self.access.namespace.as_deref());
+        let results = Canary { api: self.api, peer: name, namespace, image, timeout: self.access.timeout }
+            .run(expects_network)
+            .await;
+        let runs = results.as_ref().map(|_| "It runs on the peer.".to_owned()).map_err(|error| format!("{error:#}"));
+        self.report(&format!("{name} canary pod"), Tone::Bad, runs)?;
+        let Ok(results) = results else { return Ok(()) };
+
+        let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
+        let (port, certificate) =
+            (crate::nodes::plan::kubelet_port(&node).unwrap_or_default(), stated(peer, KUBELET_API_READY).err());
+        let logs = results.logs.map(|()| "Its logs can be read.".to_owned());
+        let logs = logs.map_err(|error| {
+            plan::kubelet_api(&error.failure.to_string(), &self.version, certificate.as_deref(), port)
+        });
+        self.report(&format!("{name} kubelet API"), Tone::Bad, logs)?;
+        let unreachable = "It does not answer from the peer. Set spec.homeApi.server to an address that the peer's pods can reach, or use --network tunnel.";
+        let home_api =
+            if results.home_api { Ok("It answers from the peer.".to_owned()) } else { Err(unreachable.to_owned()) };
+        self.report(&format!("{name} home API"), Tone::Bad, home_api)?;
+        if expects_network {
+            let network = plan::pod_network(peer.spec.network.mode, results.home_to_peer, results.peer_to_home);
+            self.report(&format!("{name} pod network"), Tone::Bad, network)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! A pod's required rules about hosts. A virtual node is no host, so they are counted over the real nodes behind it.
+
+use std::sync::{Arc, OnceLock};
+
+use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, TopologySpreadConstraint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+use crate::k8s::object::StringMap;
+use crate::k8s::resources::Resources;
+use crate::k8s::selector::{self, selects};
+use crate::nodes::plan::HOSTNAME;
+use crate::nodes::plan::partition::NodeSummary;
+use crate::pods::plan::home::HomePod;
+use crate::pods::plan::scheduling::{required_pod_terms, required_spread};
+
+/// A real node, what is left on it, and our pods that are on it or on their way.
+pub struct Host {
+    pub node: Arc<NodeSummary>,
+    pub free: Resources,
+    pub residents: Vec<Resident>,
+}
+
+pub struct Resident {
+    namespace: String,
+    pod: Arc<HomePod>,
+    /// Its labels and its anti-affinity. Most pods have no rules, so these are unpacked only on demand.
+    opened: OnceLock<(StringMap, Vec<PodAffinityTerm>)>,
+}
+
+fn by_host(terms: &[PodAffinityTerm]) -> impl Iterator<Item = &PodAffinityTerm> + Clone {
+    terms.iter().filter(|term| term.topology_key == HOSTNAME)
+}
+
+impl Resident {
+    pub fn new(namespace: &str, pod: &Arc<HomePod>) -> Self {
+        Self { namespace: namespace.to_owned(), pod: pod.clone(), opened: OnceLock::new() }
+    }
+
+    fn open(&self) -> &(StringMap, Vec<PodAffinityTerm>) {
+        self.opened.get_or_init(|| {
+            let pod = self.pod.object.open();
+            let repelled = by_host(required_pod_terms(&pod.spec.unwrap_or_default())[1]).cloned().collect();
+            (pod.metadata.labels.unwrap_or_default(), repelled)
+        })
+    }
+
+    fn is_selected(&self, selector: Option<&LabelSelector>) -> bool {
+        selector.is_some() && selects(selector, &self.open().0)
+    }
+
+    /// Whether a term of this pod's is about the other. Namespaces on the peer lack home's labels.
+    fn means(&self, term: &PodAffinityTerm, other: &Self) -> bool {
+        let listed = term.namespaces.as_deref().unwrap_or_default();
+        let is_within = match &term.namespace_selector {
+            None if listed.is_empty() => other.namespace == self.namespace,
+            selector => listed.contains(&other.namespace) || *selector == Some(LabelSelector::default()),
+        };
+        is_within && other.is_selected(term.label_selector.as_ref())
+    }
+
+    fn repels(&self, other: &Self) -> bool {
+        self.pod.has_host_rules && self.open().1.iter().any(|term| self.means(term, other))
+    }
+
+    fn counts_in(&self, spread: &TopologySpreadConstraint, other: &Self) -> bool {
+        let is_alike = |key: &String| self.open().0.get(key).is_none_or(|own| other.open().0.get(key) == Some(own));
+        other.namespace == self.namespace
+            && other.is_selected(spread.label_selector.as_ref())
+            && spread.match_label_keys.iter().flatten().all(is_alike)
+    }
+}
+
+/// Gives the test that the peer's scheduler will put each host to. `abroad` has the pod's constraints there.
+pub(super) fn rules<'a>(
+    pod: &'a Resident,
+    abroad: &'a PodSpec,
+    home: &'a PodSpec,
+    hosts: &[Host],
+) -> impl Fn(&Host) -> bool + use<'a> {
+    let count = |spread, host: &Host| host.residents.iter().filter(|other| pod.counts_in(spread, other)).count();
+    let most_on_a_host = |spread: &'a TopologySpreadConstraint| {
+        let is_domain = |Host { node, .. }: &&Host| {
+            let (affinity, taints) = (spread.node_affinity_policy.as_deref(), spread.node_taints_policy.as_deref());
+            (affinity == Some("Ignore") || selector::allows_node(abroad, &node.name, &node.labels))
+                && (taints != Some("Honor")
+                    || node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), &pod.pod.requests))
+        };
+        let counts: Vec<_> = hosts.iter().filter(is_domain).map(|host| count(spread, host)).collect();
+        let least = counts.iter().min().filter(|_| counts.len() as i32 >= spread.min_domains.unwrap_or(1));
+        (spread, least.unwrap_or(&0) + spread.max_skew.max(1) as usize - usize::from(pod.counts_in(spread, pod)))
+    };
+    let limits: Vec<_> =
+        required_spread(home).filter(|spread| spread.topology_key == HOSTNAME).map(most_on_a_host).collect();
+    let attracting = by_host(required_pod_terms(home)[0]);
+    let attracts = move |other: &Resident| attracting.clone().all(|term| pod.means(term, other));
+    // The first pod of a group that keeps together may go anywhere.
+    let needs_company = by_host(required_pod_terms(home)[0]).next().is_some()
+        && (!attracts(pod) || hosts.iter().flat_map(|host| &host.residents).any(&attracts));
+    move |host| {
+        !host.residents.iter().any(|other| pod.repels(other) || other.repels(pod))
+            && (!needs_company || host.residents.iter().any(&attracts))
+            && limits.iter().all(|(spread, most)| count(spread, host) <= *most)
+    }
+}
+
+/// Whether home's scheduler refuses the virtual node only because it has no hostname label, so that we must bind.
+pub(super) fn needs_hostname(spec: &PodSpec, node: &NodeSummary) -> bool {
+    let mut shown = node.labels.clone();
+    shown.remove(HOSTNAME);
+    by_host(required_pod_terms(spec)[0]).next().is_some()
+        || required_spread(spec).any(|spread| spread.topology_key == HOSTNAME)
+        || (selector::allows_node(spec, &node.name, &node.labels) && !selector::allows_node(spec, &node.name, &shown))
+}
+
+/// Whether we can check all that home's scheduler would. Rules about other topologies need a view of home's pods.
+pub(super) fn can_bind(spec: &PodSpec, node: &NodeSummary) -> bool {
+    let [attracting, repelling] = required_pod_terms(spec);
+    let repelling = repelling.iter().filter(|term| node.labels.contains_key(&term.topology_key));
+    let keys = attracting.iter().chain(repelling).map(|term| &term.topology_key);
+    spec.scheduler_name.as_deref().is_none_or(|scheduler| scheduler == "default-scheduler")
+        && keys.chain(required_spread(spec).map(|spread| &spread.topology_key)).all(|key| key == HOSTNAME)
+}

@@ -1,0 +1,166 @@
+//! What the admission of home's platform put into a pod, and that would be wrong on a peer.
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec, SELinuxOptions};
+
+use super::references::containers_mut;
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::k8s::object::{MetaExt, StringMap, non_empty};
+use crate::ownership::plan::{falls_under, is_our_key};
+use crate::tokens::plan::foreign_account;
+
+/// Every OpenShift node has this label, and so its virtual node does.
+pub const OPENSHIFT_NODE: &str = "node.openshift.io/os_id";
+/// OpenShift gives each namespace a range of IDs from here up.
+const FIRST_ASSIGNED_ID: i64 = 1_000_000_000;
+const LOAD_BALANCER_GATES: [&str; 3] =
+    ["target-health.elbv2.k8s.aws/", "target-health.alb.ingress.k8s.aws", "cloud.google.com/load-balancer-neg-ready"];
+const POD_IDENTITY: &str = "eks-pod-identity-token";
+const AZURE_VARIABLES: &[&str] =
+    &["AZURE_CLIENT_ID", "AZURE_TENANT_ID", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_AUTHORITY_HOST"];
+/// The start of the name of the volume that each cloud's identity webhook adds, and the variables that it sets.
+const CLOUD_IDENTITIES: [(&str, &[&str]); 4] = [
+    ("aws-iam-token", &["AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"]),
+    (POD_IDENTITY, &["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"]),
+    ("azure-identity-token", AZURE_VARIABLES),
+    ("azure-workload-identity-", AZURE_VARIABLES),
+];
+
+/// Selectors may use any label, so all travel but those that the peer's own controllers set or act on.
+pub fn label_travels(home: &Pod, key: &str) -> bool {
+    // The peer's webhook would inject a second time, and the peer would refuse the result.
+    let is_injected = key == "azure.workload.identity/use" && foreign_account(home).is_none();
+    !is_injected
+        && !is_our_key(key)
+        && !key.starts_with("topology.kubernetes.io/")
+        && !falls_under(key, "kueue.x-k8s.io/")
+}
+
+/// Why the pod would run on a peer, but not work there. No strategy sends such a pod; its own toleration can.
+pub fn tie_to_home(pod: &Pod) -> Option<Cause> {
+    let spec = pod.spec.as_ref()?;
+    let mut gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
+    let why = match gates.find(|gate| LOAD_BALANCER_GATES.iter().any(|prefix| gate.starts_with(prefix))) {
+        Some(gate) => format!(
+            "Its readiness gate {gate} is for a cloud load balancer that targets pods, and that reaches none on a peer. Have it target nodes, or an ingress controller at home."
+        ),
+        None if foreign_account(pod).is_none()
+            && spec.volumes.iter().flatten().any(|volume| volume.name == POD_IDENTITY) =>
+        {
+            format!(
+                "Its volume {POD_IDENTITY} is for EKS Pod Identity, whose agent runs only on home's nodes. Use IAM roles for service accounts, or an account of the peer's."
+            )
+        }
+        None => return None,
+    };
+    Some(Cause::new(Reason::TiedToHome, format!("This pod would not work on a peer. {why}")))
+}
+
+pub fn rewrite(home: &Pod, node_labels: &StringMap, spec: &mut PodSpec) {
+    if foreign_account(home).is_some() {
+        drop_cloud_identity(spec);
+    }
+    // Any other peer would run the image's own user, who may be root.
+    if let Some(constraint) =
+        home.metadata.annotation("openshift.io/scc").filter(|_| node_labels.contains_key(OPENSHIFT_NODE))
+    {
+        drop_assigned_ids(constraint, spec);
+    }
+}
+
+/// The peer's webhook keeps the variables that are set, so home's role would be asked for with the peer's token.
+fn drop_cloud_identity(spec: &mut PodSpec) {
+    for (prefix, injected) in CLOUD_IDENTITIES {
+        if !spec.volumes.iter().flatten().any(|volume| volume.name.starts_with(prefix)) {
+            continue;
+        }
+        spec.volumes.iter_mut().for_each(|volumes| volumes.retain(|volume| !volume.name.starts_with(prefix)));
+        for (variables, _, mounts) in containers_mut(spec) {
+            variables
+                .iter_mut()
+                .for_each(|variables| variables.retain(|variable| !injected.contains(&variable.name.as_str())));
+            mounts.iter_mut().for_each(|mounts| mounts.retain(|mount| !mount.name.starts_with(prefix)));
+        }
+    }
+}
+
+/// The foreign namespace has other ranges. The peer fills in its own, and refuses home's.
+fn drop_assigned_ids(constraint: &str, spec: &mut PodSpec) {
+    let is_assigned = |id: &mut i64| constraint.starts_with("restricted") || *id >= FIRST_ASSIGNED_ID;
+    let clear = |user: &mut Option<i64>, selinux: &mut Option<SELinuxOptions>| {
+        user.take_if(is_assigned);
+        selinux.take_if(|options| {
+            *options == SELinuxOptions { level: options.level.clone(), ..SELinuxOptions::default() }
+        });
+    };
+    if let Some(context) = &mut spec.security_context {
+        clear(&mut context.run_as_user, &mut context.se_linux_options);
+        context.fs_group.take_if(is_assigned);
+        let groups = context.supplemental_groups.take().into_iter().flatten();
+        context.supplemental_groups = non_empty(groups.filter(|group| *group < FIRST_ASSIGNED_ID).collect());
+    }
+    let regular =
+        spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).map(|own| &mut own.security_context);
+    let ephemeral = spec.ephemeral_containers.iter_mut().flatten().map(|own| &mut own.security_context);
+    for context in regular.chain(ephemeral).flatten() {
+        clear(&mut context.run_as_user, &mut context.se_linux_options);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fixtures::{typed, yaml};
+
+    const FOREIGN: &str = "{annotations: {spillway.dev/foreign-service-account: cloud}}";
+
+    fn rewritten(metadata: &str, node_labels: &str, spec: &str) -> Value {
+        let mut spec = typed(spec);
+        rewrite(&typed(&format!("metadata: {metadata}")), &typed(node_labels), &mut spec);
+        json!(spec)
+    }
+
+    #[test]
+    fn assigned_ids_are_dropped_only_between_two_openshifts() {
+        let spec = "{securityContext: {fsGroup: 1000630000, supplementalGroups: [5], seLinuxOptions: {level: 's0:c25,c15'}},
+            containers: [{name: a, securityContext: {runAsUser: 1000630000}}, {name: b, securityContext: {runAsUser: 999}}]}";
+        let dropped = "{securityContext: {supplementalGroups: [5]},
+            containers: [{name: a, securityContext: {}}, {name: b, securityContext: {runAsUser: 999}}]}";
+        let (admitted, openshift) =
+            ("{annotations: {openshift.io/scc: nonroot-v2}}", "{node.openshift.io/os_id: rhcos}");
+        for (metadata, labels, expected) in
+            [(admitted, openshift, dropped), (admitted, "{}", spec), ("{}", openshift, spec)]
+        {
+            assert_eq!(rewritten(metadata, labels, spec), yaml(expected), "{metadata} {labels}");
+        }
+    }
+
+    #[test]
+    fn homes_cloud_identity_gives_way_to_an_account_of_the_peers() {
+        let spec = "{volumes: [{name: aws-iam-token}], containers: [{name: a, volumeMounts: [{name: aws-iam-token, mountPath: /t}],
+            env: [{name: AWS_ROLE_ARN}, {name: AZURE_CLIENT_ID}]}]}";
+        let dropped = "{volumes: [], containers: [{name: a, volumeMounts: [], env: [{name: AZURE_CLIENT_ID}]}]}";
+        assert_eq!([FOREIGN, "{}"].map(|metadata| rewritten(metadata, "{}", spec)), [dropped, spec].map(yaml));
+        let travels = |metadata| label_travels(&typed(&format!("metadata: {metadata}")), "azure.workload.identity/use");
+        assert_eq!([FOREIGN, "{}"].map(travels), [true, false]);
+    }
+
+    #[test]
+    fn load_balancers_and_pod_identity_tie_a_pod_to_home() {
+        for (metadata, spec, is_tied) in [
+            ("{}", "readinessGates: [{conditionType: target-health.elbv2.k8s.aws/web}]", true),
+            (FOREIGN, "readinessGates: [{conditionType: cloud.google.com/load-balancer-neg-ready}]", true),
+            ("{}", "readinessGates: [{conditionType: example.com/own}]", false),
+            ("{}", "volumes: [{name: eks-pod-identity-token}]", true),
+            (FOREIGN, "volumes: [{name: eks-pod-identity-token}]", false),
+        ] {
+            assert_eq!(
+                tie_to_home(&typed(&format!("{{metadata: {metadata}, spec: {{{spec}}}}}"))).is_some(),
+                is_tied,
+                "{spec}"
+            );
+        }
+    }
+}

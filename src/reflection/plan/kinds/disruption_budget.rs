@@ -1,0 +1,82 @@
+//! PodDisruptionBudgets. The peer has only some of the pods, so a copy asks for those that home cannot do without.
+
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use crate::account::rights::BUDGETS_FLAG;
+use crate::api::keys;
+use crate::k8s::object::MetaExt;
+use crate::k8s::selector::selects;
+use crate::reflection::plan::{Draft, Reflector, Target};
+
+pub(super) fn reflector() -> Reflector {
+    Reflector { term: Some(BUDGETS_FLAG), reads_pods: true, ..Reflector::of(translate) }
+}
+
+fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Option<PodDisruptionBudget> {
+    let (spec, status) = (budget.spec?, budget.status?);
+    let mut selector = spec.selector?;
+    let mut here: Vec<_> = target.pods.iter().filter(|pod| !pod.phase.is_final()).collect();
+    here.retain(|pod| selects(Some(&selector), &pod.object.open().metadata.labels.unwrap_or_default()));
+    here.first()?;
+    // Home's count lags our pods. One that has just gone down here must not pass for a healthy one elsewhere.
+    let healthy_here = here.iter().filter(|pod| pod.was_healthy_at(budget.metadata.version())).count();
+    let healthy_elsewhere = (status.current_healthy.unwrap_or(0) - healthy_here as i32).max(0);
+    // A reserved namespace may also hold pods of the peer's own.
+    selector.match_labels.get_or_insert_default().insert(keys::HOME.to_owned(), target.owner.home.clone());
+    let spec = PodDisruptionBudgetSpec {
+        selector: Some(selector),
+        min_available: Some(IntOrString::Int((status.desired_healthy.unwrap_or(0) - healthy_elsewhere).max(0))),
+        max_unavailable: None,
+        ..spec
+    };
+    Some(PodDisruptionBudget { spec: Some(spec), ..PodDisruptionBudget::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::project;
+    use crate::k8s::raw::Projection;
+    use crate::pods::plan::home::HomePod;
+    use crate::reflection::plan::tests::copy_among;
+
+    /// A pod that was Ready, and is still so unless it went down at this version.
+    fn pod(app: &str, went_down: Option<u64>) -> Arc<HomePod> {
+        let at = |version: u64, ready| -> HomePod {
+            let metadata = json!({"resourceVersion": version.to_string(), "labels": {"app": app}});
+            project(&json!({"metadata": metadata, "status": {"conditions": [{"type": "Ready", "status": ready}]}}))
+        };
+        let mut pod = went_down.map_or_else(|| at(1, "True"), |version| at(version, "False"));
+        pod.inherit(&at(1, "True"));
+        Arc::new(pod)
+    }
+
+    #[test]
+    fn a_copy_asks_for_what_the_other_sites_do_not_provide() {
+        let up = || pod("web", None);
+        for (desired, healthy, pods, expected) in [
+            (2, 3, vec![up(), up(), up()], Some(2)),
+            (4, 5, vec![up(), up(), pod("db", None)], Some(1)),
+            (4, 3, vec![up(), up()], Some(3)),
+            (1, 5, vec![up()], Some(0)),
+            // Home has counted the loss, or has yet to.
+            (2, 2, vec![up(), up(), pod("web", Some(9))], Some(2)),
+            (2, 3, vec![up(), up(), pod("web", Some(11))], Some(2)),
+            (2, 3, vec![pod("db", None)], None),
+        ] {
+            let budget = json!({
+                "metadata": {"name": "web", "resourceVersion": "10"},
+                "spec": {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}},
+                "status": {"desiredHealthy": desired, "currentHealthy": healthy},
+            });
+            let selector = json!({"matchLabels": {"app": "web", keys::HOME: "h1"}});
+            let expected = expected.map(|count| json!({"minAvailable": count, "selector": selector}));
+            assert_eq!(copy_among("PodDisruptionBudget", &budget, &pods)["spec"], json!(expected), "{budget}");
+        }
+    }
+}
