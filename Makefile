@@ -54,8 +54,11 @@ crds:
 	  $(CARGO) run --quiet -- crds $$plural >crds/$$plural.yaml && cp crds/$$plural.yaml charts/spillway/files/crds/ || exit; \
 	done
 
-demo: image
-	tests/demo $(TARGET)/release/spillway $(TARGET)/spillway-image.tar
+# The demo takes the unoptimised build, which is several times quicker to make.
+demo:
+	$(TOOLS) lab
+	$(CARGO) build --locked
+	tests/demo $(TARGET)/debug/spillway
 
 bench: image
 	tests/bench/run $(TARGET)/release/spillway $(PARTS)
