@@ -38,7 +38,10 @@ impl Address {
     }
 
     pub fn apply(&self, invitation: &mut Invitation) {
-        self.known.iter().for_each(|known| invitation.cluster = known.clone());
+        // At the admin's own address, the admin's CA is the fresher one.
+        if let Some(known) = self.known.as_ref().filter(|known| known["server"] != invitation.cluster["server"]) {
+            invitation.cluster = known.clone();
+        }
         match (&self.peer_server, &self.peer_ca) {
             (Some(server), Some(authority)) => invitation.cluster = json!({"server": server, AUTHORITY: authority}),
             (Some(server), None) => invitation.redirect(server),

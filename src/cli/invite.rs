@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::DynamicObject;
 use serde_json::json;
 
 use super::access::{Access, Connected};
@@ -122,16 +123,25 @@ pub async fn issue(
     let tenants = api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await?;
     check_namespaces(api, &grant, &tenants).await?;
     // An earlier release's account has a token already, and a policy that does not limit all that this role allows.
-    let (role, others): (Vec<_>, Vec<_>) =
-        grant.objects().into_iter().partition(|object| object.metadata.name() == grant.terms.workload_role());
-    tunnel::apply_all(api, &others).await?;
+    let is_role = |object: &DynamicObject| object.metadata.name() == grant.terms.workload_role();
+    // The operator watches all that the terms allow, so a term is stated only once the role has its right.
+    let (mut interim, had_budgets) =
+        (grant.clone(), stored_grant(api, name).await?.is_some_and(|old| old.terms.disruption_budgets));
+    interim.terms.disruption_budgets &= had_budgets;
+    tunnel::apply_all(api, &interim.objects().into_iter().filter(|object| !is_role(object)).collect::<Vec<_>>())
+        .await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
 
     let token = mint(api, &grant, valid_for, timeout).await?;
     let (account, tunnel) = (name.to_owned(), grant.terms.tunnel.is_some());
     let invitation = Invitation { account, token, tunnel, capacity: grant.capacity.clone(), ..Invitation::default() };
     let invitation = prove(peer, &grant.terms, address, invitation, timeout).await?;
-    tunnel::apply_all(api, &role).await?;
+    let (role, others): (Vec<_>, Vec<_>) = grant.objects().into_iter().partition(is_role);
+    let terms = others.into_iter().filter(|object| object.metadata.annotation(keys::TERMS).is_some());
+    tunnel::apply_all(api, &role.into_iter().chain(terms).collect::<Vec<_>>()).await?;
+    if !grant.terms.disruption_budgets {
+        remove_budgets(api, &tenants).await?;
+    }
     Ok(invitation)
 }
 
@@ -180,14 +190,20 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, tenants: &[ObjectMet
     for namespace in unlimited {
         api.namespaced::<ResourceQuota>(namespace).delete_if(SERVICE_ACCOUNT, why, is_ours).await?;
     }
-    for namespace in tenants.iter().filter(|_| !grant.terms.disruption_budgets) {
-        let copies = api.namespaced::<PodDisruptionBudget>(namespace.name()).labels(keys::HOME);
-        for copy in copies.list_metadata().await? {
-            copies.delete(copy.name(), copy.uid(), why).await?;
-        }
-    }
     if !grant.durable {
         api.namespaced::<Secret>(&grant.terms.namespace()).delete_if(DURABLE_SECRET, why, is_ours).await?;
+    }
+    Ok(())
+}
+
+/// The account can no longer do this itself. A reserved namespace may also hold the admin's own budgets.
+async fn remove_budgets(api: &Cluster, tenants: &[ObjectMeta]) -> Result<()> {
+    for namespace in tenants {
+        let selector = namespace.label(keys::RESERVED).map_or("", |_| keys::HOME);
+        let budgets = api.namespaced::<PodDisruptionBudget>(namespace.name()).labels(selector);
+        for budget in budgets.list_metadata().await? {
+            budgets.delete(budget.name(), budget.uid(), "the terms no longer have it").await?;
+        }
     }
     Ok(())
 }
@@ -239,11 +255,15 @@ async fn await_policy(configs: &[kube::Config], terms: &Terms, timeout: Duration
                 Err(error) => errors.push(error),
             }
         }
-        Ok(if started.elapsed() > GATEWAY_PATIENCE && errors.iter().all(|error| error.reason() == "Unauthorized") {
-            Progress::Done(false)
-        } else {
-            Progress::Waiting(format!("The account does not work yet: {}", enumerate(errors)))
-        })
+        Ok(
+            if started.elapsed() > GATEWAY_PATIENCE
+                && errors.iter().all(|error| matches!(error.reason(), "Unauthorized" | "Forbidden"))
+            {
+                Progress::Done(false)
+            } else {
+                Progress::Waiting(format!("The account does not work yet: {}", enumerate(errors)))
+            },
+        )
     })
     .await
 }

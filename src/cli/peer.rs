@@ -46,6 +46,9 @@ pub struct Options {
     /// Do not start a pod on each side to try logs, the network and home's API
     #[arg(long)]
     no_canary: bool,
+    /// The image of those pods: any busybox
+    #[arg(long, value_name = "IMAGE", default_value = doctor::DEFAULT_IMAGE)]
+    canary_image: String,
     #[command(flatten)]
     preview: Preview,
     #[command(flatten)]
@@ -138,7 +141,9 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     };
     let (name, peer) = (&options.name, await_ready(access, &home, &options.name, &secret).await?);
     if !peer.metadata.is_deleting() {
-        let checked = doctor::after_peering(access, &home.api, &peer, !options.no_canary).await;
+        let checked =
+            doctor::after_peering(access, &home.api, &peer, (!options.no_canary).then_some(&options.canary_image))
+                .await;
         checked.with_context(|| {
             format!("{name} is peered, but not all of it works; `spillway doctor {name}` tries again")
         })?;

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Controller;
+use super::plan::hosts::{self, Resident};
 use super::plan::{self, Candidate, NodeInfo, OFFER_TIMEOUT, Trial, Unbound};
 use super::snapshot::{NodeInfos, Offer, Snapshot};
 use crate::api::condition::Cause;
@@ -17,6 +18,7 @@ use crate::api::{ForeignClusterSpec, Strategy, keys};
 use crate::k8s::object::{Key, MetaExt, named};
 use crate::k8s::{Absence, Error, RequeueAfter};
 use crate::namespaces;
+use crate::pods::plan::home::HomePod;
 use crate::pods::plan::platform::tie_to_home;
 use crate::storage::plan::Site;
 use crate::telemetry::metrics::METRICS;
@@ -188,7 +190,11 @@ impl Controller {
                 view.bindings.get(&key.namespace).filter(|binding| binding.state().may_create() && is_open(node))?;
             Some((index, binding.owner, view.peer.config()))
         });
-        let usable: Vec<_> = usable.collect();
+        let mut usable: Vec<_> = usable.collect();
+        let has_company = |(_, node): &(_, NodeInfo)| node.has_company_for(candidate, &key.namespace);
+        if candidate.pod.has_host_rules && nodes.iter().any(has_company) {
+            usable.retain(|(index, ..)| has_company(&nodes[*index]));
+        }
         let trials = usable.iter().map(|(index, owner, config)| {
             let (view, node) = &nodes[*index];
             Trial {
@@ -227,6 +233,25 @@ impl Controller {
         })
     }
 
+    /// Whether the pods that this one must share a host with all run somewhere else. No store has home's own pods.
+    async fn has_company_elsewhere(&self, pod: &Pod, node: &str) -> Result<bool, Error> {
+        let Some(spec) = pod.spec.as_ref().filter(|spec| hosts::keeps_company(spec)) else { return Ok(false) };
+        let namespace = pod.metadata.namespace();
+        let bound = self
+            .home
+            .api
+            .namespaced::<Pod>(namespace)
+            .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let (newcomer, bound) =
+            (Resident::new(namespace, &Arc::new(HomePod::of(pod))), bound.list_as::<HomePod>().await?);
+        let company: Vec<_> = bound
+            .into_iter()
+            .map(Arc::new)
+            .filter(|other| newcomer.must_join(spec, &Resident::new(namespace, other)))
+            .collect();
+        Ok(!company.is_empty() && company.iter().all(|other| *other.node != *node))
+    }
+
     async fn write(&self, Change { old, new, choice }: &Change) -> Result<(), Error> {
         let (pods, name) = (self.home.api.namespaced(old.metadata.namespace()), old.metadata.name());
         self.unbound.note("", pods.change(None, old, new).await?);
@@ -242,6 +267,18 @@ impl Controller {
 
     async fn commit(&self, change: &Change) -> Result<(), Error> {
         let (key, uid) = (change.old.metadata.key(), change.old.metadata.uid());
+        if let Some(choice) = change.choice.as_ref().filter(|choice| choice.needs_our_binding)
+            && self.has_company_elsewhere(&change.old, &choice.node).await?
+        {
+            self.offers.lock().remove(uid);
+            self.failed.note(uid.to_owned());
+            let cause = Cause::new(
+                Reason::NoPeerFits,
+                "No peer can take the pod: those that it must share a host with run elsewhere.",
+            );
+            self.recorder.record(cause.about::<Pod>(&key, uid));
+            return Ok(());
+        }
         let Err(error) = self.write(change).await else { return Ok(()) };
         self.offers.lock().remove(uid);
         if !error.is_conflict() {

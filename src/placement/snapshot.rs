@@ -86,8 +86,7 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
     let infos =
         config.nodes.iter().filter(|node| !node.retired && home_pods.is_listed(&node.name)).filter_map(|node_spec| {
             let node = home.nodes.get(&Key::global(&node_spec.name))?;
-            let (node, behind) =
-                (node.as_virtual()?, real.iter().filter(|real| real.schedulable && node_spec.includes(real)));
+            let (node, behind) = (node.as_virtual()?, real.iter().filter(|real| node_spec.includes(real)));
             let hosts = behind.map(|real| Host {
                 node: real.clone(),
                 free: usage.free_on(real),

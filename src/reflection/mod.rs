@@ -91,7 +91,9 @@ impl Controller {
     }
 
     fn pod_changed(&self, change: &Change<HomePod>) {
-        for reflector in KINDS.values().filter(|reflector| reflector.reads_pods) {
+        let [before, after] =
+            [&change.old, &change.new].map(|pod| pod.as_ref().map(|pod| (pod.is_healthy(), pod.phase.is_final())));
+        for reflector in KINDS.values().filter(|reflector| reflector.reads_pods && before != after) {
             let sources = self.cx.home.sources[reflector.kind].keys(Some(&change.key.namespace));
             sources.iter().for_each(|key| self.source_changed(reflector.kind, key));
         }

@@ -192,7 +192,8 @@ impl Pass<'_> {
     /// `None` if the copy is to be left as it is.
     async fn desired(&self) -> Result<Option<Desired>, Error> {
         // An earlier release copied some objects under their own name, and its pods may still mount those.
-        let is_superseded = self.reflector.foreign_name(&self.home_key.name).is_some_and(|name| name != self.key.name);
+        let is_superseded = self.source.is_some()
+            && self.reflector.foreign_name(&self.home_key.name).is_some_and(|name| name != self.key.name);
         if (self.reflector.is_managed_elsewhere)(&self.key.name) || (is_superseded && self.binding.state().may_update())
         {
             return Ok(None);

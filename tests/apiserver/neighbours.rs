@@ -105,3 +105,17 @@ fn peer_and_doctor_name_what_is_still_affected_at_home() {
     t.home.delete("services", "web");
     assert!(!again().err.contains(&format!("{}/web", t.name)));
 }
+
+#[test]
+fn a_pod_that_must_join_others_at_home_is_not_bound_to_a_peer() {
+    let t = Case::new();
+    t.pod("near", IDLE, "{metadata: {labels: {app: web}}, spec: {nodeSelector: null, tolerations: null}}");
+    assert_eq!(bound_to(&t, "near"), "home-1");
+    for (name, app) in [("second", "web"), ("first", "db")] {
+        let term = format!("{{topologyKey: kubernetes.io/hostname, labelSelector: {{matchLabels: {{app: {app}}}}}}}");
+        let affinity = format!("{{podAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{term}]}}}}");
+        t.pod(name, IDLE, &format!("{{metadata: {{labels: {{app: {app}}}}}, spec: {{affinity: {affinity}}}}}"));
+    }
+    assert_eq!(bound_to(&t, "first"), "spillway-peer");
+    assert_contains(&t.home.event("second", "NoPeerFits"), "run elsewhere");
+}

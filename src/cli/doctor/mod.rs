@@ -6,7 +6,7 @@ mod peer;
 mod plan;
 
 use anyhow::{Result, ensure};
-use canary::DEFAULT_IMAGE;
+pub use canary::DEFAULT_IMAGE;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
@@ -89,13 +89,13 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
 }
 
 /// The checks with which `spillway peer` ends.
-pub async fn after_peering(access: &Access, api: &Cluster, peer: &ForeignCluster, with_canary: bool) -> Result<()> {
+pub async fn after_peering(access: &Access, api: &Cluster, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
     let mut doctor = Doctor::new(access, api, |tone, message| {
         output::say(tone, message);
         Ok(())
     })
     .await?;
-    doctor.peer(peer, with_canary.then_some(DEFAULT_IMAGE)).await?;
+    doctor.peer(peer, image).await?;
     doctor.neighbours(std::slice::from_ref(peer)).await?;
     doctor.outcome()
 }

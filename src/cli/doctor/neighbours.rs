@@ -16,7 +16,13 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::nodes::plan::peer_of;
 
 impl Doctor<'_> {
+    /// This is only advice, so what cannot be read is no fault.
     pub(super) async fn neighbours(&mut self, peers: &[ForeignCluster]) -> Result<()> {
+        let Err(error) = self.find_neighbours(peers).await else { return Ok(()) };
+        self.report("home", Tone::Warning, Err(format!("What the peering affects is not known: {error:#}"))).map(drop)
+    }
+
+    async fn find_neighbours(&mut self, peers: &[ForeignCluster]) -> Result<()> {
         let mut nodes = self.api.all::<Node>().labels(keys::PEER).list().await?;
         nodes.retain(|node| peers.iter().any(|peer| peer_of(node) == Some(peer.metadata.name())));
         if nodes.is_empty() {

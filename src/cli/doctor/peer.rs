@@ -54,6 +54,7 @@ impl Doctor<'_> {
         }
         let untried = match image {
             _ if peer.spec.suspend => format!("the peer is suspended. Run: spillway resume {name}"),
+            _ if status.scheduling.as_deref() == Some("Cordoned") => "its nodes are cordoned.".to_owned(),
             _ if self.access.namespace.is_none() && !status.reserved_namespaces.is_empty() => {
                 format!(
                     "the account has only reserved namespaces. Offload one, then run: spillway doctor {name} -n NAMESPACE"

@@ -8,13 +8,14 @@ use crate::storage::plan::Site;
 type Passes = fn(&Trial) -> bool;
 
 /// Each rule, and what an Event says of a node that fails it. Only the first failure is told.
-const FILTERS: [(Passes, &str); 9] = [
+const FILTERS: [(Passes, &str); 10] = [
     (|trial| trial.candidate.pod.obstacle(trial.peer).is_none(), "does not allow host namespaces"),
     (has_the_data, "does not have the pod's data"),
     (|trial| !trial.has_handed_back, "recently could not schedule, or refused, a pod like this"),
     (|trial| trial.node.summary.schedulable, "not ready, or cordoned"),
     (is_tolerated, "suspended, or has a taint that the pod does not tolerate"),
     (is_selected, "does not match the pod's node selector or affinity"),
+    (has_the_topology, "lacks a label over which the pod must spread or keep together; set it in node.labels"),
     (
         can_be_bound,
         "cannot combine the pod's rule about hosts with its own scheduler, or with a required rule about another topology",
@@ -46,5 +47,11 @@ fn fits_a_real_node(Trial { candidate, node, owner, .. }: &Trial) -> bool {
 }
 
 fn can_be_bound(Trial { candidate, node, .. }: &Trial) -> bool {
-    !node.needs_our_binding(candidate) || super::hosts::can_bind(candidate.spec, &node.summary)
+    candidate.has_data_abroad()
+        || !node.needs_our_binding(candidate)
+        || super::hosts::can_bind(candidate.spec, &node.summary)
+}
+
+fn has_the_topology(Trial { candidate, node, .. }: &Trial) -> bool {
+    candidate.has_data_abroad() || !super::hosts::lacks_topology(candidate.spec, &node.summary)
 }

@@ -31,6 +31,11 @@ fn by_host(terms: &[PodAffinityTerm]) -> impl Iterator<Item = &PodAffinityTerm> 
     terms.iter().filter(|term| term.topology_key == HOSTNAME)
 }
 
+/// Whether the pod must share a host with other pods.
+pub fn keeps_company(spec: &PodSpec) -> bool {
+    by_host(required_pod_terms(spec)[0]).next().is_some()
+}
+
 impl Resident {
     pub fn new(namespace: &str, pod: &Arc<HomePod>) -> Self {
         Self { namespace: namespace.to_owned(), pod: pod.clone(), opened: OnceLock::new() }
@@ -58,6 +63,11 @@ impl Resident {
         is_within && other.is_selected(term.label_selector.as_ref())
     }
 
+    /// Whether the other pod satisfies all of this one's affinity by host. `spec` is this one's.
+    pub fn must_join(&self, spec: &PodSpec, other: &Self) -> bool {
+        by_host(required_pod_terms(spec)[0]).all(|term| self.means(term, other))
+    }
+
     fn repels(&self, other: &Self) -> bool {
         self.pod.has_host_rules && self.open().1.iter().any(|term| self.means(term, other))
     }
@@ -83,7 +93,8 @@ pub(super) fn rules<'a>(
             let (affinity, taints) = (spread.node_affinity_policy.as_deref(), spread.node_taints_policy.as_deref());
             (affinity == Some("Ignore") || selector::allows_node(abroad, &node.name, &node.labels))
                 && (taints != Some("Honor")
-                    || node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), &pod.pod.requests))
+                    || (node.schedulable
+                        && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), &pod.pod.requests)))
         };
         let counts: Vec<_> = hosts.iter().filter(is_domain).map(|host| count(spread, host)).collect();
         let least = counts.iter().min().filter(|_| counts.len() as i32 >= spread.min_domains.unwrap_or(1));
@@ -91,14 +102,13 @@ pub(super) fn rules<'a>(
     };
     let limits: Vec<_> =
         required_spread(home).filter(|spread| spread.topology_key == HOSTNAME).map(most_on_a_host).collect();
-    let attracting = by_host(required_pod_terms(home)[0]);
-    let attracts = move |other: &Resident| attracting.clone().all(|term| pod.means(term, other));
-    // The first pod of a group that keeps together may go anywhere.
-    let needs_company = by_host(required_pod_terms(home)[0]).next().is_some()
-        && (!attracts(pod) || hosts.iter().flat_map(|host| &host.residents).any(&attracts));
+    let attracts = move |other: &Resident| pod.must_join(home, other);
+    // The first pod of a group that keeps together may go anywhere. The caller checks that it is the first of all sites.
+    let needs_company =
+        keeps_company(home) && (!attracts(pod) || hosts.iter().flat_map(|host| &host.residents).any(attracts));
     move |host| {
         !host.residents.iter().any(|other| pod.repels(other) || other.repels(pod))
-            && (!needs_company || host.residents.iter().any(&attracts))
+            && (!needs_company || host.residents.iter().any(attracts))
             && limits.iter().all(|(spread, most)| count(spread, host) <= *most)
     }
 }
@@ -107,9 +117,15 @@ pub(super) fn rules<'a>(
 pub(super) fn needs_hostname(spec: &PodSpec, node: &NodeSummary) -> bool {
     let mut shown = node.labels.clone();
     shown.remove(HOSTNAME);
-    by_host(required_pod_terms(spec)[0]).next().is_some()
+    keeps_company(spec)
         || required_spread(spec).any(|spread| spread.topology_key == HOSTNAME)
         || (selector::allows_node(spec, &node.name, &node.labels) && !selector::allows_node(spec, &node.name, &shown))
+}
+
+/// Whether the pod requires spread or affinity over a label that the virtual node lacks, such as a zone.
+pub(super) fn lacks_topology(spec: &PodSpec, node: &NodeSummary) -> bool {
+    let attracting = required_pod_terms(spec)[0].iter().map(|term| &term.topology_key);
+    attracting.chain(required_spread(spec).map(|spread| &spread.topology_key)).any(|key| !node.labels.contains_key(key))
 }
 
 /// Whether we can check all that home's scheduler would. Rules about other topologies need a view of home's pods.

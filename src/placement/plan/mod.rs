@@ -91,6 +91,13 @@ pub struct Candidate<'a> {
     pub data: &'a [crate::storage::plan::Site],
 }
 
+impl Candidate<'_> {
+    /// Such a pod can run on only one peer, whose own scheduler enforces its rules.
+    fn has_data_abroad(&self) -> bool {
+        self.data.iter().any(|site| matches!(site, crate::storage::plan::Site::Peer(_)))
+    }
+}
+
 /// One virtual node that the pod's namespace may use, and all that a rule may know about the two.
 pub struct Trial<'a> {
     pub candidate: &'a Candidate<'a>,
@@ -230,6 +237,22 @@ mod tests {
         let mut node = node_info();
         with_pod("db", &affinity("podAntiAffinity", ""), 0, |pod| node.reserve(pod, &owner()));
         assert_eq!(fill(&mut node, "web", "{}", 1), [4, 4, 4, 1], "a resident's own rule");
+    }
+
+    #[test]
+    fn a_cordoned_host_is_still_a_domain() {
+        let mut node = node_info();
+        Arc::make_mut(&mut node.hosts[0].node).schedulable = false;
+        assert_eq!(fill(&mut node, "web", &spread(""), 1), [0, 1, 1, 1]);
+    }
+
+    #[test]
+    fn a_spread_over_zones_that_the_node_lacks_is_explained_unless_the_data_is_there() {
+        with_pod("web", &spread("").replace("kubernetes.io/hostname", "zone"), 1, |pod| {
+            assert!(choice_for(&[&node_info()], pod).unwrap_err()[0].contains("lacks a label"));
+            let pod = Candidate { data: &[crate::storage::plan::Site::Peer("farm".to_owned())], ..*pod };
+            assert!(choice_for(&[&node_info()], &pod).is_ok() && node_info().needs_our_binding(&pod));
+        });
     }
 
     #[test]

@@ -29,7 +29,8 @@ impl NodeInfo {
         let newcomer = Resident::new(&owner.namespace, pod);
         let keeps_rules = hosts::rules(&newcomer, &abroad, spec, &self.hosts);
         let fits = |Host { node, free, .. }: &Host| {
-            free.covers(&pod.requests)
+            node.schedulable
+                && free.covers(&pod.requests)
                 && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), &pod.requests)
                 && selector::allows_node(&abroad, &node.name, &node.labels)
         };
@@ -55,6 +56,14 @@ impl NodeInfo {
 
     /// Whether an offer would not do, since home's scheduler cannot bind the pod here.
     pub fn needs_our_binding(&self, candidate: &Candidate) -> bool {
-        candidate.pod.has_host_rules && !self.is_host && hosts::needs_hostname(candidate.spec, &self.summary)
+        (candidate.pod.has_host_rules && !self.is_host && hosts::needs_hostname(candidate.spec, &self.summary))
+            || (candidate.has_data_abroad() && hosts::lacks_topology(candidate.spec, &self.summary))
+    }
+
+    /// Whether a pod is here that this one must share a host with.
+    pub fn has_company_for(&self, Candidate { pod, spec, .. }: &Candidate, namespace: &str) -> bool {
+        let (newcomer, mut residents) =
+            (Resident::new(namespace, pod), self.hosts.iter().flat_map(|host| &host.residents));
+        hosts::keeps_company(spec) && residents.any(|other| newcomer.must_join(spec, other))
     }
 }

@@ -129,7 +129,7 @@ pub struct Reflector {
     pub reads_copies: bool,
     /// Its translation looks at other namespaces, and so is made anew when they change.
     pub reads_namespaces: bool,
-    /// Its translation looks at the namespace's pods on this peer, and so is made anew when they change.
+    /// Its translation looks at the namespace's pods on this peer, and so is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
 }

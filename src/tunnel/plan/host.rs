@@ -274,6 +274,7 @@ mod tests {
             changes,
             [
                 "route del 248.1.0.1/32 proto 83".to_owned(),
+                "route del 248.1.0.1/32 table 1394284209 proto 83".to_owned(),
                 format!("fdb replace {GATEWAY_MAC} dev {} dst 10.1.0.8", agent.name)
             ]
         );

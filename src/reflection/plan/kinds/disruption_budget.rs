@@ -1,5 +1,7 @@
 //! PodDisruptionBudgets. The peer has only some of the pods, so a copy asks for those that home cannot do without.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
@@ -7,6 +9,7 @@ use crate::account::rights::BUDGETS_FLAG;
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
 use crate::k8s::selector::selects;
+use crate::pods::plan::home::HomePod;
 use crate::reflection::plan::{Draft, Reflector, Target};
 
 pub(super) fn reflector() -> Reflector {
@@ -16,17 +19,23 @@ pub(super) fn reflector() -> Reflector {
 fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Option<PodDisruptionBudget> {
     let (spec, status) = (budget.spec?, budget.status?);
     let mut selector = spec.selector?;
-    let mut here: Vec<_> = target.pods.iter().filter(|pod| !pod.phase.is_final()).collect();
-    here.retain(|pod| selects(Some(&selector), &pod.object.open().metadata.labels.unwrap_or_default()));
-    here.first()?;
+    let is_selected =
+        |pod: &&Arc<HomePod>| selects(Some(&selector), &pod.object.open().metadata.labels.unwrap_or_default());
+    let here: Vec<_> = target.pods.iter().filter(is_selected).collect();
+    let unfinished = Some(here.iter().filter(|pod| !pod.phase.is_final()).count()).filter(|count| *count > 0)?;
     // Home's count lags our pods. One that has just gone down here must not pass for a healthy one elsewhere.
     let healthy_here = here.iter().filter(|pod| pod.was_healthy_at(budget.metadata.version())).count();
     let healthy_elsewhere = (status.current_healthy.unwrap_or(0) - healthy_here as i32).max(0);
+    // Home allows no eviction while it has not counted.
+    let has_failed = status.conditions.iter().flatten().any(|condition| condition.reason == "SyncFailed");
+    let is_counted = status.observed_generation == budget.metadata.generation && !has_failed;
+    let needed =
+        if is_counted { (status.desired_healthy.unwrap_or(0) - healthy_elsewhere).max(0) } else { unfinished as i32 };
     // A reserved namespace may also hold pods of the peer's own.
     selector.match_labels.get_or_insert_default().insert(keys::HOME.to_owned(), target.owner.home.clone());
     let spec = PodDisruptionBudgetSpec {
         selector: Some(selector),
-        min_available: Some(IntOrString::Int((status.desired_healthy.unwrap_or(0) - healthy_elsewhere).max(0))),
+        min_available: Some(IntOrString::Int(needed)),
         max_unavailable: None,
         ..spec
     };
@@ -35,14 +44,12 @@ fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Opt
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use serde_json::json;
 
     use super::*;
     use crate::fixtures::project;
     use crate::k8s::raw::Projection;
-    use crate::pods::plan::home::HomePod;
     use crate::reflection::plan::tests::copy_among;
 
     /// A pod that was Ready, and is still so unless it went down at this version.
@@ -54,6 +61,15 @@ mod tests {
         let mut pod = went_down.map_or_else(|| at(1, "True"), |version| at(version, "False"));
         pod.inherit(&at(1, "True"));
         Arc::new(pod)
+    }
+
+    #[test]
+    fn until_home_has_counted_no_pod_may_go() {
+        let budget = json!({"metadata": {"name": "web", "generation": 1}, "spec": {"selector": {}}, "status": {}});
+        assert_eq!(
+            copy_among("PodDisruptionBudget", &budget, &[pod("web", None), pod("db", None)])["spec"]["minAvailable"],
+            2
+        );
     }
 
     #[test]
