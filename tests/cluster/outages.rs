@@ -155,7 +155,9 @@ fn a_peer_is_restored_to_an_older_state() {
     signal("peer-2", "KILL", &["kubelet", "kube-proxy"]);
     await_api(&t.peer);
     t.home.wait("pods", "new", |pod| holds(pod, "Ready") && first_container(pod)["restartCount"] == 1);
-    until_eq(|| t.peer.names("pods", ""), ["new", "steady"]);
+    // A ReplicaSet that was due before the restore may make the lost pod again, under a name with a suffix.
+    let stands_for = |pod: &Value| text(&pod["metadata"]["annotations"]["spillway.dev/home-name"]).to_owned();
+    until_eq(|| t.peer.list("pods", "").iter().map(stands_for).collect::<Vec<_>>(), ["new", "steady"]);
     t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "new");
     assert_eq!(uid_of(&t.peer.get("pods", "steady")), uid_of(&steady));
 }
