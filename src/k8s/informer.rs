@@ -206,6 +206,9 @@ impl Informer {
                 }
                 (failures, turn) = (failures + 1, None);
                 error.count(self.source.cluster.peer());
+                if failures == FAILURES_BEFORE_RELIST {
+                    tracing::info!(kind = self.resource.kind, %error, "cannot watch; will list again");
+                }
                 // The watcher lists again by itself after a version has expired, which is routine.
                 if listing || error.code() != Some(410) {
                     outage = Some(self.fail(outage, &error, listing));
