@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this crate is tests")]
 #![allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
+#![allow(clippy::float_cmp, reason = "metrics give whole counts as floats")]
 
 #[allow(dead_code, unused_imports, unused_macros, reason = "shared with the cluster tests, which use all of it")]
 #[path = "../cluster/harness/mod.rs"]

@@ -156,7 +156,7 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
         if let (Fault::Mischief(mischief), Some(other)) = (fault, &other) {
             let strike = mischief.prepare(&rig.t, other);
             // The limit ends this thread if the workload fails before the mischief is due.
-            scope.spawn(move || awaited.recv_timeout(Duration::from_secs(120)).is_ok_and(|is_due| is_due).then(strike));
+            scope.spawn(move || awaited.recv_timeout(Duration::from_mins(2)).is_ok_and(|is_due| is_due).then(strike));
         }
         workload::run(&rig.t, witness);
         due.send(false).ok();

@@ -82,10 +82,10 @@ pub struct Proxy {
 impl Proxy {
     pub fn to(cluster: &str, shard: &str) -> Self {
         let (controls, (acceptor, certificate)) = (Arc::<Controls>::default(), servers::tls(&["h2"]));
-        let (upstream, shard, shared) = (Api::anonymous(cluster), shard.to_owned(), controls.clone());
+        let (upstream, shard, own_controls) = (Api::anonymous(cluster), shard.to_owned(), controls.clone());
         let server = servers::tcp(0, move |stream| {
             let (handshake, upstream, shard, controls) =
-                (acceptor.accept(stream), upstream.clone(), shard.clone(), shared.clone());
+                (acceptor.accept(stream), upstream.clone(), shard.clone(), own_controls.clone());
             async move {
                 let (Ok(stream), frozen) = (handshake.await, controls.freeze.lock().clone()) else { return };
                 let service = hyper::service::service_fn(move |request| {
@@ -108,6 +108,7 @@ impl Proxy {
     }
 }
 
+#[expect(clippy::unnecessary_wraps, reason = "it stands where other replies may fail")]
 fn whole(code: u16, body: Bytes) -> Reply {
     let response =
         Response::builder().status(code).header("content-type", "application/json").header("retry-after", "1");

@@ -38,7 +38,7 @@ const CHANGED: [&str; 9] = [
     r#"pod "job" null "Succeeded""#,
     r#"pod "web" "gold" "Running""#,
     r#"secrets login "dHdv" null"#,
-    r#"services web null 81"#,
+    r"services web null 81",
     r#"set "db" gated: true"#,
     r#"set "web" gated: false"#,
     "tokens",
