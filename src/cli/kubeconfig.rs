@@ -28,6 +28,7 @@ pub fn read(file: Option<&Path>, context: Option<&str>) -> Result<Option<Kubecon
     }
     let names: Vec<_> = merged.contexts.iter().map(|context| &context.name).collect();
     match &merged.current_context {
+        _ if names.is_empty() => bail!("the kubeconfig has no contexts. Is it the right file?"),
         None => bail!("the kubeconfig has no current context. Name one of: {}", enumerate(names)),
         Some(name) if !names.contains(&name) => {
             bail!("the kubeconfig has no context {name:?}. It has: {}", enumerate(names))

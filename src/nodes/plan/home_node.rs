@@ -1,0 +1,112 @@
+//! What we keep of home's nodes, and which of them are ours.
+
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use serde::Deserialize;
+
+use super::partition::NodeSummary;
+use super::platform::Origin;
+use super::{HOSTNAME, RUNTIME, partition};
+use crate::api::{ForeignCluster, keys};
+use crate::k8s::object::MetaExt;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::ownership::plan::Serialized;
+
+/// One of home's nodes.
+pub enum HomeNode {
+    Real { pod_ranges: Vec<ipnet::IpNet>, addresses: Vec<std::net::IpAddr>, origin: Origin },
+    Virtual(Box<VirtualNode>),
+}
+
+pub struct VirtualNode {
+    pub peer: String,
+    /// It has the node's name as its hostname label, which pods may select although the Node lacks it.
+    pub summary: NodeSummary,
+    /// The Node itself has a hostname label, so home's scheduler takes it for one host.
+    pub is_host: bool,
+    pub object: Serialized<Node>,
+}
+
+#[derive(Default, Deserialize)]
+struct ProviderOutline {
+    #[serde(rename = "providerID")]
+    provider_id: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct InfoOutline {
+    node_info: Option<k8s_openapi::api::core::v1::NodeSystemInfo>,
+}
+
+impl HomeNode {
+    pub fn as_virtual(&self) -> Option<&VirtualNode> {
+        if let Self::Virtual(node) = self { Some(node) } else { None }
+    }
+
+    /// If it is one of this peer's virtual nodes.
+    pub fn of_peer(&self, peer: &str) -> Option<&VirtualNode> {
+        self.as_virtual().filter(|node| node.peer == peer)
+    }
+
+    /// Home's allocator gives virtual nodes a range too, which no pod uses.
+    pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
+        if let Self::Real { pod_ranges, .. } = self { pod_ranges } else { &[] }
+    }
+}
+
+pub(super) fn is_peer_reference(owner: &OwnerReference) -> bool {
+    owner.kind == ForeignCluster::kind(&()) && owner.api_version.starts_with(keys::PREFIX)
+}
+
+/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, but cannot choose its name.
+pub fn peer_of(node: &Node) -> Option<&str> {
+    let peer = partition::peer_of(node.metadata.name())?;
+    let is_owned = node.metadata.owners().iter().any(|owner| is_peer_reference(owner) && owner.name == peer);
+    // The first release set no owner. Its nodes are adopted, unless a real kubelet reports on them.
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    let runtime = info.map_or("", |info| &info.container_runtime_version);
+    let is_adoptable =
+        node.metadata.label(keys::PEER) == Some(peer) && (runtime.is_empty() || runtime.starts_with(RUNTIME));
+    (is_owned || is_adoptable).then_some(peer)
+}
+
+pub fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
+/// One word for whether a peer takes new pods, given which of its nodes are cordoned.
+pub fn scheduling(suspended: bool, cordoned: &[bool]) -> &'static str {
+    match (suspended, cordoned.contains(&true), cordoned.contains(&false)) {
+        (true, ..) => "Suspended",
+        (_, true, true) => "PartlyCordoned",
+        (_, true, false) => "Cordoned",
+        (_, false, _) => "Enabled",
+    }
+}
+
+pub fn kubelet_port(node: &Node) -> Option<u16> {
+    node.status.as_ref()?.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref()?.port.try_into().ok()
+}
+
+impl Projection for HomeNode {
+    fn read(node: &Raw) -> Result<Self, Unreadable> {
+        let mut summary = NodeSummary::read(node)?;
+        // Only a node with such a name is parsed whole.
+        if partition::peer_of(&summary.name).is_some()
+            && let Some(peer) = peer_of(&node.parse()?)
+        {
+            let is_host = summary.labels.contains_key(HOSTNAME);
+            summary.labels.entry(HOSTNAME.to_owned()).or_insert_with(|| summary.name.clone());
+            let (peer, object) = (peer.to_owned(), Serialized::read(node)?);
+            return Ok(Self::Virtual(Box::new(VirtualNode { peer, summary, is_host, object })));
+        }
+        let (spec, status): (ProviderOutline, InfoOutline) = node.spec_and_status()?;
+        let origin = Origin {
+            provider: spec.provider_id.unwrap_or_default().split(':').next().unwrap_or_default().into(),
+            kubelet_version: status.node_info.unwrap_or_default().kubelet_version.into(),
+        };
+        Ok(Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses, origin })
+    }
+}
