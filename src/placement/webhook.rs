@@ -109,7 +109,7 @@ async fn review(request: Request<Incoming>) -> Response {
     let Ok(body) = Limited::new(request.into_body(), REVIEW_LIMIT).collect().await else {
         return server::text(StatusCode::PAYLOAD_TOO_LARGE, "a review may be at most 4 MiB");
     };
-    let review = serde_json::from_slice::<AdmissionReview<Pod>>(&body.to_bytes());
+    let review = serde_json::from_str::<AdmissionReview<Pod>>(&String::from_utf8_lossy(&body.to_bytes()));
     let Some(request): Option<AdmissionRequest<Pod>> = review.ok().and_then(|review| review.try_into().ok()) else {
         return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
     };

@@ -15,7 +15,9 @@ use crate::pods::plan::Phase;
 /// What Kubernetes and we put into most pods, which then costs each next to nothing.
 /// It affects only the size, and is written as pods are, so that long stretches match.
 static VOCABULARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let pod: Pod = serde_saphyr::from_str(include_str!("vocabulary.yaml")).unwrap_or_default();
+    // It goes through JSON text, since each further way to parse a Pod adds megabytes to the program.
+    let yaml: serde_json::Value = serde_saphyr::from_str(include_str!("vocabulary.yaml")).unwrap_or_default();
+    let pod: Pod = serde_json::from_str(&yaml.to_string()).unwrap_or_default();
     serde_json::to_vec(&pod).unwrap_or_default()
 });
 

@@ -193,15 +193,21 @@ fn event() -> impl Strategy<Value = Event> {
 fn any_order_of_events_converges_and_nothing_runs_twice() {
     let taken = RefCell::new(BTreeSet::new());
     // Chance seldom gets as far as these beginnings do. In the last, a stale cache has the pod made again.
-    let beginnings = select(vec![
-        &[][..],
-        &START,
-        &[PeerFills, Reconcile, Reconcile, Reconcile, KubeletStarts],
-        &[Reconcile, HomeLags, Reconcile, NodeLost, Reconcile],
-    ]);
+    let forced_unseen = [&START[..], &[ForcedAbroad, Crash(0)]].concat();
+    let beginnings = select(
+        [
+            &[][..],
+            &START,
+            &forced_unseen,
+            &[PeerFills, Reconcile, Reconcile, Reconcile, KubeletStarts],
+            &[Reconcile, HomeLags, Reconcile, NodeLost, Reconcile],
+        ]
+        .map(<[_]>::to_vec)
+        .to_vec(),
+    );
     let cases = (select(&[STATELESS, ONCE, MEMBER][..]), beginnings, prop::collection::vec(event(), 0..50));
     under_seeds(150, &cases, |(kind, beginning, rest)| {
-        let events = [beginning, &rest].concat();
+        let events = [beginning, rest].concat();
         // With both objects forced away, nothing is left to tell that containers still run.
         let is_forced_twice = events.contains(&HomeReplaced) && events.contains(&ForcedAbroad);
         let mut world = World::after(kind, &[]);

@@ -41,7 +41,8 @@ fn render(namespace: &str, image: &str, arguments: &[String], user: &Subject, ru
     let text = values.iter().fold(TEMPLATE.to_owned(), |text, (name, value)| {
         text.replace(&format!("${name}"), &value.to_string().replace('$', "\\u0024"))
     });
-    serde_saphyr::from_multiple(&text).unwrap_or_default()
+    let documents: Vec<serde_json::Value> = serde_saphyr::from_multiple(&text).unwrap_or_default();
+    serde_json::from_str(&json!(documents).to_string()).unwrap_or_default()
 }
 
 pub fn home(image: &str, operator_namespace: &str) -> Vec<DynamicObject> {
