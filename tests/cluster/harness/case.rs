@@ -1,5 +1,6 @@
 //! One test's namespace, the builders for its workloads, and its cleaning up.
 
+use ::spillway::api::{ForeignCluster, NamespaceOffloading, keys};
 use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::Mutex;
@@ -84,14 +85,17 @@ impl Case {
     }
 
     pub fn try_offload(&self, spec: &str) {
-        let selector = json!({"peerSelector": {"matchLabels": {"spillway.dev/peer": self.foreign_cluster}}});
+        let selector = json!({"peerSelector": {"matchLabels": {keys::PEER: self.foreign_cluster}}});
         self.home.create(json!({"kind": "NamespaceOffloading", "metadata": {"name": "offloading"}, "spec": merged(selector, &yaml(spec))}));
     }
 
     #[track_caller]
     pub fn offload(&self, spec: &str) {
         self.try_offload(spec);
-        self.home.wait("namespaceoffloadings", "offloading", |offloading| holds(offloading, "Ready"));
+        let ready =
+            self.home.wait("namespaceoffloadings", keys::OFFLOADING_NAME, |offloading| holds(offloading, "Ready"));
+        let ready: NamespaceOffloading = serde_json::from_value(ready).unwrap();
+        assert!(ready.status.is_some_and(|status| !status.peers.is_empty()), "it is Ready without a peer");
     }
 
     /// Changes the ForeignCluster's spec, and waits until that has taken effect.
@@ -104,7 +108,8 @@ impl Case {
         )["metadata"]["generation"]
             .clone();
         self.home.wait("foreignclusters", &self.foreign_cluster, |peer| {
-            holds(peer, "Ready") && peer["status"]["observedGeneration"] == generation
+            let status = serde_json::from_value::<ForeignCluster>(peer.clone()).unwrap().status.unwrap_or_default();
+            holds(peer, "Ready") && status.observed_generation == generation.as_i64()
         })
     }
 
@@ -182,8 +187,8 @@ impl Case {
         let container = merged(json!({"name": "main", "image": "busybox:1", "command": ["sh", "-c", script]}), &main);
         let mut template = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}});
         if self.site == Site::Peer {
-            template["spec"]["nodeSelector"] = json!({"spillway.dev/peer": self.foreign_cluster});
-            template["spec"]["tolerations"] = json!([{"key": "spillway.dev/virtual-node", "operator": "Exists"}]);
+            template["spec"]["nodeSelector"] = json!({keys::PEER: self.foreign_cluster});
+            template["spec"]["tolerations"] = json!([{"key": keys::VIRTUAL_NODE, "operator": "Exists"}]);
         }
         merged(template, &patch)
     }
