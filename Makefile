@@ -5,7 +5,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: bench chaos upgrade packaged test apiserver unit lint image crds demo down
+.PHONY: bench chaos ecosystem upgrade packaged test apiserver unit lint image crds demo down
 
 test: unit
 	tests/apiserver/run
@@ -21,6 +21,10 @@ chaos:
 	HOME_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
 	PEER_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
 	PEER_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
+
+# Programs that others wrote, through a tunnel. It needs Go, and about 15 GB of disk.
+ecosystem:
+	tests/run ecosystem::
 
 # Builds the released commit, runs work with it, and upgrades to this tree.
 upgrade:
@@ -64,4 +68,4 @@ bench: image
 	tests/bench/run $(TARGET)/release/spillway $(PARTS)
 
 down:
-	for lab in demo test tunnel upgrade bench; do LAB=$$lab tests/lab/lab down || exit; done
+	for lab in demo test tunnel argo ecosystem upgrade bench; do LAB=$$lab tests/lab/lab down || exit; done

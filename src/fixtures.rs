@@ -86,3 +86,13 @@ pub fn home_pod(patch: &str) -> Value {
     let base = "{metadata: {name: web, namespace: shop, uid: h}, spec: {nodeName: spillway-farm, restartPolicy: Always, containers: [{name: main, image: app}]}, status: {phase: Pending}}";
     patched(yaml(base), &yaml(patch))
 }
+
+/// Home's namespaces on the peer: shop, under another name, and db.
+pub fn namespaces() -> Vec<crate::namespaces::plan::ForeignNamespace> {
+    let namespace = |(home, name, team): (&str, &str, &str)| crate::namespaces::plan::ForeignNamespace {
+        home: home.into(),
+        name: name.into(),
+        labels: typed(&format!("{{kubernetes.io/metadata.name: {home}, team: {team}}}")),
+    };
+    [("shop", "shop-2", "a"), ("db", "db", "b")].map(namespace).into()
+}

@@ -47,7 +47,7 @@ impl Cause {
 
     pub fn about_any(&self, kind: &ApiResource, key: &Key, uid: &str) -> NewEvent {
         let (reason, message) = (self.reason.name().to_owned(), self.message.clone());
-        NewEvent { about: reference(kind, key, uid), is_warning: true, reason, message, count: 1 }
+        NewEvent { about: reference(kind, key, uid), is_warning: true, reason, message, count: 1, kubelet: None }
     }
 }
 

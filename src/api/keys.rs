@@ -55,6 +55,8 @@ pub(crate) const TERMS: &str = "spillway.dev/terms";
 
 // Objects of ours in every foreign namespace.
 pub(crate) const HOME_API: &str = "spillway-home-api";
+/// With this name, DNS leads home under a name that every API server's certificate covers.
+pub(crate) const API_NAME: &str = "kubernetes";
 pub(crate) const HOME_CA: &str = "spillway-home-ca";
 pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
 pub(crate) const NAMESPACE_MARKER: &str = "spillway-claim";

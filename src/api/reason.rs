@@ -14,19 +14,21 @@ macro_rules! reasons {
 }
 
 reasons! {
-    Abandoned AddressIsAliased Available CapacityTooLarge CertificateDenied CertificateExpired CertificateInvalid
-    CertificateIssued CertificateMissing CertificateNotSigned CertificateRequestFailed CertificateUntrusted ClaimMissing
-    CommandFailed Connected Connecting CredentialExpired CredentialRejected DaemonSetPod DataElsewhere Direct
-    DrainBlocked Draining ForeignRefused ForeignUnschedulable ForeignVolumeLost HandedBack HostnameMayChange
+    Abandoned AddressIsAliased AddressNotTranslated Available BackOff CapacityTooLarge CertificateDenied
+    CertificateExpired CertificateInvalid CertificateIssued CertificateMissing CertificateNotSigned
+    CertificateRequestFailed CertificateUntrusted ClaimMissing CommandFailed Connected Connecting CredentialExpired
+    CredentialRejected DaemonSetPod DataElsewhere Direct DownwardAPIDiffers DrainBlocked Draining ForeignPodReplaced
+    ForeignRefused ForeignUnschedulable ForeignVolumeLost HandedBack HostPortUnreachable HostnameMayChange
     InsufficientRights InvalidAnnotation KubeconfigInvalid KubeconfigUnsafe LabelsLost LoopbackAddress NameReserved
-    NameTaken NamespaceNotAllowed NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceReplaced
-    NamespaceShadowed NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway NoMetricsAPI NoPeer
-    NoPeerFits NoPeerGateway NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None NotReflected ObjectUnreadable
-    Offloaded OperatorNamespace PeerChanged PeerIsHome PeerNotReady PeerNotSelected PeerTooLarge PeerUnavailable
-    PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers PriorityNotMapped ProvisioningFailed
-    RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering SchedulerNotUsed SecretKeyMissing
-    SecretMissing Synced TermMissing TiedToHome TokenUnavailable TokensWithheld TooManyServices TunnelDown TunnelOverAPIServer TunnelOverUDP
-    Unpeering Unreachable UnsupportedField VolumesRemain WatchFailing WriteUndone
+    NameTaken NamespaceNotAllowed NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceRenamed
+    NamespaceReplaced NamespaceShadowed NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway
+    NoMetricsAPI NoPeer NoPeerFits NoPeerGateway NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None
+    NotReflected ObjectUnreadable Offloaded OperatorNamespace PeerChanged PeerIsHome PeerNotReady PeerNotSelected
+    PeerTooLarge PeerUnavailable PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers
+    PriorityNotMapped ProvisioningFailed RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering
+    SchedulerNotUsed SecretKeyMissing SecretMissing Synced TermMissing TiedToHome TokenOwnerDiffers TokenUnavailable
+    TokensWithheld TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP Unpeering Unreachable
+    UnsupportedField VolumesRemain WatchFailing WriteUndone
 }
 
 /// A reason that was read back from an object is text, since another version may have written it.

@@ -15,7 +15,7 @@ use crate::k8s::object::Key;
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::{Cluster, Store};
-use crate::namespaces::plan::NamespaceInfo;
+use crate::namespaces::plan::{ForeignNamespace, NamespaceInfo};
 use crate::nodes::plan::HomeNode;
 use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
@@ -119,6 +119,11 @@ impl Home {
         tokio::join!(self.nodes.listed(""), self.sources.listed(""));
     }
 
+    /// A namespace that the watch has yet to bring has no labels.
+    pub fn namespace(&self, name: &str) -> Arc<NamespaceInfo> {
+        self.namespaces.get(&Key::global(name)).unwrap_or_default()
+    }
+
     pub fn offloading(&self, namespace: &str) -> Option<Arc<NamespaceOffloading>> {
         self.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))
     }
@@ -148,6 +153,19 @@ impl Home {
     pub fn offloaded_namespaces(&self) -> Vec<String> {
         let unreadable = self.informers.problems.unreadable_keys::<NamespaceOffloading>();
         unreadable.into_iter().chain(self.offloadings.keys(None)).map(|key| key.namespace).collect()
+    }
+
+    pub fn foreign_namespace(&self, peer: &str, namespace: &str) -> Option<ForeignNamespace> {
+        let name = self.offloading(namespace)?.foreign_namespace(peer)?.to_owned();
+        Some(ForeignNamespace {
+            home: namespace.to_owned(),
+            name,
+            labels: self.namespaces.get(&Key::global(namespace))?.labels.clone(),
+        })
+    }
+
+    pub fn foreign_namespaces(&self, peer: &str) -> Vec<ForeignNamespace> {
+        self.offloadings.keys(None).iter().filter_map(|key| self.foreign_namespace(peer, &key.namespace)).collect()
     }
 
     pub fn unoffloaded_at(&self, namespace: &str) -> Option<jiff::Timestamp> {

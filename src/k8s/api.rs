@@ -285,6 +285,16 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
             preconditions: Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None }),
             ..DeleteParams::background()
         };
+        self.delete_with(name, options, why).await
+    }
+
+    /// Deletes the object with this UID, and leaves what it owns.
+    pub async fn orphan(&self, name: &str, uid: &str, why: &str) -> Result<Option<Raw>, Error> {
+        let precondition = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
+        self.delete_with(name, DeleteParams::orphan().preconditions(precondition), why).await
+    }
+
+    async fn delete_with(&self, name: &str, options: DeleteParams, why: &str) -> Result<Option<Raw>, Error> {
         let answer = match self.objects.call(name, None, Call::Delete(options)).await {
             Err(error) if error.is_not_found() || error.is_conflict() => return Ok(None),
             answer => answer?,

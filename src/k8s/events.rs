@@ -36,6 +36,8 @@ pub struct NewEvent {
     pub reason: String,
     pub message: String,
     pub count: i32,
+    /// The node whose kubelet it is from, unless it is our own.
+    pub kubelet: Option<String>,
 }
 
 impl NewEvent {
@@ -51,13 +53,16 @@ impl NewEvent {
         let namespace = self.about.namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or("default");
         let name = format!("{}.{}", names::cut(self.about.name.as_deref().unwrap_or_default(), 200), self.identity());
         let (events, now) = (cluster.namespaced::<Event>(namespace), Some(Time(Timestamp::now())));
+        let component = if self.kubelet.is_some() { "kubelet" } else { "spillway" };
         let event = Event {
             metadata: named(&name),
             involved_object: self.about.clone(),
             type_: Some(if self.is_warning { "Warning" } else { "Normal" }.to_owned()),
             reason: Some(self.reason.clone()),
             message: Some(self.message.clone()),
-            source: Some(EventSource { component: Some("spillway".to_owned()), host: None }),
+            reporting_component: Some(component.to_owned()),
+            reporting_instance: self.kubelet.clone(),
+            source: Some(EventSource { component: Some(component.to_owned()), host: self.kubelet.clone() }),
             count: Some(self.count),
             first_timestamp: now.clone(),
             last_timestamp: now.clone(),
@@ -174,6 +179,7 @@ mod tests {
             reason: reason.to_owned(),
             message: message.to_owned(),
             count: 1,
+            kubelet: None,
         };
         for uid in 0..2 * BACKLOG {
             recorder.relay(NewEvent { is_warning: false, ..event(uid, "Pulled", "done") });

@@ -93,7 +93,8 @@ pub(super) async fn open(
         // Home's API server shows the body to the user as it is, and would take a 401 or a redirect as its own.
         let error = failure(&head, &Limited::new(body, ERROR_LIMIT).collect().await?.to_bytes());
         let status = if matches!(head.status.as_u16(), 400 | 403) { head.status } else { StatusCode::BAD_GATEWAY };
-        return Ok((text(status, error.to_string()), None));
+        let message = error.to_string().replace(&format!("\"{}\"", foreign.name), &format!("\"{}\"", stream.pod.name));
+        return Ok((text(status, message), None));
     }
     let body = body.map_err(move |error| {
         let _lives_as_long_as_the_body = &counted;

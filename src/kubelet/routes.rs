@@ -69,6 +69,9 @@ impl Exchange<'_> {
             Route::ResourceMetrics => {
                 server::exposition(super::usage::read(served, super::plan::usage::Meter::exposition).await)
             }
+            Route::Cadvisor => {
+                server::exposition(super::usage::read(served, super::plan::usage::Meter::cadvisor).await)
+            }
             Route::NoMetrics => server::exposition(String::new()),
             Route::Unknown => text(StatusCode::NOT_FOUND, "a virtual node does not serve this path"),
         })

@@ -254,6 +254,10 @@ impl Controller {
         if decision.step == Some(Step::Acquire) {
             // Publishing that the namespace is on its way would clear each pod's reason, should the peer refuse again.
             let uid = Some(self.tenancy.acquire(owner, found.as_ref()).await?);
+            if let Some((cause, offloading)) = plan::renaming(owner).zip(home.offloading(namespace)) {
+                let metadata = &offloading.metadata;
+                self.cx.recorder.record(cause.about::<NamespaceOffloading>(&metadata.key(), metadata.uid()));
+            }
             return Ok(Decision { record: Some(Record { name: name.clone(), uid }), ..decision });
         }
         self.publish(owner, decision.state.clone(), decision.blocker.clone());

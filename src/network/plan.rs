@@ -8,7 +8,7 @@ use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{Network, NetworkMode};
 use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
-use crate::tunnel::plan::{Layout, Side};
+use crate::tunnel::plan::{Alias, Layout, Side};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Addressing {
@@ -73,6 +73,11 @@ fn across(side: &Side, address: IpAddr) -> Option<IpAddr> {
     if let IpAddr::V4(address) = address { side.translate(address).map(IpAddr::V4) } else { None }
 }
 
+fn back(side: &Side, address: IpAddr) -> Option<IpAddr> {
+    let ranges = side.ranges.iter().map(|alias| Alias { range: alias.alias, alias: alias.range }).collect();
+    across(&Side { ranges, ..*side }, address)
+}
+
 impl Addressing {
     pub fn through_tunnel(home_ranges: Vec<ipnet::Ipv4Net>, layout: Option<Layout>, is_up: bool) -> Self {
         Self {
@@ -109,7 +114,23 @@ impl Addressing {
     /// The address that the peer uses for a backend of a home Service.
     pub fn on_peer(&self, home: &str) -> Option<IpAddr> {
         let address = home.parse().ok().filter(|_| self.published)?;
-        self.layout.as_ref().map_or(Some(address), |layout| across(&layout.home, address))
+        self.layout
+            .as_ref()
+            .map_or(Some(address), |layout| across(&layout.home, address).or_else(|| back(&layout.peer, address)))
+    }
+
+    /// Whether home shows pods under this address: its own, or those behind a tunnel.
+    pub fn is_of_a_pod(&self, address: IpAddr) -> bool {
+        self.home_ranges.iter().any(|range| range.contains(&address))
+            || self
+                .layout
+                .as_ref()
+                .is_some_and(|layout| across(&layout.home, address).or(back(&layout.peer, address)).is_some())
+    }
+
+    /// Whether a pod on the peer that uses this address misses the pod that home shows under it.
+    pub fn misleads(&self, address: IpAddr) -> bool {
+        self.layout.as_ref().and_then(|layout| across(&layout.home, address)).is_some_and(|there| there != address)
     }
 }
 

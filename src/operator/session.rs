@@ -75,9 +75,9 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         sharing!(placement::PeerView { peer, peer_problems, peer_nodes, home_pods, foreign, bindings, hand_backs });
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
-        Box::new(reflection::Copies::new(&home, &home_api, &foreign, &sync_status)) as _,
+        Box::new(reflection::Copies::new(&home, &peer, &home_api, &foreign, &sync_status)) as _,
         Box::new(sharing!(storage::Claims { home, foreign })) as _,
-        Box::new(sharing!(tokens::Tokens { home_api, foreign })) as _,
+        Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
     ]);
     vec![
         sharing!(peering::spec::Context { home, peer, home_informers, home_pods }).run().boxed(),

@@ -129,7 +129,12 @@ impl Controller {
             && !sites.contains(&Site::Home)
             && (unbound.pod.obstacle(&ForeignClusterSpec::default()).is_none()
                 || peers.iter().any(|peer| unbound.pod.obstacle(&peer.spec).is_none()));
-        let candidate = Candidate { pod: &unbound.pod, spec: pod.spec.as_ref()?, data: &sites };
+        let candidate = Candidate {
+            namespace: &self.home.namespace(&key.namespace),
+            pod: &unbound.pod,
+            spec: pod.spec.as_ref()?,
+            data: &sites,
+        };
         let node = if can_leave && !unbound.other_gates {
             self.reserve(key, unbound, &candidate, strategy, infos)
         } else {
@@ -191,7 +196,7 @@ impl Controller {
             Some((index, binding.owner, view.peer.config()))
         });
         let mut usable: Vec<_> = usable.collect();
-        let has_company = |(_, node): &(_, NodeInfo)| node.has_company_for(candidate, &key.namespace);
+        let has_company = |(_, node): &(_, NodeInfo)| node.has_company_for(candidate);
         if candidate.pod.has_host_rules && nodes.iter().any(has_company) {
             usable.retain(|(index, ..)| has_company(&nodes[*index]));
         }
@@ -217,7 +222,7 @@ impl Controller {
             Err(_) => return None,
         };
         let (_, node) = &mut nodes[*index];
-        node.reserve(candidate, owner);
+        node.reserve(candidate);
         let offer = Offer {
             key: key.clone(),
             pod: unbound.clone(),
@@ -242,6 +247,7 @@ impl Controller {
             .api
             .namespaced::<Pod>(namespace)
             .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let namespace = &self.home.namespace(namespace);
         let (newcomer, bound) =
             (Resident::new(namespace, &Arc::new(HomePod::of(pod))), bound.list_as::<HomePod>().await?);
         let company: Vec<_> = bound

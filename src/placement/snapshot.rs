@@ -68,7 +68,7 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
         match placed.get(pod.uid()) {
             Some(node) => {
                 usage.add(&OtherPod { node: node.clone(), requests: pod.requests.clone() });
-                residents.entry(node).or_default().push(Resident::new(namespace, pod));
+                residents.entry(node).or_default().push(Resident::new(&home.namespace(namespace), pod));
             }
             None if pod.needs_copies(config.spec()) => on_their_way.push((namespace.as_str(), &*pod.node, pod)),
             None => {}
@@ -93,7 +93,7 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
                 residents: residents.remove(real.name.as_str()).unwrap_or_default(),
             });
             let mut info = NodeInfo {
-                spec: node_spec.clone(),
+                spec: node.extend(node_spec),
                 free: node.summary.allocatable.clone(),
                 summary: node.summary.clone(),
                 is_host: node.is_host,
@@ -104,11 +104,8 @@ fn node_infos(home: &Home, view: &PeerView, offers: &HashMap<String, Offer>) -> 
                 .filter(|(_, pod)| *pod.node == node_spec.name && placed.contains_key(pod.uid()))
                 .for_each(|(_, pod)| info.free.subtract(&pod.requests));
             for (namespace, _, pod) in on_their_way.iter().filter(|(_, node, _)| *node == node_spec.name) {
-                // The foreign name matters only to pod affinity on the peer, so the home name stands in for it.
-                info.reserve(
-                    &Candidate { pod, spec: &pod.object.open().spec.unwrap_or_default(), data: &[] },
-                    &peer.owner(namespace, namespace),
-                );
+                let (namespace, spec) = (&home.namespace(namespace), &pod.object.open().spec.unwrap_or_default());
+                info.reserve(&Candidate { pod, spec, namespace, data: &[] });
             }
             Some(info)
         });

@@ -66,11 +66,18 @@ impl Context {
         let about = &event.involved_object;
         let (key, foreign_uid) =
             (Key::new(&owner.namespace, about.name.clone()?), about.uid.as_deref().unwrap_or_default());
+        let mut kubelet = None;
         let (kind, name, uid) = match about.kind.as_deref()? {
             "Pod" => {
                 let foreign = self.foreign.pods.get(&key).filter(|pod| pod.uid() == foreign_uid)?;
                 let home = self.home_pods.get(&Key::new(&owner.namespace, foreign.home_name()));
-                home.filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
+                let home = home.filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
+                let component = event
+                    .source
+                    .as_ref()
+                    .and_then(|source| source.component.as_ref())
+                    .or(event.reporting_component.as_ref());
+                kubelet = component.filter(|component| *component == "kubelet").map(|_| home.node.to_string());
                 (ApiResource::erase::<Pod>(&()), foreign.home_name().to_owned(), foreign.source().to_owned())
             }
             "PersistentVolumeClaim" => {
@@ -89,6 +96,7 @@ impl Context {
             is_warning: event.type_.as_deref() == Some("Warning"),
             reason: cut(event.reason.as_deref().unwrap_or_default(), 128).to_owned(),
             count: events::count(event),
+            kubelet,
         })
     }
 }

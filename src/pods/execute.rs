@@ -12,7 +12,7 @@ use serde_json::json;
 use super::dependency::{Subject, Unready};
 use super::plan::lifecycle::Step;
 use super::plan::spec::{self, Destination, Translated};
-use super::plan::{edits, pools, replica_set};
+use super::plan::{edits, pools, replica_set, scheduling};
 use super::{Context, Controller};
 use crate::api::condition::Cause;
 use crate::api::keys;
@@ -74,6 +74,7 @@ impl<'a> Executor<'a> {
                     Step::DeletePod { .. }
                     | Step::GateReplicaSet
                     | Step::DeleteReplicaSet { .. }
+                    | Step::OrphanReplicaSet
                     | Step::CleanUp { .. },
                     _,
                     Some(binding),
@@ -170,6 +171,9 @@ impl<'a> Executor<'a> {
             (Step::GateReplicaSet, Some(set)) => {
                 self.note(&foreign.replica_sets, binding.gate_replica_set(name, &set.meta.uid).await?);
             }
+            (Step::OrphanReplicaSet, Some(set)) => {
+                binding.of::<ReplicaSet>().cleaner().orphan(name, &set.meta.uid, "its home pod has finished").await?;
+            }
             (Step::DeleteReplicaSet { why }, Some(set)) => {
                 binding.of::<ReplicaSet>().cleaner().delete(name, &set.meta.uid, why).await?;
             }
@@ -228,9 +232,10 @@ impl<'a> Executor<'a> {
                 }
                 return dependency.renew(subject).await.map(|()| self.wrote(home, what));
             }
-            Step::Release { name, uid } => {
+            Step::Release { name, uid } | Step::Expire { name, uid } => {
                 let Some(pods) = binding.of::<Pod>().updater() else { return Ok(()) };
-                self.note(&foreign.pods, pods.merge_strategically(name, None, edits::release(uid)).await.found()?);
+                let patch = if matches!(step, Step::Release { .. }) { edits::release(uid) } else { edits::expire(uid) };
+                self.note(&foreign.pods, pods.merge_strategically(name, None, patch).await.found()?);
                 return Ok(());
             }
             Step::CreateReplicaSet if !self.controller.adoption.take_turn(self.key) => return Ok(()),
@@ -295,17 +300,20 @@ impl<'a> Executor<'a> {
         let Context { home, peer_nodes, dependencies, .. } = self.cx;
         let node_spec = self.config.node(&subject.home.node).ok_or(Unready::Waiting(None))?;
         let node = home.nodes.get(&Key::global(&node_spec.name));
+        let node = node.as_ref().and_then(|node| node.as_virtual());
+        let node_labels = node.map(|node| node.summary.labels.clone()).unwrap_or_default();
+        let (mut node_spec, real_nodes) =
+            (node.map_or_else(|| node_spec.clone(), |node| node.extend(node_spec)), || peer_nodes.nodes.values());
+        node_spec.extras.labels.extend(scheduling::withdrawn_labels(subject.pod, &node_labels, real_nodes));
+        let node_spec = &node_spec;
         let destination = Destination {
             owner: &subject.binding.owner,
             peer: self.config.spec(),
             node_spec,
-            resource_tolerations: &super::plan::scheduling::resource_tolerations(
-                &subject.home.requests,
-                node_spec,
-                || peer_nodes.nodes.values(),
-            ),
-            pool_terms: &pools::outside_other_pools(node_spec, || peer_nodes.nodes.values()),
-            node_labels: &node.and_then(|node| Some(node.as_virtual()?.summary.labels.clone())).unwrap_or_default(),
+            resource_tolerations: &scheduling::resource_tolerations(&subject.home.requests, node_spec, real_nodes),
+            pool_terms: &pools::outside_other_pools(node_spec, real_nodes),
+            node_labels: &node_labels,
+            namespaces: &|| home.foreign_namespaces(&subject.binding.owner.peer),
             filter: &home.settings.filter,
         };
         spec::translate(subject.pod, &destination, |spec| {
@@ -333,9 +341,15 @@ impl<'a> Executor<'a> {
             OptionFuture::from(dependency.write).await.transpose()?;
         }
         pod.metadata.name = Some(name.to_owned());
+        if home.runs_once {
+            let recorded = self.cx.home.offloading(&self.key.namespace);
+            let uid = recorded.and_then(|offloading| offloading.peer_status(&peer.name)?.foreign_namespace_uid.clone());
+            pod.metadata.owner_references =
+                Some(vec![spec::namespace_as_controller(&binding.owner, &uid.ok_or(Unready::Waiting(None))?)]);
+        }
         pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
         // The warnings are found only now, so they are written before the pod is, where no burst or restart can lose them.
-        warnings.extend(spec::own_address_warning(home).filter(|_| peer.addressing().renames_foreign_pods()));
+        warnings.extend(spec::address_warnings(home, subject.pod, &peer.addressing()));
         for warning in warnings {
             recorder.write_now(warning.about::<Pod>(self.key, home.uid())).await?;
         }

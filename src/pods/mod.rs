@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use plan::Phase;
+use plan::backoff::Backoff;
 use plan::foreign::ForeignPod;
 use plan::home::HomePod;
 use plan::lifecycle::Departed;
@@ -59,6 +60,8 @@ pub struct Controller {
     /// When we first saw each pod that has yet to be Ready.
     arrivals: Mutex<HashMap<Key, Instant>>,
     departed: Mutex<HashMap<Key, Departed>>,
+    /// With the UID of the home pod whose foreign pods were lost.
+    backoffs: Mutex<HashMap<Key, (Box<str>, Backoff)>>,
     /// Pods that wait for a dependency, by namespace.
     waiting: Mutex<HashMap<String, HashSet<Key>>>,
 }
@@ -72,6 +75,7 @@ impl Context {
             contention: Contention::default(),
             arrivals: Mutex::default(),
             departed: Mutex::default(),
+            backoffs: Mutex::default(),
             waiting: Mutex::default(),
             cx: self,
         });
@@ -130,6 +134,12 @@ impl Controller {
             && let Some(departed) = Departed::of(old, change.last.as_ref(), Timestamp::now())
         {
             self.departed.lock().insert(home_key(old), departed);
+        }
+        if let Some(lost) = change.old.as_ref().filter(|old| is_gone(old) && !old.is_spare()) {
+            let (key, mut backoffs) = (home_key(lost), self.backoffs.lock());
+            let earlier =
+                backoffs.get(&key).filter(|(source, _)| **source == *lost.source()).map(|(_, backoff)| *backoff);
+            backoffs.insert(key, (lost.source().into(), Backoff::after_loss(earlier, Timestamp::now())));
         }
         change.versions().for_each(|pod| self.changed_abroad(home_key(pod)));
     }

@@ -83,6 +83,14 @@ impl Controller {
 
         let acted = executor.run(&decision.steps).await;
         let (blocker, requeue_after) = (executor.blocker.or(decision.blocker), executor.requeue_after);
+        // An edit has just raised the foreign pod's generation, which its kubelet has yet to observe.
+        if let Observed::Live(seen) = &mut decision.observed
+            && let Some(edited) = self.cx.foreign.pods.get(&Key::new(&key.namespace, &*seen.name))
+            && edited.uid() == seen.uid()
+            && edited.is_active()
+        {
+            *seen = edited;
+        }
         // If the peer did not answer, nothing is known about what hinders the pod.
         if let Some(home) =
             home.filter(|_| acted.is_ok() || blocker.is_some() || !matches!(decision.observed, Observed::Nothing))
@@ -101,6 +109,9 @@ impl Controller {
 
     /// The pod that was live when this pass began may have departed since, and that must be remembered.
     fn forget_departed(&self, key: &Key, home: Option<&HomePod>, observed: &Observed) {
+        if home.is_none_or(|home| home.phase.is_final()) {
+            self.backoffs.lock().remove(key);
+        }
         let mut departed = self.departed.lock();
         let is_succeeded = |old: &lifecycle::Departed| matches!(observed, Observed::Live(pod) if !pod.gated && pod.is_active() && pod.uid() != old.pod.uid());
         if home.is_none_or(|home| home.phase.is_final()) || departed.get(key).is_some_and(is_succeeded) {
@@ -169,6 +180,10 @@ impl Controller {
         let objects: Vec<_> =
             dependencies.iter().map(|dependency| dependency.per_pod().map(objects_of).unwrap_or_default()).collect();
         let departed = self.departed.lock().get(key).cloned();
+        let backoff = self.backoffs.lock().get(key).cloned();
+        let backoff = backoff
+            .filter(|(source, _)| home.is_some_and(|(home, _)| home.uid() == &**source))
+            .map(|(_, backoff)| backoff);
         let timeout = spec.hand_back_after_seconds.unwrap_or(DEFAULT_HAND_BACK);
         lifecycle::decide(&View {
             home,
@@ -176,6 +191,7 @@ impl Controller {
             replica_set: foreign.replica_sets.get(key).as_deref(),
             dependencies: &objects,
             departed: departed.as_ref(),
+            backoff,
             watched_since: bindings.watched_since(&key.namespace),
             permit,
             draining: retired || matches!(eligibility, Eligibility::Refused(_)),
@@ -284,6 +300,9 @@ impl Controller {
         if reported != *pod {
             if let Some(cause) = blocker {
                 self.cx.recorder.record(cause.about::<Pod>(key, home.uid()));
+            }
+            if let Some(loss) = status::lost_logs(pod, &reported) {
+                self.cx.recorder.record(loss.about::<Pod>(key, home.uid()));
             }
             self.cx.home_pods.note(&home.node, pods.change(Some("status"), pod, &reported).await?);
         }

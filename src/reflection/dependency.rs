@@ -3,6 +3,7 @@
 //! Watches lag one another, so what exists for a pod is asked of home's API after the pod arrived.
 //! Pods that arrive together share each answer.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,14 +11,16 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 
+use super::plan::addresses::{self, Directory};
 use super::plan::{self, Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated};
 use super::sync_status::{Item, Outcome, SyncStatus};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
-use crate::cluster::{ForeignObjects, Home};
+use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::single_flight::SingleFlight;
 use crate::k8s::{Cluster, Error, Handlers};
@@ -30,6 +33,7 @@ type Existing = Arc<[(String, PartialMetadata)]>;
 
 pub struct Copies {
     home: Arc<Home>,
+    peer: Arc<Peer>,
     home_api: Cluster,
     foreign: Arc<ForeignObjects>,
     sync_status: Arc<SyncStatus>,
@@ -40,13 +44,21 @@ pub struct Copies {
 impl Copies {
     pub fn new(
         home: &Arc<Home>,
+        peer: &Arc<Peer>,
         home_api: &Cluster,
         foreign: &Arc<ForeignObjects>,
         sync_status: &Arc<SyncStatus>,
     ) -> Self {
         let (home, home_api, foreign, sync_status) =
             (home.clone(), home_api.clone(), foreign.clone(), sync_status.clone());
-        Self { home, home_api, foreign, sync_status, lookups: SingleFlight::new(Duration::from_secs(2)) }
+        Self {
+            home,
+            peer: peer.clone(),
+            home_api,
+            foreign,
+            sync_status,
+            lookups: SingleFlight::new(Duration::from_secs(2)),
+        }
     }
 
     async fn look_up(
@@ -76,6 +88,9 @@ impl Copies {
         let (entry, time) = current.ok_or(Unready::Waiting(None))?;
         // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
         let is_essential = KINDS[kind].role != Role::Awaited || generated::find(kind, name).is_some();
+        // Only resolvers that skip the hosts file need this one, so a full quota of Services stops no pod.
+        let is_essential =
+            is_essential && !matches!((kind, name), (Service::KIND | EndpointSlice::KIND, keys::API_NAME));
         match entry.outcome {
             Outcome::Taken(cause) | Outcome::Refused(cause) if is_essential => Err(Unready::Waiting(Some(cause))),
             _ => Ok(time),
@@ -119,6 +134,34 @@ impl Copies {
     }
 }
 
+impl Directory for Copies {
+    fn is_renamed(&self, namespace: &str) -> bool {
+        self.home.foreign_namespace(&self.peer.name, namespace).is_some_and(|foreign| foreign.name != namespace)
+    }
+
+    fn services_in(&self, namespace: &str) -> Vec<Key> {
+        self.home.sources.of::<Service>().keys(Some(namespace))
+    }
+
+    fn address_of_copy(&self, service: &Key) -> Option<IpAddr> {
+        self.home
+            .sources
+            .of::<Service>()
+            .get(service)
+            .filter(|_| generated::find(Service::KIND, &service.name).is_none())?;
+        self.foreign.copies.object::<Service>(service)?.spec?.cluster_ip?.parse().ok()
+    }
+
+    fn service_at(&self, address: IpAddr) -> Option<Key> {
+        let field = format!("\"clusterIP\":\"{address}\"");
+        self.home
+            .sources
+            .of::<Service>()
+            .select(|key, service| service.json().contains(&field).then(|| key.clone()))
+            .pop()
+    }
+}
+
 impl PodDependency for Copies {
     fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
         let references = subject
@@ -135,13 +178,28 @@ impl PodDependency for Copies {
             self.look_up(reflector, Key::new(&subject.binding.owner.namespace, name), subject.arrived)
         };
         let existing = try_join_all(named.chain(whole).map(look_up).collect::<Vec<_>>());
-        async move { Ok(Ready { warnings: self.check(subject, &existing.await?)?, write: None }) }.boxed()
+        async move {
+            let (mut warnings, domain) = (self.check(subject, &existing.await?)?, &self.home.settings.cluster_domain);
+            warnings.extend(
+                subject
+                    .pod
+                    .spec
+                    .as_ref()
+                    .and_then(|spec| addresses::warning(spec, domain, &self.peer.addressing(), self)),
+            );
+            Ok(Ready { warnings, write: None })
+        }
+        .boxed()
     }
 
     fn rewrite(&self, Subject { pod, binding, .. }: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
         let service = self.foreign.copies.object::<Service>(&Key::new(&binding.owner.namespace, keys::HOME_API));
         let address = service.and_then(|service| service.spec?.cluster_ip).ok_or(Unready::Waiting(None))?;
-        plan::pod::rewrite(pod, &address, &self.home.settings.cluster_domain, spec);
+        let domain = &self.home.settings.cluster_domain;
+        plan::pod::rewrite(pod, &address, domain, spec);
+        let aliases = addresses::host_aliases(spec, &binding.owner, domain, self);
+        spec.host_aliases =
+            crate::k8s::object::non_empty([spec.host_aliases.take().unwrap_or_default(), aliases].concat());
         Ok(())
     }
 

@@ -82,8 +82,9 @@ impl Controller {
     fn source_changed(&self, kind: &'static str, key: &Key) {
         let bindings = &self.cx.bindings;
         if (kind, key.namespace.as_str(), key.name.as_str()) == (EndpointSlice::KIND, "default", "kubernetes") {
-            self.queue
-                .extend(bindings.all_open().into_iter().map(|namespace| (kind, Key::new(namespace, keys::HOME_API))));
+            for namespace in bindings.all_open() {
+                self.queue.extend([keys::HOME_API, keys::API_NAME].map(|name| (kind, Key::new(&namespace, name))));
+            }
         }
         if let Some(reflector) = KINDS.get(kind).filter(|_| bindings.is_open(&key.namespace)) {
             self.queue.add((kind, Key::new(&key.namespace, reflector.foreign_name(&key.name).unwrap_or(&key.name))));
@@ -120,11 +121,11 @@ impl Controller {
     }
 
     fn namespaces_changed(&self) {
-        for reflector in KINDS.values().filter(|reflector| reflector.reads_namespaces) {
-            self.cx.home.sources[reflector.kind]
-                .keys(None)
+        for kind in KINDS.keys() {
+            self.cx.home.sources[kind]
+                .lookup(stores::READS_NAMESPACES)
                 .iter()
-                .for_each(|key| self.source_changed(reflector.kind, key));
+                .for_each(|(key, _)| self.source_changed(kind, key));
         }
     }
 

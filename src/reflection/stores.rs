@@ -17,16 +17,23 @@ use crate::reflection::plan::{KINDS, Reflector};
 /// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
 const BULKY_PAGE: u32 = 20;
 
+/// The index term of the objects whose translation looks at other namespaces.
+pub(super) const READS_NAMESPACES: &str = "namespaces";
+
 pub struct ReflectedStores(BTreeMap<&'static str, Store<Serialized>>);
 
 impl ReflectedStores {
     /// For home's objects. Those of a kind with a parent are indexed by `namespace/parent's name`.
     pub fn of_sources() -> Self {
         let store = |reflector: &'static Reflector| {
-            let by_parent = move |key: &Key, object: &Serialized| {
-                parent_of(reflector, object).map(|parent| format!("{}/{parent}", key.namespace)).into_iter().collect()
+            let terms = move |key: &Key, object: &Serialized| {
+                let parent = parent_of(reflector, object).map(|parent| format!("{}/{parent}", key.namespace));
+                parent
+                    .into_iter()
+                    .chain((reflector.reads_namespaces)(object.json()).then(|| READS_NAMESPACES.to_owned()))
+                    .collect()
             };
-            (reflector.kind, Store::default().metadata_only(reflector.is_bulky).indexed_by(by_parent))
+            (reflector.kind, Store::default().metadata_only(reflector.is_bulky).indexed_by(terms))
         };
         Self(KINDS.values().map(store).collect())
     }

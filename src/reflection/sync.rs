@@ -12,9 +12,9 @@ use super::stores::parent_of;
 use super::sync_status::{Entry, Item, Outcome};
 use super::{Context, Controller};
 use crate::api::condition::Cause;
+use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
-use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Config;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::describe_unreadable;
@@ -75,7 +75,8 @@ pub(super) async fn reconcile(
         known: cx.sync_status.get(&item).map(|(entry, _)| entry),
         home_key,
     };
-    if reflector.foreign_name(&key.name).is_none() && cx.home.sources[kind].get(key).is_some() {
+    let is_api = *key == Key::new("default", keys::API_NAME);
+    if reflector.foreign_name(&key.name).is_none() && !is_api && cx.home.sources[kind].get(key).is_some() {
         pass.warn(&Cause::new(
             Reason::NameReserved,
             "Not copied to peers: Spillway uses this name there. Rename the object.",
@@ -232,20 +233,16 @@ impl Pass<'_> {
             }
         }
         let source = read.as_ref().unwrap_or(cached);
+        let mut parent = None;
         if let Some((kind, _)) = self.reflector.parent {
-            let is_copied = |name: String| {
-                generated::find(kind, &name).is_none() && foreign.copies[kind].get(&Key::new(namespace, name)).is_some()
-            };
-            if !parent_of(self.reflector, source).is_some_and(is_copied) {
-                return Ok(Some(Desired::NOTHING));
-            }
+            let is_copied =
+                |key: &Key| generated::find(kind, &key.name).is_none() && foreign.copies[kind].get(key).is_some();
+            let key = parent_of(self.reflector, source).map(|name| Key::new(namespace, name));
+            let Some(key) = key.filter(is_copied) else { return Ok(Some(Desired::NOTHING)) };
+            parent = home.sources[kind].get(&key);
         }
-        let recorded = |key: &Key, offloading: &Arc<NamespaceOffloading>| {
-            let labels = home.namespaces.get(&Key::global(&key.namespace))?.labels.clone();
-            Some((offloading.foreign_namespace(&peer.name)?.to_owned(), labels))
-        };
-        let (namespaces, tenant) =
-            (self.reflector.reads_namespaces.then(|| home.offloadings.select(recorded)), peer.tenant());
+        let namespaces = (self.reflector.reads_namespaces)(source.json()).then(|| home.foreign_namespaces(&peer.name));
+        let tenant = peer.tenant();
         let pods = self.reflector.reads_pods.then(|| self.cx.home_pods.under(namespace, ""));
         let target = Target {
             pods: &pods.into_iter().flatten().map(|(_, pod)| pod).collect::<Vec<_>>(),
@@ -257,6 +254,8 @@ impl Pass<'_> {
             virtual_nodes: &self.config.nodes,
             namespaces: &namespaces.unwrap_or_default(),
             tenant: tenant.as_deref(),
+            parent: parent.as_deref(),
+            cluster_domain: &home.settings.cluster_domain,
         };
         let object = self.reflector.translate(source.json(), &target).map(|translation| {
             translation.warnings.iter().for_each(|warning| self.warn(warning));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{PodSpec, Secret, ServiceAccount};
@@ -16,6 +16,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::ForeignObjects;
 use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Cluster, Error, Failure, Store};
 use crate::ownership::plan::{Serialized, seal};
 use crate::ownership::{Synced, converge, refresh};
@@ -25,8 +26,10 @@ use crate::pods::dependency::{Pending, PerPod, PodDependency, Ready, Subject, Un
 const JUST_ARRIVED: Duration = Duration::from_millis(50);
 
 pub struct Tokens {
-    pub home_api: Cluster,
-    pub foreign: Arc<ForeignObjects>,
+    home_api: Cluster,
+    foreign: Arc<ForeignObjects>,
+    /// The controllers, or bare pods, that were told of their token files' owner. One pod of each is enough.
+    warned: TtlSet<Box<str>>,
 }
 
 pub fn lasting(seconds: i64) -> TokenRequestSpec {
@@ -50,6 +53,10 @@ pub async fn request(
 }
 
 impl Tokens {
+    pub fn new(home_api: &Cluster, foreign: &Arc<ForeignObjects>) -> Self {
+        Self { home_api: home_api.clone(), foreign: foreign.clone(), warned: TtlSet::new(Duration::from_hours(1)) }
+    }
+
     fn secrets(&self) -> &Store<Serialized> {
         self.foreign.copies.of::<Secret>()
     }
@@ -84,7 +91,7 @@ impl Tokens {
 
 impl PodDependency for Tokens {
     fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
-        let Subject { pod, config, arrived, .. } = subject;
+        let Subject { home, pod, config, arrived, .. } = subject;
         async move {
             let exists = self.secrets().get(&Key::new(pod.metadata.namespace(), plan::secret_name(pod))).is_some();
             let write = if exists || !plan::are_needed(pod, config.spec()) {
@@ -94,7 +101,20 @@ impl PodDependency for Tokens {
             } else {
                 Some(self.renew(subject))
             };
-            Ok(Ready { warnings: plan::withheld(pod, config.spec()).into_iter().collect(), write })
+            let workload = home.controller.as_ref().map_or(home.uid(), |(_, uid)| uid);
+            let owner = plan::owner_warning(pod, config.spec()).filter(|_| !self.warned.has(workload));
+            let is_warned = owner.is_some();
+            let write = async move {
+                OptionFuture::from(write).await.transpose()?;
+                if is_warned {
+                    self.warned.note(workload.into());
+                }
+                Ok(())
+            };
+            Ok(Ready {
+                warnings: plan::withheld(pod, config.spec()).into_iter().chain(owner).collect(),
+                write: Some(write.boxed()),
+            })
         }
         .boxed()
     }

@@ -88,6 +88,33 @@ pub fn withheld(pod: &Pod, peer: &ForeignClusterSpec) -> Option<Cause> {
     (!may_send(peer) && asks_for_tokens).then(|| Cause::new(Reason::TokensWithheld, message))
 }
 
+/// The user to whom a kubelet gives the token files: the one that every container runs as.
+fn file_owner(spec: &PodSpec) -> Option<i64> {
+    let of_pod = spec.security_context.as_ref().and_then(|context| context.run_as_user);
+    let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    let users = containers
+        .map(|container| container.security_context.as_ref().and_then(|context| context.run_as_user).or(of_pod));
+    users.reduce(|one, other| one.filter(|_| one == other))?
+}
+
+/// A kubelet's mode, which the fsGroup then widens. A Secret's file is root's, so another user must read it as anyone.
+fn file_mode(spec: &PodSpec) -> Option<i32> {
+    let has_group = spec.security_context.as_ref().is_some_and(|context| context.fs_group.is_some());
+    if has_group { Some(0o600) } else { file_owner(spec).map(|user| if user == 0 { 0o600 } else { 0o644 }) }
+}
+
+pub fn owner_warning(pod: &Pod, peer: &ForeignClusterSpec) -> Option<Cause> {
+    let spec = pod.spec.as_ref().filter(|_| are_needed(pod, peer))?;
+    let user = file_owner(spec).filter(|user| *user != 0)?;
+    let effect = if file_mode(spec) == Some(0o600) {
+        "The same processes can read them."
+    } else {
+        "Every user in the container can read them; set securityContext.fsGroup to close them."
+    };
+    let message = format!("On a peer, service account token files belong to root and not to user {user}. {effect}");
+    Some(Cause::new(Reason::TokenOwnerDiffers, message))
+}
+
 /// Makes the pod read home's tokens from its Secret, or get those of the peer's account that it names.
 pub fn rewrite(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
     // Home's admission added this volume for the pod's service account.
@@ -101,11 +128,11 @@ pub fn rewrite(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
         let mounts = containers_mut(spec).filter_map(|(_, _, mounts)| mounts.as_mut());
         return mounts.for_each(|mounts| mounts.retain(|mount| !is_default(&mount.name)));
     }
+    let mode = file_mode(spec);
     for sources in spec.volumes.iter_mut().flatten().filter_map(|volume| volume.projected.as_mut()?.sources.as_mut()) {
         for source in sources.iter_mut() {
             if let Some(token) = source.service_account_token.take().filter(|_| may_send(peer)) {
-                let file =
-                    KeyToPath { key: TokenSpec::of(&token).key(), path: token.path, mode: None, user: token.user };
+                let file = KeyToPath { key: TokenSpec::of(&token).key(), path: token.path, mode, user: token.user };
                 source.secret =
                     Some(SecretProjection { name: secret_name(home), items: Some(vec![file]), optional: None });
             }

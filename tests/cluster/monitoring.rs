@@ -40,7 +40,7 @@ fn usage_comes_home_under_home_names() {
     assert_contains(&t.reason("MetricsAvailable", "NoMetricsAPI"), "metrics-server");
     let scrape =
         |path: &str| until(|| t.home.raw(&format!("/api/v1/nodes/{}/proxy/{path}", t.node())), Result::is_ok).unwrap();
-    for path in ["metrics", "metrics/cadvisor", "metrics/probes"] {
+    for path in ["metrics", "metrics/probes"] {
         assert_eq!(scrape(path), "");
     }
 
@@ -66,6 +66,7 @@ fn usage_comes_home_under_home_names() {
     };
     let first = until(counter, Option::is_some);
     until(counter, |later| *later > first);
+    assert_contains(&scrape("metrics/cadvisor"), &format!(r#"namespace="{}",pod="busy"}}"#, t.name));
     assert_eq!(
         run(tool("promtool").args(["check", "metrics"]), &(scrape("metrics/resource") + "\n"))
             .err
@@ -94,15 +95,34 @@ impl Prometheus {
         let tls = json!({"ca_file": lab_file("home/ca.crt"), "cert_file": lab_file("home/admin.crt"), "key_file": lab_file("home/admin.key")});
         let job = |pod: String| json!({"job_name": pod, "scheme": "https", "tls_config": tls, "metrics_path": format!("/api/v1/namespaces/spillway-system/pods/{pod}:9090/proxy/metrics"), "static_configs": [{"targets": ["198.18.1.1:6443"]}]});
         let jobs: Vec<_> = t.home.within("spillway-system").names("pods", selector).into_iter().map(job).collect();
+        Self::start(t, tool("prometheus"), servers::ADDRESS, json!(jobs))
+    }
+
+    /// On the network of home's first node, from where pods can be reached.
+    pub fn at_home(t: &Case, jobs: Value) -> Self {
+        let mut command = tool("nsenter");
+        command.args([&format!("--net=/run/netns/spillway-{}-home-1", std::env::var("LAB").unwrap()), "prometheus"]);
+        Self::start(t, command, "198.18.1.1", jobs)
+    }
+
+    fn start(t: &Case, mut command: std::process::Command, address: impl std::fmt::Display, jobs: Value) -> Self {
         let config =
             t.file("prometheus", json!({"global": {"scrape_interval": "2s"}, "scrape_configs": jobs}).to_string());
-        let url = format!("{}:{}", servers::ADDRESS, servers::free_port());
+        let url = format!("{address}:{}", servers::free_port());
         let flags = [
             format!("--config.file={config}"),
             format!("--storage.tsdb.path={config}-data"),
             format!("--web.listen-address={url}"),
         ];
-        Self { _server: Background::start(tool("prometheus").args(flags)), url }
+        Self { _server: Background::start(command.args(flags)), url }
+    }
+
+    /// Waits until the query gives some series.
+    #[track_caller]
+    pub fn answers(&self, query: &str) {
+        let ask =
+            || (query, run(tool("promtool").args(["query", "instant", &format!("http://{}", self.url), query]), ""));
+        until(ask, |(_, answer)| answer.out.contains("=>"));
     }
 
     /// Waits until each of the dashboard's queries that passes the filter gives some series.
@@ -117,16 +137,8 @@ impl Prometheus {
             .filter(|query| filter(query))
             .collect();
         assert!(!queries.is_empty());
-        for query in queries.iter().map(|query| query.replace("$peer", peer)) {
-            until(
-                || {
-                    (
-                        &query,
-                        run(tool("promtool").args(["query", "instant", &format!("http://{}", self.url), &query]), ""),
-                    )
-                },
-                |(_, answer)| answer.out.contains("=>"),
-            );
+        for query in queries {
+            self.answers(&query.replace("$peer", peer));
         }
     }
 }

@@ -285,3 +285,21 @@ fn replies_take_the_tunnel_where_the_cni_gives_a_pod_a_routing_table_of_its_own(
     t.home.fetches("peer-1", "to-home-2", "home-2");
     on_node("home-2", &format!("ip rule del {rule}"));
 }
+
+#[test]
+fn the_addresses_that_home_shows_for_foreign_pods_work_from_every_pod() {
+    let (t, nodes) = (walled_off(), ["home-1", "peer-1", "peer-2"]);
+    servers(&t, &nodes);
+    let status = t.home.get("pods", "peer-1")["status"].take();
+    t.service("by-hand", "selector: null");
+    t.home.make("EndpointSlice", "by-hand", &format!(
+        "{{metadata: {{labels: {{kubernetes.io/service-name: by-hand}}}}, addressType: IPv4, ports: [{{name: http, port: 8080}}], endpoints: [{{addresses: [{}]}}]}}",
+        status["podIP"]
+    ));
+    for from in nodes {
+        for field in ["podIP", "hostIP"] {
+            t.home.fetches(from, &format!("{}:8080", text(&status[field])), "peer-1");
+        }
+        t.home.fetches(from, "by-hand", "peer-1");
+    }
+}

@@ -25,6 +25,8 @@ configure_cluster() (
   leaf apiserver /CN=apiserver \
     "IP:$1,IP:$SERVICE_NET.0.1,DNS:kubernetes,DNS:kubernetes.default,DNS:$service,DNS:$service.cluster.local"
   leaf admin /O=system:masters/CN=admin DNS:admin
+  # An aggregated API, such as metrics-server's, knows the API server by this certificate.
+  certificate aggregator /CN=aggregator
   openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
   cat >kubeconfig <<END
 apiVersion: v1
@@ -72,6 +74,9 @@ start_api_server() {
     --kubelet-preferred-address-types=InternalIP,Hostname --authorization-mode=Node,RBAC --allow-privileged \
     --service-cluster-ip-range="$SERVICE_NET.0.0/16" --service-account-issuer="https://$CLUSTER.lab.test" \
     --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
+    --requestheader-client-ca-file=aggregator.crt --proxy-client-cert-file=aggregator.crt --proxy-client-key-file=aggregator.key \
+    --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group \
+    --requestheader-extra-headers-prefix=X-Remote-Extra- \
     --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing "$@"
 }
 

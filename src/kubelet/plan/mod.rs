@@ -11,6 +11,7 @@ pub enum Route {
     Pods,
     Summary,
     ResourceMetrics,
+    Cadvisor,
     /// Series that only a real kubelet has. They answer, so that no scrape fails.
     NoMetrics,
     Unknown,
@@ -37,7 +38,8 @@ impl Route {
             ["pods"] => return Self::Pods,
             ["stats", "summary"] => return Self::Summary,
             ["metrics", "resource"] => return Self::ResourceMetrics,
-            ["metrics"] | ["metrics", "cadvisor" | "probes" | "slis"] => return Self::NoMetrics,
+            ["metrics", "cadvisor"] => return Self::Cadvisor,
+            ["metrics"] | ["metrics", "probes" | "slis"] => return Self::NoMetrics,
             _ => return Self::Unknown,
         };
         let mut foreign = form_urlencoded::Serializer::new(String::new());
@@ -68,7 +70,7 @@ impl Route {
             Self::Health => ("get", &["healthz", "proxy"]),
             Self::Pods => ("get", &["pods", "proxy"]),
             Self::Summary => ("get", &["stats"]),
-            Self::ResourceMetrics | Self::NoMetrics => ("get", &["metrics"]),
+            Self::ResourceMetrics | Self::Cadvisor | Self::NoMetrics => ("get", &["metrics"]),
         }
     }
 }

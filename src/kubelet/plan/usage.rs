@@ -2,11 +2,11 @@
 //! into the counters that metrics-server expects.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -21,6 +21,7 @@ pub struct Sample {
     pub pod: Key,
     pub uid: String,
     pub container: String,
+    pub image: String,
     pub started: Timestamp,
     pub at: Timestamp,
     pub cores: f64,
@@ -59,6 +60,7 @@ pub fn samples(home: &Pod, metrics: &PodMetrics) -> Vec<Sample> {
             pod: Key::new(home.metadata.namespace.clone()?, home.metadata.name()),
             uid: home.metadata.uid().to_owned(),
             container: status.name.clone(),
+            image: status.image.clone(),
             started: status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0,
             at: metrics.timestamp,
             cores: cores.max(LEAST_CORES),
@@ -94,7 +96,61 @@ impl Reading {
     }
 }
 
-type Containers = BTreeMap<String, (Timestamp, Reading)>;
+struct Container {
+    started: Timestamp,
+    image: String,
+    reading: Reading,
+}
+
+type Containers = BTreeMap<String, Container>;
+
+fn total(containers: &Containers) -> Reading {
+    Reading::sum(containers.values().map(|container| &container.reading))
+}
+
+/// Series by name, in Prometheus' text format.
+#[derive(Default)]
+struct Page(BTreeMap<String, Vec<Metric>>);
+
+impl Page {
+    fn add(&mut self, level: &str, labels: &[(&str, &str)], reading: &Reading, started: Option<Timestamp>) {
+        let values = [
+            ("cpu_usage_seconds_total", Some(reading.seconds)),
+            ("memory_working_set_bytes", Some(reading.bytes as f64)),
+            ("start_time_seconds", started.map(|at| at.as_second() as f64)),
+        ];
+        let pair = |(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name((*name).to_owned());
+            pair.set_value((*value).to_owned());
+            pair
+        };
+        for (name, value) in values.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            let (mut metric, mut counter, mut gauge) =
+                (Metric::from_label(labels.iter().map(pair).collect()), Counter::default(), Gauge::default());
+            // The family's type decides which of the two is written.
+            counter.set_value(value);
+            gauge.set_value(value);
+            metric.set_counter(counter);
+            metric.set_gauge(gauge);
+            metric.set_timestamp_ms(reading.at.as_millisecond());
+            self.0.entry(format!("{level}_{name}")).or_default().push(metric);
+        }
+    }
+
+    fn text(self) -> String {
+        let family = |(name, metrics): (String, Vec<Metric>)| {
+            let mut family = MetricFamily::default();
+            family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+            family.set_name(name);
+            family.set_metric(metrics);
+            family
+        };
+        prometheus::TextEncoder
+            .encode_to_string(&self.0.into_iter().map(family).collect::<Vec<_>>())
+            .unwrap_or_default()
+    }
+}
 
 /// The counters of one virtual node.
 #[derive(Default)]
@@ -106,20 +162,24 @@ pub struct Meter {
 impl Meter {
     pub fn update(&mut self, samples: Vec<Sample>, now: Timestamp) {
         let earlier = std::mem::take(&mut self.pods);
-        for Sample { pod, uid, container, started, at, cores, bytes } in samples {
+        for Sample { pod, uid, container, image, started, at, cores, bytes } in samples {
             let key = (pod, uid);
             let before = earlier
                 .get(&key)
                 .and_then(|containers| containers.get(&container))
-                .filter(|(since, _)| *since == started);
+                .filter(|before| before.started == started);
             // metrics-server may hold a reading from before our restart, and would take a whole past for one scrape's use.
             let first = if at.duration_since(started).as_secs() < 60 { started } else { at };
-            let (from, so_far) = before.map_or((first, LEAST_CORES), |(_, reading)| (reading.at, reading.seconds));
+            let (from, so_far) =
+                before.map_or((first, LEAST_CORES), |Container { reading, .. }| (reading.at, reading.seconds));
             let seconds = so_far + cores * at.duration_since(from).as_secs_f64().max(0.0);
-            self.pods.entry(key).or_default().insert(container, (started, Reading { at, cores, seconds, bytes }));
+            self.pods
+                .entry(key)
+                .or_default()
+                .insert(container, Container { started, image, reading: Reading { at, cores, seconds, bytes } });
         }
         // Not a sum of counters, which would fall when a pod leaves.
-        let total = Reading::sum(self.pods.values().flatten().map(|(_, (_, reading))| reading));
+        let total = Reading::sum(self.pods.values().flatten().map(|(_, container)| &container.reading));
         let cores = total.cores.max(LEAST_CORES);
         let seconds = self
             .node
@@ -127,47 +187,48 @@ impl Meter {
         self.node = Some(Reading { at: now, cores, seconds, bytes: total.bytes.max(1) });
     }
 
-    /// The body of /metrics/resource. Names are home's, so they need no escaping.
+    /// The body of /metrics/resource.
     pub fn exposition(&self) -> String {
-        let mut series: BTreeMap<String, String> = BTreeMap::new();
-        let mut add = |level: &str, labels: &str, reading: &Reading, started: Option<Timestamp>| {
-            let values = [
-                ("cpu_usage_seconds_total", Some(reading.seconds)),
-                ("memory_working_set_bytes", Some(reading.bytes as f64)),
-                ("start_time_seconds", started.map(|at| at.as_second() as f64)),
-            ];
-            for (name, value) in
-                values.into_iter().filter_map(|(name, value)| Some((format!("{level}_{name}"), value?)))
-            {
-                let _ = writeln!(
-                    series.entry(name.clone()).or_default(),
-                    "{name}{labels} {value} {}",
-                    reading.at.as_millisecond()
+        let mut page = Page::default();
+        self.node.iter().for_each(|node| page.add("node", &[], node, None));
+        for ((Key { namespace, name: pod }, _), containers) in &self.pods {
+            page.add("pod", &[("namespace", namespace), ("pod", pod)], &total(containers), None);
+            for (name, Container { started, reading, .. }) in containers {
+                page.add(
+                    "container",
+                    &[("container", name), ("namespace", namespace), ("pod", pod)],
+                    reading,
+                    Some(*started),
                 );
             }
+        }
+        page.text()
+    }
+
+    /// The body of /metrics/cadvisor, where a node and a pod are containers without a name or an image.
+    pub fn cadvisor(&self) -> String {
+        let mut page = Page::default();
+        let mut add = |values: [&str; 5], reading, started| {
+            let labels: Vec<_> = ["container", "id", "image", "namespace", "pod"].into_iter().zip(values).collect();
+            page.add("container", &labels, &reading, started);
         };
-        self.node.iter().for_each(|node| add("node", "", node, None));
-        for ((pod, _), containers) in &self.pods {
-            let labels = format!(r#"namespace="{}",pod="{}""#, pod.namespace, pod.name);
-            add("pod", &format!("{{{labels}}}"), &Reading::sum(containers.values().map(|(_, reading)| reading)), None);
-            for (name, (started, reading)) in containers {
-                add("container", &format!(r#"{{container="{name}",{labels}}}"#), reading, Some(*started));
+        self.node.iter().for_each(|node| add(["", "/", "", "", ""], *node, None));
+        for ((Key { namespace, name: pod }, uid), containers) in &self.pods {
+            let id = format!("/kubepods/pod{uid}");
+            add(["", &id, "", namespace, pod], total(containers), None);
+            for (name, Container { started, image, reading }) in containers {
+                add([name, &format!("{id}/{name}"), image, namespace, pod], *reading, Some(*started));
             }
         }
-        series
-            .iter()
-            .map(|(name, lines)| {
-                format!("# TYPE {name} {}\n{lines}", if name.ends_with("_total") { "counter" } else { "gauge" })
-            })
-            .collect()
+        page.text()
     }
 
     /// The body of /stats/summary, for which k8s-openapi has no types.
     pub fn summary(&self, node: &str) -> Value {
         let pods = self.pods.iter().map(|((pod, uid), containers)| {
-            let each: Vec<_> = containers.iter().map(|(name, (started, reading))| reading.stats(json!({"name": name, "startTime": Time(*started)}))).collect();
-            let entry = json!({"podRef": {"name": pod.name, "namespace": pod.namespace, "uid": uid}, "startTime": containers.values().map(|(started, _)| *started).min().map(Time), "containers": each});
-            Reading::sum(containers.values().map(|(_, reading)| reading)).stats(entry)
+            let each: Vec<_> = containers.iter().map(|(name, Container { started, reading, .. })| reading.stats(json!({"name": name, "startTime": Time(*started)}))).collect();
+            let entry = json!({"podRef": {"name": pod.name, "namespace": pod.namespace, "uid": uid}, "startTime": containers.values().map(|container| container.started).min().map(Time), "containers": each});
+            total(containers).stats(entry)
         });
         json!({"node": self.node.map(|reading| reading.stats(json!({"nodeName": node}))), "pods": pods.collect::<Vec<_>>()})
     }
@@ -183,10 +244,19 @@ mod tests {
         let seconds = |meter: &mut Meter, second, cores| {
             let (pod, uid, container) = (Key::new("shop", "web"), String::new(), String::new());
             meter.update(
-                vec![Sample { pod, uid, container, started: at(0), at: at(second), cores, bytes: 1 }],
+                vec![Sample {
+                    pod,
+                    uid,
+                    container,
+                    image: String::new(),
+                    started: at(0),
+                    at: at(second),
+                    cores,
+                    bytes: 1,
+                }],
                 at(second),
             );
-            meter.pods.values().flatten().map(|(_, (_, reading))| reading.seconds).sum::<f64>()
+            meter.pods.values().flatten().map(|(_, container)| container.reading.seconds).sum::<f64>()
         };
         let mut first = Meter::default();
         let before = [10, 86_400].map(|second| seconds(&mut first, second, 0.1))[1];
@@ -196,7 +266,7 @@ mod tests {
     #[test]
     fn rates_become_counters_that_never_fall() {
         let pod = serde_json::from_value(home_pod(
-            "status: {containerStatuses: [{name: main, state: {running: {startedAt: '1970-01-01T00:00:10Z'}}}]}",
+            "status: {containerStatuses: [{name: main, image: 'a\"b', state: {running: {startedAt: '1970-01-01T00:00:10Z'}}}]}",
         ))
         .unwrap();
         let sample = |second, cpu| {
@@ -211,7 +281,7 @@ mod tests {
         let mut meter = Meter::default();
         meter.update(sample(20, "500m"), at(20));
         meter.update(sample(30, "250000000n"), at(30));
-        insta::assert_snapshot!(meter.exposition());
+        insta::assert_snapshot!(meter.exposition() + &meter.cadvisor());
         assert_eq!(meter.summary("n")["pods"][0]["containers"][0]["cpu"]["usageNanoCores"], 250_000_000);
         meter.update(Vec::new(), at(40));
         assert!(meter.pods.is_empty() && meter.node.unwrap().seconds > 2.5);

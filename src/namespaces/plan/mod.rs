@@ -167,6 +167,26 @@ pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerSta
     }
 }
 
+/// The API server gives every namespace this label.
+pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+/// A namespace that home has recorded on a peer.
+#[derive(Clone, Debug)]
+pub struct ForeignNamespace {
+    pub home: String,
+    pub name: String,
+    /// Those that it has at home.
+    pub labels: StringMap,
+}
+
+/// What the owner of a namespace with another name on the peer should know.
+pub fn renaming(Owner { peer, namespace, foreign_namespace: name, .. }: &Owner) -> Option<Cause> {
+    let message = format!(
+        "On {peer} this namespace is named {name}. DNS names with {namespace} in them work there only for the Services with a cluster IP that exist when a pod starts. Elsewhere use plain SERVICE, or SERVICE.{name}."
+    );
+    (name != namespace).then(|| Cause::new(Reason::NamespaceRenamed, message))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

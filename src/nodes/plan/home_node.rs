@@ -5,13 +5,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde::Deserialize;
 
-use super::partition::NodeSummary;
+use super::partition::{NodeSummary, VirtualNodeSpec};
 use super::platform::Origin;
 use super::{HOSTNAME, RUNTIME, partition};
 use crate::api::{ForeignCluster, keys};
-use crate::k8s::object::MetaExt;
+use crate::k8s::object::{MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
-use crate::ownership::plan::Serialized;
+use crate::ownership::plan::{Owned, Serialized};
 
 /// One of home's nodes.
 pub enum HomeNode {
@@ -25,7 +25,18 @@ pub struct VirtualNode {
     pub summary: NodeSummary,
     /// The Node itself has a hostname label, so home's scheduler takes it for one host.
     pub is_host: bool,
+    /// The labels that others than we have put on it.
+    added_labels: StringMap,
     pub object: Serialized<Node>,
+}
+
+impl VirtualNode {
+    /// The spec with the labels that an admin has added, which like its own only choose the virtual node.
+    pub fn extend(&self, node_spec: &VirtualNodeSpec) -> VirtualNodeSpec {
+        let mut extended = node_spec.clone();
+        extended.extras.labels.extend(self.added_labels.clone());
+        extended
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -98,9 +109,11 @@ impl Projection for HomeNode {
             && let Some(peer) = peer_of(&node.parse()?)
         {
             let is_host = summary.labels.contains_key(HOSTNAME);
+            let (ours, mut added_labels) = (Owned::read(&node.metadata).labels, summary.labels.clone());
+            added_labels.retain(|key, _| !ours.contains(key));
             summary.labels.entry(HOSTNAME.to_owned()).or_insert_with(|| summary.name.clone());
             let (peer, object) = (peer.to_owned(), Serialized::read(node)?);
-            return Ok(Self::Virtual(Box::new(VirtualNode { peer, summary, is_host, object })));
+            return Ok(Self::Virtual(Box::new(VirtualNode { peer, summary, is_host, added_labels, object })));
         }
         let (spec, status): (ProviderOutline, InfoOutline) = node.spec_and_status()?;
         let origin = Origin {

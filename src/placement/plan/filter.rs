@@ -42,8 +42,8 @@ fn is_selected(Trial { candidate, node, .. }: &Trial) -> bool {
 }
 
 /// Whether one real node can take the pod. A fixed capacity passes, since it may stand for nodes that do not exist yet.
-fn fits_a_real_node(Trial { candidate, node, owner, .. }: &Trial) -> bool {
-    node.spec.is_fixed() || node.host_for(candidate, owner).is_some()
+fn fits_a_real_node(Trial { candidate, node, .. }: &Trial) -> bool {
+    node.spec.is_fixed() || node.host_for(candidate).is_some()
 }
 
 fn can_be_bound(Trial { candidate, node, .. }: &Trial) -> bool {

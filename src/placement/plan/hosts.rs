@@ -8,10 +8,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use crate::k8s::object::StringMap;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector::{self, selects};
+use crate::namespaces::plan::{NAME_LABEL, NamespaceInfo};
 use crate::nodes::plan::HOSTNAME;
 use crate::nodes::plan::partition::NodeSummary;
 use crate::pods::plan::home::HomePod;
-use crate::pods::plan::scheduling::{required_pod_terms, required_spread};
+use crate::pods::plan::scheduling::{covers_namespace, required_pod_terms, required_spread};
 
 /// A real node, what is left on it, and our pods that are on it or on their way.
 pub struct Host {
@@ -21,7 +22,7 @@ pub struct Host {
 }
 
 pub struct Resident {
-    namespace: String,
+    namespace: Arc<NamespaceInfo>,
     pod: Arc<HomePod>,
     /// Its labels and its anti-affinity. Most pods have no rules, so these are unpacked only on demand.
     opened: OnceLock<(StringMap, Vec<PodAffinityTerm>)>,
@@ -37,8 +38,8 @@ pub fn keeps_company(spec: &PodSpec) -> bool {
 }
 
 impl Resident {
-    pub fn new(namespace: &str, pod: &Arc<HomePod>) -> Self {
-        Self { namespace: namespace.to_owned(), pod: pod.clone(), opened: OnceLock::new() }
+    pub fn new(namespace: &Arc<NamespaceInfo>, pod: &Arc<HomePod>) -> Self {
+        Self { namespace: namespace.clone(), pod: pod.clone(), opened: OnceLock::new() }
     }
 
     fn open(&self) -> &(StringMap, Vec<PodAffinityTerm>) {
@@ -49,17 +50,17 @@ impl Resident {
         })
     }
 
+    fn is_beside(&self, other: &Self) -> bool {
+        self.namespace.labels.get(NAME_LABEL) == other.namespace.labels.get(NAME_LABEL)
+    }
+
     fn is_selected(&self, selector: Option<&LabelSelector>) -> bool {
         selector.is_some() && selects(selector, &self.open().0)
     }
 
-    /// Whether a term of this pod's is about the other. Namespaces on the peer lack home's labels.
+    /// Whether a term of this pod's is about the other.
     fn means(&self, term: &PodAffinityTerm, other: &Self) -> bool {
-        let listed = term.namespaces.as_deref().unwrap_or_default();
-        let is_within = match &term.namespace_selector {
-            None if listed.is_empty() => other.namespace == self.namespace,
-            selector => listed.contains(&other.namespace) || *selector == Some(LabelSelector::default()),
-        };
+        let is_within = covers_namespace(term, &other.namespace.labels).unwrap_or_else(|| self.is_beside(other));
         is_within && other.is_selected(term.label_selector.as_ref())
     }
 
@@ -74,7 +75,7 @@ impl Resident {
 
     fn counts_in(&self, spread: &TopologySpreadConstraint, other: &Self) -> bool {
         let is_alike = |key: &String| self.open().0.get(key).is_none_or(|own| other.open().0.get(key) == Some(own));
-        other.namespace == self.namespace
+        self.is_beside(other)
             && other.is_selected(spread.label_selector.as_ref())
             && spread.match_label_keys.iter().flatten().all(is_alike)
     }

@@ -17,6 +17,7 @@ pub use node_info::NodeInfo;
 use crate::api::{ForeignClusterSpec, Strategy, keys};
 use crate::k8s::object::{MetaExt, string_map};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::namespaces::plan::NamespaceInfo;
 use crate::ownership::plan::Owner;
 use crate::pods::plan::home::{HomePod, read_pod};
 
@@ -87,6 +88,7 @@ pub fn gates_at_admission(pod: &Pod, gate: &str) -> Option<Vec<PodSchedulingGate
 pub struct Candidate<'a> {
     pub pod: &'a Arc<HomePod>,
     pub spec: &'a PodSpec,
+    pub namespace: &'a Arc<NamespaceInfo>,
     /// Where the data of each of its claims is.
     pub data: &'a [crate::storage::plan::Site],
 }
@@ -181,7 +183,7 @@ mod tests {
             "{{metadata: {{labels: {{app: {app}}}}}, spec: {{containers: [{{resources: {{requests: {{cpu: {cpus}}}}}}}]}}}}"
         );
         let pod = crate::fixtures::patched(home_pod(&asking), &json!({"spec": yaml(spec)}));
-        run(&Candidate { pod: &Arc::new(project(&pod)), spec: &typed(spec), data: &[] })
+        run(&Candidate { pod: &Arc::new(project(&pod)), spec: &typed(spec), namespace: &Arc::default(), data: &[] })
     }
 
     fn choice_for(nodes: &[&NodeInfo], candidate: &Candidate) -> Result<usize, Vec<String>> {
@@ -202,7 +204,7 @@ mod tests {
     fn fill(node: &mut NodeInfo, app: &str, spec: &str, cpus: u8) -> Vec<usize> {
         with_pod(app, spec, cpus, |pod| {
             while choice_for(&[node], pod).is_ok() {
-                node.reserve(pod, &owner());
+                node.reserve(pod);
             }
         });
         node.hosts.iter().map(|host| host.residents.len()).collect()
@@ -235,7 +237,7 @@ mod tests {
             assert_eq!(fill(&mut node, app, &spec, 1), expected, "{app} {spec}");
         }
         let mut node = node_info();
-        with_pod("db", &affinity("podAntiAffinity", ""), 0, |pod| node.reserve(pod, &owner()));
+        with_pod("db", &affinity("podAntiAffinity", ""), 0, |pod| node.reserve(pod));
         assert_eq!(fill(&mut node, "web", "{}", 1), [4, 4, 4, 1], "a resident's own rule");
     }
 

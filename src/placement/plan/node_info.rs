@@ -8,7 +8,6 @@ use crate::api::keys;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
-use crate::ownership::plan::Owner;
 use crate::pods::plan::scheduling;
 
 pub struct NodeInfo {
@@ -23,10 +22,10 @@ pub struct NodeInfo {
 
 impl NodeInfo {
     /// Among the real nodes that fit, the emptiest, which the peer's scheduler would choose too.
-    pub(super) fn host_for(&self, Candidate { pod, spec, .. }: &Candidate, owner: &Owner) -> Option<usize> {
+    pub(super) fn host_for(&self, Candidate { pod, spec, namespace, .. }: &Candidate) -> Option<usize> {
         // The nodes of other pools are not among `hosts`.
-        let abroad = scheduling::abroad(spec, &self.spec, &self.summary.labels, owner, &[]);
-        let newcomer = Resident::new(&owner.namespace, pod);
+        let abroad = scheduling::abroad(spec, &self.spec, &self.summary.labels, &Vec::new, &[]);
+        let newcomer = Resident::new(namespace, pod);
         let keeps_rules = hosts::rules(&newcomer, &abroad, spec, &self.hosts);
         let fits = |Host { node, free, .. }: &Host| {
             node.schedulable
@@ -40,11 +39,11 @@ impl NodeInfo {
     }
 
     /// Counts a pod that is on its way to the peer.
-    pub fn reserve(&mut self, candidate: &Candidate, owner: &Owner) {
+    pub fn reserve(&mut self, candidate: &Candidate) {
         self.free.subtract(&candidate.pod.requests);
-        if let Some(index) = self.host_for(candidate, owner) {
+        if let Some(index) = self.host_for(candidate) {
             self.hosts[index].free.subtract(&candidate.pod.requests);
-            self.hosts[index].residents.push(Resident::new(&owner.namespace, candidate.pod));
+            self.hosts[index].residents.push(Resident::new(candidate.namespace, candidate.pod));
         }
     }
 
@@ -61,7 +60,7 @@ impl NodeInfo {
     }
 
     /// Whether a pod is here that this one must share a host with.
-    pub fn has_company_for(&self, Candidate { pod, spec, .. }: &Candidate, namespace: &str) -> bool {
+    pub fn has_company_for(&self, Candidate { pod, spec, namespace, .. }: &Candidate) -> bool {
         let (newcomer, mut residents) =
             (Resident::new(namespace, pod), self.hosts.iter().flat_map(|host| &host.residents));
         hosts::keeps_company(spec) && residents.any(|other| newcomer.must_join(spec, other))

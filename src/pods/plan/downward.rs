@@ -5,19 +5,53 @@ use std::fmt::Write;
 
 use k8s_openapi::api::core::v1::{DownwardAPIVolumeFile, ObjectFieldSelector, Pod, PodSpec};
 
+use crate::api::condition::Cause;
 use crate::api::keys;
+use crate::api::reason::Reason;
 use crate::k8s::names;
 use crate::k8s::object::StringMap;
 use crate::ownership::plan::is_our_key;
 use crate::pods::plan::references::{containers_mut, projections_mut};
 
-pub struct Downward<'a> {
-    pub home: &'a Pod,
-    pub annotations: StringMap,
+/// An API server allows 256 KiB of annotations. The rest is for our own, and for those of the peer's CNI.
+const ROOM: usize = 252 << 10;
+
+fn size(annotations: &StringMap) -> usize {
+    annotations.iter().map(|(key, value)| key.len() + value.len()).sum()
+}
+
+/// Redirects the spec's downward API, and gives the foreign pod's annotations: the values, and what fits of `own`.
+pub fn annotations(home: &Pod, own: StringMap, spec: &mut PodSpec) -> (StringMap, Option<Cause>) {
+    let redirect = |spec: &mut PodSpec, shows_annotations| {
+        let mut downward = Downward { home, shows_annotations, annotations: StringMap::new() };
+        downward.redirect_all(spec);
+        downward.annotations
+    };
+    let is_large = home.metadata.annotations.as_ref().is_some_and(|all| size(all) > ROOM / 16);
+    let overflows = is_large && size(&redirect(&mut spec.clone(), true)) > ROOM;
+    let mut annotations = redirect(spec, !overflows);
+    // The pod reads only the values, so the largest originals can stay home.
+    let mut room =
+        if overflows || annotations.is_empty() { usize::MAX } else { ROOM.saturating_sub(size(&annotations)) };
+    let mut own: Vec<_> = own.into_iter().collect();
+    own.sort_by_key(|(key, value)| key.len() + value.len());
+    for (key, value) in own {
+        let Some(left) = room.checked_sub(key.len() + value.len()) else { break };
+        room = left;
+        annotations.insert(key, value);
+    }
+    let message = "The pod's annotations are too large to be repeated for the downward API, so it shows those of the foreign pod, with Spillway's and the peer's among them.";
+    (annotations, overflows.then(|| Cause::new(Reason::DownwardAPIDiffers, message)))
+}
+
+struct Downward<'a> {
+    home: &'a Pod,
+    shows_annotations: bool,
+    annotations: StringMap,
 }
 
 impl Downward<'_> {
-    pub fn redirect_all(&mut self, spec: &mut PodSpec) {
+    fn redirect_all(&mut self, spec: &mut PodSpec) {
         for (variables, _, _) in containers_mut(spec) {
             let sources = variables.iter_mut().flatten().filter_map(|variable| variable.value_from.as_mut());
             sources.for_each(|source| self.redirect(source.field_ref.as_mut()));
@@ -64,7 +98,7 @@ impl Downward<'_> {
             "metadata.namespace" => metadata.namespace.clone(),
             "metadata.uid" => metadata.uid.clone(),
             "metadata.labels" => Some(from_map(&metadata.labels)),
-            "metadata.annotations" => Some(from_map(&metadata.annotations)),
+            "metadata.annotations" => self.shows_annotations.then(|| from_map(&metadata.annotations)),
             "spec.nodeName" => self.home.spec.as_ref()?.node_name.clone(),
             "spec.serviceAccountName" => Some(crate::tokens::plan::account(self.home).to_owned()),
             _ => None,

@@ -51,6 +51,10 @@ pub fn release(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"name": keys::HOLD_GATE, "$patch": "delete"}]}})
 }
 
+pub fn expire(uid: &str) -> Value {
+    json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}})
+}
+
 /// Makes a foreign pod or its ReplicaSet known as ours again.
 pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
     let ours = owner.metadata(

@@ -20,6 +20,9 @@ pub struct ForeignPod {
     pub gated: bool,
     pub node: Option<Box<str>>,
     pub owned: bool,
+    /// Its kubelet has rejected or evicted it for a fault of its own, which a replacement would have too.
+    pub is_at_fault: bool,
+    pub has_deadline: bool,
     pub own_grace: i64,
     pub deletion_grace: Option<i64>,
     /// The second at which its deletion was first asked for.
@@ -50,6 +53,11 @@ impl ForeignPod {
         !self.is_deleting() && !self.phase.is_final()
     }
 
+    /// A ReplicaSet's gated spare comes and goes without our doing.
+    pub fn is_spare(&self) -> bool {
+        self.gated && self.owned
+    }
+
     pub fn may_be_running(&self) -> bool {
         self.node.is_some() && !self.phase.is_final()
     }
@@ -62,6 +70,29 @@ pub fn name_prefix(home_name: &str) -> &str {
 
 pub fn is_gated(spec: &PodSpec) -> bool {
     spec.scheduling_gates.iter().flatten().any(|gate| gate.name == keys::HOLD_GATE)
+}
+
+/// The starts of the reasons for which a kubelet fails a pod that could run on another node.
+const NODE_FAULTS: [&str; 9] = [
+    "Node",
+    "OutOf",
+    "InvalidNodeInfo",
+    "Preempting",
+    "Shutdown",
+    "TaintToleration",
+    "Terminated",
+    "UnexpectedAdmissionError",
+    "VolumeAttachmentLimitExceeded",
+];
+
+fn is_at_fault(pod: &Pod) -> bool {
+    let Some(PodStatus { reason: Some(reason), message, .. }) = &pod.status else { return false };
+    // A node under pressure rejects with the reason that it also gives for a pod's overrun storage.
+    let is_pressure = reason == "Evicted" && message.as_ref().is_some_and(|text| text.starts_with("Pod was rejected"));
+    Phase::of(pod) == Phase::Failed
+        && !is_pressure
+        && !super::holds(pod, "DisruptionTarget")
+        && !NODE_FAULTS.iter().any(|fault| reason.starts_with(fault))
 }
 
 impl Projection for ForeignPod {
@@ -84,6 +115,7 @@ impl Projection for ForeignPod {
         let (gated, node) = (is_gated(&spec), spec.node_name.take().map(Box::from));
         let (own_grace, deletion_grace) =
             (spec.termination_grace_period_seconds, metadata.deletion_grace_period_seconds);
+        let has_deadline = spec.active_deadline_seconds.is_some();
         let pod = Pod { metadata: metadata.clone(), spec: Some(spec), status: Some(status) };
         let refused = super::condition(&pod, "PodScheduled")
             .filter(|found| found.reason.as_deref() == Some("Unschedulable") && node.is_none());
@@ -98,6 +130,8 @@ impl Projection for ForeignPod {
             gated,
             node,
             owned: metadata.controller().is_some(),
+            is_at_fault: is_at_fault(&pod),
+            has_deadline,
             own_grace: own_grace.unwrap_or(30),
             deletion_grace,
             asked_to_go: deadline.map(|deadline| deadline.saturating_sub(deletion_grace.unwrap_or(0))),
@@ -131,6 +165,26 @@ mod tests {
             let mut last = deleted(uid, 12, 0);
             last.inherit(&deleted("same", 40, 30));
             assert_eq!(last.asked_to_go, Some(at(asked).as_second()));
+        }
+    }
+
+    use crate::fixtures::home_pod;
+
+    #[test]
+    fn only_a_fault_that_would_follow_the_pod_is_its_own() {
+        for (status, is_own) in [
+            ("reason: PodOSNotSupported", true),
+            ("reason: SysctlForbidden", true),
+            ("reason: Evicted, message: Usage of EmptyDir volume exceeds the limit", true),
+            ("reason: Evicted, conditions: [{type: DisruptionTarget, status: 'True'}]", false),
+            ("reason: Evicted, message: 'Pod was rejected: The node had condition: [DiskPressure]'", false),
+            ("reason: OutOfcpu", false),
+            ("reason: NodeAffinity", false),
+            ("reason: UnexpectedAdmissionError", false),
+            ("message: stopped", false),
+        ] {
+            let pod: ForeignPod = project(&home_pod(&format!("status: {{phase: Failed, {status}}}")));
+            assert_eq!(pod.is_at_fault, is_own, "{status}");
         }
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 
+use super::backoff::Backoff;
 use super::foreign::{ForeignPod, name_prefix};
 use super::home::HomePod;
 use super::record::{Record, was_started};
@@ -71,6 +72,7 @@ pub struct View<'a> {
     pub dependencies: &'a [PodObjects],
     pub departed: Option<&'a Departed>,
 
+    pub backoff: Option<Backoff>,
     /// A foreign pod that is gone, and that we did not see go, was gone by this time.
     pub watched_since: Timestamp,
     pub permit: Permit<'a>,
@@ -84,16 +86,45 @@ pub struct View<'a> {
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    Create { name: String, gated: bool },
-    Release { name: String, uid: String },
+    Create {
+        name: String,
+        gated: bool,
+    },
+    Release {
+        name: String,
+        uid: String,
+    },
     Edit,
-    DeletePod { name: String, uid: String, grace: Option<i64>, why: &'static str },
+    /// Has the kubelet end the pod, which unlike a deletion keeps its logs.
+    Expire {
+        name: String,
+        uid: String,
+    },
+    DeletePod {
+        name: String,
+        uid: String,
+        grace: Option<i64>,
+        why: &'static str,
+    },
     CreateReplicaSet,
-    UpdateReplicaSet { gated: bool },
+    UpdateReplicaSet {
+        gated: bool,
+    },
     GateReplicaSet,
-    DeleteReplicaSet { why: &'static str },
-    Renew { dependency: usize },
-    CleanUp { dependency: usize, name: String, uid: String, why: &'static str },
+    DeleteReplicaSet {
+        why: &'static str,
+    },
+    /// Deletes the ReplicaSet and leaves its pods.
+    OrphanReplicaSet,
+    Renew {
+        dependency: usize,
+    },
+    CleanUp {
+        dependency: usize,
+        name: String,
+        uid: String,
+        why: &'static str,
+    },
     Evict,
     HandBack,
 }
@@ -102,12 +133,15 @@ impl Step {
     fn is_within(&self, permit: Permit) -> bool {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
-            Self::Release { .. } | Self::Edit | Self::UpdateReplicaSet { .. } | Self::Renew { .. } => {
-                !matches!(permit, Permit::Nothing(_))
-            }
+            Self::Release { .. }
+            | Self::Edit
+            | Self::Expire { .. }
+            | Self::UpdateReplicaSet { .. }
+            | Self::Renew { .. } => !matches!(permit, Permit::Nothing(_)),
             Self::DeletePod { .. }
             | Self::GateReplicaSet
             | Self::DeleteReplicaSet { .. }
+            | Self::OrphanReplicaSet
             | Self::CleanUp { .. }
             | Self::Evict
             | Self::HandBack => true,
@@ -241,9 +275,8 @@ impl<'a> PeerObjects<'a> {
         }
         let would_be_cut_short =
             |pod: &&Arc<ForeignPod>| pod.may_be_running() && grace.is_some_and(|asked| asked > pod.own_grace);
-        decision.steps.extend(
-            replica_set.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| Step::DeleteReplicaSet { why }),
-        );
+        let ending = if keep.is_some() { Step::OrphanReplicaSet } else { Step::DeleteReplicaSet { why } };
+        decision.steps.extend(replica_set.filter(|_| !self.pods.iter().any(would_be_cut_short)).map(|_| ending));
         if !self.pods.iter().any(|pod| pod.may_be_running()) {
             for (dependency, object) in self.objects.iter().enumerate() {
                 decision.steps.extend(
@@ -280,7 +313,7 @@ impl<'a> Life<'a> {
                 "its home pod has finished",
             );
         } else if self.is_past_deadline() {
-            self.end(None, Ending::Deadline);
+            self.expire();
         } else {
             let is_abroad = !self.own.pods.is_empty() && self.home.lasting_obstacle().is_none();
             let leaves = self.view.draining && (is_abroad || must_leave(self.home, self.pod, self.view.unoffloaded));
@@ -332,6 +365,44 @@ impl<'a> Life<'a> {
         started
             .zip(seconds)
             .is_some_and(|(started, seconds)| self.has_passed(started.0, SignedDuration::from_secs(seconds)))
+    }
+
+    fn expire(&mut self) {
+        let may_write = !matches!(self.view.permit, Permit::Nothing(_));
+        match self.recorded().filter(|pod| pod.node.is_some() && !pod.is_deleting() && may_write) {
+            Some(pod) if pod.phase.is_final() => self.finish(pod, Ending::Deadline),
+            Some(pod) => {
+                self.gate_replica_set();
+                let expire = Step::Expire { name: pod.name.to_string(), uid: pod.uid().to_owned() };
+                self.decision.steps.extend((!pod.has_deadline).then_some(expire));
+                self.decision.observed = Observed::Live(pod.clone());
+            }
+            None => _ = self.end(None, Ending::Deadline),
+        }
+    }
+
+    /// Ends the home pod with this foreign one, once no replacement of that can be running.
+    fn finish(&mut self, last: &Arc<ForeignPod>, ending: Ending) {
+        self.gate_replica_set();
+        let others: Vec<_> = self.own.pods.iter().filter(|pod| !pod.gated && !pod.phase.is_final()).collect();
+        let undeleted = others.iter().filter(|pod| !pod.is_deleting());
+        self.decision.steps.extend(undeleted.map(|pod| delete(pod, None, "its home pod has failed")));
+        if others.is_empty() || !self.home.is_exclusive() {
+            self.decision.observed = Observed::Ended(Some(last.clone()), ending);
+        }
+    }
+
+    fn gate_replica_set(&mut self) {
+        let open = self.own.replica_set.filter(|replica_set| !replica_set.gated && !replica_set.meta.deleting);
+        self.decision.steps.extend(open.map(|_| Step::GateReplicaSet));
+    }
+
+    /// Whether the next foreign pod must wait because too many were lost.
+    fn is_backing_off(&mut self) -> bool {
+        let must_wait = self.view.backoff.and_then(Backoff::retry_at).is_some_and(|moment| !self.has_come(moment));
+        let message = "The peer keeps losing or rejecting this pod, so its next replacement waits.";
+        self.decision.blocker = must_wait.then(|| Cause::new(Reason::BackOff, message));
+        must_wait
     }
 
     /// Removes everything, and tells whether that is done.
@@ -402,11 +473,19 @@ impl<'a> Life<'a> {
                     last.filter(|pod| pod.phase.is_final()).map_or(Ending::Disrupted, |pod| ending_of(&pod)),
                 );
             }
+            None if self.is_backing_off() => {}
             None => self.create(self.pod.metadata.name().to_owned()),
         }
     }
 
     fn keep_running(&mut self) {
+        if let Some(failed) = self.own.pods.iter().copied().find(|pod| pod.is_at_fault) {
+            return self.finish(failed, Ending::Natural);
+        }
+        // The ReplicaSet would replace pods without a pause.
+        let unsteady = self.view.backoff.filter(|backoff| backoff.retry_at().is_some());
+        let is_unsteady = unsteady.is_some_and(|backoff| !self.has_come(backoff.ends()));
+
         let active = self.own.pods.iter().copied().filter(|pod| pod.is_active());
         let current = active.min_by_key(|pod| (pod.gated, Some(pod.uid()) != self.record, pod.name.clone()));
         let broken = self
@@ -430,7 +509,9 @@ impl<'a> Life<'a> {
             if broken {
                 // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
                 self.decision.steps.push(Step::DeleteReplicaSet { why: "it is refused its pod, or was scaled" });
-            } else if self.own.replica_set.is_none() && self.is_alone(None) {
+            } else if is_unsteady && self.own.replica_set.is_some() {
+                self.gate_replica_set();
+            } else if self.own.replica_set.is_none() && self.is_alone(None) && !self.is_backing_off() {
                 let name = self.pod.metadata.name();
                 let taken_by = self.own.pods.iter().find(|pod| *pod.name == *name);
                 self.create(taken_by.map_or_else(
@@ -440,12 +521,12 @@ impl<'a> Life<'a> {
             }
             return;
         };
-        if current.gated && !self.is_alone(Some(current)) {
+        if current.gated && (!self.is_alone(Some(current)) || self.is_backing_off()) {
             self.decision.observed = Observed::Between(self.last_seen());
             return;
         }
         self.tend(current, self.home.is_exclusive());
-        let gated = self.home.is_exclusive() || !current.owned;
+        let gated = self.home.is_exclusive() || !current.owned || is_unsteady;
         match self.own.replica_set {
             _ if current.gated => {}
             None if self.view.replica_set.is_none() => self.decision.steps.push(Step::CreateReplicaSet),

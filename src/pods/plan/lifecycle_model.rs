@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
+use super::backoff::Backoff;
 use super::foreign::ForeignPod;
 use super::home::HomePod;
 use super::lifecycle::{Decision, Departed, Permit, Step, View, decide};
@@ -81,6 +82,9 @@ pub struct World {
     cached: Abroad,
     lagging: [bool; 2],
     departed: Option<Departed>,
+    backoff: Option<Backoff>,
+    /// The reason for which kubelets reject every pod.
+    pub rejection: Option<&'static str>,
     watched_since: i64,
 }
 
@@ -165,6 +169,10 @@ impl World {
             return self
                 .each(|pod| is_due(pod) && pod.unschedulable.is_none(), &json!({"status": {"conditions": refusal}}));
         }
+        if let Some(reason) = self.rejection {
+            let status = json!({"phase": "Failed", "reason": reason, "startTime": at(self.now)});
+            return self.each(is_due, &json!({"spec": {"nodeName": "real"}, "status": status}));
+        }
         for pod in self.abroad.pods.iter().map(foreign).filter(|pod| is_due(pod)) {
             self.containers.insert(pod.uid().to_owned(), None);
             *self.starts.entry(pod.source().to_owned()).or_default() += 1;
@@ -201,14 +209,14 @@ impl World {
                 self.reconcile(writes);
                 self.lagging = [false; 2];
                 self.deliver();
-                (self.departed, self.watched_since) = (None, self.now);
+                (self.departed, self.backoff, self.watched_since) = (None, None, self.now);
             }
             HomeLags => self.lagging[0] = true,
             PeerLags => self.lagging[1] = true,
             CachesCatchUp => self.lagging = [false; 2],
             KubeletStarts => self.schedule(),
             KubeletStops => {
-                self.exit(ForeignPod::is_deleting);
+                self.exit(|pod| pod.is_deleting() || pod.has_deadline);
                 self.remove(ForeignPod::is_deleting);
             }
             ControllerSyncs => self.sync_replica_set(),
@@ -263,6 +271,9 @@ impl World {
             // A watch that lagged has listed again, which does not tell how a pod ended.
             let last = self.last_states.iter().chain(&self.abroad.pods).find(|last| uid_of(last) == uid_of(old));
             let last = last.filter(|_| self.now % 3 != 0 || foreign(old).node.is_some()).map(foreign);
+            if !foreign(old).is_spare() {
+                self.backoff = Some(Backoff::after_loss(self.backoff, at(self.now)));
+            }
             self.departed = Departed::of(&foreign(old), last.as_ref(), at(self.now)).or(self.departed.take());
         }
         self.cached = seen;
@@ -278,6 +289,7 @@ impl World {
             replica_set: self.cached.replica_set.as_ref(),
             dependencies: &[PodObjects { is_needed: true, objects: tokens.into_iter().collect() }],
             departed: self.departed.as_ref(),
+            backoff: self.backoff,
 
             watched_since: at(self.watched_since),
             permit: obstacle
@@ -352,6 +364,13 @@ impl World {
             }
             (Step::Create { name, .. }, _) => assert!(self.lagging.contains(&true), "{name} is taken"),
             (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
+            (Step::Expire { uid, .. }, _) => {
+                self.each(|pod| pod.uid() == uid, &yaml("spec: {activeDeadlineSeconds: 1}"))
+            }
+            (Step::OrphanReplicaSet, Some(_)) => {
+                self.each(|_| true, &yaml("metadata: {ownerReferences: []}"));
+                self.abroad.replica_set = None;
+            }
             (Step::DeletePod { uid, .. }, _) => self.delete(|pod| pod.uid() == uid),
             (Step::CreateReplicaSet, _) => {
                 self.abroad.replica_set.get_or_insert(ForeignReplicaSet { gated: true, ..project(&marked(source, 0)) });
@@ -377,6 +396,7 @@ impl World {
     pub fn settle(mut self) -> Self {
         self.is_full = false;
         for _ in 0..12 {
+            self.now += 48;
             [CachesCatchUp, TimePasses, Reconcile, ControllerSyncs, KubeletStarts, KubeletStops]
                 .into_iter()
                 .for_each(|event| self.play(event));

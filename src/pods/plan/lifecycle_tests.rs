@@ -31,6 +31,7 @@ fn steps(home: &Value, world: &World, replica_set: Option<&ForeignReplicaSet>, n
         replica_set,
         dependencies: &[],
         departed: None,
+        backoff: None,
 
         watched_since: at(0),
         permit: Permit::All,
@@ -88,12 +89,37 @@ fn a_restored_peer_does_not_run_started_work_again() {
 }
 
 #[test]
+fn a_rejected_pod_fails_for_its_own_fault_and_backs_off_for_a_nodes() {
+    for kind in [STATELESS, MEMBER] {
+        for before in [&[][..], &[&START[..], &[NodeLost]].concat()] {
+            for (reason, phase, most) in [
+                ("PodOSNotSupported", Phase::Failed, 5),
+                ("OutOfcpu", Phase::of(&World::after(kind, before).pod()), 12),
+            ] {
+                let mut world = World::after(kind, before);
+                world.rejection = Some(reason);
+                [Reconcile, ControllerSyncs, KubeletStarts].repeat(100).into_iter().for_each(|event| world.play(event));
+                assert!(
+                    Phase::of(&world.pod()) == phase && world.made <= most,
+                    "{kind} {reason}: {} pods, {}",
+                    world.made,
+                    world.status()
+                );
+                assert_eq!(world.status()["reason"] == reason, phase == Phase::Failed);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_deadline_ends_a_pod_that_would_run_for_ever() {
     let world = World::after("spec: {activeDeadlineSeconds: 20}", &START).settle();
     assert_eq!(
         (text(&world.status()["reason"]), world.containers.len(), world.abroad.replica_set.as_ref()),
         ("DeadlineExceeded", 0, None)
     );
+    let kept: Vec<_> = world.abroad.pods.iter().map(|pod| foreign(pod).uid().to_owned()).collect();
+    assert_eq!(kept, ["f1"], "the pod with the logs stays");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! From a home pod to its foreign pod, and its status back.
 
+pub mod backoff;
 mod compressed;
 mod downward;
 pub mod edits;

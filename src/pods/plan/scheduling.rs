@@ -4,24 +4,29 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{
-    Affinity, NodeAffinity, NodeSelector, NodeSelectorTerm, PodAffinityTerm, PodSpec, Toleration,
+    Affinity, NodeAffinity, NodeSelector, NodeSelectorTerm, Pod, PodAffinityTerm, PodSpec, Toleration,
     TopologySpreadConstraint, WeightedPodAffinityTerm,
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
 use super::pools::Term;
 use crate::k8s::object::{StringMap, non_empty};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
+use crate::namespaces::plan::{ForeignNamespace, NAME_LABEL};
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 use crate::nodes::plan::{HOSTNAME, is_virtual_only};
-use crate::ownership::plan::{Owner, is_our_key};
+use crate::ownership::plan::is_our_key;
+
+/// Gives home's namespaces on the peer. Few pods need them.
+pub type Namespaces<'a> = &'a dyn Fn() -> Vec<ForeignNamespace>;
 
 /// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
 pub fn abroad(
     home: &PodSpec,
     node_spec: &VirtualNodeSpec,
     node_labels: &StringMap,
-    owner: &Owner,
+    namespaces: Namespaces,
     pool_terms: &[Term],
 ) -> PodSpec {
     let mut node_selector = home.node_selector.clone().unwrap_or_default();
@@ -42,7 +47,7 @@ pub fn abroad(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
             node_spec,
-            owner,
+            namespaces,
         );
     }
     if let Some(pods) = &mut affinity.pod_anti_affinity {
@@ -50,7 +55,7 @@ pub fn abroad(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
             node_spec,
-            owner,
+            namespaces,
         );
     }
 
@@ -201,25 +206,75 @@ fn pod_terms(
     required: &mut Option<Vec<PodAffinityTerm>>,
     preferred: &mut Option<Vec<WeightedPodAffinityTerm>>,
     node_spec: &VirtualNodeSpec,
-    owner: &Owner,
+    namespaces: Namespaces,
 ) {
     let translate = |term: &mut PodAffinityTerm| {
         (term.match_label_keys, term.mismatch_label_keys) = (None, None);
-        term.namespaces
-            .iter_mut()
-            .flatten()
-            .filter(|name| **name == owner.namespace)
-            .for_each(|name| name.clone_from(&owner.foreign_namespace));
+        translate_namespaces(term, namespaces);
         is_real_topology(&term.topology_key, node_spec)
     };
     required.iter_mut().for_each(|terms| terms.retain_mut(translate));
     preferred.iter_mut().for_each(|terms| terms.retain_mut(|weighted| translate(&mut weighted.pod_affinity_term)));
 }
 
+/// Whether a term that names or selects namespaces covers the one with these labels. `None` if it means the pod's own.
+pub fn covers_namespace(term: &PodAffinityTerm, labels: &StringMap) -> Option<bool> {
+    let (listed, selector) = (term.namespaces.as_deref().unwrap_or_default(), term.namespace_selector.as_ref());
+    let is_listed = labels.get(NAME_LABEL).is_some_and(|name| listed.contains(name));
+    (!listed.is_empty() || selector.is_some())
+        .then(|| is_listed || (selector.is_some() && selector::selects(selector, labels)))
+}
+
+/// Names the foreign namespaces one by one, since they lack home's labels and others on the peer may have them.
+fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: Namespaces) {
+    if covers_namespace(term, &StringMap::new()).is_none() {
+        return;
+    }
+    let covered = namespaces().into_iter().filter(|namespace| covers_namespace(term, &namespace.labels) == Some(true));
+    term.namespaces = non_empty(covered.map(|namespace| namespace.name).collect());
+    // Without either field, the term would mean the pod's own namespace.
+    let impossible =
+        LabelSelectorRequirement { key: NAME_LABEL.to_owned(), operator: "DoesNotExist".to_owned(), values: None };
+    term.namespace_selector = term
+        .namespaces
+        .is_none()
+        .then(|| LabelSelector { match_expressions: Some(vec![impossible]), match_labels: None });
+}
+
+/// The labels that a bound pod requires, and that neither its virtual node nor any real node has. The virtual node had
+/// them when the pod was bound, and a kubelet would not mind their going.
+pub fn withdrawn_labels(
+    pod: &Pod,
+    node_labels: &StringMap,
+    nodes: impl FnOnce() -> Vec<Arc<NodeSummary>>,
+) -> StringMap {
+    let Some(spec) = pod
+        .spec
+        .as_ref()
+        .filter(|spec| !selector::allows_node(spec, spec.node_name.as_deref().unwrap_or_default(), node_labels))
+    else {
+        return StringMap::new();
+    };
+    let rules = selector::required_terms(spec).into_iter().flatten().flat_map(|term| &term.match_expressions).flatten();
+    let required =
+        rules.filter(|rule| !matches!(rule.operator.as_str(), "NotIn" | "DoesNotExist")).map(|rule| &rule.key);
+    let nodes = nodes();
+    let is_unknown = |key: &&String| {
+        !nodes.is_empty() && !node_labels.contains_key(*key) && !nodes.iter().any(|node| node.labels.contains_key(*key))
+    };
+    spec.node_selector
+        .iter()
+        .flat_map(StringMap::keys)
+        .chain(required)
+        .filter(is_unknown)
+        .map(|key| (key.clone(), String::new()))
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{owner, typed};
+    use crate::fixtures::{home_pod, namespaces, real_node, typed};
 
     #[test]
     fn only_terms_that_chose_the_virtual_node_apply() {
@@ -242,10 +297,35 @@ mod tests {
             (format!("{{matchExpressions: [{farm}]}}, {{matchExpressions: [{gpu}]}}"), PodSpec::default()),
         ] {
             assert_eq!(
-                abroad(&required(&home), &VirtualNodeSpec::default(), &labels, &owner(), &[]),
+                abroad(&required(&home), &VirtualNodeSpec::default(), &labels, &namespaces, &[]),
                 foreign,
                 "{home}"
             );
         }
+    }
+
+    #[test]
+    fn namespaces_in_affinity_terms_are_homes() {
+        let nothing =
+            "namespaceSelector: {matchExpressions: [{key: kubernetes.io/metadata.name, operator: DoesNotExist}]}";
+        for (home, foreign) in [
+            ("labelSelector: {}", "labelSelector: {}"),
+            ("namespaces: [shop, kube-system]", "namespaces: [shop-2]"),
+            ("namespaceSelector: {matchLabels: {team: a}}", "namespaces: [shop-2]"),
+            ("namespaceSelector: {}", "namespaces: [shop-2, db]"),
+            ("namespaces: [kube-system]", nothing),
+        ] {
+            let [mut term, expected] =
+                [home, foreign].map(|fields| typed::<PodAffinityTerm>(&format!("{{topologyKey: zone, {fields}}}")));
+            translate_namespaces(&mut term, &namespaces);
+            assert_eq!(term, expected, "{home}");
+        }
+    }
+
+    #[test]
+    fn a_label_taken_from_the_virtual_node_is_not_looked_for_abroad() {
+        let pod = serde_json::from_value(home_pod("spec: {nodeSelector: {tier: cheap, arch: arm64}}")).unwrap();
+        let nodes = || vec![Arc::new(real_node("n", "{arch: amd64}", "[]", "{}"))];
+        assert_eq!(withdrawn_labels(&pod, &StringMap::new(), nodes), typed("{tier: ''}"));
     }
 }

@@ -1,16 +1,18 @@
 //! The foreign pod for a home pod. Every field passes unless a reason is given here.
 
-use k8s_openapi::api::core::v1::{EphemeralContainer, Pod, PodSpec, Toleration};
+use k8s_openapi::api::core::v1::{EphemeralContainer, Namespace, Pod, PodSpec, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
 
-use super::downward::Downward;
 use super::edits::Sent;
-use super::{platform, scheduling};
+use super::scheduling::Namespaces;
+use super::{downward, platform, scheduling};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap};
+use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner};
 
@@ -23,6 +25,7 @@ pub struct Destination<'a> {
     pub pool_terms: &'a [super::pools::Term],
     /// For the taints of real nodes that are named after a resource that the pod asks for.
     pub resource_tolerations: &'a [Toleration],
+    pub namespaces: Namespaces<'a>,
     pub filter: &'a Filter,
 }
 
@@ -40,23 +43,21 @@ pub fn translate<E>(
     destination: &Destination,
     rewrite: impl FnOnce(&mut PodSpec) -> Result<(), E>,
 ) -> Result<Translated, E> {
-    let (mut spec, mut downward) = (foreign_spec(home, destination), Downward { home, annotations: StringMap::new() });
+    let mut spec = foreign_spec(home, destination);
     platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
-    downward.redirect_all(&mut spec);
+    let own = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
+    let (mut annotations, shortfall) = downward::annotations(home, own, &mut spec);
     let ephemeral = spec.ephemeral_containers.take().unwrap_or_default();
-
     let mut labels = home.metadata.labels.clone().unwrap_or_default();
     labels.retain(|key, _| platform::label_travels(home, key));
-    let mut annotations = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
-    annotations.extend(downward.annotations);
     annotations.insert(keys::HOME_NAME.to_owned(), home.metadata.name().to_owned());
     annotations.insert(keys::SENT.to_owned(), json!(Sent::of(&spec)).to_string());
     let metadata = destination.owner.metadata(home.metadata.name(), home.metadata.uid(), labels, annotations);
     Ok(Translated {
         pod: Pod { metadata, spec: Some(spec), status: None },
         ephemeral,
-        losses: losses(home, destination.peer),
+        losses: losses(home, destination.peer).into_iter().chain(shortfall).collect(),
     })
 }
 
@@ -66,7 +67,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         &home,
         destination.node_spec,
         destination.node_labels,
-        destination.owner,
+        destination.namespaces,
         destination.pool_terms,
     );
     let mut tolerations = constraints.tolerations.take().unwrap_or_default();
@@ -165,11 +166,31 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     }
 }
 
-/// For a pod that reads its own address, where home knows it by an alias.
-pub fn own_address_warning(home: &super::home::HomePod) -> Option<Cause> {
-    let message = "The pod reads its own address from the downward API, but the clusters' pod ranges overlap, so home knows it by another. \
-        If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
-    home.object.mentions(r#""fieldPath":"status.podIP"#).then(|| Cause::new(Reason::AddressIsAliased, message))
+/// The controller of a run-once pod. With one, a drain needs no `--force` and no ReplicaSet adopts the pod.
+/// A namespace makes no pods, and outlives those that it holds.
+pub fn namespace_as_controller(owner: &Owner, uid: &str) -> OwnerReference {
+    OwnerReference {
+        controller: Some(true),
+        ..crate::k8s::object::owner_reference::<Namespace>(&owner.foreign_namespace, uid)
+    }
+}
+
+/// The ways in which the pod expects to be reached, and will not be.
+pub fn address_warnings(home: &super::home::HomePod, pod: &Pod, addressing: &Addressing) -> Vec<Cause> {
+    let mut warnings = Vec::new();
+    if addressing.renames_foreign_pods() && home.object.mentions(r#""fieldPath":"status.podIP"#) {
+        let message = "The pod reads its own address from the downward API, but the clusters' pod ranges overlap, so home knows it by another. \
+                       If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
+        warnings.push(Cause::new(Reason::AddressIsAliased, message));
+    }
+    let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
+    if addressing.layout.is_some()
+        && ports.any(|port| port.host_port.is_some_and(|host| host != 0 && host != port.container_port))
+    {
+        let message = "The tunnel does not lead to the peer's nodes, so status.hostIP is the pod's own address, where a hostPort does not answer. Use the containerPort.";
+        warnings.push(Cause::new(Reason::HostPortUnreachable, message));
+    }
+    warnings
 }
 
 fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
@@ -212,6 +233,7 @@ pub(super) mod tests {
             pool_terms: &[],
             resource_tolerations: &[],
             filter: &Filter::default(),
+            namespaces: &crate::fixtures::namespaces,
         };
         let home: Pod = serde_json::from_value(home_pod(patch)).unwrap();
         let rewrite = |spec: &mut PodSpec| {
@@ -308,6 +330,46 @@ pub(super) mod tests {
             assert_eq!(
                 json!(translated(&format!("metadata: {{name: {name}}}"), "").pod.spec.unwrap().hostname),
                 hostname
+            );
+        }
+    }
+
+    #[test]
+    fn large_annotations_fit_the_downward_api() {
+        let reading = |paths: &[&str], plan: &str| {
+            let items: Vec<_> =
+                paths.iter().map(|path| json!({"path": "x", "fieldRef": {"fieldPath": path}})).collect();
+            let pod = json!({"metadata": {"annotations": {"plan": plan, "small": "x"}}, "spec": {"volumes": [{"name": "v", "downwardAPI": {"items": items}}]}});
+            let Translated { pod, losses, .. } = translated(&pod.to_string(), "");
+            let annotations = pod.metadata.annotations.unwrap();
+            assert!(annotations.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() <= 256 << 10);
+            (annotations.contains_key("plan"), annotations.contains_key("small"), losses.len())
+        };
+        let (all, one) = ("metadata.annotations", "metadata.annotations['plan']");
+        assert_eq!(reading(&[all], &"x".repeat(100_000)), (true, true, 0));
+        assert_eq!(reading(&[all], &"x".repeat(140_000)), (false, true, 0));
+        assert_eq!(reading(&[one], &"x".repeat(250_000)), (false, true, 0));
+        assert_eq!(reading(&[all, one], &"x".repeat(140_000)), (true, true, 1));
+        assert_eq!(reading(&[all], &"\"".repeat(140_000)), (true, true, 1));
+    }
+
+    #[test]
+    fn a_token_file_is_as_closed_as_it_can_be_and_always_readable() {
+        for (context, default_mode, mode) in [
+            ("{}", 0o644, None),
+            ("{fsGroup: 2000}", 0o644, Some(0o600)),
+            ("{runAsUser: 0}", 0o644, Some(0o600)),
+            ("{runAsUser: 1000, fsGroup: 2000}", 0o644, Some(0o600)),
+            ("{runAsUser: 1000}", 0o400, Some(0o644)),
+        ] {
+            let volume = format!(
+                "{{name: t, projected: {{defaultMode: {default_mode}, sources: [{{serviceAccountToken: {{path: token}}}}]}}}}"
+            );
+            let pod = json!(translated(&format!("spec: {{securityContext: {context}, volumes: [{volume}]}}"), "").pod);
+            assert_eq!(
+                pod["spec"]["volumes"][0]["projected"]["sources"][0]["secret"]["items"][0]["mode"].as_i64(),
+                mode,
+                "{context}"
             );
         }
     }

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    ContainerState, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, HostIP, Pod, PodCondition, PodIP,
-    PodSpec, PodStatus,
+    Container, ContainerState, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, HostIP, Pod,
+    PodCondition, PodIP, PodSpec, PodStatus,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -12,9 +12,21 @@ use super::lifecycle::{Ending, Observed};
 use super::record::Record;
 use super::{Phase, condition, holds};
 use crate::api::condition::{Cause, status_text};
+use crate::api::reason::Reason;
 use crate::k8s::names::shorten;
 use crate::k8s::object::{MetaExt, non_empty};
 use crate::network::plan::Addressing;
+
+/// The conditions that a kubelet keeps.
+const KUBELETS: [&str; 7] = [
+    "PodScheduled",
+    "PodReadyToStartContainers",
+    "Initialized",
+    "ContainersReady",
+    "Ready",
+    "PodResizePending",
+    "PodResizeInProgress",
+];
 
 /// The home pod as it should be. It equals `home` when there is nothing to write.
 pub fn report(
@@ -56,11 +68,31 @@ pub fn report(
     let mut pod = home.clone();
     record.iter().for_each(|record| record.write(&mut pod));
     // Older API servers drop the field, so it alone is a reason to write only where it is stored.
-    if Some(&status) != home.status.as_ref() || status.observed_generation.is_some() {
-        status.observed_generation = home.metadata.generation;
+    let is_due = Some(&status) != home.status.as_ref()
+        || status.observed_generation.is_some_and(|seen| Some(seen) != home.metadata.generation);
+    if is_due {
+        if status.observed_generation.is_none() || !matches!(observed, Observed::Live(foreign) if lags(foreign)) {
+            status.observed_generation = home.metadata.generation;
+        }
+        let ours =
+            status.conditions.iter_mut().flatten().filter(|condition| KUBELETS.contains(&condition.type_.as_str()));
+        ours.for_each(|condition| condition.observed_generation = status.observed_generation);
     }
     pod.status = Some(status);
     pod
+}
+
+/// Whether the pod's kubelet has yet to see its last edit.
+fn lags(foreign: &ForeignPod) -> bool {
+    let Pod { metadata, status, .. } = foreign.object.open();
+    status.and_then(|status| status.observed_generation).is_some_and(|seen| Some(seen) < metadata.generation)
+}
+
+/// The Warning for a report that counts a replacement of the foreign pod as a restart.
+pub fn lost_logs(home: &Pod, reported: &Pod) -> Option<Cause> {
+    let (before, after) = (Record::of(home)?, Record::of(reported)?);
+    let message = "The pod was replaced on the peer, which counts as a restart. The earlier containers' logs and emptyDir volumes went with it.";
+    (before.restarts != after.restarts).then(|| Cause::new(Reason::ForeignPodReplaced, message))
 }
 
 struct Report<'a> {
@@ -93,6 +125,10 @@ impl Report<'_> {
         self.status.start_time = self.status.start_time.take().or(theirs.start_time.clone());
         if foreign.phase == Phase::Running {
             self.status.phase = Some(Phase::Running.name().to_owned());
+        }
+        // A kubelet says nothing more of a pod that it has rejected.
+        if foreign.phase.is_final() && theirs.container_statuses.is_none() && self.status.container_statuses.is_none() {
+            return;
         }
         self.copy_addresses(&theirs);
         self.copy_containers(&theirs);
@@ -135,38 +171,35 @@ impl Report<'_> {
         addresses.dedup_by_key(|address| address.is_ipv4());
         self.status.pod_ip = addresses.first().map(ToString::to_string);
         self.status.pod_ips = non_empty(addresses.iter().map(|address| PodIP { ip: address.to_string() }).collect());
-        self.status.host_ip = theirs
-            .host_ip
-            .as_deref()
-            .and_then(|address| self.addressing.at_home(address))
-            .map(|address| address.to_string());
+        // Where the peer's nodes cannot be reached, the pod's own address is the one that works.
+        let host = theirs.host_ip.as_deref().and_then(|address| self.addressing.at_home(address));
+        self.status.host_ip = host.map(|address| address.to_string()).or(self.status.pod_ip.clone());
         self.status.host_ips = self.status.host_ip.clone().map(|ip| vec![HostIP { ip }]);
     }
 
     /// Only home's own containers show, whatever the peer has injected.
     fn copy_containers(&mut self, theirs: &PodStatus) {
-        let merge =
-            |containers: &[k8s_openapi::api::core::v1::Container], old: &Option<Vec<_>>, new: &Option<Vec<_>>| {
-                let statuses = containers.iter().map(|container| {
-                    let mut status = find(new.as_ref(), &container.name)
-                        .cloned()
-                        .unwrap_or_else(|| waiting(&container.name, container.image.as_deref()));
-                    let earlier = self.record.as_ref().and_then(|record| record.restarts.get(&container.name));
-                    status.restart_count = status.restart_count.saturating_add(earlier.copied().unwrap_or(0));
-                    if status.last_state.as_ref().is_none_or(|state| state.terminated.is_none()) {
-                        status.last_state = find(old.as_ref(), &container.name)
-                            .and_then(|old| old.last_state.clone())
-                            .or(Some(ContainerState::default()));
-                    }
-                    let is_ours = |name: &str| container.volume_mounts.iter().flatten().any(|mount| mount.name == name);
-                    status.volume_mounts = status.volume_mounts.and_then(|mounts| {
-                        non_empty(mounts.into_iter().filter(|mount| is_ours(&mount.name)).collect())
-                    });
-                    status.allocated_resources_status = None;
-                    status
-                });
-                non_empty(statuses.collect())
-            };
+        let merge = |containers: &[Container], old: &Option<Vec<_>>, new: &Option<Vec<_>>| {
+            let statuses = containers.iter().map(|container| {
+                let mut status = find(new.as_ref(), &container.name)
+                    .cloned()
+                    .unwrap_or_else(|| waiting(&container.name, container.image.as_deref()));
+                let earlier = self.record.as_ref().and_then(|record| record.restarts.get(&container.name));
+                status.restart_count = status.restart_count.saturating_add(earlier.copied().unwrap_or(0));
+                if status.last_state.as_ref().is_none_or(|state| state.terminated.is_none()) {
+                    status.last_state = find(old.as_ref(), &container.name)
+                        .and_then(|old| old.last_state.clone())
+                        .or(Some(ContainerState::default()));
+                }
+                let is_ours = |name: &str| container.volume_mounts.iter().flatten().any(|mount| mount.name == name);
+                status.volume_mounts = status
+                    .volume_mounts
+                    .and_then(|mounts| non_empty(mounts.into_iter().filter(|mount| is_ours(&mount.name)).collect()));
+                status.allocated_resources_status = None;
+                status
+            });
+            non_empty(statuses.collect())
+        };
         let init = merge(
             self.spec.init_containers.as_deref().unwrap_or_default(),
             &self.status.init_container_statuses,
@@ -186,30 +219,46 @@ impl Report<'_> {
     fn copy_conditions(&mut self, pod: &Pod, foreign: &ForeignPod) {
         let because = |fine: bool, reason, message: &str| if fine { Ok(()) } else { Err((reason, message.to_owned())) };
         self.set("PodReadyToStartContainers", because(holds(pod, "PodReadyToStartContainers"), "", ""));
+        self.set("PodScheduled", Ok(()));
+        let init = || self.spec.init_containers.iter().flatten();
+        let is_sidecar = |container: &&Container| container.restart_policy.as_deref() == Some("Always");
+        let status_of = |name| {
+            find(self.status.init_container_statuses.as_ref(), name)
+                .or(find(self.status.container_statuses.as_ref(), name))
+        };
+        let list = |containers: Vec<&Container>| {
+            containers.iter().map(|container| container.name.as_str()).collect::<Vec<_>>().join(" ")
+        };
+        let is_complete = |container: &&Container| {
+            let status = find(self.status.init_container_statuses.as_ref(), &container.name);
+            status.is_some_and(|status| if is_sidecar(container) { status.started == Some(true) } else { status.ready })
+        };
+        let incomplete = list(init().filter(|container| !is_complete(container)).collect());
+        let serving = init().filter(is_sidecar).chain(&self.spec.containers);
+        let unready =
+            list(serving.filter(|container| !status_of(&container.name).is_some_and(|status| status.ready)).collect());
+        let is_initialized = holds(pod, "Initialized") || holds(self.home, "Initialized");
         self.set(
             "Initialized",
             because(
-                holds(pod, "Initialized") || holds(self.home, "Initialized"),
+                is_initialized,
                 "ContainersNotInitialized",
-                "init containers have not completed",
+                &format!("containers with incomplete status: [{incomplete}]"),
             ),
         );
-
-        let unready: Vec<_> = self
-            .status
-            .container_statuses
-            .iter()
-            .flatten()
-            .filter(|status| !status.ready)
-            .map(|status| status.name.as_str())
-            .collect();
         let containers = because(
             holds(pod, "ContainersReady"),
             "ContainersNotReady",
-            &format!("containers with unready status: [{}]", unready.join(" ")),
+            &format!("containers with unready status: [{unready}]"),
         );
         self.set("ContainersReady", containers.clone());
-        let closed = self.spec.readiness_gates.iter().flatten().find(|gate| !holds(self.home, &gate.condition_type));
+        let fault = |gate: &String| match condition(self.home, gate).map(|found| found.status.as_str()) {
+            Some("True") => None,
+            Some(status) => Some(format!("the status of pod readiness gate \"{gate}\" is not \"True\", but {status}")),
+            None => Some(format!("corresponding condition of pod readiness gate \"{gate}\" does not exist.")),
+        };
+        let closed: Vec<_> =
+            self.spec.readiness_gates.iter().flatten().filter_map(|gate| fault(&gate.condition_type)).collect();
         // When its node is lost, only the pod's Ready condition changes.
         let node_is_fine = holds(pod, "Ready")
             || condition(pod, "Ready").and_then(|ready| ready.reason.as_deref()) == Some("ReadinessGatesNotReady");
@@ -217,15 +266,11 @@ impl Report<'_> {
         let ready = containers
             .and(because(staying, "ForeignPodLeaving", "the peer is removing the pod"))
             .and(because(node_is_fine, "ForeignNodeNotReady", "the pod's node on the peer is not ready"))
-            .and(closed.map_or(Ok(()), |gate| {
-                Err(("ReadinessGatesNotReady", format!("the readiness gate {} is not True", gate.condition_type)))
-            }));
+            .and(because(closed.is_empty(), "ReadinessGatesNotReady", &closed.join(", ")));
         self.set("Ready", ready);
 
         for kind in ["PodResizePending", "PodResizeInProgress"] {
-            let theirs =
-                condition(pod, kind).map(|condition| PodCondition { observed_generation: None, ..condition.clone() });
-            self.put(kind, theirs);
+            self.put(kind, condition(pod, kind).cloned());
         }
     }
 
@@ -247,7 +292,19 @@ impl Report<'_> {
         let succeeded = ending == Ending::Natural && last.is_some_and(|last| last.phase == Phase::Succeeded);
         self.status.phase = Some(if succeeded { Phase::Succeeded } else { Phase::Failed }.name().to_owned());
         (self.status.reason, self.status.message) = (theirs.reason.map(shorten), theirs.message.map(shorten));
-        self.set_unready((if succeeded { "PodCompleted" } else { "PodFailed" }, String::new()));
+        if self.status.container_statuses.is_some() {
+            self.set_unready((if succeeded { "PodCompleted" } else { "PodFailed" }, String::new()));
+            self.set("PodReadyToStartContainers", Err(Why::default()));
+        }
+        if let Some(initialized) =
+            condition(self.home, "Initialized").or(condition(&pod, "Initialized")).filter(|_| succeeded)
+        {
+            let reason = Some("PodCompleted".to_owned());
+            self.put(
+                "Initialized",
+                Some(PodCondition { status: status_text(true), reason, message: None, ..initialized.clone() }),
+            );
+        }
         match ending {
             Ending::Natural => {}
             Ending::Deadline => {
@@ -255,7 +312,7 @@ impl Report<'_> {
                 self.status.message = Some("Pod was active on the node longer than the specified deadline".to_owned());
             }
             Ending::Disrupted => {
-                let mut disruption = condition(&pod, "DisruptionTarget")
+                let disruption = condition(&pod, "DisruptionTarget")
                     .filter(|theirs| theirs.status == "True")
                     .cloned()
                     .unwrap_or_else(|| PodCondition {
@@ -266,7 +323,7 @@ impl Report<'_> {
                         last_transition_time: Some(self.now.clone()),
                         ..PodCondition::default()
                     });
-                disruption.observed_generation = None;
+
                 self.status.reason = self.status.reason.take().or(disruption.reason.clone());
                 self.status.message = self.status.message.take().or(disruption.message.clone());
                 self.put("DisruptionTarget", Some(disruption));
@@ -339,6 +396,8 @@ impl Report<'_> {
 
     /// Other writers' conditions stay, and so does the order.
     fn put(&mut self, kind: &str, new: Option<PodCondition>) {
+        let observed_generation = condition(self.home, kind).and_then(|old| old.observed_generation);
+        let new = new.map(|new| PodCondition { observed_generation, ..new });
         let conditions = self.status.conditions.get_or_insert_default();
         match (conditions.iter().position(|condition| condition.type_ == kind), new) {
             (Some(index), Some(new)) => conditions[index] = new,

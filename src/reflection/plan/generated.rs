@@ -17,8 +17,6 @@ use crate::k8s::object::{MetaExt, StringMap, string_map};
 use crate::ownership::plan::Owner;
 
 const CONFIG_MAP_LIMIT: usize = 1 << 20;
-/// Every API server's certificate covers this name; foreign pods get a host alias for it.
-const API_NAME: &str = "kubernetes.default.svc";
 
 pub struct Inputs<'a> {
     pub owner: &'a Owner,
@@ -35,9 +33,11 @@ pub struct Inputs<'a> {
 pub type Generator = fn(&Inputs) -> Result<Option<DynamicObject>, Cause>;
 
 /// The kind and the name of each generated object.
-pub const ALL: [(&str, &str, Generator); 4] = [
-    (Service::KIND, keys::HOME_API, |inputs| Ok(Some(api_service(inputs.owner)))),
-    (EndpointSlice::KIND, keys::HOME_API, |inputs| Ok(api_slice(inputs))),
+pub const ALL: [(&str, &str, Generator); 6] = [
+    (Service::KIND, keys::HOME_API, |inputs| Ok(Some(api_service(inputs.owner, keys::HOME_API)))),
+    (EndpointSlice::KIND, keys::HOME_API, |inputs| Ok(api_slice(inputs, keys::HOME_API))),
+    (Service::KIND, keys::API_NAME, |inputs| Ok(Some(api_service(inputs.owner, keys::API_NAME)))),
+    (EndpointSlice::KIND, keys::API_NAME, |inputs| Ok(api_slice(inputs, keys::API_NAME))),
     (ConfigMap::KIND, keys::HOME_API, |inputs| Ok(Some(api_variables(inputs.owner, inputs.server)))),
     (ConfigMap::KIND, keys::SERVICE_VARIABLES, |inputs| service_variables(inputs.owner, (inputs.services)()).map(Some)),
 ];
@@ -64,10 +64,10 @@ fn https(port: u16) -> ServicePort {
     ServicePort { name: Some("https".to_owned()), port: port.into(), ..ServicePort::default() }
 }
 
-fn api_service(owner: &Owner) -> DynamicObject {
+fn api_service(owner: &Owner, name: &str) -> DynamicObject {
     let spec =
         ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: Some(vec![https(443)]), ..ServiceSpec::default() };
-    finish(owner, keys::HOME_API, StringMap::new(), &Service { spec: Some(spec), ..Service::default() })
+    finish(owner, name, StringMap::new(), &Service { spec: Some(spec), ..Service::default() })
 }
 
 pub fn addresses_of(slice: &EndpointSlice) -> Vec<IpAddr> {
@@ -75,7 +75,7 @@ pub fn addresses_of(slice: &EndpointSlice) -> Vec<IpAddr> {
 }
 
 /// Leads into the tunnel, or to the stated server if that is an address, or else to those of the kubernetes Service.
-fn api_slice(inputs: &Inputs) -> Option<DynamicObject> {
+fn api_slice(inputs: &Inputs, name: &str) -> Option<DynamicObject> {
     let tunnelled = inputs.transit.filter(|_| inputs.server.is_none()).map(|transit| (vec![transit], 443));
     let stated =
         || inputs.server.and_then(host_and_port).and_then(|(host, port)| Some((vec![host.parse().ok()?], port.into())));
@@ -94,12 +94,12 @@ fn api_slice(inputs: &Inputs) -> Option<DynamicObject> {
         endpoints: Some(addresses.iter().map(endpoint).collect()),
         ..EndpointSlice::default()
     };
-    Some(finish(inputs.owner, keys::HOME_API, string_map([(SERVICE_NAME, keys::HOME_API), MANAGED_BY_US]), &slice))
+    Some(finish(inputs.owner, name, string_map([(SERVICE_NAME, name), MANAGED_BY_US]), &slice))
 }
 
 /// Overrides each of the variables that the peer's kubelet sets for its own API.
 fn api_variables(owner: &Owner, server: Option<&str>) -> DynamicObject {
-    let (host, port) = server.and_then(host_and_port).unwrap_or((API_NAME.to_owned(), 443));
+    let (host, port) = server.and_then(host_and_port).unwrap_or((keys::API_NAME.to_owned(), 443));
     let mut data = StringMap::new();
     for port in [443, port] {
         add_variables(&mut data, "kubernetes", &host, &[https(port)]);
@@ -111,7 +111,9 @@ fn api_variables(owner: &Owner, server: Option<&str>) -> DynamicObject {
 
 fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Service>) -> Result<DynamicObject, Cause> {
     let mut data = StringMap::new();
-    for Service { metadata, spec, .. } in copies.into_iter().filter(|copy| copy.metadata.name() != keys::HOME_API) {
+    for Service { metadata, spec, .. } in
+        copies.into_iter().filter(|copy| find(Service::KIND, copy.metadata.name()).is_none())
+    {
         let ServiceSpec { cluster_ip, ports, .. } = spec.unwrap_or_default();
         if let Some(address) = cluster_ip.and_then(|address| address.parse::<IpAddr>().ok()) {
             add_variables(&mut data, metadata.name(), &address.to_string(), &ports.unwrap_or_default());

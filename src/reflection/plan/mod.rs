@@ -1,5 +1,6 @@
 //! Which objects are copied to a peer, and what their copies are.
 
+pub mod addresses;
 pub mod generated;
 mod kinds;
 pub mod pod;
@@ -81,7 +82,8 @@ mod tests {
         demand: Demand,
         pods: &[Arc<HomePod>],
     ) -> Translation {
-        let namespaces = [("shop-2".to_owned(), typed("{kubernetes.io/metadata.name: shop, team: a}"))];
+        let namespaces = &crate::fixtures::namespaces()[..1];
+        let parent = source.get("parent").map(crate::fixtures::project);
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
         let target = Target {
             owner: &owner(),
@@ -90,8 +92,10 @@ mod tests {
             addressing,
             demand,
             virtual_nodes: &node_specs("farm", &peer),
-            namespaces: &namespaces,
+            namespaces,
             tenant: Some("acme"),
+            parent: parent.as_ref(),
+            cluster_domain: "cluster.local",
             pods,
         };
         KINDS[kind].translate(&source.to_string(), &target).unwrap()

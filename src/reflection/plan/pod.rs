@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{
 
 use super::ROOT_CA;
 use crate::api::keys;
-use crate::k8s::object::{MetaExt, non_empty};
+use crate::k8s::object::non_empty;
 use crate::pods::plan::references::{containers_mut, is_api_server_ca, projections_mut};
 
 pub fn has_service_links(pod: &Pod) -> bool {
@@ -28,6 +28,16 @@ pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodS
             .flatten()
             .filter_map(|variable| variable.value_from.as_mut()?.config_map_key_ref.as_mut());
         by_key.for_each(|reference| rename_published(&mut reference.name));
+        // At home the API's address is exempt from a proxy, and here its name must be.
+        let exemptions = variables
+            .iter_mut()
+            .flatten()
+            .filter(|variable| uses_home_api && variable.name.eq_ignore_ascii_case("no_proxy"));
+        for hosts in
+            exemptions.flat_map(|variable| &mut variable.value).filter(|hosts| !matches!(hosts.as_str(), "" | "*"))
+        {
+            *hosts = format!("{hosts},{}", keys::API_NAME);
+        }
         let mut own = sources.take().unwrap_or_default();
         own.iter_mut()
             .filter_map(|source| source.config_map_ref.as_mut())
@@ -51,8 +61,9 @@ pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodS
     if uses_home_api {
         // Every API server's certificate covers these names, and clients hard-code them.
         let full = format!("kubernetes.default.svc.{cluster_domain}");
-        let short = (home.metadata.namespace() == "default").then_some("kubernetes");
-        let names = ["kubernetes.default", "kubernetes.default.svc", &full].into_iter().chain(short).map(str::to_owned);
+
+        let names =
+            [keys::API_NAME, "kubernetes.default", "kubernetes.default.svc", &full].into_iter().map(str::to_owned);
         spec.host_aliases
             .get_or_insert_default()
             .insert(0, HostAlias { ip: home_api.to_owned(), hostnames: Some(names.collect()) });

@@ -14,9 +14,10 @@ use crate::api::foreign_cluster::{Classes, HomeApi};
 use crate::api::offloading::{Extent, Reflection};
 use crate::k8s::object::{Key, MetaExt, StringMap, manifest};
 use crate::k8s::raw::Unreadable;
+use crate::namespaces::plan::ForeignNamespace;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
-use crate::ownership::plan::{Filter, Owner, seal};
+use crate::ownership::plan::{Filter, Owner, Serialized, seal};
 use crate::pods::plan::home::HomePod;
 use crate::reflection::plan::KINDS;
 
@@ -85,8 +86,11 @@ pub struct Target<'a> {
     pub addressing: &'a Addressing,
     pub demand: Demand,
     pub virtual_nodes: &'a [VirtualNodeSpec],
-    /// With `reads_namespaces`: each foreign namespace that home has recorded on this peer, with its labels at home.
-    pub namespaces: &'a [(String, StringMap)],
+    /// With `reads_namespaces`: each foreign namespace that home has recorded on this peer.
+    pub namespaces: &'a [ForeignNamespace],
+    /// The source's parent, for a kind that has one.
+    pub parent: Option<&'a Serialized>,
+    pub cluster_domain: &'a str,
     /// With `reads_pods`: the namespace's home pods that are bound to this peer.
     pub pods: &'a [Arc<HomePod>],
     /// The scoped account, if one is in use.
@@ -127,8 +131,8 @@ pub struct Reflector {
     pub is_bulky: bool,
     /// Its copies are kept whole, since what the peer fills in is needed.
     pub reads_copies: bool,
-    /// Its translation looks at other namespaces, and so is made anew when they change.
-    pub reads_namespaces: bool,
+    /// Whether the translation of the object with this JSON looks at other namespaces, and so is made anew when they change.
+    pub reads_namespaces: fn(&str) -> bool,
     /// Its translation looks at the namespace's pods on this peer, and so is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
@@ -168,7 +172,7 @@ impl Reflector {
             marker: None,
             is_bulky: false,
             reads_copies: false,
-            reads_namespaces: false,
+            reads_namespaces: |_| false,
             translate: Box::new(erased),
         }
     }

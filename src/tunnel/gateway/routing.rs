@@ -18,11 +18,15 @@ use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::{Handlers, Store, WorkQueue};
 use crate::ownership::plan::{PartialMetadata, Serialized};
 use crate::tunnel::kernel::{AUDIT_PERIOD, Kernel};
+use crate::tunnel::plan::aliases::HOME_POOLS;
 use crate::tunnel::plan::host::{Attachment, Host, Routes};
-use crate::tunnel::plan::{Layout, ROUTES, UDP_SERVICE};
+use crate::tunnel::plan::{Alias, Layout, ROUTES, UDP_SERVICE};
 
 /// Lets a burst of pod changes become one load of the rules.
 const SPACING: Duration = Duration::from_millis(100);
+
+/// Every node reloads its rules when the agents' instructions change.
+const TELLING_SPACING: Duration = Duration::from_secs(1);
 
 #[derive(PartialEq)]
 struct PodAddresses {
@@ -90,7 +94,9 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
     let tell_agents = |()| async {
         let data = Some(string_map([("routes", &json!(*instructions.lock()).to_string())]));
         let map = ConfigMap { metadata: named(ROUTES), data, ..ConfigMap::default() };
-        gateway.api.namespaced(&gateway.namespace).apply(&map).await.map(|_| None)
+        gateway.api.namespaced(&gateway.namespace).apply(&map).await?;
+        tokio::time::sleep(TELLING_SPACING).await;
+        Ok(None)
     };
     let steer = async {
         pods.listed("").await;
@@ -152,7 +158,11 @@ async fn steer(
     applied.inspect_err(|error| tracing::error!(%error)).ok();
     let remote: Vec<_> = attachments.iter().flat_map(|link| link.theirs.prefixes()).collect();
     let local: BTreeSet<_> = attachments.iter().flat_map(|link| &link.ours.ranges).map(|alias| alias.range).collect();
-    Routes { gateway: gateway.options.address, remote, local: local.into_iter().collect() }
+    // Home chooses the aliases, so they apply only to its own pods, and only within the pools that no network uses.
+    let is_pooled = |range: &&Alias| !is_home && HOME_POOLS.iter().any(|pool| pool.contains(&range.alias));
+    let aliases: Vec<_> = attachments.iter().flat_map(|link| &link.ours.ranges).filter(is_pooled).copied().collect();
+    let guests = attachments.iter().filter(|_| !aliases.is_empty()).flat_map(|link| &link.reachable).copied().collect();
+    Routes { gateway: gateway.options.address, remote, local: local.into_iter().collect(), aliases, guests }
 }
 
 fn api_service() -> Option<SocketAddrV4> {

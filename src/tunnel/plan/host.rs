@@ -45,6 +45,11 @@ pub struct Routes {
     pub gateway: Option<Ipv4Addr>,
     pub remote: Vec<Ipv4Net>,
     pub local: Vec<Ipv4Net>,
+    /// On a peer, the aliases under which home shows its pods, and the pods of that home, which may use them too.
+    #[serde(default)]
+    pub aliases: Vec<Alias>,
+    #[serde(default)]
+    pub guests: BTreeSet<Ipv4Addr>,
 }
 
 pub struct Attachment {
@@ -126,11 +131,21 @@ impl Host {
         let keep = routes.local.iter().map(|range| {
             format!("oifname {name} ip saddr {range} meta mark & {MASQUERADE_MARK} == 0 snat to ip saddr")
         });
-        host.table(&[chain(
-            "leaving",
-            "nat hook postrouting priority 90",
-            keep.chain([format!("oifname {name} snat to {node}")]),
-        )]);
+        let mut leaving: Vec<_> = keep.chain([format!("oifname {name} snat to {node}")]).collect();
+        let mut body = Vec::new();
+        if !routes.guests.is_empty() {
+            let pairs = list(routes.guests.iter().map(|guest| format!("{guest} . {guest}")));
+            body.push(format!("  set guests {{ type ipv4_addr; elements = {{ {} }}; }}", list(&routes.guests)));
+            body.push(format!("  set selves {{ type ipv4_addr . ipv4_addr; elements = {{ {pairs} }}; }}"));
+            let resolve = |Alias { range, alias }: &Alias| {
+                format!("ip saddr @guests dnat ip prefix to ip daddr map {{ {alias} : {range} }}")
+            };
+            body.push(chain("arriving", "nat hook prerouting priority -110", routes.aliases.iter().map(resolve)));
+            // A pod that calls its own alias would drop a packet from its own address.
+            leaving.push("ip saddr . ip daddr @selves masquerade".to_owned());
+        }
+        body.push(chain("leaving", "nat hook postrouting priority 90", leaving));
+        host.table(&body);
         Some(host)
     }
 
@@ -257,8 +272,13 @@ mod tests {
             &typed("{10.1.0.5: 192.0.2.1, 192.0.2.1: 192.0.2.1}"),
             Some(typed("'10.96.0.1:443'")),
         );
-        let routes =
-            Routes { gateway: Some(typed("10.1.0.9")), remote: layout.peer.prefixes(), local: typed("[10.1.0.0/16]") };
+        let routes = Routes {
+            gateway: Some(typed("10.1.0.9")),
+            remote: layout.peer.prefixes(),
+            local: typed("[10.1.0.0/16]"),
+            aliases: layout.peer.ranges,
+            guests: typed("[10.1.0.5]"),
+        };
         let agent = Host::agent("n", typed("192.0.2.1"), &routes).unwrap();
         insta::assert_snapshot!(script(&gateway) + &script(&agent));
 

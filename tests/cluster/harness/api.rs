@@ -8,7 +8,9 @@ use super::{
     Duration, Outcome, RUNTIME, Value, holds, items, json, lab_file, merged, name_of, run, text, tool, until, yaml,
 };
 
-const GROUPS: [(&str, &str); 14] = [
+const GROUPS: [(&str, &str); 16] = [
+    ("autoscaling/v2", "horizontalpodautoscalers"),
+    ("argoproj.io/v1alpha1", "applications appprojects"),
     ("apps/v1", "daemonsets deployments replicasets statefulsets"),
     ("batch/v1", "cronjobs jobs"),
     ("policy/v1", "poddisruptionbudgets"),

@@ -11,12 +11,11 @@ use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{non_empty, string_map};
 use crate::k8s::selector::selects;
+use crate::namespaces::plan::NAME_LABEL;
 use crate::reflection::plan::{Draft, Reflector, Role, Target};
 
-const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
-
 pub(super) fn reflector() -> Reflector {
-    Reflector { role: Role::Required, reads_namespaces: true, ..Reflector::of(translate) }
+    Reflector { role: Role::Required, reads_namespaces: |_| true, ..Reflector::of(translate) }
 }
 
 fn translate(policy: NetworkPolicy, target: &Target, draft: &mut Draft) -> Option<NetworkPolicy> {
@@ -62,16 +61,16 @@ fn translate_end(end: &NetworkPolicyPeer, dns_only: bool, target: &Target) -> Op
         return (!means_home_pods || target.addressing.keeps_addresses()).then(|| end.clone());
     }
     let Some(selector) = &end.namespace_selector else { return Some(end.clone()) };
-    let system = string_map([(NAMESPACE_NAME, "kube-system")]);
+    let system = string_map([(NAME_LABEL, "kube-system")]);
     let translated = if dns_only && selects(Some(selector), &system) {
         LabelSelector { match_labels: Some(system), match_expressions: None }
     } else {
         // Anyone's namespace may carry our labels. The API server sets the name's label, and admission guards the tenant's.
-        let selected = target.namespaces.iter().filter(|(_, labels)| selects(Some(selector), labels));
-        let values = Some(non_empty(selected.map(|(name, _)| name.clone()).collect())?);
+        let selected = target.namespaces.iter().filter(|namespace| selects(Some(selector), &namespace.labels));
+        let values = Some(non_empty(selected.map(|namespace| namespace.name.clone()).collect())?);
         LabelSelector {
             match_expressions: Some(vec![LabelSelectorRequirement {
-                key: NAMESPACE_NAME.to_owned(),
+                key: NAME_LABEL.to_owned(),
                 operator: "In".to_owned(),
                 values,
             }]),

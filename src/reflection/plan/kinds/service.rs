@@ -4,11 +4,10 @@ use k8s_openapi::api::core::v1::{Service, ServiceSpec};
 
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::api::offloading::Extent;
 use crate::api::reason::Reason;
-use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::object::MetaExt;
 use crate::ownership::plan::falls_under;
-use crate::reflection::plan::{Demand, Draft, Reflector, Role, Target};
+use crate::reflection::plan::{Draft, Reflector, Role, Target};
 
 const CLOUD_ANNOTATIONS: [&str; 7] = [
     "service.beta.kubernetes.io/",
@@ -23,16 +22,13 @@ const CLOUD_ANNOTATIONS: [&str; 7] = [
 pub(super) fn reflector() -> Reflector {
     Reflector {
         role: Role::Awaited,
-        // On the peer, the kubernetes Service would only shadow the way to the home API that we provide.
-        demand: |query| {
-            if *query.key == Key::new("default", "kubernetes") { Demand::None } else { query.under(Extent::All) }
-        },
         reads_copies: true,
+        reads_namespaces: |json| json.contains("\"externalName\""),
         ..Reflector::of(translate)
     }
 }
 
-fn translate(Service { metadata, spec, .. }: Service, _: &Target, draft: &mut Draft) -> Option<Service> {
+fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &mut Draft) -> Option<Service> {
     let home = spec?;
     let is_headless = home.cluster_ip.as_deref() == Some("None");
     let kind = match (home.type_.as_deref(), metadata.annotation(keys::FOREIGN_TYPE)) {
@@ -48,7 +44,15 @@ fn translate(Service { metadata, spec, .. }: Service, _: &Target, draft: &mut Dr
         }
     };
     let (is_balanced, is_outward) = (kind == "LoadBalancer", matches!(kind, "LoadBalancer" | "NodePort"));
+    let is_local = is_node_local(&home);
+    let message = format!(
+        "internalTrafficPolicy Local treats all of {} as one node. While no backend is ready there, its pods reach those elsewhere.",
+        target.owner.peer
+    );
+    draft.warnings.extend(is_local.then(|| Cause::new(Reason::TrafficNotLocal, message)));
     let mut spec = ServiceSpec {
+        internal_traffic_policy: home.internal_traffic_policy.filter(|_| !is_local),
+        external_name: home.external_name.map(|name| external_name(name, target, draft)),
         type_: Some(kind.to_owned()),
         cluster_ip: home.cluster_ip.filter(|_| is_headless),
         ip_family_policy: home
@@ -74,6 +78,31 @@ fn translate(Service { metadata, spec, .. }: Service, _: &Target, draft: &mut Dr
         draft.annotations.retain(|key, _| !CLOUD_ANNOTATIONS.iter().any(|pattern| falls_under(key, pattern)));
     }
     Some(Service { spec: Some(spec), ..Service::default() })
+}
+
+pub(super) fn is_node_local(spec: &ServiceSpec) -> bool {
+    spec.internal_traffic_policy.as_deref() == Some("Local")
+}
+
+/// A name of one of home's Services becomes that of its copy.
+fn external_name(name: String, target: &Target, draft: &mut Draft) -> String {
+    let Target { owner, cluster_domain: domain, .. } = target;
+    let local = name.trim_end_matches('.').strip_suffix(&format!(".svc.{domain}"));
+    let Some((service, namespace)) = local.and_then(|local| local.rsplit_once('.')) else { return name };
+    let foreign = if namespace == owner.namespace || (service, namespace) == (keys::API_NAME, "default") {
+        Some(&owner.foreign_namespace)
+    } else {
+        target.namespaces.iter().find(|known| known.home == namespace).map(|known| &known.name)
+    };
+    if let Some(foreign) = foreign {
+        return format!("{service}.{foreign}.svc.{domain}");
+    }
+    let message = format!(
+        "On {}, {name} is looked up among that cluster's own Services. To have it lead here, offload namespace {namespace} there.",
+        owner.peer
+    );
+    draft.warnings.push(Cause::new(Reason::AddressNotTranslated, message));
+    name
 }
 
 #[cfg(test)]
@@ -122,6 +151,19 @@ mod tests {
                 (&yaml(expected), keeps_cloud),
                 "{spec}"
             );
+        }
+    }
+
+    #[test]
+    fn an_external_name_leads_to_the_copy_of_what_it_names() {
+        for (home, foreign) in [
+            ("web-0.web.shop", "web-0.web.shop-2"),
+            ("kubernetes.default", "kubernetes.shop-2"),
+            ("x.other", "x.other"),
+        ] {
+            let copy =
+                copy("Service", &format!("spec: {{type: ExternalName, externalName: {home}.svc.cluster.local}}"));
+            assert_eq!(copy["spec"]["externalName"], format!("{foreign}.svc.cluster.local"));
         }
     }
 }
