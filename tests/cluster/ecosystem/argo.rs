@@ -148,12 +148,12 @@ fn the_walk_through_ends_synced_and_healthy_without_drift() {
     let invitation = lab_file("invitation");
     std::fs::write(&invitation, spillway("invite acme --kubeconfig @peer").ok()).unwrap();
 
-    let printed =
-        spillway(&format!("peer farm --invitation {} --network tunnel --dry-run -o yaml", invitation.display())).ok();
+    let printed = spillway(&format!("peer farm --invitation {} --dry-run -o yaml", invitation.display())).ok();
     let (secret, peering): (Vec<_>, Vec<_>) =
         printed.split("\n---\n").partition(|document| document.contains("kind: Secret"));
     apply(&Api::of("home"), secret[0]);
-    argo.deploy("farm", json!({"server": HOME}), json!({}), write(peering.join("\n---\n")));
+    let peering = merged(yaml(peering[0]), &yaml("spec: {network: {mode: Tunnel}}"));
+    argo.deploy("farm", json!({"server": HOME}), json!({}), write(peering.to_string()));
     shop.wait("foreignclusters", "farm", |peer| holds(peer, "Ready") && holds(peer, "NetworkReady"));
 
     let offloading = spillway("offload shop --strategy remote --dry-run -o yaml").ok();
