@@ -36,7 +36,7 @@ kubeletApi:
   # Default: the cluster's client CA.
   clientCaConfigMap: ""
 
-# Needed by the strategies Anywhere and Remote.
+# Needed by the strategies Anywhere and Remote, by groups, and by urgent pods.
 webhook:
   enabled: true
   port: 9443

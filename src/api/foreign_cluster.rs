@@ -43,6 +43,20 @@ pub struct ForeignClusterSpec {
     /// What the main virtual node offers. By default, all that is free on the peer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    /// Higher is used first and emptied last. Default 0. It holds for each pool that sets none of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = -1_000_000, max = 1_000_000))]
+    pub priority: Option<i32>,
+    /// The nodes that the peer's autoscaler would add behind the main virtual node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscaling: Option<Autoscaling>,
+    /// The LocalQueue of the peer's Kueue that foreign pods join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Queue>,
+    /// The peer's scheduler for foreign pods. By default, its default one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
+    pub scheduler_name: Option<String>,
     /// Groups of the peer's nodes, each shown as a virtual node of its own. A node belongs to the first pool that selects it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -66,7 +80,7 @@ pub struct ForeignClusterSpec {
     /// Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the peer's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_host_namespaces: bool,
-    /// How long a replaceable pod may stay unschedulable on the peer, or refused by it, before it is deleted, so that its successor goes elsewhere. Default 300; 0 means never.
+    /// How long a pod may stay unschedulable or queued on the peer, or refused by it, before it is deleted with its group, so that its successor goes elsewhere. It holds for pods that their controller replaces at no cost. Default 300; 0 means never.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub hand_back_after_seconds: Option<i64>,
@@ -84,7 +98,7 @@ pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[non_exhaustive]
 pub struct SecretRef {
     /// The Secret's name.
-    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    #[schemars(length(min = 1, max = 253), regex(pattern = DNS_NAME))]
     pub name: String,
     /// The key that holds the kubeconfig. By default "kubeconfig", or the only key.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -104,6 +118,7 @@ pub struct NodeExtras {
     pub taints: Vec<NodeTaint>,
 }
 
+const DNS_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 const LABEL_KEY: &str = r"^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$";
 const LABEL_VALUE: &str = r"^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$";
 
@@ -135,7 +150,7 @@ pub struct NodeTaint {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[x_kube(validation = Rule::new("has(self.fixed) != has(self.percent)").message("set one of fixed and percent"))]
+#[x_kube(validation = Rule::new("!(has(self.fixed) && has(self.percent))").message("set only one of fixed and percent"))]
 #[non_exhaustive]
 pub struct Capacity {
     /// Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods default to 110.
@@ -146,9 +161,33 @@ pub struct Capacity {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub percent: Option<i32>,
+    /// Offer at most this much of each resource that is named. Pods must still fit a real node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "quantities")]
+    pub max: Option<BTreeMap<String, Quantity>>,
 }
 
-fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Autoscaling {
+    /// What one new node has for pods. Pods default to 110.
+    #[schemars(schema_with = "quantities")]
+    pub node_capacity: BTreeMap<String, Quantity>,
+    /// The most nodes that there may be, with those that exist.
+    #[schemars(range(min = 0, max = 10_000))]
+    pub max_nodes: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Queue {
+    /// The LocalQueue's name, in each foreign namespace.
+    #[schemars(length(max = 63), regex(pattern = DNS_NAME))]
+    pub name: String,
+}
+
+pub(super) fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "object",
         "minProperties": 1,
@@ -180,6 +219,13 @@ pub struct Pool {
     /// What this pool offers. By default, all that is free on its nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    /// Higher is used first and emptied last. By default, the peer's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = -1_000_000, max = 1_000_000))]
+    pub priority: Option<i32>,
+    /// The nodes that the peer's autoscaler would add to this pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscaling: Option<Autoscaling>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]

@@ -27,6 +27,8 @@ pub const ACCEPT_NAMESPACE: &str = "spillway.dev/accept-namespace";
 pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
 pub const ENDPOINTS: &str = "spillway.dev/endpoints";
 pub const PLACEMENT: &str = "spillway.dev/placement";
+pub const GROUP: &str = "spillway.dev/group";
+pub const GROUP_SIZE: &str = "spillway.dev/group-size";
 
 // Our own bookkeeping.
 pub const FINALIZER: &str = "spillway.dev/drain";
@@ -37,12 +39,16 @@ pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
 pub(crate) const SENT: &str = "spillway.dev/sent";
 pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
+pub(crate) const OFFER: &str = "spillway.dev/offer";
+pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
+pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
 pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
 // Scheduling gates.
 pub const HOLD_GATE: &str = "spillway.dev/hold";
+pub const OVERFLOW_GATE: &str = "spillway.dev/overflow";
 pub const ANYWHERE_GATE: &str = "spillway.dev/anywhere";
 pub const REMOTE_GATE: &str = "spillway.dev/remote";
 

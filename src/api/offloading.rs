@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
@@ -54,6 +55,64 @@ pub struct OffloadingSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub outage_tolerance_seconds: Option<i64>,
+    /// The pods that the strategy places. By default, all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(default, schema_with = "super::selector_schema")]
+    pub pod_selector: Option<LabelSelector>,
+    /// For each named peer, the most that this namespace's pods may request there of each named resource.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "limits")]
+    pub limits: BTreeMap<String, BTreeMap<String, Quantity>>,
+    /// Under Overflow, how long a new pod waits for home's autoscaler before a peer is tried. Default 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub overflow_after_seconds: Option<i64>,
+    /// Move pods of ReplicaSets home, or to a peer of higher priority, once there is room. By default they stay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub return_home: Option<ReturnHome>,
+    /// How groups of pods are placed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub groups: Groups,
+    /// Under Overflow, let a pod with a priority preempt at home even while a peer has room.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preempt_at_home: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ReturnHome {
+    /// How long a pod must have fitted the better site first.
+    #[schemars(range(min = 0))]
+    pub after_seconds: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Groups {
+    /// Also take for groups the pods of a JobSet, a LeaderWorkerSet, a Kubeflow job, a pod group, or an Indexed Job with a subdomain.
+    pub detect: bool,
+    /// Wait: keep the members gated. Home: leave them to home's scheduler and autoscaler. By default, Wait for labelled groups and Home for detected ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub when_none_fits: Option<WhenNoneFits>,
+}
+
+impl Default for Groups {
+    fn default() -> Self {
+        Self { detect: true, when_none_fits: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum WhenNoneFits {
+    Wait,
+    Home,
+}
+
+fn limits(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "maxProperties": 1000, "additionalProperties": super::foreign_cluster::quantities(generator)})
 }
 
 impl NamespaceOffloading {

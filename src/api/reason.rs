@@ -18,17 +18,18 @@ reasons! {
     CertificateExpired CertificateInvalid CertificateIssued CertificateMissing CertificateNotSigned
     CertificateRequestFailed CertificateUntrusted ClaimMissing CommandFailed Connected Connecting CredentialExpired
     CredentialRejected DaemonSetPod DataElsewhere Direct DownwardAPIDiffers DrainBlocked Draining ForeignPodReplaced
-    ForeignRefused ForeignUnschedulable ForeignVolumeLost HandedBack HostPortUnreachable HostnameMayChange
-    InsufficientRights InvalidAnnotation KubeconfigInvalid KubeconfigUnsafe LabelsLost LoopbackAddress NameReserved
-    NameTaken NamespaceNotAllowed NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceRenamed
-    NamespaceReplaced NamespaceShadowed NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway
-    NoMetricsAPI NoPeer NoPeerFits NoPeerGateway NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None
-    NotReflected ObjectUnreadable Offloaded OperatorNamespace PeerChanged PeerIsHome PeerNotReady PeerNotSelected
-    PeerTooLarge PeerUnavailable PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers
-    PriorityNotMapped ProvisioningFailed RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering
-    SchedulerNotUsed SecretKeyMissing SecretMissing Synced TermMissing TiedToHome TokenOwnerDiffers TokenUnavailable
-    TokensWithheld TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP Unpeering Unreachable
-    UnsupportedField VolumesRemain WatchFailing WriteUndone
+    ForeignQueued ForeignRefused ForeignUnschedulable ForeignVolumeLost GroupIncomplete HandBackBlocked HandedBack
+    HostPortUnreachable HostnameMayChange InsufficientRights InvalidAnnotation InvalidGroup KubeconfigInvalid
+    KubeconfigUnsafe LabelsLost LimitReached LoopbackAddress NameReserved NameTaken NamespaceNotAllowed
+    NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceRenamed NamespaceReplaced NamespaceShadowed
+    NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway NoMetricsAPI NoPeer NoPeerFits NoPeerGateway
+    NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None NotReflected ObjectUnreadable Offered Offloaded
+    OperatorNamespace OverflowDelayed PeerChanged PeerIsHome PeerNotReady PeerNotSelected PeerTooLarge PeerUnavailable
+    PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers Preempted Preempting PriorityNotMapped
+    ProvisioningFailed RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering ReturningHome
+    SchedulerNotUsed SecretKeyMissing SecretMissing StaysHome Synced TermMissing TiedToHome TokenOwnerDiffers
+    TokenUnavailable TokensWithheld TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP
+    Unpeering Unreachable UnsupportedField VolumesRemain WatchFailing WriteUndone
 }
 
 /// A reason that was read back from an object is text, since another version may have written it.

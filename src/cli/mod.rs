@@ -5,6 +5,7 @@ mod address;
 #[cfg(target_os = "linux")]
 mod daemons;
 mod doctor;
+mod explain;
 mod grant;
 mod invite;
 mod kubeconfig;
@@ -16,6 +17,7 @@ mod revoke;
 mod status;
 mod suspend;
 mod tunnel;
+mod ungate;
 mod unpeer;
 
 use std::process::ExitCode;
@@ -47,6 +49,8 @@ enum Command {
     Offload(offload::Options),
     /// Show peers and offloaded namespaces
     Status(status::Options),
+    /// Say why a pod waits, and what each site lacks
+    Explain(explain::Options),
     /// Test the installation with real pods, and say how to fix what fails
     Doctor(doctor::Options),
     /// Bring a namespace's pods home, and remove it from its peers
@@ -67,6 +71,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Run the operator
     Operator(operator::options::Options),
+    /// Turn the webhook off and lift its scheduling gates, as the chart does before it is uninstalled
+    Ungate,
     /// Run a tunnel gateway
     #[cfg(target_os = "linux")]
     Gateway(crate::tunnel::gateway::Options),
@@ -118,6 +124,8 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Peer(options) => Box::pin(peer::run(&access, options)).await,
         Command::Offload(options) => offload::run(&access, options).await,
         Command::Status(options) => status::run(&access, options).await,
+        Command::Explain(options) => explain::run(&access, options).await,
+        Command::Ungate => ungate::run(&access).await,
         Command::Doctor(options) => doctor::run(&access, options).await,
         Command::Unoffload { namespace } => offload::undo(&access, namespace).await,
         Command::Suspend(options) => suspend::run(&access, options, true).await,

@@ -69,7 +69,8 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
             "",
             OffloadingSpec { strategy, ..OffloadingSpec::default() },
         ));
-        let labelled = label.map(|label| {
+        // Under Overflow only groups and urgent pods need the label, and the file would take over the namespace for it.
+        let labelled = label.filter(|_| strategy != Strategy::Overflow).map(|label| {
             manifest(&Namespace {
                 metadata: labelled(&namespace, string_map([(keys::PLACEMENT, label)])),
                 ..Namespace::default()

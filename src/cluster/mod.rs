@@ -7,5 +7,5 @@ mod peer_nodes;
 
 pub use foreign_objects::ForeignObjects;
 pub use home::{Home, Settings};
-pub use peer::{Config, Identity, Peer, PeerState};
-pub use peer_nodes::PeerNodes;
+pub use peer::{CACHE_LIMIT, Config, EXCESS_PAUSE, Identity, Peer, PeerState};
+pub use peer_nodes::{PeerNodes, RUNNING_PODS};

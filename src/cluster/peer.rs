@@ -18,7 +18,9 @@ use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::Owner;
 
-const CACHE_LIMIT: usize = 192 << 20;
+pub const CACHE_LIMIT: usize = 192 << 20;
+/// How long a peer that overfilled our caches is left alone before we try again.
+pub const EXCESS_PAUSE: std::time::Duration = std::time::Duration::from_mins(5);
 
 /// One generation of the ForeignCluster, and the virtual nodes that follow from it.
 pub struct Config {

@@ -15,6 +15,9 @@ use crate::nodes::plan::capacity;
 use crate::nodes::plan::capacity::{OtherPod, Usage};
 use crate::nodes::plan::partition::NodeSummary;
 
+/// The field selector for the pods that take room on a node.
+pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
+
 pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
     /// Listed only while some virtual node offers what is free.
@@ -45,7 +48,7 @@ impl PeerNodes {
 
     async fn watch_other_pods(&self, peer: &Peer, informers: &Informers) {
         let selectors = capacity::selectors_of_others(peer.home_id(), &peer.name);
-        let running = informers.of::<Pod>().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let running = informers.of::<Pod>().fields(RUNNING_PODS);
         let watches =
             selectors.iter().map(|selector| running.clone().labels(selector).scope(selector).fill(&self.other_pods));
         let announce = async {

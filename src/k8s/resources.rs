@@ -104,13 +104,56 @@ impl Resources {
         self.0.iter_mut().for_each(|(name, amount)| *amount = (*amount - other.get(name)).max(0));
     }
 
+    /// Adds a multiple of the other, and may go below zero.
+    pub fn adjust(&mut self, other: &Self, times: i128) {
+        self.combine(other, |own, amount| own.saturating_add(amount.saturating_mul(times)));
+    }
+
+    pub fn deduct(&mut self, other: &Self) {
+        self.adjust(other, -1);
+    }
+
+    /// Like `adjust`, for limits: a resource that they do not name is not counted.
+    pub fn adjust_named(&mut self, other: &Self, times: i128) {
+        self.0.iter_mut().for_each(|(name, own)| *own = own.saturating_add(other.get(name).saturating_mul(times)));
+    }
+
+    pub fn names(&self, name: &str) -> bool {
+        self.iter().any(|(known, _)| known == name)
+    }
+
+    /// The first of these limits that a request would pass: its name, the amount wanted, and the amount left.
+    pub fn shortfall<'a>(&self, request: &'a Self) -> Option<(&'a str, i128, i128)> {
+        let limited = request.iter().filter(|(name, amount)| *amount > 0 && self.names(name));
+        limited.map(|(name, amount)| (name, amount, self.get(name))).find(|(_, wanted, left)| wanted > left)
+    }
+
+    /// No more of each resource than the limits name.
+    pub fn capped(mut self, limits: &Self) -> Self {
+        self.0
+            .iter_mut()
+            .filter(|(name, _)| limits.names(name))
+            .for_each(|(name, amount)| *amount = limits.get(name).min(*amount));
+        self
+    }
+
+    /// The extended resources, such as GPUs, of which there are any.
+    pub fn devices(&self) -> impl Iterator<Item = (&str, i128)> {
+        self.iter().filter(|(name, amount)| *amount > 0 && name.contains('/'))
+    }
+
+    /// For ordering requests by how hard they are to fit.
+    pub fn size(&self) -> [i128; 3] {
+        [self.devices().map(|(_, amount)| amount).sum(), self.get("cpu"), self.get("memory")]
+    }
+
     pub fn percent(mut self, percent: i32) -> Self {
         self.0.iter_mut().for_each(|(_, amount)| *amount = amount.saturating_mul(percent.into()) / 100);
         self
     }
 
     pub fn covers(&self, request: &Self) -> bool {
-        request.iter().all(|(name, amount)| amount <= self.get(name))
+        request.iter().all(|(name, amount)| amount == 0 || amount <= self.get(name))
     }
 
     pub fn to_quantities(&self) -> Quantities {
@@ -145,6 +188,14 @@ impl Resources {
         total.set("pods", 1000);
         total.0.shrink_to_fit();
         total
+    }
+}
+
+impl std::fmt::Display for Resources {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let amounts: Vec<_> =
+            self.iter().map(|(name, amount)| format!("{} {name}", format_quantity(name, amount))).collect();
+        formatter.write_str(&amounts.join(", "))
     }
 }
 

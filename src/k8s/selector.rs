@@ -78,6 +78,13 @@ pub fn allows_node(spec: &PodSpec, name: &str, labels: &StringMap) -> bool {
         && required_terms(spec).is_none_or(|terms| terms.iter().any(|term| term_matches(term, name, labels)))
 }
 
+/// The weights of the pod's preferred node affinity that this node satisfies.
+pub fn preference(spec: &PodSpec, name: &str, labels: &StringMap) -> i128 {
+    let affinity = spec.affinity.iter().flat_map(|affinity| &affinity.node_affinity);
+    let terms = affinity.flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution).flatten();
+    terms.filter(|term| term_matches(&term.preference, name, labels)).map(|term| i128::from(term.weight)).sum()
+}
+
 /// Whether the taint lets a pod with these tolerations be scheduled.
 pub fn lets_in(taint: &Taint, tolerations: &[Toleration]) -> bool {
     let same_or_any =

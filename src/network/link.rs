@@ -19,7 +19,6 @@ use crate::cluster::{Config, Home};
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
 use crate::k8s::{Cluster, Error, Failure, Side};
 use crate::namespaces::plan::Eligibility;
-use crate::nodes::plan::HomeNode;
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Hint, converge};
 use crate::pods::plan::record::may_run;
@@ -79,10 +78,8 @@ fn singles(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<Ipv4Net> {
 
 /// All that home uses, and the peer's nodes, which the tunnel itself must be able to reach.
 fn in_use_at_home(Context { home, peer_nodes, .. }: &Context, home_ranges: &[Ipv4Net]) -> Vec<Ipv4Net> {
-    let nodes = home
-        .nodes
-        .select(|_, node| if let HomeNode::Real { addresses, .. } = &**node { Some(addresses.clone()) } else { None })
-        .concat();
+    let nodes =
+        home.nodes.select(|_, node| node.as_virtual().is_none().then(|| node.summary().addresses.clone())).concat();
     let api = home.api_service().as_ref().map(crate::reflection::plan::generated::addresses_of).unwrap_or_default();
     let services = home.api_service().as_ref().and_then(aliases::service_range);
     let theirs = peer_nodes.nodes.select(|_, node| Some(node.addresses.clone())).concat();

@@ -162,7 +162,7 @@ impl Controller {
             let fix = "Use at most 1e24, in at most 30 digits.";
             Err(Cause::new(
                 Reason::CapacityTooLarge,
-                format!("The fixed capacity of {resource} cannot be counted. {fix}"),
+                format!("The stated capacity of {resource} cannot be counted. {fix}"),
             ))
         } else if !refusals.is_empty() {
             Err(Cause::new(Reason::NodeRefused, enumerate(refusals)))
@@ -188,11 +188,16 @@ impl Controller {
         let is_read =
             !spec.retired && peer_nodes.nodes.is_listed("") && (spec.is_fixed() || peer_nodes.other_pods.is_listed(""));
         let backing = is_read.then(|| {
-            let real = peer_nodes.nodes.values();
+            let (real, others) = (peer_nodes.nodes.values(), peer_nodes.usage_of_others());
             let real = || real.iter().map(Arc::as_ref);
             plan::Backing {
-                labels: plan::inherited_labels(spec, real()),
-                allocatable: capacity::allocatable(spec, real(), &peer_nodes.usage_of_others()),
+                labels: plan::inherited_labels(
+                    spec,
+                    real(),
+                    existing.as_ref().and_then(|node| node.metadata.labels.as_ref()),
+                ),
+                allocatable: capacity::allocatable(spec, real(), &others),
+                has_real_room: capacity::has_real_room(spec, real(), &others),
                 features: plan::shared_features(spec, real()),
             }
         });

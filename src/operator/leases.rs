@@ -9,12 +9,12 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::plan::{LEASE_DURATION, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
-use crate::api::ForeignCluster;
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, MetaExt, labelled, owner_reference, string_map};
+use crate::k8s::object::{Key, MetaExt, labelled, string_map};
 use crate::k8s::raw::Projection;
 use crate::k8s::{Api, Error, Failure, Handlers, Store};
 use crate::operator::plan::LeaseInfo;
@@ -33,10 +33,10 @@ pub(super) struct Leases {
     handovers: watch::Sender<()>,
 }
 
-pub(super) struct HeldLease {
-    pub fence: Fence,
+struct HeldLease {
+    fence: Fence,
     name: String,
-    owner: OwnerReference,
+    owner: Option<OwnerReference>,
     lease: LeaseInfo,
 }
 
@@ -132,9 +132,9 @@ impl Leases {
         name: &str,
         old: Option<&LeaseInfo>,
         holder: &str,
-        owner: &OwnerReference,
+        owner: Option<&OwnerReference>,
     ) -> Result<LeaseInfo, Error> {
-        let mut lease = object(name, holder, Some(owner));
+        let mut lease = object(name, holder, owner);
         let written = match old {
             Some(old) => {
                 (lease.metadata.resource_version, lease.metadata.uid) = (old.version.clone(), Some(old.uid.clone()));
@@ -146,9 +146,27 @@ impl Leases {
         Ok(LeaseInfo::read(&written).map_err(|_| Failure::Malformed("Lease".into()))?)
     }
 
-    pub async fn acquire(&self, peer: &ForeignCluster) -> HeldLease {
-        let name = format!("{PEER_PREFIX}{}", peer.metadata.name());
-        let owner = owner_reference::<ForeignCluster>(peer.metadata.name(), peer.metadata.uid());
+    /// Runs `work` whenever this replica holds the Lease. Returns after `stop`, once the Lease is released.
+    pub async fn hold<F: Future<Output = ()>>(
+        &self,
+        name: &str,
+        owner: Option<OwnerReference>,
+        stop: &CancellationToken,
+        work: impl Fn(Fence) -> F,
+    ) {
+        while let Some(mut lease) = stop.run_until_cancelled(self.acquire(name.to_owned(), owner.clone())).await {
+            tracing::info!(lease = name, "holding the Lease");
+            tokio::select! {
+                () = work(lease.fence.clone()) => {}
+                () = self.keep(&mut lease) => {}
+                () = stop.cancelled() => {}
+            }
+            name.strip_prefix(PEER_PREFIX).into_iter().for_each(crate::k8s::metrics::forget_peer);
+            self.release(lease).await;
+        }
+    }
+
+    async fn acquire(&self, name: String, owner: Option<OwnerReference>) -> HeldLease {
         self.store.listed("").await;
         let (mut handovers, mut had_holder) = (self.handovers.subscribe(), false);
         loop {
@@ -159,7 +177,7 @@ impl Leases {
             let mut wait = self.replicas().timeout(holder).saturating_sub(self.unchanged_for(&name));
             if wait.is_zero() {
                 let asked = Instant::now();
-                match self.swap(&name, lease.as_deref(), &self.replica, &owner).await {
+                match self.swap(&name, lease.as_deref(), &self.replica, owner.as_ref()).await {
                     Ok(lease) => return HeldLease { fence: Fence::at(asked + RENEW_DEADLINE), name, owner, lease },
                     Err(_) => wait = RETRY,
                 }
@@ -169,14 +187,14 @@ impl Leases {
     }
 
     /// Renews until the Lease is lost, or another replica should have it.
-    pub async fn keep(&self, held: &mut HeldLease) {
+    async fn keep(&self, held: &mut HeldLease) {
         let mut pause = RENEW_PERIOD;
         loop {
             let (deadline, wait) = (held.fence.moment().into(), std::mem::replace(&mut pause, RETRY));
             let renewal = async {
                 tokio::time::sleep(wait).await;
                 let asked = Instant::now();
-                match self.swap(&held.name, Some(&held.lease), &self.replica, &held.owner).await {
+                match self.swap(&held.name, Some(&held.lease), &self.replica, held.owner.as_ref()).await {
                     // A renewal whose answer was lost has moved the version on.
                     Err(error) if error.is_conflict() || error.is_not_found() => {
                         Ok((self.api.get_as(&held.name).await?, None))
@@ -194,20 +212,20 @@ impl Leases {
                         return tracing::info!("handing this peer to an idler replica");
                     }
                 }
-                Ok(Err(error)) => error.count(&held.name[PEER_PREFIX.len()..]),
-                _ => return tracing::warn!("lost the Lease; no longer serving this peer"),
+                Ok(Err(error)) => error.count(held.name.strip_prefix(PEER_PREFIX).unwrap_or_default()),
+                _ => return tracing::warn!(lease = held.name, "lost the Lease"),
             }
         }
     }
 
     /// The caller has stopped writing.
-    pub async fn release(&self, held: HeldLease) {
+    async fn release(&self, held: HeldLease) {
         held.fence.move_to(Instant::now());
         // A renewal that was cut short may have landed.
         if let Ok(Some(lease)) = self.api.get_as::<LeaseInfo>(&held.name).await
             && lease.holder == self.replica
         {
-            self.swap(&held.name, Some(&lease), "", &held.owner).await.ok();
+            self.swap(&held.name, Some(&lease), "", held.owner.as_ref()).await.ok();
         }
     }
 }

@@ -19,6 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Home;
 use crate::k8s::object::MetaExt;
@@ -96,7 +97,6 @@ async fn operate(
     tasks.spawn(async move { Box::pin(watched.watch()).map(|()| "watches").await });
     home.listed().await;
 
-    let views = Arc::<placement::PeerViews>::default();
     let (kubelet, connections) = Kubelet::new(home.clone(), options.kubelet_port, trust);
     tasks.spawn(connections.map(|()| "kubelet API"));
     let source = options.certificate_source(&home.platform());
@@ -106,11 +106,15 @@ async fn operate(
     }));
     tasks.spawn(crate::namespaces::offloadings::run(home.clone()).map(|()| "offloadings"));
     tasks.spawn(unreadable::run(home.clone()).map(|()| "unreadable"));
-    tasks.spawn(placement::run(home.clone(), views.clone()).map(|()| "placement"));
+
     let leases = leases::Leases::new(home.clone(), options.replica_name());
     tasks.spawn(leases.clone().run().map(|()| "leases"));
+    let (deciding, lease) = (home.clone(), plan::placement_lease(&home.settings.id, &home.settings.cluster_id));
+    // A decision may take a while, so it has a task of its own, apart from the renewals of its Lease.
+    let place = move |fence| AbortOnDropHandle::new(tokio::spawn(placement::run(deciding.clone(), fence))).map(drop);
+    let shared = supervisor::Shared { home: home.clone(), kubelet, leases: leases.clone() };
     let supervision =
-        supervisor::run(supervisor::Shared { home: home.clone(), views, kubelet, leases }, stop.cancelled());
+        futures::future::join(supervisor::run(shared, stop.cancelled()), leases.hold(&lease, None, &stop, place));
     match options.webhook_name {
         Some(name) => {
             let listener = server::listen(address, options.webhook_port)
@@ -122,7 +126,7 @@ async fn operate(
     }
     tokio::select! {
         ended = tasks.join_next() => return Err(Error::TaskEnded(ended.and_then(Result::ok).unwrap_or("that panicked"))),
-        () = supervision => {}
+        _ = supervision => {}
     }
     tokio::time::sleep(LINGER).await;
     Ok(())

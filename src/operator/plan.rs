@@ -1,4 +1,4 @@
-//! How replicas divide the peers: one Lease per peer, and one per replica to show that it lives.
+//! How replicas divide the work: one Lease per peer, one for placement, and one per replica to show that it lives.
 //!
 //! No clock is compared with another's. A Lease has expired when we have not seen it change for its duration.
 
@@ -20,6 +20,11 @@ const COURTESY: Duration = Duration::from_secs(1);
 
 pub const PEER_PREFIX: &str = "spillway-peer-";
 pub const REPLICA_PREFIX: &str = "spillway-replica-";
+
+/// Operators that are given different home IDs are different homes, each with a decider of its own.
+pub fn placement_lease(home_id: &str, cluster_id: &str) -> String {
+    if home_id == cluster_id { "spillway-placement".to_owned() } else { format!("spillway-placement-{home_id}") }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LeaseInfo {

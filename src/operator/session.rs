@@ -21,8 +21,8 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Side, Store};
 use crate::namespaces::bindings::Bindings;
 use crate::peering::health::Connection;
-use crate::placement::HandBacks;
 use crate::pods::dependency::PodDependency;
+use crate::pods::events::ScaleUps;
 use crate::reflection::SyncStatus;
 use crate::{kubelet, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
 
@@ -53,7 +53,7 @@ pub(super) async fn run(shared: &Shared, first: &Arc<ForeignCluster>, fence: &Fe
 }
 
 fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
-    let Shared { home, views, kubelet, .. } = shared.clone();
+    let Shared { home, kubelet, .. } = shared.clone();
     let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(&home, resource)));
     let home_api = home.api.for_peer(&peer.name).fenced(fence);
     // Only the peering and the namespaces get this client. The rest reach the peer's objects through bindings.
@@ -62,21 +62,20 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
     let peer_problems = peer_informers.problems.clone();
     let all_problems = [&peer_informers, &home_informers, &home.informers].map(|informers| informers.problems.clone());
 
-    let home_pods = Arc::new(Store::default());
+    let home_pods = Arc::new(Store::default().indexed_by(pods::plan::home::group_terms));
     let peer_nodes = Arc::new(PeerNodes::within(&peer.budget));
     let foreign = Arc::new(ForeignObjects::within(&peer.budget));
     let bindings = Arc::new(Bindings::new(&home, &peer, &home_api, &peer_api));
     let (recorder, sync_status) = (Arc::new(Recorder::new(&home_api)), Arc::new(SyncStatus::default()));
-    let (hand_backs, connection, tunnel) =
-        (Arc::new(HandBacks::default()), Arc::<Connection>::default(), Arc::<Mutex<_>>::default());
+    let (scale_ups, connection, tunnel) =
+        (Arc::new(ScaleUps::default()), Arc::<Connection>::default(), Arc::<Mutex<_>>::default());
 
     let kubelet_backend = Arc::new(sharing!(kubelet::Backend { peer, home_pods, foreign, bindings }));
-    let view =
-        sharing!(placement::PeerView { peer, peer_problems, peer_nodes, home_pods, foreign, bindings, hand_backs });
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
         Box::new(reflection::Copies::new(&home, &peer, &home_api, &foreign, &sync_status)) as _,
         Box::new(sharing!(storage::Claims { home, foreign })) as _,
+        Box::new(placement::Limits::new(&home, &home_pods, &foreign)) as _,
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
     ]);
     vec![
@@ -128,20 +127,28 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
             foreign,
             bindings,
             recorder,
-            hand_backs,
+            scale_ups,
             dependencies
         })
         .run()
         .boxed(),
-        sharing!(pods::events::Context { home, peer, peer_informers, home_pods, foreign, bindings, recorder })
-            .run()
-            .boxed(),
+        sharing!(pods::events::Context {
+            home,
+            peer,
+            peer_informers,
+            home_pods,
+            foreign,
+            bindings,
+            recorder,
+            scale_ups
+        })
+        .run()
+        .boxed(),
         sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status })
             .run()
             .boxed(),
         sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
-        views.register(view).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),
         async move { recorder.run().await }.boxed(),
     ]

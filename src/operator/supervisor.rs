@@ -10,17 +10,18 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::leases::Leases;
+use super::plan::PEER_PREFIX;
 use super::session;
 use crate::api::{ForeignCluster, keys};
 use crate::cluster::Home;
-use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::object::{Key, MetaExt, owner_reference};
 use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 use crate::kubelet::Kubelet;
 
 #[derive(Clone)]
 pub(super) struct Shared {
     pub home: Arc<Home>,
-    pub views: Arc<crate::placement::PeerViews>,
+
     pub kubelet: Arc<Kubelet>,
     pub leases: Arc<Leases>,
 }
@@ -80,15 +81,8 @@ async fn reconcile(shared: &Shared, workers: &Mutex<HashMap<String, Worker>>, ke
 }
 
 async fn serve(shared: Shared, resource: Arc<ForeignCluster>, stop: CancellationToken) {
-    while let Some(mut lease) = stop.run_until_cancelled(shared.leases.acquire(&resource)).await {
-        tracing::info!("serving this peer");
-        let fence = lease.fence.clone();
-        tokio::select! {
-            () = session::run(&shared, &resource, &fence) => {}
-            () = shared.leases.keep(&mut lease) => {}
-            () = stop.cancelled() => {}
-        }
-        shared.leases.release(lease).await;
-        crate::k8s::metrics::forget_peer(resource.metadata.name());
-    }
+    let [name, uid] = [resource.metadata.name(), resource.metadata.uid()];
+    let (shared, resource, owner) = (&shared, &resource, owner_reference::<ForeignCluster>(name, uid));
+    let serve = |fence| async move { session::run(shared, resource, &fence).await };
+    shared.leases.hold(&format!("{PEER_PREFIX}{name}"), Some(owner), &stop, serve).await;
 }

@@ -11,7 +11,9 @@ use crate::account::credential::{self, Credential, DEFAULT_KEY};
 use crate::account::{SERVICE_ACCOUNT, Terms};
 use crate::api::condition::Cause;
 use crate::api::keys;
+use crate::api::reason::Reason;
 use crate::cluster::{Config, Home, Peer};
+use crate::k8s::client::config_for;
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
 use crate::k8s::{Api, Cluster, Error, Failure};
 use crate::ownership::plan::{is_owned_by, seal};
@@ -44,7 +46,7 @@ impl Secrets<'_> {
     }
 
     fn own_labels(&self) -> StringMap {
-        string_map([(keys::PEER, &self.peer.name), (keys::HOME, self.peer.home_id())])
+        own_labels(self.peer.home_id(), &self.peer.name)
     }
 
     /// The versions of the user's Secret and of ours.
@@ -103,4 +105,40 @@ pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Resu
         crate::tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?;
     credential::token_life(&token).ok_or(Failure::Malformed("TokenRequest".into()))?;
     Ok(Some(Loaded { credential: loaded.credential.with_token(&token), origin: loaded.origin.clone(), renewed: true }))
+}
+
+/// The credential that the peer's session last saw work.
+pub async fn kept(home: &Home, peer: &str) -> Result<Option<Credential>, Error> {
+    let secret = home.api.namespaced::<Secret>(&home.settings.namespace).get(&credential::kept_secret(peer)).await?;
+    let own = secret.filter(|secret| is_owned_by(&secret.metadata, &own_labels(&home.settings.id, peer)));
+    Ok(own.and_then(|own| {
+        Credential::parse(credential::secret_value(&own, DEFAULT_KEY)?, &home.settings.credential_rules).ok()
+    }))
+}
+
+fn own_labels(home_id: &str, peer: &str) -> StringMap {
+    string_map([(keys::PEER, peer), (keys::HOME, home_id)])
+}
+
+pub async fn configure(api: &Cluster, credential: &Credential) -> Result<(), Cause> {
+    // The libraries' own words could quote the credential.
+    let unusable = |part: &str| {
+        Cause::new(
+            Reason::KubeconfigInvalid,
+            format!("The kubeconfig's {part} cannot be used. Check that kubectl works with it."),
+        )
+    };
+    let config = config_for(credential.to_kubeconfig())
+        .await
+        .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
+    let api = api.clone();
+    // An allowed credential plugin runs here.
+    match tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await {
+        Ok(true) => Ok(()),
+        _ if credential.runs_command() => Err(Cause::new(
+            Reason::CommandFailed,
+            "The kubeconfig's command gave no credential. Check that it is in the operator's image and works there.",
+        )),
+        _ => Err(unusable("certificate, key, proxy-url or tls-server-name")),
+    }
 }

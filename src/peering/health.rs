@@ -13,8 +13,7 @@ use crate::account::credential::Credential;
 use crate::api::condition::{self, Cause};
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::{Config, Home, Peer};
-use crate::k8s::client::config_for;
+use crate::cluster::{Config, EXCESS_PAUSE, Home, Peer};
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::{Problem, Problems};
@@ -25,9 +24,6 @@ use crate::telemetry::metrics::METRICS;
 const PERIOD: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// How long a peer that overfilled our caches is left alone before we try again.
-const EXCESS_PAUSE: Duration = Duration::from_mins(5);
 
 /// What the health check knows and others need.
 #[derive(Default)]
@@ -253,37 +249,14 @@ impl Monitor<'_> {
         }
         self.vetted = None;
         self.in_use = match loaded {
-            Ok(in_use) => self.configure(&in_use).await.map(|()| in_use),
+            Ok(in_use) => credentials::configure(&self.cx.peer_api, &in_use.credential).await.map(|()| in_use),
             Err(cause) => Err(cause),
         };
+        // A credential plugin may work the next time.
+        self.read.take_if(|_| self.in_use.as_ref().is_err_and(|why| why.reason == Reason::CommandFailed));
         *self.cx.connection.credential.lock() = self.in_use.as_ref().ok().map(|in_use| in_use.credential.clone());
         if self.in_use.is_err() {
             self.cx.peer_api.configure(None).ok();
         }
-    }
-
-    async fn configure(&mut self, in_use: &Loaded) -> Result<(), Cause> {
-        // The libraries' own words could quote the credential.
-        let unusable = |part: &str| {
-            Cause::new(
-                Reason::KubeconfigInvalid,
-                format!("The kubeconfig's {part} cannot be used. Check that kubectl works with it."),
-            )
-        };
-        let config = config_for(in_use.credential.to_kubeconfig())
-            .await
-            .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
-        let api = self.cx.peer_api.clone();
-        // An allowed credential plugin runs here, and may work the next time.
-        let configured =
-            tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await.unwrap_or(false);
-        if !configured && in_use.credential.runs_command() {
-            self.read = None;
-            return Err(Cause::new(
-                Reason::CommandFailed,
-                "The kubeconfig's command gave no credential. Check that it is in the operator's image and works there.",
-            ));
-        }
-        if configured { Ok(()) } else { Err(unusable("certificate, key, proxy-url or tls-server-name")) }
     }
 }

@@ -6,3 +6,4 @@ mod probe;
 pub mod spec;
 pub mod status;
 pub mod teardown;
+mod usage;

@@ -60,8 +60,10 @@ impl Context {
             }
         };
         let gauges = async {
+            let mut meter = super::usage::Meter::new();
             loop {
                 self.count();
+                meter.sample(home, &peer.name, &self.home_pods);
                 tokio::time::sleep(GAUGE_PERIOD).await;
             }
         };

@@ -1,65 +1,167 @@
-//! Offers pods that are not bound yet to virtual nodes where they fit.
+//! Places unbound pods, over all peers and home. One replica runs this at a time, with watches of its own.
 
-mod pass;
+mod commit;
+mod events;
+mod limits;
 mod peers;
 pub mod plan;
+mod sizes;
 mod snapshot;
 pub mod webhook;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+pub use limits::Limits;
 use parking_lot::Mutex;
-pub use peers::{HandBacks, PeerView, PeerViews};
-use plan::Unbound;
+use plan::pod_info::PodInfo;
+use plan::returning::Returns;
 
 use crate::cluster::Home;
 use crate::k8s::events::Recorder;
-use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Handlers, Store, WorkQueue};
+use crate::k8s::fence::Fence;
+use crate::k8s::object::Key;
+use crate::k8s::store::Change;
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::nodes::plan::HomeNode;
+use crate::telemetry::metrics::METRICS;
 
-/// How long a pod is skipped after its NoPeerFits Event, while every virtual node stays too full for it.
-const EXPLANATION_LIFE: Duration = Duration::from_mins(1);
-/// How long a pod whose change failed is left alone, so that such pods cannot fill every batch.
-const FAILURE_PAUSE: Duration = Duration::from_secs(2);
+/// While pods wait, this catches what ends by time alone, such as an offer.
+const RECHECK: Duration = Duration::from_secs(10);
+/// A decision is followed by a pause this many times as long, so that a busy cluster costs a bounded share of a core.
+const PACING: u32 = 9;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How long a virtual node gets no more pods of a workload whose pod it handed back.
+const AVOIDANCE: Duration = Duration::from_mins(10);
+
+/// Asks for decisions. There is one key, since each offer changes the room for the next.
+struct Trigger {
+    queue: WorkQueue<()>,
+    watches_room: AtomicBool,
+}
+
+impl Trigger {
+    fn room_changed(&self) {
+        self.queue.extend(self.watches_room.load(SeqCst).then_some(()));
+    }
+}
 
 struct Controller {
     home: Arc<Home>,
-    peers: Arc<PeerViews>,
-    unbound: Store<Unbound>,
-    /// Offers that the scheduler may still take up, by the pod's UID.
-    offers: Mutex<HashMap<String, snapshot::Offer>>,
-    /// The pods that were told that nothing fits them.
-    explained: TtlSet<String>,
-    /// The pods whose change failed.
-    failed: TtlSet<String>,
-    snapshot: Mutex<Option<snapshot::Snapshot>>,
+    api: Cluster,
+    trigger: Arc<Trigger>,
+    pods: Store<PodInfo>,
+    peers: peers::PeerWatches,
+    sizes: sizes::Sizes,
+    /// Until when each virtual node is avoided for each workload.
+    hand_backs: Mutex<HashMap<(Key, Box<str>), Instant>>,
+    /// Until when each pod is left alone, by its UID.
+    paused: Mutex<HashMap<Box<str>, Instant>>,
+    returns: Mutex<Returns>,
+    announcer: events::Announcer,
     recorder: Recorder,
 }
 
-pub async fn run(home: Arc<Home>, peers: Arc<PeerViews>) {
-    let this = Controller {
+pub async fn run(home: Arc<Home>, fence: Fence) {
+    let api = home.api.fenced(&fence);
+    let this = Arc::new(Controller {
         home: home.clone(),
-        peers,
-        unbound: Store::default(),
-        offers: Mutex::default(),
-        explained: TtlSet::new(EXPLANATION_LIFE),
-        failed: TtlSet::new(FAILURE_PAUSE),
-        snapshot: Mutex::default(),
-        recorder: Recorder::new(&home.api),
+        trigger: Arc::new(Trigger { queue: WorkQueue::new("", "placement"), watches_room: AtomicBool::new(true) }),
+        pods: Store::default(),
+        peers: peers::PeerWatches::default(),
+        sizes: sizes::Sizes::default(),
+        hand_backs: Mutex::default(),
+        paused: Mutex::default(),
+        returns: Mutex::default(),
+        announcer: events::Announcer::default(),
+        recorder: Recorder::new(&api),
+        api,
+    });
+    let _on_pods = Handlers::of(&this).on(&this.pods.changes, Controller::pod_changed);
+    let _on_the_rest = Handlers::of(&this.trigger)
+        .on(&home.foreign_clusters.changes, |trigger, _| trigger.queue.add(()))
+        .on(&home.offloadings.changes, |trigger, _| trigger.queue.add(()))
+        .on(&home.namespaces.changes, |trigger, change| {
+            if change.old.as_ref().map(|old| &old.labels) != change.new.as_ref().map(|new| &new.labels) {
+                trigger.room_changed();
+            }
+        })
+        .on(&home.nodes.changes, |trigger, change| {
+            if change.old.as_deref().map(HomeNode::summary) != change.new.as_deref().map(HomeNode::summary) {
+                trigger.room_changed();
+            }
+        })
+        .on(&home.claims.changes, |trigger, _| trigger.room_changed())
+        .on(&home.volumes.changes, |trigger, _| trigger.room_changed());
+    let watch = home.informers.of::<Pod>().fields("status.phase!=Succeeded,status.phase!=Failed").fill(&this.pods);
+    let decide = async {
+        this.peers.follow(&home, &this.trigger);
+        this.pods.listed("").await;
+        this.trigger.queue.add(());
+        this.trigger.queue.run(1, |()| this.pass()).await;
     };
-    // One key: a pass sees all waiting pods, since each offer changes the room for the next.
-    let queue = Arc::new(WorkQueue::new("", "placement"));
-    let _handlers = Handlers::of(&queue)
-        .on(&this.unbound.changes, |queue, change| {
-            queue.extend(change.new.iter().filter(|pod| pod.gate.is_some() || pod.unschedulable).map(|_| ()));
-        })
-        .on(&home.nodes.changes, |queue, change| {
-            queue.extend(change.new.iter().filter_map(|node| node.as_virtual()).map(|_| ()));
-        })
-        .on(&home.offloadings.changes, |queue, _| queue.add(()));
-    let watch = home.informers.of::<Pod>().fields("spec.nodeName=,status.phase=Pending").fill(&this.unbound);
-    tokio::join!(watch, queue.run(1, |()| this.pass()), this.recorder.run());
+    tokio::join!(watch, decide, this.recorder.run());
+}
+
+impl Controller {
+    fn pod_changed(&self, change: &Change<PodInfo>) {
+        for pod in change.new.iter().chain(&change.last).filter(|pod| pod.is_handed_back) {
+            if let Some((workload, node)) = pod.workload().zip(pod.node.clone()) {
+                self.hand_backs
+                    .lock()
+                    .insert((Key::new(&pod.key.namespace, workload), node), Instant::now() + AVOIDANCE);
+            }
+        }
+        let is_unpriced =
+            |pod: &PodInfo| pod.deletion_cost.is_none() && pod.offer.as_ref().is_some_and(|offer| offer.owns_cost);
+        let is_placed_here =
+            |pod: &PodInfo| pod.is_gated() || pod.is_asked || self.home.offloading(&pod.key.namespace).is_some();
+        let is_newly_bound = change.old.as_ref().is_none_or(|old| old.node.is_none());
+        if change.old == change.new {
+            return;
+        }
+        if change
+            .versions()
+            .any(|pod| (pod.is_waiting() && is_placed_here(pod)) || (is_newly_bound && is_unpriced(pod)))
+        {
+            self.trigger.queue.add(());
+        } else {
+            self.trigger.room_changed();
+        }
+    }
+
+    async fn pass(&self) -> Result<RequeueAfter, Error> {
+        self.peers.follow(&self.home, &self.trigger);
+        if self.home.informers.problems.any(|problem| problem.is_of::<Pod>() && problem.is_stale()) {
+            return Ok(Some(RECHECK));
+        }
+        // A change that comes during the decision may be the one that it finds itself waiting for.
+        self.trigger.watches_room.store(true, SeqCst);
+        let pods = self.pods.values();
+        let sizes = self.sizes.of(&self.home, &self.api, &pods).await;
+        let began = Instant::now();
+        let mut decision = plan::decide(&self.snapshot(pods, sizes));
+        let taken = began.elapsed();
+        METRICS.decision_seconds.with_label_values::<&str>(&[]).observe(taken.as_secs_f64());
+        self.trigger.watches_room.store(decision.watches_room, SeqCst);
+        *self.returns.lock() = std::mem::take(&mut decision.returns);
+        self.announcer.announce(&decision, &self.recorder);
+        let commits: Vec<_> = decision.changes.iter().map(|changes| self.commit(changes)).collect();
+        let mut retries: Vec<_> = stream::iter(commits).buffer_unordered(commit::WRITERS).collect().await;
+        for (pod, verdict) in decision.verdicts.iter().filter(|(pod, _)| pod.is_asked) {
+            retries.push(self.answer(pod, verdict).await);
+        }
+        tokio::time::sleep(LONGEST_PAUSE.min(taken * PACING).saturating_sub(began.elapsed())).await;
+        let timer =
+            decision.wake_at.map(|moment| moment.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        let is_waiting = decision.watches_room || !decision.verdicts.is_empty();
+        retries.extend([timer, decision.is_partial.then_some(Duration::ZERO), is_waiting.then_some(RECHECK)]);
+        Ok(retries.into_iter().flatten().min())
+    }
 }

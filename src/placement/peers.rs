@@ -1,66 +1,151 @@
-//! What placement sees of each peer that this process serves.
+//! The decider's own view of each peer's nodes and pods. It only reads, with the credential that the peer's session keeps.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use futures::FutureExt;
+use futures::future::OptionFuture;
+use k8s_openapi::api::core::v1::{Node, Pod, Secret};
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::cluster::{ForeignObjects, Peer, PeerNodes};
-use crate::k8s::Store;
-use crate::k8s::problems::Problems;
-use crate::k8s::ttl_set::TtlSet;
-use crate::namespaces::bindings::Bindings;
-use crate::pods::plan::home::HomePod;
+use super::Trigger;
+use super::plan::snapshot::{PeerPod, Sight};
+use crate::account::credential;
+use crate::api::ForeignCluster;
+use crate::cluster::{CACHE_LIMIT, EXCESS_PAUSE, Home};
+use crate::k8s::budget::Budget;
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::problems::Problem;
+use crate::k8s::{Cluster, Handlers, Side, Store, WorkQueue};
+use crate::nodes::plan::partition::{self, NodeSummary};
+use crate::peering::credentials;
 
-/// How long a virtual node gets no more pods of a controller whose pod it handed back.
-const AVOIDANCE: Duration = Duration::from_mins(10);
+/// How long pods wait for a peer that has not been read yet, before they go to others.
+const FIRST_READING: Duration = Duration::from_secs(10);
 
-/// The controllers whose pod a virtual node has lately handed back, each with that node.
-pub struct HandBacks(TtlSet<(Box<str>, Box<str>)>);
-
-impl Default for HandBacks {
-    fn default() -> Self {
-        Self(TtlSet::new(AVOIDANCE))
-    }
+/// What a watch was started for. With any other, it starts over.
+#[derive(PartialEq)]
+struct Subject {
+    uid: String,
+    cluster_id: Option<String>,
+    reads_pods: bool,
 }
 
-impl HandBacks {
-    pub fn note(&self, pod: &HomePod) {
-        if let Some((_, controller)) = &pod.controller {
-            self.0.note((controller.clone(), pod.node.clone()));
+impl Subject {
+    fn of(peer: &ForeignCluster) -> Self {
+        Self {
+            uid: peer.metadata.uid().to_owned(),
+            cluster_id: peer.status.as_ref().and_then(|status| status.cluster_id.clone()),
+            reads_pods: !partition::node_specs("", &peer.spec).iter().all(partition::VirtualNodeSpec::is_fixed),
         }
     }
-
-    pub(super) fn has(&self, pod: &HomePod, node: &str) -> bool {
-        pod.controller.as_ref().is_some_and(|(_, controller)| self.0.has(&(controller.clone(), node.into())))
-    }
 }
 
-pub struct PeerView {
-    pub peer: Arc<Peer>,
-    pub peer_problems: Arc<Problems>,
-    pub peer_nodes: Arc<PeerNodes>,
-    pub home_pods: Arc<Store<HomePod>>,
-    pub foreign: Arc<ForeignObjects>,
-    pub bindings: Arc<Bindings>,
-    pub hand_backs: Arc<HandBacks>,
+struct View {
+    subject: Subject,
+    began: Instant,
+    api: Cluster,
+    informers: Informers,
+    budget: Arc<Budget>,
+    nodes: Store<NodeSummary>,
+    pods: Store<PeerPod>,
 }
 
 #[derive(Default)]
-pub struct PeerViews(RwLock<BTreeMap<String, Weak<PeerView>>>);
+pub(super) struct PeerWatches(Mutex<HashMap<String, (Arc<View>, AbortOnDropHandle<()>)>>);
 
-impl PeerViews {
-    /// Lets placement use the peer until this future is dropped.
-    pub async fn register(self: Arc<Self>, view: PeerView) {
-        let view = Arc::new(view);
-        self.0.write().insert(view.peer.name.clone(), Arc::downgrade(&view));
-        std::future::pending::<()>().await;
+impl PeerWatches {
+    /// Keeps a watch on each ForeignCluster's peer.
+    pub fn follow(&self, home: &Arc<Home>, trigger: &Arc<Trigger>) {
+        let mut watches = self.0.lock();
+        watches.retain(|name, (view, _)| {
+            let Some(peer) = home.foreign_clusters.get(&Key::global(name)) else {
+                crate::k8s::metrics::forget_peer(name);
+                return false;
+            };
+            Subject::of(&peer) == view.subject && !(view.budget.was_exceeded() && view.began.elapsed() > EXCESS_PAUSE)
+        });
+        for (Key { name, .. }, peer) in home.foreign_clusters.entries(None) {
+            watches.entry(name.clone()).or_insert_with(|| {
+                let (api, budget) = (Cluster::unconfigured(Side::Peer).for_peer(&name), Budget::of(CACHE_LIMIT));
+                let (nodes, pods, informers) = (Store::within(&budget), Store::within(&budget), Informers::new(&api));
+                let view = Arc::new(View {
+                    subject: Subject::of(&peer),
+                    began: Instant::now(),
+                    api,
+                    informers,
+                    budget,
+                    nodes,
+                    pods,
+                });
+                let task = tokio::spawn(view.clone().watch(home.clone(), trigger.clone()));
+                (view, AbortOnDropHandle::new(task))
+            });
+        }
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<PeerView>> {
-        let mut views = self.0.write();
-        views.retain(|_, view| view.strong_count() > 0);
-        views.values().filter_map(Weak::upgrade).collect()
+    pub fn sight(&self, home_id: &str, peer: &str) -> Sight {
+        let Some(view) = self.0.lock().get(peer).map(|(view, _)| view.clone()) else { return Sight::Reading };
+        let is_listed = view.nodes.is_listed("") && (!view.subject.reads_pods || view.pods.is_listed(""));
+        if let Some(stale) = view.informers.problems.stale_everywhere::<Problem>() {
+            Sight::Failing(stale.message.trim_end_matches('.').to_owned())
+        } else if view.budget.was_exceeded() {
+            Sight::Failing("has too many objects to keep in view".to_owned())
+        } else if is_listed {
+            let is_ours = |pod: &Arc<PeerPod>| {
+                pod.owner.as_ref().is_some_and(|owner| *owner[0] == *home_id && *owner[1] == *peer)
+            };
+            let (ours, others) = view.pods.values().into_iter().partition(is_ours);
+            Sight::Read { nodes: view.nodes.values(), others, ours }
+        } else if view.began.elapsed() < FIRST_READING {
+            Sight::Reading
+        } else {
+            Sight::Failing("its nodes and pods have not been read yet".to_owned())
+        }
+    }
+}
+
+impl View {
+    async fn watch(self: Arc<Self>, home: Arc<Home>, trigger: Arc<Trigger>) {
+        let _on_room = Handlers::of(&trigger)
+            .on(&self.nodes.changes, |trigger, change| {
+                if change.old != change.new {
+                    trigger.room_changed();
+                }
+            })
+            .on(&self.pods.changes, |trigger, change| {
+                if change.old != change.new {
+                    trigger.room_changed();
+                }
+            })
+            .on(&self.informers.problems.changes, |trigger, _| trigger.room_changed());
+        let (peer, renewals) = (self.api.peer(), Arc::new(WorkQueue::new("", "placement-credentials")));
+        let secret = Key::new(&home.settings.namespace, credential::kept_secret(peer));
+        let _on_secret = Handlers::of(&renewals).on(&home.sources.of::<Secret>().changes, move |renewals, change| {
+            renewals.extend((change.key == secret).then_some(()))
+        });
+        renewals.add(());
+        let is_configured = tokio_util::sync::CancellationToken::new();
+        let renew = renewals.run(1, |()| async {
+            let Some(credential) = credentials::kept(&home, peer).await? else { return Ok(None) };
+            if credentials::configure(&self.api, &credential).await.is_err() {
+                return Ok(Some(FIRST_READING));
+            }
+            is_configured.cancel();
+            Ok(None)
+        });
+        let read = async {
+            is_configured.cancelled().await;
+            let running = self.informers.of::<Pod>().fields(crate::cluster::RUNNING_PODS);
+            let pods = OptionFuture::from(self.subject.reads_pods.then(|| running.fill(&self.pods)));
+            let listed = [self.nodes.listed("").boxed(), self.pods.listed("").boxed()];
+            let announce = futures::future::join_all(listed.map(|listed| listed.map(|()| trigger.room_changed())));
+            tokio::join!(self.informers.of::<Node>().fill(&self.nodes), pods, announce);
+        };
+        let give_up = tokio::time::sleep(FIRST_READING).map(|()| trigger.room_changed());
+        tokio::join!(renew, read, give_up);
     }
 }

@@ -1,4 +1,4 @@
-//! The admission webhook for Anywhere and Remote, and the certificate that it keeps for itself.
+//! The admission webhook, and the certificate that it keeps for itself.
 //! It only adds a scheduling gate; every decision is the placement controller's.
 
 use std::sync::Arc;
@@ -23,7 +23,8 @@ use crate::k8s::object::{Key, MetaExt, named, owner_reference};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
 use crate::k8s::{Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::ownership::plan::Serialized;
-use crate::placement::plan::gates_at_admission;
+use crate::placement::plan::needs_gate;
+use crate::placement::plan::pod_info::PodInfo;
 use crate::tls::{self, Identity, Serving};
 
 const REVIEW_LIMIT: usize = 4 << 20;
@@ -40,10 +41,10 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
     );
     let acceptor = serving.acceptor();
     let connection = |stream| {
-        let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));
+        let (handshake, home) = (tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)), home.clone());
         async move {
             if let Ok(Ok(stream)) = handshake.await {
-                server::converse(stream, review).await;
+                server::converse(stream, |request| review(&home, request)).await;
             }
         }
     };
@@ -100,8 +101,9 @@ async fn keep_trusted(
     home.api.all().change(None, &configuration, &trusting).await.map(|_| None)
 }
 
-async fn review(request: Request<Incoming>) -> Response {
+async fn review(home: &Home, request: Request<Incoming>) -> Response {
     let gate = match request.uri().path() {
+        "/overflow" => keys::OVERFLOW_GATE,
         "/anywhere" => keys::ANYWHERE_GATE,
         "/remote" => keys::REMOTE_GATE,
         _ => return server::text(StatusCode::NOT_FOUND, "not found"),
@@ -113,8 +115,10 @@ async fn review(request: Request<Incoming>) -> Response {
     let Some(request): Option<AdmissionRequest<Pod>> = review.ok().and_then(|review| review.try_into().ok()) else {
         return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
     };
-    let (allowed, gates) =
-        (AdmissionResponse::from(&request), request.object.and_then(|pod| gates_at_admission(&pod, gate)));
+    let (allowed, offloading) =
+        (AdmissionResponse::from(&request), request.namespace.as_ref().and_then(|name| home.offloading(name)));
+    let pod = request.object.as_ref().map(PodInfo::of).filter(|pod| needs_gate(pod, gate, offloading));
+    let gates = pod.map(|pod| pod.other_gates().chain([gate]).map(|name| json!({"name": name})).collect::<Vec<_>>());
     let patch = gates.and_then(|gates| {
         serde_json::from_value(json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}])).ok()
     });

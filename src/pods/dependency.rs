@@ -69,7 +69,9 @@ pub trait PodDependency: Send + Sync {
     }
 
     /// Points the foreign pod at what is on the peer. It runs on every pass, so it reads only stores.
-    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready>;
+    fn rewrite(&self, _subject: Subject, _spec: &mut PodSpec) -> Result<(), Unready> {
+        Ok(())
+    }
 
     /// Adds handlers that call `Controller::wake_waiting` when a wait may be over.
     fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {

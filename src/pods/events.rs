@@ -1,4 +1,4 @@
-//! Shows the Events of foreign pods and claims on their home objects.
+//! Shows the Events of foreign pods and claims on their home objects, and notes what the peer's autoscaler says.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,12 +10,14 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::plan::events::{self, Names};
+use super::plan::hand_back::ScaleUp;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
 use crate::k8s::informer::Informers;
 use crate::k8s::names::{cut, shorten};
 use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
+use crate::k8s::signal::Signal;
 use crate::k8s::{Handlers, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::Owner;
@@ -30,6 +32,32 @@ pub struct Context {
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
+    pub scale_ups: Arc<ScaleUps>,
+}
+
+/// The autoscaler's last word on each home pod, with that pod's UID.
+#[derive(Default)]
+pub struct ScaleUps {
+    said: Mutex<HashMap<Key, (String, ScaleUp)>>,
+    pub changes: Signal<Key>,
+}
+
+impl ScaleUps {
+    pub fn of(&self, key: &Key, uid: &str) -> Option<ScaleUp> {
+        self.said.lock().get(key).filter(|(own, _)| own == uid).map(|(_, scale_up)| *scale_up)
+    }
+
+    pub fn forget(&self, key: &Key) {
+        self.said.lock().remove(key);
+    }
+
+    fn note(&self, pod: &ObjectReference, scale_up: ScaleUp) {
+        let [namespace, name, uid] =
+            [&pod.namespace, &pod.name, &pod.uid].map(|field| field.clone().unwrap_or_default());
+        let key = Key::new(namespace, name);
+        self.said.lock().insert(key.clone(), (uid, scale_up));
+        self.changes.emit(&key);
+    }
 }
 
 impl Context {
@@ -53,9 +81,12 @@ impl Context {
 
     async fn follow(self: Arc<Self>, owner: Arc<Owner>) {
         let relay = |event: &Raw| {
-            if let Some(event) = event.parse().ok().and_then(|event| self.translate(&owner, &event)) {
-                self.recorder.relay(event);
+            let Ok(event) = event.parse() else { return };
+            let Some(translated) = self.translate(&owner, &event) else { return };
+            if let Some(scale_up) = ScaleUp::of(&event).filter(|_| translated.about.kind.as_deref() == Some("Pod")) {
+                self.scale_ups.note(&translated.about, scale_up);
             }
+            self.recorder.relay(translated);
         };
         let events =
             self.peer_informers.of::<Event>().namespace(&owner.foreign_namespace).filed_under(&owner.namespace);

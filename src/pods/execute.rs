@@ -5,8 +5,7 @@ use std::time::Duration;
 use futures::future::{OptionFuture, join_all};
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::policy::v1::Eviction;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
 use super::dependency::{Subject, Unready};
@@ -18,7 +17,7 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
-use crate::k8s::object::{Key, MetaExt, named};
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::patch::contains;
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::{Absence, Error, RequeueAfter, Store, names};
@@ -69,7 +68,11 @@ impl<'a> Executor<'a> {
         let (mut outcome, mut translated) = (Ok(()), None);
         for step in steps {
             match (step, self.home, self.binding) {
-                (Step::HandBack, Some((home, _)), _) => self.hand_back(home).await?,
+                (Step::HandBack, Some((home, pod)), _) => {
+                    if self.controller.hand_back(self.key, home, pod).await? {
+                        break;
+                    }
+                }
                 (
                     Step::DeletePod { .. }
                     | Step::GateReplicaSet
@@ -182,27 +185,8 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    async fn hand_back(&self, home: &HomePod) -> Result<(), Error> {
-        let Context { peer, home_api, hand_backs, .. } = self.cx;
-        let message = format!(
-            "{} has not taken the pod in time. It is deleted, so that its successor can go elsewhere.",
-            peer.name
-        );
-        self.warn(&Cause::new(Reason::HandedBack, message));
-        hand_backs.note(home);
-        METRICS.placements.with_label_values(&[peer.name.as_str(), "handed_back"]).inc();
-        let pods = home_api.namespaced::<Pod>(&self.key.namespace);
-        pods.delete(&self.key.name, home.uid(), "handed back: the peer has not taken it in time").await.map(drop)
-    }
-
     pub async fn evict(&mut self, home: &HomePod, why: Reason) -> Result<(), Error> {
-        let preconditions = Some(Preconditions { uid: Some(home.uid().to_owned()), resource_version: None });
-        let eviction = Eviction {
-            metadata: named(&self.key.name),
-            delete_options: Some(DeleteOptions { preconditions, ..DeleteOptions::default() }),
-        };
-        let pods = self.cx.home_api.namespaced::<Pod>(&self.key.namespace);
-        match pods.post(&self.key.name, "eviction", &eviction).await.found() {
+        match super::evict(&self.cx.home_api, self.key, home.uid(), why).await {
             Err(error) if error.code() == Some(429) => {
                 self.warn(&Cause::new(
                     Reason::DrainBlocked,
@@ -210,7 +194,7 @@ impl<'a> Executor<'a> {
                 ));
                 self.requeue_after = Some(RECHECK);
             }
-            evicted => drop(evicted?.inspect(|_| tracing::info!(reason = why.name(), "evicted Pod {}", self.key))),
+            evicted => evicted?,
         }
         Ok(())
     }

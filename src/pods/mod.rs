@@ -4,6 +4,7 @@ mod adoption;
 pub mod dependency;
 pub mod events;
 mod execute;
+mod group;
 pub mod plan;
 mod reconcile;
 
@@ -12,6 +13,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::policy::v1::Eviction;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
 use parking_lot::Mutex;
 use plan::Phase;
 use plan::backoff::Backoff;
@@ -19,15 +23,16 @@ use plan::foreign::ForeignPod;
 use plan::home::HomePod;
 use plan::lifecycle::Departed;
 
+use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
-use crate::k8s::object::Key;
+use crate::k8s::object::{Key, named};
 use crate::k8s::problems::Problems;
 use crate::k8s::store::Change;
-use crate::k8s::{Cluster, Handlers, Store, WorkQueue};
+use crate::k8s::ttl_set::TtlSet;
+use crate::k8s::{Absence, Cluster, Error, Handlers, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
-use crate::placement::HandBacks;
 use crate::pods::dependency::PodDependency;
 use crate::pods::plan::replica_set::ForeignReplicaSet;
 use crate::telemetry::metrics::METRICS;
@@ -48,7 +53,7 @@ pub struct Context {
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
-    pub hand_backs: Arc<HandBacks>,
+    pub scale_ups: Arc<events::ScaleUps>,
     pub dependencies: Arc<[Box<dyn PodDependency>]>,
 }
 
@@ -62,6 +67,8 @@ pub struct Controller {
     departed: Mutex<HashMap<Key, Departed>>,
     /// With the UID of the home pod whose foreign pods were lost.
     backoffs: Mutex<HashMap<Key, (Box<str>, Backoff)>>,
+    /// The UIDs of the Jobs that would count a hand-back as a failure.
+    unwilling_jobs: TtlSet<Box<str>>,
     /// Pods that wait for a dependency, by namespace.
     waiting: Mutex<HashMap<String, HashSet<Key>>>,
 }
@@ -76,6 +83,7 @@ impl Context {
             arrivals: Mutex::default(),
             departed: Mutex::default(),
             backoffs: Mutex::default(),
+            unwilling_jobs: TtlSet::new(Duration::from_hours(1)),
             waiting: Mutex::default(),
             cx: self,
         });
@@ -84,6 +92,7 @@ impl Context {
             .on(&home_pods.changes, Controller::home_changed)
             .on(&foreign.pods.changes, Controller::foreign_changed)
             .on(&foreign.replica_sets.changes, Controller::replica_set_changed)
+            .on(&this.cx.scale_ups.changes, |this, key| this.queue.add(key.clone()))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
             .on(&peer_problems.changes, |this, problem| {
                 if problem.is_lasting() {
@@ -142,6 +151,14 @@ impl Controller {
             backoffs.insert(key, (lost.source().into(), Backoff::after_loss(earlier, Timestamp::now())));
         }
         change.versions().for_each(|pod| self.changed_abroad(home_key(pod)));
+        // The last member to reach the peer lets the others go.
+        if let Some(key) = change.new.as_deref().filter(|new| new.gated && change.old.is_none()).map(home_key)
+            && let Some(home) = self.cx.home_pods.get(&key).filter(|home| home.group.is_some())
+            && self.assembly(&key, &home).is_none_or(|assembly| assembly.lacks_only_unbound)
+        {
+            self.queue
+                .extend(self.members(&key, &home).into_iter().filter(|(_, member)| !member.ready).map(|(key, _)| key));
+        }
     }
 
     /// A ReplicaSet's status changes several times over, and that decides nothing.
@@ -183,4 +200,17 @@ impl Controller {
             .collect();
         self.queue.extend(woken);
     }
+}
+
+/// Evicts a home pod, unless its disruption budget forbids that.
+pub async fn evict(api: &Cluster, key: &Key, uid: &str, why: Reason) -> Result<(), Error> {
+    let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
+    let eviction = Eviction {
+        metadata: named(&key.name),
+        delete_options: Some(DeleteOptions { preconditions, ..DeleteOptions::default() }),
+    };
+    if api.namespaced::<Pod>(&key.namespace).post(&key.name, "eviction", &eviction).await.found()?.is_some() {
+        tracing::info!(reason = why.name(), "evicted Pod {key}");
+    }
+    Ok(())
 }

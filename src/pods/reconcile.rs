@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -29,7 +29,6 @@ use crate::namespaces::plan::{Eligibility, Offloaded};
 use crate::pods::dependency::PerPod;
 use crate::pods::plan::lifecycle::PodObjects;
 
-const DEFAULT_HAND_BACK: i64 = 300;
 /// For when the API has contradicted a cache, which will soon catch up.
 const SOON: Duration = Duration::from_secs(1);
 
@@ -111,6 +110,7 @@ impl Controller {
     fn forget_departed(&self, key: &Key, home: Option<&HomePod>, observed: &Observed) {
         if home.is_none_or(|home| home.phase.is_final()) {
             self.backoffs.lock().remove(key);
+            self.cx.scale_ups.forget(key);
         }
         let mut departed = self.departed.lock();
         let is_succeeded = |old: &lifecycle::Departed| matches!(observed, Observed::Live(pod) if !pod.gated && pod.is_active() && pod.uid() != old.pod.uid());
@@ -184,7 +184,7 @@ impl Controller {
         let backoff = backoff
             .filter(|(source, _)| home.is_some_and(|(home, _)| home.uid() == &**source))
             .map(|(_, backoff)| backoff);
-        let timeout = spec.hand_back_after_seconds.unwrap_or(DEFAULT_HAND_BACK);
+        let scale_up = home.and_then(|(home, _)| self.cx.scale_ups.of(key, home.uid()));
         lifecycle::decide(&View {
             home,
             foreign: &foreign.pods_of(key),
@@ -196,7 +196,10 @@ impl Controller {
             permit,
             draining: retired || matches!(eligibility, Eligibility::Refused(_)),
             unoffloaded: self.cx.home.unoffloaded_at(&key.namespace),
-            hand_back_after: (timeout > 0).then(|| SignedDuration::from_secs(timeout)),
+            assembly: home
+                .filter(|(_, pod)| pod.status.as_ref().is_none_or(|status| status.start_time.is_none()))
+                .and_then(|(home, _)| self.assembly(key, home)),
+            hand_back_after: super::plan::hand_back::timeout(spec, scale_up),
             now: Timestamp::now(),
         })
     }

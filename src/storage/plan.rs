@@ -22,7 +22,7 @@ use crate::pods::plan::references::ephemeral_claim;
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 /// Where a claim's data is, or will be.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Site {
     Home,
     AnyPeer,
@@ -175,6 +175,13 @@ pub fn elsewhere(claim: &str, site: &Site) -> Cause {
         format!(
             "This pod cannot run here: the data of persistentVolumeClaim {claim} is {place}. A claim that is to live on a peer needs Spillway's StorageClass."
         ),
+    )
+}
+
+pub fn only_at_home(claim: &str) -> Cause {
+    Cause::new(
+        Reason::DataElsewhere,
+        format!("This pod cannot run on a peer: the data of persistentVolumeClaim {claim} is in the home cluster."),
     )
 }
 

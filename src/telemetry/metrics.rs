@@ -1,8 +1,8 @@
-//! The metrics of Spillway's features. Label values are peer names or come from closed sets.
+//! The metrics of Spillway's features. Label values are names of peers, namespaces and resources, or come from closed sets.
 
 use std::sync::LazyLock;
 
-use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
 use crate::k8s::metrics::{REGISTRY, counter, gauge, register};
 
@@ -16,6 +16,11 @@ pub struct Metrics {
     pub ready_seconds: HistogramVec,
     pub reflected: IntGaugeVec,
     pub placements: IntCounterVec,
+    pub decision_seconds: HistogramVec,
+    pub waiting_pods: IntGaugeVec,
+    pub waiting_groups: IntGaugeVec,
+    pub requests: GaugeVec,
+    pub resource_seconds: CounterVec,
     pub streams: IntGaugeVec,
     pub tunnel_bytes: IntCounterVec,
     pub tunnel_round_trip: GaugeVec,
@@ -25,6 +30,7 @@ pub struct Metrics {
     tasks: IntGaugeVec,
 }
 
+const USER: [&str; 3] = ["peer", "namespace", "resource"];
 const FAST: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0];
 const SLOW: [f64; 10] = [0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
 
@@ -70,6 +76,31 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
             "Pods offered to the peer, or handed back.",
             &["peer", "outcome"],
         ),
+        decision_seconds: register(HistogramVec::new(
+            HistogramOpts::new(
+                "spillway_placement_decision_seconds",
+                "Time that one decision over all waiting pods takes.",
+            )
+            .buckets(FAST.to_vec()),
+            &[],
+        )),
+        waiting_pods: gauge(
+            "spillway_waiting_pods",
+            "Unbound pods that placement cannot send anywhere now.",
+            &["reason"],
+        ),
+        waiting_groups: gauge("spillway_waiting_groups", "Groups that have no site yet.", &[]),
+        requests: register(GaugeVec::new(
+            Opts::new("spillway_requests", "What unfinished pods on the peer request, in cores, bytes or units."),
+            &USER,
+        )),
+        resource_seconds: register(CounterVec::new(
+            Opts::new(
+                "spillway_resource_seconds_total",
+                "What running pods on the peer have requested, times how long.",
+            ),
+            &USER,
+        )),
         streams: gauge("spillway_streams", "Open logs, exec, attach and port-forward streams.", &["peer"]),
         tunnel_bytes: counter(
             "spillway_tunnel_bytes_total",

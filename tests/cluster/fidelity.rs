@@ -22,11 +22,16 @@ parity! {
     fn a_pod_at_fault_fails_with_the_kubelets_reason(t) {
         t.pod("os", IDLE, "spec: {os: {name: windows}}");
         let scratch = "{main: {volumeMounts: [{name: s, mountPath: /s}]}, spec: {volumes: [{name: s, emptyDir: {sizeLimit: 1Mi}}]}}";
-        t.pod("full", &format!("until [ -e /tmp/go ]; do sleep 0.3; done; head -c 5000000 /dev/zero >/s/big; {IDLE}"), scratch);
+        let fill = "until [ -e /tmp/go ]; do sleep 0.3; done; head -c 5000000 /dev/zero >/s/big";
+        t.pod("full", &format!("{fill}; {}", IDLE.replace("exit 0", "exit 1")), scratch);
+        t.pod("clean", &format!("{fill}; {IDLE}"), scratch);
         let rejected = t.home.phase("os", "Failed");
         assert!(rejected["status"]["reason"] == "PodOSNotSupported" && first_container(&rejected).is_null(), "{rejected}");
-        t.home.ready("full");
-        t.home.sh("full", "touch /tmp/go");
+        for pod in ["full", "clean"] {
+            t.home.ready(pod);
+            t.home.sh(pod, "touch /tmp/go");
+        }
+        t.home.phase("clean", "Succeeded");
         assert_eq!(t.home.phase("full", "Failed")["status"]["reason"], "Evicted");
         until(|| t.host().names("replicasets", ""), Vec::is_empty);
     }

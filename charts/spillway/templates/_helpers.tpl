@@ -19,3 +19,27 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 subjects:
   - {kind: ServiceAccount, name: spillway, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}
+
+{{/* The image names the user, so that OpenShift can choose another. */}}
+{{- define "spillway.pod" -}}
+serviceAccountName: spillway
+enableServiceLinks: false
+{{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
+{{- with get $.Values $field }}
+{{ $field }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "spillway.container" -}}
+image: {{ include "spillway.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+resources: {{- toYaml .Values.resources | nindent 2 }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}

@@ -39,16 +39,10 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: spillway
-      enableServiceLinks: false
+      {{- include "spillway.pod" . | nindent 6 }}
       {{- if .Values.hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      {{- end }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
-      {{- with get $.Values $field }}
-      {{ $field }}: {{ toJson . }}
-      {{- end }}
       {{- end }}
       affinity:
         nodeAffinity:
@@ -62,14 +56,9 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{- include "spillway.selector" . | nindent 20 }}
-      # The image names the user, so that OpenShift can choose another.
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
-          image: {{ include "spillway.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "spillway.container" . | nindent 10 }}
           args: {{- toYaml $arguments | nindent 12 }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -86,11 +75,6 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
-          resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
       {{- with .Values.kubeletApi.clientCaConfigMap }}
           volumeMounts: [{name: client-ca, mountPath: /etc/spillway, readOnly: true}]
       volumes: [{name: client-ca, configMap: {name: {{ quote . }}}}]

@@ -18,12 +18,14 @@ metadata:
   # AKS would otherwise rewrite each namespaceSelector, which makes the next upgrade conflict.
   annotations: {admissions.enforcer/disabled: "true"}
 webhooks:
-  {{- range $strategy, $onFailure := dict "Anywhere" "Ignore" "Remote" "Fail" }}
+  {{- range $strategy, $onFailure := dict "Overflow" "Ignore" "Anywhere" "Ignore" "Remote" "Fail" }}
   - name: {{ lower $strategy }}.spillway.dev
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: {{ $onFailure }}
     timeoutSeconds: 5
+    # Other webhooks may yet make the pod a member of a group.
+    reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: spillway-webhook, namespace: {{ $.Release.Namespace | quote }}, path: /{{ lower $strategy }}}
     rules:
@@ -36,5 +38,15 @@ webhooks:
       - name: may-leave-its-node
         expression: >-
           !has(object.spec.nodeName) && !object.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet')
+      {{- if eq $strategy "Overflow" }}
+      - name: is-urgent-or-of-a-group
+        expression: >-
+          (object.spec.?priority.orValue(0) > 0 && object.spec.?priority.orValue(0) <= 1000000000) ||
+          ['spillway.dev/group', 'jobset.sigs.k8s.io/jobset-name', 'training.kubeflow.org/job-name',
+           'kueue.x-k8s.io/pod-group-name', 'scheduling.x-k8s.io/pod-group'].exists(k, object.metadata.?labels[?k].hasValue()) ||
+          ['spillway.dev/group-size', 'leaderworkerset.sigs.k8s.io/size',
+           'scheduling.k8s.io/group-name'].exists(k, object.metadata.?annotations[?k].hasValue()) ||
+          (has(object.spec.subdomain) && object.metadata.?annotations[?'batch.kubernetes.io/job-completion-index'].hasValue())
+      {{- end }}
   {{- end }}
 {{- end }}

@@ -29,6 +29,8 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Canary<'a> {
     pub api: &'a Cluster,
     pub peer: &'a str,
+    /// Its virtual nodes behind which a real one has room.
+    pub nodes: &'a [&'a str],
     /// An offloaded namespace to use in place of a new one.
     pub namespace: Option<&'a str>,
     pub image: &'a str,
@@ -121,7 +123,11 @@ impl Canary<'_> {
                 spec.containers.push(container("api", self.image, "true", ask));
                 let [key, operator] = [keys::VIRTUAL_NODE, "Exists"].map(|text| Some(text.to_owned()));
                 spec.tolerations = Some(vec![Toleration { key, operator, ..Toleration::default() }]);
-                on_side = selector::requiring(keys::PEER, "In", Some(self.peer));
+                let term = |node: &&str| k8s_openapi::api::core::v1::NodeSelectorTerm {
+                    match_fields: Some(vec![selector::requirement("metadata.name", "In", Some(node))]),
+                    match_expressions: None,
+                };
+                on_side.node_selector_terms = self.nodes.iter().map(term).collect();
             }
             spec.affinity = Some(selector::affinity(on_side));
             objects.push(manifest(&pod).within(namespace));

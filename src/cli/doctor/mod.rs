@@ -19,7 +19,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, named, string_map};
 use crate::k8s::raw::Projection;
-use crate::placement::plan::Unbound;
+use crate::placement::plan::pod_info::PodInfo;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} of the checks failed")]
@@ -156,7 +156,7 @@ impl<'a> Doctor<'a> {
                     "webhook",
                     Tone::Warning,
                     Err(
-                        "It is not installed, so Anywhere and Remote act as Overflow. Set the chart's webhook.enabled."
+                        "It is not installed, so Anywhere and Remote act as Overflow, and a group may start in part at home. Set the chart's webhook.enabled."
                             .to_owned(),
                     ),
                 )
@@ -177,9 +177,7 @@ impl<'a> Doctor<'a> {
         let tried = self.api.namespaced(scratch.name()).dry_run(&pod).await;
         namespaces.delete(scratch.name(), scratch.uid(), "the check is done").await?;
         let outcome = match tried {
-            Ok(pod) if Unbound::read(&pod).is_ok_and(|pod| pod.gate.is_some()) => {
-                Ok("The API server calls it.".to_owned())
-            }
+            Ok(pod) if PodInfo::read(&pod).is_ok_and(|pod| pod.is_gated()) => Ok("The API server calls it.".to_owned()),
             Ok(_) => {
                 Err("The API server does not call it. Reinstall the chart, which restores its configuration."
                     .to_owned())

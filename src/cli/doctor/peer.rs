@@ -6,12 +6,12 @@ use k8s_openapi::api::core::v1::Node;
 
 use super::canary::Canary;
 use super::{Doctor, plan};
-use crate::api::ForeignCluster;
 use crate::api::condition::{
     self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
 };
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, keys};
 use crate::cli::output::Tone;
 use crate::cli::progress::NO_WORD;
 use crate::cli::status::tunnel_report;
@@ -52,16 +52,22 @@ impl Doctor<'_> {
         if let Some(tunnel) = tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some()) {
             self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
         }
+        let mut nodes = self.api.all::<Node>().labels(&format!("{}={name}", keys::PEER)).list_metadata().await?;
+        nodes.retain(|node| node.annotation(keys::NO_REAL_ROOM).is_none());
+        let nodes: Vec<_> = nodes.iter().map(MetaExt::name).collect();
         let untried = match image {
             _ if peer.spec.suspend => format!("the peer is suspended. Run: spillway resume {name}"),
             _ if status.scheduling.as_deref() == Some("Cordoned") => "its nodes are cordoned.".to_owned(),
+            _ if nodes.is_empty() => "no node there has room, and a pod might make the peer add one.".to_owned(),
             _ if self.access.namespace.is_none() && !status.reserved_namespaces.is_empty() => {
                 format!(
                     "the account has only reserved namespaces. Offload one, then run: spillway doctor {name} -n NAMESPACE"
                 )
             }
             Some(image) => {
-                return self.canary(peer, image, publishes && peer.spec.network.mode != NetworkMode::None).await;
+                return self
+                    .canary(peer, &nodes, image, publishes && peer.spec.network.mode != NetworkMode::None)
+                    .await;
             }
             None => format!("no canary was asked for. Run: spillway doctor {name}"),
         };
@@ -69,9 +75,15 @@ impl Doctor<'_> {
         self.report(&format!("{name} canary pod"), Tone::Warning, Err(untried)).map(drop)
     }
 
-    async fn canary(&mut self, peer: &ForeignCluster, image: &str, expects_network: bool) -> Result<()> {
+    async fn canary(
+        &mut self,
+        peer: &ForeignCluster,
+        nodes: &[&str],
+        image: &str,
+        expects_network: bool,
+    ) -> Result<()> {
         let (name, namespace) = (peer.metadata.name(), self.access.namespace.as_deref());
-        let results = Canary { api: self.api, peer: name, namespace, image, timeout: self.access.timeout }
+        let results = Canary { api: self.api, peer: name, nodes, namespace, image, timeout: self.access.timeout }
             .run(expects_network)
             .await;
         let runs = results.as_ref().map(|_| "It runs on the peer.".to_owned()).map_err(|error| format!("{error:#}"));

@@ -135,7 +135,8 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
         _ if offloading.metadata.deletion_timestamp.is_some() => None,
         Strategy::Anywhere => Some("Anywhere"),
         Strategy::Remote => Some("Remote"),
-        Strategy::Overflow | Strategy::Manual => None,
+        Strategy::Overflow => Some("Overflow"),
+        Strategy::Manual => None,
     }
 }
 

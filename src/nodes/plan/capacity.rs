@@ -9,7 +9,7 @@ use super::partition::{NodeSummary, VirtualNodeSpec};
 use crate::api::keys;
 use crate::k8s::outline::PodOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
-use crate::k8s::resources::{Resources, parse_quantity};
+use crate::k8s::resources::{Quantities, Resources, parse_quantity};
 
 const DEFAULT_PODS: i128 = 110_000;
 
@@ -53,34 +53,55 @@ impl Usage {
     }
 }
 
-/// A resource whose fixed amount is past what we can count.
+/// A resource whose stated amount is past what we can count.
 pub fn uncountable(node_spec: &VirtualNodeSpec) -> Option<&str> {
-    let mut amounts = node_spec.capacity.fixed.iter().flatten();
+    let promised = node_spec.autoscaling.iter().map(|autoscaling| &autoscaling.node_capacity);
+    let mut amounts = node_spec.capacity.fixed.iter().chain(&node_spec.capacity.max).chain(promised).flatten();
     amounts.find(|(_, amount)| parse_quantity(&amount.0).is_none()).map(|(name, _)| name.as_str())
+}
+
+/// A capacity that a user has stated.
+pub fn stated(amounts: &Quantities) -> Resources {
+    let mut offer = Resources::parse([amounts]);
+    if !amounts.contains_key("pods") {
+        offer.set("pods", DEFAULT_PODS);
+    }
+    offer
 }
 
 /// `others` leaves out our own pods: home's scheduler subtracts those itself.
 pub fn allocatable<'a>(
     node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a NodeSummary>,
+    nodes: impl IntoIterator<Item = &'a NodeSummary> + Clone,
     others: &Usage,
 ) -> Resources {
+    let ceiling = Resources::parse(&node_spec.capacity.max);
     if let Some(fixed) = &node_spec.capacity.fixed {
-        let mut offer = Resources::parse([fixed]);
-        if !fixed.contains_key("pods") {
-            offer.set("pods", DEFAULT_PODS);
-        }
-        return offer;
+        return stated(fixed).capped(&ceiling);
     }
     let mut offer = Resources::default();
     for name in ["cpu", "memory", "pods"] {
         offer.set(name, 0);
     }
+    if let Some(autoscaling) = &node_spec.autoscaling {
+        offer.adjust(&stated(&autoscaling.node_capacity), node_spec.nodes_to_come(nodes.clone()) as i128);
+    }
     for node in nodes.into_iter().filter(|node| node_spec.draws_on(node)) {
         // A cordoned node's resources stay listed, at zero.
         offer.add(&others.free_on(node).percent(if node.schedulable { 100 } else { 0 }));
     }
-    offer.percent(node_spec.capacity.percent.unwrap_or(100))
+    offer.percent(node_spec.capacity.percent.unwrap_or(100)).capped(&ceiling)
+}
+
+/// Whether a node that exists has room for a small pod, so that one would not make the peer add a node.
+pub fn has_real_room<'a>(
+    node_spec: &VirtualNodeSpec,
+    nodes: impl IntoIterator<Item = &'a NodeSummary>,
+    others: &Usage,
+) -> bool {
+    let is_roomy = |free: Resources| free.get("cpu") >= 10 && free.get("memory") >= 1000 << 25 && free.get("pods") > 0;
+    let is_open = |node: &NodeSummary| node.schedulable && node.lets_in(&node_spec.tolerations, &Resources::default());
+    nodes.into_iter().any(|node| node_spec.includes(node) && is_open(node) && is_roomy(others.free_on(node)))
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use crate::ownership::plan::{Owned, Serialized};
 
 /// One of home's nodes.
 pub enum HomeNode {
-    Real { pod_ranges: Vec<ipnet::IpNet>, addresses: Vec<std::net::IpAddr>, origin: Origin },
+    Real { summary: std::sync::Arc<NodeSummary>, origin: Origin },
     Virtual(Box<VirtualNode>),
 }
 
@@ -52,6 +52,13 @@ struct InfoOutline {
 }
 
 impl HomeNode {
+    pub fn summary(&self) -> &NodeSummary {
+        match self {
+            Self::Real { summary, .. } => summary,
+            Self::Virtual(node) => &node.summary,
+        }
+    }
+
     pub fn as_virtual(&self) -> Option<&VirtualNode> {
         if let Self::Virtual(node) = self { Some(node) } else { None }
     }
@@ -63,7 +70,7 @@ impl HomeNode {
 
     /// Home's allocator gives virtual nodes a range too, which no pod uses.
     pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
-        if let Self::Real { pod_ranges, .. } = self { pod_ranges } else { &[] }
+        if let Self::Real { summary, .. } = self { &summary.pod_ranges } else { &[] }
     }
 }
 
@@ -120,6 +127,6 @@ impl Projection for HomeNode {
             provider: spec.provider_id.unwrap_or_default().split(':').next().unwrap_or_default().into(),
             kubelet_version: status.node_info.unwrap_or_default().kubelet_version.into(),
         };
-        Ok(Self::Real { pod_ranges: summary.pod_ranges, addresses: summary.addresses, origin })
+        Ok(Self::Real { summary: summary.into(), origin })
     }
 }

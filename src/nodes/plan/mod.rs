@@ -72,17 +72,33 @@ pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
         || node_spec.extras.labels.contains_key(key)
 }
 
+/// `earlier` has the virtual node's present labels.
 pub fn inherited_labels<'a>(
     node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a NodeSummary>,
+    nodes: impl IntoIterator<Item = &'a NodeSummary> + Clone,
+    earlier: Option<&StringMap>,
 ) -> StringMap {
-    let backing = nodes.into_iter().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
+    let backing = nodes.clone().into_iter().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
     let shared = backing.reduce(|mut shared, labels| {
         shared.retain(|key, value| labels.get(key) == Some(value));
         shared
     });
     // A pool that is scaled to zero must still attract the pods that will scale it up.
-    let mut labels = shared.unwrap_or_else(|| [("kubernetes.io/os".to_owned(), "linux".to_owned())].into());
+    let likeliest = |(key, usual): (&str, &str)| {
+        let mut counts = std::collections::BTreeMap::<_, usize>::new();
+        nodes
+            .clone()
+            .into_iter()
+            .filter_map(|node| node.labels.get(key))
+            .for_each(|value| *counts.entry(value).or_default() += 1);
+        let commonest = counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value);
+        (
+            key.to_owned(),
+            earlier.and_then(|labels| labels.get(key)).or(commonest).map_or(usual, String::as_str).to_owned(),
+        )
+    };
+    let mut labels = shared
+        .unwrap_or_else(|| [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", "amd64")].map(likeliest).into());
     labels.retain(|key, _| !TOPOLOGY.iter().any(|pattern| falls_under(key, pattern)));
     labels.extend(node_spec.selector.clone());
     labels.retain(|key, _| !NOT_INHERITED.iter().any(|pattern| falls_under(key, pattern)));
@@ -104,6 +120,7 @@ pub fn shared_features<'a>(
 pub struct Backing {
     pub labels: StringMap,
     pub allocatable: Resources,
+    pub has_real_room: bool,
     pub features: Vec<String>,
 }
 
@@ -173,6 +190,11 @@ impl Wanted<'_> {
     pub fn with_spec(&self, live: &Node) -> Node {
         let (before, ours) = (Owned::read(&live.metadata), self.taints());
         let (labels, mut annotations) = (self.labels(live, &before), string_map(KEEP_AWAY));
+        let has_real_room = self
+            .backing
+            .as_ref()
+            .map_or(live.metadata.annotation(keys::NO_REAL_ROOM).is_none(), |backing| backing.has_real_room);
+        annotations.extend((!has_real_room).then(|| (keys::NO_REAL_ROOM.to_owned(), "true".to_owned())));
         // A resource stays on record until it has left the status, which is a write of its own.
         let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut resources = before.resources.clone();
@@ -290,6 +312,7 @@ mod tests {
         let backing = offer.map(|offer| Backing {
             labels: typed("{arch: arm}"),
             allocatable: resources(offer),
+            has_real_room: true,
             features: Vec::new(),
         });
         let wanted = Wanted {
@@ -377,8 +400,8 @@ mod tests {
         let (zone, node) =
             ("{topology.kubernetes.io/zone: a}", "{topology.kubernetes.io/zone: a, topology.kubernetes.io/region: r}");
         let pool = VirtualNodeSpec { selector: typed(zone), ..VirtualNodeSpec::default() };
-        let inherited =
-            [VirtualNodeSpec::default(), pool].map(|spec| inherited_labels(&spec, [&real_node("a", node, "[]", "{}")]));
+        let inherited = [VirtualNodeSpec::default(), pool]
+            .map(|spec| inherited_labels(&spec, [&real_node("a", node, "[]", "{}")], None));
         assert_eq!(inherited, [StringMap::new(), typed(zone)]);
     }
 
@@ -406,6 +429,20 @@ mod tests {
             ),
             real_node("control", "{arch: x86}", "[{key: control, effect: NoSchedule}]", "{}"),
         ];
-        assert_eq!(inherited_labels(&VirtualNodeSpec::default(), &nodes), typed("{arch: arm}"));
+        assert_eq!(inherited_labels(&VirtualNodeSpec::default(), &nodes, None), typed("{arch: arm}"));
+    }
+
+    #[test]
+    fn a_pool_at_zero_has_the_system_that_it_had_or_else_the_peers() {
+        let pool = VirtualNodeSpec { selector: typed("{gpu: a}"), ..VirtualNodeSpec::default() };
+        let arm = [real_node("a", "{kubernetes.io/arch: arm64}", "[]", "{}")];
+        let earlier = typed("{kubernetes.io/arch: s390x, other: x}");
+        for (nodes, earlier, arch) in [(&arm[..], None, "arm64"), (&arm, Some(&earlier), "s390x"), (&[], None, "amd64")]
+        {
+            assert_eq!(
+                inherited_labels(&pool, nodes, earlier),
+                typed(&format!("{{gpu: a, kubernetes.io/os: linux, kubernetes.io/arch: {arch}}}"))
+            );
+        }
     }
 }

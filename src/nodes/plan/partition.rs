@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{NodeAddress, NodeSpec, Taint, Toleration};
 use serde::Deserialize;
 
-use crate::api::foreign_cluster::{Capacity, NodeExtras, Pool};
+use crate::api::foreign_cluster::{Autoscaling, Capacity, NodeExtras, Pool};
 use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
 use crate::k8s::object::{MetaExt, StringMap};
 use crate::k8s::outline::ConditionOutline;
@@ -26,6 +26,8 @@ pub struct VirtualNodeSpec {
     pub tolerations: Vec<Toleration>,
     pub extras: NodeExtras,
     pub capacity: Capacity,
+    pub priority: i32,
+    pub autoscaling: Option<Autoscaling>,
     /// No longer asked for: it is drained and then removed.
     pub retired: bool,
 }
@@ -56,6 +58,8 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
         excluded: selectors(&spec.pools),
         extras: spec.node.clone(),
         capacity: spec.capacity.clone().unwrap_or_default(),
+        priority: spec.priority.unwrap_or(0),
+        autoscaling: spec.autoscaling.clone(),
         ..VirtualNodeSpec::default()
     };
     let pools = spec.pools.iter().enumerate().map(|(index, pool)| {
@@ -70,6 +74,8 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
             tolerations: pool.tolerations.clone(),
             extras,
             capacity: pool.capacity.clone().unwrap_or_default(),
+            priority: pool.priority.or(spec.priority).unwrap_or(0),
+            autoscaling: pool.autoscaling.clone(),
             retired: false,
         }
     });
@@ -87,17 +93,26 @@ impl VirtualNodeSpec {
         self.includes(node) && node.lets_in(&self.tolerations, &node.allocatable)
     }
 
+    /// How many more nodes the peer's autoscaler may add.
+    pub fn nodes_to_come<'a>(&self, nodes: impl IntoIterator<Item = &'a NodeSummary>) -> usize {
+        let Some(autoscaling) = self.autoscaling.as_ref().filter(|_| !self.is_fixed()) else { return 0 };
+        // A node that is still starting has no room yet, so it counts as one that is to come.
+        let present = nodes.into_iter().filter(|node| self.draws_on(node) && (node.schedulable || node.is_cordoned));
+        usize::try_from(autoscaling.max_nodes).unwrap_or(0).saturating_sub(present.count())
+    }
+
     pub fn is_fixed(&self) -> bool {
         self.capacity.fixed.is_some()
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeSummary {
     pub name: String,
     pub labels: StringMap,
     pub taints: Vec<Taint>,
     pub schedulable: bool,
+    pub is_cordoned: bool,
     pub is_virtual: bool,
     pub allocatable: Resources,
     pub pod_ranges: Vec<IpNet>,
@@ -150,6 +165,7 @@ impl Projection for NodeSummary {
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: spec.taints.unwrap_or_default(),
             schedulable: spec.unschedulable != Some(true) && is_ready,
+            is_cordoned: spec.unschedulable == Some(true),
             is_virtual: node.metadata.label(keys::NODE_TYPE.0) == Some(keys::NODE_TYPE.1),
             addresses: status.addresses.iter().flatten().filter_map(|address| address.address.parse().ok()).collect(),
             allocatable: Resources::parse(&status.allocatable),

@@ -36,6 +36,8 @@ const STAY_HOME: &[&str] = &[
     "kubernetes.io/tls-acme",
     "kueue.x-k8s.io/",
     "openshift.io/scc",
+    "scheduling.k8s.io/group-name",
+    "scheduling.volcano.sh/",
     "security.openshift.io/",
     "service.alpha.openshift.io/",
     "service.beta.openshift.io/",

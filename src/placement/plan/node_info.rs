@@ -1,68 +1,169 @@
-//! What is left on a virtual node, and on each real node behind it.
+//! What is left on a virtual node and on each real node behind it. Home's real nodes are counted in the same way.
 
 use k8s_openapi::api::core::v1::PodSpec;
 
-use super::Candidate;
-use super::hosts::{self, Host, Resident};
-use crate::api::keys;
-use crate::k8s::resources::Resources;
+use super::candidate::Candidate;
+use super::hosts::{self, Resident};
+use super::snapshot::VirtualNodeInfo;
+use crate::k8s::resources::{Resources, format_quantity};
 use crate::k8s::selector;
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
+use crate::nodes::plan::partition::NodeSummary;
 use crate::pods::plan::scheduling;
 
-pub struct NodeInfo {
-    pub spec: VirtualNodeSpec,
-    /// The virtual node's labels, taints and state at home.
-    pub summary: NodeSummary,
-    /// Someone has given it a hostname label, so home's scheduler takes it for one host.
-    pub is_host: bool,
+/// A real node, or one that an autoscaler would add.
+#[derive(Clone)]
+pub struct Host<'a> {
+    pub node: &'a NodeSummary,
+    /// Below zero where room is held that others have yet to leave.
     pub free: Resources,
-    pub hosts: Vec<Host>,
+    /// The part of `free` that pods would have to leave first.
+    pub displaced: Option<Resources>,
+    pub residents: Vec<Resident<'a>>,
+    /// Whether any resident has a rule about hosts.
+    pub has_rules: bool,
+    pub has_devices: bool,
 }
 
-impl NodeInfo {
-    /// Among the real nodes that fit, the emptiest, which the peer's scheduler would choose too.
-    pub(super) fn host_for(&self, Candidate { pod, spec, namespace, .. }: &Candidate) -> Option<usize> {
-        // The nodes of other pools are not among `hosts`.
-        let abroad = scheduling::abroad(spec, &self.spec, &self.summary.labels, &Vec::new, &[]);
-        let newcomer = Resident::new(namespace, pod);
-        let keeps_rules = hosts::rules(&newcomer, &abroad, spec, &self.hosts);
-        let fits = |Host { node, free, .. }: &Host| {
-            node.schedulable
-                && free.covers(&pod.requests)
-                && node.lets_in(abroad.tolerations.as_deref().unwrap_or_default(), &pod.requests)
-                && selector::allows_node(&abroad, &node.name, &node.labels)
-        };
-        let mut fitting: Vec<_> = self.hosts.iter().enumerate().filter(|(_, host)| fits(host)).collect();
-        fitting.sort_by_cached_key(|(_, Host { free, .. })| (free.get("cpu"), free.get("memory"), free.get("pods")));
-        fitting.into_iter().rfind(|(_, host)| keeps_rules(host)).map(|(index, _)| index)
+impl<'a> Host<'a> {
+    pub fn new(node: &'a NodeSummary, free: Resources) -> Self {
+        let has_devices = node.allocatable.devices().next().is_some();
+        Self { node, free, displaced: None, residents: Vec::new(), has_rules: false, has_devices }
     }
 
-    /// Counts a pod that is on its way to the peer.
-    pub fn reserve(&mut self, candidate: &Candidate) {
-        self.free.subtract(&candidate.pod.requests);
-        if let Some(index) = self.host_for(candidate) {
-            self.hosts[index].free.subtract(&candidate.pod.requests);
-            self.hosts[index].residents.push(Resident::new(candidate.namespace, candidate.pod));
+    pub fn is_real(&self) -> bool {
+        !self.node.name.is_empty()
+    }
+
+    /// What would be left here of the devices that a pod asks for.
+    pub fn spare_devices(&self, requests: &Resources) -> i128 {
+        requests.devices().map(|(name, amount)| self.free.get(name) - amount).sum()
+    }
+
+    fn displaces(&self, requests: &Resources) -> bool {
+        let taken = self.displaced.as_ref();
+        taken.is_some_and(|taken| {
+            requests.iter().any(|(name, amount)| amount > 0 && amount > self.free.get(name) - taken.get(name))
+        })
+    }
+
+    /// Higher is better. Devices are packed tightly. Other pods take the emptiest node, as a scheduler would have them.
+    fn rank(&self, requests: &Resources, wants_devices: bool) -> (bool, bool, i128, i128) {
+        let (fit, room) = if wants_devices {
+            (-self.spare_devices(requests), 0)
+        } else {
+            (-i128::from(self.has_devices), self.free.get("cpu"))
+        };
+        (!self.displaces(requests), self.is_real(), fit, room)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct NodeInfo<'a> {
+    /// `None` for home.
+    pub shown: Option<&'a VirtualNodeInfo>,
+    /// What home's scheduler counts as free on the virtual node.
+    pub free: Resources,
+    pub hosts: Vec<Host<'a>>,
+    /// How many nodes the autoscaler could add beyond those in `hosts`.
+    pub spare_hosts: usize,
+    /// Home's pods that are here or on their way, each with its host.
+    pub pods: Vec<(Resident<'a>, Option<usize>)>,
+}
+
+impl<'a> NodeInfo<'a> {
+    /// Runs with the test of a host's labels and taints, and the pod's constraints as its scheduler sees them.
+    fn with_admission<T>(&self, pod: Resident, run: impl FnOnce(&dyn Fn(&NodeSummary) -> bool, &PodSpec) -> T) -> T {
+        let shape = &pod.pod.shape;
+        // The nodes of other pools are not among the hosts, so no terms are needed to keep off them.
+        let abroad =
+            self.shown.map(|node| scheduling::abroad(&shape.spec, &node.spec, &node.summary.labels, &Vec::new, &[]));
+        let (spec, none) = (abroad.as_ref().unwrap_or(&shape.spec), Resources::default());
+        // Only a foreign pod is given tolerations for the taints that are named after its resources.
+        let tolerated = if abroad.is_some() { &shape.requests } else { &none };
+        let admits = |node: &NodeSummary| {
+            node.schedulable
+                && node.lets_in(spec.tolerations.as_deref().unwrap_or_default(), tolerated)
+                && selector::allows_node(spec, &node.name, &node.labels)
+        };
+        run(&admits, spec)
+    }
+
+    /// The best host that fits the pod.
+    pub fn host_for(&self, pod: Resident<'a>) -> Option<usize> {
+        let requests = &pod.pod.shape.requests;
+        let mut roomy = self.hosts.iter().enumerate().filter(|(_, host)| host.free.covers(requests)).peekable();
+        roomy.peek()?;
+        self.with_admission(pod, |admits, spec| {
+            let (keeps_rules, wants_devices) =
+                (hosts::rules(pod, spec, &self.hosts), requests.devices().next().is_some());
+            let mut best = None;
+            for (index, host) in roomy {
+                let rank = (
+                    selector::preference(spec, &host.node.name, &host.node.labels),
+                    host.rank(requests, wants_devices),
+                );
+                let rank = (rank.1.0, rank.1.1, rank);
+                if best.is_none_or(|(best, _)| rank > best) && admits(host.node) && keeps_rules(host) {
+                    best = Some((rank, index));
+                }
+            }
+            best.map(|(_, index)| index)
+        })
+    }
+
+    /// Why no host fits the pod.
+    pub fn lack(&self, candidate: &Candidate) -> String {
+        let requests = &candidate.shape.requests;
+        let open: Vec<_> = self.with_admission(candidate.resident(), |admits, _| {
+            self.hosts.iter().filter(|host| admits(host.node)).collect()
+        });
+        let most = |name: &str| open.iter().map(|host| host.free.get(name)).max().unwrap_or(0).max(0);
+        let short = requests.iter().filter(|(name, amount)| *amount > most(name)).map(|(name, amount)| {
+            let [wanted, most] = [amount, most(name)].map(|amount| format_quantity(name, amount));
+            format!("wants {wanted} {name}, and the most that one node has free is {most}")
+        });
+        let short: Vec<_> = short.collect();
+        if open.is_empty() {
+            "has no ready node that the pod's node selector, affinity and tolerations allow".to_owned()
+        } else if !short.is_empty() {
+            format!("the pod {}", short.join(", and "))
+        } else if open.iter().any(|host| host.free.covers(requests)) {
+            "no node with room keeps the rules of spread and affinity between pods".to_owned()
+        } else {
+            format!("no single node has {requests} free at once")
         }
     }
 
-    /// Whether the pod tolerates the node already.
-    pub fn is_offered(&self, spec: &PodSpec) -> bool {
-        let mut ours = self.summary.taints.iter().filter(|taint| taint.key == keys::VIRTUAL_NODE);
-        ours.all(|taint| selector::lets_in(taint, spec.tolerations.as_deref().unwrap_or_default()))
+    /// Keeps one empty host at the end, for as long as the autoscaler could add one.
+    pub fn promise_host(&mut self) {
+        let is_used_up = self.hosts.last().is_none_or(|last| last.is_real() || !last.residents.is_empty());
+        if let Some(promised) =
+            self.shown.and_then(|node| node.promised.as_ref()).filter(|_| is_used_up && self.spare_hosts > 0)
+        {
+            self.hosts.push(Host::new(promised, promised.allocatable.clone()));
+            self.spare_hosts -= 1;
+        }
     }
 
-    /// Whether an offer would not do, since home's scheduler cannot bind the pod here.
-    pub fn needs_our_binding(&self, candidate: &Candidate) -> bool {
-        (candidate.pod.has_host_rules && !self.is_host && hosts::needs_hostname(candidate.spec, &self.summary))
-            || (candidate.has_data_abroad() && hosts::lacks_topology(candidate.spec, &self.summary))
+    pub fn add(&mut self, pod: Resident<'a>, host: Option<usize>) {
+        self.free.deduct(&pod.pod.shape.requests);
+        self.pods.push((pod, host));
+        if let Some(host) = host {
+            self.settle(pod, host);
+        }
+    }
+
+    /// Counts a pod on a host alone.
+    pub fn settle(&mut self, pod: Resident<'a>, host: usize) {
+        let host = &mut self.hosts[host];
+        host.free.deduct(&pod.pod.shape.requests);
+        host.has_rules |= pod.pod.shape.has_host_rules;
+        host.residents.push(pod);
+        self.promise_host();
     }
 
     /// Whether a pod is here that this one must share a host with.
-    pub fn has_company_for(&self, Candidate { pod, spec, namespace, .. }: &Candidate) -> bool {
-        let (newcomer, mut residents) =
-            (Resident::new(namespace, pod), self.hosts.iter().flat_map(|host| &host.residents));
-        hosts::keeps_company(spec) && residents.any(|other| newcomer.must_join(spec, other))
+    pub fn has_company_for(&self, pod: Resident<'a>) -> bool {
+        self.pods.iter().any(|(other, _)| other.pod.uid != pod.pod.uid && pod.must_join(other))
     }
 }

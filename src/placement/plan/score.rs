@@ -1,22 +1,59 @@
-//! The rules that order the virtual nodes on which a pod fits.
+//! The rules that order the places where a pod fits.
 
-use super::Trial;
+use super::filter::Trial;
+use super::node_info::Host;
 use crate::k8s::selector;
 
 /// Higher is better. A later score only breaks the ties of those before it.
-pub(super) const SCORES: [fn(&Trial) -> i128; 4] = [
+pub type Rank = [i128; SCORES.len()];
+
+const SCORES: [fn(&Trial) -> i128; 8] = [
     preference,
-    // Pools are spared for the pods that need them.
-    |trial| trial.node.spec.pool.is_none().into(),
-    |trial| trial.node.free.get("cpu"),
-    |trial| trial.node.free.get("pods"),
+    |trial| trial.node.spec.priority.into(),
+    // Home, which wins a tie, has 1 here.
+    |_| 0,
+    |trial| host(trial).is_some_and(Host::is_real).into(),
+    // Devices and pools are spared for the pods that need them.
+    |trial| (wants_devices(trial) || !has_devices(trial)).into(),
+    |trial| (wants_devices(trial) || trial.node.spec.pool.is_none()).into(),
+    |trial| -spare_devices(trial),
+    |trial| trial.room.free.get("cpu"),
 ];
 
-/// The weights of the pod's preferred node affinity that the node satisfies.
+pub fn rank(trial: &Trial) -> Rank {
+    SCORES.map(|score| score(trial))
+}
+
+/// The rank of home, given the pod's preference for its node there.
+pub fn home(preference: i128) -> Rank {
+    let mut rank = Rank::default();
+    (rank[0], rank[2]) = (preference, 1);
+    rank
+}
+
+/// The scores that users state. Only they are worth moving a pod for.
+pub fn stated(rank: &Rank) -> [i128; 2] {
+    [rank[0], rank[1]]
+}
+
 fn preference(Trial { candidate, node, .. }: &Trial) -> i128 {
-    let affinity = candidate.spec.affinity.iter().flat_map(|affinity| &affinity.node_affinity);
-    let terms = affinity.flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution).flatten();
-    let satisfied =
-        terms.filter(|term| selector::term_matches(&term.preference, &node.summary.name, &node.summary.labels));
-    satisfied.map(|term| i128::from(term.weight)).sum()
+    selector::preference(&candidate.shape.spec, &node.summary.name, &node.summary.labels)
+}
+
+fn host<'t, 'a>(trial: &Trial<'t, 'a>) -> Option<&'t Host<'a>> {
+    trial.host().map(|index| &trial.room.hosts[index])
+}
+
+fn wants_devices(trial: &Trial) -> bool {
+    trial.candidate.shape.requests.devices().next().is_some()
+}
+
+fn has_devices(trial: &Trial) -> bool {
+    host(trial).map_or_else(|| trial.node.summary.allocatable.devices().next().is_some(), |host| host.has_devices)
+}
+
+fn spare_devices(trial: &Trial) -> i128 {
+    let requests = &trial.candidate.shape.requests;
+    let of_the_whole = || requests.devices().map(|(name, amount)| trial.room.free.get(name) - amount).sum();
+    host(trial).map_or_else(of_the_whole, |host| host.spare_devices(requests))
 }

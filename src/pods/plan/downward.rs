@@ -88,7 +88,7 @@ impl Downward<'_> {
             None => map
                 .iter()
                 .flatten()
-                .filter(|(key, _)| !is_our_key(key))
+                .filter(|(key, _)| !is_our_key(key) || [keys::GROUP, keys::GROUP_SIZE].contains(&key.as_str()))
                 .map(|(key, value)| format!("{key}={}", quote(value)))
                 .collect::<Vec<_>>()
                 .join("\n"),

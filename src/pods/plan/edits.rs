@@ -119,7 +119,7 @@ fn main_patch(live: &Pod, wanted: &Pod, specs: (&PodSpec, &PodSpec), resizing: b
         let is_new = sent.images.get(&wanted.name) != wanted.image.as_ref();
         is_new.then(|| json!({"name": wanted.name, "image": wanted.image}))
     });
-    let mut merged = ownership::plan::overlay(&live.metadata, &wanted.metadata);
+    let mut merged = ownership::plan::overlay(&live.metadata, &super::queue::without_keys(&wanted.metadata));
     if resizing {
         merged.annotate(keys::SENT, json!(Sent { resources: sent.resources, ..Sent::read(wanted) }).to_string());
     }

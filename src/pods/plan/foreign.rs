@@ -18,6 +18,8 @@ pub struct ForeignPod {
     pub phase: Phase,
     /// Behind our scheduling gate.
     pub gated: bool,
+    /// Behind only the gates of others, such as the peer's queue.
+    pub is_queued: bool,
     pub node: Option<Box<str>>,
     pub owned: bool,
     /// Its kubelet has rejected or evicted it for a fault of its own, which a replacement would have too.
@@ -86,6 +88,10 @@ const NODE_FAULTS: [&str; 9] = [
 ];
 
 fn is_at_fault(pod: &Pod) -> bool {
+    // A pod that is evicted for its own overrun storage, and exits cleanly, ends so with no reason.
+    if Phase::of(pod) == Phase::Succeeded {
+        return !pod.metadata.is_deleting() && !super::holds(pod, "DisruptionTarget");
+    }
     let Some(PodStatus { reason: Some(reason), message, .. }) = &pod.status else { return false };
     // A node under pressure rejects with the reason that it also gives for a pod's overrun storage.
     let is_pressure = reason == "Evicted" && message.as_ref().is_some_and(|text| text.starts_with("Pod was rejected"));
@@ -115,6 +121,7 @@ impl Projection for ForeignPod {
         let (gated, node) = (is_gated(&spec), spec.node_name.take().map(Box::from));
         let (own_grace, deletion_grace) =
             (spec.termination_grace_period_seconds, metadata.deletion_grace_period_seconds);
+        let is_queued = !gated && spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
         let has_deadline = spec.active_deadline_seconds.is_some();
         let pod = Pod { metadata: metadata.clone(), spec: Some(spec), status: Some(status) };
         let refused = super::condition(&pod, "PodScheduled")
@@ -128,6 +135,7 @@ impl Projection for ForeignPod {
             name: metadata.name().into(),
             phase: Phase::of(&pod),
             gated,
+            is_queued,
             node,
             owned: metadata.controller().is_some(),
             is_at_fault: is_at_fault(&pod),
@@ -186,5 +194,9 @@ mod tests {
             let pod: ForeignPod = project(&home_pod(&format!("status: {{phase: Failed, {status}}}")));
             assert_eq!(pod.is_at_fault, is_own, "{status}");
         }
+        assert!(
+            project::<ForeignPod>(&home_pod("status: {phase: Succeeded}")).is_at_fault,
+            "a clean exit after an eviction"
+        );
     }
 }

@@ -9,9 +9,10 @@ use super::references::is_api_server_ca;
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
-use crate::k8s::object::MetaExt;
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
+use crate::placement::plan::offer::{Offer, PlacedGroup};
 use crate::pods::plan::references::{Reference, references};
 
 #[derive(Clone, Debug)]
@@ -29,16 +30,46 @@ pub struct HomePod {
     pub has_host_rules: bool,
     /// The version at which we saw it stop being healthy, or else zero.
     unhealthy_since: u64,
-    obstacle: Option<Box<Cause>>,
+    /// Its group, if that has a size.
+    pub group: Option<Box<PlacedGroup>>,
+    obstacles: Obstacles,
+}
+
+/// What keeps a pod from running on peers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Obstacles {
+    lasting: Option<Box<Cause>>,
     host_namespace: Option<&'static str>,
+}
+
+impl Obstacles {
+    pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Self {
+        let host_namespaces =
+            [("spec.hostNetwork", spec.host_network), ("spec.hostPID", spec.host_pid), ("spec.hostIPC", spec.host_ipc)];
+        let host_namespace = host_namespaces.into_iter().find_map(|(field, is_used)| is_used?.then_some(field));
+        Self { lasting: obstacle(metadata, spec).map(Box::new), host_namespace }
+    }
+
+    pub fn on(&self, peer: &ForeignClusterSpec) -> Option<Cause> {
+        self.lasting.as_deref().cloned().or_else(|| {
+            let field = self.host_namespace.filter(|_| !peer.allow_host_namespaces)?;
+            Some(unsupported(
+                field,
+                "would be that of a node of the peer. Remove it, or set spec.allowHostNamespaces on the ForeignCluster",
+            ))
+        })
+    }
+}
+
+/// The index term under which the members of a group are found.
+pub fn group_terms(key: &Key, pod: &HomePod) -> Vec<String> {
+    pod.group.iter().map(|group| format!("{}/{}", key.namespace, group.name)).collect()
 }
 
 impl HomePod {
     pub fn of(pod: &Pod) -> Self {
         let empty = PodSpec::default();
         let spec = pod.spec.as_ref().unwrap_or(&empty);
-        let host_namespaces =
-            [("spec.hostNetwork", spec.host_network), ("spec.hostPID", spec.host_pid), ("spec.hostIPC", spec.host_ipc)];
         Self {
             object: CompressedPod::of(pod),
             node: spec.node_name.as_deref().unwrap_or_default().into(),
@@ -50,8 +81,8 @@ impl HomePod {
             runs_once: super::runs_once(spec),
             has_host_rules: super::scheduling::has_host_rules(spec),
             unhealthy_since: 0,
-            obstacle: obstacle(&pod.metadata, spec).map(Box::new),
-            host_namespace: host_namespaces.into_iter().find_map(|(field, is_used)| is_used?.then_some(field)),
+            group: Offer::of(&pod.metadata).and_then(|offer| offer.group).filter(|group| group.size.is_some()),
+            obstacles: Obstacles::of(&pod.metadata, spec),
         }
     }
 
@@ -97,24 +128,18 @@ impl HomePod {
 
     /// Why the pod cannot run on any peer.
     pub fn lasting_obstacle(&self) -> Option<Cause> {
-        self.obstacle.as_deref().cloned()
+        self.obstacles.lasting.as_deref().cloned()
     }
 
     pub fn obstacle(&self, peer: &ForeignClusterSpec) -> Option<Cause> {
-        self.lasting_obstacle().or_else(|| {
-            let field = self.host_namespace.filter(|_| !peer.allow_host_namespaces)?;
-            Some(unsupported(
-                field,
-                "would be that of a node of the peer. Remove it, or set spec.allowHostNamespaces on the ForeignCluster",
-            ))
-        })
+        self.obstacles.on(peer)
     }
 
     /// Whether what it refers to has any business on the peer.
     pub fn needs_copies(&self, peer: &ForeignClusterSpec) -> bool {
         !self.phase.is_final()
-            && self.obstacle.is_none()
-            && (self.host_namespace.is_none() || peer.allow_host_namespaces)
+            && self.obstacles.lasting.is_none()
+            && (self.obstacles.host_namespace.is_none() || peer.allow_host_namespaces)
     }
 }
 

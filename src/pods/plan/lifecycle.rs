@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::backoff::Backoff;
 use super::foreign::{ForeignPod, name_prefix};
+use super::hand_back;
 use super::home::HomePod;
 use super::record::{Record, was_started};
 use super::replica_set::ForeignReplicaSet;
@@ -25,6 +26,9 @@ use crate::ownership::plan::PartialMetadata;
 /// A kubelet gives a container at least this long after its grace.
 const KILL_ALLOWANCE: i64 = 3;
 const DEFAULT_GRACE: i64 = 30;
+/// A wait for the peer's queue, or for the rest of a group, is worth a Warning only after this long.
+const ROUTINE_WAIT: SignedDuration = SignedDuration::from_secs(10);
+const ASSEMBLY_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(60);
 
 /// The last that we saw of a foreign pod that is gone.
@@ -64,6 +68,13 @@ pub struct PodObjects {
     pub objects: Vec<(String, PartialMetadata)>,
 }
 
+/// The members of a group are held behind their gates until all are on the peer, and then released together.
+#[derive(Clone, Copy)]
+pub struct Assembly {
+    /// Every member that is bound has its foreign pod, and the rest may never come.
+    pub lacks_only_unbound: bool,
+}
+
 pub struct View<'a> {
     pub home: Option<(&'a HomePod, &'a Pod)>,
     pub foreign: &'a [Arc<ForeignPod>],
@@ -80,6 +91,8 @@ pub struct View<'a> {
     pub draining: bool,
     /// When the namespace's NamespaceOffloading was deleted.
     pub unoffloaded: Option<Timestamp>,
+    /// Present while other members of the pod's group have yet to reach the peer.
+    pub assembly: Option<Assembly>,
     pub hand_back_after: Option<SignedDuration>,
     pub now: Timestamp,
 }
@@ -303,7 +316,8 @@ impl<'a> Life<'a> {
             && self.recorded().is_none()
             && self.departed().is_none_or(|departed| !departed.pod.phase.is_final());
         if self.home.is_deleting() {
-            self.decision.finished = self.end(self.pod.metadata.deletion_grace_period_seconds, Ending::Natural);
+            let ending = if hand_back::is_marked(self.pod) { Ending::Disrupted } else { Ending::Natural };
+            self.decision.finished = self.end(self.pod.metadata.deletion_grace_period_seconds, ending);
         } else if self.home.phase.is_final() {
             // The finished pod stays for its logs.
             self.own.remove(
@@ -312,6 +326,8 @@ impl<'a> Life<'a> {
                 self.recorded().filter(|pod| pod.phase.is_final()).map(|pod| pod.uid()),
                 "its home pod has finished",
             );
+        } else if hand_back::is_marked(self.pod) {
+            self.decision.steps.push(Step::HandBack);
         } else if self.is_past_deadline() {
             self.expire();
         } else {
@@ -436,12 +452,15 @@ impl<'a> Life<'a> {
         };
         // The peer's quota is the usual way for it to be full.
         let reason = self.pod.status.as_ref().and_then(|status| status.reason.as_deref());
-        if [Reason::ForeignRefused, Reason::ReflectionRefused].iter().any(|refused| reason == Some(refused.name()))
-            && self.has_waited_too_long(Timestamp::UNIX_EPOCH)
-        {
-            self.decision.steps.push(Step::HandBack);
-        } else if self.decision.sweeps.is_none() {
-            self.decision.steps.push(Step::Create { name, gated: self.home.runs_once || self.home.is_exclusive() });
+        let is_refused =
+            [Reason::ForeignRefused, Reason::ReflectionRefused].iter().any(|refused| reason == Some(refused.name()));
+        let is_given_up = is_refused && self.has_waited_too_long(Timestamp::UNIX_EPOCH);
+        self.decision.steps.extend(is_given_up.then_some(Step::HandBack));
+        // A Job may not allow the hand-back, nor may the rest of a group.
+        let is_sure_to_go = is_given_up && self.home.is_replaceable() && self.home.group.is_none();
+        if !is_sure_to_go && self.decision.sweeps.is_none() {
+            let gated = self.home.runs_once || self.home.is_exclusive() || self.view.assembly.is_some();
+            self.decision.steps.push(Step::Create { name, gated });
         }
     }
 
@@ -465,7 +484,10 @@ impl<'a> Life<'a> {
             {
                 self.decision.observed = Observed::Ended(None, Ending::Disrupted);
             }
-            Some(pod) => self.tend(pod, true),
+            Some(pod) => {
+                self.tend(pod, true);
+                self.hand_back_if_stuck(pod);
+            }
             None if was_started(self.pod) => {
                 let last = self.last_seen();
                 self.decision.observed = Observed::Ended(
@@ -535,9 +557,40 @@ impl<'a> Life<'a> {
             }
             _ => {}
         }
-        if current.unschedulable.as_ref().is_some_and(|refusal| self.has_waited_too_long(refusal.0)) {
+        self.hand_back_if_stuck(current);
+    }
+
+    fn hand_back_if_stuck(&mut self, pod: &ForeignPod) {
+        let since =
+            pod.unschedulable.as_ref().map(|refusal| refusal.0).or(pod.is_queued.then_some(Timestamp::UNIX_EPOCH));
+        if since.is_some_and(|since| self.has_waited_too_long(since)) {
             self.decision.steps.push(Step::HandBack);
         }
+    }
+
+    /// Since when the pod has waited on the peer, by home's own times, which the peer cannot put back.
+    fn waiting_since(&self) -> Timestamp {
+        let at_home = ["PodScheduled", "Ready"]
+            .map(|kind| Some(super::condition(self.pod, kind)?.last_transition_time.as_ref()?.0));
+        at_home.into_iter().flatten().fold(created(self.pod), Timestamp::max)
+    }
+
+    fn note_wait(&mut self, reason: Reason, message: &str) {
+        if self.has_passed(self.waiting_since(), ROUTINE_WAIT) {
+            self.decision.blocker = Some(Cause::new(reason, message));
+        }
+    }
+
+    fn awaits_its_group(&mut self) -> bool {
+        let Some(assembly) = self.view.assembly else { return false };
+        let awaits = !assembly.lacks_only_unbound || !self.has_passed(self.waiting_since(), ASSEMBLY_TIMEOUT);
+        if awaits {
+            self.note_wait(
+                Reason::GroupIncomplete,
+                "The pod is held on the peer until the other members of its group are there too.",
+            );
+        }
+        awaits
     }
 
     /// Whether no other copy can be running, or that does not matter.
@@ -566,7 +619,10 @@ impl<'a> Life<'a> {
         self.decision.blocker = pod.unschedulable.as_ref().map(|refusal| {
             Cause::new(Reason::ForeignUnschedulable, format!("The peer cannot schedule the pod: {}", refusal.1))
         });
-        if pod.gated && (!record_first || Some(pod.uid()) == self.record) {
+        if pod.is_queued {
+            self.note_wait(Reason::ForeignQueued, "The pod waits for the peer's queue to admit it.");
+        }
+        if pod.gated && !self.awaits_its_group() && (!record_first || Some(pod.uid()) == self.record) {
             self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
         } else {
             self.decision.steps.push(Step::Edit);
@@ -586,14 +642,9 @@ impl<'a> Life<'a> {
 
     /// Whether to hand the pod back. Only one that we placed has anywhere else to go, and only if it has no data here.
     fn has_waited_too_long(&mut self, abroad_since: Timestamp) -> bool {
-        let movable = self.home.is_replaceable()
-            && self.home.claims().next().is_none()
-            && was_offered(self.pod)
-            && !self.home.ready;
-        // Home's own times keep the peer from cutting the wait short.
-        let at_home = ["PodScheduled", "Ready"]
-            .map(|kind| Some(super::condition(self.pod, kind)?.last_transition_time.as_ref()?.0));
-        let since = at_home.into_iter().flatten().fold(abroad_since.max(created(self.pod)), Timestamp::max);
+        let has_successor = self.home.is_replaceable() || self.home.controller_kind() == Some("Job");
+        let movable = has_successor && self.home.claims().next().is_none() && was_offered(self.pod) && !self.home.ready;
+        let since = abroad_since.max(self.waiting_since());
         self.view.hand_back_after.is_some_and(|timeout| movable && self.has_passed(since, timeout))
     }
 }

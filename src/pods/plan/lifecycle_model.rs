@@ -220,7 +220,14 @@ impl World {
                 self.remove(ForeignPod::is_deleting);
             }
             ControllerSyncs => self.sync_replica_set(),
-            WorkEnds => self.exit(|_| true),
+            WorkEnds => {
+                // A pod that would run for ever ends as its node shuts down.
+                let shutdown = json!({"status": {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}});
+                let running = self.uids(ForeignPod::may_be_running);
+                let runs_once = self.home.as_ref().is_some_and(|home| home["spec"]["restartPolicy"] == "Never");
+                self.exit(|_| true);
+                self.each(|pod| !runs_once && running.iter().any(|uid| uid == pod.uid()), &shutdown);
+            }
             Evicted => self.delete(|_| true),
             ForcedAbroad => {
                 self.tell_to_stop(|_| true);
@@ -297,6 +304,7 @@ impl World {
                 .map_or(if self.is_draining { Permit::Upkeep(&draining) } else { Permit::All }, Permit::Nothing),
             draining: self.is_draining,
             unoffloaded: None,
+            assembly: None,
             hand_back_after: Some(SignedDuration::from_secs(20)),
             now: at(self.now),
         })

@@ -37,6 +37,7 @@ fn steps(home: &Value, world: &World, replica_set: Option<&ForeignReplicaSet>, n
         permit: Permit::All,
         draining: false,
         unoffloaded: None,
+        assembly: None,
         hand_back_after: Some(SignedDuration::from_secs(20)),
         now: at(now),
     };

@@ -6,6 +6,7 @@ mod downward;
 pub mod edits;
 pub mod events;
 pub mod foreign;
+pub mod hand_back;
 pub mod home;
 pub mod lifecycle;
 #[cfg(test)]
@@ -14,6 +15,7 @@ mod lifecycle_model;
 mod lifecycle_tests;
 pub mod platform;
 pub mod pools;
+pub mod queue;
 pub mod record;
 pub mod references;
 pub mod replica_set;
@@ -65,7 +67,7 @@ pub fn holds(pod: &Pod, kind: &str) -> bool {
 }
 
 /// Whether the pod ends by itself, so that no ReplicaSet may start it again.
-fn runs_once(spec: &PodSpec) -> bool {
+pub fn runs_once(spec: &PodSpec) -> bool {
     let mut policies =
         spec.containers.iter().flat_map(|container| &container.restart_policy).chain(&spec.restart_policy);
     policies.any(|policy| policy != "Always")

@@ -30,10 +30,12 @@ const CLOUD_IDENTITIES: [(&str, &[&str]); 4] = [
 pub fn label_travels(home: &Pod, key: &str) -> bool {
     // The peer's webhook would inject a second time, and the peer would refuse the result.
     let is_injected = key == "azure.workload.identity/use" && foreign_account(home).is_none();
+    let is_of_home =
+        ["topology.kubernetes.io/", "scheduling.x-k8s.io/pod-group"].iter().any(|prefix| key.starts_with(prefix));
     !is_injected
-        && !is_our_key(key)
-        && !key.starts_with("topology.kubernetes.io/")
-        && !falls_under(key, "kueue.x-k8s.io/")
+        && (!is_our_key(key) || key == crate::api::keys::GROUP)
+        && !is_of_home
+        && !falls_under(key, super::queue::KUEUE_PREFIX)
 }
 
 /// Why the pod would run on a peer, but not work there. No strategy sends such a pod; its own toleration can.

@@ -126,6 +126,14 @@ pub fn references(pod: &str, spec: &PodSpec) -> BTreeSet<Reference> {
     found.0
 }
 
+/// The names of the pod's persistent volume claims.
+pub fn claims<'a>(pod: &'a str, spec: &'a PodSpec) -> impl Iterator<Item = String> + 'a {
+    spec.volumes.iter().flatten().filter_map(move |volume| {
+        let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
+        named.or_else(|| volume.ephemeral.as_ref().map(|_| ephemeral_claim(pod, &volume.name)))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::Pod;

@@ -81,6 +81,17 @@ pub fn abroad(
     }
 }
 
+/// Has the peer's scheduler choose the host on which placement counted the pod, unless that has filled up since.
+pub fn prefer_host(spec: &mut PodSpec, host: &str) {
+    let preference = NodeSelectorTerm {
+        match_fields: Some(vec![selector::requirement("metadata.name", "In", Some(host))]),
+        match_expressions: None,
+    };
+    let nodes = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+    let terms = nodes.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
+    terms.push(k8s_openapi::api::core::v1::PreferredSchedulingTerm { preference, weight: 100 });
+}
+
 /// What the admission plugin ExtendedResourceToleration would add, which is off on most self-built peers.
 /// Only taints that exist are tolerated, since the account's terms may refuse any other key.
 pub fn resource_tolerations(

@@ -15,6 +15,7 @@ use crate::k8s::object::{MetaExt, StringMap};
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner};
+use crate::placement::plan::offer::Offer;
 
 pub struct Destination<'a> {
     pub owner: &'a Owner,
@@ -43,7 +44,12 @@ pub fn translate<E>(
     destination: &Destination,
     rewrite: impl FnOnce(&mut PodSpec) -> Result<(), E>,
 ) -> Result<Translated, E> {
-    let mut spec = foreign_spec(home, destination);
+    let (mut spec, offer) = (foreign_spec(home, destination), Offer::of(&home.metadata).unwrap_or_default());
+    if let Some(host) =
+        offer.host.as_deref().filter(|_| offer.steer && offer.node.as_deref() == Some(&destination.node_spec.name))
+    {
+        scheduling::prefer_host(&mut spec, host);
+    }
     platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
     let own = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
@@ -54,11 +60,9 @@ pub fn translate<E>(
     annotations.insert(keys::HOME_NAME.to_owned(), home.metadata.name().to_owned());
     annotations.insert(keys::SENT.to_owned(), json!(Sent::of(&spec)).to_string());
     let metadata = destination.owner.metadata(home.metadata.name(), home.metadata.uid(), labels, annotations);
-    Ok(Translated {
-        pod: Pod { metadata, spec: Some(spec), status: None },
-        ephemeral,
-        losses: losses(home, destination.peer).into_iter().chain(shortfall).collect(),
-    })
+    let mut pod = Pod { metadata, spec: Some(spec), status: None };
+    super::queue::join(&mut pod, offer.group.as_deref(), destination.peer);
+    Ok(Translated { pod, ephemeral, losses: losses(home, destination.peer).into_iter().chain(shortfall).collect() })
 }
 
 fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
@@ -132,6 +136,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     PodSpec {
         // A ReplicaSet cannot carry a deadline; for its pods we enforce it ourselves.
         active_deadline_seconds: active_deadline_seconds.filter(|_| runs_once),
+        scheduler_name: destination.peer.scheduler_name.clone(),
         hostname: hostname.or(from_name),
         priority_class_name: priority_class_name
             .and_then(|class| classes.priority.get(&class).cloned())
@@ -203,8 +208,12 @@ fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     {
         losses.push(Cause::new(Reason::PriorityNotMapped, format!("spec.priorityClassName {class} does not apply on the peer. Map it in the ForeignCluster's spec.classes.priority.")));
     }
-    if let Some(scheduler) = spec.scheduler_name.as_ref().filter(|scheduler| *scheduler != "default-scheduler") {
-        losses.push(Cause::new(Reason::SchedulerNotUsed, format!("spec.schedulerName {scheduler} chose the virtual node; on the peer, the default scheduler chooses the real one.")));
+    if let Some(scheduler) = spec
+        .scheduler_name
+        .as_ref()
+        .filter(|scheduler| *scheduler != "default-scheduler" && peer.scheduler_name.is_none())
+    {
+        losses.push(Cause::new(Reason::SchedulerNotUsed, format!("spec.schedulerName {scheduler} chose the virtual node; on the peer, the default scheduler chooses the real one. Name another in the ForeignCluster's spec.schedulerName.")));
     }
     if spec.hostname.is_none()
         && names::cut(pod.metadata.name(), 63).contains('.')

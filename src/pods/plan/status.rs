@@ -312,7 +312,9 @@ impl Report<'_> {
                 self.status.message = Some("Pod was active on the node longer than the specified deadline".to_owned());
             }
             Ending::Disrupted => {
-                let disruption = condition(&pod, "DisruptionTarget")
+                let disruption = condition(self.home, "DisruptionTarget")
+                    .filter(|_| super::hand_back::is_marked(self.home))
+                    .or(condition(&pod, "DisruptionTarget"))
                     .filter(|theirs| theirs.status == "True")
                     .cloned()
                     .unwrap_or_else(|| PodCondition {

@@ -1,5 +1,7 @@
 //! `spillway status`.
 
+mod waiting;
+
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -22,7 +24,7 @@ use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::raw::{Projection, Raw};
-use crate::k8s::resources::{Resources, format_quantity};
+use crate::k8s::resources::{Quantities, Resources, format_quantity};
 use crate::nodes;
 use crate::pods::plan::Phase;
 use crate::tunnel::plan::LinkReport;
@@ -46,6 +48,18 @@ pub struct Options {
 struct Report {
     peers: Vec<PeerReport>,
     namespaces: Vec<NamespaceReport>,
+    usage: Vec<Usage>,
+    waiting: Vec<waiting::Waiting>,
+}
+
+/// What the unfinished pods of one namespace request on one peer.
+#[derive(Serialize)]
+struct Usage {
+    peer: String,
+    namespace: String,
+    requests: Quantities,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits: Option<Quantities>,
 }
 
 #[derive(Serialize)]
@@ -131,6 +145,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
 async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> Result<Report> {
     let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
+    let mut used = BTreeMap::<_, Resources>::new();
     let mut listed = api.all::<ForeignCluster>().list_raw().await?;
     if let Some(name) = only_peer {
         listed.retain(|peer| peer.metadata.name() == name);
@@ -161,7 +176,9 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
                 let phase = Phase::of(&pod);
                 *pods.entry(phase.name()).or_default() += 1;
                 if !phase.is_final() {
-                    requested.add(&Resources::requested_by(&pod.spec.unwrap_or_default()));
+                    let own = Resources::requested_by(&pod.spec.unwrap_or_default());
+                    requested.add(&own);
+                    used.entry((report.name.clone(), pod.metadata.namespace().to_owned())).or_default().add(&own);
                     *pods_by_namespace.entry(pod.metadata.namespace().to_owned()).or_default() += 1;
                 }
             }
@@ -179,7 +196,9 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
     }
     let offloadings = only
         .map_or_else(|| api.all::<NamespaceOffloading>(), |namespace| api.namespaced::<NamespaceOffloading>(namespace));
-    let namespaces = offloadings.list_raw().await?.into_iter().map(|offloading| {
+    let offloadings = offloadings.list_raw().await?;
+    let usage = usage(used, &offloadings, only);
+    let namespaces = offloadings.into_iter().map(|offloading| {
         // Each part is read by itself, since the other may be what this version cannot read.
         let (StatedStrategy { strategy }, IgnoredAny) = offloading.spec_and_status().unwrap_or_default();
         let (IgnoredAny, mut status) = offloading.spec_and_status::<_, OffloadingStatus>().unwrap_or_default();
@@ -200,7 +219,19 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
     });
     let uses_peer =
         |namespace: &NamespaceReport| only_peer.is_none_or(|peer| namespace.foreign_namespaces.contains_key(peer));
-    Ok(Report { peers, namespaces: namespaces.filter(uses_peer).collect() })
+    let namespaces: Vec<_> = namespaces.filter(uses_peer).collect();
+    let waiting = waiting::gather(api, |name| namespaces.iter().any(|namespace| namespace.name == name)).await?;
+    Ok(Report { peers, namespaces, usage, waiting })
+}
+
+fn usage(used: BTreeMap<(String, String), Resources>, offloadings: &[Raw], only: Option<&str>) -> Vec<Usage> {
+    let row = |((peer, namespace), requests): ((String, String), Resources)| {
+        let offloading = offloadings.iter().find(|offloading| offloading.metadata.namespace() == namespace);
+        let limits =
+            offloading.and_then(|offloading| NamespaceOffloading::read(offloading).ok()?.spec.limits.remove(&peer));
+        Usage { peer, namespace, requests: requests.to_quantities(), limits }
+    };
+    used.into_iter().filter(|((_, namespace), _)| only.is_none_or(|only| only == namespace)).map(row).collect()
 }
 
 /// The operator says the same, but it may be down or of another version.
@@ -307,6 +338,21 @@ impl Report {
                 printable(strategy)
             ));
         }
+        lines.extend(self.usage_lines());
+        lines.extend(waiting::render(&self.waiting));
         lines.join("\n") + "\n"
+    }
+
+    fn usage_lines(&self) -> Vec<String> {
+        let width = |column: fn(&Usage) -> &String| self.usage.iter().map(|row| column(row).len()).max().unwrap_or(0);
+        let (peers, namespaces) = (width(|row| &row.peer), width(|row| &row.namespace));
+        let rows = self.usage.iter().map(|Usage { peer, namespace, requests, limits }| {
+            let amounts = requests.iter().map(|(name, amount)| {
+                let limit = limits.as_ref().and_then(|limits| limits.get(name)).map(|limit| format!(" of {}", limit.0));
+                format!("{name} {}{}", amount.0, limit.unwrap_or_default())
+            });
+            printable(&format!("{peer:peers$}  {namespace:namespaces$}  {}", amounts.collect::<Vec<_>>().join(", ")))
+        });
+        (!self.usage.is_empty()).then(|| "\nUSAGE".to_owned()).into_iter().chain(rows).collect()
     }
 }

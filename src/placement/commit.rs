@@ -1,0 +1,116 @@
+//! Writes the changes of a decision.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::{Value, json};
+
+use super::Controller;
+use super::plan::offer::{DELETION_COST, Offer};
+use super::plan::pod_info::PodInfo;
+use super::plan::{Change, Verdict};
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::events::NewEvent;
+use crate::k8s::object::named;
+use crate::k8s::{Absence, Api, Error, RequeueAfter};
+use crate::nodes::plan::partition;
+use crate::telemetry::metrics::METRICS;
+
+pub(super) const WRITERS: usize = 8;
+/// By then the watch has brought the version that won.
+const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
+const FAILURE_PAUSE: Duration = Duration::from_secs(2);
+/// A pod that its disruption budget protects is no victim for this long.
+const BUDGET_PAUSE: Duration = Duration::from_secs(30);
+
+impl Controller {
+    /// Tells when to try again, if anything failed.
+    pub(super) async fn commit(&self, changes: &[Change]) -> RequeueAfter {
+        let (first, rest) = changes.split_first()?;
+        if let Some(pause) = self.attempt(first).await {
+            return Some(pause);
+        }
+        let attempts: Vec<_> = rest.iter().map(|change| self.attempt(change)).collect();
+        let pauses: Vec<_> = stream::iter(attempts).buffer_unordered(WRITERS).collect().await;
+        pauses.into_iter().flatten().min()
+    }
+
+    /// One pod that cannot be changed must not hold up the rest, so its failure only pauses that pod.
+    async fn attempt(&self, change: &Change) -> RequeueAfter {
+        let (error, pod) = (self.write(change).await.err()?, change.pod());
+        if error.is_conflict() || error.is_not_found() {
+            return Some(CONFLICT_PAUSE);
+        }
+        let is_protected = matches!(change, Change::Evict(..)) && error.code() == Some(429);
+        let pause = if is_protected {
+            BUDGET_PAUSE
+        } else {
+            FAILURE_PAUSE.max(error.retry_after().unwrap_or_default().min(BUDGET_PAUSE))
+        };
+        self.paused.lock().insert(pod.uid.clone(), Instant::now() + pause);
+        if error.is_refusal() {
+            let message = format!("Home refused the change that places this pod: {}", error.failure);
+            self.recorder.record(Cause::new(Reason::PlacementRefused, message).about::<Pod>(&pod.key, &pod.uid));
+        } else if !is_protected {
+            error.count("");
+            tracing::warn!(%error, "will retry");
+        }
+        Some(FAILURE_PAUSE)
+    }
+
+    fn pods_beside(&self, pod: &PodInfo) -> Api<Pod> {
+        self.api.namespaced(&pod.key.namespace)
+    }
+
+    async fn patch(&self, pod: &PodInfo, patch: Value) -> Result<(), Error> {
+        self.pods_beside(pod).merge(&pod.key.name, None, patch).await.map(|written| self.pods.note("", written))
+    }
+
+    async fn annotate(&self, pod: &PodInfo, key: &str, value: String) -> Result<(), Error> {
+        self.patch(pod, json!({"metadata": {"uid": pod.uid, "annotations": {key: value}}})).await
+    }
+
+    async fn write(&self, change: &Change) -> Result<(), Error> {
+        let pod = change.pod();
+        match change {
+            Change::Release(release) => {
+                self.patch(pod, release.patch()).await?;
+                if let Some(peer) = release.offer.as_ref().and_then(|offer| partition::peer_of(offer.node.as_deref()?))
+                {
+                    METRICS.placements.with_label_values(&[peer, "offered"]).inc();
+                }
+                self.bind(pod, release.offer.as_ref()).await
+            }
+            Change::Bind(_) => self.bind(pod, pod.offer.as_deref()).await,
+            Change::SetDeletionCost(_, cost) => self.annotate(pod, DELETION_COST, cost.to_string()).await,
+            Change::Evict(_, why) => {
+                crate::pods::evict(&self.api, &pod.key, &pod.uid, why.reason).await?;
+                self.recorder.record(NewEvent {
+                    is_warning: why.reason == Reason::Preempted,
+                    ..why.about::<Pod>(&pod.key, &pod.uid)
+                });
+                Ok(())
+            }
+        }
+    }
+
+    async fn bind(&self, pod: &PodInfo, offer: Option<&Offer>) -> Result<(), Error> {
+        let Some(node) = offer.filter(|offer| offer.bind).and_then(|offer| offer.node.as_deref()) else {
+            return Ok(());
+        };
+        let metadata = ObjectMeta { uid: Some(pod.uid.to_string()), ..named(&pod.key.name) };
+        let target = ObjectReference { name: Some(node.to_owned()), ..ObjectReference::default() };
+        self.pods_beside(pod).post(&pod.key.name, "binding", &Binding { metadata, target }).await.found().map(drop)
+    }
+
+    /// Puts the verdict in place of the question that `spillway explain` has left on the pod.
+    pub(super) async fn answer(&self, pod: &PodInfo, verdict: &Verdict) -> RequeueAfter {
+        let error = self.annotate(pod, keys::EXPLAIN, json!(verdict.explanation()).to_string()).await.err()?;
+        error.count("");
+        Some(FAILURE_PAUSE)
+    }
+}

@@ -1,0 +1,65 @@
+//! A namespace's limits as a pod dependency. Placement keeps within them; this holds the pods that place themselves too.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::cluster::{ForeignObjects, Home};
+use crate::k8s::Store;
+use crate::k8s::resources::{Resources, format_quantity};
+use crate::k8s::ttl_set::TtlSet;
+use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
+use crate::pods::plan::home::HomePod;
+use crate::pods::plan::record::was_started;
+
+pub struct Limits {
+    home: Arc<Home>,
+    home_pods: Arc<Store<HomePod>>,
+    foreign: Arc<ForeignObjects>,
+    /// The UIDs of the pods that were let through, and whose foreign pods may not show yet.
+    admitted: Mutex<TtlSet<Box<str>>>,
+}
+
+impl Limits {
+    pub fn new(home: &Arc<Home>, home_pods: &Arc<Store<HomePod>>, foreign: &Arc<ForeignObjects>) -> Self {
+        let admitted = Mutex::new(TtlSet::new(Duration::from_mins(1)));
+        Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), admitted }
+    }
+
+    fn excess(&self, Subject { home, pod, binding, .. }: Subject) -> Option<Cause> {
+        let (namespace, peer) = (&binding.owner.namespace, &binding.owner.peer);
+        // A limit that was lowered stops no pod that has run.
+        let mut left =
+            Resources::parse([self.home.offloading(namespace)?.spec.limits.get(peer).filter(|_| !was_started(pod))?]);
+        let admitted = self.admitted.lock();
+        for (key, other) in self.home_pods.under(namespace, "") {
+            let is_there = || admitted.has(other.uid()) || !self.foreign.pods_of(&key).is_empty();
+            if other.uid() != home.uid() && !other.phase.is_final() && is_there() {
+                left.adjust_named(&other.requests, -1);
+            }
+        }
+        let Some((name, wanted, left)) = left.shortfall(&home.requests) else {
+            admitted.note(home.uid().into());
+            return None;
+        };
+        let [wanted, left] = [wanted, left.max(0)].map(|amount| format_quantity(name, amount));
+        let fix = format!("It starts once others have ended, or the NamespaceOffloading's limits.{peer} is raised.");
+        Some(Cause::new(
+            Reason::LimitReached,
+            format!("The pod wants {wanted} {name}, and the namespace's limits leave {left}. {fix}"),
+        ))
+    }
+}
+
+impl PodDependency for Limits {
+    fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
+        std::future::ready(
+            self.excess(subject).map_or_else(|| Ok(Ready::default()), |why| Err(Unready::Waiting(Some(why)))),
+        )
+        .boxed()
+    }
+}

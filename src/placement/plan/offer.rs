@@ -1,0 +1,145 @@
+//! The change that sends a pod on its way, and the record of it that the pod keeps.
+//!
+//! An offer is a toleration for a virtual node's taint. Home's scheduler still does the binding, unless the pod has a
+//! rule about something that exists only abroad.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorTerm, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::pod_info::PodInfo;
+use crate::api::keys;
+use crate::k8s::object::{MetaExt, non_empty};
+use crate::k8s::selector;
+use crate::nodes::plan::partition;
+
+/// How long home's scheduler gets to take up an offer before the next node is tried.
+const TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
+pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
+/// All that the next decider must know, so that it can take over at any moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Offer {
+    /// The pod's UID, since templates and backups copy annotations.
+    pub pod: Box<str>,
+    pub at: Timestamp,
+    /// The virtual node, or none for home.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<Box<str>>,
+    /// The real node on which its room was counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Box<str>>,
+    /// The peer's scheduler would not choose that host by itself, so the foreign pod prefers it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub steer: bool,
+    /// We bind the pod ourselves.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bind: bool,
+    /// The pod's deletion cost is ours to keep current.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub owns_cost: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<Box<PlacedGroup>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlacedGroup {
+    pub name: String,
+    /// Without one, the members only keep together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u32>,
+    /// How many members there were, which start together on the peer.
+    pub together: u32,
+    /// Names the members of the first decision, as opposed to those that followed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cohort: Option<Box<str>>,
+}
+
+impl Offer {
+    pub fn of(pod: &ObjectMeta) -> Option<Self> {
+        let offer: Self = serde_json::from_str(pod.annotation(keys::OFFER)?).ok()?;
+        (*offer.pod == *pod.uid()).then_some(offer)
+    }
+
+    /// Whether its room is still kept. A member that is pinned to a peer has nowhere else to go.
+    pub fn stands(&self, now: Timestamp) -> bool {
+        now.duration_since(self.at) < TIMEOUT || (self.group.is_some() && self.node.is_some())
+    }
+}
+
+/// Takes our gate off a pod, and says where it may go.
+#[derive(Debug, PartialEq)]
+pub struct Release {
+    pub pod: Arc<PodInfo>,
+    pub offer: Option<Offer>,
+    /// Keeps the pod off home's nodes.
+    pub is_remote: bool,
+    /// The pod chose the node by its own toleration.
+    pub is_manual: bool,
+    pub deletion_cost: Option<i32>,
+}
+
+impl Release {
+    /// Leaves the pod to home's scheduler.
+    pub fn plain(pod: &Arc<PodInfo>) -> Self {
+        Self { pod: pod.clone(), offer: None, is_remote: false, is_manual: false, deletion_cost: None }
+    }
+
+    /// A merge patch, which fails if the pod has changed since the decision.
+    pub fn patch(&self) -> Value {
+        let Self { pod, offer, .. } = self;
+        let mut patch = json!({"metadata": {"resourceVersion": pod.version.0.to_string()}});
+        if pod.is_gated() {
+            patch["spec"] = self.narrowing();
+            patch["spec"]["schedulingGates"] =
+                json!(non_empty(pod.other_gates().map(|name| json!({"name": name})).collect()));
+        }
+        self.deletion_cost
+            .iter()
+            .for_each(|cost| patch["metadata"]["annotations"][DELETION_COST] = cost.to_string().into());
+        let Some(offer) = offer else { return patch };
+        patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
+        if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
+            patch["metadata"]["annotations"][keys::OFFERED_AT] = format!("{:.0}", offer.at).into();
+            let [key, operator, value, effect] =
+                [keys::VIRTUAL_NODE, "Equal", node, "NoSchedule"].map(|text| Some(text.to_owned()));
+            let added = Toleration { key, operator, value, effect, toleration_seconds: None };
+            let own = pod.shape.spec.tolerations.as_deref().unwrap_or_default();
+            if !own.contains(&added) {
+                patch["spec"]["tolerations"] = json!([own, &[added]].concat());
+            }
+        }
+        patch
+    }
+
+    /// The selectors that keep the pod on its site. Kubernetes lets only a gated pod gain them.
+    fn narrowing(&self) -> Value {
+        let mut spec = json!({});
+        if self.is_remote {
+            spec["nodeSelector"][keys::VIRTUAL_NODE] = "true".into();
+        }
+        // Until we have bound a pod, home's scheduler could preempt for it.
+        let Some(offer) = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind) else { return spec };
+        if let Some(peer) = offer.node.as_deref().and_then(partition::peer_of) {
+            spec["nodeSelector"][keys::PEER] = peer.into();
+        } else if self.pod.shape.may_go_abroad() {
+            let own = selector::required_terms(&self.pod.shape.spec).cloned();
+            let mut node_selector_terms = own.unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
+            for term in &mut node_selector_terms {
+                term.match_expressions.get_or_insert_default().push(selector::requirement(
+                    keys::VIRTUAL_NODE,
+                    "DoesNotExist",
+                    None,
+                ));
+            }
+            spec["affinity"] = json!(selector::affinity(NodeSelector { node_selector_terms }));
+        }
+        spec
+    }
+}

@@ -1,0 +1,215 @@
+//! What placement keeps of each unfinished pod at home. There may be many, so those of one workload share their shape.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::{Arc, OnceLock, Weak};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use parking_lot::Mutex;
+
+use super::membership::Membership;
+use super::offer::{DELETION_COST, Offer};
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::resources::Resources;
+use crate::pods::plan::home::{Obstacles, read_pod};
+use crate::pods::plan::platform::tie_to_home;
+use crate::pods::plan::{self as pods, references, scheduling};
+
+/// The value of `keys::EXPLAIN` that asks for an answer.
+pub const QUESTION: &str = "?";
+const OUR_GATES: [&str; 3] = [keys::OVERFLOW_GATE, keys::ANYWHERE_GATE, keys::REMOTE_GATE];
+/// The last shape of each workload, by its hash. Workloads that share a slot displace each other.
+static SHAPES: [Mutex<Weak<Shape>>; 1024] = [const { Mutex::new(Weak::new()) }; 1024];
+
+/// What a pod asks of the place where it runs.
+#[derive(Debug, PartialEq)]
+pub struct Shape {
+    /// Only the fields that a scheduler reads, apart from the requests.
+    pub spec: PodSpec,
+    pub requests: Resources,
+    pub priority: i32,
+    pub may_preempt: bool,
+    pub runs_once: bool,
+    pub has_host_rules: bool,
+    pub obstacles: Obstacles,
+    pub tie: Option<Cause>,
+}
+
+impl Shape {
+    fn of(pod: &Pod, spec: &PodSpec) -> Arc<Self> {
+        let shape = Self {
+            spec: PodSpec {
+                node_selector: spec.node_selector.clone(),
+                affinity: spec.affinity.clone(),
+                tolerations: spec.tolerations.clone(),
+                topology_spread_constraints: spec.topology_spread_constraints.clone(),
+                scheduler_name: spec.scheduler_name.clone(),
+                ..PodSpec::default()
+            },
+            requests: Resources::requested_by(spec),
+            priority: spec.priority.unwrap_or(0),
+            may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
+            runs_once: pods::runs_once(spec),
+            has_host_rules: scheduling::has_host_rules(spec),
+            obstacles: Obstacles::of(&pod.metadata, spec),
+            tie: tie_to_home(pod),
+        };
+        let workload = pod.metadata.controller().map_or(pod.metadata.namespace(), |controller| &controller.uid);
+        let offered = spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered));
+        let mut slot = SHAPES[hash as usize % SHAPES.len()].lock();
+        let shared = slot.upgrade().filter(|known| **known == shape).unwrap_or_else(|| Arc::new(shape));
+        *slot = Arc::downgrade(&shared);
+        shared
+    }
+
+    /// The virtual nodes whose taint the pod tolerates by name, as an offer has it do.
+    pub fn offers(&self) -> impl Iterator<Item = &str> {
+        let tolerations = self.spec.tolerations.iter().flatten();
+        tolerations.filter(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE)).filter_map(|own| own.value.as_deref())
+    }
+
+    /// Whether the pod tolerates the taint of any virtual node.
+    pub fn may_go_abroad(&self) -> bool {
+        self.spec
+            .tolerations
+            .iter()
+            .flatten()
+            .any(|own| matches!(own.key.as_deref(), None | Some("" | keys::VIRTUAL_NODE)))
+    }
+}
+
+/// Few decisions read labels, so they are kept as JSON until one does.
+#[derive(Debug)]
+struct Labels(Box<str>, OnceLock<Box<StringMap>>);
+
+impl PartialEq for Labels {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+/// A new version alone is no news, so all compare equal.
+#[derive(Debug)]
+pub struct Version(pub u64);
+
+impl PartialEq for Version {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct PodInfo {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub version: Version,
+    pub created: Timestamp,
+    pub shape: Arc<Shape>,
+    labels: Labels,
+    /// The UID of its controller.
+    pub controller: Option<Box<str>>,
+    pub is_of_replica_set: bool,
+    pub claims: Box<[Box<str>]>,
+    pub membership: Option<Box<Membership>>,
+    pub node: Option<Box<str>>,
+    pub nominated: Option<Box<str>>,
+    pub gates: Box<[Box<str>]>,
+    pub offer: Option<Box<Offer>>,
+    pub deletion_cost: Option<i32>,
+    /// The scheduler found no room, and is not making any by preemption.
+    pub is_unschedulable: bool,
+    pub is_ready: bool,
+    pub is_deleting: bool,
+    pub is_handed_back: bool,
+    /// The peer's quota refuses its foreign pod.
+    pub is_over_quota: bool,
+    /// It has opted out of its namespace's strategy.
+    pub places_itself: bool,
+    /// `spillway explain` waits for an answer.
+    pub is_asked: bool,
+}
+
+impl PodInfo {
+    pub fn of(pod: &Pod) -> Self {
+        let (empty, metadata, status) = (PodSpec::default(), &pod.metadata, pod.status.as_ref());
+        let spec = pod.spec.as_ref().unwrap_or(&empty);
+        let scheduled = pods::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.reason.as_deref());
+        let nominated = status.and_then(|status| status.nominated_node_name.as_deref()).filter(|name| !name.is_empty());
+        let refusal = status.filter(|status| status.reason.as_deref() == Some(Reason::ForeignRefused.name()));
+        let labels = serde_json::to_string(&metadata.labels).unwrap_or_default();
+        Self {
+            key: metadata.key(),
+            uid: metadata.uid().into(),
+            version: Version(metadata.version()),
+            created: metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0),
+            shape: Shape::of(pod, spec),
+            labels: Labels(labels.as_str().into(), OnceLock::new()),
+            controller: metadata.controller().map(|controller| controller.uid.as_str().into()),
+            is_of_replica_set: metadata.controller().is_some_and(|controller| controller.kind == "ReplicaSet"),
+            claims: references::claims(metadata.name(), spec).map(Box::from).collect(),
+            membership: Membership::of(pod).map(Box::new),
+            node: spec.node_name.as_deref().filter(|name| !name.is_empty()).map(Box::from),
+            nominated: nominated.map(Box::from),
+            gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.as_str().into()).collect(),
+            offer: Offer::of(metadata).map(Box::new),
+            deletion_cost: metadata.annotation(DELETION_COST).and_then(|cost| cost.parse().ok()),
+            is_unschedulable: scheduled == Some("Unschedulable") && nominated.is_none(),
+            is_ready: pods::holds(pod, "Ready"),
+            is_deleting: metadata.is_deleting(),
+            is_handed_back: pods::hand_back::is_marked(pod),
+            is_over_quota: refusal
+                .and_then(|status| status.message.as_ref())
+                .is_some_and(|why| why.contains("exceeded quota")),
+            places_itself: metadata.annotation(keys::OWN_PLACEMENT).is_some_and(keys::is_yes),
+            is_asked: metadata.annotation(keys::EXPLAIN) == Some(QUESTION),
+        }
+    }
+
+    pub fn labels(&self) -> &StringMap {
+        self.labels.1.get_or_init(|| serde_json::from_str(&self.labels.0).unwrap_or_default())
+    }
+
+    /// What the pods that are made from one template have in common.
+    pub fn template(&self) -> &str {
+        self.controller.as_deref().unwrap_or(&self.labels.0)
+    }
+
+    /// What a virtual node is avoided for after it has handed this pod back.
+    pub fn workload(&self) -> Option<&str> {
+        self.membership.as_ref().map(|membership| membership.group.as_str()).or(self.controller.as_deref())
+    }
+
+    pub fn other_gates(&self) -> impl Iterator<Item = &str> {
+        self.gates.iter().map(AsRef::as_ref).filter(|gate| !OUR_GATES.contains(gate))
+    }
+
+    /// Whether our webhook's gate holds it.
+    pub fn is_gated(&self) -> bool {
+        self.other_gates().count() < self.gates.len()
+    }
+
+    pub fn is_unbound(&self) -> bool {
+        self.node.is_none() && !self.is_deleting
+    }
+
+    /// Whether placement may have something to do for it now.
+    pub fn is_waiting(&self) -> bool {
+        self.is_unbound() && (self.is_gated() || self.is_unschedulable || self.is_asked)
+    }
+
+    /// The order of service: the most important first, and then the oldest.
+    pub fn turn(&self) -> (i64, Timestamp, &Key) {
+        (-i64::from(self.shape.priority), self.created, &self.key)
+    }
+}
+
+impl Projection for PodInfo {
+    fn read(pod: &Raw) -> Result<Self, Unreadable> {
+        Ok(Self::of(&read_pod(pod)?))
+    }
+}

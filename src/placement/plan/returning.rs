@@ -1,0 +1,132 @@
+//! Moves a ReplicaSet's pods to a better site, one at a time, by evicting them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::candidate::{Candidate, Purpose};
+use super::decider::Decider;
+use super::pod_info::PodInfo;
+use super::room::HOME;
+use super::{Change, score};
+use crate::api::Strategy;
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::k8s::selector;
+
+/// How long an eviction and its replacement get to show.
+const MOVE_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
+/// The pause after a move that did not help. It doubles with each further one.
+const FIRST_PAUSE: SignedDuration = SignedDuration::from_mins(2);
+const MOST_DOUBLINGS: u32 = 7;
+
+/// By the UID of each controller that has pods abroad. A new decider starts these afresh, which only delays moves.
+pub type Returns = BTreeMap<Box<str>, Return>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Return {
+    fits_since: Option<Timestamp>,
+    last: Option<Move>,
+    /// How many moves in a row did not help, and when the last one ended.
+    failures: Option<(u32, Timestamp)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Move {
+    pod: Box<str>,
+    at: Timestamp,
+    /// The stated scores of the place that the pod left.
+    from: [i128; 2],
+    replicas: usize,
+    /// How many of the replicas were in places that are no better.
+    no_better: usize,
+}
+
+impl<'a> Decider<'a> {
+    pub fn bring_home(&mut self) {
+        let snapshot = self.snapshot;
+        let mut sets = BTreeMap::<_, Vec<_>>::new();
+        if snapshot.tenants.values().any(|tenant| tenant.spec().return_home.is_some()) {
+            for pod in snapshot
+                .pods
+                .iter()
+                .filter(|pod| pod.is_of_replica_set && snapshot.tenant(pod).spec().return_home.is_some())
+            {
+                sets.entry(pod.template()).or_default().push(pod);
+            }
+        }
+        for (controller, pods) in sets {
+            let mut state = snapshot.returns.get(controller).cloned().unwrap_or_default();
+            if !self.decision.is_partial {
+                self.advance(&pods, &mut state);
+            }
+            if state != Return::default() {
+                self.decision.returns.insert(controller.into(), state);
+            }
+        }
+    }
+
+    /// The stated scores of the virtual node that a pod is on.
+    fn standing(&self, pod: &PodInfo) -> Option<[i128; 2]> {
+        let (peer, node) = self.snapshot.locate(pod.node.as_deref()?)?;
+        let node = &self.snapshot.peers[peer].nodes[node];
+        Some([
+            selector::preference(&pod.shape.spec, &node.summary.name, &node.summary.labels),
+            node.spec.priority.into(),
+        ])
+    }
+
+    fn advance(&mut self, pods: &[&'a Arc<PodInfo>], state: &mut Return) {
+        let now = self.snapshot.now;
+        let abroad: Vec<_> =
+            pods.iter().filter(|pod| !pod.is_deleting).filter_map(|pod| Some((self.standing(pod)?, *pod))).collect();
+        let no_better = |than: [i128; 2]| abroad.iter().filter(|(standing, _)| *standing <= than).count();
+        let mut is_settled = pods.iter().all(|pod| pod.is_ready && !pod.is_deleting);
+        if let Some(last) = &state.last {
+            let has_shown = pods.len() >= last.replicas && pods.iter().all(|pod| pod.uid != last.pod);
+            is_settled &= has_shown || self.has_passed(last.at, MOVE_TIMEOUT);
+            if is_settled {
+                let count = state.failures.map_or(0, |(count, _)| count + 1);
+                (state.failures, state.last) = ((no_better(last.from) >= last.no_better).then_some((count, now)), None);
+            }
+        }
+        let movable = abroad.iter().filter(|(_, pod)| pod.claims.is_empty() && pod.membership.is_none());
+        let worst = movable.min_by_key(|(standing, pod)| (*standing, std::cmp::Reverse(pod.created)));
+        let better = worst.and_then(|(standing, pod)| self.better_site(pod, *standing));
+        self.decision.watches_room |= worst.is_some();
+        state.fits_since = better.map(|_| state.fits_since.unwrap_or(now));
+        let (Some((from, pod)), Some(site), Some(since)) = (worst, better, state.fits_since) else { return };
+        let after = self.snapshot.tenant(pod).spec().return_home.as_ref().map_or(0, |stated| stated.after_seconds);
+        let is_rested = state
+            .failures
+            .is_none_or(|(count, at)| self.has_passed(at, FIRST_PAUSE * (1 << count.min(MOST_DOUBLINGS))));
+        if self.has_passed(since, SignedDuration::from_secs(after)) && is_settled && is_rested {
+            state.last = Some(Move {
+                pod: pod.uid.clone(),
+                at: now,
+                from: *from,
+                replicas: pods.len(),
+                no_better: no_better(*from),
+            });
+            let why = Cause::new(
+                Reason::ReturningHome,
+                format!("Evicted, so that its replacement can run on {site}, which has room."),
+            );
+            self.commit(vec![Change::Evict((*pod).clone(), why)]);
+        }
+    }
+
+    /// Takes room there, so that the pods of two controllers are not evicted for one place.
+    fn better_site(&mut self, pod: &'a Arc<PodInfo>, standing: [i128; 2]) -> Option<&'a str> {
+        let candidate = Candidate::without_claims(self.snapshot, pod, Purpose::Move);
+        let at_home =
+            (candidate.strategy == Strategy::Overflow).then(|| self.sites()[HOME].spot_for(&candidate)).flatten();
+        let abroad = || self.spot_abroad(&candidate).filter(|(_, spot)| score::stated(&spot.rank) > standing);
+        let (site, spot) =
+            at_home.map(|spot| (HOME, spot)).or_else(abroad).filter(|_| candidate.strategy != Strategy::Manual)?;
+        let site = &mut self.sites()[site];
+        site.take(&candidate, spot);
+        Some(site.name())
+    }
+}

@@ -1,0 +1,194 @@
+//! All that one decision may know.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use jiff::Timestamp;
+
+use super::membership::Parent;
+use super::pod_info::PodInfo;
+use super::returning::Returns;
+use crate::api::condition::{self, Cause};
+use crate::api::offloading::OffloadingSpec;
+use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::resources::Resources;
+use crate::namespaces::plan::{self as namespaces, NamespaceInfo};
+use crate::nodes::plan::capacity::{self, OtherPod};
+use crate::nodes::plan::partition::{self, NodeSummary, VirtualNodeSpec};
+use crate::storage::plan::Site;
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub now: Timestamp,
+    /// Every unfinished pod at home, in the order of their keys.
+    pub pods: Vec<Arc<PodInfo>>,
+    pub home_nodes: Vec<Arc<NodeSummary>>,
+    pub peers: Vec<PeerInfo>,
+    /// One for the namespace of each pod.
+    pub tenants: HashMap<String, Tenant>,
+    pub operator_namespace: String,
+    /// Where the data of each unbound pod's claims is. One that does not exist is absent.
+    pub claims: BTreeMap<Key, Site>,
+    /// What the parents of unbound members state. One that cannot be read is absent.
+    pub sizes: BTreeMap<Parent, u64>,
+    /// The workloads, by namespace and name, whose pod a virtual node has lately handed back, each with that node.
+    pub hand_backs: Vec<(Key, Box<str>)>,
+    /// The UIDs of the pods whose last change failed. They are left alone, so that they cannot fill every batch.
+    pub paused: HashSet<Box<str>>,
+    pub returns: Returns,
+    /// The decision stops once it has this many changes, so that no offer ages while it waits to be written.
+    pub most_changes: usize,
+}
+
+impl Snapshot {
+    pub(super) fn tenant(&self, pod: &PodInfo) -> &Tenant {
+        static UNKNOWN: LazyLock<Tenant> = LazyLock::new(Tenant::default);
+        self.tenants.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
+    }
+
+    /// The index of a virtual node's peer, and its own among that peer's.
+    pub(super) fn locate(&self, node: &str) -> Option<(usize, usize)> {
+        let name = partition::peer_of(node)?;
+        let peer = self.peers.iter().position(|peer| peer.name() == name)?;
+        Some((peer, self.peers[peer].nodes.iter().position(|own| own.spec.name == node)?))
+    }
+}
+
+pub struct PeerInfo {
+    pub resource: Arc<ForeignCluster>,
+    pub nodes: Vec<VirtualNodeInfo>,
+    pub sight: Sight,
+}
+
+impl PeerInfo {
+    pub fn name(&self) -> &str {
+        self.resource.metadata.name()
+    }
+}
+
+/// What the decider's own watches show of a peer.
+pub enum Sight {
+    /// They have just begun.
+    Reading,
+    Failing(String),
+    Read {
+        nodes: Vec<Arc<NodeSummary>>,
+        others: Vec<Arc<PeerPod>>,
+        ours: Vec<Arc<PeerPod>>,
+    },
+}
+
+/// An unfinished pod on one of a peer's nodes.
+#[derive(Debug, PartialEq)]
+pub struct PeerPod {
+    pub usage: OtherPod,
+    /// The home, the peer and the home pod's UID that its labels name.
+    pub owner: Option<Box<[Box<str>; 3]>>,
+}
+
+impl Projection for PeerPod {
+    fn read(pod: &Raw) -> Result<Self, Unreadable> {
+        let label = |key| pod.metadata.label(key).map(Box::from);
+        let owner = || Some(Box::new([label(keys::HOME)?, label(keys::PEER)?, label(keys::SOURCE_UID)?]));
+        Ok(Self { usage: OtherPod::read(pod)?, owner: owner() })
+    }
+
+    fn weight(&self) -> usize {
+        self.usage.weight()
+            + self.owner.iter().flat_map(|owner| owner.iter()).map(|text| 32 + text.len()).sum::<usize>()
+    }
+}
+
+pub struct VirtualNodeInfo {
+    pub spec: VirtualNodeSpec,
+    /// Its labels, taints and state at home.
+    pub summary: NodeSummary,
+    /// Someone has given it a hostname label, so home's scheduler takes it for one host.
+    pub is_host: bool,
+    /// A node such as the peer's autoscaler would add.
+    pub promised: Option<NodeSummary>,
+}
+
+impl VirtualNodeInfo {
+    pub fn new(spec: VirtualNodeSpec, summary: NodeSummary, is_host: bool) -> Self {
+        let promised = spec.autoscaling.as_ref().map(|autoscaling| NodeSummary {
+            labels: summary.labels.clone().into_iter().chain(spec.selector.clone()).collect(),
+            allocatable: capacity::stated(&autoscaling.node_capacity),
+            schedulable: true,
+            ..NodeSummary::default()
+        });
+        Self { spec, summary, is_host, promised }
+    }
+}
+
+/// A namespace, and the rules for its pods.
+#[derive(Default)]
+pub struct Tenant {
+    pub namespace: Arc<NamespaceInfo>,
+    /// `None` also while it is being deleted.
+    pub offloading: Option<Arc<NamespaceOffloading>>,
+    access: OnceLock<Vec<Access>>,
+}
+
+/// Whether a namespace's pods can go to a peer.
+pub(super) enum Access {
+    Open,
+    /// The namespace is about to be set up there.
+    Pending,
+    Closed(String),
+    Unselected(Cause),
+}
+
+impl Tenant {
+    pub fn new(namespace: Arc<NamespaceInfo>, offloading: Option<Arc<NamespaceOffloading>>) -> Self {
+        let offloading = offloading.filter(|offloading| !offloading.metadata.is_deleting());
+        Self { namespace, offloading, access: OnceLock::new() }
+    }
+
+    pub(super) fn spec(&self) -> &OffloadingSpec {
+        static DEFAULT: LazyLock<OffloadingSpec> = LazyLock::new(OffloadingSpec::default);
+        self.offloading.as_ref().map_or(&DEFAULT, |offloading| &offloading.spec)
+    }
+
+    /// Whether the namespace's strategy places this pod.
+    pub(super) fn selects(&self, pod: &PodInfo) -> bool {
+        let selector = self.spec().pod_selector.as_ref();
+        selector.is_none() || crate::k8s::selector::selects(selector, pod.labels())
+    }
+
+    pub(super) fn limits(&self, peer: &str) -> Option<Resources> {
+        self.spec().limits.get(peer).map(|limits| Resources::parse([limits]))
+    }
+
+    /// One for each of the snapshot's peers. For a namespace that is not offloaded, it is what would hold if it were.
+    pub(super) fn access(&self, snapshot: &Snapshot) -> &[Access] {
+        self.access.get_or_init(|| {
+            snapshot.peers.iter().map(|peer| self.access_to(peer, &snapshot.operator_namespace)).collect()
+        })
+    }
+
+    fn access_to(&self, peer: &PeerInfo, operator_namespace: &str) -> Access {
+        let default = NamespaceOffloading::new(keys::OFFLOADING_NAME, OffloadingSpec::default());
+        let offloading = self.offloading.as_deref().unwrap_or(&default);
+        if let Some(refusal) =
+            namespaces::refusal(offloading, &self.namespace.labels, &peer.resource, operator_namespace)
+        {
+            return Access::Unselected(refusal);
+        }
+        let conditions = peer.resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let down = condition::find(conditions, condition::CONNECTED).filter(|connected| connected.status != "True");
+        match (offloading.peer_status(peer.name()), &peer.sight) {
+            _ if let Some(down) = down => Access::Closed(format!("not ready. {}", down.message.trim_end_matches('.'))),
+            (_, Sight::Failing(why)) => Access::Closed(why.clone()),
+            (Some(status), _) if status.ready => Access::Open,
+            (Some(status), _) if status.reason != Reason::Pending => {
+                Access::Closed(status.message.trim_end_matches('.').to_owned())
+            }
+            _ if self.offloading.is_none() => Access::Open,
+            _ => Access::Pending,
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Reads the sizes of detected groups from the objects that state them. Most clusters lack those kinds, so none is watched.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream};
+use kube::core::{ApiResource, GroupVersionKind};
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::plan::membership::{Parent, Size};
+use super::plan::pod_info::PodInfo;
+use crate::cluster::Home;
+use crate::k8s::Cluster;
+
+const LIFE: Duration = Duration::from_secs(30);
+/// An object that was applied along with its pods may yet appear.
+const LIFE_OF_FAILURE: Duration = Duration::from_secs(2);
+/// Every other pod waits for these calls.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Each size, if it could be read, and until when that holds.
+#[derive(Default)]
+pub(super) struct Sizes(Mutex<BTreeMap<Parent, (Option<u64>, Instant)>>);
+
+impl Sizes {
+    pub async fn of(&self, home: &Home, api: &Cluster, pods: &[Arc<PodInfo>]) -> BTreeMap<Parent, u64> {
+        let members = pods.iter().filter(|pod| pod.is_waiting()).filter_map(|pod| pod.membership.as_ref());
+        let mut wanted: BTreeSet<_> = members
+            .filter_map(|member| if let Size::Of(parent) = &member.size { Some(parent) } else { None })
+            .collect();
+        wanted.retain(|parent| {
+            home.offloading(&parent.key.namespace).is_some_and(|offloading| offloading.spec.groups.detect)
+        });
+        let mut known = std::mem::take(&mut *self.0.lock());
+        known.retain(|parent, _| wanted.contains(parent));
+        wanted.retain(|parent| known.get(parent).is_none_or(|(_, until)| *until < Instant::now()));
+        let reads: Vec<_> = wanted.into_iter().map(|parent| async move { (parent, read(api, parent).await) }).collect();
+        let mut reads = stream::iter(reads).buffer_unordered(super::commit::WRITERS);
+        while let Some((parent, size)) = reads.next().await {
+            let life = if size.is_some() || known.contains_key(parent) { LIFE } else { LIFE_OF_FAILURE };
+            known.insert(parent.clone(), (size, Instant::now() + life));
+        }
+        let sizes = known.iter().filter_map(|(parent, (size, _))| Some((parent.clone(), (*size)?))).collect();
+        *self.0.lock() = known;
+        sizes
+    }
+}
+
+async fn read(api: &Cluster, parent: &Parent) -> Option<u64> {
+    let (group, version) = parent.api_version.split_once('/')?;
+    let kind =
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &parent.plural), &parent.plural);
+    let objects = api.dynamic(&kind, Some(&parent.key.namespace));
+    let object = tokio::time::timeout(TIMEOUT, objects.get_raw(&parent.key.name))
+        .await
+        .ok()?
+        .inspect_err(|error| error.count(""))
+        .ok()??;
+    Some(parent.size(&object.spec_and_status::<Value, IgnoredAny>().ok()?.0))
+}

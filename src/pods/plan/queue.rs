@@ -1,0 +1,36 @@
+//! What makes a foreign pod join a queue of the peer's Kueue.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::api::ForeignClusterSpec;
+use crate::k8s::object::{MetaExt, string_map};
+use crate::placement::plan::membership::{KUEUE_GROUP, KUEUE_SIZE};
+use crate::placement::plan::offer::PlacedGroup;
+
+pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
+
+/// Kueue forbids changing these keys, so they are left out of the record of what we own, and edits pass over them.
+pub fn join(foreign: &mut Pod, group: Option<&PlacedGroup>, peer: &ForeignClusterSpec) {
+    let Some(queue) = &peer.queue else { return };
+    let labels = foreign.metadata.labels.get_or_insert_default();
+    labels.extend(string_map([("kueue.x-k8s.io/queue-name", &queue.name)]));
+    // Kueue admits no member until all exist, so only those that are sent together form a group there. A ReplicaSet's
+    // replacement would have no place in it.
+    let runs_once = foreign.spec.as_ref().is_some_and(super::runs_once);
+    if let Some(PlacedGroup { cohort: Some(cohort), together: together @ 2.., size: Some(_), .. }) =
+        group.filter(|_| runs_once)
+    {
+        labels.insert(KUEUE_GROUP.to_owned(), cohort.to_string());
+        foreign.metadata.annotate(KUEUE_SIZE, together.to_string());
+        foreign.metadata.annotate("kueue.x-k8s.io/retriable-in-group", "false");
+    }
+}
+
+pub fn without_keys(metadata: &ObjectMeta) -> ObjectMeta {
+    let mut metadata = metadata.clone();
+    for map in metadata.labels.iter_mut().chain(&mut metadata.annotations) {
+        map.retain(|key, _| !key.starts_with(KUEUE_PREFIX));
+    }
+    metadata
+}
