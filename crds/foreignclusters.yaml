@@ -47,6 +47,29 @@ spec:
                   Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the
                   peer's node.
                 type: boolean
+              autoscaling:
+                description: The nodes that the peer's autoscaler would add behind the main virtual node.
+                nullable: true
+                properties:
+                  maxNodes:
+                    description: The most nodes that there may be, with those that exist.
+                    format: int32
+                    maximum: 10000.0
+                    minimum: 0.0
+                    type: integer
+                  nodeCapacity:
+                    additionalProperties:
+                      minimum: 0.0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: What one new node has for pods. Pods default to 110.
+                    maxProperties: 32
+                    minProperties: 1
+                    type: object
+                required:
+                - maxNodes
+                - nodeCapacity
+                type: object
               capacity:
                 description: What the main virtual node offers. By default, all that is free on the peer.
                 nullable: true
@@ -62,6 +85,17 @@ spec:
                     maxProperties: 32
                     minProperties: 1
                     type: object
+                  max:
+                    additionalProperties:
+                      minimum: 0.0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: >-
+                      Offer at most this much of each resource that is named. Pods must still fit a
+                      real node.
+                    maxProperties: 32
+                    minProperties: 1
+                    type: object
                   percent:
                     description: Offer this share of what is free.
                     format: int32
@@ -71,8 +105,8 @@ spec:
                     type: integer
                 type: object
                 x-kubernetes-validations:
-                - message: set one of fixed and percent
-                  rule: has(self.fixed) != has(self.percent)
+                - message: set only one of fixed and percent
+                  rule: "!(has(self.fixed) && has(self.percent))"
               classes:
                 description: The peer's names for home's classes.
                 properties:
@@ -103,9 +137,9 @@ spec:
                 type: object
               handBackAfterSeconds:
                 description: >-
-                  How long a replaceable pod may stay unschedulable on the peer, or refused by
-                  it, before it is deleted, so that its successor goes elsewhere. Default 300; 0
-                  means never.
+                  How long a pod may stay unschedulable or queued on the peer, or refused by it,
+                  before it is deleted with its group, so that its successor goes elsewhere. It
+                  holds for pods that their controller replaces at no cost. Default 300; 0 means never.
                 format: int64
                 minimum: 0.0
                 nullable: true
@@ -263,6 +297,29 @@ spec:
                   belongs to the first pool that selects it.
                 items:
                   properties:
+                    autoscaling:
+                      description: The nodes that the peer's autoscaler would add to this pool.
+                      nullable: true
+                      properties:
+                        maxNodes:
+                          description: The most nodes that there may be, with those that exist.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 0.0
+                          type: integer
+                        nodeCapacity:
+                          additionalProperties:
+                            minimum: 0.0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: What one new node has for pods. Pods default to 110.
+                          maxProperties: 32
+                          minProperties: 1
+                          type: object
+                      required:
+                      - maxNodes
+                      - nodeCapacity
+                      type: object
                     capacity:
                       description: What this pool offers. By default, all that is free on its nodes.
                       nullable: true
@@ -278,6 +335,17 @@ spec:
                           maxProperties: 32
                           minProperties: 1
                           type: object
+                        max:
+                          additionalProperties:
+                            minimum: 0.0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: >-
+                            Offer at most this much of each resource that is named. Pods must still fit a
+                            real node.
+                          maxProperties: 32
+                          minProperties: 1
+                          type: object
                         percent:
                           description: Offer this share of what is free.
                           format: int32
@@ -287,8 +355,8 @@ spec:
                           type: integer
                       type: object
                       x-kubernetes-validations:
-                      - message: set one of fixed and percent
-                        rule: has(self.fixed) != has(self.percent)
+                      - message: set only one of fixed and percent
+                        rule: "!(has(self.fixed) && has(self.percent))"
                     name:
                       description: The pool's virtual node is spillway-<peer>.<name>.
                       maxLength: 52
@@ -349,6 +417,13 @@ spec:
                       maxProperties: 3
                       minProperties: 1
                       type: object
+                    priority:
+                      description: Higher is used first and emptied last. By default, the peer's.
+                      format: int32
+                      maximum: 1000000.0
+                      minimum: -1000000.0
+                      nullable: true
+                      type: integer
                     tolerations:
                       description: Tolerations that every pod of this pool gets on the peer.
                       items:
@@ -399,6 +474,56 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              priority:
+                description: >-
+                  Higher is used first and emptied last. Default 0. It holds for each pool that
+                  sets none of its own.
+                format: int32
+                maximum: 1000000.0
+                minimum: -1000000.0
+                nullable: true
+                type: integer
+              queue:
+                description: The LocalQueue of the peer's Kueue that foreign pods join.
+                nullable: true
+                properties:
+                  name:
+                    description: The LocalQueue's name, in each foreign namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
+              reflect:
+                description: Further kinds to copy. Their CRDs must be on both clusters.
+                items:
+                  properties:
+                    group:
+                      description: The API group, such as secrets-store.csi.x-k8s.io.
+                      maxLength: 253
+                      pattern: ^[a-z0-9][-a-z0-9]*(\.[a-z0-9][-a-z0-9]*)+$
+                      type: string
+                    resource:
+                      description: The plural name, such as secretproviderclasses.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    statusBack:
+                      description: >-
+                        Show the status of each copy on its source. Leave this off if a controller at
+                        home writes that status.
+                      type: boolean
+                  required:
+                  - group
+                  - resource
+                  type: object
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - group
+                - resource
+                x-kubernetes-list-type: map
               replicaSetsPerSecond:
                 description: >-
                   How many ReplicaSets to make on the peer each second. Pods do not wait for
@@ -409,6 +534,12 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              schedulerName:
+                description: The peer's scheduler for foreign pods. By default, its default one.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                type: string
               suspend:
                 description: Take no new pods. Those that are there go on running.
                 type: boolean
@@ -428,8 +559,8 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady and
-                  MetricsAvailable.
+                  Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady,
+                  MetricsAvailable and KindsReflected.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -479,6 +610,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              grantedTerms:
+                description: >-
+                  The optional terms that the credential has, each by its flag of `spillway
+                  invite`.
+                items:
+                  type: string
+                type: array
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64

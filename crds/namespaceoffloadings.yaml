@@ -47,10 +47,50 @@ spec:
                   so that DNS names stay true.
                 maxProperties: 1000
                 type: object
+              groups:
+                description: How groups of pods are placed.
+                properties:
+                  detect:
+                    default: true
+                    description: >-
+                      Also take for groups the pods of a JobSet, a LeaderWorkerSet, a Kubeflow job, a
+                      pod group, or an Indexed Job with a subdomain.
+                    type: boolean
+                  whenNoneFits:
+                    description: "Wait: keep the members gated. Home: leave them to home's scheduler and autoscaler. By default, Wait for labelled groups and Home for detected ones."
+                    enum:
+                    - Wait
+                    - Home
+                    - null
+                    nullable: true
+                    type: string
+                type: object
+              limits:
+                additionalProperties:
+                  additionalProperties:
+                    minimum: 0.0
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                  maxProperties: 32
+                  minProperties: 1
+                  type: object
+                description: >-
+                  For each named peer, the most that this namespace's pods may request there of
+                  each named resource.
+                maxProperties: 1000
+                type: object
               outageToleranceSeconds:
                 description: >-
                   How long offloaded pods stay bound while their peer, or Spillway, is away. It
                   only ever lengthens a pod's own toleration, which is 300 by default.
+                format: int64
+                minimum: 0.0
+                nullable: true
+                type: integer
+              overflowAfterSeconds:
+                description: >-
+                  Under Overflow, how long a new pod waits for home's autoscaler before a peer is
+                  tried. Default 0.
                 format: int64
                 minimum: 0.0
                 nullable: true
@@ -91,6 +131,45 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              podSelector:
+                description: The pods that the strategy places. By default, all.
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be present.
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              preemptAtHome:
+                description: >-
+                  Under Overflow, let a pod with a priority preempt at home even while a peer has
+                  room.
+                type: boolean
               reflection:
                 description: Which configuration is copied to peers.
                 properties:
@@ -108,6 +187,19 @@ spec:
                     - Referenced
                     - All
                     type: string
+                type: object
+              returnHome:
+                description: >-
+                  Move pods of ReplicaSets home, or to a peer of higher priority, once there is
+                  room. By default they stay.
+                nullable: true
+                properties:
+                  afterSeconds:
+                    default: 0
+                    description: How long a pod must have fitted the better site first.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                 type: object
               strategy:
                 default: Overflow
@@ -182,6 +274,11 @@ spec:
                 description: How the namespace stands on each peer.
                 items:
                   properties:
+                    claims:
+                      additionalProperties:
+                        type: string
+                      description: "How each claim that spillway.dev/same-data names on this peer stands: Bound, Unbound, Unfinished or Missing."
+                      type: object
                     foreignNamespace:
                       description: The namespace in use on the peer.
                       maxLength: 63

@@ -6,6 +6,7 @@ mod account;
 pub mod api;
 mod cli;
 mod cluster;
+mod devices;
 #[cfg(test)]
 mod fixtures;
 mod k8s;
@@ -24,5 +25,6 @@ mod telemetry;
 mod tls;
 mod tokens;
 mod tunnel;
+mod volume_copy;
 
 pub use cli::main;

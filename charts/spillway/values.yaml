@@ -36,6 +36,9 @@ kubeletApi:
   # Default: the cluster's client CA.
   clientCaConfigMap: ""
 
+# The further kinds that the operator may read at home, each as in a ForeignCluster's spec.reflect.
+reflect: []
+
 # Needed by the strategies Anywhere and Remote, by groups, and by urgent pods.
 webhook:
   enabled: true

@@ -34,6 +34,11 @@ pub struct Terms {
     pub token_seconds: i64,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub disruption_budgets: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub devices: bool,
+    /// Further kinds, each as `resource.group`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reflect: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<TunnelTerms>,
 }
@@ -66,6 +71,14 @@ impl Terms {
     /// The account's policy refuses a longer token with these words, which no earlier release's policy uses.
     pub fn token_limit(&self) -> String {
         format!("a token of this account may last at most {} seconds", self.token_seconds)
+    }
+
+    /// These terms, with only those of the optional ones that the earlier terms had too.
+    pub fn within(mut self, earlier: &Self) -> Self {
+        self.disruption_budgets &= earlier.disruption_budgets;
+        self.devices &= earlier.devices;
+        self.reflect.retain(|kind| earlier.reflect.contains(kind));
+        self
     }
 
     pub fn workload_role(&self) -> String {
@@ -164,7 +177,9 @@ impl Grant {
                     .copied()
                     .chain([rights::RELABEL])
                     .chain(terms.disruption_budgets.then_some(rights::BUDGETS))
+                    .chain(terms.devices.then_some(rights::DEVICE_CLAIMS))
                     .map(rights::rule)
+                    .chain(terms.reflect.iter().map(|kind| rights::rule_for_kind(kind)))
                     .collect(),
             )),
             manifest(&cluster_role(&terms.role(), self.cluster_rules())),
@@ -205,6 +220,7 @@ impl Grant {
         let makes_namespaces = self.terms.reserved.is_empty();
         let mut rules: Vec<_> =
             rights::cluster_wide(self.capacity.is_none(), makes_namespaces).into_iter().map(rights::rule).collect();
+        rules.extend(self.terms.devices.then_some(rights::DEVICE_VIEW).map(rights::rule));
         if makes_namespaces {
             rules.push(rights::rule(rights::RANCHER_POD_SECURITY));
             rules.push(rights::rule((RBAC, &["rolebindings"], &["create"])));

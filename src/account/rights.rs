@@ -28,6 +28,13 @@ pub const RELABEL: Right = ("", &["namespaces"], &["patch"]);
 /// A borrower's budget can hold up the lender's drains, so this is a term of its own.
 pub const BUDGETS: Right = ("policy", &["poddisruptionbudgets"], MANAGE);
 pub const BUDGETS_FLAG: &str = "--disruption-budgets";
+/// Within each foreign namespace.
+pub const DEVICE_CLAIMS: Right = ("resource.k8s.io", &["resourceclaims"], MANAGE);
+/// Across the cluster. The claims tell which devices other tenants hold.
+pub const DEVICE_VIEW: Right =
+    ("resource.k8s.io", &["deviceclasses", "resourceclaims", "resourceslices"], &["list", "watch"]);
+pub const DEVICES_FLAG: &str = "--devices";
+pub const REFLECT_FLAG: &str = "--reflect";
 /// Rancher's webhook demands this of whoever sets a Pod Security label. It means nothing elsewhere.
 pub const RANCHER_POD_SECURITY: Right = ("management.cattle.io", &["projects"], &["updatepsa"]);
 
@@ -47,6 +54,24 @@ pub fn rule((group, resources, verbs): Right) -> PolicyRule {
         api_groups: Some(strings(&[group])),
         resources: Some(strings(resources)),
         verbs: strings(verbs),
+        ..PolicyRule::default()
+    }
+}
+
+/// Whether `resource.group` can be a further kind. Those that are left out would get round the account's own limits.
+pub fn may_reflect(kind: &str) -> bool {
+    let Some((resource, group)) = kind.split_once('.') else { return false };
+    let is_named_well =
+        group.contains('.') && [resource].into_iter().chain(group.split('.')).all(crate::k8s::names::is_dns_label);
+    is_named_well && !["rbac.authorization.k8s.io", "resource.k8s.io", "spillway.dev"].contains(&group)
+}
+
+pub fn rule_for_kind(kind: &str) -> PolicyRule {
+    let (resource, group) = kind.split_once('.').unwrap_or_default();
+    PolicyRule {
+        api_groups: Some(strings(&[group])),
+        resources: Some(strings(&[resource])),
+        verbs: strings(MANAGE),
         ..PolicyRule::default()
     }
 }

@@ -18,6 +18,7 @@ pub const SYNCED: &str = "Synced";
 pub const KUBELET_API_READY: &str = "KubeletAPIReady";
 pub const NETWORK_READY: &str = "NetworkReady";
 pub const METRICS_AVAILABLE: &str = "MetricsAvailable";
+pub const KINDS_REFLECTED: &str = "KindsReflected";
 
 /// Something to tell a user. The message names the fix, if there is one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

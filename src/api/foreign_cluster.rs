@@ -57,6 +57,10 @@ pub struct ForeignClusterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
     pub scheduler_name: Option<String>,
+    /// Further kinds to copy. Their CRDs must be on both clusters.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["group", "resource"]))]
+    pub reflect: Vec<FurtherKind>,
     /// Groups of the peer's nodes, each shown as a virtual node of its own. A node belongs to the first pool that selects it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -177,6 +181,28 @@ pub struct Autoscaling {
     /// The most nodes that there may be, with those that exist.
     #[schemars(range(min = 0, max = 10_000))]
     pub max_nodes: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FurtherKind {
+    /// The API group, such as secrets-store.csi.x-k8s.io.
+    #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9][-a-z0-9]*(\.[a-z0-9][-a-z0-9]*)+$"))]
+    pub group: String,
+    /// The plural name, such as secretproviderclasses.
+    #[schemars(length(max = 63), regex(pattern = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
+    pub resource: String,
+    /// Show the status of each copy on its source. Leave this off if a controller at home writes that status.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub status_back: bool,
+}
+
+impl FurtherKind {
+    /// As kubectl and `spillway invite --reflect` name it.
+    pub(crate) fn name(&self) -> String {
+        format!("{}.{}", self.resource, self.group)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -300,7 +326,7 @@ pub struct Classes {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ForeignClusterStatus {
-    /// Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady and MetricsAvailable.
+    /// Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady, MetricsAvailable and KindsReflected.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -319,6 +345,9 @@ pub struct ForeignClusterStatus {
     /// The scoped account in use, if the credential came from an invitation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub account: Option<String>,
+    /// The optional terms that the credential has, each by its flag of `spillway invite`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub granted_terms: Vec<String>,
     /// The only namespaces that the account may use, if the peer's admin named them in advance.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_namespaces: Vec<String>,

@@ -29,6 +29,8 @@ pub const ENDPOINTS: &str = "spillway.dev/endpoints";
 pub const PLACEMENT: &str = "spillway.dev/placement";
 pub const GROUP: &str = "spillway.dev/group";
 pub const GROUP_SIZE: &str = "spillway.dev/group-size";
+pub const SAME_DATA: &str = "spillway.dev/same-data";
+pub const CACHE: &str = "spillway.dev/cache";
 
 // Our own bookkeeping.
 pub const FINALIZER: &str = "spillway.dev/drain";
@@ -45,6 +47,12 @@ pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
 pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
+
+// The claims and the helper pods of `spillway volume copy`.
+pub const COPY_OF: &str = "spillway.dev/copy-of";
+pub const COPY_UNFINISHED: &str = "spillway.dev/copy-unfinished";
+pub(crate) const FOREIGN_NAME: &str = "spillway.dev/foreign-name";
+pub(crate) const COPY_HELPER: &str = "spillway.dev/copy-helper";
 
 // Scheduling gates.
 pub const HOLD_GATE: &str = "spillway.dev/hold";

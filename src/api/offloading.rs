@@ -215,4 +215,7 @@ pub struct PeerStatus {
     /// Why, and what to do.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
+    /// How each claim that spillway.dev/same-data names on this peer stands: Bound, Unbound, Unfinished or Missing.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub claims: StringMap,
 }

@@ -16,20 +16,21 @@ macro_rules! reasons {
 reasons! {
     Abandoned AddressIsAliased AddressNotTranslated Available BackOff CapacityTooLarge CertificateDenied
     CertificateExpired CertificateInvalid CertificateIssued CertificateMissing CertificateNotSigned
-    CertificateRequestFailed CertificateUntrusted ClaimMissing CommandFailed Connected Connecting CredentialExpired
-    CredentialRejected DaemonSetPod DataElsewhere Direct DownwardAPIDiffers DrainBlocked Draining ForeignPodReplaced
-    ForeignQueued ForeignRefused ForeignUnschedulable ForeignVolumeLost GroupIncomplete HandBackBlocked HandedBack
-    HostPortUnreachable HostnameMayChange InsufficientRights InvalidAnnotation InvalidGroup KubeconfigInvalid
-    KubeconfigUnsafe LabelsLost LimitReached LoopbackAddress NameReserved NameTaken NamespaceNotAllowed
-    NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceRenamed NamespaceReplaced NamespaceShadowed
-    NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway NoMetricsAPI NoPeer NoPeerFits NoPeerGateway
-    NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None NotReflected ObjectUnreadable Offered Offloaded
-    OperatorNamespace OverflowDelayed PeerChanged PeerIsHome PeerNotReady PeerNotSelected PeerTooLarge PeerUnavailable
-    PeerUnhealthy Pending PlacementRefused PolicyNarrowed PredecessorLingers Preempted Preempting PriorityNotMapped
-    ProvisioningFailed RangesOverlap RangesUnknown Ready ReflectionRefused Registered Registering ReturningHome
-    SchedulerNotUsed SecretKeyMissing SecretMissing StaysHome Synced TermMissing TiedToHome TokenOwnerDiffers
-    TokenUnavailable TokensWithheld TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP
-    Unpeering Unreachable UnsupportedField VolumesRemain WatchFailing WriteUndone
+    CertificateRequestFailed CertificateUntrusted ClaimMissing CommandFailed Connected Connecting CopyUnfinished
+    CredentialExpired CredentialRejected DaemonSetPod DataElsewhere Direct DownwardAPIDiffers DrainBlocked Draining
+    ForeignPodReplaced ForeignQueued ForeignRefused ForeignUnschedulable ForeignVolumeLost GroupIncomplete
+    HandBackBlocked HandedBack HostPortUnreachable HostnameMayChange InsufficientRights InvalidAnnotation InvalidGroup
+    KindMissing KindsReflected KubeconfigInvalid KubeconfigUnsafe LabelsLost LimitReached LoopbackAddress NameReserved
+    NameTaken NamespaceNotAllowed NamespaceNotOffloaded NamespaceNotReserved NamespaceRefused NamespaceRenamed
+    NamespaceReplaced NamespaceShadowed NamespaceTaken NamespaceTerminating NamespaceUnreadable NoHomeGateway
+    NoMetricsAPI NoPeer NoPeerFits NoPeerGateway NoRoomForAliases NodeNameTaken NodeRefused NodeRetired None
+    NotReflected ObjectUnreadable Offered Offloaded OperatorNamespace OverflowDelayed PeerChanged PeerIsHome
+    PeerNotReady PeerNotSelected PeerTooLarge PeerUnavailable PeerUnhealthy Pending PlacementRefused PolicyNarrowed
+    PredecessorLingers Preempted Preempting PriorityNotMapped ProvisioningFailed RangesOverlap RangesUnknown Ready
+    ReflectionRefused Registered Registering ReturningHome SameDataMissing SchedulerNotUsed SecretKeyMissing
+    SecretMissing StaysHome Synced TermMissing TiedToHome TokenOwnerDiffers TokenUnavailable TokensWithheld
+    TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP Unpeering Unreachable
+    UnsupportedField VolumesRemain WatchFailing WriteUndone
 }
 
 /// A reason that was read back from an object is text, since another version may have written it.

@@ -39,6 +39,12 @@ pub struct GrantOptions {
     /// Let home's disruption budgets hold up drains on the peer; alone, it keeps the other terms [default: true for `peer`, false for `invite`]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     disruption_budgets: Option<bool>,
+    /// Let it claim devices, and see all devices and claims; alone, it keeps the other terms [default: true for `peer`, false for `invite`]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    devices: Option<bool>,
+    /// The further kinds that it may write, as RESOURCE.GROUP; "" for none; alone, it keeps the other terms
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', value_parser = further_kind)]
+    reflect: Option<Vec<String>>,
     /// The only PriorityClasses that it may use; "" for none
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     priority_classes: Option<Vec<String>>,
@@ -64,6 +70,13 @@ fn amounts(text: &str) -> Result<StringMap, String> {
         _ => Err(format!("{pair:?} is not NAME=QUANTITY, such as cpu=4 or memory=8Gi")),
     };
     text.split(',').map(amount).collect()
+}
+
+fn further_kind(text: &str) -> Result<String, String> {
+    let fault = "name a custom resource as RESOURCE.GROUP, such as secretproviderclasses.secrets-store.csi.x-k8s.io";
+    Some(text.trim().to_owned())
+        .filter(|kind| kind.is_empty() || crate::account::rights::may_reflect(kind))
+        .ok_or_else(|| fault.to_owned())
 }
 
 fn reservation(text: &str) -> Result<(String, StringMap), String> {
@@ -95,8 +108,17 @@ impl GrantOptions {
     pub fn grant(&self, account: &str, stored: Option<&Grant>, is_own: bool) -> Result<Grant> {
         let disruption_budgets =
             self.disruption_budgets.unwrap_or(stored.map_or(is_own, |stored| stored.terms.disruption_budgets));
-        if let Some(stored) = stored.filter(|_| Self { disruption_budgets: None, ..self.clone() } == Self::default()) {
-            return Ok(Grant { terms: Terms { disruption_budgets, ..stored.terms.clone() }, ..stored.clone() });
+        let devices = self.devices.unwrap_or(stored.map_or(is_own, |stored| stored.terms.devices));
+        let mut reflect =
+            self.reflect.clone().or(stored.map(|stored| stored.terms.reflect.clone())).unwrap_or_default();
+        reflect.retain(|kind| !kind.is_empty());
+        if let Some(stored) = stored.filter(|_| {
+            Self { disruption_budgets: None, devices: None, reflect: None, ..self.clone() } == Self::default()
+        }) {
+            return Ok(Grant {
+                terms: Terms { disruption_budgets, devices, reflect, ..stored.terms.clone() },
+                ..stored.clone()
+            });
         }
         let mut reserved: Vec<_> = self.reserve.iter().map(|(name, _)| name.clone()).collect();
         reserved.sort();
@@ -113,6 +135,8 @@ impl GrantOptions {
                 reserved,
                 tunnel: None,
                 disruption_budgets,
+                devices,
+                reflect,
                 token_seconds: self.token_lifetime.unwrap_or(DEFAULT_TOKEN).as_secs().cast_signed(),
             },
             quotas: self.reserve.iter().filter(|(_, quota)| !quota.is_empty()).cloned().collect(),

@@ -125,9 +125,8 @@ pub async fn issue(
     // An earlier release's account has a token already, and a policy that does not limit all that this role allows.
     let is_role = |object: &DynamicObject| object.metadata.name() == grant.terms.workload_role();
     // The operator watches all that the terms allow, so a term is stated only once the role has its right.
-    let (mut interim, had_budgets) =
-        (grant.clone(), stored_grant(api, name).await?.is_some_and(|old| old.terms.disruption_budgets));
-    interim.terms.disruption_budgets &= had_budgets;
+    let earlier = stored_grant(api, name).await?.unwrap_or_default().terms;
+    let interim = Grant { terms: grant.terms.clone().within(&earlier), ..grant.clone() };
     tunnel::apply_all(api, &interim.objects().into_iter().filter(|object| !is_role(object)).collect::<Vec<_>>())
         .await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
@@ -136,7 +135,10 @@ pub async fn issue(
     let (account, tunnel) = (name.to_owned(), grant.terms.tunnel.is_some());
     let invitation = Invitation { account, token, tunnel, capacity: grant.capacity.clone(), ..Invitation::default() };
     let invitation = prove(peer, &grant.terms, address, invitation, timeout).await?;
-    let (role, others): (Vec<_>, Vec<_>) = grant.objects().into_iter().partition(is_role);
+    let (role, others): (Vec<_>, Vec<_>) = grant
+        .objects()
+        .into_iter()
+        .partition(|object| object.types.as_ref().is_some_and(|types| types.kind == "ClusterRole"));
     let terms = others.into_iter().filter(|object| object.metadata.annotation(keys::TERMS).is_some());
     tunnel::apply_all(api, &role.into_iter().chain(terms).collect::<Vec<_>>()).await?;
     if !grant.terms.disruption_budgets {

@@ -19,6 +19,7 @@ mod suspend;
 mod tunnel;
 mod ungate;
 mod unpeer;
+mod volume;
 
 use std::process::ExitCode;
 
@@ -63,6 +64,9 @@ enum Command {
     Suspend(suspend::Options),
     /// Undo `suspend`
     Resume(suspend::Options),
+    /// List claims by where their data is, or copy one to another site
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Drain a peer and remove it
     Unpeer(unpeer::Options),
     /// On a peer: make a scoped account for another cluster, and print its invitation
@@ -125,6 +129,7 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Offload(options) => offload::run(&access, options).await,
         Command::Status(options) => status::run(&access, options).await,
         Command::Explain(options) => explain::run(&access, options).await,
+        Command::Volume(command) => volume::run(&access, command).await,
         Command::Ungate => ungate::run(&access).await,
         Command::Doctor(options) => doctor::run(&access, options).await,
         Command::Unoffload { namespace } => offload::undo(&access, namespace).await,

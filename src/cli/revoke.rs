@@ -48,6 +48,19 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
         })
     })
     .await?;
+    // Home has emptied such a namespace and left it on purpose, for the claims that this cluster's admin made there.
+    let is_left = |name: &&str| {
+        leaving
+            .iter()
+            .any(|own| own.name() == *name && own.label(keys::HOME).is_some() && own.label(keys::PEER).is_none())
+    };
+    let left: Vec<_> = kept.extract_if(.., |name| is_left(name)).collect();
+    if !left.is_empty() {
+        say(
+            Tone::Note,
+            &format!("These namespaces stay on the peer, with the claims that its admin made: {}.", enumerate(left)),
+        );
+    }
     if !kept.is_empty() {
         bail!(
             "the account is revoked and its pods are deleted, but these namespaces hold volumes and are kept: {}. To delete them too: spillway invite {account} --revoke --delete-data",

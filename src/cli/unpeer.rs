@@ -42,7 +42,7 @@ pub async fn guard_volumes(api: &Cluster, selector: &str) -> Result<()> {
         .map(|volume| format!("{} (claim {})", volume.metadata.name(), crate::storage::plan::claim_of(volume).0));
     ensure!(
         volumes.is_empty(),
-        "nothing was changed, since these volumes have their data on a peer: {}. Delete their claims first; to drop a retained one, set its reclaim policy to Delete",
+        "nothing was changed, since these volumes have their data on a peer: {}. Copy them with `spillway volume copy` if you need them, and delete their claims first; to drop a retained one, set its reclaim policy to Delete",
         enumerate(named)
     );
     Ok(())
@@ -55,6 +55,16 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(name).await?;
     // An earlier run may have timed out, and the operator finished its part since.
     ensure!(peer.is_some() || ours.is_some(), "there is no peer {name}; `spillway status` lists them");
+    // The operator guards the data too, so this is only advice.
+    for volume in super::volume::list::gather(&home.api, None).await.unwrap_or_default() {
+        volume.warning(name).iter().for_each(|warning| say(Tone::Warning, warning));
+        if let Some(claim) = volume.same_data_on(name) {
+            say(
+                Tone::Note,
+                &format!("The claim {claim} on {name} is not deleted, nor is the namespace that holds it."),
+            );
+        }
+    }
     if options.dry_run {
         return preview(&home.api, name, peer.as_ref(), options.force).await;
     }

@@ -9,18 +9,22 @@ use crate::k8s::Store;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::{Informer, Informers};
 use crate::k8s::object::Key;
-use crate::ownership::plan::{Owner, PartialMetadata};
+use crate::ownership::plan::Owner;
 use crate::pods::plan::foreign::{ForeignPod, name_prefix};
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::replica_set::ForeignReplicaSet;
 use crate::reflection::ReflectedStores;
+use crate::reflection::further::FurtherKinds;
+use crate::storage::plan::ForeignClaim;
 
 /// The stores are keyed and scoped by *home* namespace.
 pub struct ForeignObjects {
     pub pods: Store<ForeignPod>,
     pub replica_sets: Store<ForeignReplicaSet>,
-    pub claims: Store<PartialMetadata>,
+    /// All of them, since a claim that the peer's admin made may hold the same data as one at home.
+    pub claims: Store<ForeignClaim>,
     pub copies: ReflectedStores,
+    pub further: FurtherKinds,
 }
 
 impl ForeignObjects {
@@ -30,10 +34,11 @@ impl ForeignObjects {
             replica_sets: Store::within(budget),
             claims: Store::within(budget),
             copies: ReflectedStores::of_copies(budget),
+            further: FurtherKinds::default(),
         }
     }
 
-    /// Watches one foreign namespace for the objects that carry our labels.
+    /// Watches one foreign namespace for the objects that carry our labels. A kind that is not in use there costs no watch.
     pub async fn watch(&self, peer: &super::Peer, informers: &Informers, owner: &Owner) {
         let narrow = |all: Informer| {
             all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
@@ -41,14 +46,25 @@ impl ForeignObjects {
         let copies = |kind: &crate::reflection::plan::Reflector| {
             peer.missing_term(kind)
                 .is_none()
-                .then(|| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner)))
+                .then(|| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner)).lazy())
         };
         tokio::join!(
             narrow(informers.of::<Pod>()).fill(&self.pods),
-            narrow(informers.of::<ReplicaSet>()).fill(&self.replica_sets),
-            narrow(informers.of::<PersistentVolumeClaim>()).fill(&self.claims),
+            narrow(informers.of::<ReplicaSet>()).lazy().fill(&self.replica_sets),
+            informers
+                .of::<PersistentVolumeClaim>()
+                .namespace(&owner.foreign_namespace)
+                .filed_under(&owner.namespace)
+                .lazy()
+                .fill(&self.claims),
             self.copies.fill(&owner.namespace, copies),
         );
+    }
+
+    /// Watches the kinds that are made for any pod.
+    pub fn expect_pods(&self, namespace: &str) {
+        self.replica_sets.wake(namespace);
+        self.copies.of::<k8s_openapi::api::core::v1::Secret>().wake(namespace);
     }
 
     pub async fn listed(&self, namespace: &str) {

@@ -21,7 +21,7 @@ use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
 use crate::reflection::ReflectedStores;
 use crate::storage;
-use crate::storage::plan::Site;
+use crate::storage::plan::Location;
 
 pub struct Settings {
     pub id: String,
@@ -197,11 +197,18 @@ impl Home {
         Some(self.storage_classes.get(&Key::global(claim.spec.as_ref()?.storage_class_name.clone()?))?.open())
     }
 
+    /// The claims on this peer that the namespace's own name as holding the same data.
+    pub fn same_data(&self, peer: &str, namespace: &str) -> Vec<String> {
+        let annotated =
+            self.claims.under(namespace, "").into_iter().filter(|(_, claim)| claim.json().contains(keys::SAME_DATA));
+        annotated.filter_map(|(_, claim)| storage::plan::same_data(&claim.open().metadata).ok()?.remove(peer)).collect()
+    }
+
     /// Where a claim's data is, and its volume once it has one. `None` if there is no such claim.
-    pub fn locate_claim(&self, claim: &Key) -> Option<(Site, Option<PersistentVolume>)> {
+    pub fn locate_claim(&self, claim: &Key) -> Option<(Location, Option<PersistentVolume>)> {
         let claim = self.claims.get(claim)?.open();
         let volume = storage::plan::bound_volume(&claim).and_then(|name| self.volumes.get(&Key::global(name)));
         let volume = volume.map(|volume| volume.open());
-        Some((storage::plan::site(self.class_of(&claim).as_ref(), volume.as_ref()), volume))
+        Some((Location::of(&claim, self.class_of(&claim).as_ref(), volume.as_ref()), volume))
     }
 }

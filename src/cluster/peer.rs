@@ -166,8 +166,22 @@ impl Peer {
 
     /// The flag of `spillway invite` that this kind needs, if the credential lacks that right.
     pub fn missing_term(&self, kind: &crate::reflection::plan::Reflector) -> Option<&'static str> {
-        kind.term
-            .filter(|flag| !self.state.borrow().identity.as_ref().is_some_and(|known| known.granted.contains(flag)))
+        kind.term.filter(|flag| !self.is_granted(flag))
+    }
+
+    /// Says that the credential may not write these objects, and which flags of `spillway invite` let it.
+    pub fn lacking_term(&self, plural: &str, flags: &str) -> Cause {
+        let fix = self.tenant().map_or("Grant it that right, and restart the operator".to_owned(), |account| {
+            format!("There, run: spillway invite {account} {flags}")
+        });
+        Cause::new(
+            Reason::TermMissing,
+            format!("Not copied to {}: our account may not write {plural}. {fix}", self.name),
+        )
+    }
+
+    pub fn is_granted(&self, flag: &str) -> bool {
+        self.state.borrow().identity.as_ref().is_some_and(|known| known.granted.contains(&flag))
     }
 
     /// The scoped account in use, which the tenant label of our namespaces names.

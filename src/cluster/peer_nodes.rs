@@ -7,6 +7,8 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 
 use super::{Config, Peer, PeerState};
+use crate::account::rights::DEVICES_FLAG;
+use crate::devices::Inventory;
 use crate::k8s::Store;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
@@ -22,13 +24,20 @@ pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
     /// Listed only while some virtual node offers what is free.
     pub other_pods: Store<OtherPod>,
+    /// Listed only if the account may see devices.
+    pub devices: Inventory,
     /// One of the two stores has been listed.
     pub listings: Signal<()>,
 }
 
 impl PeerNodes {
     pub fn within(budget: &Arc<Budget>) -> Self {
-        Self { nodes: Store::within(budget), other_pods: Store::within(budget), listings: Signal::default() }
+        Self {
+            nodes: Store::within(budget),
+            other_pods: Store::within(budget),
+            devices: Inventory::within(budget),
+            listings: Signal::default(),
+        }
     }
 
     pub async fn watch(&self, peer: &Peer, informers: &Informers) {
@@ -43,7 +52,9 @@ impl PeerNodes {
                 }
             }
         };
-        tokio::join!(informers.of::<Node>().fill(&self.nodes), announce, other_pods);
+        let devices =
+            futures::future::OptionFuture::from(peer.is_granted(DEVICES_FLAG).then(|| self.devices.watch(informers)));
+        tokio::join!(informers.of::<Node>().fill(&self.nodes), announce, other_pods, devices);
     }
 
     async fn watch_other_pods(&self, peer: &Peer, informers: &Informers) {

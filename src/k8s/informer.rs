@@ -5,7 +5,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
 use kube::core::ApiResource;
 use kube_runtime::watcher::{self, Event};
 use tokio::sync::Semaphore;
@@ -31,6 +32,9 @@ const PROBATION: Duration = Duration::from_secs(2);
 /// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
 const LISTS_AT_ONCE: usize = 10;
 
+/// How often a kind that the server lacks is looked for.
+const ABSENT_RECHECK: Duration = Duration::from_secs(30);
+
 /// Which objects to watch.
 #[derive(Clone)]
 pub struct Informer {
@@ -41,6 +45,8 @@ pub struct Informer {
     scope: String,
     /// Files the objects under the scope, in place of their own namespace.
     refiled: bool,
+    is_optional: bool,
+    is_lazy: bool,
 }
 
 /// Starts watches on one cluster.
@@ -66,7 +72,16 @@ impl Informers {
 
     pub fn dynamic(&self, resource: &ApiResource) -> Informer {
         let (resource, config) = (resource.clone(), watcher::Config::default().page_size(100));
-        Informer { source: self.clone(), resource, namespace: None, config, scope: String::new(), refiled: false }
+        Informer {
+            source: self.clone(),
+            resource,
+            namespace: None,
+            config,
+            scope: String::new(),
+            refiled: false,
+            is_optional: false,
+            is_lazy: false,
+        }
     }
 }
 
@@ -95,6 +110,16 @@ impl Informer {
     /// Makes `namespace` both the scope and the namespace in the keys.
     pub fn filed_under(self, namespace: &str) -> Self {
         Self { refiled: true, ..self.scope(namespace) }
+    }
+
+    /// For a kind that the server may lack. It then counts as listed, and empty.
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// For objects that only we make. If the list brings none, the watch begins only once the scope is woken.
+    pub fn lazy(self) -> Self {
+        Self { is_lazy: true, ..self }
     }
 
     /// Keeps the store current for as long as it is polled.
@@ -127,10 +152,11 @@ impl Informer {
                 None => drop(unreadable.remove(&object.metadata.key())),
             }
         };
+        let dormancy = || (self.is_lazy && store.is_dormant(&self.scope)).then(|| store.woken(&self.scope).boxed());
         if store.is_metadata_only() {
-            self.watch::<true>(Raw::without_body, &mut on_event).await;
+            self.watch::<true>(Raw::without_body, &mut on_event, &dormancy).await;
         } else {
-            self.watch::<false>(|whole| whole, &mut on_event).await;
+            self.watch::<false>(|whole| whole, &mut on_event, &dormancy).await;
         }
     }
 
@@ -141,7 +167,7 @@ impl Informer {
                 on_object(&object);
             }
         };
-        self.watch::<false>(|whole| whole, &mut on_event).await;
+        self.watch::<false>(|whole| whole, &mut on_event, &|| None).await;
     }
 
     fn report(&self, fault: Fault) -> Reported {
@@ -161,7 +187,14 @@ impl Informer {
         }
     }
 
-    async fn watch<const M: bool>(&self, convert: fn(Raw<M>) -> Raw, on_event: &mut (dyn FnMut(Event<Raw>) + Send)) {
+    /// After each list, `dormancy` may give a wait to take the place of the watch.
+    async fn watch<'a, const M: bool>(
+        &self,
+        convert: fn(Raw<M>) -> Raw,
+        on_event: &mut (dyn FnMut(Event<Raw>) + Send),
+        dormancy: &(dyn Fn() -> Option<BoxFuture<'a, ()>> + Sync),
+    ) {
+        let mut was_listed = false;
         let api = raw_api::<M>(&self.source.cluster, &self.resource, self.namespace.as_deref());
         let (mut failures, mut outage, mut page_size) = (0, None::<Outage>, self.config.page_size);
         loop {
@@ -189,6 +222,12 @@ impl Informer {
                             // A list that works says nothing of a watch that did not.
                             outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
+                        was_listed |= ends_list;
+                        if let Some(woken) = ends_list.then(dormancy).flatten() {
+                            outage = None;
+                            woken.await;
+                            break;
+                        }
                         continue;
                     }
                     Ok(Some(Err(error))) => failure(error),
@@ -202,6 +241,15 @@ impl Informer {
                     page_size.and_then(smaller_page).filter(|_| listing && matches!(error, Failure::TooLarge))
                 {
                     page_size = Some(smaller);
+                    break;
+                }
+                if self.is_optional && listing && error.code() == Some(404) {
+                    // What was listed before is kept, since a proxy may say this too.
+                    if !std::mem::replace(&mut was_listed, true) {
+                        [Event::Init, Event::InitDone].into_iter().for_each(&mut *on_event);
+                    }
+                    drop((turn, outage.take()));
+                    tokio::time::sleep(ABSENT_RECHECK).await;
                     break;
                 }
                 (failures, turn) = (failures + 1, None);

@@ -26,6 +26,7 @@ pub mod single_flight;
 pub mod store;
 mod transport;
 pub mod ttl_set;
+pub mod websocket;
 pub mod workqueue;
 
 pub use api::Api;

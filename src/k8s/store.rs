@@ -52,6 +52,8 @@ struct Scope {
     refiled: bool,
     /// The newest version that the watch has delivered.
     watched: u64,
+    /// It has had an object, or may be about to.
+    is_awake: bool,
 }
 
 /// Gives the terms under which an object is found.
@@ -196,6 +198,23 @@ impl<T: Projection> Store<T> {
         while !self.is_listed(scope) && progress.changed().await.is_ok() {}
     }
 
+    /// Starts the scope's watch, if a lazy informer has put that off. This comes before any write there.
+    pub fn wake(&self, scope: &str) {
+        if self.is_dormant(scope) {
+            self.state.write().scopes.get_mut(scope).into_iter().for_each(|scope| scope.is_awake = true);
+            self.progress.send_replace(());
+        }
+    }
+
+    pub(super) fn is_dormant(&self, scope: &str) -> bool {
+        self.state.read().scopes.get(scope).is_some_and(|scope| !scope.is_awake)
+    }
+
+    pub(super) async fn woken(&self, scope: &str) {
+        let mut progress = self.progress.subscribe();
+        while self.is_dormant(scope) && progress.changed().await.is_ok() {}
+    }
+
     /// Takes in the server's answer to a write of ours, if there was one.
     pub fn note(&self, scope: &str, answer: impl Into<Option<Raw>>) {
         if let Some(object) = answer.into() {
@@ -265,6 +284,7 @@ impl<T: Projection> Store<T> {
 
     /// What was known of an object that cannot be read is kept.
     pub(super) fn store(&self, scope: &str, object: &Raw, origin: Origin) -> Option<Skipped> {
+        self.wake(scope);
         let (key, version) = (self.key(scope, object), object.metadata.version());
         if !Self::admit(&mut self.state.write(), scope, &key, version, origin) {
             return None;

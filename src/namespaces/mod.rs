@@ -77,6 +77,13 @@ impl Context {
         let _handlers = Handlers::of(&this)
             .on(&home.offloadings.changes, |this, change| this.queue.add(change.key.namespace.clone()))
             .on(&home.namespaces.changes, |this, change| this.queue.add(change.key.name.clone()))
+            .on(&home.claims.changes, |this, change| {
+                let matters = change
+                    .versions()
+                    .any(|claim| [keys::SAME_DATA, keys::COPY_UNFINISHED].iter().any(|key| claim.json().contains(key)));
+                this.queue.extend(matters.then(|| change.key.namespace.clone()));
+            })
+            .on(&this.cx.foreign.claims.changes, |this, change| this.queue.add(change.key.namespace.clone()))
             .on(&home.foreign_clusters.changes, |this, change| this.resync_if(change.key.name == this.cx.peer.name))
             .on(&home.informers.problems.changes, |this, problem| this.resync_if(Home::concerns_our_resources(problem)))
             .on(&peer.resync, |this, namespace| this.resync_if(namespace.is_none()))
@@ -244,12 +251,16 @@ impl Controller {
             is_unpeering: peer.latest().metadata.is_deleting(),
             is_deleted_at_home: home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.meta.deleting),
         };
-        let mut decision = lifecycle::decide(&view);
+        let (mut decision, mut same_data) = (lifecycle::decide(&view), Vec::new());
         if decision.step == Some(Step::Release) {
-            let contents = Contents { volumes: self.tenancy.volumes_in(owner).await?, ..Contents::default() };
-            decision = lifecycle::decide(&View { contents: &contents, ..view });
+            same_data = home.same_data(&peer.name, namespace);
+            let (volumes, others): (Vec<_>, Vec<_>);
+            (others, volumes) =
+                self.tenancy.volumes_in(owner).await?.into_iter().partition(|claim| same_data.contains(claim));
+            same_data = others;
+            let contents = Contents { volumes, ..Contents::default() };
+            decision = lifecycle::decide(&View { contents: &contents, ..view.clone() });
         }
-
         self.follow(owner, found.as_ref().filter(|_| decision.watch)).await?;
         if decision.step == Some(Step::Acquire) {
             // Publishing that the namespace is on its way would clear each pod's reason, should the peer refuse again.
@@ -269,7 +280,11 @@ impl Controller {
             (Some(Step::Release), Some(found), Eligibility::Refused(why))
                 if self.may_release(namespace, is_recorded).await? =>
             {
-                self.tenancy.release(owner, found, why.reason.name()).await?;
+                let further = self.cx.foreign.further.resources();
+                if !self.tenancy.release(owner, found, !same_data.is_empty(), further, why.reason.name()).await? {
+                    let contents = Contents { volumes: same_data, ..Contents::default() };
+                    decision = lifecycle::decide(&View { contents: &contents, ..view });
+                }
             }
             _ => {}
         }

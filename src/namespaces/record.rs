@@ -12,7 +12,7 @@ use crate::api::offloading::{OffloadingStatus, PeerStatus};
 use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, keys};
 use crate::k8s::Error;
-use crate::k8s::object::MetaExt;
+use crate::k8s::object::{Key, MetaExt, StringMap};
 
 /// The entry as a pass found it.
 pub(super) struct Stored {
@@ -50,6 +50,15 @@ impl Stored {
         self.offloading.as_ref()?.metadata.annotation(keys::ACCEPT_NAMESPACE)
     }
 
+    /// Placement may run in another replica, and learns here which claims the peer has.
+    fn claims(&self, Context { home, peer, foreign, .. }: &Context, namespace: &str) -> StringMap {
+        if !foreign.claims.is_listed(namespace) {
+            return self.peer_status.as_ref().map(|old| old.claims.clone()).unwrap_or_default();
+        }
+        let state = |name: &str| crate::storage::state_of(home, foreign, &Key::new(namespace, name)).name().to_owned();
+        home.same_data(&peer.name, namespace).into_iter().map(|name| (name.clone(), state(&name))).collect()
+    }
+
     pub async fn write(
         &self,
         cx: &Context,
@@ -70,6 +79,7 @@ impl Stored {
                 ready: condition_status.is_ok(),
                 reason: cause.reason.name().to_owned(),
                 message: cause.message.clone(),
+                claims: self.claims(cx, &key.namespace),
             }
         });
         // The reason is all that says that the recorded namespace is gone, so no other fault may take its place.

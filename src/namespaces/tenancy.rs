@@ -16,7 +16,6 @@ use super::plan::lifecycle::Found;
 use super::plan::{self, NamespaceInfo};
 use crate::api::keys;
 use crate::cluster::Peer;
-use crate::k8s::error::Absence;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::Raw;
@@ -109,12 +108,17 @@ impl Tenancy {
     }
 
     fn found(&self, owner: &Owner, namespace: &NamespaceInfo) -> Found {
+        let (mut as_left, has_our_tenant) =
+            (owner.labels(), namespace.labels.get(keys::TENANT) == self.peer.tenant().as_ref());
+        as_left.remove(keys::PEER);
         Found {
             uid: namespace.meta.uid.to_string(),
             deleting: namespace.meta.deleting,
             has_our_labels: has_all(&owner.labels(), &namespace.labels),
-            has_our_tenant: namespace.labels.get(keys::TENANT) == self.peer.tenant().as_ref(),
-            is_unmarked: false,
+            has_our_tenant,
+            is_unmarked: has_our_tenant
+                && has_all(&as_left, &namespace.labels)
+                && !namespace.labels.contains_key(keys::PEER),
         }
     }
 
@@ -139,6 +143,9 @@ impl Tenancy {
             self.note(owner, made);
             return Ok(uid);
         };
+        if self.reserved().is_empty() {
+            return self.restore_labels(owner, found).await.map(|_| found.uid.clone());
+        }
         // Noted first, since the marker may be made although its answer is lost.
         self.marked.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
         let metadata = owner.metadata(keys::NAMESPACE_MARKER, &owner.home, StringMap::new(), StringMap::new());
@@ -148,8 +155,8 @@ impl Tenancy {
 
     /// Puts our labels back, and tells whether it could. A marker that has other labels may be another home's, and is left alone.
     pub async fn restore_labels(&self, owner: &Owner, found: &Found) -> Result<bool, Error> {
-        if found.is_unmarked {
-            return self.acquire(owner, Some(found)).await.map(|_| true);
+        if found.is_unmarked && !self.reserved().is_empty() {
+            return Box::pin(self.acquire(owner, Some(found))).await.map(|_| true);
         }
         if !self.reserved().is_empty() {
             return Ok(false);
@@ -177,36 +184,72 @@ impl Tenancy {
         }
     }
 
-    /// The claims that would go with the namespace, whoever made them.
+    /// The claims that would go with the namespace, whoever made them, apart from caches.
     pub async fn volumes_in(&self, owner: &Owner) -> Result<Vec<String>, Error> {
         let claims = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
         let is_made = self.reserved().is_empty();
-        let at_stake = claims.iter().filter(|claim| is_made || is_owned_by(claim, &owner.labels()));
+        let at_stake = claims
+            .iter()
+            .filter(|claim| is_made || is_owned_by(claim, &owner.labels()))
+            .filter(|claim| !is_cache(claim));
         Ok(at_stake.map(|claim| claim.name().to_owned()).collect())
     }
 
-    pub async fn release(&self, owner: &Owner, found: &Found, why: &str) -> Result<(), Error> {
+    /// Deletes the namespace or, if it is reserved or `holds_data` of the peer's own, only what is ours in it.
+    /// Gives false if the account may not let go of such a one.
+    pub async fn release(
+        &self,
+        owner: &Owner,
+        found: &Found,
+        holds_data: bool,
+        further: Vec<ApiResource>,
+        why: &str,
+    ) -> Result<bool, Error> {
         let name = &owner.foreign_namespace;
-        if self.reserved().is_empty() {
+        if self.reserved().is_empty() && !holds_data {
             if let Some(terminating) = self.api.all::<Namespace>().delete(name, &found.uid, why).await? {
                 self.note(owner, terminating);
             }
-            return Ok(());
+            return Ok(true);
         }
         let workloads = [ApiResource::erase::<ReplicaSet>(&()), ApiResource::erase::<Pod>(&())];
         let copied = KINDS.values().filter(|kind| self.peer.missing_term(kind).is_none());
-        for kind in workloads.into_iter().chain(copied.map(|kind| kind.resource.clone())).collect::<Vec<_>>() {
+        for kind in
+            workloads.into_iter().chain(copied.map(|kind| kind.resource.clone())).chain(further).collect::<Vec<_>>()
+        {
             let objects = self.api.dynamic(&kind, Some(name)).labels(&owner.selector());
-            for object in objects.list_metadata().await.found()?.unwrap_or_default() {
+            let listed = match objects.list_metadata().await {
+                Err(error) if error.code() == Some(404) => Vec::new(),
+                listed => listed?,
+            };
+            for object in listed {
                 // What a controller on the peer made for an object of ours goes with that object.
-                if object.name() != keys::NAMESPACE_MARKER && object.owners().is_empty() {
+                if object.name() != keys::NAMESPACE_MARKER
+                    && object.owners().iter().all(|owner| owner.kind == "Namespace")
+                {
                     objects.delete(object.name(), object.uid(), why).await?;
                 }
             }
         }
+        let claims = self.api.namespaced::<PersistentVolumeClaim>(name).labels(&owner.selector());
+        for cache in claims.list_metadata().await?.iter().filter(|claim| is_cache(claim)) {
+            claims.delete(cache.name(), cache.uid(), why).await?;
+        }
+        if self.reserved().is_empty() {
+            // Without this label it is no longer watched, and the other two let home take it up again.
+            let patch = json!({"metadata": {"uid": found.uid, "labels": {keys::PEER: null}}});
+            return match self.api.all::<Namespace>().merge(name, None, patch).await {
+                Err(error) if error.is_refusal() => Ok(false),
+                left => left.map(|_| true),
+            };
+        }
         let markers = self.api.namespaced::<ConfigMap>(name);
         markers.delete_if(keys::NAMESPACE_MARKER, why, |marker| is_owned_by(marker, &owner.labels())).await?;
         self.marked.lock().remove(&owner.namespace);
-        Ok(())
+        Ok(true)
     }
+}
+
+fn is_cache(claim: &ObjectMeta) -> bool {
+    claim.label(keys::SOURCE_UID).is_some_and(|source| claim.name() == crate::storage::plan::cache_name(source))
 }

@@ -81,6 +81,7 @@ impl Context {
             .on(&peer_nodes.nodes.changes, |this, change| this.resync_if(change.old != change.new))
             .on(&peer_nodes.other_pods.changes, |this, change| this.resync_if(change.old != change.new))
             .on(&peer_nodes.listings, |this, ()| this.resync_if(true));
+        let _on_devices = peer_nodes.devices.on_change(Handlers::of(&this), |this| this.resync_if(true));
         let follow = async {
             let (mut state, mut config) = (peer.state.subscribe(), peer.config.subscribe());
             loop {
@@ -188,7 +189,10 @@ impl Controller {
         let is_read =
             !spec.retired && peer_nodes.nodes.is_listed("") && (spec.is_fixed() || peer_nodes.other_pods.is_listed(""));
         let backing = is_read.then(|| {
-            let (real, others) = (peer_nodes.nodes.values(), peer_nodes.usage_of_others());
+            let (real, others) = (
+                peer_nodes.devices.devices().with_extended_resources(peer_nodes.nodes.values()),
+                peer_nodes.usage_of_others(),
+            );
             let real = || real.iter().map(Arc::as_ref);
             plan::Backing {
                 labels: plan::inherited_labels(

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{LEASE_DURATION, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, MetaExt, labelled, string_map};
+use crate::k8s::object::{Key, labelled, string_map};
 use crate::k8s::raw::Projection;
 use crate::k8s::{Api, Error, Failure, Handlers, Store};
 use crate::operator::plan::LeaseInfo;

@@ -71,6 +71,8 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         (Arc::new(ScaleUps::default()), Arc::<Connection>::default(), Arc::<Mutex<_>>::default());
 
     let kubelet_backend = Arc::new(sharing!(kubelet::Backend { peer, home_pods, foreign, bindings }));
+    let reflection =
+        sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status });
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
         Box::new(reflection::Copies::new(&home, &peer, &home_api, &foreign, &sync_status)) as _,
@@ -144,9 +146,8 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         })
         .run()
         .boxed(),
-        sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status })
-            .run()
-            .boxed(),
+        reflection::further::Context { reflection: reflection.clone(), peer_api: peer_api.clone() }.run().boxed(),
+        reflection.run().boxed(),
         sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),

@@ -51,13 +51,19 @@ pub(super) async fn identify(
         Ok::<_, Error>(reviews.review(&question).await?.status.is_none_or(|status| !status.allowed).then_some(wording))
     };
     let missing = try_join_all(rights::questions(&needed).into_iter().map(ask)).await?;
-    let has_budgets = match &terms {
-        Some(terms) => terms.disruption_budgets,
-        None => {
-            try_join_all(rights::questions(&[rights::BUDGETS]).into_iter().map(ask)).await?.iter().all(Option::is_none)
-        }
-    };
-    let granted = has_budgets.then_some(rights::BUDGETS_FLAG).into_iter().collect();
+    let mut granted = Vec::new();
+    for (flag, stated, needed) in [
+        (rights::BUDGETS_FLAG, terms.as_ref().map(|terms| terms.disruption_budgets), &[rights::BUDGETS][..]),
+        (
+            rights::DEVICES_FLAG,
+            terms.as_ref().map(|terms| terms.devices),
+            &[rights::DEVICE_CLAIMS, rights::DEVICE_VIEW],
+        ),
+    ] {
+        let questions = rights::questions(needed).into_iter().filter(|_| stated.is_none());
+        let is_allowed = try_join_all(questions.map(ask)).await?.iter().all(Option::is_none);
+        granted.extend(stated.unwrap_or(is_allowed).then_some(flag));
+    }
     let version = cut(&version.git_version, 64).to_owned();
     Ok((Identity { cluster_id, version, terms, granted }, missing.into_iter().flatten().collect()))
 }

@@ -116,6 +116,7 @@ impl Context {
         if let Some(identity) = &state.identity {
             (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
             status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
+            status.granted_terms = identity.granted.iter().map(|flag| (*flag).to_owned()).collect();
             status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
         }
         if let Some(addressing) = &state.addressing

@@ -57,6 +57,7 @@ struct Controller {
     api: Cluster,
     trigger: Arc<Trigger>,
     pods: Store<PodInfo>,
+    devices: crate::devices::Inventory,
     peers: peers::PeerWatches,
     sizes: sizes::Sizes,
     /// Until when each virtual node is avoided for each workload.
@@ -74,6 +75,7 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         home: home.clone(),
         trigger: Arc::new(Trigger { queue: WorkQueue::new("", "placement"), watches_room: AtomicBool::new(true) }),
         pods: Store::default(),
+        devices: crate::devices::Inventory::default(),
         peers: peers::PeerWatches::default(),
         sizes: sizes::Sizes::default(),
         hand_backs: Mutex::default(),
@@ -99,14 +101,15 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         })
         .on(&home.claims.changes, |trigger, _| trigger.room_changed())
         .on(&home.volumes.changes, |trigger, _| trigger.room_changed());
+    let _on_devices = this.devices.on_change(Handlers::of(&this.trigger), Trigger::room_changed);
     let watch = home.informers.of::<Pod>().fields("status.phase!=Succeeded,status.phase!=Failed").fill(&this.pods);
     let decide = async {
         this.peers.follow(&home, &this.trigger);
-        this.pods.listed("").await;
+        tokio::join!(this.pods.listed(""), this.devices.listed());
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
     };
-    tokio::join!(watch, decide, this.recorder.run());
+    tokio::join!(watch, this.devices.watch(&home.informers), decide, this.recorder.run());
 }
 
 impl Controller {

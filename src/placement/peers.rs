@@ -13,8 +13,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Trigger;
 use super::plan::snapshot::{PeerPod, Sight};
 use crate::account::credential;
+use crate::account::rights::DEVICES_FLAG;
 use crate::api::ForeignCluster;
 use crate::cluster::{CACHE_LIMIT, EXCESS_PAUSE, Home};
+use crate::devices::Inventory;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt};
@@ -32,6 +34,7 @@ struct Subject {
     uid: String,
     cluster_id: Option<String>,
     reads_pods: bool,
+    reads_devices: bool,
 }
 
 impl Subject {
@@ -39,6 +42,7 @@ impl Subject {
         Self {
             uid: peer.metadata.uid().to_owned(),
             cluster_id: peer.status.as_ref().and_then(|status| status.cluster_id.clone()),
+            reads_devices: peer.status.iter().flat_map(|status| &status.granted_terms).any(|flag| flag == DEVICES_FLAG),
             reads_pods: !partition::node_specs("", &peer.spec).iter().all(partition::VirtualNodeSpec::is_fixed),
         }
     }
@@ -52,6 +56,7 @@ struct View {
     budget: Arc<Budget>,
     nodes: Store<NodeSummary>,
     pods: Store<PeerPod>,
+    devices: Inventory,
 }
 
 #[derive(Default)]
@@ -77,6 +82,7 @@ impl PeerWatches {
                     began: Instant::now(),
                     api,
                     informers,
+                    devices: Inventory::within(&budget),
                     budget,
                     nodes,
                     pods,
@@ -89,7 +95,9 @@ impl PeerWatches {
 
     pub fn sight(&self, home_id: &str, peer: &str) -> Sight {
         let Some(view) = self.0.lock().get(peer).map(|(view, _)| view.clone()) else { return Sight::Reading };
-        let is_listed = view.nodes.is_listed("") && (!view.subject.reads_pods || view.pods.is_listed(""));
+        let is_listed = view.nodes.is_listed("")
+            && (!view.subject.reads_pods || view.pods.is_listed(""))
+            && (!view.subject.reads_devices || view.devices.is_listed());
         if let Some(stale) = view.informers.problems.stale_everywhere::<Problem>() {
             Sight::Failing(stale.message.trim_end_matches('.').to_owned())
         } else if view.budget.was_exceeded() {
@@ -99,7 +107,9 @@ impl PeerWatches {
                 pod.owner.as_ref().is_some_and(|owner| *owner[0] == *home_id && *owner[1] == *peer)
             };
             let (ours, others) = view.pods.values().into_iter().partition(is_ours);
-            Sight::Read { nodes: view.nodes.values(), others, ours }
+            let devices = view.devices.devices();
+            let nodes = devices.with_extended_resources(view.nodes.values());
+            Sight::Read { nodes, others, ours, devices: view.subject.reads_devices.then(|| Box::new(devices)) }
         } else if view.began.elapsed() < FIRST_READING {
             Sight::Reading
         } else {
@@ -122,6 +132,7 @@ impl View {
                 }
             })
             .on(&self.informers.problems.changes, |trigger, _| trigger.room_changed());
+        let _on_devices = self.devices.on_change(Handlers::of(&trigger), Trigger::room_changed);
         let (peer, renewals) = (self.api.peer(), Arc::new(WorkQueue::new("", "placement-credentials")));
         let secret = Key::new(&home.settings.namespace, credential::kept_secret(peer));
         let _on_secret = Handlers::of(&renewals).on(&home.sources.of::<Secret>().changes, move |renewals, change| {
@@ -141,9 +152,10 @@ impl View {
             is_configured.cancelled().await;
             let running = self.informers.of::<Pod>().fields(crate::cluster::RUNNING_PODS);
             let pods = OptionFuture::from(self.subject.reads_pods.then(|| running.fill(&self.pods)));
-            let listed = [self.nodes.listed("").boxed(), self.pods.listed("").boxed()];
+            let listed = [self.nodes.listed("").boxed(), self.pods.listed("").boxed(), self.devices.listed().boxed()];
+            let devices = OptionFuture::from(self.subject.reads_devices.then(|| self.devices.watch(&self.informers)));
             let announce = futures::future::join_all(listed.map(|listed| listed.map(|()| trigger.room_changed())));
-            tokio::join!(self.informers.of::<Node>().fill(&self.nodes), pods, announce);
+            tokio::join!(self.informers.of::<Node>().fill(&self.nodes), pods, devices, announce);
         };
         let give_up = tokio::time::sleep(FIRST_READING).map(|()| trigger.room_changed());
         tokio::join!(renew, read, give_up);

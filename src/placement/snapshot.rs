@@ -26,14 +26,26 @@ impl Controller {
         let unbound = pods.iter().filter(|pod| pod.is_unbound());
         let claims = unbound.flat_map(|pod| pod.claims.iter().map(|claim| Key::new(&pod.key.namespace, &**claim)));
         let claims: std::collections::BTreeSet<_> = claims.collect();
+        let device_claims = |pod: &Arc<PodInfo>| {
+            let claims = pod
+                .device_claims
+                .as_ref()?
+                .iter()
+                .map(|name| self.devices.claims.get(&Key::new(&pod.key.namespace, &**name)));
+            Some((pod.uid.clone(), claims.collect::<Option<_>>()?))
+        };
+        let real = home
+            .nodes
+            .select(|_, node| if let HomeNode::Real { summary, .. } = &**node { Some(summary.clone()) } else { None });
+        let home_devices = self.devices.devices();
         let (mut hand_backs, mut paused) = (self.hand_backs.lock(), self.paused.lock());
         hand_backs.retain(|_, until| *until > now);
         paused.retain(|_, until| *until > now);
         Snapshot {
             now: Timestamp::now(),
-            home_nodes: home.nodes.select(|_, node| {
-                if let HomeNode::Real { summary, .. } = &**node { Some(summary.clone()) } else { None }
-            }),
+            home_nodes: home_devices.with_extended_resources(real),
+            home_devices,
+            device_claims: pods.iter().filter(|pod| pod.has_device_claims()).filter_map(device_claims).collect(),
             peers: home.foreign_clusters.values().into_iter().map(|resource| self.peer_info(resource)).collect(),
             tenants,
             operator_namespace: home.settings.namespace.clone(),

@@ -64,13 +64,20 @@ impl Context {
     pub async fn run(self) {
         let (queue, watches) = (Arc::new(WorkQueue::new(&self.peer.name, "events")), Mutex::new(HashMap::new()));
         let this = Arc::new(self);
-        let _handlers = Handlers::of(&queue).on(&this.peer.resync, |queue, namespace| queue.extend(namespace.clone()));
+        let _handlers = Handlers::of(&queue)
+            .on(&this.peer.resync, |queue, namespace| queue.extend(namespace.clone()))
+            .on(&this.home_pods.changes, |queue, change| {
+                queue.extend(change.old.is_none().then(|| change.key.namespace.clone()))
+            });
         queue.extend(this.bindings.all_open());
         let reconcile = |namespace: String| {
             // What a namespace that home does not hold says about home's objects is not passed on.
             if let Some(binding) = this.bindings.get(&namespace).filter(|binding| binding.state().may_update()) {
                 let follow = || AbortOnDropHandle::new(tokio::spawn(this.clone().follow(binding.owner)));
-                watches.lock().entry(namespace).or_insert_with(follow);
+                // Events are only about pods and their claims, so an idle namespace needs no watch.
+                if this.home_pods.any(&namespace, |_| true) {
+                    watches.lock().entry(namespace).or_insert_with(follow);
+                }
             } else {
                 watches.lock().remove(&namespace);
             }
@@ -112,9 +119,10 @@ impl Context {
                 (ApiResource::erase::<Pod>(&()), foreign.home_name().to_owned(), foreign.source().to_owned())
             }
             "PersistentVolumeClaim" => {
-                let name = self.foreign.claims.get(&key)?.home_name()?.to_owned();
+                let name = self.foreign.claims.get(&key)?.meta.home_name()?.to_owned();
                 let uid = self.home.claims.get(&Key::new(&owner.namespace, &name))?.meta.uid.to_string();
-                (storage::plan::volume_name(&uid) == key.name)
+                [storage::plan::volume_name(&uid), storage::plan::cache_name(&uid), name.clone()]
+                    .contains(&key.name)
                     .then(|| (ApiResource::erase::<PersistentVolumeClaim>(&()), name, uid))?
             }
             _ => return None,

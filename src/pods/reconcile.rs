@@ -37,6 +37,7 @@ impl Controller {
         let (Context { peer, home_pods, bindings, .. }, config) = (&self.cx, &*self.cx.peer.config());
         let Some(health) = peer.health() else { return Ok(None) };
         let (summary, binding) = (home_pods.get(&key), bindings.get(&key.namespace));
+        self.cx.foreign.expect_pods(&key.namespace);
         let state = self.state(&key, binding.as_ref());
         // After a restart nearly every pod is Ready in a namespace that is still syncing. Each is resynced when its binding opens.
         if health.is_ok()
@@ -199,8 +200,19 @@ impl Controller {
             assembly: home
                 .filter(|(_, pod)| pod.status.as_ref().is_none_or(|status| status.start_time.is_none()))
                 .and_then(|(home, _)| self.assembly(key, home)),
-            hand_back_after: super::plan::hand_back::timeout(spec, scale_up),
+            hand_back_after: super::plan::hand_back::timeout(spec, scale_up)
+                .filter(|_| !home.is_some_and(|(home, _)| self.is_tied_here(key, home))),
             now: Timestamp::now(),
+        })
+    }
+
+    /// Whether the pod's successor could only come back to this peer, for its data.
+    fn is_tied_here(&self, key: &Key, home: &HomePod) -> bool {
+        home.claims().any(|claim| {
+            self.cx
+                .home
+                .locate_claim(&Key::new(&key.namespace, claim))
+                .is_none_or(|(location, _)| !location.is_portable())
         })
     }
 

@@ -13,6 +13,7 @@ use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
+use super::further::Standing;
 use super::plan::addresses::{self, Directory};
 use super::plan::{self, Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated};
 use super::sync_status::{Item, Outcome, SyncStatus};
@@ -27,6 +28,7 @@ use crate::k8s::{Cluster, Error, Handlers};
 use crate::ownership::plan::{Owner, PartialMetadata};
 use crate::pods::Controller;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
+use crate::pods::plan::references::VOLUME_ATTRIBUTE;
 
 /// The names and metadata of some objects at home.
 type Existing = Arc<[(String, PartialMetadata)]>;
@@ -87,7 +89,8 @@ impl Copies {
         });
         let (entry, time) = current.ok_or(Unready::Waiting(None))?;
         // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
-        let is_essential = KINDS[kind].role != Role::Awaited || generated::find(kind, name).is_some();
+        let is_essential = KINDS.get(kind).is_none_or(|reflector| reflector.role != Role::Awaited)
+            || generated::find(kind, name).is_some();
         // Only resolvers that skip the hosts file need this one, so a full quota of Services stops no pod.
         let is_essential =
             is_essential && !matches!((kind, name), (Service::KIND | EndpointSlice::KIND, keys::API_NAME));
@@ -130,7 +133,34 @@ impl Copies {
                 _ => self.settled(subject, kind, name, 0)?,
             };
         }
+        self.check_further_kinds(subject)?;
         self.settled(subject, ConfigMap::KIND, keys::HOME_CA, 0).map(|_| withheld)
+    }
+
+    fn check_further_kinds(&self, subject: Subject) -> Result<(), Unready> {
+        let attributes = subject.home.references.iter().filter(|reference| reference.kind == VOLUME_ATTRIBUTE);
+        for (kind, reference) in subject
+            .config
+            .spec()
+            .reflect
+            .iter()
+            .flat_map(|kind| attributes.clone().map(move |reference| (kind, reference)))
+        {
+            let (running, problem) = match self.foreign.further.get(kind) {
+                Standing::Starting => return Err(Unready::Waiting(None)),
+                Standing::Absent(_) => continue,
+                Standing::Running(running, problem) => (running, problem),
+            };
+            let Some(name) = running.reflector.named_by(reference) else { continue };
+            if !running.sources.is_listed("") {
+                return Err(Unready::Waiting(problem));
+            }
+            let source = running.sources.get(&Key::new(&subject.binding.owner.namespace, name));
+            if let Some(source) = source.filter(|source| source.meta.reflect != Some(false)) {
+                self.settled(subject, running.reflector.kind, name, source.meta.version)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -197,6 +227,7 @@ impl PodDependency for Copies {
         let address = service.and_then(|service| service.spec?.cluster_ip).ok_or(Unready::Waiting(None))?;
         let domain = &self.home.settings.cluster_domain;
         plan::pod::rewrite(pod, &address, domain, spec);
+        crate::devices::plan::rewrite(pod, spec).ok_or(Unready::Waiting(None))?;
         let aliases = addresses::host_aliases(spec, &binding.owner, domain, self);
         spec.host_aliases =
             crate::k8s::object::non_empty([spec.host_aliases.take().unwrap_or_default(), aliases].concat());

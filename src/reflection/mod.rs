@@ -1,6 +1,7 @@
 //! Keeps the copies on one peer in step with home. Every kind goes through the same engine, in `sync`.
 
 mod dependency;
+pub mod further;
 pub mod plan;
 mod stores;
 mod sync;
@@ -23,12 +24,13 @@ use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
-use crate::k8s::{Cluster, Handlers, Store, WorkQueue};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::pods::plan::home::HomePod;
 
 const WORKERS: usize = 8;
 
+#[derive(Clone)]
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -73,7 +75,21 @@ impl Context {
                 });
         }
         this.resync(None);
-        this.queue.run(WORKERS, |item| sync::reconcile(&this, item)).await;
+        this.queue.run(WORKERS, |item| this.reconcile(item)).await;
+    }
+}
+
+impl Controller {
+    async fn reconcile(&self, (kind, key): Item) -> Result<RequeueAfter, Error> {
+        let (Context { home, peer, foreign, .. }, reflector) = (&self.cx, &KINDS[kind]);
+        let fault = peer.missing_term(reflector).map(|flag| peer.lacking_term(&reflector.resource.plural, flag));
+        let of = sync::Kind {
+            reflector,
+            sources: &home.sources[kind],
+            copies: &foreign.copies[kind],
+            fault: fault.as_ref(),
+        };
+        sync::reconcile(&self.cx, &self.contention, of, key).await
     }
 }
 

@@ -65,8 +65,16 @@ impl ReflectedStores {
             let _empty = store.declare_listed(scope);
             std::future::pending::<()>().await;
         };
-        let watches: Vec<_> =
-            KINDS.values().map(|reflector| (informer(reflector), &self[reflector.kind])).map(fill).collect();
+        let watches: Vec<_> = KINDS
+            .values()
+            .map(|reflector| {
+                (
+                    informer(reflector).map(|own| if reflector.is_optional { own.optional() } else { own }),
+                    &self[reflector.kind],
+                )
+            })
+            .map(fill)
+            .collect();
         join_all(watches).await;
     }
 

@@ -6,19 +6,20 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Service;
 use kube::core::DynamicObject;
 
+use super::Context;
 use super::plan::generated::{self, Generator, Inputs};
-use super::plan::{self, Demand, KINDS, PeerSettings, Query, Reflector, Role, Target, Treatment, Use};
+use super::plan::{self, Demand, PeerSettings, Query, Reflector, Role, Target, Treatment, Use};
 use super::stores::parent_of;
-use super::sync_status::{Entry, Item, Outcome};
-use super::{Context, Controller};
+use super::sync_status::{Entry, Outcome};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
+use crate::k8s::contention::Contention;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::describe_unreadable;
-use crate::k8s::{Error, RequeueAfter};
+use crate::k8s::{Error, RequeueAfter, Store};
 use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::Eligibility;
 use crate::ownership::plan::{Owner, Serialized};
@@ -30,12 +31,23 @@ use crate::pods::plan::references::Reference;
 /// We do not watch other people's objects, so a taken name is checked on a timer.
 const TAKEN_RECHECK: Duration = Duration::from_secs(10);
 
+/// A kind, and its objects on both sides.
+#[derive(Clone, Copy)]
+pub(super) struct Kind<'a> {
+    pub reflector: &'a Reflector,
+    pub sources: &'a Store<Serialized>,
+    pub copies: &'a Store<Serialized>,
+    /// Why none can be copied to this peer.
+    pub fault: Option<&'a Cause>,
+}
+
 /// One pass over one copy.
 struct Pass<'a> {
     cx: &'a Context,
     config: &'a Config,
     binding: &'a Binding,
-    reflector: &'static Reflector,
+    reflector: &'a Reflector,
+    copies: &'a Store<Serialized>,
     key: &'a Key,
     home_key: Key,
     generator: Option<Generator>,
@@ -57,10 +69,13 @@ impl Desired {
 }
 
 pub(super) async fn reconcile(
-    Controller { cx, contention, .. }: &Controller,
-    item: Item,
+    cx: &Context,
+    contention: &Contention,
+    of: Kind<'_>,
+    key: Key,
 ) -> Result<RequeueAfter, Error> {
-    let ((kind, key), reflector, peer) = (&item, &KINDS[item.0], &cx.peer);
+    let (Kind { reflector, sources, copies, fault }, item) = (of, (of.reflector.kind, key));
+    let ((kind, key), peer) = (&item, &cx.peer);
     let Some(binding) = cx.bindings.get(&key.namespace).filter(|_| peer.is_up()) else { return Ok(None) };
     let home_key = Key::new(&key.namespace, reflector.home_name(&key.name));
     let pass = Pass {
@@ -68,15 +83,16 @@ pub(super) async fn reconcile(
         config: &peer.config(),
         binding: &binding,
         reflector,
+        copies,
         key,
         generator: generated::find(kind, &key.name),
-        source: cx.home.sources[kind].get(&home_key),
-        copy: cx.foreign.copies[kind].get(key),
+        source: sources.get(&home_key),
+        copy: copies.get(key),
         known: cx.sync_status.get(&item).map(|(entry, _)| entry),
         home_key,
     };
     let is_api = *key == Key::new("default", keys::API_NAME);
-    if reflector.foreign_name(&key.name).is_none() && !is_api && cx.home.sources[kind].get(key).is_some() {
+    if reflector.foreign_name(&key.name).is_none() && !is_api && sources.get(key).is_some() {
         pass.warn(&Cause::new(
             Reason::NameReserved,
             "Not copied to peers: Spillway uses this name there. Rename the object.",
@@ -101,13 +117,9 @@ pub(super) async fn reconcile(
         Ok(Some(_)) if let Some(known) = written_before.filter(|known| pass.is_untouched(known)) => {
             Ok(Some(known.outcome.clone()))
         }
-        Ok(Some(_)) if let Some(flag) = peer.missing_term(reflector) => {
-            let fix = peer.tenant().map_or("Grant it that right, and restart the operator".to_owned(), |account| {
-                format!("There, run: spillway invite {account} {flag}")
-            });
-            let fault = format!("Not copied to {}: our account may not write {}", peer.name, reflector.resource.plural);
-            pass.warn(&Cause::new(Reason::TermMissing, format!("{fault}. {fix}")));
-            Ok(Some(Outcome::Withheld))
+        Ok(Some(_)) if let Some(fault) = fault => {
+            pass.warn(fault);
+            Ok(Some(Outcome::Refused(fault.clone())))
         }
         Ok(Some(wanted)) => {
             // Writing what we have written before means that someone has changed it since.
@@ -153,8 +165,7 @@ impl Pass<'_> {
     /// Whether one of the pods that pass the test refers to the object. Every pod relies on the kinds that none names.
     fn is_used_by(&self, test: impl Fn(&HomePod) -> bool) -> bool {
         let must_be_named = self.reflector.role == Role::Referenced && self.generator.is_none();
-        let names_it =
-            |reference: &Reference| reference.kind == self.reflector.kind && *reference.name == self.home_key.name;
+        let names_it = |reference: &Reference| self.reflector.named_by(reference) == Some(&self.home_key.name);
         self.cx.home_pods.any(&self.key.namespace, |pod| {
             pod.needs_copies(self.config.spec()) && (!must_be_named || pod.references.iter().any(names_it)) && test(pod)
         })
@@ -311,6 +322,7 @@ impl Pass<'_> {
     /// `None` if the binding allows no such write.
     async fn write(&self, wanted: &DynamicObject) -> Result<Option<Synced>, Error> {
         let (objects, owner) = (|| self.binding.dynamic(&self.reflector.resource), self.binding.owner.labels());
+        self.copies.wake(&self.key.namespace);
         let was_taken = self.known.as_ref().is_some_and(|known| matches!(known.outcome, Outcome::Taken(_)));
         if let Some(objects) = objects().writer() {
             let hint = if was_taken { Hint::Unknown } else { self.copy.as_deref().into() };
@@ -328,7 +340,7 @@ impl Pass<'_> {
         match synced {
             Synced::Written(copy) | Synced::Unchanged(copy) => {
                 let version = copy.metadata.version();
-                self.cx.foreign.copies[self.reflector.kind].note(&self.key.namespace, copy);
+                self.copies.note(&self.key.namespace, copy);
                 Outcome::Copied(version)
             }
             Synced::Taken => {

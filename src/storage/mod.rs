@@ -1,13 +1,15 @@
 //! Provisions the claims of our StorageClass on the peer, and reclaims them as their policy says.
+//! Also keeps the empty claims that stand for caches there.
 
 mod dependency;
 pub mod plan;
 
 use std::sync::Arc;
 
-pub use dependency::Claims;
+pub use dependency::{Claims, state_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use plan::Need;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use plan::{Need, Source};
 use serde_json::json;
 
 use crate::api::condition::Cause;
@@ -18,7 +20,7 @@ use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::{Binding, Bindings};
-use crate::ownership::plan::is_owned_by;
+use crate::ownership::plan::{PartialMetadata, Serialized, is_owned_by};
 use crate::pods::plan::home::HomePod;
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
@@ -27,6 +29,8 @@ const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delet
 enum Item {
     Claim(Key),
     Volume(String),
+    /// A claim on the peer.
+    Foreign(Key),
 }
 
 pub struct Context {
@@ -41,9 +45,11 @@ pub struct Context {
 
 impl Context {
     pub async fn run(self) {
-        let (queue, home) = (Arc::new(WorkQueue::new(&self.peer.name, "claims")), self.home.clone());
+        let (queue, home, foreign) =
+            (Arc::new(WorkQueue::new(&self.peer.name, "claims")), self.home.clone(), self.foreign.clone());
         let resync = move |queue: &WorkQueue<Item>, namespace: &Option<String>| {
             queue.extend(home.claims.keys(namespace.as_deref()).into_iter().map(Item::Claim));
+            queue.extend(foreign.claims.keys(namespace.as_deref()).into_iter().map(Item::Foreign));
             let volumes = namespace
                 .as_ref()
                 .map_or_else(|| home.volumes.entries(None), |namespace| home.volumes.lookup(namespace));
@@ -55,16 +61,30 @@ impl Context {
             );
         };
         let on_class = resync.clone();
-        let _handlers = Handlers::of(&queue)
-            .on(&self.home.claims.changes, |queue, change| queue.add(Item::Claim(change.key.clone())))
-            .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
-            .on(&self.foreign.claims.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
-            .on(&self.home_pods.changes, |queue, change| {
-                let claims = change.new.iter().filter(|pod| pod.has_host_rules).flat_map(|pod| pod.claims());
-                queue.extend(claims.map(|claim| Item::Claim(Key::new(&change.key.namespace, claim))));
-            })
-            .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
-            .on(&self.peer.resync, resync.clone());
+        let _handlers =
+            Handlers::of(&queue)
+                .on(&self.home.claims.changes, |queue, change| {
+                    queue.add(Item::Claim(change.key.clone()));
+                    queue.extend(
+                        change
+                            .old
+                            .iter()
+                            .map(|old| Item::Foreign(Key::new(&change.key.namespace, plan::cache_name(&old.meta.uid)))),
+                    );
+                })
+                .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
+                .on(&self.foreign.claims.changes, |queue, change| {
+                    queue.extend([Item::Volume(change.key.name.clone()), Item::Foreign(change.key.clone())]);
+                    queue.extend(change.versions().filter_map(|claim| {
+                        Some(Item::Claim(Key::new(&change.key.namespace, claim.meta.home_name()?)))
+                    }));
+                })
+                .on(&self.home_pods.changes, |queue, change| {
+                    let claims = change.new.iter().filter(|pod| !pod.ready).flat_map(|pod| pod.claims());
+                    queue.extend(claims.map(|claim| Item::Claim(Key::new(&change.key.namespace, claim))));
+                })
+                .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
+                .on(&self.peer.resync, resync.clone());
         resync(&queue, &None);
         queue.run(4, |item| self.reconcile(item)).await;
     }
@@ -73,6 +93,23 @@ impl Context {
         match item {
             Item::Claim(key) => self.provision(&key).await?,
             Item::Volume(name) => self.sync_volume(&name).await?,
+            Item::Foreign(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
+                self.expire_cache(&key).await?
+            }
+            Item::Foreign(key) => {
+                // Few claims have another name than their volume.
+                let is_its =
+                    |volume: &Serialized<PersistentVolume>| volume.json().contains(&format!("/{}\"", key.name));
+                for (volume, _) in self
+                    .home
+                    .volumes
+                    .lookup(&key.namespace)
+                    .iter()
+                    .filter(|(own, volume)| !key.name.starts_with("pvc-") && own.name != key.name && is_its(volume))
+                {
+                    self.sync_volume(&volume.name).await?;
+                }
+            }
         }
         Ok(None)
     }
@@ -86,13 +123,23 @@ impl Context {
         let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting).map(|claim| claim.open()) else {
             return Ok(());
         };
-        // Home's scheduler names the node, except for a pod that we bound ourselves.
-        let is_for_us = match claim.metadata.annotation(plan::SELECTED_NODE) {
-            Some(node) => peer.config().node(node).is_some(),
-            None => self
-                .home_pods
-                .any(&key.namespace, |pod| pod.has_host_rules && pod.claims().any(|claim| claim == key.name)),
+        let is_used = || {
+            self.home_pods
+                .any(&key.namespace, |pod| !pod.phase.is_final() && pod.claims().any(|claim| claim == key.name))
         };
+        if let Err(invalid) = plan::same_data(&claim.metadata) {
+            recorder.record(invalid.about::<PersistentVolumeClaim>(key, claim.metadata.uid()));
+        }
+        match home.locate_claim(key).as_ref().and_then(|(location, _)| location.on(&peer.name)) {
+            Some(Source::Own) => {}
+            Some(Source::Cache) if is_used() => return self.make_cache(&binding, &claim).await,
+            _ => return Ok(()),
+        }
+        // Home's scheduler names the node, except for a pod that we bound ourselves.
+        let is_for_us = claim
+            .metadata
+            .annotation(plan::SELECTED_NODE)
+            .map_or_else(is_used, |node| peer.config().node(node).is_some());
         let name = Key::global(plan::volume_name(claim.metadata.uid()));
         let is_due = is_for_us && plan::bound_volume(&claim).is_none() && home.volumes.get(&name).is_none();
         let Some(class) = home.class_of(&claim).filter(|class| is_due && plan::is_our_class(class)) else {
@@ -103,6 +150,72 @@ impl Context {
             Err(cause) => recorder.record(cause.about::<PersistentVolumeClaim>(key, claim.metadata.uid())),
         }
         Ok(())
+    }
+
+    async fn make_cache(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
+        let (wanted, key) = (plan::cache_claim(&binding.owner, claim, self.peer.config().spec()), claim.metadata.key());
+        if self.foreign.claims.get(&Key::new(&key.namespace, wanted.metadata.name())).is_some() {
+            return Ok(());
+        }
+        self.create(binding, &wanted, (&key, claim.metadata.uid())).await
+    }
+
+    /// A refusal is told to the claim at home that has this key and UID.
+    async fn create(
+        &self,
+        binding: &Binding,
+        claim: &PersistentVolumeClaim,
+        (key, uid): (&Key, &str),
+    ) -> Result<(), Error> {
+        let Some(claims) = binding.of().writer() else { return Ok(()) };
+        self.foreign.claims.wake(&key.namespace);
+        let created = claims.create(claim).await;
+        let is_taken = |error: &Error| {
+            error.is_conflict()
+                && self
+                    .foreign
+                    .claims
+                    .get(&Key::new(&key.namespace, claim.metadata.name()))
+                    .is_some_and(|other| Some(other.meta.source()) != claim.metadata.label(keys::SOURCE_UID))
+        };
+        if let Some(refusal) = created.as_ref().err().filter(|error| error.is_refusal() || is_taken(error)) {
+            let cause = Cause::new(
+                Reason::ProvisioningFailed,
+                format!("{} refused the claim: {}", self.peer.name, refusal.failure),
+            );
+            self.recorder.record(cause.about::<PersistentVolumeClaim>(key, uid));
+        }
+        created.map(|created| self.foreign.claims.note(&key.namespace, created))
+    }
+
+    /// A cache goes with its claim at home, or with that claim's annotation.
+    async fn expire_cache(&self, key: &Key) -> Result<(), Error> {
+        let Some((cache, binding)) =
+            self.foreign.claims.get(key).filter(|cache| !cache.meta.deleting).zip(self.bindings.get(&key.namespace))
+        else {
+            return Ok(());
+        };
+        let is_wanted = |claim: &ObjectMeta| {
+            claim.uid() == cache.meta.source() && claim.annotation(keys::CACHE).is_some_and(keys::is_yes)
+        };
+        let Some(name) = cache.meta.home_name() else { return Ok(()) };
+        if self.home.claims.get(&Key::new(&key.namespace, name)).is_some_and(|claim| is_wanted(&claim.open().metadata))
+            || self
+                .home_api
+                .namespaced::<PersistentVolumeClaim>(&key.namespace)
+                .metadata(name)
+                .await?
+                .as_ref()
+                .is_some_and(is_wanted)
+        {
+            return Ok(());
+        }
+        binding
+            .of::<PersistentVolumeClaim>()
+            .cleaner()
+            .delete(&key.name, &cache.meta.uid, "its claim at home is gone, or is no cache")
+            .await
+            .map(drop)
     }
 
     async fn sync_volume(&self, name: &str) -> Result<(), Error> {
@@ -118,20 +231,19 @@ impl Context {
         let (home_claim, home_claim_uid) = plan::claim_of(&volume);
         let warn = |cause: Cause| recorder.record(cause.about::<PersistentVolumeClaim>(&home_claim, home_claim_uid));
         let (claims, volumes) = (binding.of::<PersistentVolumeClaim>().cleaner(), home_api.all::<PersistentVolume>());
-        let claim = foreign.claims.get(&Key::new(&binding.owner.namespace, name));
-        let (need, claim_uid) =
-            (|volume: &_| plan::need(volume, claim.as_deref()), claim.as_ref().map_or("", |claim| &claim.uid));
+        let foreign_name = plan::foreign_name(&volume);
+        let claim = foreign.claims.get(&Key::new(&binding.owner.namespace, foreign_name));
+        let claim = claim.as_ref().map(|claim| &claim.meta).filter(|claim| plan::stands_for(&volume, claim));
+        let (need, claim_uid) = (|volume: &_| plan::need(volume, claim), claim.map_or("", |claim| &claim.uid));
         match need(&volume) {
             Need::Lost(cause) => warn(cause),
-            Need::CreateClaim if let Some(claims) = binding.of().writer() => {
-                let created = claims.create(&plan::foreign_claim(&binding.owner, &volume, peer.config().spec())).await;
-                if let Some(refusal) = created.as_ref().err().filter(|error| error.is_refusal()) {
-                    warn(Cause::new(
-                        Reason::ProvisioningFailed,
-                        format!("{} refused the claim: {}", peer.name, refusal.failure),
-                    ));
-                }
-                foreign.claims.note(&binding.owner.namespace, created?);
+            Need::CreateClaim => {
+                self.create(
+                    &binding,
+                    &plan::foreign_claim(&binding.owner, &volume, peer.config().spec()),
+                    (&home_claim, home_claim_uid),
+                )
+                .await?;
             }
             Need::RecordClaim => {
                 let patch =
@@ -140,12 +252,17 @@ impl Context {
             }
             // Data is at stake, so the store's word is not enough.
             Need::DeleteClaim if volumes.get(name).await?.is_some_and(|live| need(&live) == Need::DeleteClaim) => {
-                claims.delete(name, claim_uid, RECLAIMED).await?;
+                claims.delete(foreign_name, claim_uid, RECLAIMED).await?;
             }
-            Need::DeleteVolume if claims.metadata(name).await?.is_none() => {
+            Need::DeleteVolume
+                if claims
+                    .metadata(foreign_name)
+                    .await?
+                    .is_none_or(|live| !plan::stands_for(&volume, &PartialMetadata::of(&live))) =>
+            {
                 volumes.delete(name, volume.metadata.uid(), RECLAIMED).await?;
             }
-            Need::Nothing | Need::CreateClaim | Need::DeleteClaim | Need::DeleteVolume => {}
+            Need::Nothing | Need::DeleteClaim | Need::DeleteVolume => {}
         }
         Ok(())
     }

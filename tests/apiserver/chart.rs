@@ -15,7 +15,11 @@ fn render(values: &str) -> Outcome {
 fn every_render_is_the_same_and_bad_values_are_refused() {
     let everything = "metrics.serviceMonitor.enabled=true,metrics.prometheusRule.enabled=true,metrics.dashboard.enabled=true,allowedCommands={aws},kubeletApi.clientCaConfigMap=ca";
     let rendered = render(everything).ok();
-    assert!(rendered == render(everything).ok() && !rendered.contains("helm.sh/hook"));
+    assert!(
+        rendered == render(everything).ok()
+            && rendered.matches("helm.sh/hook:").count() == 1
+            && rendered.contains("helm.sh/hook: pre-delete")
+    );
     for part in [
         "kind: ServiceMonitor",
         "alert: SpillwayPeerDown",

@@ -12,6 +12,7 @@ mod account;
 mod bad_input;
 mod chart;
 mod cli;
+mod further_kinds;
 mod kubeconfigs;
 mod live_spec;
 mod monitoring;

@@ -148,7 +148,8 @@ fn every_dashboard_query_finds_data() {
     let t = Case::with_own_peer(Site::Unstated, "");
     let prometheus = Prometheus::scraping(&t, "app.kubernetes.io/component=operator");
     t.offload("strategy: Remote");
-    t.pod("app", IDLE, "{}");
+    t.stock(&[("peer-1", 1)]);
+    t.pod("app", IDLE, &merged(yaml(&t.wanting(1)), &yaml("main: {resources: {requests: {cpu: 1m}}}")).to_string());
     t.pod("refused", IDLE, "main: {securityContext: {privileged: true}}");
     t.home.ready("app");
     t.home.sh("app", "true");

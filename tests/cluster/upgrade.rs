@@ -65,6 +65,11 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     t.reason("Synced", "Synced");
     t.home.make("PodDisruptionBudget", "web", "spec: {maxUnavailable: 1, selector: {matchLabels: {app: web}}}");
     assert_contains(&t.home.event("web", "TermMissing"), "spillway invite old --disruption-budgets");
+    t.home.make("ResourceClaim", "gpu", "spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu}}]}}");
+    t.pod("claiming", IDLE, "spec: {resourceClaims: [{name: gpu, resourceClaimName: gpu}]}");
+    t.explains("claiming", "run: spillway invite old --devices");
+    crate::jobs::group(&t, "train", 2, "", "");
+    t.runs_on("train", &["spillway-peer"; 2]);
     t.home.wait("nodes", "spillway-peer", |node| node["metadata"]["labels"]["kubernetes.io/hostname"].is_null());
     t.pod("new", IDLE, "spec: {nodeSelector: {kubernetes.io/hostname: spillway-peer}}");
     t.home.fetches("new", "near", "near");

@@ -67,7 +67,12 @@ END
 )
 
 # These three run in the cluster's directory, by the caller's `daemon`. Arguments are further flags.
+# Device classes can stand for extended resources from 1.34 on, and by default from 1.36.
+feature_gates() { [[ $("$1" --version) != *v1.3[45].* ]] || echo --feature-gates=DRAExtendedResource=true; }
+
 start_api_server() {
+  local gates
+  gates=$(feature_gates kube-apiserver)
   daemon kube-apiserver --advertise-address="$(node_address 1)" \
     --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt \
     --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key --kubelet-certificate-authority=ca.crt \
@@ -77,7 +82,7 @@ start_api_server() {
     --requestheader-client-ca-file=aggregator.crt --proxy-client-cert-file=aggregator.crt --proxy-client-key-file=aggregator.key \
     --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group \
     --requestheader-extra-headers-prefix=X-Remote-Extra- \
-    --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing "$@"
+    --audit-policy-file=audit.yaml --audit-log-path=audit.log --enable-aggregator-routing ${gates:+"$gates"} "$@"
 }
 
 start_controller_manager() {
@@ -85,7 +90,11 @@ start_controller_manager() {
     --service-account-private-key-file=accounts.key --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key "$@"
 }
 
-start_scheduler() { daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0; }
+start_scheduler() {
+  local gates
+  gates=$(feature_gates kube-scheduler)
+  daemon kube-scheduler --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 ${gates:+"$gates"}
+}
 
 # configure_node DIRECTORY NUMBER
 configure_node() (

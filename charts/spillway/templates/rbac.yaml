@@ -14,12 +14,21 @@ rules:
   - {apiGroups: [spillway.dev], resources: [foreignclusters, namespaceoffloadings], verbs: [get, list, watch, patch]}
   - {apiGroups: [spillway.dev], resources: [foreignclusters/status, namespaceoffloadings/status], verbs: [patch]}
   # What is copied to peers.
-  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [services, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [secrets, configmaps, persistentvolumeclaims], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses, networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-  # For pods whose rules about hosts the scheduler cannot check on a virtual node.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
+  {{- range .Values.reflect }}
+  - {apiGroups: [{{ quote .group }}], resources: [{{ quote .resource }}], verbs: [list, watch]}
+  {{- if .statusBack }}
+  - {apiGroups: [{{ quote .group }}], resources: [{{ print .resource "/status" | quote }}], verbs: [patch]}
+  {{- end }}
+  {{- end }}
+  # For whether a group fits at home.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
+  # For pods whose hosts, data or devices the scheduler cannot see behind a virtual node.
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   # For the sizes of detected groups, and for whether a Job's pod may be handed back.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}

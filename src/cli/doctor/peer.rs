@@ -40,6 +40,9 @@ impl Doctor<'_> {
         let version = plan::version(status.version.as_deref().unwrap_or_default(), Some(&self.version));
         self.report(&format!("{name} version"), Tone::Warning, version)?;
         self.report(&format!("{name} watches"), Tone::Bad, stated(peer, SYNCED))?;
+        if !peer.spec.reflect.is_empty() {
+            self.report(&format!("{name} further kinds"), Tone::Bad, stated(peer, condition::KINDS_REFLECTED))?;
+        }
         self.report(&format!("{name} metrics"), Tone::Warning, stated(peer, METRICS_AVAILABLE))?;
         let publishes = condition::holds(&status.conditions, NETWORK_READY);
         self.report(

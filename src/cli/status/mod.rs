@@ -74,6 +74,8 @@ struct PeerReport {
     tunnel: Option<LinkReport>,
     conditions: Vec<Condition>,
     nodes: Vec<NodeReport>,
+    /// About the claims whose data only this peer has.
+    warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -145,6 +147,8 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
 async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> Result<Report> {
     let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
+    // Someone who may not read claims still gets the rest.
+    let volumes = super::volume::list::gather(api, only).await.unwrap_or_default();
     let mut used = BTreeMap::<_, Resources>::new();
     let mut listed = api.all::<ForeignCluster>().list_raw().await?;
     if let Some(name) = only_peer {
@@ -164,6 +168,7 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
             tunnel: None,
             conditions: status.conditions,
             nodes: Vec::new(),
+            warnings: volumes.iter().filter_map(|volume| volume.warning(&name)).collect(),
             name,
         };
         for node in nodes.iter().filter(|node| nodes::plan::peer_of(node) == Some(&report.name)) {
@@ -301,6 +306,7 @@ impl Report {
                 .filter(|condition| condition.status != "True")
                 .map(|condition| &condition.message)
                 .collect();
+            problems.extend(&peer.warnings);
             let mut said = std::collections::HashSet::new();
             problems.retain(|message| said.insert(*message));
             lines.extend(

@@ -81,7 +81,7 @@ pub struct Found {
     pub has_our_labels: bool,
     /// Its tenant label, which no other account can forge, is this account's.
     pub has_our_tenant: bool,
-    /// It is reserved for this account, and nobody has claimed it.
+    /// It is reserved for this account and nobody has claimed it, or this home namespace has left it for its data.
     pub is_unmarked: bool,
 }
 
@@ -194,7 +194,11 @@ pub fn decide(view: &View) -> Decision {
         }
         (Eligibility::Refused(_), Some(found)) if may_hold_pods => view.meet_stranger(found, None),
         (Eligibility::Refused(why), _) => view.let_go(State::Lost(why.clone())),
-        (Eligibility::Granted(_), Some(found)) if !found.is_unmarked => view.meet_stranger(found, recorded_uid),
+        (Eligibility::Granted(_), Some(found))
+            if !found.is_unmarked || (view.reserved.is_empty() && recorded_uid.is_some()) =>
+        {
+            view.meet_stranger(found, recorded_uid)
+        }
         // The record goes first, so that a restart after the next step adopts what that step made.
         (Eligibility::Granted(_), _) if view.record.is_some() => Decision { record: None, ..view.in_passing() },
         (Eligibility::Granted(_), _) => match view.obstacle() {

@@ -36,6 +36,7 @@ const STAY_HOME: &[&str] = &[
     "kubernetes.io/tls-acme",
     "kueue.x-k8s.io/",
     "openshift.io/scc",
+    "resource.kubernetes.io/",
     "scheduling.k8s.io/group-name",
     "scheduling.volcano.sh/",
     "security.openshift.io/",

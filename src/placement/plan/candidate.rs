@@ -9,7 +9,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy};
 use crate::k8s::object::Key;
-use crate::storage::plan::{self as storage, Site};
+use crate::storage::plan::{self as storage, Location, Site, Source};
 
 /// Why a site is looked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +29,8 @@ pub struct Candidate<'a> {
     pub strategy: Strategy,
     pub purpose: Purpose,
     /// Each of its claims, and where its data is.
-    pub data: Vec<(&'a str, &'a Site)>,
+    pub data: Vec<(&'a str, &'a Location)>,
+    resident: Resident<'a>,
     /// A pod that it must share a host with has a place already, so it is not the first of its kind.
     pub has_company: bool,
 }
@@ -39,7 +40,17 @@ impl<'a> Candidate<'a> {
         let tenant = snapshot.tenant(pod);
         let strategy =
             if pod.places_itself || !tenant.selects(pod) { Strategy::Manual } else { tenant.spec().strategy };
-        Self { snapshot, pod, shape: &pod.shape, tenant, strategy, purpose, data: Vec::new(), has_company: false }
+        Self {
+            snapshot,
+            pod,
+            shape: &pod.shape,
+            tenant,
+            strategy,
+            purpose,
+            data: Vec::new(),
+            resident: snapshot.resident(pod),
+            has_company: false,
+        }
     }
 
     /// Until all of its claims exist, nobody can tell where a pod belongs.
@@ -53,7 +64,7 @@ impl<'a> Candidate<'a> {
     }
 
     pub fn resident(&self) -> Resident<'a> {
-        Resident { namespace: &self.tenant.namespace, pod: self.pod }
+        self.resident
     }
 
     pub fn access(&self) -> &'a [Access] {
@@ -66,21 +77,52 @@ impl<'a> Candidate<'a> {
         let Shape { obstacles, tie, .. } = self.shape;
         let is_let_in = || self.snapshot.peers.iter().any(|peer| obstacles.on(&peer.resource.spec).is_none());
         let obstacle = obstacles.on(&ForeignClusterSpec::default()).filter(|_| !is_let_in());
-        let held =
-            self.data.iter().find(|(_, site)| **site == Site::Home).map(|(claim, _)| storage::only_at_home(claim));
+        let held = self
+            .data
+            .iter()
+            .find(|(_, data)| data.site == Site::Home && !data.is_portable())
+            .map(|(claim, _)| storage::only_at_home(claim));
         let tie = tie.clone().filter(|_| self.strategy != Strategy::Manual);
-        obstacle.or(tie).or(held).map(|cause| stays(&cause.message))
+        obstacle
+            .or(tie)
+            .or(held)
+            .map(|cause| stays(&cause.message))
+            .or_else(|| self.device_tie().map(|why| stays(&format!("This pod cannot run on a peer: {why}."))))
+    }
+
+    /// Whether any of the pod's resource claims has yet to be made.
+    pub fn lacks_device_claims(&self) -> bool {
+        self.pod.has_device_claims() && self.resident.claims.is_empty()
+    }
+
+    fn device_tie(&self) -> Option<String> {
+        let missing = || {
+            "a claim in spec.resourceClaims does not exist, or this cluster does not serve resource.k8s.io/v1"
+                .to_owned()
+        };
+        self.lacks_device_claims().then(missing).or_else(|| {
+            self.resident.claims.iter().find_map(|claim| {
+                let why = claim
+                    .wants_admin_access
+                    .then_some("asks for adminAccess")
+                    .or(claim.is_allocated().then_some("has devices at home"))?;
+                Some(format!("resourceClaim {} {why}", claim.name))
+            })
+        })
     }
 
     /// Such a pod can run on only one peer, whose own scheduler enforces its rules.
     pub fn has_data_abroad(&self) -> bool {
-        self.data.iter().any(|(_, site)| matches!(site, Site::Peer(_)))
+        self.data.iter().any(|(_, data)| matches!(data.site, Site::Peer(_)) && !data.is_portable())
     }
 
     /// Whether an offer would not do, since home's scheduler cannot bind the pod to this node.
     pub fn needs_our_binding(&self, node: &VirtualNodeInfo) -> bool {
         let spec = &self.shape.spec;
-        (self.shape.has_host_rules && !node.is_host && hosts::needs_hostname(spec, &node.summary))
+        let peer = crate::nodes::plan::partition::peer_of(&node.spec.name).unwrap_or_default();
+        self.pod.has_device_claims()
+            || self.data.iter().any(|(_, data)| matches!(data.on(peer), Some(Source::SameData(_) | Source::Cache)))
+            || (self.shape.has_host_rules && !node.is_host && hosts::needs_hostname(spec, &node.summary))
             || (self.has_data_abroad() && hosts::lacks_topology(spec, &node.summary))
     }
 }

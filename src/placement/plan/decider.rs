@@ -11,7 +11,7 @@ use super::pod_info::{PodInfo, Shape};
 use super::room::{self, HOME};
 use super::site::{Site, Spot, best};
 use super::snapshot::{Access, Sight, Snapshot, VirtualNodeInfo};
-use super::{Change, Decision, Notice, Verdict, hosts};
+use super::{Change, Decision, Notice, Verdict};
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -107,6 +107,15 @@ impl<'a> Decider<'a> {
         Verdict::new(cause, if is_due { Notice::Warning } else { Notice::None })
     }
 
+    /// A pod's resource claims are made just after it.
+    pub fn await_device_claims(&mut self, candidate: &Candidate) -> Option<Arc<Verdict>> {
+        self.decision.watches_room |= candidate.lacks_device_claims();
+        let is_early = candidate.lacks_device_claims() && !self.has_passed(candidate.pod.created, SET_UP_TIMEOUT);
+        is_early.then(|| {
+            Verdict::pending(format!("Waiting a moment for the resource claims of {}.", candidate.pod.key.name))
+        })
+    }
+
     /// Why the pod must wait before any peer is chosen, if it must. One that is passed over now might be the best.
     pub fn delay(&mut self, candidate: &Candidate<'a>) -> Option<Arc<Verdict>> {
         let mut peers = self.snapshot.peers.iter().zip(candidate.access());
@@ -135,8 +144,7 @@ impl<'a> Decider<'a> {
 
     pub fn find_company(&mut self, candidate: &mut Candidate<'a>) {
         let pod = candidate.resident();
-        candidate.has_company =
-            hosts::keeps_company(&candidate.shape.spec) && self.sites().iter().any(|site| site.has_company_for(pod));
+        candidate.has_company = pod.may_need_company() && self.sites().iter().any(|site| site.has_company_for(pod));
     }
 
     /// The best spot on any peer, with the index of its site.

@@ -7,10 +7,11 @@ use super::hosts;
 use super::node_info::NodeInfo;
 use super::site::Site;
 use super::snapshot::{PeerInfo, VirtualNodeInfo};
+use crate::account::rights::DEVICES_FLAG;
 use crate::api::{Strategy, keys};
 use crate::k8s::resources::format_quantity;
 use crate::k8s::selector;
-use crate::storage::plan as storage;
+use crate::storage::plan::{ClaimState, Source};
 
 /// One virtual node that the pod's namespace may use, and all that a rule may know about the two.
 pub struct Trial<'t, 'a> {
@@ -24,7 +25,7 @@ pub struct Trial<'t, 'a> {
 
 impl Trial<'_, '_> {
     pub fn host(&self) -> Option<usize> {
-        *self.host.get_or_init(|| self.room.host_for(self.candidate.resident()))
+        *self.host.get_or_init(|| self.room.host_for(self.candidate.resident(), |_| true))
     }
 
     pub fn passes(&self) -> bool {
@@ -46,12 +47,13 @@ impl Trial<'_, '_> {
 type Filter = (fn(&Trial) -> bool, fn(&Trial) -> String);
 
 /// Each rule, and what to say of a node that fails it. The words are made only if somebody will read them.
-const FILTERS: [Filter; 14] = [
+const FILTERS: [Filter; 15] = [
     (
         |trial| trial.candidate.shape.obstacles.on(&trial.peer.resource.spec).is_none(),
         |_| "does not allow host namespaces".to_owned(),
     ),
     (|trial| lacking_data(trial).is_none(), |trial| lacking_data(trial).unwrap_or_default()),
+    (|trial| lacking_devices(trial).is_none(), |trial| lacking_devices(trial).unwrap_or_default()),
     (has_not_handed_back, |_| "recently could not schedule, or refused, a pod like this".to_owned()),
     (|trial| trial.node.summary.schedulable, |_| "not ready, or cordoned".to_owned()),
     (is_tolerated, |_| "suspended, or has a taint that the pod does not tolerate".to_owned()),
@@ -72,9 +74,27 @@ const FILTERS: [Filter; 14] = [
 ];
 
 fn lacking_data(Trial { candidate, peer, .. }: &Trial) -> Option<String> {
-    let is_elsewhere = |site: &storage::Site| matches!(site, storage::Site::Peer(holder) if holder != peer.name());
-    let (claim, _) = candidate.data.iter().find(|(_, site)| is_elsewhere(site))?;
-    Some(format!("does not have the data of claim {claim}"))
+    candidate.data.iter().find_map(|(claim, data)| match data.on(peer.name()) {
+        None => Some(format!("does not have the data of claim {claim}")),
+        Some(Source::SameData(name)) => {
+            let status =
+                candidate.tenant.offloading.as_ref().and_then(|offloading| offloading.peer_status(peer.name()));
+            ClaimState::parse(status.and_then(|status| status.claims.get(name))).fault(claim, name)
+        }
+        Some(Source::Own | Source::Cache) => None,
+    })
+}
+
+fn lacking_devices(Trial { candidate, peer, room, .. }: &Trial) -> Option<String> {
+    let mut claims = Some(candidate.resident().claims).filter(|claims| !claims.is_empty())?.iter();
+    let Some(devices) = room.devices else {
+        let account = peer.resource.status.as_ref().and_then(|status| status.account.as_ref());
+        let fix = account.map_or("Grant it those rights".to_owned(), |account| {
+            format!("There, run: spillway invite {account} {DEVICES_FLAG}")
+        });
+        return Some(format!("our account may not use resource claims. {fix}"));
+    };
+    claims.find_map(|claim| devices.missing_class(claim)).map(|class| format!("has no DeviceClass {class}"))
 }
 
 fn has_not_handed_back(Trial { candidate, node, .. }: &Trial) -> bool {
@@ -102,8 +122,9 @@ fn can_be_bound(Trial { candidate, node, .. }: &Trial) -> bool {
         || hosts::can_bind(&candidate.shape.spec, &node.summary)
 }
 
-fn has_the_company(Trial { candidate, room, .. }: &Trial) -> bool {
-    !candidate.has_company || room.has_company_for(candidate.resident())
+fn has_the_company(Trial { candidate, site, room, .. }: &Trial) -> bool {
+    let pod = candidate.resident();
+    !pod.may_need_company() || room.has_company_for(pod) || !(candidate.has_company || site.has_company_for(pod))
 }
 
 /// A smaller pod than the one that was refused may yet fit the quota.

@@ -157,7 +157,7 @@ impl<'a> Group<'a> {
 
 /// The members, and stand-ins like the largest of them for those that do not exist yet.
 fn padded<'a>(members: &[Candidate<'a>], count: usize) -> Vec<Candidate<'a>> {
-    let largest = members.iter().max_by_key(|member| member.shape.requests.size());
+    let largest = members.iter().max_by_key(|member| (member.resident().claims.len(), member.shape.requests.size()));
     members.iter().chain(largest.into_iter().cycle()).take(count).cloned().collect()
 }
 
@@ -179,6 +179,7 @@ impl<'a> Decider<'a> {
             other_gates(pod).map_or(Ok(()), Err)?;
             let mut candidate =
                 Candidate::new(self.snapshot, pod, Purpose::Member).map_err(|cause| self.missing_claim(pod, cause))?;
+            self.await_device_claims(&candidate).map_or(Ok(()), Err)?;
             self.find_company(&mut candidate);
             Ok(candidate)
         };

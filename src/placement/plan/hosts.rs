@@ -18,6 +18,7 @@ use crate::pods::plan::scheduling::{covers_namespace, required_pod_terms, requir
 pub struct Resident<'a> {
     pub namespace: &'a NamespaceInfo,
     pub pod: &'a Arc<PodInfo>,
+    pub claims: &'a [Arc<crate::devices::plan::Claim>],
 }
 
 fn by_host(terms: &[PodAffinityTerm]) -> impl Iterator<Item = &PodAffinityTerm> + Clone {
@@ -25,11 +26,15 @@ fn by_host(terms: &[PodAffinityTerm]) -> impl Iterator<Item = &PodAffinityTerm> 
 }
 
 /// Whether the pod must share a host with other pods.
-pub fn keeps_company(spec: &PodSpec) -> bool {
+fn keeps_company(spec: &PodSpec) -> bool {
     by_host(required_pod_terms(spec)[0]).next().is_some()
 }
 
 impl Resident<'_> {
+    pub fn wants_devices(&self) -> bool {
+        !self.claims.is_empty() || self.pod.shape.requests.devices().next().is_some()
+    }
+
     fn is_beside(&self, other: &Self) -> bool {
         self.pod.key.namespace == other.pod.key.namespace
     }
@@ -47,7 +52,13 @@ impl Resident<'_> {
     /// Whether this pod must share a host with pods such as the other.
     pub fn must_join(&self, other: &Self) -> bool {
         let spec = &self.pod.shape.spec;
-        keeps_company(spec) && by_host(required_pod_terms(spec)[0]).all(|term| self.means(term, other))
+        let shares = || self.claims.iter().any(|own| other.claims.iter().any(|claim| claim.uid == own.uid));
+        (keeps_company(spec) && by_host(required_pod_terms(spec)[0]).all(|term| self.means(term, other)))
+            || (self.pod.shares_devices && shares())
+    }
+
+    pub fn may_need_company(&self) -> bool {
+        self.pod.shares_devices || keeps_company(&self.pod.shape.spec)
     }
 
     fn repels(&self, other: &Self) -> bool {
@@ -89,7 +100,7 @@ pub(super) fn rules<'a>(
     let attracts = move |other: &Resident<'a>| pod.must_join(other);
     // The first pod of a group that keeps together may go anywhere. The caller checks that it is the first of all sites.
     let needs_company =
-        keeps_company(home) && (!attracts(&pod) || hosts.iter().flat_map(|host| &host.residents).any(attracts));
+        pod.may_need_company() && (!attracts(&pod) || hosts.iter().flat_map(|host| &host.residents).any(attracts));
     move |host| {
         let has_rules = pod.pod.shape.has_host_rules || host.has_rules;
         !(has_rules && host.residents.iter().any(|other| pod.repels(other) || other.repels(&pod)))

@@ -150,7 +150,7 @@ pub fn needs_gate(pod: &PodInfo, gate: &str, offloading: Option<Arc<NamespaceOff
     let is_placed = pod.node.is_none() && !pod.places_itself && tenant.selects(pod);
     let is_member =
         pod.membership.as_ref().is_some_and(|membership| !membership.is_detected || tenant.spec().groups.detect);
-    is_placed && (gate != keys::OVERFLOW_GATE || is_member || is_urgent(pod, &tenant))
+    is_placed && (gate != keys::OVERFLOW_GATE || is_member || pod.shares_devices || is_urgent(pod, &tenant))
 }
 
 /// Whether the pod would preempt at home, and so must first be tried on the peers.

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use super::candidate::Candidate;
 use super::hosts::{self, Resident};
 use super::snapshot::VirtualNodeInfo;
+use crate::devices::plan::{Claim, Device, Devices};
 use crate::k8s::resources::{Resources, format_quantity};
 use crate::k8s::selector;
 use crate::nodes::plan::partition::NodeSummary;
@@ -22,12 +23,14 @@ pub struct Host<'a> {
     /// Whether any resident has a rule about hosts.
     pub has_rules: bool,
     pub has_devices: bool,
+    /// Those that it offers through resource claims.
+    pub devices: Vec<Device<'a>>,
 }
 
 impl<'a> Host<'a> {
-    pub fn new(node: &'a NodeSummary, free: Resources) -> Self {
-        let has_devices = node.allocatable.devices().next().is_some();
-        Self { node, free, displaced: None, residents: Vec::new(), has_rules: false, has_devices }
+    pub fn new(node: &'a NodeSummary, free: Resources, devices: Vec<Device<'a>>) -> Self {
+        let has_devices = !devices.is_empty() || node.allocatable.devices().next().is_some();
+        Self { node, free, displaced: None, residents: Vec::new(), has_rules: false, has_devices, devices }
     }
 
     pub fn is_real(&self) -> bool {
@@ -35,8 +38,15 @@ impl<'a> Host<'a> {
     }
 
     /// What would be left here of the devices that a pod asks for.
-    pub fn spare_devices(&self, requests: &Resources) -> i128 {
-        requests.devices().map(|(name, amount)| self.free.get(name) - amount).sum()
+    pub fn spare_devices(&self, pod: Resident) -> i128 {
+        let extended: i128 = pod.pod.shape.requests.devices().map(|(name, amount)| self.free.get(name) - amount).sum();
+        let claimed =
+            || self.free_devices() as i128 - pod.claims.iter().map(|claim| claim.least() as i128).sum::<i128>();
+        extended + if pod.claims.is_empty() { 0 } else { 1000 * claimed() }
+    }
+
+    fn free_devices(&self) -> usize {
+        self.devices.iter().filter(|device| device.is_free).count()
     }
 
     fn displaces(&self, requests: &Resources) -> bool {
@@ -47,13 +57,13 @@ impl<'a> Host<'a> {
     }
 
     /// Higher is better. Devices are packed tightly. Other pods take the emptiest node, as a scheduler would have them.
-    fn rank(&self, requests: &Resources, wants_devices: bool) -> (bool, bool, i128, i128) {
+    fn rank(&self, pod: Resident, wants_devices: bool) -> (bool, bool, i128, i128) {
         let (fit, room) = if wants_devices {
-            (-self.spare_devices(requests), 0)
+            (-self.spare_devices(pod), 0)
         } else {
             (-i128::from(self.has_devices), self.free.get("cpu"))
         };
-        (!self.displaces(requests), self.is_real(), fit, room)
+        (!self.displaces(&pod.pod.shape.requests), self.is_real(), fit, room)
     }
 }
 
@@ -64,6 +74,8 @@ pub struct NodeInfo<'a> {
     /// What home's scheduler counts as free on the virtual node.
     pub free: Resources,
     pub hosts: Vec<Host<'a>>,
+    /// The site's, if they may be seen.
+    pub devices: Option<&'a Devices>,
     /// How many nodes the autoscaler could add beyond those in `hosts`.
     pub spare_hosts: usize,
     /// Home's pods that are here or on their way, each with its host.
@@ -88,22 +100,37 @@ impl<'a> NodeInfo<'a> {
         run(&admits, spec)
     }
 
-    /// The best host that fits the pod.
-    pub fn host_for(&self, pod: Resident<'a>) -> Option<usize> {
+    /// The devices of this host that the pod's claims would get. One that has its devices already needs none.
+    fn allocation(&self, pod: Resident, host: &Host) -> Option<Vec<usize>> {
+        if pod.claims.is_empty() {
+            return Some(Vec::new());
+        }
+        let (devices, claims) = (self.devices?, pod.claims.iter().map(AsRef::as_ref));
+        let is_held = |claim: &Claim| {
+            pod.pod.shares_devices
+                && host.residents.iter().flat_map(|other| other.claims).any(|held| held.uid == claim.uid)
+        };
+        devices.allocate(claims.filter(|claim| !devices.has_allocated(claim) && !is_held(claim)), &host.devices)
+    }
+
+    /// The best host that fits the pod, among those that pass the test.
+    pub fn host_for(&self, pod: Resident<'a>, is_allowed: impl Fn(&NodeSummary) -> bool) -> Option<usize> {
         let requests = &pod.pod.shape.requests;
         let mut roomy = self.hosts.iter().enumerate().filter(|(_, host)| host.free.covers(requests)).peekable();
         roomy.peek()?;
         self.with_admission(pod, |admits, spec| {
-            let (keeps_rules, wants_devices) =
-                (hosts::rules(pod, spec, &self.hosts), requests.devices().next().is_some());
+            let (keeps_rules, wants_devices) = (hosts::rules(pod, spec, &self.hosts), pod.wants_devices());
             let mut best = None;
             for (index, host) in roomy {
-                let rank = (
-                    selector::preference(spec, &host.node.name, &host.node.labels),
-                    host.rank(requests, wants_devices),
-                );
+                let rank =
+                    (selector::preference(spec, &host.node.name, &host.node.labels), host.rank(pod, wants_devices));
                 let rank = (rank.1.0, rank.1.1, rank);
-                if best.is_none_or(|(best, _)| rank > best) && admits(host.node) && keeps_rules(host) {
+                if best.is_none_or(|(best, _)| rank > best)
+                    && admits(host.node)
+                    && is_allowed(host.node)
+                    && keeps_rules(host)
+                    && self.allocation(pod, host).is_some()
+                {
                     best = Some((rank, index));
                 }
             }
@@ -127,8 +154,15 @@ impl<'a> NodeInfo<'a> {
             "has no ready node that the pod's node selector, affinity and tolerations allow".to_owned()
         } else if !short.is_empty() {
             format!("the pod {}", short.join(", and "))
+        } else if open.iter().all(|host| self.allocation(candidate.resident(), host).is_none()) {
+            let wanted: Vec<_> = candidate.resident().claims.iter().map(ToString::to_string).collect();
+            let most = open.iter().map(|host| host.free_devices()).max().unwrap_or(0);
+            format!(
+                "the pod wants {} as it selects them, and the most devices that one node has free is {most}",
+                wanted.join(" and ")
+            )
         } else if open.iter().any(|host| host.free.covers(requests)) {
-            "no node with room keeps the rules of spread and affinity between pods".to_owned()
+            "no node with room keeps the rules of spread, affinity, volumes and shared claims".to_owned()
         } else {
             format!("no single node has {requests} free at once")
         }
@@ -140,7 +174,7 @@ impl<'a> NodeInfo<'a> {
         if let Some(promised) =
             self.shown.and_then(|node| node.promised.as_ref()).filter(|_| is_used_up && self.spare_hosts > 0)
         {
-            self.hosts.push(Host::new(promised, promised.allocatable.clone()));
+            self.hosts.push(Host::new(promised, promised.allocatable.clone(), Vec::new()));
             self.spare_hosts -= 1;
         }
     }
@@ -155,7 +189,9 @@ impl<'a> NodeInfo<'a> {
 
     /// Counts a pod on a host alone.
     pub fn settle(&mut self, pod: Resident<'a>, host: usize) {
+        let allocation = self.allocation(pod, &self.hosts[host]).unwrap_or_default();
         let host = &mut self.hosts[host];
+        allocation.into_iter().for_each(|device| host.devices[device].take());
         host.free.deduct(&pod.pod.shape.requests);
         host.has_rules |= pod.pod.shape.has_host_rules;
         host.residents.push(pod);

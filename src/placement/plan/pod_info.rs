@@ -115,6 +115,10 @@ pub struct PodInfo {
     pub controller: Option<Box<str>>,
     pub is_of_replica_set: bool,
     pub claims: Box<[Box<str>]>,
+    /// The names of its resource claims, or `None` until all have been generated.
+    pub device_claims: Option<Box<[Box<str>]>>,
+    /// It names a resource claim, which other pods may name too.
+    pub shares_devices: bool,
     pub membership: Option<Box<Membership>>,
     pub node: Option<Box<str>>,
     pub nominated: Option<Box<str>>,
@@ -152,6 +156,9 @@ impl PodInfo {
             controller: metadata.controller().map(|controller| controller.uid.as_str().into()),
             is_of_replica_set: metadata.controller().is_some_and(|controller| controller.kind == "ReplicaSet"),
             claims: references::claims(metadata.name(), spec).map(Box::from).collect(),
+            device_claims: crate::devices::plan::claims_of(pod)
+                .map(|claims| claims.into_iter().map(|(_, name)| name.into()).collect()),
+            shares_devices: spec.resource_claims.iter().flatten().any(|claim| claim.resource_claim_name.is_some()),
             membership: Membership::of(pod).map(Box::new),
             node: spec.node_name.as_deref().filter(|name| !name.is_empty()).map(Box::from),
             nominated: nominated.map(Box::from),
@@ -193,13 +200,21 @@ impl PodInfo {
         self.other_gates().count() < self.gates.len()
     }
 
+    pub fn has_device_claims(&self) -> bool {
+        self.device_claims.as_ref().is_none_or(|claims| !claims.is_empty())
+    }
+
     pub fn is_unbound(&self) -> bool {
         self.node.is_none() && !self.is_deleting
     }
 
     /// Whether placement may have something to do for it now.
     pub fn is_waiting(&self) -> bool {
-        self.is_unbound() && (self.is_gated() || self.is_unschedulable || self.is_asked)
+        self.is_unbound()
+            && (self.is_gated()
+                || self.is_unschedulable
+                || self.is_asked
+                || self.offer.as_ref().is_some_and(|offer| offer.bind))
     }
 
     /// The order of service: the most important first, and then the oldest.

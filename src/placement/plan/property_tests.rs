@@ -26,18 +26,20 @@ enum Event {
     Decide(usize),
     Schedule,
     Wait(i64),
+    /// Every step is taken that can be.
+    Settle,
 }
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
     let event = prop_oneof![
-        3 => (0..4_u32, select(&[0, 0, 0, 5][..])).prop_map(|(gpus, priority)| Event::Pod(gpus, priority)),
+        3 => (0..4_u32, select(&[-1, 0, 0, 5][..])).prop_map(|(gpus, priority)| Event::Pod(gpus, priority)),
         2 => vec(0..3_u32, 2..5).prop_map(Event::Group),
         2 => (0..12_usize).prop_map(Event::End),
         4 => select(&[1, 2, 3, usize::MAX, usize::MAX][..]).prop_map(Event::Decide),
-        2 => Just(Event::Schedule),
+        2 => Just(Event::Schedule),3 => Just(Event::Settle),
         1 => (1..30_i64).prop_map(Event::Wait),
     ];
-    vec(event, 1..24)
+    vec(event, 6..24)
 }
 
 fn worlds() -> impl Strategy<Value = (&'static str, Vec<u32>, [Vec<u32>; 2], i32)> {
@@ -118,18 +120,19 @@ fn nothing_is_overfilled_split_or_past_a_limit_and_what_fits_is_placed_in_the_en
                     prop_assert_eq!(decide(&snapshot), decide(&world.snapshot()));
                     world.write(*budget);
                     seen.borrow_mut().extend(check(&world, true).is_err().then_some("a restart within a group"));
-                    // A group that has lost a member ends, as its Job would.
-                    for victim in std::mem::take(&mut world.evicted) {
-                        end(&mut world, victim.trim_end_matches(char::is_numeric));
-                        seen.borrow_mut().insert("a preemption");
-                    }
                 }
+                Event::Settle => _ = world.settle(),
                 Event::Schedule => world.schedule(),
                 Event::Wait(seconds) => {
                     world.schedule();
                     world.now += seconds;
                 }
                 Event::Pod(..) | Event::Group(_) => {}
+            }
+            // A group that has lost a member ends, as its Job would.
+            for victim in std::mem::take(&mut world.evicted) {
+                end(&mut world, victim.trim_end_matches(char::is_numeric));
+                seen.borrow_mut().insert("a preemption");
             }
             check(&world, matches!(event, Event::Decide(usize::MAX)))?;
         }

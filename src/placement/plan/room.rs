@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use jiff::SignedDuration;
 
-use super::hosts::Resident;
 use super::node_info::{Host, NodeInfo};
 use super::pod_info::PodInfo;
 use super::site::Site;
@@ -31,15 +30,20 @@ pub fn destination<'a>(snapshot: &Snapshot, pod: &'a PodInfo) -> Option<(Option<
 }
 
 pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
-    let hosts = snapshot.home_nodes.iter().map(|node| Host::new(node, node.allocatable.clone())).collect();
-    let home = Site { nodes: vec![NodeInfo { hosts, ..NodeInfo::default() }], ..Site::default() };
+    let mut devices = snapshot.home_devices.by_node();
+    let hosts = snapshot
+        .home_nodes
+        .iter()
+        .map(|node| Host::new(node, node.allocatable.clone(), devices.remove(&*node.name).unwrap_or_default()));
+    let home = NodeInfo { hosts: hosts.collect(), devices: Some(&snapshot.home_devices), ..NodeInfo::default() };
+    let home = Site { nodes: vec![home], ..Site::default() };
     let mut sites: Vec<_> = std::iter::once(home).chain(snapshot.peers.iter().enumerate().map(unused)).collect();
     let hosts: Vec<_> = sites.iter().map(hosts_by_name).collect();
     let bound: Vec<_> = snapshot.peers.iter().map(hosts_of_our_pods).collect();
     let mut on_their_way = Vec::new();
     for pod in &snapshot.pods {
         let (tenant, destination) = (snapshot.tenant(pod), destination(snapshot, pod));
-        let resident = Resident { namespace: &tenant.namespace, pod };
+        let resident = snapshot.resident(pod);
         let place = destination.and_then(|(node, _)| snapshot.locate(node?));
         // A toleration cannot be taken back, so home's scheduler may take up an old offer at any time.
         if pod.is_unbound() {
@@ -83,24 +87,28 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
         let counted =
             counted.and_then(|name| hosts[site].get(name)).filter(|(own, _)| *own == node).map(|(_, host)| *host);
         let host = counted.filter(|host| room.hosts[*host].free.covers(&resident.pod.shape.requests));
-        room.add(resident, host.or_else(|| room.host_for(resident)));
+        room.add(resident, host.or_else(|| room.host_for(resident, |_| true)));
     }
     sites
 }
 
 /// A peer without our pods. Those are counted from home's side, so that none is missed or counted twice between watches.
 fn unused((index, peer): (usize, &PeerInfo)) -> Site<'_> {
-    let (mut usage, mut real) = (Usage::default(), &[][..]);
-    if let Sight::Read { nodes, others, .. } = &peer.sight {
+    let (mut usage, mut real, mut visible) = (Usage::default(), &[][..], None);
+    if let Sight::Read { nodes, others, devices, .. } = &peer.sight {
         others.iter().for_each(|pod| usage.add(&pod.usage));
-        real = nodes;
+        (real, visible) = (nodes, devices.as_deref());
     }
+    let mut devices = visible.map(crate::devices::plan::Devices::by_node).unwrap_or_default();
     let nodes = peer.nodes.iter().map(|shown| {
         let own = real.iter().filter(|node| !shown.spec.is_fixed() && shown.spec.includes(node));
         let mut node = NodeInfo {
             shown: Some(shown),
             free: shown.summary.allocatable.clone(),
-            hosts: own.map(|node| Host::new(node, usage.free_on(node))).collect(),
+            hosts: own
+                .map(|node| Host::new(node, usage.free_on(node), devices.remove(&*node.name).unwrap_or_default()))
+                .collect(),
+            devices: visible,
             spare_hosts: shown.spec.nodes_to_come(real.iter().map(AsRef::as_ref)),
             pods: Vec::new(),
         };

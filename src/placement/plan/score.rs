@@ -45,7 +45,7 @@ fn host<'t, 'a>(trial: &Trial<'t, 'a>) -> Option<&'t Host<'a>> {
 }
 
 fn wants_devices(trial: &Trial) -> bool {
-    trial.candidate.shape.requests.devices().next().is_some()
+    trial.candidate.resident().wants_devices()
 }
 
 fn has_devices(trial: &Trial) -> bool {
@@ -55,5 +55,5 @@ fn has_devices(trial: &Trial) -> bool {
 fn spare_devices(trial: &Trial) -> i128 {
     let requests = &trial.candidate.shape.requests;
     let of_the_whole = || requests.devices().map(|(name, amount)| trial.room.free.get(name) - amount).sum();
-    host(trial).map_or_else(of_the_whole, |host| host.spare_devices(requests))
+    host(trial).map_or_else(of_the_whole, |host| host.spare_devices(trial.candidate.resident()))
 }

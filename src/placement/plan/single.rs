@@ -60,11 +60,17 @@ impl<'a> Decider<'a> {
             self.pass_over(pod, false, &verdict);
             return None;
         }
+        if let Some(wait) = self.await_device_claims(&candidate) {
+            return Some(wait);
+        }
         if let Some(tie) = candidate.tie() {
             self.keep_home(&candidate, tie);
             return None;
         }
-        if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, tenant) {
+        self.find_company(&mut candidate);
+        // Home's scheduler does not know that a claim has its devices on a peer, and would give it others.
+        let must_follow = pod.shares_devices && candidate.has_company;
+        if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, tenant) && !must_follow {
             self.pass_over(pod, false, &Verdict::pending(SCHEDULERS_TURN));
             return None;
         }
@@ -74,7 +80,7 @@ impl<'a> Decider<'a> {
         if let Some(wait) = other_gates(pod).or_else(|| self.overflow_delay(&candidate).filter(|_| !pod.is_gated())) {
             return Some(wait);
         }
-        let is_alike = pod.claims.is_empty() && !candidate.shape.has_host_rules;
+        let is_alike = pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_host_rules;
         let template = (Arc::as_ptr(&pod.shape), pod.key.namespace.as_str(), pod.template(), pod.is_gated());
         let known = self
             .misfits
@@ -84,7 +90,6 @@ impl<'a> Decider<'a> {
         let verdict = if let Some(known) = known {
             known
         } else {
-            self.find_company(&mut candidate);
             let at_home = (strategy == Strategy::Overflow && pod.is_gated())
                 .then(|| self.sites()[HOME].spot_for(&candidate))
                 .flatten();
@@ -100,6 +105,9 @@ impl<'a> Decider<'a> {
             self.misfit(&candidate, is_alike.then_some(template))
         };
         self.decision.watches_room = true;
+        if must_follow {
+            return Some(verdict);
+        }
         self.pass_over(pod, strategy == Strategy::Remote, &verdict);
         None
     }

@@ -13,6 +13,7 @@ use super::snapshot::{Access, PeerInfo, Sight, Tenant};
 use crate::api::Strategy;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
+use crate::nodes::plan::partition::NodeSummary;
 use crate::storage::plan as storage;
 
 #[derive(Clone, Default)]
@@ -83,7 +84,7 @@ impl<'a> Site<'a> {
     /// Why the pod cannot go to this site at all.
     fn closure(&self, candidate: &Candidate<'a>) -> Option<String> {
         let Some((index, peer)) = self.peer else {
-            let away = candidate.data.iter().find(|(_, site)| **site != storage::Site::Home);
+            let away = candidate.data.iter().find(|(_, data)| data.site != storage::Site::Home);
             let is_alone = candidate.has_company && !self.has_company_for(candidate.resident());
             return away.map(|(claim, _)| format!("does not have the data of claim {claim}")).or_else(|| {
                 is_alone.then(|| "the pods that this one must share a host with run elsewhere".to_owned())
@@ -111,7 +112,13 @@ impl<'a> Site<'a> {
             return None;
         }
         if self.peer.is_none() {
-            let host = self.nodes[0].host_for(candidate.resident())?;
+            let mountable = |node: &NodeSummary| {
+                let mut affinities = candidate.data.iter().filter_map(|(_, data)| data.home_nodes.as_ref());
+                affinities.all(|nodes| {
+                    nodes.node_selector_terms.iter().any(|term| selector::term_matches(term, &node.name, &node.labels))
+                })
+            };
+            let host = self.nodes[0].host_for(candidate.resident(), mountable)?;
             let node = self.nodes[0].hosts[host].node;
             let rank = score::home(selector::preference(&candidate.shape.spec, &node.name, &node.labels));
             return Some(Spot { node: 0, host: Some(host), rank });
@@ -140,7 +147,9 @@ impl<'a> Site<'a> {
 
     /// Fits all of the members, the largest first. Otherwise gives the site as it was when one did not fit, and which.
     pub fn pack<'m>(mut self, members: &'m [Candidate<'a>]) -> Result<Packing<'a>, Misfit<'m, 'a>> {
-        let size = |member: &Candidate| member.shape.requests.size();
+        let size = |member: &Candidate| {
+            (member.resident().claims.iter().map(|claim| claim.least()).sum::<usize>(), member.shape.requests.size())
+        };
         let mut order: Vec<_> = members.iter().enumerate().collect();
         order.sort_by_cached_key(|(_, member)| std::cmp::Reverse(size(member)));
         let (mut spots, mut rank) = (Vec::new(), Rank::default());

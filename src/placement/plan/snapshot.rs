@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use jiff::Timestamp;
 
+use super::hosts::Resident;
 use super::membership::Parent;
 use super::pod_info::PodInfo;
 use super::returning::Returns;
@@ -12,13 +13,14 @@ use crate::api::condition::{self, Cause};
 use crate::api::offloading::OffloadingSpec;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::devices::plan::{Claim, Devices};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::namespaces::plan::{self as namespaces, NamespaceInfo};
 use crate::nodes::plan::capacity::{self, OtherPod};
 use crate::nodes::plan::partition::{self, NodeSummary, VirtualNodeSpec};
-use crate::storage::plan::Site;
+use crate::storage::plan::Location;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -31,7 +33,10 @@ pub struct Snapshot {
     pub tenants: HashMap<String, Tenant>,
     pub operator_namespace: String,
     /// Where the data of each unbound pod's claims is. One that does not exist is absent.
-    pub claims: BTreeMap<Key, Site>,
+    pub claims: BTreeMap<Key, Location>,
+    /// The resource claims of each pod that has any, by its UID, if they all exist.
+    pub device_claims: HashMap<Box<str>, Vec<Arc<Claim>>>,
+    pub home_devices: Devices,
     /// What the parents of unbound members state. One that cannot be read is absent.
     pub sizes: BTreeMap<Parent, u64>,
     /// The workloads, by namespace and name, whose pod a virtual node has lately handed back, each with that node.
@@ -47,6 +52,11 @@ impl Snapshot {
     pub(super) fn tenant(&self, pod: &PodInfo) -> &Tenant {
         static UNKNOWN: LazyLock<Tenant> = LazyLock::new(Tenant::default);
         self.tenants.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
+    }
+
+    pub(super) fn resident<'a>(&'a self, pod: &'a Arc<PodInfo>) -> Resident<'a> {
+        let claims = pod.has_device_claims().then(|| self.device_claims.get(&pod.uid)).flatten();
+        Resident { namespace: &self.tenant(pod).namespace, pod, claims: claims.map_or(&[], Vec::as_slice) }
     }
 
     /// The index of a virtual node's peer, and its own among that peer's.
@@ -78,6 +88,8 @@ pub enum Sight {
         nodes: Vec<Arc<NodeSummary>>,
         others: Vec<Arc<PeerPod>>,
         ours: Vec<Arc<PeerPod>>,
+        /// `None` if the account may not see them.
+        devices: Option<Box<Devices>>,
     },
 }
 

@@ -5,8 +5,8 @@ use serde_json::json;
 use super::offer::DELETION_COST;
 use super::world::{GPU, World, member, nodes, told};
 use super::{Change, decide};
+use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
-use crate::k8s::object::Key;
 use crate::storage::plan::Site;
 
 const REMOTE: &str = "strategy: Remote";
@@ -88,7 +88,7 @@ fn each_wait_has_its_reason_with_figures() {
         (REMOTE, "", 1, "spec: {schedulingGates: [{name: theirs}]}", "the scheduling gate theirs"),
     ] {
         let mut world = World::new(offloading, &[0], &[(peer, &[4, 4])]);
-        world.claims.insert(Key::new("shop", "local"), Site::Home);
+        world.add_claim("local", Site::Home, "");
         world.add("p", gpus, patch);
         assert_says(&told(&world.settle(), "p"), words);
         assert!(matches!(&*world.places(), "-" | "gated"), "{words}");
@@ -177,7 +177,7 @@ fn a_residents_rule_a_cordoned_domain_and_company_at_home_all_count() {
 #[test]
 fn a_pod_whose_data_is_on_a_peer_goes_only_there_whatever_its_spread() {
     let mut world = World::new("", &[0], &[("priority: 9", &[1]), ("", &[1])]);
-    world.claims.insert(Key::new("shop", "c"), Site::Peer("b".to_owned()));
+    world.add_claim("c", Site::Peer("b".to_owned()), "");
     let zones = spread("").replace("kubernetes.io/hostname", "zone");
     world.add(
         "p",
@@ -411,4 +411,71 @@ fn no_pod_stays_gated_once_its_namespace_is_no_longer_offloaded() {
     world.offloading = None;
     world.settle();
     assert_eq!(world.places(), "home0 home0");
+}
+
+#[test]
+fn a_pod_goes_home_first_and_else_where_all_its_data_is() {
+    let mounts = "spec: {volumes: [{name: d, persistentVolumeClaim: {claimName: d}}, {name: c, persistentVolumeClaim: {claimName: c}}]}";
+    for (patch, state, expected, words) in [
+        (mounts.to_owned(), "Bound", "home0 b0", "spillway-b"),
+        (format!("{mounts}, {}", member("g", 2)), "Bound", "b0 b0", "spillway-b"),
+        (
+            mounts.to_owned(),
+            "Unbound",
+            "home0 -",
+            "spillway-a: does not have the data of claim d; spillway-b: its claim mirror, which is to hold the data of claim d, is not bound",
+        ),
+    ] {
+        let mut world = World::new("", &[1], &[("priority: 9", &[8]), ("", &[8])]);
+        world.add_claim("d", Site::Home, "spillway.dev/same-data: b=mirror");
+        world.add_claim("c", Site::Home, "spillway.dev/cache: 'true'");
+        let status = std::sync::Arc::make_mut(world.offloading.as_mut().unwrap()).status.as_mut().unwrap();
+        status.peers[1].claims.insert("mirror".to_owned(), state.to_owned());
+        world.add_many("p", 2, 1, &patch);
+        world.schedule();
+        assert_says(&told(&world.write(9), "p1"), words);
+        world.settle();
+        assert_eq!((&*world.places(), world.pods["p1"].to_string().contains("bind")), (expected, state == "Bound"));
+    }
+}
+
+#[test]
+fn claimed_devices_are_counted_on_each_real_node() {
+    let generated = |name: &str| {
+        format!(
+            "spec: {{resourceClaims: [{{name: r, resourceClaimTemplateName: t}}]}}, status: {{resourceClaimStatuses: [{{name: r, resourceClaimName: {name}}}]}}"
+        )
+    };
+    let shared = |_: &str| "spec: {resourceClaims: [{name: r, resourceClaimName: p0}]}".to_owned();
+    let grouped = |name: &str| format!("{}, {}", generated(name), member("g", 3));
+    let cases: [(&dyn Fn(&str) -> String, &str, &str, &str); 8] = [
+        (&generated, "class: gpu", "b0 a1 a1", ""),
+        (
+            &generated,
+            "class: gpu, count: 2",
+            "a1 a0 -",
+            "wants 2 of class gpu as it selects them, and the most devices that one node has free is 1",
+        ),
+        (&generated, "class: gpu, $B", "b0 a0 -", ""),
+        (&shared, "class: gpu, count: 3", "a0 a0 a0", ""),
+        (&grouped, "class: gpu", "a1 a1 a0", ""),
+        (&grouped, "class: gpu, $B", "gated gated gated", "No site has room for all 3"),
+        (&generated, "class: other", "- - -", "has no DeviceClass other"),
+        (
+            &generated,
+            "class: gpu, adminAccess: true",
+            "- - -",
+            "StaysHome: This pod cannot run on a peer: resourceClaim p2 asks for adminAccess",
+        ),
+    ];
+    for (patch, request, expected, words) in cases {
+        let mut world = World::new("", &[0], &[("", &[0, 0]), ("", &[0])]);
+        world.slices = vec![("a0", "AAB"), ("a1", "AA"), ("b0", "B")];
+        for name in ["p0", "p1", "p2"] {
+            world.device_claims.push(claim(name, &format!("{{exactly: {{{request}}}}}")));
+            world.add(name, 0, &patch(name));
+        }
+        assert_says(&told(&world.settle(), "p2"), words);
+        assert_eq!(world.places(), expected, "{request}");
+    }
 }

@@ -10,6 +10,8 @@ use super::returning::Returns;
 use super::snapshot::{PeerInfo, PeerPod, Sight, Snapshot, Tenant, VirtualNodeInfo};
 use super::{Change, Decision, decide, needs_gate};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::devices::plan::Claim;
+use crate::devices::plan::tests::{cluster, slice};
 use crate::fixtures::{at, items, patched, project, real_node, text, typed, yaml};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::Resources;
@@ -17,7 +19,7 @@ use crate::k8s::selector;
 use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::capacity::{self, OtherPod, Usage};
 use crate::nodes::plan::partition::{NodeSummary, node_specs};
-use crate::storage::plan::Site;
+use crate::storage::plan::{Location, Site};
 
 pub const GPU: &str = "a.test/gpu";
 
@@ -30,7 +32,10 @@ pub struct World {
     /// The real node of each pod that runs on a peer.
     pub hosts: BTreeMap<String, String>,
     pub offloading: Option<Arc<NamespaceOffloading>>,
-    pub claims: BTreeMap<Key, Site>,
+    pub claims: BTreeMap<Key, Location>,
+    /// The models of each real node's devices, and the resource claims by name.
+    pub slices: Vec<(&'static str, &'static str)>,
+    pub device_claims: Vec<Arc<Claim>>,
     pub evicted: Vec<String>,
     returns: Returns,
 }
@@ -69,6 +74,8 @@ impl World {
             hosts: BTreeMap::new(),
             offloading: Some(Arc::new(project(&offloading))),
             claims: BTreeMap::new(),
+            slices: Vec::new(),
+            device_claims: Vec::new(),
             evicted: Vec::new(),
             returns: Returns::new(),
         }
@@ -96,6 +103,11 @@ impl World {
         (0..count).for_each(|index| self.add(&format!("{prefix}{index}"), gpus, patch));
     }
 
+    pub fn add_claim(&mut self, name: &str, site: Site, annotations: &str) {
+        let location = Location::of(&typed(&format!("metadata: {{annotations: {{{annotations}}}}}")), None, None);
+        self.claims.insert(Key::new("shop", name), Location { site, ..location });
+    }
+
     pub fn end(&mut self, name: &str) {
         self.pods.remove(name);
         self.hosts.remove(name);
@@ -103,6 +115,11 @@ impl World {
 
     pub fn snapshot(&self) -> Snapshot {
         let pods: Vec<Arc<PodInfo>> = self.pods.values().map(|pod| Arc::new(project(pod))).collect();
+        let devices = || cluster(self.slices.iter().map(|(node, models)| slice(node, 1, models)).collect(), Vec::new());
+        let named = |pod: &Arc<PodInfo>| {
+            let find = |name: &Box<str>| self.device_claims.iter().find(|claim| claim.name == *name).cloned();
+            Some((pod.uid.clone(), pod.device_claims.as_ref()?.iter().map(find).collect::<Option<_>>()?))
+        };
         let peer = |(resource, real): &(Arc<ForeignCluster>, Vec<Arc<NodeSummary>>)| {
             let name = resource.metadata.name();
             let nodes = node_specs(name, &resource.spec).into_iter().map(|spec| {
@@ -121,13 +138,20 @@ impl World {
                 let usage = OtherPod { node: host.as_str().into(), requests: Resources::default() };
                 Arc::new(PeerPod { usage, owner: Some(Box::new(["h", name, pod].map(Box::from))) })
             });
-            let sight = Sight::Read { nodes: real.clone(), others: Vec::new(), ours: ours.collect() };
+            let sight = Sight::Read {
+                nodes: real.clone(),
+                others: Vec::new(),
+                ours: ours.collect(),
+                devices: Some(Box::new(devices())),
+            };
             PeerInfo { resource: resource.clone(), nodes: nodes.collect(), sight }
         };
         let namespace =
             NamespaceInfo { labels: typed("{kubernetes.io/metadata.name: shop}"), ..NamespaceInfo::default() };
         Snapshot {
             now: at(self.now),
+            device_claims: pods.iter().filter_map(named).collect(),
+            home_devices: devices(),
             pods,
             home_nodes: self.home.clone(),
             peers: self.peers.iter().map(peer).collect(),
@@ -183,7 +207,9 @@ impl World {
             let fits = |node: &&Arc<NodeSummary>| {
                 let mut wanted = self.load(&node.name);
                 wanted.add(&pod.shape.requests);
-                node.allocatable.covers(&wanted) && selector::allows_node(spec, &node.name, &node.labels)
+                node.allocatable.covers(&wanted)
+                    && (!pod.has_device_claims() || offer.host.is_some())
+                    && selector::allows_node(spec, &node.name, &node.labels)
             };
             let at_home = self.home.iter().filter(fits).min_by_key(|node| Some(&*node.name) != offer.host.as_deref());
             let patch = match offer.node.as_deref().or(at_home.map(|node| node.name.as_str())) {

@@ -27,7 +27,6 @@ pub struct HomePod {
     pub controller: Option<(Box<str>, Box<str>)>,
     /// It ends by itself, so no ReplicaSet may start it again.
     pub runs_once: bool,
-    pub has_host_rules: bool,
     /// The version at which we saw it stop being healthy, or else zero.
     unhealthy_since: u64,
     /// Its group, if that has a size.
@@ -76,10 +75,12 @@ impl HomePod {
             phase: Phase::of(pod),
             ready: super::holds(pod, "Ready"),
             requests: Resources::requested_by(spec),
-            references: references(pod.metadata.name(), spec).into_iter().collect(),
+            references: references(pod.metadata.name(), spec)
+                .into_iter()
+                .chain(super::references::resource_claims(pod))
+                .collect(),
             controller: pod.metadata.controller().map(|owner| (owner.kind.as_str().into(), owner.uid.as_str().into())),
             runs_once: super::runs_once(spec),
-            has_host_rules: super::scheduling::has_host_rules(spec),
             unhealthy_since: 0,
             group: Offer::of(&pod.metadata).and_then(|offer| offer.group).filter(|group| group.size.is_some()),
             obstacles: Obstacles::of(&pod.metadata, spec),
@@ -177,12 +178,6 @@ fn obstacle(metadata: &ObjectMeta, spec: &PodSpec) -> Option<Cause> {
     if metadata.annotation("kubernetes.io/config.mirror").is_some() {
         return Some(unsupported("kubernetes.io/config.mirror", "marks it as one kubelet's static pod"));
     }
-    if spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty()) {
-        return Some(unsupported(
-            "spec.resourceClaims",
-            "names devices of the home cluster. Ask for extended resources instead",
-        ));
-    }
     spec.volumes.iter().flatten().find_map(|volume| {
         let field = |kind: &str| format!("spec.volumes[{}].{kind}", volume.name);
         if volume.host_path.is_some() {
@@ -219,7 +214,6 @@ mod tests {
             ("metadata: {ownerReferences: [{kind: DaemonSet, controller: true}]}", "DaemonSet", false),
             ("spec: {volumes: [{name: v, hostPath: {path: /}}]}", "spec.volumes[v].hostPath", false),
             ("spec: {volumes: [{name: v, projected: {sources: [{podCertificate: {}}]}}]}", "podCertificate", false),
-            ("spec: {resourceClaims: [{name: gpu}]}", "spec.resourceClaims", false),
             ("spec: {hostPID: true}", "spec.hostPID", true),
         ] {
             let pod = project::<HomePod>(&home_pod(patch));

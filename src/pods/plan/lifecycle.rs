@@ -640,10 +640,10 @@ impl<'a> Life<'a> {
         }
     }
 
-    /// Whether to hand the pod back. Only one that we placed has anywhere else to go, and only if it has no data here.
+    /// Whether to hand the pod back. Only one that we placed has anywhere else to go.
     fn has_waited_too_long(&mut self, abroad_since: Timestamp) -> bool {
         let has_successor = self.home.is_replaceable() || self.home.controller_kind() == Some("Job");
-        let movable = has_successor && self.home.claims().next().is_none() && was_offered(self.pod) && !self.home.ready;
+        let movable = has_successor && was_offered(self.pod) && !self.home.ready;
         let since = abroad_since.max(self.waiting_since());
         self.view.hand_back_after.is_some_and(|timeout| movable && self.has_passed(since, timeout))
     }

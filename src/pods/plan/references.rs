@@ -16,6 +16,9 @@ pub struct Reference {
     pub name: Box<str>,
 }
 
+/// Stands for the kind in a reference by a CSI volume's attribute, whose name is then `key=value` with the key in lower case.
+pub const VOLUME_ATTRIBUTE: &str = "volumeAttribute";
+
 #[derive(Default)]
 struct Found(BTreeSet<Reference>);
 
@@ -71,6 +74,9 @@ impl Found {
             storageos.as_ref().and_then(|source| source.secret_ref.as_ref()),
         ] {
             self.add::<Secret>(credential.map(|credential| &credential.name));
+        }
+        for (key, value) in csi.iter().flat_map(|source| &source.volume_attributes).flatten() {
+            self.0.insert(Reference { kind: VOLUME_ATTRIBUTE, name: format!("{}={value}", key.to_lowercase()).into() });
         }
         for source in projected.iter().flat_map(|projected| &projected.sources).flatten() {
             let VolumeProjection {
@@ -131,6 +137,14 @@ pub fn claims<'a>(pod: &'a str, spec: &'a PodSpec) -> impl Iterator<Item = Strin
     spec.volumes.iter().flatten().filter_map(move |volume| {
         let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
         named.or_else(|| volume.ephemeral.as_ref().map(|_| ephemeral_claim(pod, &volume.name)))
+    })
+}
+
+pub fn resource_claims(pod: &k8s_openapi::api::core::v1::Pod) -> impl Iterator<Item = Reference> {
+    let claims = crate::devices::plan::claims_of(pod).into_iter().flatten();
+    claims.map(|(_, name)| Reference {
+        kind: <k8s_openapi::api::resource::v1::ResourceClaim as Resource>::KIND,
+        name: name.into(),
     })
 }
 

@@ -126,7 +126,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         enable_service_links: _,
         service_account: _,
         service_account_name: _,
-        // A pod with these is not offloaded.
+        // A dependency names their copies.
         resource_claims: _,
     } = home;
     let classes = &destination.peer.classes;

@@ -5,6 +5,7 @@ pub mod generated;
 mod kinds;
 pub mod pod;
 mod reflector;
+pub mod status_back;
 
 pub use kinds::KINDS;
 pub use reflector::{Demand, Draft, PeerSettings, Query, Reflector, Role, Target};

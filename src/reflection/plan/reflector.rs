@@ -19,6 +19,7 @@ use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner, Serialized, seal};
 use crate::pods::plan::home::HomePod;
+use crate::pods::plan::references::{Reference, VOLUME_ATTRIBUTE};
 use crate::reflection::plan::KINDS;
 
 /// What pods have to do with a kind's copies.
@@ -121,6 +122,8 @@ pub struct Reflector {
     pub renamed: &'static [(&'static str, &'static str)],
     /// The flag of `spillway invite` without which an account may not write this kind.
     pub term: Option<&'static str>,
+    /// A cluster may lack the kind.
+    pub is_optional: bool,
     /// Whether another controller of ours keeps the objects of this name on the peer.
     pub is_managed_elsewhere: fn(&str) -> bool,
     /// A kind, and the label that names the object of that kind without whose copy this one is not made.
@@ -159,9 +162,34 @@ impl Reflector {
             });
             Ok(Translation { object, warnings: draft.warnings })
         };
+        Self::with(K::KIND, ApiResource::erase::<K>(&()), Box::new(erased))
+    }
+
+    /// For a kind that a ForeignCluster names. All of an object travels but its status.
+    pub fn further(kind: &'static str, resource: ApiResource) -> Self {
+        let types = kube::core::TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() };
+        let translate = move |json: &str, Target { owner, filter, .. }: &Target| {
+            let DynamicObject { metadata: home, mut data, .. } = serde_json::from_str(json)?;
+            data.as_object_mut()
+                .into_iter()
+                .for_each(|fields| fields.retain(|field, _| !matches!(&**field, "apiVersion" | "kind" | "status")));
+            let [labels, annotations] =
+                [&home.labels, &home.annotations].map(|map| filter.apply(map.clone().unwrap_or_default()));
+            let metadata = owner.metadata(home.name(), home.uid(), labels, annotations);
+            Ok(Translation {
+                object: Some(seal(DynamicObject { types: Some(types.clone()), metadata, data })),
+                warnings: Vec::new(),
+            })
+        };
+        let demand = |query: &Query| query.under(Extent::Referenced);
+        Self { role: Role::Referenced, demand, ..Self::with(kind, resource, Box::new(translate)) }
+    }
+
+    fn with(kind: &'static str, resource: ApiResource, translate: Box<Translate>) -> Self {
         Self {
-            kind: K::KIND,
-            resource: ApiResource::erase::<K>(&()),
+            kind,
+            resource,
+            is_optional: false,
             role: Role::Independent,
             demand: |query| query.under(Extent::All),
             renamed: &[],
@@ -173,7 +201,18 @@ impl Reflector {
             is_bulky: false,
             reads_copies: false,
             reads_namespaces: |_| false,
-            translate: Box::new(erased),
+            translate,
+        }
+    }
+
+    /// The name of the object of this kind that a pod refers to, if it is of this kind.
+    pub fn named_by<'a>(&self, reference: &'a Reference) -> Option<&'a str> {
+        let is_further = self.kind != self.resource.kind;
+        match reference.name.split_once('=') {
+            Some((key, name)) if is_further && reference.kind == VOLUME_ATTRIBUTE => {
+                key.eq_ignore_ascii_case(&self.resource.kind).then_some(name)
+            }
+            _ => (reference.kind == self.kind).then_some(&reference.name),
         }
     }
 

@@ -5,22 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{SinkExt, StreamExt, future};
-use http::{Request, StatusCode};
-use http_body_util::{BodyExt, Limited};
-use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
-use tokio_tungstenite::tungstenite::{Message, handshake};
+use tokio_tungstenite::tungstenite::Message;
 use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
 use super::link::Link;
 use super::{Gateway, relay};
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
-use crate::k8s::client::failure;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::Key;
 use crate::k8s::{Cluster, Error, Failure, Handlers, Side, Store, WorkQueue};
@@ -162,35 +156,12 @@ async fn converse(
     relay::carry(gateway, link, incoming, outgoing, Some(frames::greeting(&greeting)), on_greeting).await
 }
 
-async fn port_forward(call: &Call) -> Result<WebSocketStream<TokioIo<hyper::upgrade::Upgraded>>, Error> {
+async fn port_forward(call: &Call) -> Result<crate::k8s::websocket::WebSocket, Error> {
     let api = Cluster::connect(
         Side::Peer,
         &crate::k8s::client::config_for(call.credential.to_kubeconfig()).await.ok_or(Failure::Credential)?,
     )
     .map_err(|_| Failure::Credential)?;
-    let request = Request::get(format!(
-        "{}?ports={RELAY_PORT}",
-        api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")?
-    ))
-    .header("connection", "Upgrade")
-    .header("upgrade", "websocket")
-    .header("sec-websocket-version", "13")
-    .header("sec-websocket-key", handshake::client::generate_key())
-    .header("sec-websocket-protocol", "v4.channel.k8s.io");
-    let response =
-        api.within(TIMEOUT).relay(request.body(kube::client::Body::empty()).map_err(BoxError::from)?).await?;
-    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        let (head, body) = response.into_parts();
-        let body = tokio::time::timeout(TIMEOUT, Limited::new(body, 64 << 10).collect())
-            .await
-            .map_err(|_| Failure::Timeout(TIMEOUT))??;
-        return Err(failure(&head, &body.to_bytes()).into());
-    }
-    let upgraded = TokioIo::new(hyper::upgrade::on(response).await.map_err(BoxError::from)?);
-    Ok(WebSocketStream::from_raw_socket(
-        upgraded,
-        Role::Client,
-        Some(WebSocketConfig::default().max_message_size(Some(1 << 20)).max_frame_size(Some(1 << 20))),
-    )
-    .await)
+    let path = api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")?;
+    api.within(TIMEOUT).websocket(&format!("{path}?ports={RELAY_PORT}"), "v4.channel.k8s.io").await
 }

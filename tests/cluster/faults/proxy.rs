@@ -141,9 +141,11 @@ async fn relay(upstream: kube::Client, shard: String, controls: Arc<Controls>, r
         _ => {}
     }
     let is_sharded = call.path.ends_with("/foreignclusters") || call.path.ends_with("/namespaceoffloadings");
+    // The decider watches all of home's pods, and would lift the gates of those whose namespace it cannot see.
+    let is_deciders = call.path == "/api/v1/pods" && !query.contains("nodeName");
+    let path = if is_deciders { format!("/api/v1/namespaces/{shard}/pods") } else { call.path.clone() };
     let mut forwarded = Request::builder().method(head.method.clone()).uri(format!(
-        "{}?{query}{}",
-        call.path,
+        "{path}?{query}{}",
         if is_sharded { format!("&labelSelector=shard%3D{shard}") } else { String::new() }
     ));
     forwarded.headers_mut().unwrap().extend(head.headers.clone());

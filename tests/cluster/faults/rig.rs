@@ -114,7 +114,7 @@ impl Rig {
         t.home.make(
             "NamespaceOffloading",
             "offloading",
-            &format!("{{{shard}, spec: {{strategy: Manual, peerSelector: {{matchLabels: {{shard: {}}}}}}}}}", t.name),
+            &format!("{{{shard}, spec: {{strategy: Overflow, peerSelector: {{matchLabels: {{shard: {}}}}}}}}}", t.name),
         );
         let operator = Arc::new(Operator {
             name: t.name.clone(),

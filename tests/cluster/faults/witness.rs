@@ -20,6 +20,8 @@ pub struct Testimony {
     containers: BTreeSet<String>,
     phases: BTreeMap<String, usize>,
     members: BTreeSet<String>,
+    /// The foreign pods that each Job has had.
+    groups: BTreeMap<String, BTreeSet<String>>,
 }
 
 pub struct Witness {
@@ -104,6 +106,15 @@ impl Testimony {
             self.members.insert(uid_of(pod).to_owned());
         } else {
             self.members.remove(uid_of(pod));
+        }
+        if let Some(job) =
+            pod["metadata"]["labels"]["batch.kubernetes.io/controller-uid"].as_str().filter(|_| app == "job")
+        {
+            let group = self.groups.entry(job.to_owned()).or_default();
+            group.insert(name_of(pod).to_owned());
+            if group.len() < 2 && pod["spec"]["schedulingGates"].is_null() {
+                self.violations.insert(format!("{} was released without the rest of its group", name_of(pod)));
+            }
         }
         if self.members.len() > 1 {
             self.violations.insert(format!("two live copies of {}", name_of(pod)));

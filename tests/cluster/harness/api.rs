@@ -8,7 +8,12 @@ use super::{
     Duration, Outcome, RUNTIME, Value, holds, items, json, lab_file, merged, name_of, run, text, tool, until, yaml,
 };
 
-const GROUPS: [(&str, &str); 16] = [
+const GROUPS: [(&str, &str); 21] = [
+    ("resource.k8s.io/v1", "deviceclasses resourceclaims resourceclaimtemplates resourceslices"),
+    ("apiextensions.k8s.io/v1", "customresourcedefinitions"),
+    ("kinds.lab.test/v1", "widgets gadgets gizmos"),
+    ("kueue.x-k8s.io/v1beta2", "clusterqueues localqueues resourceflavors workloads"),
+    ("ray.io/v1", "rayclusters"),
     ("autoscaling/v2", "horizontalpodautoscalers"),
     ("argoproj.io/v1alpha1", "applications appprojects"),
     ("apps/v1", "daemonsets deployments replicasets statefulsets"),
@@ -30,6 +35,7 @@ const GROUPS: [(&str, &str); 16] = [
     ("spillway.dev/v1alpha1", "foreignclusters namespaceoffloadings"),
 ];
 const CLUSTER_WIDE: &str = "apiservices certificatesigningrequests clusterrolebindings clusterroles foreignclusters mutatingwebhookconfigurations namespaces nodes \
+    clusterqueues customresourcedefinitions deviceclasses resourceflavors resourceslices \
     persistentvolumes priorityclasses runtimeclasses storageclasses validatingadmissionpolicies validatingadmissionpolicybindings";
 
 pub fn api_version(plural: &str) -> &'static str {
@@ -187,7 +193,7 @@ impl Api {
 
     /// `target` is a name, with a subresource if need be. Built-in kinds merge their lists by key.
     pub fn try_patch(&self, plural: &str, target: &str, patch: &str) -> Result<Value, String> {
-        let format = if api_version(plural).starts_with("spillway") {
+        let format = if ["spillway", "kinds."].iter().any(|group| api_version(plural).starts_with(group)) {
             "application/merge-patch+json"
         } else {
             "application/strategic-merge-patch+json"

@@ -242,18 +242,68 @@ impl Case {
 
     /// Empty volumes of the default class, where this case's pods run. The lab has no provisioner.
     pub fn disks(&self, count: u32) {
+        self.disks_on(self.host(), count);
+    }
+
+    pub fn disks_on(&self, cluster: &Api, count: u32) {
         let class = "{metadata: {annotations: {storageclass.kubernetes.io/is-default-class: 'true'}}, provisioner: kubernetes.io/no-provisioner, volumeBindingMode: WaitForFirstConsumer}";
-        self.host().try_make("StorageClass", "standard", class).ok();
-        let node = if self.site == Site::Home { "home-1" } else { "peer-1" };
-        for name in (0..count).map(|number| format!("{}-{number}", self.name)) {
-            let affinity = format!(
-                "{{required: {{nodeSelectorTerms: [{{matchExpressions: [{{key: kubernetes.io/hostname, operator: In, values: [{node}]}}]}}]}}}}"
-            );
-            let spec = format!(
-                "storageClassName: standard, capacity: {{storage: 1Gi}}, accessModes: [ReadWriteOnce], hostPath: {{path: /run/{name}, type: DirectoryOrCreate}}, nodeAffinity: {affinity}"
-            );
-            self.host().make("PersistentVolume", &name, &format!("spec: {{{spec}}}"));
-        }
+        cluster.try_make("StorageClass", "standard", class).ok();
+        (0..count).for_each(|_| self.disk(cluster, "storageClassName: standard"));
+    }
+
+    fn disk(&self, cluster: &Api, spec: &str) {
+        let name = format!("{}-{:x}", self.name, RandomState::new().hash_one(0) >> 36);
+        let node = if cluster.kubeconfig == self.home.kubeconfig { "home-1" } else { "peer-1" };
+        let affinity = format!(
+            "{{required: {{nodeSelectorTerms: [{{matchExpressions: [{{key: kubernetes.io/hostname, operator: In, values: [{node}]}}]}}]}}}}"
+        );
+        let place = format!("hostPath: {{path: /run/{name}, type: DirectoryOrCreate}}, nodeAffinity: {affinity}");
+        cluster.make(
+            "PersistentVolume",
+            &name,
+            &format!("spec: {{{spec}, capacity: {{storage: 1Gi}}, accessModes: [ReadWriteOnce], {place}}}"),
+        );
+    }
+
+    /// A claim with a volume of its own, as an admin would make it.
+    pub fn bound_claim(&self, cluster: &Api, name: &str, annotations: &str) -> Value {
+        self.disk(
+            cluster,
+            &format!("storageClassName: '', claimRef: {{namespace: {}, name: {name}}}", cluster.namespace),
+        );
+        let spec = UNBOUND_CLAIM.replace("none", "''");
+        cluster.make(
+            "PersistentVolumeClaim",
+            name,
+            &format!("{{metadata: {{annotations: {{{annotations}}}}}, {spec}}}"),
+        );
+        cluster.wait("persistentvolumeclaims", name, |claim| claim["status"]["phase"] == "Bound")
+    }
+
+    /// A part of a template that asks for some of this test's own resource.
+    pub fn wanting(&self, count: u32) -> String {
+        format!("main: {{resources: {{limits: {{lab.test/{}: {count}}}}}}}", self.name)
+    }
+
+    /// Waits until the app's pods are Ready on exactly these nodes.
+    #[track_caller]
+    pub fn runs_on(&self, app: &str, nodes: &[&str]) -> Vec<Value> {
+        let is_right = |pods: &Vec<Value>| {
+            let mut found: Vec<_> =
+                pods.iter().map(|pod| if holds(pod, "Ready") { text(&pod["spec"]["nodeName"]) } else { "" }).collect();
+            let mut nodes = nodes.to_vec();
+            found.sort_unstable();
+            nodes.sort_unstable();
+            found == nodes
+        };
+        until(|| self.home.list("pods", &format!("app={app}")), is_right)
+    }
+
+    /// Waits until `spillway explain` says these words of the app's first pod, and gives all that it says.
+    #[track_caller]
+    pub fn explains(&self, app: &str, words: &str) -> String {
+        let pod = until(|| self.home.names("pods", &format!("app={app}")), |pods| !pods.is_empty()).remove(0);
+        until(|| spillway(&format!("explain -n {} {pod}", self.name)).ok(), |said| said.contains(words))
     }
 
     pub fn claim_spec(&self) -> String {

@@ -5,6 +5,7 @@ mod disruption_budget;
 pub(super) mod endpoint_slice;
 mod ingress;
 mod network_policy;
+mod resource_claim;
 mod secret;
 mod service;
 
@@ -21,6 +22,7 @@ pub static KINDS: LazyLock<BTreeMap<&'static str, Reflector>> = LazyLock::new(||
         endpoint_slice::reflector(),
         ingress::reflector(),
         network_policy::reflector(),
+        resource_claim::reflector(),
         secret::reflector(),
         service::reflector(),
     ];

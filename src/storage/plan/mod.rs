@@ -3,6 +3,8 @@
 //! The foreign claim is named after the volume, not the home claim, so that a new claim with an old
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
 
+mod location;
+
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
     PersistentVolumeClaimVolumeSource, PersistentVolumeSpec, Pod, PodSpec, VolumeNodeAffinity,
@@ -10,6 +12,7 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::Resource;
+pub use location::{ClaimState, ForeignClaim, Location, Source, cache_claim, cache_name, same_data};
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -72,9 +75,14 @@ pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass
         return Err(Cause::new(Reason::ProvisioningFailed, message));
     }
     let (name, annotations) = (volume_name(uid), string_map([("pv.kubernetes.io/provisioned-by", keys::PROVISIONER)]));
+    let foreign_name = claim
+        .metadata
+        .annotation(keys::FOREIGN_NAME)
+        .filter(|stated| *stated == claim.metadata.name())
+        .unwrap_or(&name);
     let csi = CSIPersistentVolumeSource {
         driver: "peer.spillway.dev".to_owned(),
-        volume_handle: format!("{}/{}/{name}", owner.peer, owner.foreign_namespace),
+        volume_handle: format!("{}/{}/{foreign_name}", owner.peer, owner.foreign_namespace),
         ..CSIPersistentVolumeSource::default()
     };
     let spec = PersistentVolumeSpec {
@@ -102,6 +110,19 @@ pub fn foreign_namespace(volume: &PersistentVolume) -> Option<String> {
     volume.spec.as_ref()?.csi.as_ref()?.volume_handle.split('/').nth(1).map(str::to_owned)
 }
 
+/// The name of the claim that holds a volume's data. A copy's has the home claim's name, so that same-data can name it.
+pub fn foreign_name(volume: &PersistentVolume) -> &str {
+    let handle = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()?.volume_handle.split('/').nth(2));
+    handle.unwrap_or(volume.metadata.name())
+}
+
+/// Whether a claim of that name is the one that was made for this volume, and not another with retained data.
+pub fn stands_for(volume: &PersistentVolume, claim: &PartialMetadata) -> bool {
+    let is_recorded = volume.metadata.annotation(keys::FOREIGN_CLAIM) == Some(&claim.uid);
+    claim.ownership.is_some()
+        && (foreign_name(volume) == volume.metadata.name() || is_recorded || claim.source() == volume.metadata.uid())
+}
+
 pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClusterSpec) -> PersistentVolumeClaim {
     let (spec, annotations) =
         (volume.spec.clone().unwrap_or_default(), string_map([(keys::HOME_NAME, &claim_of(volume).0.name)]));
@@ -112,7 +133,7 @@ pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClu
         resources: Some(VolumeResourceRequirements { requests: spec.capacity, limits: None }),
         ..PersistentVolumeClaimSpec::default()
     };
-    let metadata = owner.metadata(volume.metadata.name(), volume.metadata.uid(), StringMap::new(), annotations);
+    let metadata = owner.metadata(foreign_name(volume), volume.metadata.uid(), StringMap::new(), annotations);
     PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
 }
 
@@ -155,7 +176,8 @@ pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Nee
         (Some(_), _) => Need::Lost(Cause::new(
             Reason::ForeignVolumeLost,
             format!(
-                "The claim {0} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {0} {1}-",
+                "The claim {} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {} {}-",
+                foreign_name(volume),
                 volume.metadata.name(),
                 keys::FOREIGN_CLAIM
             ),
@@ -173,15 +195,19 @@ pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     Cause::new(
         Reason::DataElsewhere,
         format!(
-            "This pod cannot run here: the data of persistentVolumeClaim {claim} is {place}. A claim that is to live on a peer needs Spillway's StorageClass."
+            "This pod cannot run here: the data of persistentVolumeClaim {claim} is {place}. A claim that is to live on a peer needs Spillway's StorageClass, and one whose data is there too the annotation {}.",
+            keys::SAME_DATA
         ),
     )
 }
 
 pub fn only_at_home(claim: &str) -> Cause {
+    let fix = format!("Name a peer's copy in its annotation {}, or mark it with {}.", keys::SAME_DATA, keys::CACHE);
     Cause::new(
         Reason::DataElsewhere,
-        format!("This pod cannot run on a peer: the data of persistentVolumeClaim {claim} is in the home cluster."),
+        format!(
+            "This pod cannot run on a peer: the data of persistentVolumeClaim {claim} is in the home cluster. {fix}"
+        ),
     )
 }
 

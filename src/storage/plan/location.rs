@@ -1,0 +1,221 @@
+//! The sites on which a claim at home has data: its own, those that its annotations name, and caches.
+
+use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec};
+use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::Site;
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::api::{ForeignClusterSpec, keys};
+use crate::k8s::names::is_dns_label;
+use crate::k8s::object::{MetaExt, StringMap, string_map};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::ownership::plan::{Owner, PartialMetadata};
+
+const CACHE_PREFIX: &str = "spillway-cache-";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Location {
+    /// Where the claim's own volume is.
+    pub site: Site,
+    /// The name of the claim that holds the same data, by peer.
+    pub same_data: StringMap,
+    pub is_cache: bool,
+    /// `spillway volume copy` has yet to fill it.
+    pub is_unfinished: bool,
+    /// The nodes at home that can mount it, unless all can.
+    pub home_nodes: Option<NodeSelector>,
+}
+
+/// What a pod mounts on one peer in place of the claim.
+#[derive(Debug, PartialEq)]
+pub enum Source<'a> {
+    Own,
+    SameData(&'a str),
+    Cache,
+}
+
+impl Location {
+    pub fn of(claim: &PersistentVolumeClaim, class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> Self {
+        let site = super::site(class, volume);
+        Self {
+            same_data: same_data(&claim.metadata).unwrap_or_default(),
+            is_cache: claim.metadata.annotation(keys::CACHE).is_some_and(keys::is_yes),
+            is_unfinished: claim.metadata.annotation(keys::COPY_UNFINISHED).is_some(),
+            home_nodes: volume
+                .filter(|_| site == Site::Home)
+                .and_then(|volume| volume.spec.as_ref()?.node_affinity.clone()?.required),
+            site,
+        }
+    }
+
+    /// Whether its annotations let it be used on more sites than one.
+    pub fn is_portable(&self) -> bool {
+        self.is_cache || !self.same_data.is_empty()
+    }
+
+    pub fn on(&self, peer: &str) -> Option<Source<'_>> {
+        match (&self.site, self.same_data.get(peer)) {
+            (Site::Peer(holder), _) if holder == peer => Some(Source::Own),
+            (_, Some(name)) => Some(Source::SameData(name)),
+            _ if self.is_cache => Some(Source::Cache),
+            (site, None) => (*site == Site::AnyPeer && !self.is_portable()).then_some(Source::Own),
+        }
+    }
+}
+
+/// An annotation that is wrong anywhere counts nowhere, so that a slip never sends a pod to other data.
+pub fn same_data(claim: &ObjectMeta) -> Result<StringMap, Cause> {
+    let mut named = StringMap::new();
+    for entry in claim
+        .annotation(keys::SAME_DATA)
+        .unwrap_or_default()
+        .split(',')
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty())
+    {
+        let pair = entry.split_once('=').map(|(peer, name)| (peer.trim(), name.trim()));
+        let pair =
+            pair.filter(|(peer, name)| is_dns_label(peer) && name.len() <= 253 && name.split('.').all(is_dns_label));
+        if pair.is_none_or(|(peer, name)| named.insert(peer.to_owned(), name.to_owned()).is_some()) {
+            let fix = "Write PEER=CLAIM, once for each peer, with commas between them.";
+            return Err(Cause::new(
+                Reason::InvalidAnnotation,
+                format!("{} is ignored, since it has {entry:?}. {fix}", keys::SAME_DATA),
+            ));
+        }
+    }
+    Ok(named)
+}
+
+/// Any claim in a foreign namespace.
+pub struct ForeignClaim {
+    pub meta: PartialMetadata,
+    pub is_bound: bool,
+    pub is_cache: bool,
+}
+
+#[derive(Default, Deserialize)]
+struct StatusOutline {
+    phase: Option<String>,
+}
+
+impl Projection for ForeignClaim {
+    fn read(claim: &Raw) -> Result<Self, Unreadable> {
+        let (IgnoredAny, StatusOutline { phase }) = claim.spec_and_status()?;
+        let meta = PartialMetadata::of(&claim.metadata);
+        Ok(Self {
+            is_cache: claim.metadata.name() == cache_name(meta.source()),
+            is_bound: phase.as_deref() == Some("Bound"),
+            meta,
+        })
+    }
+
+    fn weight(&self) -> usize {
+        self.meta.weight()
+    }
+}
+
+/// How a claim stands that is said to hold the same data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ClaimState {
+    Bound,
+    Unbound,
+    Unfinished,
+    Missing,
+}
+
+impl ClaimState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bound => "Bound",
+            Self::Unbound => "Unbound",
+            Self::Unfinished => "Unfinished",
+            Self::Missing => "Missing",
+        }
+    }
+
+    /// A state that is not on record is that of a claim that nobody has seen.
+    pub fn parse(name: Option<&String>) -> Self {
+        [Self::Bound, Self::Unbound, Self::Unfinished]
+            .into_iter()
+            .find(|state| name.is_some_and(|name| name == state.name()))
+            .unwrap_or(Self::Missing)
+    }
+
+    /// Why a pod cannot use it, if it cannot.
+    pub fn fault(self, claim: &str, foreign: &str) -> Option<String> {
+        let fault = match self {
+            Self::Bound => return None,
+            Self::Unbound => "is not bound to a volume",
+            Self::Unfinished => "is a copy that is not finished",
+            Self::Missing => "does not exist in the foreign namespace",
+        };
+        Some(format!("its claim {foreign}, which is to hold the data of claim {claim}, {fault}"))
+    }
+}
+
+pub fn cache_name(claim_uid: &str) -> String {
+    format!("{CACHE_PREFIX}{claim_uid}")
+}
+
+/// An empty claim like the one at home.
+pub fn cache_claim(owner: &Owner, claim: &PersistentVolumeClaim, peer: &ForeignClusterSpec) -> PersistentVolumeClaim {
+    let (home, uid) = (claim.spec.clone().unwrap_or_default(), claim.metadata.uid());
+    let spec = PersistentVolumeClaimSpec {
+        storage_class_name: home.storage_class_name.and_then(|class| peer.classes.storage.get(&class).cloned()),
+        access_modes: home.access_modes,
+        volume_mode: home.volume_mode,
+        resources: home.resources,
+        ..PersistentVolumeClaimSpec::default()
+    };
+    let metadata =
+        owner.metadata(&cache_name(uid), uid, StringMap::new(), string_map([(keys::HOME_NAME, claim.metadata.name())]));
+    PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn a_pod_gets_only_the_data_that_is_named_for_its_peer() {
+        let (ours, on_farm) =
+            (typed("provisioner: spillway.dev/peer"), typed("metadata: {labels: {spillway.dev/peer: farm}}"));
+        for (annotations, class, volume, on_farm, on_cloud) in [
+            ("", None, None, "None", "None"),
+            ("spillway.dev/same-data: ' farm = a.b , '", None, None, "Some(SameData(\"a.b\"))", "None"),
+            ("spillway.dev/same-data: 'farm=a,cloud'", None, None, "None", "None"),
+            ("spillway.dev/same-data: 'farm=a,farm=b'", None, None, "None", "None"),
+            ("spillway.dev/same-data: farm=../a", None, None, "None", "None"),
+            (
+                "spillway.dev/same-data: farm=a, spillway.dev/cache: 'true'",
+                None,
+                None,
+                "Some(SameData(\"a\"))",
+                "Some(Cache)",
+            ),
+            ("", Some(&ours), None, "Some(Own)", "Some(Own)"),
+            ("spillway.dev/same-data: farm=a", Some(&ours), None, "Some(SameData(\"a\"))", "None"),
+            (
+                "spillway.dev/same-data: 'farm=a,cloud=b'",
+                Some(&ours),
+                Some(&on_farm),
+                "Some(Own)",
+                "Some(SameData(\"b\"))",
+            ),
+        ] {
+            let location =
+                Location::of(&typed(&format!("metadata: {{annotations: {{{annotations}}}}}")), class, volume);
+            assert_eq!(
+                ["farm", "cloud"].map(|peer| format!("{:?}", location.on(peer))),
+                [on_farm, on_cloud],
+                "{annotations}"
+            );
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Kinds that a ForeignCluster names, with real CRDs.
+
+use crate::harness::*;
+
+fn define(cluster: &Api, kind: &str) {
+    let plural = format!("{}s", kind.to_lowercase());
+    let version = "{name: v1, served: true, storage: true, subresources: {status: {}}, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}";
+    let (name, spec) = (
+        format!("{plural}.kinds.lab.test"),
+        format!(
+            "{{group: kinds.lab.test, scope: Namespaced, names: {{kind: {kind}, plural: {plural}}}, versions: [{version}]}}"
+        ),
+    );
+    cluster.make("CustomResourceDefinition", &name, &format!("spec: {spec}"));
+    cluster.wait("customresourcedefinitions", &name, |definition| holds(definition, "Established"));
+}
+
+#[test]
+fn a_kind_is_copied_once_it_is_on_both_sides_and_granted() {
+    let t = Case::with_own_peer(Site::Peer, "--reflect widgets.kinds.lab.test,gadgets.kinds.lab.test");
+    ["Widget", "Gadget", "Gizmo"].iter().for_each(|kind| define(&t.home, kind));
+    ["Widget", "Gizmo"].iter().for_each(|kind| define(&t.peer, kind));
+    let kinds = json!(
+        ["widgets", "gadgets", "gizmos"]
+            .map(|plural| json!({"group": "kinds.lab.test", "resource": plural, "statusBack": plural == "widgets"}))
+    );
+    t.configure(&format!("reflect: {kinds}"));
+    t.offload("strategy: Manual");
+    assert_contains(&t.reason("KindsReflected", "InsufficientRights"), "chart's value reflect");
+    let mut helm = tool("helm");
+    helm.args([
+        "upgrade",
+        "spillway",
+        "-n",
+        "spillway-system",
+        "--reuse-values",
+        "--set-json",
+        &format!("reflect={kinds}"),
+    ]);
+    run(helm.arg(lab_file("chart.tgz")), "").ok();
+
+    let asking = "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, spec: {size: 1}}";
+    for (kind, name) in [("Widget", "asked"), ("Gadget", "missing"), ("Gizmo", "refused")] {
+        t.home.make(kind, name, asking);
+    }
+    t.home.make("Widget", "named", "spec: {}");
+    t.peer.wait("widgets", "asked", |copy| copy["spec"]["size"] == 1);
+    t.home.patch("widgets", "asked", "spec: {size: 2}");
+    t.peer.wait("widgets", "asked", |copy| copy["spec"]["size"] == 2);
+    t.peer.patch("widgets", "asked/status", "status: {phase: Done}");
+    t.home.wait("widgets", "asked", |source| source["status"]["phase"] == "Done");
+    assert_eq!(t.peer.get("widgets", "named"), Value::Null);
+
+    assert_contains(&t.home.event("missing", "KindMissing"), "Install that CRD there");
+    t.pod(
+        "app",
+        IDLE,
+        "spec: {volumes: [{name: v, csi: {driver: a.test, volumeAttributes: {widget: named, gadget: missing}}}]}",
+    );
+    t.home.wait("pods", "app", |pod| pod["status"]["reason"] == "KindMissing");
+    define(&t.peer, "Gadget");
+    t.peer.exists("pods", "app");
+    assert!(t.peer.get("widgets", "named").is_object() && t.peer.get("gadgets", "missing").is_object());
+
+    let told = t.home.event("refused", "TermMissing");
+    spillway(&format!("{} --kubeconfig @peer", told.split_once("run: spillway ").unwrap().1)).ok();
+    t.peer.exists("gizmos", "refused");
+    t.reason("KindsReflected", "KindsReflected");
+    t.home.delete("widgets", "asked");
+    t.peer.gone("widgets", "asked");
+    t.configure("reflect: null");
+    t.peer.gone("gizmos", "refused");
+    spillway("invite x --dry-run --reflect rolebindings.rbac.authorization.k8s.io").says(2, "RESOURCE.GROUP");
+}
