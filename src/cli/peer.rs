@@ -275,7 +275,7 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Sec
         &Rules { allow_loopback: true, ..Rules::default() },
     )?
     .digest();
-    let started = std::time::Instant::now();
+    let mut failing_since = None;
     until(access.timeout, async || {
         let peer: ForeignCluster =
             home.api.all::<ForeignCluster>().get_as(name).await?.context("the ForeignCluster was deleted meanwhile")?;
@@ -308,7 +308,9 @@ async fn await_ready(access: &Access, home: &Connected, name: &str, secret: &Sec
             Some(ready) if ready.status == "True" || (is_connected && peer.metadata.is_deleting()) => {
                 Progress::Done(peer)
             }
-            Some(ready) if !is_connected && started.elapsed() > SETTLING => {
+            Some(ready)
+                if !is_connected && failing_since.get_or_insert_with(std::time::Instant::now).elapsed() > SETTLING =>
+            {
                 bail!("{} The ForeignCluster stays, and connects by itself once that is mended", ready.message)
             }
             ready => Progress::Waiting(ready.map_or(NO_WORD, |ready| &ready.message).to_owned()),

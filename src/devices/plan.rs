@@ -256,8 +256,9 @@ impl Device<'_> {
             selected.clear();
         }
         let described = devices.iter().map(|(_, json)| serde_json::from_str(json.get()).unwrap_or_default());
-        selected.entry(expression.clone()).or_insert_with(|| selector::evaluate(expression, driver, described))
-            [self.index]
+        selected
+            .entry(expression.clone())
+            .or_insert_with(|| selector::evaluate(expression, driver, &described.collect::<Vec<_>>()))[self.index]
     }
 
     fn is_shared(&self) -> bool {
@@ -473,7 +474,7 @@ pub mod tests {
     }
 
     fn holding(device: &str, metadata: &str) -> Arc<Claim> {
-        let results = format!("[{{driver: gpu.io, pool: n, device: '{device}'}}]");
+        let results = format!("[{{driver: gpu.io, pool: 'n', device: '{device}'}}]");
         Arc::new(project(&yaml(&format!(
             "{{metadata: {{{metadata}}}, status: {{allocation: {{devices: {{results: {results}}}}}}}}}"
         ))))

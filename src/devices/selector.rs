@@ -13,8 +13,9 @@ use serde::Deserialize;
 
 use crate::k8s::resources::parse_quantity;
 
-/// The parser recurses, on a small stack.
-const DEEPEST: u16 = 16;
+/// The parser recurses with large frames, so it gets a limit and a stack that holds it.
+const DEEPEST: u16 = 32;
+const STACK_BYTES: usize = 64 << 20;
 const MOST_ITERATIONS: u64 = 256;
 const LONGEST_FROM_A_PEER: usize = 1024;
 /// With these, a short expression can take much time or memory. Home's API server refuses such ones, and a peer may not.
@@ -130,18 +131,26 @@ pub fn is_cheap(expression: &str) -> bool {
 }
 
 /// Whether the expression selects each of one driver's devices.
-pub fn evaluate(expression: &str, driver: &str, devices: impl Iterator<Item = Description>) -> Vec<bool> {
+pub fn evaluate(expression: &str, driver: &str, devices: &[Description]) -> Vec<bool> {
+    let selected = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        thread.spawn_scoped(scope, || evaluate_on_this_stack(expression, driver, devices)).ok()?.join().ok()
+    });
+    selected.unwrap_or_else(|| vec![true; devices.len()])
+}
+
+fn evaluate_on_this_stack(expression: &str, driver: &str, devices: &[Description]) -> Vec<bool> {
     let parsed = ENVIRONMENT.parser().max_recursion_depth(DEEPEST).parse(expression).ok().zip(context());
     let selects = |device| {
         let Some((expression, context)) = &parsed else { return true };
         let mut scope = context.new_inner_scope();
-        scope.add_variable_from_value("device", variable(driver, &device));
+        scope.add_variable_from_value("device", variable(driver, device));
         match scope.resolve(expression) {
             Ok(selected) => selected == Value::Bool(true),
             Err(error) => !matches!(error, ExecutionError::NoSuchKey(_)),
         }
     };
-    devices.map(selects).collect()
+    devices.iter().map(selects).collect()
 }
 
 #[cfg(test)]
@@ -154,7 +163,7 @@ mod tests {
         let devices = || {
             let small = "{attributes: {model: {string: T4}, cc: {version: 7.5.0}, pci.io/numa: {int: 0}}, capacity: {memory: {value: 16Gi}}}";
             let large = "{attributes: {model: {string: A100}, cc: {version: 8.0.0}, mig: {bool: true}}, capacity: {memory: {value: 80Gi}}}";
-            [small, large].map(typed).into_iter()
+            [small, large].map(typed)
         };
         let deep = format!("{}true{}", "(".repeat(400), ")".repeat(400));
         for (expression, expected) in [
@@ -170,8 +179,11 @@ mod tests {
             ("device.driver == ", [true, true]),
             ("\u{0}'\\u", [true, true]),
             (&deep, [true, true]),
+            (&format!("{}false{}", "(".repeat(30), ")".repeat(30)), [false, false]),
+            (&"[{1:".repeat(250), [true, true]),
+            (&format!("device{}", ".a[0]".repeat(200)), [true, true]),
         ] {
-            assert_eq!(evaluate(expression, "gpu.io", devices()), expected, "{expression}");
+            assert_eq!(evaluate(expression, "gpu.io", &devices()), expected, "{expression}");
         }
         assert!(is_cheap("device.driver == 'gpu.io'") && !is_cheap("cel.bind(a, 'x', a + a) == ''"));
     }

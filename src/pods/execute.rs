@@ -194,6 +194,8 @@ impl<'a> Executor<'a> {
                 ));
                 self.requeue_after = Some(RECHECK);
             }
+            // The deletion of its namespace takes the pod.
+            Err(error) if error.failure.to_string().contains("it is being terminated") => {}
             evicted => evicted?,
         }
         Ok(())

@@ -21,7 +21,11 @@ pub struct Hollow {
 
 /// Cordons the peer's real node, and adds hollow ones with room for this many pods.
 pub fn nodes_for(pods: usize) -> Hollow {
-    let (peer, count) = (Api::of("peer"), pods / PODS_PER_NODE + 4);
+    nodes(pods / PODS_PER_NODE + 4)
+}
+
+pub fn nodes(count: usize) -> Hollow {
+    let peer = Api::of("peer");
     peer.patch("nodes", "peer-1", "spec: {unschedulable: true}");
     for number in 0..count {
         let room = json!({"cpu": "64", "memory": "256Gi", "pods": PODS_PER_NODE.to_string()});

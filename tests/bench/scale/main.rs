@@ -16,8 +16,10 @@ mod footprint;
 mod hollow;
 mod latency;
 mod meter;
+mod placement;
 mod report;
 mod sightings;
+mod volume;
 mod wide;
 mod workload;
 
@@ -37,6 +39,8 @@ fn main() {
         "namespaces" => footprint::namespaces(),
         "peers" => footprint::peers(),
         "wide" => wide::run(),
+        "placement" => placement::run(),
+        "volume" => volume::run_all(),
         _ => panic!("there is no part named {part}"),
     };
     println!("{}", report::table(&figures));

@@ -5,8 +5,19 @@ use std::path::{Path, PathBuf};
 use crate::figure::{Figure, quantile};
 use crate::harness::project_file;
 
-const PARTS: [&str; 9] =
-    ["latency", "deployment", "unhurried", "burst", "crowd", "secrets", "namespaces", "peers", "wide"];
+const PARTS: [&str; 11] = [
+    "latency",
+    "deployment",
+    "unhurried",
+    "burst",
+    "crowd",
+    "secrets",
+    "namespaces",
+    "peers",
+    "wide",
+    "placement",
+    "volume",
+];
 const MARK: &str = "<!-- make bench -->\n";
 
 pub fn file(folder: &Path, part: &str) -> PathBuf {

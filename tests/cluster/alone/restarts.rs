@@ -52,7 +52,16 @@ fn a_converged_operator_writes_only_heartbeats_and_a_reinstall_disturbs_nothing(
     await_heartbeats(2);
     assert_eq!(writes(&t), before);
 
+    let gated = Case::plain(Site::Unstated);
+    gated.offload("{}");
+    gated.pod(
+        "waiting",
+        IDLE,
+        "metadata: {labels: {spillway.dev/group: g}, annotations: {spillway.dev/group-size: '10000'}}",
+    );
+    gated.home.event("waiting", "NoPeerFits");
     run(tool("helm").args(["uninstall", "spillway", "-n", "spillway-system", "--wait"]), "").ok();
+    gated.runs_on("waiting", &["home-1"]);
     assert!(
         t.home.get("foreignclusters", "peer").is_object()
             && t.home.get("namespaceoffloadings", "offloading").is_object()
@@ -93,6 +102,8 @@ fn what_happened_while_the_operator_was_away_is_caught_up() {
     let (t, anywhere, remote) = (Case::new(), Case::plain(Site::Unstated), Case::plain(Site::Unstated));
     anywhere.offload("strategy: Anywhere");
     remote.offload("strategy: Remote");
+    let overflow = Case::plain(Site::Unstated);
+    overflow.offload("{}");
     t.pod("lost", IDLE, "spec: {restartPolicy: Never}");
     t.pod("orphan", IDLE, "{}");
     t.pod("healed", IDLE, "{}");
@@ -111,6 +122,8 @@ fn what_happened_while_the_operator_was_away_is_caught_up() {
     }
     t.peer.replicas("healed", 1);
     anywhere.pod("app", IDLE, "{}");
+    crate::jobs::group(&overflow, "train", 2, "", "");
+    overflow.runs_on("train", &["home-1"; 2]);
     assert_contains(&remote.try_pod("app", IDLE, "{}").unwrap_err(), "remote.spillway.dev");
     drop(stopped);
 

@@ -1,6 +1,6 @@
-//! The examples for Dask, Ray and Spark.
+//! The examples for Dask, Ray, Spark and PyTorch, and KubeRay.
 
-use super::{apply, example, node_of, offloaded};
+use super::{IMAGE, apply, example, install_definitions, node_of, offloaded, tools_file};
 use crate::harness::*;
 
 fn assert_on_both_sides(t: &Case, selector: &str) {
@@ -44,4 +44,43 @@ fn spark_runs_with_its_driver_on_either_side() {
         t.home.phase("driver", "Succeeded");
         assert_contains(&t.home.kubectl(&["logs", "driver"]), "Pi is roughly 3.1");
     }
+}
+
+#[test]
+fn pytorch_trains_whole_on_the_peer_when_home_has_room_for_a_part() {
+    let t = offloaded("{}");
+    apply(&t.home, &example("pytorch", "pytorch/pytorch:2.9.0-cuda12.8-cudnn9-runtime"));
+    t.home.wait("jobs", "train", |job| holds(job, "Complete"));
+    let ranks = t.home.list("pods", "job-name=train");
+    assert_eq!(ranks.iter().map(node_of).collect::<Vec<_>>(), ["spillway-peer"; 3]);
+    for rank in &ranks {
+        assert_contains(&t.home.kubectl(&["logs", name_of(rank)]), "weights: 1.00 2.00 3.00");
+    }
+}
+
+#[test]
+fn kuberay_runs_a_labelled_cluster_whole_on_the_peer() {
+    let t = offloaded("{}");
+    install_definitions(&t.home, "kuberay/source/config/crd/bases");
+    let mut operator = std::process::Command::new(tools_file("bin/kuberay"));
+    operator.env("KUBECONFIG", &t.home.kubeconfig).env("ENABLE_PROBES_INJECTION", "false");
+    operator.args(["--enable-leader-election=false", "--metrics-addr=0", "--health-probe-bind-address=0"]);
+    let _operator =
+        Background::start_logging(operator.arg(format!("--watch-namespace={}", t.name)), &t.file("kuberay.log", ""));
+    let member = "{labels: {app: ray, spillway.dev/group: ray}, annotations: {spillway.dev/group-size: '3'}}";
+    let container = format!("{{name: ray, image: {IMAGE}, resources: {{requests: {{cpu: 800m}}}}}}");
+    let of = |parameters: &str| {
+        format!(
+            "rayStartParams: {{object-store-memory: '100000000', {parameters}}}, template: {{metadata: {member}, spec: {{containers: [{container}]}}}}"
+        )
+    };
+    let (head, workers) = (of("num-cpus: '0', include-dashboard: 'false'"), of("num-cpus: '1'"));
+    t.home.make("RayCluster", "ray", &format!(
+        "spec: {{headGroupSpec: {{{head}}}, workerGroupSpecs: [{{groupName: workers, replicas: 2, minReplicas: 2, maxReplicas: 2, {workers}}}]}}"
+    ));
+    t.runs_on("ray", &["spillway-peer"; 3]);
+    t.home.wait("rayclusters", "ray", |cluster| cluster["status"]["readyWorkerReplicas"] == 2);
+    let head = t.home.names("pods", "ray.io/node-type=head").remove(0);
+    let script = r#"timeout 60 python -c 'import ray; ray.init(); print(ray.cluster_resources()["CPU"], ray.get(ray.remote(lambda: 6 * 7).remote()))'"#;
+    until(|| t.home.try_sh(&head, script).out, |said| said.contains("2.0 42"));
 }

@@ -3,6 +3,7 @@
 mod argo;
 mod compute;
 mod jupyterhub;
+mod kueue;
 mod usage;
 
 use crate::harness::*;
@@ -12,6 +13,11 @@ const IMAGE: &str = "lab.test/programs:1";
 
 fn apply(api: &Api, manifest: &str) {
     run(&mut api.command(&["apply", "--server-side", "-f", "-"]), manifest).ok();
+}
+
+fn install_definitions(api: &Api, folder: &str) {
+    api.kubectl(&["apply", "--server-side", "-f", &tools_file(folder)]);
+    api.kubectl(&["wait", "--for=condition=Established", "-f", &tools_file(folder)]);
 }
 
 /// One of the project's examples, with our image in place of the published one.

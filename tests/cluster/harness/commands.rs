@@ -171,6 +171,13 @@ impl Background {
         Self(child, output)
     }
 
+    /// For a program that says much. Its output goes to the file.
+    pub fn start_logging(command: &mut Command, log: &str) -> Self {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"exec "$@" >"$0" 2>&1"#, log]).arg(command.get_program()).args(command.get_args());
+        Self::start(shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?)))))
+    }
+
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         assert!(self.1.read_line(&mut line).unwrap() > 0, "the process ended");
