@@ -1,6 +1,7 @@
 //! `spillway volume copy` from home to the peer, against `tar` piped between two `kubectl exec`s.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use crate::figure::{Figure, progress, rounds};
 use crate::harness::{Api, Case, IDLE, Site, json, lab_file, merged, run, spillway, tool, yaml};
 use crate::meter;
 
-const MEBIBYTE: usize = 1 << 20;
+const GIBIBYTE: u64 = 1 << 30;
 
 /// The lab's usual volumes are in memory, and these are on disk.
 fn disk(cluster: &Api, name: &str, class: &str) -> PathBuf {
@@ -21,16 +22,13 @@ fn disk(cluster: &Api, name: &str, class: &str) -> PathBuf {
 }
 
 /// The data is random, so compression gains nothing.
-fn fill(folder: &Path, files: usize, size: usize) {
-    let mut block = vec![0; size.min(MEBIBYTE)];
+fn fill(folder: &Path, files: usize, size: u64) {
+    let random = File::open("/dev/urandom").unwrap();
     for number in 0..files {
         let parent = folder.join((number / 1000).to_string());
         std::fs::create_dir_all(&parent).unwrap();
-        let mut file = std::fs::File::create(parent.join(number.to_string())).unwrap();
-        for _ in 0..size / block.len() {
-            fastrand::fill(&mut block);
-            file.write_all(&block).unwrap();
-        }
+        let mut file = File::create(parent.join(number.to_string())).unwrap();
+        std::io::copy(&mut (&random).take(size), &mut file).unwrap();
     }
 }
 
@@ -97,8 +95,8 @@ pub fn run_all() -> Vec<Figure> {
     t.disks_on(&t.peer, 0);
     let mut figures = Vec::new();
     for (case, name, files, size, rounds) in [
-        ("1 GiB", "small", 1, 1024 * MEBIBYTE, rounds()),
-        ("10 GiB", "large", 1, 10 * 1024 * MEBIBYTE, 1),
+        ("1 GiB", "small", 1, GIBIBYTE, rounds()),
+        ("10 GiB", "large", 1, 10 * GIBIBYTE, 1),
         ("100,000 files of 4 KiB", "many", 100_000, 4096, rounds()),
     ] {
         let source = disk(&t.home, name, name);

@@ -1,26 +1,9 @@
 //! JupyterHub at home, whose KubeSpawner starts a user's server on the peer.
 
-use super::{IMAGE, node_of, offloaded};
+use super::{apply, example, node_of, offloaded};
 use crate::harness::*;
 
 const TOKEN: &str = "a-token-of-the-test";
-
-fn configuration() -> Value {
-    json!({
-        "JupyterHub": {
-            "authenticator_class": "null", "spawner_class": "kubespawner.KubeSpawner",
-            "hub_bind_url": "http://0.0.0.0:8081", "hub_connect_url": "http://hub:8081",
-            "services": [{"name": "test", "api_token": TOKEN}],
-            "load_roles": [{"name": "test", "services": ["test"], "scopes": ["admin:users", "admin:servers", "access:servers"]}],
-        },
-        "KubeSpawner": {
-            "image": IMAGE, "cmd": ["jupyterhub-singleuser", "--allow-root"], "notebook_dir": "/work", "http_timeout": 100,
-            "storage_pvc_ensure": true, "storage_class": "spillway", "storage_capacity": "1Mi",
-            "volumes": [{"name": "work", "persistentVolumeClaim": {"claimName": "{pvc_name}"}}],
-            "volume_mounts": [{"name": "work", "mountPath": "/work"}],
-        },
-    })
-}
 
 #[test]
 fn a_users_server_starts_abroad_with_a_claim_and_answers_through_the_proxy() {
@@ -28,17 +11,8 @@ fn a_users_server_starts_abroad_with_a_claim_and_answers_through_the_proxy() {
     t.site = Site::Peer;
     t.disks(1);
     t.site = Site::Unstated;
-    t.home.kubectl(&[
-        "create",
-        "rolebinding",
-        "hub",
-        "--clusterrole=edit",
-        &format!("--serviceaccount={}:default", t.name),
-    ]);
-    t.service("hub", "ports: [{port: 8081}]");
-    let variables = json!([{"name": "CONFIGURATION", "value": configuration().to_string()}]);
-    let start = r#"echo "$CONFIGURATION" >jupyterhub_config.json; exec jupyterhub -f jupyterhub_config.json"#;
-    t.pod("hub", start, &format!("main: {{image: '{IMAGE}', env: {variables}}}"));
+    t.home.make("Secret", "hub", &format!("stringData: {{token: {TOKEN}}}"));
+    apply(&t.home, &example("jupyterhub", "jupyterhub-kubespawner:6.1"));
     assert_eq!(node_of(&t.home.ready("hub")), "home-1");
     let call = |method: &str, path: &str, body: &str| {
         let script = format!(
