@@ -192,7 +192,7 @@ impl Projection for Claim {
             requests: spec
                 .devices
                 .into_iter()
-                .flat_map(|devices| devices.requests)
+                .filter_map(|devices| devices.requests)
                 .flatten()
                 .map(alternatives)
                 .collect(),

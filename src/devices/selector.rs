@@ -74,7 +74,9 @@ fn version(text: &str) -> Value {
 }
 
 fn compare(one: &Value, other: &Value) -> Result<Ordering, ExecutionError> {
-    let ordered = |value| if let &Value::Opaque(ref opaque) = value { opaque.downcast_ref::<Ordered>() } else { None };
+    fn ordered(value: &Value) -> Option<&Ordered> {
+        if let Value::Opaque(opaque) = value { opaque.downcast_ref() } else { None }
+    }
     ordered(one)
         .zip(ordered(other))
         .map(|(one, other)| one.cmp(other))

@@ -150,7 +150,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         reflection.run().boxed(),
         sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
-        async move { peer_nodes.watch(&peer, &peer_informers).await }.boxed(),
+        async move { peer_nodes.watch(&peer, &peer_informers).boxed().await }.boxed(),
         async move { recorder.run().await }.boxed(),
     ]
 }

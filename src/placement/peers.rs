@@ -60,7 +60,9 @@ struct View {
 }
 
 #[derive(Default)]
-pub(super) struct PeerWatches(Mutex<HashMap<String, (Arc<View>, AbortOnDropHandle<()>)>>);
+pub(super) struct PeerWatches(Mutex<HashMap<String, WatchedView>>);
+
+type WatchedView = (Arc<View>, AbortOnDropHandle<()>);
 
 impl PeerWatches {
     /// Keeps a watch on each ForeignCluster's peer.
@@ -136,7 +138,7 @@ impl View {
         let (peer, renewals) = (self.api.peer(), Arc::new(WorkQueue::new("", "placement-credentials")));
         let secret = Key::new(&home.settings.namespace, credential::kept_secret(peer));
         let _on_secret = Handlers::of(&renewals).on(&home.sources.of::<Secret>().changes, move |renewals, change| {
-            renewals.extend((change.key == secret).then_some(()))
+            renewals.extend((change.key == secret).then_some(()));
         });
         renewals.add(());
         let is_configured = tokio_util::sync::CancellationToken::new();

@@ -67,7 +67,7 @@ impl Context {
         let _handlers = Handlers::of(&queue)
             .on(&this.peer.resync, |queue, namespace| queue.extend(namespace.clone()))
             .on(&this.home_pods.changes, |queue, change| {
-                queue.extend(change.old.is_none().then(|| change.key.namespace.clone()))
+                queue.extend(change.old.is_none().then(|| change.key.namespace.clone()));
             });
         queue.extend(this.bindings.all_open());
         let reconcile = |namespace: String| {

@@ -69,7 +69,8 @@ impl<'a> Executor<'a> {
         for step in steps {
             match (step, self.home, self.binding) {
                 (Step::HandBack, Some((home, pod)), _) => {
-                    if self.controller.hand_back(self.key, home, pod).await? {
+                    let is_handed_back = self.controller.hand_back(self.key, home, pod).await?;
+                    if is_handed_back {
                         break;
                     }
                 }

@@ -245,7 +245,7 @@ impl Context {
         let (at_home, on_peer) = (Informers::new(home_api), Informers::new(&self.peer_api));
         let [keys, namespaces] =
             ["further", "further-namespaces"].map(|name| Arc::new(WorkQueue::<Key>::new(&peer.name, name)));
-        let (named, open) = (running.clone(), bindings.clone());
+        let (reflected, open) = (running.clone(), bindings.clone());
         let _on_objects = Handlers::of(&keys)
             .on(&running.sources.changes, |keys, change| keys.add(change.key.clone()))
             .on(&running.copies.changes, |keys, change| keys.add(change.key.clone()))
@@ -253,12 +253,12 @@ impl Context {
                 let names = change
                     .versions()
                     .flat_map(|pod| &pod.references)
-                    .filter_map(|reference| named.reflector.named_by(reference));
+                    .filter_map(|reference| reflected.reflector.named_by(reference));
                 keys.extend(names.map(|name| Key::new(&change.key.namespace, name)));
             });
         let _on_namespaces = Handlers::of(&namespaces).on(&peer.resync, move |namespaces, only| {
             namespaces
-                .extend(only.clone().map_or_else(|| open.all_open(), |only| vec![only]).into_iter().map(Key::global))
+                .extend(only.clone().map_or_else(|| open.all_open(), |only| vec![only]).into_iter().map(Key::global));
         });
         namespaces.extend(bindings.all_open().into_iter().map(Key::global));
         let (watches, contention) = (Mutex::new(HashMap::new()), Contention::default());

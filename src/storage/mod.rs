@@ -94,7 +94,7 @@ impl Context {
             Item::Claim(key) => self.provision(&key).await?,
             Item::Volume(name) => self.sync_volume(&name).await?,
             Item::Foreign(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
-                self.expire_cache(&key).await?
+                self.expire_cache(&key).await?;
             }
             Item::Foreign(key) => {
                 // Few claims have another name than their volume.

@@ -12,7 +12,8 @@ pub mod receive;
 pub mod send;
 #[cfg(target_os = "linux")]
 mod staging;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 
 use serde::{Deserialize, Serialize};

@@ -55,7 +55,8 @@ impl Scratch {
                 .then(|| crate::k8s::names::digest_bytes(&fs::read(&full).unwrap()));
             let size = metadata.is_file().then(|| (metadata.len(), metadata.nlink()));
             lines.push(format!(
-                "{path:?} {:o} {:?} {size:?} {content:?} {:?}",
+                "{} {:o} {:?} {size:?} {content:?} {:?}",
+                path.as_os_str().as_bytes().escape_ascii(),
                 metadata.mode(),
                 metadata.modified(),
                 full.read_link().ok()

@@ -75,10 +75,11 @@ pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
 /// `earlier` has the virtual node's present labels.
 pub fn inherited_labels<'a>(
     node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a NodeSummary> + Clone,
+    nodes: impl IntoIterator<Item = &'a NodeSummary, IntoIter: Clone>,
     earlier: Option<&StringMap>,
 ) -> StringMap {
-    let backing = nodes.clone().into_iter().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
+    let nodes = nodes.into_iter();
+    let backing = nodes.clone().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
     let shared = backing.reduce(|mut shared, labels| {
         shared.retain(|key, value| labels.get(key) == Some(value));
         shared
@@ -86,11 +87,7 @@ pub fn inherited_labels<'a>(
     // A pool that is scaled to zero must still attract the pods that will scale it up.
     let likeliest = |(key, usual): (&str, &str)| {
         let mut counts = std::collections::BTreeMap::<_, usize>::new();
-        nodes
-            .clone()
-            .into_iter()
-            .filter_map(|node| node.labels.get(key))
-            .for_each(|value| *counts.entry(value).or_default() += 1);
+        nodes.clone().filter_map(|node| node.labels.get(key)).for_each(|value| *counts.entry(value).or_default() += 1);
         let commonest = counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value);
         (
             key.to_owned(),

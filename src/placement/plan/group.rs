@@ -219,17 +219,17 @@ impl<'a> Decider<'a> {
         let all = padded(&members, size.map_or(present, |size| size as usize));
         let found = self.find_site(group, &all);
         // Members that only keep together need not all fit at once.
-        let (site, packing) = found.or_else(|none| {
+        let (chosen, packing) = found.or_else(|none| {
             if size.is_none() && present > 1 { self.find_site(group, &all[..1]).or(Err(none)) } else { Err(none) }
         })?;
-        self.sites()[site] = packing.site;
+        self.sites()[chosen] = packing.site;
         let together = members.len().min(packing.spots.len()) as u32;
         let record =
             PlacedGroup { name: group.name.to_owned(), size, together, cohort: Some(members[0].pod.uid.clone()) };
         let changes = members
             .iter()
             .zip(packing.spots)
-            .map(|(member, spot)| self.offer(member, (site, spot), Some(record.clone())));
+            .map(|(member, spot)| self.offer(member, (chosen, spot), Some(record.clone())));
         let changes = changes.collect();
         self.commit(changes);
         self.decision.watches_room = true;
@@ -300,7 +300,7 @@ impl<'a> Decider<'a> {
         let first = group.placed.iter().find(|pod| record(pod).is_some()).unwrap_or(&group.placed[0]);
         let node =
             first.node.as_deref().or(first.nominated.as_deref()).or_else(|| first.offer.as_ref()?.node.as_deref());
-        let site = node.and_then(|node| self.snapshot.locate(node)).map_or(HOME, |(peer, _)| peer + 1);
+        let chosen = node.and_then(|node| self.snapshot.locate(node)).map_or(HOME, |(peer, _)| peer + 1);
         for pod in group.placed.iter().filter(|pod| pod.is_unbound()) {
             pod.offer.iter().for_each(|offer| self.await_binding(pod, offer));
         }
@@ -320,7 +320,7 @@ impl<'a> Decider<'a> {
                     .filter(|(offer, record)| pod.created <= offer.at && present < record.together)
                     .and_then(|(_, record)| record.cohort.clone()),
             };
-            match self.join(pod, site, record) {
+            match self.join(pod, chosen, record) {
                 Ok(()) => present += 1,
                 Err(verdict) => self.tell_all(&[pod], &verdict),
             }
@@ -328,7 +328,7 @@ impl<'a> Decider<'a> {
         let most_seen = group.placed.iter().filter_map(|pod| Some(record(pod)?.1.together)).fold(coming, u32::max);
         let absent = size.filter(|size| most_seen < *size).map_or(0, |size| size - coming);
         if absent > 0 && record(first).is_some_and(|(offer, _)| !self.has_passed(offer.at, RESERVATION)) {
-            self.reserve(group, site, absent);
+            self.reserve(group, chosen, absent);
         }
     }
 

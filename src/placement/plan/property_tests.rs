@@ -87,7 +87,7 @@ fn check(world: &World, is_decision_whole: bool) -> Result<(), TestCaseError> {
 fn add(world: &mut World, number: usize, event: &Event) {
     match event {
         Event::Pod(gpus, priority) => {
-            world.add(&format!("w{number}-"), *gpus, &format!("spec: {{priority: {priority}}}"))
+            world.add(&format!("w{number}-"), *gpus, &format!("spec: {{priority: {priority}}}"));
         }
         Event::Group(members) => {
             let patch = member(&format!("w{number}"), members.len());

@@ -75,7 +75,7 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
                 elsewhere.into_iter().for_each(|(other, host)| site.nodes[*other].settle(resident, *host));
             }
             None if pod.shape.obstacles.on(&snapshot.peers[peer].resource.spec).is_some() => {
-                site.nodes[node].add(resident, None)
+                site.nodes[node].add(resident, None);
             }
             None => on_their_way.push((peer + 1, node, resident, destination.and_then(|(_, host)| host))),
         }

@@ -9,6 +9,12 @@ use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
 use crate::storage::plan::Site;
 
+/// Each peer's spec, and the GPUs of its real nodes.
+type Peers<'a> = &'a [(&'a str, &'a [u32])];
+
+/// Makes a pod's YAML from its name.
+type PodNaming<'a> = &'a dyn Fn(&str) -> String;
+
 const REMOTE: &str = "strategy: Remote";
 const REPLICA: &str = "metadata: {ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: r, uid: r, controller: true}]}, spec: {restartPolicy: Always}";
 const URGENT: &str = "spec: {priority: 9}";
@@ -26,7 +32,7 @@ fn the_order_is_preference_priority_real_room_and_then_fit() {
     let prefers_b = "spec: {affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1, preference: {matchExpressions: [{key: spillway.dev/peer, operator: In, values: [b]}]}}]}}}";
     let (promise_first, pool_first) =
         (format!("{PROMISE}, priority: 1"), POOLS.replace("name: x", "name: x, priority: 5"));
-    let cases: [(&[(&str, &[u32])], u32, &str, &str); 10] = [
+    let cases: [(Peers, u32, &str, &str); 10] = [
         (&[("priority: 9", &[8]), ("", &[8])], 1, prefers_b, "b0 b0 b0"),
         (&[("", &[8]), ("priority: 1", &[2])], 1, "", "b0 b0 a0"),
         (&[(&pool_first, &[8, 1]), ("priority: 1", &[1])], 1, "", "a1 b0 a0"),
@@ -238,7 +244,7 @@ fn the_dearest_place_has_the_lowest_deletion_cost_also_after_an_edit() {
 fn a_group_goes_whole_to_one_site_or_holds_nothing() {
     let kueue = "metadata: {labels: {kueue.x-k8s.io/pod-group-name: g}, annotations: {kueue.x-k8s.io/pod-group-total-count: '3'}}";
     let (sized, open) = (&*member("g", 3), "metadata: {labels: {spillway.dev/group: g}}");
-    let cases: [(&str, u32, &[(&str, &[u32])], &str, &str); 11] = [
+    let cases: [(&str, u32, Peers, &str, &str); 11] = [
         ("", 3, &[("priority: 9", &[8])], sized, "home0 home0 home0"),
         ("", 2, &[("priority: 9", &[2]), ("", &[2, 1])], sized, "b1 b0 b0"),
         ("", 2, &[(POOLS, &[2, 1])], sized, "a1 a0 a0"),
@@ -448,7 +454,7 @@ fn claimed_devices_are_counted_on_each_real_node() {
     };
     let shared = |_: &str| "spec: {resourceClaims: [{name: r, resourceClaimName: p0}]}".to_owned();
     let grouped = |name: &str| format!("{}, {}", generated(name), member("g", 3));
-    let cases: [(&dyn Fn(&str) -> String, &str, &str, &str); 8] = [
+    let cases: [(PodNaming, &str, &str, &str); 8] = [
         (&generated, "class: gpu", "b0 a1 a1", ""),
         (
             &generated,

@@ -117,8 +117,8 @@ impl World {
         let pods: Vec<Arc<PodInfo>> = self.pods.values().map(|pod| Arc::new(project(pod))).collect();
         let devices = || cluster(self.slices.iter().map(|(node, models)| slice(node, 1, models)).collect(), Vec::new());
         let named = |pod: &Arc<PodInfo>| {
-            let find = |name: &Box<str>| self.device_claims.iter().find(|claim| claim.name == *name).cloned();
-            Some((pod.uid.clone(), pod.device_claims.as_ref()?.iter().map(find).collect::<Option<_>>()?))
+            let find = |name: &str| self.device_claims.iter().find(|claim| *claim.name == *name).cloned();
+            Some((pod.uid.clone(), pod.device_claims.as_ref()?.iter().map(|name| find(name)).collect::<Option<_>>()?))
         };
         let peer = |(resource, real): &(Arc<ForeignCluster>, Vec<Arc<NodeSummary>>)| {
             let name = resource.metadata.name();

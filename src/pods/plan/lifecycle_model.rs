@@ -373,7 +373,7 @@ impl World {
             (Step::Create { name, .. }, _) => assert!(self.lagging.contains(&true), "{name} is taken"),
             (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
             (Step::Expire { uid, .. }, _) => {
-                self.each(|pod| pod.uid() == uid, &yaml("spec: {activeDeadlineSeconds: 1}"))
+                self.each(|pod| pod.uid() == uid, &yaml("spec: {activeDeadlineSeconds: 1}"));
             }
             (Step::OrphanReplicaSet, Some(_)) => {
                 self.each(|_| true, &yaml("metadata: {ownerReferences: []}"));

@@ -58,7 +58,7 @@ pub fn run() -> Vec<Figure> {
     let pods = Sightings::of_pods(&home);
     create(&home, GROUP, "rank", |_| 12, &member);
     wait_for(Duration::from_secs(1), || {
-        operator_metric("spillway_waiting_pods{reason=\"NoPeerFits\"}") == GROUP as f64
+        operator_metric("spillway_waiting_pods{reason=\"NoPeerFits\"}") >= GROUP as f64
     });
     let (group, _) = at_rest();
     workload::clear(&home);
@@ -66,7 +66,7 @@ pub fn run() -> Vec<Figure> {
     // A hundred workloads, none of whose pods fits any node.
     create(&home, WAITING, "large", |number| 65 + number % 100, &json!({}));
     wait_for(Duration::from_secs(1), || {
-        operator_metric("spillway_waiting_pods{reason=\"NoPeerFits\"}") == WAITING as f64
+        operator_metric("spillway_waiting_pods{reason=\"NoPeerFits\"}") >= WAITING as f64
     });
     progress("all pods wait");
     let (all, share) = at_rest();

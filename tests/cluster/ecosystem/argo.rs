@@ -137,7 +137,7 @@ fn write(manifest: String) -> impl FnOnce(&Path) {
 fn the_walk_through_ends_synced_and_healthy_without_drift() {
     let (argo, shop) = (Argo::start(), Api::of("home").within("shop"));
     let chart = |folder: &Path| {
-        _ = run(Command::new("cp").arg("-rT").arg(project_file("charts/spillway")).arg(folder), "").ok()
+        _ = run(Command::new("cp").arg("-rT").arg(project_file("charts/spillway")).arg(folder), "").ok();
     };
     let values = json!({"helm": {"valuesObject": {"image": {"tag": "dev"}, "tunnel": {"enabled": true}}}});
     argo.deploy("spillway", json!({"server": HOME, "namespace": "spillway-system"}), values, chart);
