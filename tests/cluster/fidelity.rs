@@ -31,7 +31,8 @@ parity! {
             t.home.ready(pod);
             t.home.sh(pod, "touch /tmp/go");
         }
-        t.home.phase("clean", "Succeeded");
+        // A kubelet reports exit code 0 as success, unless it has removed the container before it looks.
+        t.home.wait("pods", "clean", |pod| pod["status"]["phase"] == "Succeeded" || pod["status"]["reason"] == "Evicted");
         assert_eq!(t.home.phase("full", "Failed")["status"]["reason"], "Evicted");
         until(|| t.host().names("replicasets", ""), Vec::is_empty);
     }

@@ -19,7 +19,7 @@ fn anti_affinity_counts_the_peers_real_nodes() {
         "spec: {{affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{{{BY_HOST}}}]}}}}}}"
     );
     t.workload("StatefulSet", "db", t.template("db", IDLE, &rule), "{replicas: 3, serviceName: db}");
-    assert_contains(&t.home.event("db-2", "NoPeerFits"), "no single node");
+    assert_contains(&t.home.event("db-2", "NoPeerFits"), "keeps the rules of spread, affinity");
     assert_eq!(hosts(&t), ["peer-1", "peer-2"]);
 }
 
