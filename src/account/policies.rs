@@ -117,16 +117,7 @@ fn workload_rules(grant: &Grant) -> Vec<Rule> {
             "object.spec.?externalIPs.orValue([]).size() == 0".to_owned(),
             "externalIPs are not allowed".to_owned(),
         ),
-        (
-            "persistentvolumeclaims",
-            // The peer's own controller sets the name when it binds the claim.
-            format!(
-                "{} || (oldObject != null && request.userInfo.username != {})",
-                unchanged("volumeName"),
-                literal(grant.terms.user())
-            ),
-            "a claim may not name its volume".to_owned(),
-        ),
+        ("persistentvolumeclaims", unchanged("volumeName"), "a claim may not name its volume".to_owned()),
     ];
     if !grant.load_balancers {
         rules.push((
@@ -187,7 +178,7 @@ fn policy(
     grant: &Grant,
     subject: &str,
     matching: MatchResources,
-    only: Option<MatchCondition>,
+    only: MatchCondition,
     rules: Vec<Rule>,
 ) -> [DynamicObject; 2] {
     let metadata = grant.terms.metadata(&format!("{}.{subject}.spillway.dev", grant.terms.account), None);
@@ -198,7 +189,7 @@ fn policy(
         message_expression: None,
     };
     let spec = ValidatingAdmissionPolicySpec {
-        match_conditions: only.map(|only| vec![only]),
+        match_conditions: Some(vec![only]),
         match_constraints: Some(matching),
         validations: Some(rules.into_iter().map(validation).collect()),
         ..ValidatingAdmissionPolicySpec::default()
@@ -240,10 +231,21 @@ pub(super) fn objects(grant: &Grant) -> Vec<DynamicObject> {
         name: "account".to_owned(),
         expression: format!("request.userInfo.username == {}", literal(terms.user())),
     };
+    // The peer's controllers bind claims, and its admins prepare data in these namespaces. Whoever could remove the
+    // policy is an admin. What a controller makes for the account has an owner, whatever that controller's rights.
+    let for_account = MatchCondition {
+        name: "for-account".to_owned(),
+        expression: format!(
+            "{} || !(request.operation == 'UPDATE' && request.resource.resource == 'persistentvolumeclaims') && \
+             (has(object.metadata.ownerReferences) || !authorizer.group('admissionregistration.k8s.io')\
+             .resource('validatingadmissionpolicybindings').check('delete').allowed())",
+            by_account.expression
+        ),
+    };
     // The account's own policy comes last: once it is seen to bite, the other does too.
     [
-        policy(grant, "workloads", workloads, None, workload_rules(grant)),
-        policy(grant, "account", calls, Some(by_account), account_rules(grant)),
+        policy(grant, "workloads", workloads, for_account, workload_rules(grant)),
+        policy(grant, "account", calls, by_account, account_rules(grant)),
     ]
     .concat()
 }

@@ -86,6 +86,15 @@ fn the_account_is_refused_all_that_reaches_beyond_its_namespaces() {
     ]);
     api.make("ReplicaSet", "sly", &format!("spec: {{selector: {{matchLabels: {{a: b}}}}, template: {{metadata: {{labels: {{a: b}}}}, spec: {{nodeName: peer-1, {POD}}}}}}}"));
     api.wait("replicasets", "sly", |set| text(&condition(set, "ReplicaFailure")["message"]).contains("name its node"));
+    // The peer's admin prepares data here. An object with an owner may be a powerful controller's work for the account.
+    let (admin, pinned) = (t.peer.within(name), format!("spec: {{nodeName: peer-1, {POD}}}"));
+    admin.make("Pod", "fill", &pinned);
+    admin.make("PersistentVolumeClaim", "mirror", &format!("spec: {{{CLAIM}, volumeName: theirs}}"));
+    let owner = "metadata: {ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: sly, uid: u}]}";
+    assert_refused(vec![(admin.try_make("Pod", "owned", &format!("{{{owner}, {pinned}}}")), "name its node")]);
+    admin.kubectl(&["delete", "pod", "fill", "--force"]);
+    admin.delete("persistentvolumeclaims", "mirror");
+    admin.gone("persistentvolumeclaims", "mirror");
 
     spillway(&format!("invite {name} --revoke --kubeconfig @peer")).ok();
     until(|| api.try_list("nodes", ""), |listed| listed.as_ref().is_err_and(|error| error.starts_with("401")))
