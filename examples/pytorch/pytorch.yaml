@@ -25,7 +25,7 @@ spec:
         - name: rank
           image: pytorch/pytorch:2.9.0-cuda12.8-cudnn9-runtime
           command: [torchrun, --nnodes=3, --node_rank=$(JOB_COMPLETION_INDEX), --master_addr=train-0.train, /example/train.py]
-          resources: {requests: {cpu: "1"}}
+          resources: {requests: {cpu: 800m}}
           volumeMounts: [{name: train, mountPath: /example}]
       volumes: [{name: train, configMap: {name: train}}]
 ---

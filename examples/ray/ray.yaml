@@ -22,6 +22,7 @@ spec:
           image: rayproject/ray:2.61.0
           command: [ray, start, --head, --block, --num-cpus=0, --include-dashboard=false, --disable-usage-stats]
           args: [--node-ip-address=head-0.ray, --object-store-memory=100000000]
+          envFrom: [{secretRef: {name: ray}}]
           readinessProbe: {tcpSocket: {port: 6379}, periodSeconds: 2}
           volumeMounts: [{name: shuffle, mountPath: /example}]
       volumes: [{name: shuffle, configMap: {name: shuffle}}]
@@ -43,6 +44,7 @@ spec:
           image: rayproject/ray:2.61.0
           command: [ray, start, --block, --num-cpus=1, "--address=head-0.ray:6379"]
           args: [--node-ip-address=$(POD).ray, --object-store-memory=100000000]
+          envFrom: [{secretRef: {name: ray}}]
           env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
           resources: {requests: {cpu: "1"}}
 ---

@@ -100,7 +100,7 @@ fn on_the_peer_it_admits_our_pods_and_whole_groups() {
     group(&t, "second", 2, SOME_CPU, "");
     let counts = |queue: &Value| json!([queue["status"]["admittedWorkloads"], queue["status"]["pendingWorkloads"]]);
     t.peer.wait("localqueues", "guests", |queue| counts(queue) == json!([2, 1]));
-    t.explains("second", "guests");
+    t.explains("second", "waits for the peer's queue");
     t.home.kubectl(&["delete", "job", "first"]);
     t.runs_on("second", &["spillway-peer"; 2]);
     t.home.kubectl(&["delete", "jobs,deployments", "--all"]);
