@@ -30,4 +30,4 @@ spec:
               else
                 until hostname | nc ranks-0.ranks 700$JOB_COMPLETION_INDEX 2>/dev/null; do sleep 1; done
               fi | sed 's/^/heard from /'
-          resources: {requests: {cpu: "1"}}
+          resources: {requests: {cpu: 800m}}

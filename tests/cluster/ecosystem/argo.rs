@@ -157,7 +157,9 @@ fn the_walk_through_ends_synced_and_healthy_without_drift() {
     shop.wait("foreignclusters", "farm", |peer| holds(peer, "Ready") && holds(peer, "NetworkReady"));
 
     let offloading = spillway("offload shop --strategy remote --dry-run -o yaml").ok();
-    let workloads = std::fs::read_to_string(project_file("examples/shop.yaml")).unwrap();
+    // The peer's one node has no room for three replicas of the example's size.
+    let workloads =
+        std::fs::read_to_string(project_file("examples/shop.yaml")).unwrap().replace(r#"cpu: "1""#, "cpu: 100m");
     argo.deploy(
         "shop",
         json!({"server": HOME, "namespace": "shop"}),

@@ -26,11 +26,11 @@ fn kueue(t: &Case, cluster: &Api, flavors: &[(&str, &str, &str)]) -> Background 
         (format!("{certificates}/tls.crt"), made.cert.pem()),
         (format!("{certificates}/tls.key"), made.signing_key.serialize_pem()),
         ("configuration".to_owned(), configuration.to_string()),
-        ("kubeconfig".to_owned(), cluster.kubectl(&["config", "view", "--flatten"])),
+        ("credential".to_owned(), cluster.kubectl(&["config", "view", "--flatten"])),
     ] {
         std::fs::write(root.join(name), content).unwrap();
     }
-    let arguments = ["/bin/kueue", "--config=/configuration", "--kubeconfig=/kubeconfig"];
+    let arguments = ["/bin/kueue", "--config=/configuration", "--kubeconfig=/credential"];
     let running =
         Background::start_logging(Command::new("chroot").arg(&root).args(arguments), &t.file("kueue.log", ""));
 

@@ -70,21 +70,21 @@ fn prometheus_scrapes_offloaded_pods_and_their_virtual_node() {
     let t = offloaded("strategy: Remote");
     install_metrics_server();
     t.pod("app", &format!("echo 'orders_total 7' >/tmp/metrics; {SERVE}"), "{}");
-    t.home.ready("app");
-    let discover = |role| json!([{"role": role, "kubeconfig_file": lab_file("home/kubeconfig"), "namespaces": {"names": [t.name]}}]);
+    // Debian builds Prometheus without discovery for Kubernetes, so these are the addresses that it would find.
+    let pod = format!("{}:8080", text(&t.home.ready("app")["status"]["podIP"]));
+    let status = t.home.get("nodes", "spillway-peer")["status"].take();
+    let internal = items(&status["addresses"]).iter().find(|address| address["type"] == "InternalIP").unwrap();
+    let node = format!("{}:{}", text(&internal["address"]), status["daemonEndpoints"]["kubeletEndpoint"]["Port"]);
     let tls = json!({"ca_file": lab_file("home/ca.crt"), "cert_file": lab_file("home/admin.crt"), "key_file": lab_file("home/admin.key")});
-    let port = json!([{"source_labels": ["__meta_kubernetes_pod_ip"], "target_label": "__address__", "replacement": "$1:8080"}]);
     let prometheus = Prometheus::at_home(
         &t,
         json!([
-            {"job_name": "pods", "kubernetes_sd_configs": discover("pod"), "relabel_configs": port},
-            {"job_name": "nodes", "kubernetes_sd_configs": discover("node"), "scheme": "https", "tls_config": tls, "metrics_path": "/metrics/cadvisor"},
+            {"job_name": "pods", "static_configs": [{"targets": [pod]}]},
+            {"job_name": "nodes", "static_configs": [{"targets": [node]}], "scheme": "https", "tls_config": tls, "metrics_path": "/metrics/cadvisor"},
         ]),
     );
-    let address = t.home.get("pods", "app")["status"]["podIP"].take();
-    prometheus.answers(&format!(r#"orders_total{{instance="{}:8080"}} == 7"#, text(&address)));
-    let labels =
-        format!(r#"{{instance="spillway-peer", namespace="{}", pod="app", container="main", image!=""}}"#, t.name);
+    prometheus.answers(&format!(r#"orders_total{{instance="{pod}"}} == 7"#));
+    let labels = format!(r#"{{instance="{node}", namespace="{}", pod="app", container="main", image!=""}}"#, t.name);
     prometheus.answers(&format!("rate(container_cpu_usage_seconds_total{labels}[1m])"));
     prometheus.answers(&format!("container_memory_working_set_bytes{labels} > 10000"));
 }
