@@ -3,8 +3,6 @@
 use super::{IMAGE, apply, example, install_definitions, node_of, offloaded, tools_file};
 use crate::harness::*;
 
-const RAY_TOKEN: &str = "stringData: {RAY_AUTH_MODE: token, RAY_AUTH_TOKEN: a-token-of-the-test}";
-
 fn assert_on_both_sides(t: &Case, selector: &str) {
     let workers =
         until(|| t.home.list("pods", selector), |pods| pods.len() == 3 && pods.iter().all(|pod| holds(pod, "Ready")));
@@ -25,7 +23,7 @@ fn dask_shuffles_across_the_clusters() {
 #[test]
 fn ray_shuffles_across_the_clusters() {
     let t = offloaded("{}");
-    t.home.make("Secret", "ray", RAY_TOKEN);
+    t.home.make("Secret", "ray", "stringData: {RAY_AUTH_MODE: token, RAY_AUTH_TOKEN: a-token-of-the-test}");
     apply(&t.home, &example("ray", "rayproject/ray:2.61.0"));
     assert_on_both_sides(&t, "role=worker");
     assert_eq!(node_of(&t.home.ready("head-0")), "home-1");
@@ -64,7 +62,6 @@ fn pytorch_trains_whole_on_the_peer_when_home_has_room_for_a_part() {
 #[test]
 fn kuberay_runs_a_labelled_cluster_whole_on_the_peer() {
     let t = offloaded("{}");
-    t.home.make("Secret", "ray", RAY_TOKEN);
     install_definitions(&t.home, "kuberay/source/config/crd/bases");
     let mut operator = std::process::Command::new(tools_file("bin/kuberay"));
     operator.env("KUBECONFIG", &t.home.kubeconfig).env("ENABLE_PROBES_INJECTION", "false");
@@ -72,9 +69,8 @@ fn kuberay_runs_a_labelled_cluster_whole_on_the_peer() {
     let _operator =
         Background::start_logging(operator.arg(format!("--watch-namespace={}", t.name)), &t.file("kuberay.log", ""));
     let member = "{labels: {app: ray, spillway.dev/group: ray}, annotations: {spillway.dev/group-size: '3'}}";
-    let container = format!(
-        "{{name: ray, image: {IMAGE}, envFrom: [{{secretRef: {{name: ray}}}}], resources: {{requests: {{cpu: 800m}}}}}}"
-    );
+    let token = "[{name: RAY_AUTH_MODE, value: token}, {name: RAY_AUTH_TOKEN, value: a-token-of-the-test}]";
+    let container = format!("{{name: ray, image: {IMAGE}, env: {token}, resources: {{requests: {{cpu: 800m}}}}}}");
     let of = |parameters: &str| {
         format!(
             "rayStartParams: {{object-store-memory: '100000000', {parameters}}}, template: {{metadata: {member}, spec: {{containers: [{container}]}}}}"
