@@ -24,7 +24,13 @@ spec:
       containers:
         - name: rank
           image: pytorch/pytorch:2.9.0-cuda12.8-cudnn9-runtime
-          command: [torchrun, --nnodes=3, --node_rank=$(JOB_COMPLETION_INDEX), --master_addr=train-0.train, /example/train.py]
+          command: [python3, /example/train.py]
+          env:
+            - {name: MASTER_ADDR, value: train-0.train}
+            - {name: MASTER_PORT, value: "29500"}
+            - {name: WORLD_SIZE, value: "3"}
+            - name: RANK
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
           resources: {requests: {cpu: 800m}}
           volumeMounts: [{name: train, mountPath: /example}]
       volumes: [{name: train, configMap: {name: train}}]

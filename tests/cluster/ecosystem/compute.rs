@@ -50,7 +50,9 @@ fn spark_runs_with_its_driver_on_either_side() {
 #[test]
 fn pytorch_trains_whole_on_the_peer_when_home_has_room_for_a_part() {
     let t = offloaded("{}");
-    apply(&t.home, &example("pytorch", "pytorch/pytorch:2.9.0-cuda12.8-cudnn9-runtime"));
+    // Debian's PyTorch is outside the image's virtual environment.
+    let manifest = example("pytorch", "pytorch/pytorch:2.9.0-cuda12.8-cudnn9-runtime");
+    apply(&t.home, &manifest.replace("[python3,", "[/usr/bin/python3,"));
     t.home.wait("jobs", "train", |job| holds(job, "Complete"));
     let ranks = t.home.list("pods", "job-name=train");
     assert_eq!(ranks.iter().map(node_of).collect::<Vec<_>>(), ["spillway-peer"; 3]);
