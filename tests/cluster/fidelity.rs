@@ -31,8 +31,11 @@ parity! {
             t.home.ready(pod);
             t.home.sh(pod, "touch /tmp/go");
         }
-        // A kubelet reports exit code 0 as success, unless it has removed the container before it looks.
-        t.home.wait("pods", "clean", |pod| pod["status"]["phase"] == "Succeeded" || pod["status"]["reason"] == "Evicted");
+        // A real kubelet reports exit code 0 as success, unless it has removed the container before it looks.
+        let may_succeed = t.site != Site::Peer;
+        t.home.wait("pods", "clean", |pod| {
+            pod["status"]["reason"] == "Evicted" || may_succeed && pod["status"]["phase"] == "Succeeded"
+        });
         assert_eq!(t.home.phase("full", "Failed")["status"]["reason"], "Evicted");
         until(|| t.host().names("replicasets", ""), Vec::is_empty);
     }

@@ -166,6 +166,8 @@ impl Step {
 pub enum Ending {
     /// As the foreign pod ended.
     Natural,
+    /// A pod that always restarts has exited cleanly, which its kubelet allows only after evicting it for its storage.
+    Evicted,
     Disrupted,
     Deadline,
 }
@@ -502,7 +504,8 @@ impl<'a> Life<'a> {
 
     fn keep_running(&mut self) {
         if let Some(failed) = self.own.pods.iter().copied().find(|pod| pod.is_at_fault) {
-            return self.finish(failed, Ending::Natural);
+            let has_succeeded = failed.phase == super::Phase::Succeeded;
+            return self.finish(failed, if has_succeeded { Ending::Evicted } else { Ending::Natural });
         }
         // The ReplicaSet would replace pods without a pause.
         let unsteady = self.view.backoff.filter(|backoff| backoff.retry_at().is_some());

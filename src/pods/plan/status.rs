@@ -307,6 +307,10 @@ impl Report<'_> {
         }
         match ending {
             Ending::Natural => {}
+            Ending::Evicted => {
+                self.status.reason = Some("Evicted".to_owned());
+                self.status.message = Some("The pod's local storage exceeded its limit.".to_owned());
+            }
             Ending::Deadline => {
                 self.status.reason = Some("DeadlineExceeded".to_owned());
                 self.status.message = Some("Pod was active on the node longer than the specified deadline".to_owned());
