@@ -48,8 +48,8 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     );
     t.home.fetches(&web, "near", "near");
     let record = || t.home.get("namespaceoffloadings", "offloading")["status"]["peers"][0].take();
-    let ready_since =
-        || t.home.list("pods", "app in (web, db, job)").iter().map(|pod| condition(pod, "Ready")).collect::<Vec<_>>();
+    let readiness = |pod: &Value| ["status", "lastTransitionTime"].map(|field| condition(pod, "Ready")[field].clone());
+    let ready_since = || t.home.list("pods", "app in (web, db, job)").iter().map(readiness).collect::<Vec<_>>();
     let (before, was_ready, node) = (containers(&t), ready_since(), t.home.get("nodes", "spillway-peer"));
     assert!(
         record()["foreignNamespaceUID"].is_null() && node["metadata"]["ownerReferences"].is_null(),
