@@ -54,7 +54,8 @@ impl<'a> Process<'a> {
             api.namespaced::<Pod>(namespace).path(pod, "exec")?,
             query.finish()
         );
-        let socket = api.websocket(&path, "v5.channel.k8s.io").await.map_err(|error| match error.code() {
+        // API servers pass version 4 through as it is, while they translate version 5 to SPDY, which is slower.
+        let socket = api.websocket(&path, "v4.channel.k8s.io").await.map_err(|error| match error.code() {
             Some(401 | 403) => anyhow!("cannot exec into {pod}: {error}"),
             _ => Interrupted(format!("cannot exec into {pod}: {error}")).into(),
         })?;
