@@ -73,7 +73,10 @@ fn pipe(t: &Case, source: &Path) -> f64 {
     }
     let ends = ends.map(|(cluster, _)| cluster.within("default"));
     ends.iter().for_each(|cluster| drop(cluster.ready("tar")));
-    let script = r#"set -o pipefail; "$0" --kubeconfig "$1" exec tar -- tar -cC /data . | "$0" --kubeconfig "$2" exec -i tar -- tar -xC /data"#;
+    // `kubectl exec` can lose the end of an output that is read slowly, so zeros follow the archive.
+    let script = r#"set -o pipefail
+        "$0" --kubeconfig "$1" exec tar -- sh -c 'tar -cC /data . && dd if=/dev/zero bs=1M count=16' |
+        "$0" --kubeconfig "$2" exec -i tar -- tar -xC /data"#;
     run(
         Command::new("bash")
             .args(["-c", script])
