@@ -56,7 +56,7 @@ pub fn format_quantity(name: &str, millis: i128) -> String {
 }
 
 /// Amounts in thousandths, sorted by name.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, Hash, PartialEq)]
 pub struct Resources(Vec<(Cow<'static, str>, i128)>);
 
 impl Resources {

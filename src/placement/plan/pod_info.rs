@@ -1,7 +1,8 @@
 //! What placement keeps of each unfinished pod at home. There may be many, so those of one workload share their shape.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
@@ -22,8 +23,8 @@ use crate::pods::plan::{self as pods, references, scheduling};
 /// The value of `keys::EXPLAIN` that asks for an answer.
 pub const QUESTION: &str = "?";
 const OUR_GATES: [&str; 3] = [keys::OVERFLOW_GATE, keys::ANYWHERE_GATE, keys::REMOTE_GATE];
-/// The last shape of each workload, by its hash. Workloads that share a slot displace each other.
-static SHAPES: [Mutex<Weak<Shape>>; 1024] = [const { Mutex::new(Weak::new()) }; 1024];
+/// The last shape of each workload and size, by their hash.
+static SHAPES: LazyLock<Mutex<HashMap<u64, Weak<Shape>>>> = LazyLock::new(Mutex::default);
 
 /// What a pod asks of the place where it runs.
 #[derive(Debug, PartialEq)]
@@ -60,8 +61,15 @@ impl Shape {
         };
         let workload = pod.metadata.controller().map_or(pod.metadata.namespace(), |controller| &controller.uid);
         let offered = spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered));
-        let mut slot = SHAPES[hash as usize % SHAPES.len()].lock();
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered, &shape.requests));
+        let mut shapes = SHAPES.lock();
+        // Unused shapes are dropped whenever the map is full, and the room left keeps that rare.
+        if shapes.len() == shapes.capacity() {
+            shapes.retain(|_, known| known.strong_count() > 0);
+            let live = shapes.len();
+            shapes.reserve(live);
+        }
+        let slot = shapes.entry(hash).or_default();
         let shared = slot.upgrade().filter(|known| **known == shape).unwrap_or_else(|| Arc::new(shape));
         *slot = Arc::downgrade(&shared);
         shared
@@ -226,5 +234,22 @@ impl PodInfo {
 impl Projection for PodInfo {
     fn read(pod: &Raw) -> Result<Self, Unreadable> {
         Ok(Self::of(&read_pod(pod)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn pods_of_one_size_share_a_shape_whatever_comes_between_them() {
+        let pod = |number: usize| {
+            let main = format!("{{name: main, resources: {{requests: {{cpu: '{}'}}}}}}", 1 + number % 100);
+            PodInfo::of(&typed(&format!("{{metadata: {{namespace: mixed-sizes}}, spec: {{containers: [{main}]}}}}")))
+        };
+        let pods: Vec<_> = (0..300).map(pod).collect();
+        let shapes: std::collections::HashSet<_> = pods.iter().map(|pod| Arc::as_ptr(&pod.shape)).collect();
+        assert_eq!(shapes.len(), 100);
     }
 }
