@@ -16,6 +16,7 @@ use super::plan::record::{Record, was_started};
 use super::plan::{scheduling, status};
 use super::{Context, Controller};
 use crate::api::condition::Cause;
+use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
 use crate::k8s::error::Absence;
@@ -26,6 +27,7 @@ use crate::namespaces;
 use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::lifecycle::State;
 use crate::namespaces::plan::{Eligibility, Offloaded};
+use crate::ownership::plan::is_owned_by;
 use crate::pods::dependency::PerPod;
 use crate::pods::plan::lifecycle::PodObjects;
 
@@ -216,7 +218,7 @@ impl Controller {
         })
     }
 
-    /// The recorded foreign pod, if the decision takes it for lost although it exists. It may have lost our labels.
+    /// A foreign pod that the decision takes for lost although it exists. It may have lost our labels.
     async fn presumed_lost(
         &self,
         key: &Key,
@@ -224,10 +226,23 @@ impl Controller {
         pod: Option<&Pod>,
         binding: Option<&Binding>,
     ) -> Result<Option<ObjectMeta>, Error> {
-        let updater = binding.filter(|_| decision.presumes_lost).and_then(|binding| binding.of::<Pod>().updater());
-        let Some((pods, record)) = updater.zip(pod.and_then(Record::of)) else { return Ok(None) };
-        let live = pods.metadata(record.name.as_ref().unwrap_or(&key.name)).await?;
-        Ok(live.filter(|live| live.uid() == record.uid))
+        let Some((binding, pod)) = binding.zip(pod).filter(|_| decision.presumes_lost || decision.awaits_replacement)
+        else {
+            return Ok(None);
+        };
+        let Some(pods) = binding.of::<Pod>().updater() else { return Ok(None) };
+        if let Some(record) = Record::of(pod).filter(|_| decision.presumes_lost)
+            && let Some(live) = pods.metadata(record.name.as_ref().unwrap_or(&key.name)).await?
+            && live.uid() == record.uid
+        {
+            return Ok(Some(live));
+        }
+        if !decision.awaits_replacement {
+            return Ok(None);
+        }
+        // The ReplicaSet selects by this label alone, so it does not replace a pod that has lost another.
+        let selected = pods.labels(&format!("{}={}", keys::SOURCE_UID, pod.metadata.uid())).list_metadata().await?;
+        Ok(selected.into_iter().find(|live| !live.is_deleting() && !is_owned_by(live, &binding.owner.labels())))
     }
 
     /// What cannot be undone is not done on a cache's word that something is gone.

@@ -194,6 +194,8 @@ pub struct Decision {
     pub sweeps: Option<String>,
     /// The decision rests on the absence of a recorded foreign pod.
     pub presumes_lost: bool,
+    /// The decision takes the ReplicaSet to be without a pod.
+    pub awaits_replacement: bool,
     /// Nothing is left abroad: delete the home pod once its status is written.
     pub finished: bool,
     pub wake_at: Option<Timestamp>,
@@ -531,6 +533,7 @@ impl<'a> Life<'a> {
         let Some(current) = current else {
             self.decision.observed =
                 if was_started(self.pod) { Observed::Between(self.last_seen()) } else { Observed::Nothing };
+            self.decision.awaits_replacement = self.own.replica_set.is_some() && !broken;
             if broken {
                 // A ReplicaSet that is refused backs off for minutes and tells us little, so we make the pod ourselves.
                 self.decision.steps.push(Step::DeleteReplicaSet { why: "it is refused its pod, or was scaled" });

@@ -107,20 +107,25 @@ fn what_happened_while_the_operator_was_away_is_caught_up() {
     t.pod("lost", IDLE, "spec: {restartPolicy: Never}");
     t.pod("orphan", IDLE, "{}");
     t.pod("healed", IDLE, "{}");
-    for name in ["lost", "orphan", "healed"] {
+    t.pod("unlabelled", IDLE, "{}");
+    for name in ["lost", "orphan", "healed", "unlabelled"] {
         t.home.ready(name);
     }
-    t.peer.wait("replicasets", "healed", |set| {
-        set.is_object() && set["spec"]["template"]["spec"]["schedulingGates"].is_null()
-    });
+    for name in ["healed", "unlabelled"] {
+        t.peer.wait("replicasets", name, |set| {
+            set.is_object() && set["spec"]["template"]["spec"]["schedulingGates"].is_null()
+        });
+    }
 
     let stopped = stop_operator();
     t.home.delete("pods", "orphan?grace=0");
-    for name in ["lost", "healed"] {
+    for name in ["lost", "healed", "unlabelled"] {
         t.peer.evict(name);
         t.peer.gone("pods", name);
     }
     t.peer.replicas("healed", 1);
+    let unrecorded = t.peer.replicas("unlabelled", 1).remove(0);
+    t.peer.patch("pods", name_of(&unrecorded), "metadata: {labels: {spillway.dev/peer: null}}");
     anywhere.pod("app", IDLE, "{}");
     crate::jobs::group(&overflow, "train", 2, "", "");
     overflow.runs_on("train", &["home-1"; 2]);
@@ -128,8 +133,10 @@ fn what_happened_while_the_operator_was_away_is_caught_up() {
     drop(stopped);
 
     assert!(holds(&t.home.phase("lost", "Failed"), "DisruptionTarget"));
-    t.home.wait("pods", "healed", |pod| first_container(pod)["restartCount"] == 1 && holds(pod, "Ready"));
-    until_eq(|| t.peer.names("pods", "app!=healed"), [""; 0]);
+    for name in ["healed", "unlabelled"] {
+        t.home.wait("pods", name, |pod| first_container(pod)["restartCount"] == 1 && holds(pod, "Ready"));
+    }
+    until_eq(|| t.peer.names("pods", "app!=healed"), [name_of(&unrecorded)]);
 }
 
 #[test]
