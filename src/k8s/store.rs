@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use parking_lot::RwLock;
-use tokio::sync::watch;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 
 use super::budget::{Budget, Charge};
 use super::object::{Key, MetaExt};
@@ -69,7 +69,8 @@ struct State<T> {
 pub struct Store<T> {
     state: RwLock<State<T>>,
     pub changes: Signal<Change<T>>,
-    progress: watch::Sender<()>,
+    /// One for each scope that someone waits on, so that news of one namespace wakes no other.
+    progress: Mutex<HashMap<String, Arc<Notify>>>,
     budget: Option<Arc<Budget>>,
     indexer: Indexer<T>,
     is_metadata_only: bool,
@@ -81,7 +82,7 @@ impl<T: Projection> Default for Store<T> {
         Self {
             state: RwLock::new(state),
             changes: Signal::default(),
-            progress: watch::Sender::new(()),
+            progress: Mutex::default(),
             budget: None,
             indexer: Box::new(|_, _| Vec::new()),
             is_metadata_only: T::METADATA_ONLY,
@@ -112,7 +113,7 @@ pub struct OpenScope<'a, T: Projection> {
 impl<T: Projection> Drop for OpenScope<'_, T> {
     fn drop(&mut self) {
         let state = &mut *self.store.state.write();
-        state.scopes.retain(|_, scope| scope.id != self.id);
+        state.scopes.extract_if(|_, scope| scope.id == self.id).for_each(|(name, _)| self.store.announce(&name));
         self.store.extract(state, |entry| entry.scope == self.id);
     }
 }
@@ -194,15 +195,27 @@ impl<T: Projection> Store<T> {
     }
 
     pub async fn listed(&self, scope: &str) {
-        let mut progress = self.progress.subscribe();
-        while !self.is_listed(scope) && progress.changed().await.is_ok() {}
+        self.until(scope, || self.is_listed(scope)).await;
+    }
+
+    async fn until(&self, scope: &str, is_so: impl Fn() -> bool) {
+        while !is_so() {
+            let news = self.progress.lock().entry(scope.to_owned()).or_default().clone().notified_owned();
+            if !is_so() {
+                news.await;
+            }
+        }
+    }
+
+    fn announce(&self, scope: &str) {
+        self.progress.lock().remove(scope).into_iter().for_each(|news| news.notify_waiters());
     }
 
     /// Starts the scope's watch, if a lazy informer has put that off. This comes before any write there.
     pub fn wake(&self, scope: &str) {
         if self.is_dormant(scope) {
             self.state.write().scopes.get_mut(scope).into_iter().for_each(|scope| scope.is_awake = true);
-            self.progress.send_replace(());
+            self.announce(scope);
         }
     }
 
@@ -211,8 +224,7 @@ impl<T: Projection> Store<T> {
     }
 
     pub(super) async fn woken(&self, scope: &str) {
-        let mut progress = self.progress.subscribe();
-        while self.is_dormant(scope) && progress.changed().await.is_ok() {}
+        self.until(scope, || !self.is_dormant(scope)).await;
     }
 
     /// Takes in the server's answer to a write of ours, if there was one.
@@ -279,7 +291,7 @@ impl<T: Projection> Store<T> {
         for (key, entry) in gone {
             self.changes.emit(&Change { key, old: Some(entry.value), new: None, last: None });
         }
-        self.progress.send_replace(());
+        self.announce(scope);
     }
 
     /// What was known of an object that cannot be read is kept.
