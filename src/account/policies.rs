@@ -182,6 +182,11 @@ fn policy(
     rules: Vec<Rule>,
 ) -> [DynamicObject; 2] {
     let metadata = grant.terms.metadata(&format!("{}.{subject}.spillway.dev", grant.terms.account), None);
+    // An API server converts the objects for CEL once to match, and three more times to validate. Pods are many and
+    // large, so one that keeps every rule does not match.
+    let for_pods = rules.iter().filter(|(resource, ..)| *resource == "pods");
+    let breaks_a_rule: String = for_pods.map(|(_, rule, _)| format!(" || !({rule})")).collect();
+    let expression = format!("({}) && (request.resource.resource != 'pods'{breaks_a_rule})", only.expression);
     let validation = |(resource, rule, message): Rule| Validation {
         expression: format!("request.resource.resource != '{resource}' || ({rule})"),
         message: Some(message),
@@ -189,7 +194,7 @@ fn policy(
         message_expression: None,
     };
     let spec = ValidatingAdmissionPolicySpec {
-        match_conditions: Some(vec![only]),
+        match_conditions: Some(vec![MatchCondition { expression, ..only }]),
         match_constraints: Some(matching),
         validations: Some(rules.into_iter().map(validation).collect()),
         ..ValidatingAdmissionPolicySpec::default()

@@ -1,5 +1,11 @@
 {{- if .Values.confinement.enabled }}
 {{/* RBAC cannot say "only its own nodes". This does for the operator what NodeRestriction does for a kubelet. */}}
+{{- $podRule := `(
+  request.?subResource.orValue('') == 'binding' ? object.target.name.startsWith('spillway-') :
+  request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
+    ? oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') && object.spec.containers == oldObject.spec.containers &&
+      object.spec.?initContainers.orValue([]) == oldObject.spec.?initContainers.orValue([])
+    : oldObject.spec.?nodeName.orValue('').startsWith('spillway-'))` | replace "\n" "" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -7,8 +13,12 @@ metadata:
   labels: {{- include "spillway.labels" . | nindent 4 }}
 spec:
   matchConditions:
+    # An API server converts the objects for CEL once to match, and three more times to validate. Pods are many and
+    # large, so a write to one that keeps the rule does not match.
     - name: operator
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:spillway'
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:spillway' &&
+        (request.resource.resource != 'pods' || !{{ $podRule }})
   matchConstraints:
     resourceRules:
       - apiGroups: ["", coordination.k8s.io, certificates.k8s.io]
@@ -27,11 +37,7 @@ spec:
     - message: the operator may change only the pods of virtual nodes, and the placement of unbound ones
       expression: >-
         variables.resource != 'pods' ||
-        (request.?subResource.orValue('') == 'binding' ? object.target.name.startsWith('spillway-') :
-         request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
-          ? oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') && object.spec.containers == oldObject.spec.containers &&
-            object.spec.?initContainers.orValue([]) == oldObject.spec.?initContainers.orValue([])
-          : oldObject.spec.?nodeName.orValue('').startsWith('spillway-'))
+        {{ $podRule }}
     - message: the operator may write only the volumes that stand for data on a peer
       expression: >-
         variables.resource != 'persistentvolumes' || variables.subject.spec.?csi.?driver.orValue('') == 'peer.spillway.dev'
