@@ -191,7 +191,7 @@ spec:
               returnHome:
                 description: >-
                   Move pods of ReplicaSets home, or to a peer of higher priority, once there is
-                  room. By default they stay.
+                  room. Those with claims or in a group stay, as all do by default.
                 nullable: true
                 properties:
                   afterSeconds:

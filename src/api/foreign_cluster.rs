@@ -157,7 +157,7 @@ pub struct NodeTaint {
 #[x_kube(validation = Rule::new("!(has(self.fixed) && has(self.percent))").message("set only one of fixed and percent"))]
 #[non_exhaustive]
 pub struct Capacity {
-    /// Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods default to 110.
+    /// Offer exactly this, whatever the peer has now, and check no fit. Pods default to 110.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "quantities")]
     pub fixed: Option<BTreeMap<String, Quantity>>,

@@ -67,7 +67,7 @@ pub struct OffloadingSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub overflow_after_seconds: Option<i64>,
-    /// Move pods of ReplicaSets home, or to a peer of higher priority, once there is room. By default they stay.
+    /// Move pods of ReplicaSets home, or to a peer of higher priority, once there is room. Those with claims or in a group stay, as all do by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub return_home: Option<ReturnHome>,
     /// How groups of pods are placed.

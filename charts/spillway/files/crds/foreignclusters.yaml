@@ -80,8 +80,8 @@ spec:
                       pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                       x-kubernetes-int-or-string: true
                     description: >-
-                      Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods
-                      default to 110.
+                      Offer exactly this, whatever the peer has now, and check no fit. Pods default
+                      to 110.
                     maxProperties: 32
                     minProperties: 1
                     type: object
@@ -330,8 +330,8 @@ spec:
                             pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                             x-kubernetes-int-or-string: true
                           description: >-
-                            Offer exactly this, whatever the peer has now; for a peer that autoscales. Pods
-                            default to 110.
+                            Offer exactly this, whatever the peer has now, and check no fit. Pods default
+                            to 110.
                           maxProperties: 32
                           minProperties: 1
                           type: object
