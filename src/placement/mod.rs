@@ -3,6 +3,7 @@
 mod commit;
 mod events;
 mod limits;
+mod pacing;
 mod peers;
 pub mod plan;
 mod sizes;
@@ -32,11 +33,6 @@ use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::nodes::plan::HomeNode;
 use crate::telemetry::metrics::METRICS;
 
-/// While pods wait, this catches what ends by time alone, such as an offer.
-const RECHECK: Duration = Duration::from_secs(10);
-/// A decision is followed by a pause this many times as long, so that a busy cluster costs a bounded share of a core.
-const PACING: u32 = 9;
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// How long a virtual node gets no more pods of a workload whose pod it handed back.
 const AVOIDANCE: Duration = Duration::from_mins(10);
 
@@ -65,6 +61,7 @@ struct Controller {
     /// Until when each pod is left alone, by its UID.
     paused: Mutex<HashMap<Box<str>, Instant>>,
     returns: Mutex<Returns>,
+    pacing: Mutex<pacing::Pacing>,
     announcer: events::Announcer,
     recorder: Recorder,
 }
@@ -81,6 +78,7 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         hand_backs: Mutex::default(),
         paused: Mutex::default(),
         returns: Mutex::default(),
+        pacing: Mutex::default(),
         announcer: events::Announcer::default(),
         recorder: Recorder::new(&api),
         api,
@@ -142,7 +140,7 @@ impl Controller {
     async fn pass(&self) -> Result<RequeueAfter, Error> {
         self.peers.follow(&self.home, &self.trigger);
         if self.home.informers.problems.any(|problem| problem.is_of::<Pod>() && problem.is_stale()) {
-            return Ok(Some(RECHECK));
+            return Ok(Some(pacing::RECHECK));
         }
         // A change that comes during the decision may be the one that it finds itself waiting for.
         self.trigger.watches_room.store(true, SeqCst);
@@ -160,11 +158,18 @@ impl Controller {
         for (pod, verdict) in decision.verdicts.iter().filter(|(pod, _)| pod.is_asked) {
             retries.push(self.answer(pod, verdict).await);
         }
-        tokio::time::sleep(LONGEST_PAUSE.min(taken * PACING).saturating_sub(began.elapsed())).await;
+        let next = self.pacing.lock().next_after(began, taken, self.pods.len());
+        if !decision.is_partial {
+            tokio::time::sleep_until(next.into()).await;
+        }
         let timer =
             decision.wake_at.map(|moment| moment.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         let is_waiting = decision.watches_room || !decision.verdicts.is_empty();
-        retries.extend([timer, decision.is_partial.then_some(Duration::ZERO), is_waiting.then_some(RECHECK)]);
+        retries.extend([
+            timer,
+            decision.is_partial.then_some(Duration::ZERO),
+            is_waiting.then(|| pacing::recheck_after(taken)),
+        ]);
         Ok(retries.into_iter().flatten().min())
     }
 }

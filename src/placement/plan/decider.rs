@@ -204,6 +204,8 @@ impl<'a> Decider<'a> {
         if offer.bind && is_free && self.has_passed(offer.at, BINDING_TIMEOUT) {
             self.commit(vec![Change::Bind(pod.clone())]);
         }
+        // The next node is tried as soon as this offer ends.
+        self.has_passed(offer.at, super::offer::TIMEOUT);
         self.decision.watches_room = true;
         self.tell(pod, &on_its_way(offer));
     }

@@ -18,7 +18,7 @@ use crate::k8s::selector;
 use crate::nodes::plan::partition;
 
 /// How long home's scheduler gets to take up an offer before the next node is tried.
-const TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
+pub(super) const TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
 pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 /// All that the next decider must know, so that it can take over at any moment.
