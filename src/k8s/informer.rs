@@ -31,6 +31,7 @@ const PROBATION: Duration = Duration::from_secs(2);
 
 /// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
 const LISTS_AT_ONCE: usize = 10;
+const PAGE: u32 = 50;
 
 /// How often a kind that the server lacks is looked for.
 const ABSENT_RECHECK: Duration = Duration::from_secs(30);
@@ -71,7 +72,7 @@ impl Informers {
     }
 
     pub fn dynamic(&self, resource: &ApiResource) -> Informer {
-        let (resource, config) = (resource.clone(), watcher::Config::default().page_size(100));
+        let (resource, config) = (resource.clone(), watcher::Config::default().page_size(PAGE));
         Informer {
             source: self.clone(),
             resource,

@@ -50,14 +50,8 @@ pub struct Raw<const METADATA_ONLY: bool = false> {
     pub metadata: ObjectMeta,
     /// Empty in the items of most lists.
     pub(super) kind: String,
-    json: Option<Box<RawValue>>,
-}
-
-#[derive(Deserialize)]
-struct Head {
-    kind: Option<String>,
-    #[serde(default, with = "SmallMeta")]
-    metadata: ObjectMeta,
+    /// Each top-level field's JSON, so that reading one does not scan the others again.
+    fields: BTreeMap<String, Box<RawValue>>,
 }
 
 #[derive(Deserialize)]
@@ -82,10 +76,12 @@ struct SmallMeta {
     managed_fields: Option<Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry>>,
 }
 
-#[derive(Deserialize)]
-struct Body<Spec, Status> {
-    spec: Option<Spec>,
-    status: Option<Status>,
+#[derive(Default, Deserialize)]
+struct Metadata(#[serde(with = "SmallMeta")] ObjectMeta);
+
+/// The default stands for a field that is absent or null.
+fn field<T: DeserializeOwned + Default>(fields: &BTreeMap<String, Box<RawValue>>, name: &str) -> serde_json::Result<T> {
+    serde_json::from_str(fields.get(name).map_or("null", |json| json.get())).map(Option::unwrap_or_default)
 }
 
 impl Raw {
@@ -94,7 +90,7 @@ impl Raw {
     }
 
     pub fn parse<K: DeserializeOwned>(&self) -> Result<K, Unreadable> {
-        Ok(serde_json::from_str(self.json.as_deref().map_or("{}", RawValue::get))?)
+        Ok(serde_json::from_str(&serde_json::to_string(&self.fields)?)?)
     }
 
     /// Reads as much of the spec and of the status as these types name, and skips the rest.
@@ -103,16 +99,17 @@ impl Raw {
         Spec: DeserializeOwned + Default,
         Status: DeserializeOwned + Default,
     {
-        let Body { spec, status } = self.parse()?;
-        Ok((spec.unwrap_or_default(), status.unwrap_or_default()))
+        Ok((field(&self.fields, "spec")?, field(&self.fields, "status")?))
     }
 
     /// The object's JSON with only the metadata that is kept. Empty if the rest was dropped.
     pub fn compact(&self) -> Result<Box<str>, Unreadable> {
-        let Some(json) = &self.json else { return Ok(Box::default()) };
+        if self.fields.is_empty() {
+            return Ok(Box::default());
+        }
         let metadata = serde_json::value::to_raw_value(&self.metadata)?;
-        let mut fields: BTreeMap<Cow<str>, &RawValue> = serde_json::from_str(json.get())?;
-        fields.insert("metadata".into(), &metadata);
+        let mut fields: BTreeMap<_, _> = self.fields.iter().map(|(name, json)| (name.as_str(), json)).collect();
+        fields.insert("metadata", &metadata);
         // Copied, since shrinking the buffer would leave a hole after each object.
         Ok(serde_json::to_string(&fields)?.as_str().into())
     }
@@ -126,23 +123,24 @@ impl Raw {
 
 impl<const M: bool> Raw<M> {
     pub(super) fn without_body(self) -> Raw {
-        Raw { metadata: self.metadata, kind: self.kind, json: None }
+        Raw { metadata: self.metadata, kind: self.kind, fields: BTreeMap::new() }
     }
 }
 
 impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let json = Box::<RawValue>::deserialize(deserializer)?;
-        let Head { kind, mut metadata } = serde_json::from_str(json.get()).map_err(D::Error::custom)?;
+        let fields = BTreeMap::deserialize(deserializer)?;
+        let kind = field(&fields, "kind").map_err(D::Error::custom)?;
+        let Metadata(mut metadata) = field(&fields, "metadata").map_err(D::Error::custom)?;
         metadata.annotations.as_mut().map(|annotations| annotations.remove(LAST_APPLIED));
         metadata.annotations.take_if(|annotations| annotations.is_empty());
-        Ok(Self { metadata, kind: kind.unwrap_or_default(), json: (!M).then_some(json) })
+        Ok(Self { metadata, kind, fields: if M { BTreeMap::new() } else { fields } })
     }
 }
 
 impl Serialize for Raw {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.json.serialize(serializer)
+        self.fields.serialize(serializer)
     }
 }
 

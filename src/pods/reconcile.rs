@@ -334,7 +334,9 @@ impl Controller {
             if let Some(loss) = status::lost_logs(pod, &reported) {
                 self.cx.recorder.record(loss.about::<Pod>(key, home.uid()));
             }
-            self.cx.home_pods.note(&home.node, pods.change(Some("status"), pod, &reported).await?);
+            // The spec is most of a pod, and is the same in both.
+            let [old, new] = [pod.clone(), reported].map(|pod| Pod { spec: None, ..pod });
+            self.cx.home_pods.note(&home.node, pods.change(Some("status"), &old, &new).await?);
         }
         // With no grace left, only someone's finalizer keeps the pod.
         if finished && pod.metadata.deletion_grace_period_seconds != Some(0) {
