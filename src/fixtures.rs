@@ -88,11 +88,9 @@ pub fn home_pod(patch: &str) -> Value {
 }
 
 /// Home's namespaces on the peer: shop, under another name, and db.
-pub fn namespaces() -> Vec<crate::namespaces::plan::ForeignNamespace> {
-    let namespace = |(home, name, team): (&str, &str, &str)| crate::namespaces::plan::ForeignNamespace {
-        home: home.into(),
-        name: name.into(),
-        labels: typed(&format!("{{kubernetes.io/metadata.name: {home}, team: {team}}}")),
-    };
-    [("shop", "shop-2", "a"), ("db", "db", "b")].map(namespace).into()
+pub fn namespaces(test: &dyn Fn(&crate::k8s::object::StringMap) -> bool) -> Vec<String> {
+    let known = [("shop", "shop-2", "a"), ("db", "db", "b")].into_iter();
+    let chosen =
+        known.filter(|(home, _, team)| test(&typed(&format!("{{kubernetes.io/metadata.name: {home}, team: {team}}}"))));
+    chosen.map(|(_, name, _)| name.to_owned()).collect()
 }

@@ -11,11 +11,11 @@ use crate::account::credential::Rules;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::informer::Informers;
-use crate::k8s::object::Key;
+use crate::k8s::object::{Key, StringMap};
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::{Cluster, Store};
-use crate::namespaces::plan::{ForeignNamespace, NamespaceInfo};
+use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HomeNode;
 use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
@@ -155,17 +155,14 @@ impl Home {
         unreadable.into_iter().chain(self.offloadings.keys(None)).map(|key| key.namespace).collect()
     }
 
-    pub fn foreign_namespace(&self, peer: &str, namespace: &str) -> Option<ForeignNamespace> {
-        let name = self.offloading(namespace)?.foreign_namespace(peer)?.to_owned();
-        Some(ForeignNamespace {
-            home: namespace.to_owned(),
-            name,
-            labels: self.namespaces.get(&Key::global(namespace))?.labels.clone(),
-        })
+    pub fn foreign_namespace(&self, peer: &str, namespace: &str) -> Option<String> {
+        Some(self.offloading(namespace)?.foreign_namespace(peer)?.to_owned())
     }
 
-    pub fn foreign_namespaces(&self, peer: &str) -> Vec<ForeignNamespace> {
-        self.offloadings.keys(None).iter().filter_map(|key| self.foreign_namespace(peer, &key.namespace)).collect()
+    /// Of the namespaces whose labels pass the test.
+    pub fn foreign_namespaces(&self, peer: &str, test: &dyn Fn(&StringMap) -> bool) -> Vec<String> {
+        let chosen = self.namespaces.select(|key, namespace| test(&namespace.labels).then(|| key.name.clone()));
+        chosen.iter().filter_map(|namespace| self.foreign_namespace(peer, namespace)).collect()
     }
 
     pub fn unoffloaded_at(&self, namespace: &str) -> Option<jiff::Timestamp> {

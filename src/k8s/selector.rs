@@ -29,12 +29,16 @@ pub fn has_all(wanted: &StringMap, labels: &StringMap) -> bool {
 
 /// An absent selector selects everything, and an invalid one nothing.
 pub fn selects(selector: Option<&LabelSelector>, labels: &StringMap) -> bool {
-    selector.is_none_or(|selector| {
-        let mut selector = selector.clone();
-        // kube refuses In and NotIn without values, which our schemas accept as an empty list.
-        selector.match_expressions.iter_mut().flatten().for_each(|rule| _ = rule.values.get_or_insert_default());
-        Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels))
-    })
+    selector.is_none_or(|selector| matcher(selector)(labels))
+}
+
+/// For many sets of labels, since the selector is parsed once.
+pub fn matcher(selector: &LabelSelector) -> impl Fn(&StringMap) -> bool + use<> {
+    let mut selector = selector.clone();
+    // kube refuses In and NotIn without values, which our schemas accept as an empty list.
+    selector.match_expressions.iter_mut().flatten().for_each(|rule| _ = rule.values.get_or_insert_default());
+    let parsed = Selector::try_from(selector).ok();
+    move |labels| parsed.as_ref().is_some_and(|selector| selector.matches(labels))
 }
 
 pub fn requirement(key: &str, operator: &str, value: Option<&str>) -> NodeSelectorRequirement {

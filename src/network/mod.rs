@@ -37,8 +37,18 @@ impl Context {
         let Self { home, peer, home_api, peer_nodes, .. } = &self;
         let changed = Arc::new(Notify::new());
         let _handlers = Handlers::of(&changed)
-            .on(&home.nodes.changes, |changed, _| changed.notify_one())
-            .on(&peer_nodes.nodes.changes, |changed, _| changed.notify_one());
+            .on(&home.nodes.changes, |changed, change| {
+                if change.old.as_ref().map(|node| node.pod_ranges())
+                    != change.new.as_ref().map(|node| node.pod_ranges())
+                {
+                    changed.notify_one();
+                }
+            })
+            .on(&peer_nodes.nodes.changes, |changed, change| {
+                if change.old != change.new {
+                    changed.notify_one();
+                }
+            });
         peer_nodes.nodes.listed("").await;
         let mut configs = peer.config.subscribe();
         loop {

@@ -300,7 +300,7 @@ impl<'a> Executor<'a> {
             resource_tolerations: &scheduling::resource_tolerations(&subject.home.requests, node_spec, real_nodes),
             pool_terms: &pools::outside_other_pools(node_spec, real_nodes),
             node_labels: &node_labels,
-            namespaces: &|| home.foreign_namespaces(&subject.binding.owner.peer),
+            namespaces: &|test| home.foreign_namespaces(&subject.binding.owner.peer, test),
             filter: &home.settings.filter,
         };
         spec::translate(subject.pod, &destination, |spec| {

@@ -166,7 +166,7 @@ impl Copies {
 
 impl Directory for Copies {
     fn is_renamed(&self, namespace: &str) -> bool {
-        self.home.foreign_namespace(&self.peer.name, namespace).is_some_and(|foreign| foreign.name != namespace)
+        self.home.foreign_namespace(&self.peer.name, namespace).is_some_and(|foreign| foreign != namespace)
     }
 
     fn services_in(&self, namespace: &str) -> Vec<Key> {

@@ -18,7 +18,7 @@ pub use stores::ReflectedStores;
 use sync_status::Item;
 pub use sync_status::SyncStatus;
 
-use crate::api::keys;
+use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
@@ -26,6 +26,7 @@ use crate::k8s::object::Key;
 use crate::k8s::store::Change;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
+use crate::namespaces::plan::NamespaceInfo;
 use crate::pods::plan::home::HomePod;
 
 const WORKERS: usize = 8;
@@ -61,8 +62,8 @@ impl Context {
             .on(&home_pods.changes, Controller::pod_changed)
             .on(&sync_status.changes, |this, (kind, key)| this.settled(kind, key))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
-            .on(&home.namespaces.changes, |this, _| this.namespaces_changed())
-            .on(&home.offloadings.changes, |this, _| this.namespaces_changed());
+            .on(&home.namespaces.changes, Controller::namespace_changed)
+            .on(&home.offloadings.changes, Controller::offloading_changed);
         for kind in KINDS.keys().copied() {
             handlers = handlers
                 .on(&home.sources[kind].changes, move |this, change| this.source_changed(kind, &change.key))
@@ -136,12 +137,27 @@ impl Controller {
         }
     }
 
-    fn namespaces_changed(&self) {
-        for kind in KINDS.keys() {
-            self.cx.home.sources[kind]
-                .lookup(stores::READS_NAMESPACES)
-                .iter()
-                .for_each(|(key, _)| self.source_changed(kind, key));
+    fn namespace_changed(&self, change: &Change<NamespaceInfo>) {
+        let [old, new] =
+            [&change.old, &change.new].map(|namespace| namespace.as_ref().map(|namespace| &namespace.labels));
+        if old != new && self.cx.home.offloading(&change.key.name).is_some() {
+            change.versions().for_each(|namespace| self.requeue_readers_of(namespace));
+        }
+    }
+
+    fn offloading_changed(&self, change: &Change<NamespaceOffloading>) {
+        let [old, new] =
+            [&change.old, &change.new].map(|offloading| offloading.as_ref()?.foreign_namespace(&self.cx.peer.name));
+        if old != new {
+            self.requeue_readers_of(&self.cx.home.namespace(&change.key.namespace));
+        }
+    }
+
+    fn requeue_readers_of(&self, namespace: &NamespaceInfo) {
+        for term in namespace.labels.iter().map(Some).chain([None]).map(stores::reader_term) {
+            for kind in KINDS.keys() {
+                self.cx.home.sources[kind].lookup(&term).iter().for_each(|(key, _)| self.source_changed(kind, key));
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! A store for each kind in the registry.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -17,8 +18,10 @@ use crate::reflection::plan::{KINDS, Reflector};
 /// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
 const BULKY_PAGE: u32 = 20;
 
-/// The index term of the objects whose translation looks at other namespaces.
-pub(super) const READS_NAMESPACES: &str = "namespaces";
+/// The index term of the objects whose translation looks at the namespaces with this label, or at any.
+pub(super) fn reader_term(label: Option<(impl Display, impl Display)>) -> String {
+    label.map_or_else(|| "=".to_owned(), |(key, value)| format!("{key}={value}"))
+}
 
 pub struct ReflectedStores(BTreeMap<&'static str, Store<Serialized>>);
 
@@ -30,7 +33,7 @@ impl ReflectedStores {
                 let parent = parent_of(reflector, object).map(|parent| format!("{}/{parent}", key.namespace));
                 parent
                     .into_iter()
-                    .chain((reflector.reads_namespaces)(object.json()).then(|| READS_NAMESPACES.to_owned()))
+                    .chain((reflector.reads_namespaces)(object.json()).into_iter().map(reader_term))
                     .collect()
             };
             (reflector.kind, Store::default().metadata_only(reflector.is_bulky).indexed_by(terms))

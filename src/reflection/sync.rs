@@ -252,7 +252,6 @@ impl Pass<'_> {
             let Some(key) = key.filter(is_copied) else { return Ok(Some(Desired::NOTHING)) };
             parent = home.sources[kind].get(&key);
         }
-        let namespaces = (self.reflector.reads_namespaces)(source.json()).then(|| home.foreign_namespaces(&peer.name));
         let tenant = peer.tenant();
         let pods = self.reflector.reads_pods.then(|| self.cx.home_pods.under(namespace, ""));
         let target = Target {
@@ -263,7 +262,7 @@ impl Pass<'_> {
             addressing: &peer.addressing(),
             demand,
             virtual_nodes: &self.config.nodes,
-            namespaces: &namespaces.unwrap_or_default(),
+            namespaces: &|test| home.foreign_namespaces(&peer.name, test),
             tenant: tenant.as_deref(),
             parent: parent.as_deref(),
             cluster_domain: &home.settings.cluster_domain,

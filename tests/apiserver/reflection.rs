@@ -82,3 +82,35 @@ fn policies_travel_before_pods_and_ingresses_on_request() {
     t.home.patch("ingresses", "web", "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
     t.peer.exists("ingresses", "web");
 }
+
+#[test]
+fn a_policy_follows_the_labels_and_the_offloading_of_the_namespaces_that_it_selects() {
+    let (t, other) = (Case::new(), Case::plain(Site::Peer));
+    let selectors = [
+        json!({"matchLabels": {"a-team": t.name, "tier": "front"}}),
+        json!({"matchExpressions": [{"key": t.name, "operator": "Exists"}]}),
+    ];
+    for (name, selector) in ["by-labels", "by-expression"].into_iter().zip(selectors) {
+        let spec = json!({"spec": {"podSelector": {}, "ingress": [{"from": [{"namespaceSelector": selector}]}]}});
+        t.home.make("NetworkPolicy", name, &spec.to_string());
+    }
+    let label = |tier: Value| {
+        let labels = json!({"a-team": t.name, "tier": tier, &t.name: tier});
+        t.home.patch("namespaces", &other.name, &json!({"metadata": {"labels": labels}}).to_string());
+    };
+    let admits = |expected: bool| {
+        for name in ["by-labels", "by-expression"] {
+            t.peer.wait("networkpolicies", name, |copy| copy["spec"].to_string().contains(&other.name) == expected);
+        }
+    };
+    label("front".into());
+    admits(false);
+    other.offload("strategy: Manual");
+    admits(true);
+    label(Value::Null);
+    admits(false);
+    label("front".into());
+    admits(true);
+    other.home.delete("namespaceoffloadings", "offloading");
+    admits(false);
+}

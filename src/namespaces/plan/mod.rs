@@ -171,14 +171,8 @@ pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerSta
 /// The API server gives every namespace this label.
 pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-/// A namespace that home has recorded on a peer.
-#[derive(Clone, Debug)]
-pub struct ForeignNamespace {
-    pub home: String,
-    pub name: String,
-    /// Those that it has at home.
-    pub labels: StringMap,
-}
+/// Gives the names on a peer of the namespaces that home has recorded there, and whose labels at home pass a test.
+pub type Namespaces<'a> = &'a dyn Fn(&dyn Fn(&StringMap) -> bool) -> Vec<String>;
 
 /// What the owner of a namespace with another name on the peer should know.
 pub fn renaming(Owner { peer, namespace, foreign_namespace: name, .. }: &Owner) -> Option<Cause> {

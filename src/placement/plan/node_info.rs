@@ -87,8 +87,9 @@ impl<'a> NodeInfo<'a> {
     fn with_admission<T>(&self, pod: Resident, run: impl FnOnce(&dyn Fn(&NodeSummary) -> bool, &PodSpec) -> T) -> T {
         let shape = &pod.pod.shape;
         // The nodes of other pools are not among the hosts, so no terms are needed to keep off them.
-        let abroad =
-            self.shown.map(|node| scheduling::abroad(&shape.spec, &node.spec, &node.summary.labels, &Vec::new, &[]));
+        let abroad = self
+            .shown
+            .map(|node| scheduling::abroad(&shape.spec, &node.spec, &node.summary.labels, &|_| Vec::new(), &[]));
         let (spec, none) = (abroad.as_ref().unwrap_or(&shape.spec), Resources::default());
         // Only a foreign pod is given tolerations for the taints that are named after its resources.
         let tolerated = if abroad.is_some() { &shape.requests } else { &none };

@@ -103,7 +103,7 @@ mod tests {
             for node_spec in &node_specs_of(selectors) {
                 let terms = outside_other_pools(node_spec, || present.to_vec());
                 prop_assert!((1..=MOST_TERMS).contains(&terms.len()));
-                let spec = abroad(&PodSpec::default(), node_spec, &StringMap::new(), &Vec::new, &terms);
+                let spec = abroad(&PodSpec::default(), node_spec, &StringMap::new(), &|_| Vec::new(), &terms);
                 for node in present {
                     prop_assert_eq!(allows_node(&spec, "one", &node.labels), node_spec.includes(node));
                 }

@@ -13,13 +13,10 @@ use super::pools::Term;
 use crate::k8s::object::{StringMap, non_empty};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::namespaces::plan::{ForeignNamespace, NAME_LABEL};
+use crate::namespaces::plan::{NAME_LABEL, Namespaces};
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 use crate::nodes::plan::{HOSTNAME, is_virtual_only};
 use crate::ownership::plan::is_our_key;
-
-/// Gives home's namespaces on the peer. Few pods need them.
-pub type Namespaces<'a> = &'a dyn Fn() -> Vec<ForeignNamespace>;
 
 /// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
 pub fn abroad(
@@ -241,8 +238,7 @@ fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: Namespaces) {
     if covers_namespace(term, &StringMap::new()).is_none() {
         return;
     }
-    let covered = namespaces().into_iter().filter(|namespace| covers_namespace(term, &namespace.labels) == Some(true));
-    term.namespaces = non_empty(covered.map(|namespace| namespace.name).collect());
+    term.namespaces = non_empty(namespaces(&|labels| covers_namespace(term, labels) == Some(true)));
     // Without either field, the term would mean the pod's own namespace.
     let impossible =
         LabelSelectorRequirement { key: NAME_LABEL.to_owned(), operator: "DoesNotExist".to_owned(), values: None };

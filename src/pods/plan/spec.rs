@@ -5,13 +5,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
 
 use super::edits::Sent;
-use super::scheduling::Namespaces;
 use super::{downward, platform, scheduling};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap};
+use crate::namespaces::plan::Namespaces;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner};

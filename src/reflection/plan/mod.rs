@@ -83,7 +83,9 @@ mod tests {
         demand: Demand,
         pods: &[Arc<HomePod>],
     ) -> Translation {
-        let namespaces = &crate::fixtures::namespaces()[..1];
+        let namespaces = &|test: &dyn Fn(&_) -> bool| {
+            crate::fixtures::namespaces(test).into_iter().filter(|name| name != "db").collect()
+        };
         let parent = source.get("parent").map(crate::fixtures::project);
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
         let target = Target {

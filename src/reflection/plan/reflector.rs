@@ -14,13 +14,16 @@ use crate::api::foreign_cluster::{Classes, HomeApi};
 use crate::api::offloading::{Extent, Reflection};
 use crate::k8s::object::{Key, MetaExt, StringMap, manifest};
 use crate::k8s::raw::Unreadable;
-use crate::namespaces::plan::ForeignNamespace;
+use crate::namespaces::plan::Namespaces;
 use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner, Serialized, seal};
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::references::{Reference, VOLUME_ATTRIBUTE};
 use crate::reflection::plan::KINDS;
+
+/// A label that all of some namespaces have, if there is one.
+pub type CommonLabel = Option<(String, String)>;
 
 /// What pods have to do with a kind's copies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,8 +90,8 @@ pub struct Target<'a> {
     pub addressing: &'a Addressing,
     pub demand: Demand,
     pub virtual_nodes: &'a [VirtualNodeSpec],
-    /// With `reads_namespaces`: each foreign namespace that home has recorded on this peer.
-    pub namespaces: &'a [ForeignNamespace],
+    /// A kind that uses this must say so in `reads_namespaces`.
+    pub namespaces: Namespaces<'a>,
     /// The source's parent, for a kind that has one.
     pub parent: Option<&'a Serialized>,
     pub cluster_domain: &'a str,
@@ -134,8 +137,8 @@ pub struct Reflector {
     pub is_bulky: bool,
     /// Its copies are kept whole, since what the peer fills in is needed.
     pub reads_copies: bool,
-    /// Whether the translation of the object with this JSON looks at other namespaces, and so is made anew when they change.
-    pub reads_namespaces: fn(&str) -> bool,
+    /// The sets of namespaces that the translation of the object with this JSON looks at. It is made anew when one changes.
+    pub reads_namespaces: fn(&str) -> Vec<CommonLabel>,
     /// Its translation looks at the namespace's pods on this peer, and so is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
@@ -200,7 +203,7 @@ impl Reflector {
             marker: None,
             is_bulky: false,
             reads_copies: false,
-            reads_namespaces: |_| false,
+            reads_namespaces: |_| Vec::new(),
             translate,
         }
     }

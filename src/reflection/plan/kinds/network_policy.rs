@@ -10,12 +10,21 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{non_empty, string_map};
-use crate::k8s::selector::selects;
+use crate::k8s::selector::{matcher, selects};
 use crate::namespaces::plan::NAME_LABEL;
+use crate::reflection::plan::reflector::CommonLabel;
 use crate::reflection::plan::{Draft, Reflector, Role, Target};
 
 pub(super) fn reflector() -> Reflector {
-    Reflector { role: Role::Required, reads_namespaces: |_| true, ..Reflector::of(translate) }
+    Reflector { role: Role::Required, reads_namespaces, ..Reflector::of(translate) }
+}
+
+fn reads_namespaces(json: &str) -> Vec<CommonLabel> {
+    let spec = serde_json::from_str::<NetworkPolicy>(json).ok().and_then(|policy| policy.spec).unwrap_or_default();
+    let from = spec.ingress.into_iter().flatten().map(|rule| rule.from);
+    let ends = from.chain(spec.egress.into_iter().flatten().map(|rule| rule.to)).flatten().flatten();
+    ends.filter_map(|end| Some(end.namespace_selector?.match_labels.and_then(|mut labels| labels.pop_first())))
+        .collect()
 }
 
 fn translate(policy: NetworkPolicy, target: &Target, draft: &mut Draft) -> Option<NetworkPolicy> {
@@ -66,8 +75,7 @@ fn translate_end(end: &NetworkPolicyPeer, dns_only: bool, target: &Target) -> Op
         LabelSelector { match_labels: Some(system), match_expressions: None }
     } else {
         // Anyone's namespace may carry our labels. The API server sets the name's label, and admission guards the tenant's.
-        let selected = target.namespaces.iter().filter(|namespace| selects(Some(selector), &namespace.labels));
-        let values = Some(non_empty(selected.map(|namespace| namespace.name.clone()).collect())?);
+        let values = Some(non_empty((target.namespaces)(&matcher(selector)))?);
         LabelSelector {
             match_expressions: Some(vec![LabelSelectorRequirement {
                 key: NAME_LABEL.to_owned(),

@@ -6,6 +6,7 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
+use crate::namespaces::plan::NAME_LABEL;
 use crate::ownership::plan::falls_under;
 use crate::reflection::plan::{Draft, Reflector, Role, Target};
 
@@ -23,7 +24,7 @@ pub(super) fn reflector() -> Reflector {
     Reflector {
         role: Role::Awaited,
         reads_copies: true,
-        reads_namespaces: |json| json.contains("\"externalName\""),
+        reads_namespaces: |json| Vec::from_iter(json.contains("\"externalName\"").then_some(None)),
         ..Reflector::of(translate)
     }
 }
@@ -90,9 +91,9 @@ fn external_name(name: String, target: &Target, draft: &mut Draft) -> String {
     let local = name.trim_end_matches('.').strip_suffix(&format!(".svc.{domain}"));
     let Some((service, namespace)) = local.and_then(|local| local.rsplit_once('.')) else { return name };
     let foreign = if namespace == owner.namespace || (service, namespace) == (keys::API_NAME, "default") {
-        Some(&owner.foreign_namespace)
+        Some(owner.foreign_namespace.clone())
     } else {
-        target.namespaces.iter().find(|known| known.home == namespace).map(|known| &known.name)
+        (target.namespaces)(&|labels| labels.get(NAME_LABEL).is_some_and(|name| name == namespace)).pop()
     };
     if let Some(foreign) = foreign {
         return format!("{service}.{foreign}.svc.{domain}");
