@@ -16,9 +16,25 @@ const PODS: usize = 1000;
 /// The size of the peer's own Deployment.
 const OWN_PODS: usize = 200;
 
-pub fn deployment() -> Vec<Figure> {
+pub fn deployment(released: &Figure) -> Vec<Figure> {
     let (time, [costs, baseline]) = deployments("A Deployment of 1,000, until all are Ready", rounds());
-    [time.at_most(1.1)].into_iter().chain(Costs::figures(&costs, &baseline, "That Deployment")).collect()
+    let [operator, servers, rest @ ..] = Costs::figures(&costs, &baseline, "That Deployment");
+    let operator = Figure { case: format!("{}, against the first release", operator.case), ..operator };
+    let limited =
+        [time.at_most(1.1), operator.against(released.samples.clone()).at_most(1.0 / 3.0), servers.at_most(2.5)];
+    limited.into_iter().chain(rest).collect()
+}
+
+/// What the installed operator's CPU is held against. The first figure is that CPU.
+pub fn released_deployment() -> Vec<Figure> {
+    let (_nodes, (home, _)) = (hollow::nodes_for(PODS), workload::offloaded("shop", "peer"));
+    let costs: Vec<_> = (0..rounds()).map(|_| (workload::clear(&home), measure(&home).1).1).collect();
+    Costs::figures(&costs, &[], "The first release").into()
+}
+
+fn measure(api: &Api) -> (f64, Costs) {
+    let before = Costs::now();
+    (workload::deploy(api, "checkout", PODS), before.since_per_pod(PODS))
 }
 
 /// With slower controller managers, a small machine is no longer what the pods wait for. One round shows that.
@@ -32,8 +48,7 @@ fn deployments(case: &str, rounds: usize) -> (Figure, [Vec<Costs>; 2]) {
     let ((home, _), direct) = (workload::offloaded("shop", "peer"), workload::namespace("peer", "direct"));
     let measure = |api: &Api| {
         [&home, &direct].into_iter().for_each(workload::clear);
-        let before = Costs::now();
-        (workload::deploy(api, "checkout", PODS), before.since_per_pod(PODS))
+        measure(api)
     };
     let ((baseline, baseline_costs), (offloaded, costs)): (Rounds, Rounds) =
         (0..rounds).map(|_| (measure(&direct), measure(&home))).unzip();
@@ -72,7 +87,7 @@ pub fn bound_pods() -> Vec<Figure> {
     vec![
         Figure::new("1,000 bound pods, until all exist on the peer", "s", times.clone())
             .against([baseline])
-            .at_most(0.2),
+            .at_most(1.0 / 7.0),
         Figure::new("A Secret's change to its copy, during that burst", "ms", secret_lags).tail_at_most(250.0),
         Figure::new("An endpoint's change to its copy, during that burst", "ms", slice_lags).tail_at_most(250.0),
         Figure::new("That burst to a peer 100 ms away", "s", distant).against(times).at_most(1.5),

@@ -55,17 +55,17 @@ pub fn run() -> Vec<Figure> {
         restart_peaks.push(meter::peak());
     }
     let mut figures = vec![
-        Figure::new("10,000 pods: peak memory, through a relist", "MB", [peak]).at_most(100.0),
-        Figure::new("10,000 pods: peak memory after a restart", "MB", restart_peaks).at_most(100.0),
+        Figure::new("10,000 pods: peak memory, through a relist", "MB", [peak]).at_most(80.0),
+        Figure::new("10,000 pods: peak memory after a restart", "MB", restart_peaks).at_most(80.0),
         Figure::new("10,000 pods: from a restart to a new pod in every namespace", "s", serving).at_most(15.0),
         Figure::new("10,000 pods: writes to them after those restarts", "", [written as f64]).at_most(0.0),
-        Figure::new("10,000 pods: CPU at rest, token renewals included", "% of a core", renewing).at_most(1.0),
+        Figure::new("10,000 pods: CPU at rest, token renewals included", "% of a core", renewing).at_most(0.5),
         Figure::new("Of that, between renewals", "% of a core", resting),
         Figure::new("10,000 pods: time between heartbeats, due every 10 s", "s", gaps),
         Figure::new("Memory per pod, 10,000 against 1,000", "kB", [memory]).against([first_memory]).at_most(1.2),
         Figure::new("Operator CPU per pod, 10,000 against 1,000", "ms", [costs.operator_cpu])
             .against([first_costs.operator_cpu])
-            .at_most(1.2),
+            .at_most(1.1),
     ];
     figures.extend(Costs::figures(&[costs], &[], "10,000 pods, all adopted").into_iter().skip(1));
     figures
@@ -109,7 +109,7 @@ fn relist() {
     }
     sides.iter().for_each(|(port, ..)| reject("-D", *port));
     // Home pods, foreign pods, ReplicaSets and Secrets, in pages.
-    wait_for(Duration::from_secs(1), || meter::calls(r#"code="200""#) - lists >= (4 * GROUP * GROUPS / 100) as f64);
+    wait_for(Duration::from_secs(1), || meter::calls(r#"code="200""#) - lists >= (4 * GROUP * GROUPS / 50) as f64);
     meter::await_quiet();
     assert!(!operator_log().contains("lost the Lease"), "the operator started afresh, which is no relist");
 }

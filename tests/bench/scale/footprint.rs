@@ -1,6 +1,7 @@
-//! What idle peers, idle namespaces and other people's Secrets cost in memory.
+//! What idle peers and other people's Secrets cost in memory.
 
 use crate::figure::{Figure, quantile, rounds};
+use crate::growth::tenfold;
 use crate::harness::{encode, json, operator_metric, spillway, until_eq};
 use crate::{meter, workload};
 
@@ -44,20 +45,16 @@ pub fn secrets() -> Vec<Figure> {
     ]
 }
 
-pub fn namespaces() -> Vec<Figure> {
-    const COUNT: usize = 200;
-    let before = samples(meter::resident, 1);
-    workload::for_each(COUNT, |number| _ = workload::offloaded(&format!("shop-{number}"), "peer"));
-    let each = growth(&before, samples(meter::resident, 1), COUNT);
-    vec![Figure::new("Memory for each of 200 namespaces", "MB", each).at_most(0.25)]
-}
-
 pub fn peers() -> Vec<Figure> {
-    const FURTHER: usize = 99;
+    const FURTHER: usize = 100;
     let before = samples(meter::resident, 1);
-    workload::for_each(FURTHER, |number| {
-        spillway(&format!("peer idle-{number} --peer-kubeconfig @peer --network direct --no-canary")).ok();
-    });
+    let add = |numbers: std::ops::Range<usize>| {
+        workload::for_each(numbers.len(), |number| {
+            let name = format!("idle-{}", numbers.start + number);
+            spillway(&format!("peer {name} --peer-kubeconfig @peer --network direct --no-canary")).ok();
+        });
+    };
+    let (costs, _) = tenfold("peer", FURTHER, add, || ());
     let each = growth(&before, samples(meter::resident, FURTHER + 1), FURTHER);
-    vec![Figure::new("Memory for each further idle peer, up to 100", "MB", each).at_most(1.0)]
+    costs.into_iter().chain([Figure::new("Memory for each of 100 idle peers", "MB", each).at_most(1.0)]).collect()
 }

@@ -1,6 +1,7 @@
 //! Nodes of the peer that run nothing. They report each pod as a kubelet would once it runs.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -9,6 +10,8 @@ use kube::api::DynamicObject;
 use kube_runtime::watcher::Event;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::figure::Figure;
+use crate::growth;
 use crate::harness::{Api, RUNTIME, Value, items, json, text};
 use crate::sightings::watch;
 
@@ -26,25 +29,51 @@ pub fn nodes_for(pods: usize) -> Hollow {
 
 pub fn nodes(count: usize) -> Hollow {
     let peer = Api::of("peer");
-    peer.patch("nodes", "peer-1", "spec: {unschedulable: true}");
-    for number in 0..count {
+    let hollow = Hollow::start(&peer, count);
+    add(&peer, 0..count);
+    hollow
+}
+
+/// What a peer's real nodes cost the operator.
+pub fn run() -> Vec<Figure> {
+    const COUNT: usize = 1000;
+    let peer = Api::of("peer");
+    let _hollow = Hollow::start(&peer, COUNT);
+    growth::tenfold("real node", COUNT, |numbers| add(&peer, numbers), || ()).0.into()
+}
+
+impl Hollow {
+    fn start(peer: &Api, count: usize) -> Self {
+        let peer = peer.clone();
+        peer.patch("nodes", "peer-1", "spec: {unschedulable: true}");
+        let task = RUNTIME.spawn(async move { _ = tokio::join!(beat(&peer, count), run_pods(&peer)) });
+        Self { _task: AbortOnDropHandle::new(task) }
+    }
+}
+
+/// Waits until the virtual node offers these nodes' room, with that of the ones before them.
+fn add(peer: &Api, numbers: Range<usize>) {
+    for number in numbers.clone() {
         let room = json!({"cpu": "64", "memory": "256Gi", "pods": PODS_PER_NODE.to_string()});
         peer.create(json!({
             "kind": "Node",
             "metadata": {"name": format!("hollow-{number}"), "labels": {"kubernetes.io/os": "linux"}},
-            "spec": {"podCIDR": format!("10.2.{}.0/24", 100 + number)},
+            "spec": {"podCIDR": format!("{}.0/24", subnet(number))},
             "status": {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]},
         }));
         // The node controller never takes a Lease that it first saw without a time for renewed.
         peer.within("kube-node-lease").make("Lease", &format!("hollow-{number}"), &renewal().to_string());
     }
-    let offered = (count * PODS_PER_NODE).to_string();
-    let task = RUNTIME.spawn(async move { _ = tokio::join!(beat(&peer, count), run_pods(&peer)) });
+    let offered = (numbers.end * PODS_PER_NODE).to_string();
     Api::of("home").wait("nodes", "spillway-peer", |node| {
         let pods = text(&node["status"]["allocatable"]["pods"]);
         pods.strip_suffix('k').map_or_else(|| pods.to_owned(), |thousands| format!("{thousands}000")) == offered
     });
-    Hollow { _task: AbortOnDropHandle::new(task) }
+}
+
+/// The first 156 lie in the peer's pod range, which is enough for the nodes that get pods.
+fn subnet(node: usize) -> String {
+    format!("10.{}.{}", 2 + (100 + node) / 256, (100 + node) % 256)
 }
 
 async fn beat(peer: &Api, count: usize) {
@@ -75,8 +104,8 @@ async fn run_pods(peer: &Api) {
             Some(_) => Some(("DELETE", path, "application/json", json!({"gracePeriodSeconds": 0}))),
             None if pod.data["status"]["phase"] == "Pending" => {
                 let host = started.entry(node.to_owned()).and_modify(|count| *count += 1).or_default();
-                let subnet = 100 + node["hollow-".len()..].parse::<usize>().unwrap();
-                let address = format!("10.2.{subnet}.{}", 2 + *host % PODS_PER_NODE);
+                let subnet = subnet(node["hollow-".len()..].parse().unwrap());
+                let address = format!("{subnet}.{}", 2 + *host % PODS_PER_NODE);
                 Some(("PATCH", path + "/status", MERGE, running(&pod, &address)))
             }
             None => None,

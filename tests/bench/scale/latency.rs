@@ -1,11 +1,16 @@
 //! One pod at a time, on an idle machine.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::figure::{Figure, rounds};
-use crate::harness::Api;
+use jiff::Timestamp;
+
+use crate::figure::{Figure, quantile, rounds};
+use crate::harness::{Api, Value, holds, json, lab_file, merged, text};
 use crate::sightings::{Sightings, seconds};
-use crate::{hollow, meter, workload};
+use crate::{hollow, workload};
+
+const SAMPLES: usize = 1000;
 
 pub fn run() -> Vec<Figure> {
     let ((home, abroad), direct) = (workload::offloaded("shop", "peer"), workload::namespace("peer", "direct"));
@@ -15,48 +20,92 @@ pub fn run() -> Vec<Figure> {
         offloaded.push(start_one(&home, round));
     }
 
-    let _nodes = hollow::nodes_for(1000);
-    let (at_home, on_peer) = (Sightings::of_pods(&home), Sightings::of_pods(&abroad));
-    let (mut outward, mut homeward, before) = (Vec::new(), Vec::new(), time_in_servers());
-    for name in (0..50 * rounds()).map(|number| format!("hollow-{number}")) {
-        home.create(workload::pod(&name));
-        homeward.push(1000.0 * seconds(on_peer.when("ready", &name), at_home.when("ready", &name)));
-        outward.push(1000.0 * seconds(at_home.when("bound", &name), on_peer.when("exists", &name)));
+    let (gated, ungated) = binding_times();
+
+    let _nodes = hollow::nodes_for(SAMPLES);
+    home.patch("foreignclusters", "peer", "spec: {replicaSetsPerSecond: 50}");
+    let (at_home, on_peer, began) = (Sightings::of_pods(&home), Sightings::of_pods(&abroad), Instant::now());
+    let names: Vec<_> = (0..SAMPLES).map(|number| format!("hollow-{number}")).collect();
+    for name in &names {
+        home.create(workload::pod(name));
+        at_home.when("ready", name);
         // Idle means that no earlier pod still waits for its ReplicaSet.
-        on_peer.when("owned", &name);
-        std::thread::sleep(Duration::from_millis(250));
+        on_peer.when("owned", name);
+        std::thread::sleep(Duration::from_millis(60));
     }
-    let (pods, after) = (outward.len(), time_in_servers());
-    let [outward_inside, homeward_inside] = [0, 1].map(|way| {
-        Figure::new("Of that, inside the API servers, on average", "ms", [(after[way] - before[way]) / pods as f64])
+    let calls = |cluster, verb, resource| {
+        let calls = audited(cluster, verb, resource, began);
+        assert_eq!(calls.len(), SAMPLES, "each pod takes one call to {verb} {resource}");
+        calls
+    };
+    let (tokens, secrets) = (calls("home", "create", "serviceaccounts/token"), calls("peer", "create", "secrets/"));
+    let (pods, statuses) = (calls("peer", "create", "pods/"), calls("home", "patch", "pods/status"));
+    let each = |span: &dyn Fn(usize, &str) -> f64| -> Vec<_> {
+        names.iter().enumerate().map(|(index, name)| 1000.0 * span(index, name)).collect()
+    };
+    let outward = each(&|_, name| seconds(at_home.when("bound", name), on_peer.when("exists", name)));
+    let homeward = each(&|_, name| seconds(on_peer.when("ready", name), at_home.when("ready", name)));
+    let own_outward = each(&|index, name| {
+        let ([token, secret, pod], bound) =
+            ([&tokens, &secrets, &pods].map(|calls| &calls[index]), at_home.when("bound", name));
+        seconds(bound, token.start) + seconds(token.end, secret.start) + seconds(secret.end, pod.start)
     });
+    let own_homeward = each(&|index, name| seconds(on_peer.when("ready", name), statuses[index].start));
+    let more = quantile(&gated, 0.5) - quantile(&ungated, 0.5);
     vec![
         Figure::new("One pod on a real kubelet, create to Ready", "s", offloaded).against(baseline).at_most(1.1),
-        Figure::new("Bound at home to created on the peer", "ms", outward).tail_at_most(50.0),
-        outward_inside,
-        Figure::new("Ready on the peer to Ready at home", "ms", homeward).tail_at_most(50.0),
-        homeward_inside,
-        Figure::new(&format!("Memory with those {pods} pods"), "MB", [meter::resident()]),
+        Figure::new("A gated pod that fits at home, create to bound", "ms", gated).against(ungated),
+        Figure::new("That is more than for a pod never gated by", "ms", [more]).at_most(50.0),
+        Figure { tail: true, ..Figure::new("Bound at home to created on the peer", "ms", outward) },
+        Figure::new("Of that, outside the API servers' writes", "ms", own_outward).tail_at_most(5.0),
+        Figure { tail: true, ..Figure::new("Ready on the peer to Ready at home", "ms", homeward) },
+        Figure::new("Of that, outside the API server's write", "ms", own_homeward).tail_at_most(5.0),
     ]
 }
 
-/// For the calls that follow one another on a pod's way out, and for the one that brings its status home.
-fn time_in_servers() -> [f64; 2] {
-    let time = |cluster, resource, subresource, verb| {
-        let labels = [("resource", resource), ("subresource", subresource), ("verb", verb)];
-        meter::time_in_server(cluster, &labels.map(|(name, value)| format!(r#",{name}="{value}""#)))
+/// When the server began and ended each such call of the operator's in the namespace, since a moment.
+fn audited(cluster: &str, verb: &str, resource: &str, since: Instant) -> Vec<Range<Instant>> {
+    let (log, now) = (
+        std::fs::read_to_string(lab_file(&format!("{cluster}/audit.log"))).unwrap(),
+        (Instant::now(), Timestamp::now()),
+    );
+    let moment =
+        |time: &Value| now.0.checked_sub(now.1.duration_since(text(time).parse().unwrap()).unsigned_abs()).unwrap();
+    let calls = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).filter(|call| {
+        let target = &call["objectRef"];
+        let named = format!("{}/{}", text(&target["resource"]), text(&target["subresource"]));
+        call["verb"] == verb && target["namespace"] == "shop" && named == resource
+    });
+    let spans = calls.map(|call| moment(&call["requestReceivedTimestamp"])..moment(&call["stageTimestamp"]));
+    spans.filter(|span| span.start > since).collect()
+}
+
+/// The milliseconds from creation to binding at home, for pods that our webhook gates and for others.
+fn binding_times() -> (Vec<f64>, Vec<f64>) {
+    let [gated, plain] = ["gated", "plain"].map(|name| workload::namespace("home", name));
+    gated.make("NamespaceOffloading", "offloading", "spec: {strategy: Overflow}");
+    gated.wait("namespaceoffloadings", "offloading", |offloading| holds(offloading, "Ready"));
+    // Under Overflow, only members of a group and pods that could preempt are gated.
+    gated.make("PriorityClass", "urgent", "value: 100");
+    let time = |api: &Api, round: usize| {
+        let (name, pods) = (format!("near-{round}"), Sightings::of_pods(api));
+        let (pod, started) =
+            (merged(workload::pod(&name), &json!({"spec": {"priorityClassName": "urgent"}})), Instant::now());
+        assert_eq!(api.create(pod)["spec"]["schedulingGates"].is_array(), api.namespace == "gated");
+        let bound = pods.when("bound", &name);
+        assert_eq!(api.get("pods", &name)["spec"]["nodeName"], "home-1");
+        api.delete("pods", &name);
+        api.gone("pods", &name);
+        1000.0 * seconds(started, bound)
     };
-    let outward = time("home", "serviceaccounts", "token", "POST")
-        + time("peer", "secrets", "", "POST")
-        + time("peer", "pods", "", "POST");
-    [outward, time("home", "pods", "status", "PATCH")]
+    (0..7 * rounds()).map(|round| (time(&gated, round), time(&plain, round))).unzip()
 }
 
 fn start_one(api: &Api, round: usize) -> f64 {
     let (name, pods) = (format!("real-{round}"), Sightings::of_pods(api));
     // A kubelet looks at its containers once a second. Starts are spread evenly over that second.
     let phase = Duration::from_secs_f64((round as f64 * 0.618).fract());
-    let into_second = Duration::from_nanos(jiff::Timestamp::now().subsec_nanosecond().unsigned_abs().into());
+    let into_second = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
     std::thread::sleep(Duration::from_secs(1).checked_sub(into_second).unwrap() + phase);
     let started = Instant::now();
     api.create(workload::unprobed_pod(&name));

@@ -13,9 +13,11 @@ mod crowd;
 mod distance;
 mod figure;
 mod footprint;
+mod growth;
 mod hollow;
 mod latency;
 mod meter;
+mod namespaces;
 mod placement;
 mod report;
 mod sightings;
@@ -31,13 +33,15 @@ fn main() {
     let figures = match part.as_str() {
         "report" => return report::write_docs(Path::new(folder)),
         "latency" => latency::run(),
-        "deployment" => burst::deployment(),
+        "released" => burst::released_deployment(),
+        "deployment" => burst::deployment(&report::saved(Path::new(folder), "released").unwrap()[0]),
         "unhurried" => burst::unhurried_deployment(),
         "burst" => burst::bound_pods(),
         "crowd" => crowd::run(),
         "secrets" => footprint::secrets(),
-        "namespaces" => footprint::namespaces(),
+        "namespaces" => namespaces::run(),
         "peers" => footprint::peers(),
+        "nodes" => hollow::run(),
         "wide" => wide::run(),
         "placement" => placement::run(),
         "volume" => volume::run_all(),

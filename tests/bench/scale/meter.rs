@@ -87,11 +87,11 @@ pub fn calls(labels: &str) -> f64 {
     operator_metric_where(|series| series.starts_with("spillway_api_requests_total") && series.contains(labels))
 }
 
-/// The milliseconds that an API server has spent on the calls whose labels hold each of these texts.
-pub fn time_in_server(cluster: &str, labels: &[String]) -> f64 {
+/// The sum of an API server's series of this name whose labels hold this text.
+pub fn server_metric(cluster: &str, name: &str, label: &str) -> f64 {
     let metrics = Api::of(cluster).raw("/metrics").unwrap();
-    let sums = metrics.lines().filter(|line| line.starts_with("apiserver_request_duration_seconds_sum"));
-    1000.0 * sums.filter(|line| labels.iter().all(|label| line.contains(label))).map(|line| field(line, 1)).sum::<f64>()
+    let series = metrics.lines().filter(|line| line.starts_with(name));
+    series.filter(|line| line.contains(label)).map(|line| field(line, 1)).sum()
 }
 
 /// Running totals.

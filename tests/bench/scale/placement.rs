@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::figure::{Figure, progress};
-use crate::harness::{Api, Value, holds, json, merged, operator_metric, spillway};
+use crate::harness::{Api, Value, holds, json, merged, operator_metric, operator_metric_where, spillway};
 use crate::sightings::{Sightings, wait_for};
 use crate::{hollow, meter, workload};
 
@@ -11,7 +11,7 @@ const PEERS: usize = 10;
 const NODES_OF_EACH: usize = 100;
 const WAITING: usize = 5000;
 const GROUP: usize = 512;
-const REST: Duration = Duration::from_mins(1);
+const REST: Duration = Duration::from_secs(65);
 
 /// The number of decisions so far, and their milliseconds.
 fn decisions() -> (f64, f64) {
@@ -69,12 +69,17 @@ pub fn run() -> Vec<Figure> {
         operator_metric("spillway_waiting_pods{reason=\"NoPeerFits\"}") >= WAITING as f64
     });
     progress("all pods wait");
+    let (_, telling) = at_rest();
+    let told = || operator_metric_where(|series| series.contains(r#"code="201",peer="",side="home""#));
+    let mut before = 0.0;
+    wait_for(Duration::from_secs(5), || std::mem::replace(&mut before, told()) >= before);
     let (all, share) = at_rest();
     assert_eq!(pods.count("bound"), 0);
     vec![
         Figure::new("Deciding 5,000 waiting pods over 1,000 real nodes on 10 peers", "ms", [all]).at_most(1000.0),
         Figure::new("Deciding a group of 512 there", "ms", [group]).at_most(50.0),
         Figure::new("Those 5,000 pods, which fit nowhere: CPU at rest", "% of a core", [share]).at_most(1.0),
+        Figure::new("Before that, while each gets its Event", "% of a core", [telling]),
         Figure::new("Those 5,000 pods: peak memory", "MB", [meter::peak()]),
     ]
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::figure::{Figure, quantile};
 use crate::harness::project_file;
 
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 12] = [
     "latency",
     "deployment",
     "unhurried",
@@ -14,6 +14,7 @@ const PARTS: [&str; 11] = [
     "secrets",
     "namespaces",
     "peers",
+    "nodes",
     "wide",
     "placement",
     "volume",
@@ -22,6 +23,10 @@ const MARK: &str = "<!-- make bench -->\n";
 
 pub fn file(folder: &Path, part: &str) -> PathBuf {
     folder.join(format!("{part}.json"))
+}
+
+pub fn saved(folder: &Path, part: &str) -> Option<Vec<Figure>> {
+    serde_json::from_slice(&std::fs::read(file(folder, part)).ok()?).ok()
 }
 
 /// Three digits at most, unless it is a whole number with more.
@@ -89,8 +94,7 @@ fn plot(figures: &[Figure]) -> String {
 }
 
 pub fn write_docs(folder: &Path) {
-    let saved = |part| serde_json::from_slice::<Vec<Figure>>(&std::fs::read(file(folder, part)).ok()?).ok();
-    let Some(parts) = PARTS.into_iter().map(saved).collect::<Option<Vec<_>>>() else {
+    let Some(parts) = PARTS.into_iter().map(|part| saved(folder, part)).collect::<Option<Vec<_>>>() else {
         return println!("The docs are written once all of these parts have run: {}", PARTS.join(" "));
     };
     let (figures, page) = (parts.into_iter().flatten().collect::<Vec<_>>(), project_file("docs/performance.md"));

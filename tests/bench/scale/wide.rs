@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::figure::Figure;
 use crate::harness::{items, json, text};
 use crate::sightings::{Sightings, seconds};
-use crate::{meter, workload};
+use crate::{growth, meter, workload};
 
 const SLICES: usize = 50;
 const SERVICES: usize = 1000;
@@ -32,18 +32,21 @@ pub fn run() -> Vec<Figure> {
         let name = service.metadata.name.clone().filter(|name| name.starts_with("wide-"));
         name.map(|name| ("exists", name)).into_iter().collect()
     });
-    let (started, cpu) = (Instant::now(), meter::operator_cpu_seconds());
-    workload::for_each(SERVICES, |number| {
-        home.make("Service", &format!("wide-{number}"), "spec: {selector: {app: wide}, ports: [{port: 80}]}");
-    });
-    let services_copied = seconds(started, services.reach("exists", SERVICES));
+    let add = |numbers: std::ops::Range<usize>| {
+        workload::for_each(numbers.len(), |number| {
+            let name = format!("wide-{}", numbers.start + number);
+            home.make("Service", &name, "spec: {selector: {app: wide}, ports: [{port: 80}]}");
+        });
+        services.reach("exists", numbers.end);
+    };
+    let ([cpu, memory], _) = growth::tenfold("Service", SERVICES, add, || ());
     home.create(workload::unprobed_pod("reader"));
     home.ready("reader");
     assert_eq!(home.sh("reader", "env | grep -c '^WIDE_.*_SERVICE_HOST='"), SERVICES.to_string());
     vec![
         Figure::new("A Service's 5,000 endpoints, made at home and copied", "s", [endpoints_copied]),
-        Figure::new("1,000 Services in one namespace, made at home and copied", "s", [services_copied]),
-        Figure::new("Those Services: operator CPU", "s", [meter::operator_cpu_seconds() - cpu]),
+        cpu,
+        memory,
         Figure::new("Those Services and endpoints: peak memory", "MB", [meter::peak()]),
     ]
 }
