@@ -3,9 +3,10 @@
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
+RELEASED := eb6d953
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
-.PHONY: bench chaos ecosystem upgrade packaged test apiserver unit lint image crds demo down
+.PHONY: bench chaos soak ecosystem upgrade packaged test apiserver unit lint image crds demo down
 
 test: unit
 	tests/apiserver/run
@@ -17,10 +18,15 @@ SKEW := pods:: streams::exec batch::jobs_count identity::a_client reflection::a_
 APISERVER_SKEW := pods:: account::the_account
 chaos:
 	FAULTS=all tests/run faults:: alone::availability outages::
+	for seed in 1 2 3; do FAULTS=all FAULT_SEED=$$seed tests/run faults::every_run || exit; done
 	HOME_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
 	HOME_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
 	PEER_KUBERNETES=$(OLDEST) tests/run $(SKEW) --skip on_a_real_node
 	PEER_KUBERNETES=$(OLDEST) tests/apiserver/run $(APISERVER_SKEW)
+
+# An hour of churn in pods, groups, namespaces, peers and streams.
+soak:
+	SOAK_MINUTES=60 tests/run outages::a_soak
 
 # Programs that others wrote, through a tunnel. It needs Go, and about 15 GB of disk.
 ecosystem:
@@ -28,7 +34,7 @@ ecosystem:
 
 # Builds the released commit, runs work with it, and upgrades to this tree.
 upgrade:
-	RELEASED=eb6d953 tests/run upgrade::
+	RELEASED=$(RELEASED) tests/run upgrade::
 
 packaged:
 	tests/packaged
@@ -65,7 +71,7 @@ demo:
 	tests/demo $(TARGET)/debug/spillway
 
 bench: image
-	tests/bench/run $(TARGET)/release/spillway $(PARTS)
+	RELEASED=$(RELEASED) tests/bench/run $(TARGET)/release/spillway $(PARTS)
 
 down:
 	for lab in demo test tunnel argo ecosystem upgrade bench; do LAB=$$lab tests/lab/lab down || exit; done

@@ -213,13 +213,14 @@ fn a_soak_returns_to_its_baseline() {
     t.pod("app", SERVE, "{}");
     t.home.ready("app");
     let round = |round: usize| {
-        let churn = Case::new();
-        churn.workload(
-            "Job",
-            "churn",
-            churn.template("churn", "true", "spec: {restartPolicy: Never}"),
-            "{completions: 3, parallelism: 3}",
-        );
+        let churn = Case::with_own_peer(Site::Unstated, "");
+        churn.offload("strategy: Remote");
+        let member = "{metadata: {labels: {spillway.dev/group: churn}, annotations: {spillway.dev/group-size: '3'}}, \
+                      spec: {restartPolicy: Never}}";
+        churn.workload("Job", "churn", churn.template("churn", "true", member), "{completions: 3, parallelism: 3}");
+        // The lasting peer and namespace see pods come and go too.
+        let name = format!("round-{round}");
+        t.workload("Deployment", &name, t.template(&name, IDLE, "{}"), "{replicas: 2}");
         let abandon = |arguments: &[&str]| Background::start(&mut t.home.command(arguments));
         let mut streams: Vec<_> = (0..3)
             .flat_map(|_| {
@@ -233,22 +234,34 @@ fn a_soak_returns_to_its_baseline() {
         let _quiet = abandon(&["logs", "-f", "app"]);
         until(|| operator_metric("spillway_streams"), |open| *open >= 7.0);
         churn.home.wait("jobs", "churn", |job| holds(job, "Complete"));
-        churn.home.make("ConfigMap", &format!("round-{round}"), "{}");
+        t.home.replicas(&name, 2);
+        t.home.delete("deployments", &name);
+        t.home.replicas(&name, 0);
+        spillway(&format!("unpeer {} --peer-kubeconfig @peer", churn.name)).ok();
         churn.name.clone()
     };
     let settle = |last: String| {
-        t.peer.gone("namespaces", &last);
+        t.home.gone("namespaces", &last);
         until_eq(|| operator_metric("spillway_streams"), 0.0);
     };
     let gauges = || {
         ["spillway_tasks", "spillway_process_open_fds", "spillway_process_resident_memory_bytes"].map(operator_metric)
     };
-    settle((0..3).map(round).collect::<Vec<_>>().remove(2));
-    let [tasks, sockets, memory] = gauges();
-    settle((0..12).map(round).collect::<Vec<_>>().remove(11));
-    let after = until(gauges, |now| now[0] <= tasks + 4.0 && now[1] <= sockets + 4.0);
-    assert!(after[2] < 1.15 * memory, "memory grew from {memory} to {}", after[2]);
-    note(&format!("tasks, files, bytes: {:?} then {after:?}", [tasks, sockets, memory]));
+    // Each replica has to serve a peer before its memory means anything.
+    settle((0..6).map(round).collect::<Vec<_>>().remove(5));
+    let ([tasks, sockets, memory], began) = (gauges(), Instant::now());
+    note(&format!("tasks, files, bytes at first: {:?}", [tasks, sockets, memory]));
+    let minutes = std::env::var("SOAK_MINUTES").ok().and_then(|minutes| minutes.parse().ok()).unwrap_or(0);
+    for last in (12..).step_by(6) {
+        settle((last - 6..last).map(round).collect::<Vec<_>>().remove(5));
+        let now = until(gauges, |now| now[0] <= tasks + 4.0 && now[1] <= sockets + 4.0);
+        let passed = began.elapsed().as_secs() / 60;
+        note(&format!("after {last} rounds and {passed} min: {now:?}"));
+        assert!(now[2] < 1.15 * memory, "memory grew from {memory} to {}", now[2]);
+        if passed >= minutes {
+            break;
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The promises under faults. The installed operator is stopped; each worker runs one of its own.
 //!
 //! `make test` runs a seeded sample. With FAULTS=all, as `make chaos` sets it, every run is made.
+//! FAULT_SEED moves the storms and the mischief to other moments.
 
 mod hostile;
 mod mischief;
@@ -23,7 +24,7 @@ use rig::Rig;
 use witness::Witness;
 
 const WORKERS: usize = 6;
-const LEAST_RUNS: usize = 200;
+const LEAST_RUNS: usize = 250;
 const STORM_LENGTH: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
@@ -168,16 +169,16 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
 }
 
 /// A kill and a lost reply at every write, and storms and mischief at seeded moments.
-fn schedule(writes: usize, everything: bool) -> Vec<(Fault, usize)> {
-    let moment = |seed: usize| 1 + mix(seed as u64) as usize % (writes * 3 / 4);
+fn schedule(writes: usize, everything: bool, seed: u64) -> Vec<(Fault, usize)> {
+    let moment = |index: usize| 1 + mix(1000 * seed + index as u64) as usize % (writes * 3 / 4);
     let storms = STORMS.into_iter().flat_map(|storm| [Side::Home, Side::Peer].map(|side| Fault::Storm(storm, side)));
     let at_each_write = (1..=writes).flat_map(|nth| [(Fault::Kill, nth), (Fault::LostReply, nth)]);
     let mischief = Mischief::ALL.map(Fault::Mischief).into_iter();
     let at_seeded_moments =
-        |faults: Vec<Fault>| faults.into_iter().enumerate().map(move |(seed, fault)| (fault, moment(seed)));
+        |faults: Vec<Fault>| faults.into_iter().enumerate().map(move |(index, fault)| (fault, moment(index)));
     if everything {
         let mischief = mischief.cycle().take(4 * Mischief::ALL.len());
-        let count = LEAST_RUNS.saturating_sub(2 * writes).max(2 * 2 * STORMS.len());
+        let count = LEAST_RUNS.saturating_sub(2 * writes + 4 * Mischief::ALL.len()).max(2 * 2 * STORMS.len());
         at_seeded_moments(storms.cycle().take(count).chain(mischief).collect()).chain(at_each_write).collect()
     } else {
         let sample = storms
@@ -197,7 +198,8 @@ fn every_run_ends_as_one_without_faults_does() {
         let rig = Rig::start();
         run(&rig, &Witness::of(&rig.t), Fault::Kill, 0)
     };
-    let mut runs = schedule(writes, std::env::var("FAULTS").is_ok_and(|faults| faults == "all"));
+    let seed = std::env::var("FAULT_SEED").ok().filter(|seed| !seed.is_empty()).map_or(0, |seed| seed.parse().unwrap());
+    let mut runs = schedule(writes, std::env::var("FAULTS").is_ok_and(|faults| faults == "all"), seed);
     // The slowest come first, so that no worker is left with one at the end.
     runs.sort_by_key(|(fault, _)| matches!(fault, Fault::Storm(Storm::Silence, _)));
     let (total, runs, struck, failed) = (runs.len(), Mutex::new(runs), AtomicUsize::new(0), AtomicBool::new(false));
@@ -222,5 +224,7 @@ fn every_run_ends_as_one_without_faults_does() {
     };
     std::thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
     assert_eq!(struck.into_inner(), total);
-    note(&format!("{total} runs of a workload of {writes} writes, each struck by its fault; no violation"));
+    note(&format!(
+        "{total} runs with seed {seed} of a workload of {writes} writes, each struck by its fault; no violation"
+    ));
 }
