@@ -33,24 +33,27 @@ pub fn run() -> Vec<Figure> {
         on_peer.when("owned", name);
         std::thread::sleep(Duration::from_millis(60));
     }
-    let calls = |cluster, verb, resource| {
-        let calls = audited(cluster, verb, resource, began);
-        assert_eq!(calls.len(), SAMPLES, "each pod takes one call to {verb} {resource}");
-        calls
-    };
+    let calls = |cluster, verb, resource| audited(cluster, verb, resource, began);
     let (tokens, secrets) = (calls("home", "create", "serviceaccounts/token"), calls("peer", "create", "secrets/"));
     let (pods, statuses) = (calls("peer", "create", "pods/"), calls("home", "patch", "pods/status"));
+    assert_eq!(pods.len(), SAMPLES);
     let each = |span: &dyn Fn(usize, &str) -> f64| -> Vec<_> {
         names.iter().enumerate().map(|(index, name)| 1000.0 * span(index, name)).collect()
     };
     let outward = each(&|_, name| seconds(at_home.when("bound", name), on_peer.when("exists", name)));
     let homeward = each(&|_, name| seconds(on_peer.when("ready", name), at_home.when("ready", name)));
     let own_outward = each(&|index, name| {
-        let ([token, secret, pod], bound) =
-            ([&tokens, &secrets, &pods].map(|calls| &calls[index]), at_home.when("bound", name));
-        seconds(bound, token.start) + seconds(token.end, secret.start) + seconds(secret.end, pod.start)
+        // A pod that has to wait for a copy asks for its token again.
+        let last =
+            |calls: &[Range<Instant>]| calls.iter().rfind(|call| call.start < pods[index].start).unwrap().clone();
+        let (token, secret) = (last(&tokens), last(&secrets));
+        seconds(at_home.when("bound", name), token.start)
+            + seconds(token.end, secret.start)
+            + seconds(secret.end, pods[index].start)
     });
-    let own_homeward = each(&|index, name| seconds(on_peer.when("ready", name), statuses[index].start));
+    let own_homeward = each(&|index, name| {
+        seconds(on_peer.when("ready", name), statuses.iter().find(|call| call.start > pods[index].start).unwrap().start)
+    });
     let more = quantile(&gated, 0.5) - quantile(&ungated, 0.5);
     vec![
         Figure::new("One pod on a real kubelet, create to Ready", "s", offloaded).against(baseline).at_most(1.1),
