@@ -80,13 +80,15 @@ fn forged_and_oversized_replies_do_no_harm() {
     assert_eq!(["victim", "barred"].map(|name| t.home.get("pods", name)), [victim, barred]);
     t.home.wait("pods", "app", |pod| holds(pod, "Ready") && first_container(pod)["restartCount"] == 0);
 
-    let (page, padding) = (AtomicUsize::new(0), "x".repeat(2 << 20));
+    let (pages, padding) = (Arc::new(AtomicUsize::new(0)), "x".repeat(2 << 20));
+    let page = pages.clone();
     controls.treat(move |call| {
         let node = |page| json!({"metadata": {"name": format!("n{page}"), "resourceVersion": "1", "labels": {"a": padding}}});
         let endless = || json!({"metadata": {"continue": "more", "resourceVersion": "1"}, "items": [node(page.fetch_add(1, SeqCst))]});
         if call.path == "/api/v1/nodes" && call.is_list { Treatment::Substitute(endless().to_string().into()) } else { Treatment::Pass }
     });
-    controls.expire_watches();
+    // The list after the last flood may still be under way, with no watch to end yet.
+    until(|| (controls.expire_watches(), pages.load(SeqCst)).1, |pages| *pages > 0);
     t.reason("Ready", "PeerTooLarge");
     assert!(
         rig.operator.peak_memory() < MEMORY_MIB && t.peer.get("pods", "app")["metadata"]["deletionTimestamp"].is_null()

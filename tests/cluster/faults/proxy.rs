@@ -129,6 +129,8 @@ async fn relay(upstream: kube::Client, shard: String, controls: Arc<Controls>, r
         is_list: query.contains("limit=") && !query.contains("watch=true"),
         path,
     };
+    // In this order, a watch either meets a new policy or ends at the expiry that follows it.
+    let expired = controls.expire.lock().clone();
     let policy = controls.policy.lock().clone();
     let treatment = policy.map_or(Treatment::Pass, |policy| policy(&call));
     match &treatment {
@@ -150,7 +152,6 @@ async fn relay(upstream: kube::Client, shard: String, controls: Arc<Controls>, r
     ));
     forwarded.headers_mut().unwrap().extend(head.headers.clone());
     let body = body.collect().await.map_err(std::io::Error::other)?.to_bytes();
-    let expired = controls.expire.lock().clone();
     let (answer, body) =
         upstream.send(forwarded.body(body.into()).unwrap()).await.map_err(std::io::Error::other)?.into_parts();
     let rewrite = move |treatment: &Treatment, bytes: Bytes| {
