@@ -73,7 +73,8 @@ impl Api {
             )
             .await
             .unwrap();
-            (config.default_retry, config.read_timeout) = (false, Some(Duration::from_mins(1)));
+            // The read timeout includes the up to 90 s for which a connection lay idle before the call.
+            (config.default_retry, config.read_timeout) = (false, Some(Duration::from_secs(90 + 60)));
             config.try_into().unwrap()
         });
         Self { client, kubeconfig: kubeconfig.to_owned(), namespace: String::new() }
@@ -127,7 +128,7 @@ impl Api {
             if let kube::Error::Api(status) = error {
                 format!("{} {}", status.code, status.message)
             } else {
-                error.to_string()
+                format!("{:#}", anyhow::Error::from(error))
             }
         })
     }
