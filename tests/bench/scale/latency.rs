@@ -1,11 +1,10 @@
 //! One pod at a time, on an idle machine.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::figure::{Figure, quantile, rounds};
+use crate::figure::{Figure, progress, quantile, rounds};
 use crate::harness::{Api, Value, holds, json, lab_file, merged, text};
 use crate::sightings::{Sightings, seconds};
 use crate::{hollow, workload};
@@ -36,23 +35,21 @@ pub fn run() -> Vec<Figure> {
     let calls = |cluster, verb, resource| audited(cluster, verb, resource, began);
     let (tokens, secrets) = (calls("home", "create", "serviceaccounts/token"), calls("peer", "create", "secrets/"));
     let (pods, statuses) = (calls("peer", "create", "pods/"), calls("home", "patch", "pods/status"));
-    assert_eq!(pods.len(), SAMPLES);
-    let each = |span: &dyn Fn(usize, &str) -> f64| -> Vec<_> {
-        names.iter().enumerate().map(|(index, name)| 1000.0 * span(index, name)).collect()
-    };
-    let outward = each(&|_, name| seconds(at_home.when("bound", name), on_peer.when("exists", name)));
-    let homeward = each(&|_, name| seconds(on_peer.when("ready", name), at_home.when("ready", name)));
-    let own_outward = each(&|index, name| {
+    progress(&format!("{SAMPLES} pods took {} calls to create", pods.len()));
+    let created = |name: &str| pods.iter().find(|call| call.name == name).unwrap().start;
+    let each = |span: &dyn Fn(&str) -> f64| -> Vec<_> { names.iter().map(|name| 1000.0 * span(name)).collect() };
+    let outward = each(&|name| seconds(at_home.when("bound", name), on_peer.when("exists", name)));
+    let homeward = each(&|name| seconds(on_peer.when("ready", name), at_home.when("ready", name)));
+    let own_outward = each(&|name| {
         // A pod that has to wait for a copy asks for its token again.
-        let last =
-            |calls: &[Range<Instant>]| calls.iter().rfind(|call| call.start < pods[index].start).unwrap().clone();
-        let (token, secret) = (last(&tokens), last(&secrets));
+        let [token, secret] =
+            [&tokens, &secrets].map(|calls| calls.iter().rfind(|call| call.start < created(name)).unwrap());
         seconds(at_home.when("bound", name), token.start)
             + seconds(token.end, secret.start)
-            + seconds(secret.end, pods[index].start)
+            + seconds(secret.end, created(name))
     });
-    let own_homeward = each(&|index, name| {
-        seconds(on_peer.when("ready", name), statuses.iter().find(|call| call.start > pods[index].start).unwrap().start)
+    let own_homeward = each(&|name| {
+        seconds(on_peer.when("ready", name), statuses.iter().find(|call| call.start > created(name)).unwrap().start)
     });
     let more = quantile(&gated, 0.5) - quantile(&ungated, 0.5);
     vec![
@@ -66,8 +63,15 @@ pub fn run() -> Vec<Figure> {
     ]
 }
 
-/// When the server began and ended each such call of the operator's in the namespace, since a moment.
-fn audited(cluster: &str, verb: &str, resource: &str, since: Instant) -> Vec<Range<Instant>> {
+/// A call about the named object, from when the server began it until it ended it.
+struct Call {
+    name: String,
+    start: Instant,
+    end: Instant,
+}
+
+/// The operator's calls of this kind in the namespace, since a moment.
+fn audited(cluster: &str, verb: &str, resource: &str, since: Instant) -> Vec<Call> {
     let (log, now) = (
         std::fs::read_to_string(lab_file(&format!("{cluster}/audit.log"))).unwrap(),
         (Instant::now(), Timestamp::now()),
@@ -79,8 +83,12 @@ fn audited(cluster: &str, verb: &str, resource: &str, since: Instant) -> Vec<Ran
         let named = format!("{}/{}", text(&target["resource"]), text(&target["subresource"]));
         call["verb"] == verb && target["namespace"] == "shop" && named == resource
     });
-    let spans = calls.map(|call| moment(&call["requestReceivedTimestamp"])..moment(&call["stageTimestamp"]));
-    spans.filter(|span| span.start > since).collect()
+    let calls = calls.map(|call| Call {
+        name: text(&call["objectRef"]["name"]).to_owned(),
+        start: moment(&call["requestReceivedTimestamp"]),
+        end: moment(&call["stageTimestamp"]),
+    });
+    calls.filter(|call| call.start > since).collect()
 }
 
 /// The milliseconds from creation to binding at home, for pods that our webhook gates and for others.
