@@ -78,7 +78,7 @@ log:
   # error, warn, info or debug.
   level: info
 
-# Enough for 5,000 offloaded pods on a few peers; see docs/performance.md.
+# Enough for 4,000 offloaded pods on a few peers; see docs/performance.md.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
   limits: {memory: 512Mi}
