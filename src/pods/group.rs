@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::Controller;
+use super::plan::assembly::{Assembly, Progress};
 use super::plan::hand_back;
 use super::plan::home::{HomePod, group_terms};
-use super::plan::lifecycle::Assembly;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt};
@@ -25,25 +25,24 @@ struct JobOutline {
 }
 
 impl Controller {
-    /// The pod's fellows on this peer that are not ending, itself among them. Without a group it has none.
+    /// The pods of its group on this peer, itself among them. Without a group it has none.
+    fn group_of(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
+        group_terms(key, home).into_iter().flat_map(|term| self.cx.home_pods.lookup(&term)).collect()
+    }
+
+    /// Those of its group that are not ending.
     pub(super) fn members(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
-        let members = group_terms(key, home).into_iter().flat_map(|term| self.cx.home_pods.lookup(&term));
-        members.filter(|(_, member)| !member.is_deleting() && !member.phase.is_final()).collect()
+        self.group_of(key, home).into_iter().filter(|(_, member)| !member.is_ending()).collect()
     }
 
     pub(super) fn assembly(&self, key: &Key, home: &HomePod) -> Option<Assembly> {
-        let together =
-            home.group.as_ref().map(|group| group.together as usize).filter(|together| *together > 1 && !home.ready)?;
-        let (members, mut lacks_only_unbound) = (self.members(key, home), true);
-        for (key, member) in &members {
-            let mut pods = self.cx.foreign.pods_of(key);
-            pods.retain(|pod| pod.source() == member.uid());
-            if pods.iter().any(|pod| !pod.gated) {
-                return None;
-            }
-            lacks_only_unbound &= !pods.is_empty();
-        }
-        (!lacks_only_unbound || members.len() < together).then_some(Assembly { lacks_only_unbound })
+        let progress = |key: &Key, member: &HomePod| {
+            let pods = self.cx.foreign.pods_of(key).into_iter().filter(|pod| pod.source() == member.uid());
+            pods.map(|pod| if pod.gated { Progress::Gated } else { Progress::Released })
+                .max()
+                .unwrap_or(Progress::Absent)
+        };
+        Assembly::of(home, self.group_of(key, home).iter().map(|(key, member)| (&**member, progress(key, member))))
     }
 
     /// Hands the pod back, with its group. Tells whether it did.

@@ -95,6 +95,10 @@ impl HomePod {
         self.object.meta.deleting
     }
 
+    pub fn is_ending(&self) -> bool {
+        self.is_deleting() || self.phase.is_final()
+    }
+
     /// As a disruption budget counts it.
     pub fn is_healthy(&self) -> bool {
         self.ready && !self.is_deleting()

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 
+use super::assembly::Assembly;
 use super::backoff::Backoff;
 use super::foreign::{ForeignPod, name_prefix};
 use super::hand_back;
@@ -66,13 +67,6 @@ pub struct PodObjects {
     /// Whether the home pod needs such an object.
     pub is_needed: bool,
     pub objects: Vec<(String, PartialMetadata)>,
-}
-
-/// The members of a group are held behind their gates until all are on the peer, and then released together.
-#[derive(Clone, Copy)]
-pub struct Assembly {
-    /// Every member that is bound has its foreign pod, and the rest may never come.
-    pub lacks_only_unbound: bool,
 }
 
 pub struct View<'a> {

@@ -1,5 +1,6 @@
 //! From a home pod to its foreign pod, and its status back.
 
+pub mod assembly;
 pub mod backoff;
 mod compressed;
 mod downward;
