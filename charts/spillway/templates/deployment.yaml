@@ -63,6 +63,8 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- /* The allocator otherwise holds freed memory for a second, which adds to the peak of every list. */}}
+            - {name: MIMALLOC_PURGE_DELAY, value: "0"}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
