@@ -48,6 +48,8 @@ struct Scope {
     id: u32,
     listing: u32,
     listed: bool,
+    /// A list has begun and not ended.
+    is_listing: bool,
     /// Its objects are filed under its name, in place of their own namespace.
     refiled: bool,
     /// The newest version that the watch has delivered.
@@ -194,6 +196,11 @@ impl<T: Projection> Store<T> {
         self.state.read().scopes.get(scope).is_some_and(|scope| scope.listed)
     }
 
+    /// While a list is under way, the store has some of the changes that its watch missed and lacks others.
+    pub fn is_listing(&self, scope: &str) -> bool {
+        self.state.read().scopes.get(scope).is_some_and(|scope| scope.is_listing)
+    }
+
     pub async fn listed(&self, scope: &str) {
         self.until(scope, || self.is_listed(scope)).await;
     }
@@ -275,6 +282,7 @@ impl<T: Projection> Store<T> {
     pub(super) fn begin_listing(&self, scope: &str) {
         if let Some(scope) = self.state.write().scopes.get_mut(scope) {
             scope.listing += 1;
+            scope.is_listing = true;
             scope.watched = 0;
         }
     }
@@ -284,7 +292,7 @@ impl<T: Projection> Store<T> {
         let gone: Vec<_> = {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
-            scope.listed = true;
+            (scope.listed, scope.is_listing) = (true, false);
             let Scope { id, listing, .. } = *scope;
             self.extract(state, |entry| entry.scope == id && entry.listing != listing)
         };

@@ -35,6 +35,8 @@ use crate::telemetry::metrics::METRICS;
 
 /// How long a virtual node gets no more pods of a workload whose pod it handed back.
 const AVOIDANCE: Duration = Duration::from_mins(10);
+/// How often a decision that waits for the watch on pods is tried again.
+const WATCH_RECHECK: Duration = Duration::from_millis(250);
 
 /// Asks for decisions. There is one key, since each offer changes the room for the next.
 struct Trigger {
@@ -139,8 +141,10 @@ impl Controller {
 
     async fn pass(&self) -> Result<RequeueAfter, Error> {
         self.peers.follow(&self.home, &self.trigger);
-        if self.home.informers.problems.any(|problem| problem.is_of::<Pod>() && problem.is_stale()) {
-            return Ok(Some(pacing::RECHECK));
+        // Members of a group that came during a gap in the watch would be taken for missing.
+        let is_failing = self.home.informers.problems.any(|it| it.is_of::<Pod>() && it.failure().is_some());
+        if is_failing || self.pods.is_listing("") {
+            return Ok(Some(WATCH_RECHECK));
         }
         // A change that comes during the decision may be the one that it finds itself waiting for.
         self.trigger.watches_room.store(true, SeqCst);

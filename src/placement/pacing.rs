@@ -9,7 +9,7 @@ const PAUSE_PER_POD: Duration = Duration::from_micros(200);
 const BURST: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// While pods wait, this catches what ends by time alone, such as the avoidance of a node.
-pub(super) const RECHECK: Duration = Duration::from_secs(10);
+const RECHECK: Duration = Duration::from_secs(10);
 const LONGEST_RECHECK: Duration = Duration::from_mins(1);
 
 #[derive(Default)]

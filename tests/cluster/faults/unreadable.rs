@@ -1,5 +1,7 @@
 //! What the operator cannot read shows, and is never taken for an absence.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::proxy::Treatment;
@@ -74,4 +76,38 @@ fn a_deleted_services_variables_go_although_the_watch_lags() {
     *rig.peer.controls.lag.lock() = Some(("/services", Duration::from_secs(1)));
     rig.t.home.delete("services", "web");
     rig.t.peer.wait("configmaps", "spillway-services", |map| !has_variable(map));
+}
+
+#[test]
+fn a_member_that_comes_while_pods_cannot_be_watched_starts_with_its_group() {
+    let _stopped = stop_operator();
+    let rig = Rig::start();
+    let (t, controls) = (&rig.t, &rig.home.controls);
+    let member = "{metadata: {labels: {spillway.dev/group: pair}, annotations: {spillway.dev/group-size: '2'}}, \
+        spec: {schedulingGates: [{name: spillway.dev/overflow}], tolerations: null}}";
+    t.configure("suspend: true");
+    t.pod("first", IDLE, member);
+    t.home.event("first", "NoPeerFits");
+
+    let refusals = Arc::new(AtomicUsize::new(0));
+    let counted = refusals.clone();
+    controls.treat(move |call| {
+        if call.path != "/api/v1/pods" {
+            return Treatment::Pass;
+        }
+        counted.fetch_add(1, SeqCst);
+        Treatment::Fail(503)
+    });
+    controls.expire_watches();
+    until(|| refusals.load(SeqCst), |count| *count >= 2);
+    t.pod("second", IDLE, member);
+    t.configure("suspend: false");
+    let so_far = refusals.load(SeqCst);
+    until(|| refusals.load(SeqCst), |count| *count >= so_far + 4);
+    controls.heal();
+
+    for name in ["first", "second"] {
+        let offer = yaml(text(&t.home.ready(name)["metadata"]["annotations"]["spillway.dev/offer"]));
+        assert_eq!(offer["group"]["together"], 2, "{name}");
+    }
 }
