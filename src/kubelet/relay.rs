@@ -57,6 +57,9 @@ pub(super) async fn open(
     stream: &Stream,
     mut request: Request<Incoming>,
 ) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
+    if !home_pods.is_listed(node) {
+        return Ok((text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING.to_owned()), None));
+    }
     // What a user types must not reach a pod that the peer made up for one that never left home.
     let home = home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.object.open()));
     let binding = bindings.get(&stream.pod.namespace).filter(|binding| !matches!(binding.state(), State::Orphaned(_)));

@@ -292,7 +292,9 @@ impl Api {
     #[track_caller]
     pub fn sh(&self, pod: &str, script: &str) -> String {
         // As tests add and remove peers, one may be on its way to the other replica. The script has then not run.
-        let is_moving = |error: &str| error.contains("being reconnected") || error.contains("error dialing backend");
+        let is_moving = |error: &str| {
+            ["being reconnected", "error dialing backend", ": dial tcp "].iter().any(|sign| error.contains(sign))
+        };
         until(|| self.try_sh(pod, script), |outcome| !is_moving(&outcome.err)).ok()
     }
 
