@@ -46,6 +46,12 @@ pub fn is_dns_label(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.chars().all(fits) && !name.starts_with('-') && !name.ends_with('-')
 }
 
+/// Whether the text is a UID as an API server makes them. Only such a one of a peer's is put into a command.
+pub fn is_uuid(text: &str) -> bool {
+    let is_hex = |part: &str| part.chars().all(|character| character.is_ascii_hexdigit());
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.split('-').all(is_hex)
+}
+
 /// Names the first few of many.
 pub fn enumerate<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 5;
