@@ -74,6 +74,11 @@ spec:
                   maxProperties: 32
                   minProperties: 1
                   type: object
+                  x-kubernetes-validations:
+                  - message: >-
+                      name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                      requests. or limits.
+                    rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                 description: >-
                   For each named peer, the most that this namespace's pods may request there of
                   each named resource.
@@ -81,8 +86,9 @@ spec:
                 type: object
               outageToleranceSeconds:
                 description: >-
-                  How long offloaded pods stay bound while their peer, or Spillway, is away. It
-                  only ever lengthens a pod's own toleration, which is 300 by default.
+                  How long offloaded pods wait for a silent peer before they fail, so that their
+                  controller makes others. A pod's own longer toleration holds. By default
+                  stateless replicas wait 300 s, and all other pods for ever.
                 format: int64
                 minimum: 0.0
                 nullable: true
@@ -174,8 +180,8 @@ spec:
                 description: Which configuration is copied to peers.
                 properties:
                   configMaps:
-                    default: All
-                    description: All (the default) or Referenced.
+                    default: Referenced
+                    description: Referenced (the default) or All.
                     enum:
                     - Referenced
                     - All
@@ -215,7 +221,9 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready is true when the namespace is set up on every peer that it selects.
+                description: >-
+                  Ready is true when the namespace is set up on every peer that it selects. Valid
+                  is false if a setting can have no effect.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

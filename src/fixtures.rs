@@ -62,7 +62,13 @@ pub fn owner() -> Owner {
 }
 
 pub fn direct() -> Addressing {
-    network::plan::decide(&typed("{}"), &typed::<Vec<_>>("[10.1.0.0/16]"), &typed::<Vec<_>>("[10.2.0.0/16]")).0
+    network::plan::decide(
+        &typed("{}"),
+        &typed::<Vec<_>>("[10.1.0.0/16]"),
+        &typed::<Vec<_>>("[10.2.0.0/16]"),
+        network::plan::Record::default(),
+    )
+    .0
 }
 
 pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> NodeSummary {

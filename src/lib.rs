@@ -4,6 +4,7 @@
 
 mod account;
 pub mod api;
+mod canary;
 mod cli;
 mod cluster;
 mod devices;
@@ -22,6 +23,7 @@ mod pods;
 mod reflection;
 mod storage;
 mod telemetry;
+mod ties;
 mod tls;
 mod tokens;
 mod tunnel;

@@ -10,7 +10,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: 'No Spillway operator is being scraped. Kubernetes evicts the pods of a silent node after about 350 seconds.'
+              summary: 'No Spillway operator is being scraped. Nothing is placed or reported, and stateless replicas leave the peers after about 350 seconds.'
   - input_series: [{series: 'spillway_peer_up{peer="farm"}', values: 0x20}]
     interval: 1m
     alert_rule_test:
@@ -21,6 +21,22 @@ tests:
           - exp_labels: {severity: critical, peer: farm}
             exp_annotations:
               summary: 'Peer farm does not answer. `spillway status` says why.'
+  - input_series:
+      - {series: 'spillway_peer_up{peer="farm"}', values: 0x20}
+      - {series: 'spillway_pods{peer="farm", phase="Running"}', values: 3x20}
+      - {series: 'spillway_peer_up{peer="idle"}', values: 0x20}
+      - {series: 'spillway_pods{peer="idle", phase="Succeeded"}', values: 3x20}
+      - {series: 'spillway_peer_up{peer="well"}', values: 1x20}
+      - {series: 'spillway_pods{peer="well", phase="Running"}', values: 3x20}
+    interval: 1m
+    alert_rule_test:
+      - {alertname: SpillwayWorkWaitsOnSilentPeer, eval_time: 6m}
+      - alertname: SpillwayWorkWaitsOnSilentPeer
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, peer: farm}
+            exp_annotations:
+              summary: '3 pods wait for farm, and will not move by themselves. `spillway status` lists them.'
   - input_series: [{series: 'spillway_peer_condition{peer="farm", condition="NetworkReady"}', values: 0x20}]
     interval: 1m
     alert_rule_test:

@@ -17,6 +17,9 @@ pub const NODES_READY: &str = "NodesReady";
 pub const SYNCED: &str = "Synced";
 pub const KUBELET_API_READY: &str = "KubeletAPIReady";
 pub const NETWORK_READY: &str = "NetworkReady";
+pub const PODS_REACHABLE: &str = "PodsReachable";
+pub const POLICIES_ENFORCED: &str = "PoliciesEnforced";
+pub const VALID: &str = "Valid";
 pub const METRICS_AVAILABLE: &str = "MetricsAvailable";
 pub const KINDS_REFLECTED: &str = "KindsReflected";
 
@@ -77,6 +80,14 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
 
 pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}
+
+/// `Valid` shows only while a setting is mistaken, so that a sound object has one condition fewer to read.
+pub fn set_valid(conditions: &mut Vec<Condition>, mistake: Option<Cause>, generation: Option<i64>, now: Timestamp) {
+    match mistake {
+        Some(mistake) => set(conditions, VALID, &Err(mistake), generation, now),
+        None => conditions.retain(|condition| condition.type_ != VALID),
+    }
 }
 
 /// Records a status, keeping the transition time while the status stands and `Ready` on top.

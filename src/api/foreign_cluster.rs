@@ -81,6 +81,14 @@ pub struct ForeignClusterSpec {
     /// The peer's names for home's classes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub classes: Classes,
+    /// What works on this peer as it does at home, by your word. Each entry lets the pods go there that would otherwise stay home for it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub same_as_home: Vec<SameAsHome>,
+    /// The image of the pods with which the operator tests the peer's network and its NetworkPolicies: any busybox. Default busybox:1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub canary_image: Option<String>,
     /// Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the peer's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_host_namespaces: bool,
@@ -92,6 +100,17 @@ pub struct ForeignClusterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1000))]
     pub replica_sets_per_second: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum SameAsHome {
+    Services,
+    InlineVolumes,
+    NodeAgents,
+    Mesh,
+    CloudIdentity,
+    NetworkPolicies,
 }
 
 pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -223,6 +242,10 @@ pub(super) fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema 
             "minimum": 0.0,
             "pattern": r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$",
         },
+        "x-kubernetes-validations": [{
+            "rule": "self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))",
+            "message": "name each resource as a pod does, such as cpu or nvidia.com/gpu, without requests. or limits.",
+        }],
     })
 }
 
@@ -326,7 +349,7 @@ pub struct Classes {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ForeignClusterStatus {
-    /// Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady, MetricsAvailable and KindsReflected.
+    /// Ready, Connected, NodesReady, Synced, NetworkReady, PodsReachable, PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected and Valid.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -351,6 +374,12 @@ pub struct ForeignClusterStatus {
     /// The only namespaces that the account may use, if the peer's admin named them in advance.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_namespaces: Vec<String>,
+    /// Under Direct, the peer's pod ranges as they were first seen. Unless the spec states others, no address outside them is published.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub foreign_pod_ranges: Vec<String>,
+    /// A digest of the cluster and the settings that PodsReachable and PoliciesEnforced describe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tested: Option<String>,
     /// The prefixes under which each side shows on the other. Kept here so that they never change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<TunnelStatus>,

@@ -31,6 +31,8 @@ pub const GROUP: &str = "spillway.dev/group";
 pub const GROUP_SIZE: &str = "spillway.dev/group-size";
 pub const SAME_DATA: &str = "spillway.dev/same-data";
 pub const CACHE: &str = "spillway.dev/cache";
+pub const ALLOW_PEERS: &str = "spillway.dev/allow-peers";
+pub const RETEST: &str = "spillway.dev/retest";
 
 // Our own bookkeeping.
 pub const FINALIZER: &str = "spillway.dev/drain";
@@ -41,6 +43,8 @@ pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
 pub(crate) const SENT: &str = "spillway.dev/sent";
 pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
+/// The pod's tolerations of an outage were Kubernetes' default, so their times are ours to set.
+pub(crate) const DEFAULT_TOLERATIONS: &str = "spillway.dev/default-tolerations";
 pub(crate) const OFFER: &str = "spillway.dev/offer";
 pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
 pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";

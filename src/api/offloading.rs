@@ -51,7 +51,7 @@ pub struct OffloadingSpec {
     /// Which configuration is copied to peers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reflection: Reflection,
-    /// How long offloaded pods stay bound while their peer, or Spillway, is away. It only ever lengthens a pod's own toleration, which is 300 by default.
+    /// How long offloaded pods wait for a silent peer before they fail, so that their controller makes others. A pod's own longer toleration holds. By default stateless replicas wait 300 s, and all other pods for ever.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub outage_tolerance_seconds: Option<i64>,
@@ -120,6 +120,12 @@ impl NamespaceOffloading {
         self.status.as_ref()?.peers.iter().find(|peer_status| peer_status.name == peer)
     }
 
+    /// The peers on which the namespace is set up.
+    pub(crate) fn peers(&self) -> impl Iterator<Item = &str> {
+        let peers = self.status.iter().flat_map(|status| &status.peers);
+        peers.filter(|peer| peer.foreign_namespace.is_some()).map(|peer| peer.name.as_str())
+    }
+
     /// The namespace that home holds for this one on the peer, by its own record.
     pub(crate) fn foreign_namespace(&self, peer: &str) -> Option<&str> {
         self.peer_status(peer)
@@ -153,7 +159,7 @@ pub enum Strategy {
 pub struct Reflection {
     /// Referenced (the default): only those that a pod on that peer refers to. All: every one.
     pub secrets: Extent,
-    /// All (the default) or Referenced.
+    /// Referenced (the default) or All.
     pub config_maps: Extent,
 }
 
@@ -163,7 +169,7 @@ impl Reflection {
 
 impl Default for Reflection {
     fn default() -> Self {
-        Self { secrets: Extent::Referenced, config_maps: Extent::All }
+        Self { secrets: Extent::Referenced, config_maps: Extent::Referenced }
     }
 }
 
@@ -178,7 +184,7 @@ pub enum Extent {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct OffloadingStatus {
-    /// Ready is true when the namespace is set up on every peer that it selects.
+    /// Ready is true when the namespace is set up on every peer that it selects. Valid is false if a setting can have no effect.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

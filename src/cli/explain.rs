@@ -1,15 +1,16 @@
 //! `spillway explain`. The replica that places pods answers, through an annotation, since only it sees every peer.
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::{Value, json};
 
 use super::access::Access;
 use super::output::{self, Format, printable};
 use super::progress::{NO_WORD, Progress, until};
 use crate::api::keys;
-use crate::k8s::Api;
+use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
+use crate::k8s::{Api, Cluster};
 use crate::placement::plan::Explanation;
 use crate::placement::plan::pod_info::QUESTION;
 use crate::pods::plan::Phase;
@@ -30,7 +31,9 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         format!("there is no pod {name:?} in {namespace}; -n names another namespace")
     });
     let pod = pods.get(name).await?.with_context(missing)?;
-    let explanation = if let Some(settled) = settled(&pod) {
+    let explanation = if let Some(silence) = unserved(&home.api, &pod).await {
+        silence
+    } else if let Some(settled) = settled(&pod) {
         settled
     } else {
         annotate(&pods, &pod, QUESTION.into()).await?;
@@ -63,6 +66,21 @@ async fn annotate(pods: &Api<Pod>, pod: &Pod, value: Value) -> Result<()> {
         }
         patched => Ok(patched.map(drop)?),
     }
+}
+
+/// With no operator, nobody updates an offloaded pod. Only its node shows that, to those who may read it.
+async fn unserved(api: &Cluster, pod: &Pod) -> Option<Explanation> {
+    let name = pod.spec.as_ref()?.node_name.as_deref().filter(|_| !Phase::of(pod).is_final())?;
+    let node = api.all::<Node>().get(name).await.ok()??;
+    let peer = crate::nodes::plan::peer_of(&node)?;
+    let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
+    let message =
+        format!("The pod may still run on {peer}, but no operator reports on it. `spillway doctor` says why.");
+    (ready.status == "Unknown").then(|| Explanation {
+        reason: Reason::PeerUnavailable.name().to_owned(),
+        message,
+        sites: Vec::new(),
+    })
 }
 
 /// What the pod itself tells, once placement is done with it.

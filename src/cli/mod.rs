@@ -15,11 +15,13 @@ mod peer;
 mod progress;
 mod revoke;
 mod status;
+mod staying;
 mod suspend;
 mod tunnel;
 mod ungate;
 mod unpeer;
 mod volume;
+mod workloads;
 
 use std::process::ExitCode;
 

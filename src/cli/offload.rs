@@ -1,25 +1,33 @@
 //! `spillway offload` and `spillway unoffload`.
 
-use anyhow::{Context, Result, bail};
-use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
-use k8s_openapi::api::batch::v1::{CronJob, Job};
-use k8s_openapi::api::core::v1::{Namespace, Pod, PodTemplateSpec};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::core::{ApiResource, DynamicObject};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::access::{Access, Connected};
 use super::grant::label_of_at_most;
 use super::output::{Preview, Tone, say};
 use super::progress::{NO_WORD, Progress, current_readiness, until};
+use super::staying::Survey;
 use super::unpeer::guard_volumes;
+use super::workloads;
+use crate::api::condition::{PODS_REACHABLE, POLICIES_ENFORCED};
 use crate::api::offloading::OffloadingSpec;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
+use crate::canary::plan::{Proof, proof};
 use crate::k8s::names::{cut, enumerate};
 use crate::k8s::object::{MetaExt, labelled, manifest, string_map};
 use crate::k8s::resources::Resources;
 use crate::namespaces;
 use crate::pods::plan::home::HomePod;
+
+/// A test that fails takes some 20 s.
+const TEST_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,9 +37,12 @@ pub struct Options {
     /// Where its pods go [default: overflow, or what it already has]
     #[arg(long, value_enum, ignore_case = true)]
     strategy: Option<Strategy>,
-    /// Use only this peer; may be repeated [default: all]
+    /// Use only this peer; may be repeated [default: those that exist now, or what it already has]
     #[arg(long = "peer", value_name = "NAME", value_parser = label_of_at_most::<54>)]
     peers: Vec<String>,
+    /// Use every peer, also those that are added later
+    #[arg(long, conflicts_with = "peers")]
+    all_peers: bool,
     /// The namespace's name on a peer; may be repeated [default: the same, or a free one if that is taken]
     #[arg(long = "foreign-name", value_name = "PEER=NAME", value_parser = foreign_name)]
     foreign_names: Vec<(String, String)>,
@@ -41,7 +52,7 @@ pub struct Options {
 
 fn foreign_name(text: &str) -> Result<(String, String), String> {
     let (peer, name) = text.split_once('=').ok_or("use the form PEER=NAME")?;
-    Ok((peer.to_owned(), label_of_at_most::<63>(name)?))
+    Ok((label_of_at_most::<54>(peer)?, label_of_at_most::<63>(name)?))
 }
 
 impl Options {
@@ -51,12 +62,15 @@ impl Options {
         self.strategy.iter().for_each(|strategy| spec["strategy"] = json!(strategy));
         self.foreign_names.iter().for_each(|(peer, name)| spec["foreignNames"][peer] = name.as_str().into());
         if !self.peers.is_empty() {
-            spec["peerSelector"] =
-                json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": self.peers}]});
+            spec["peerSelector"] = selecting(&self.peers);
         }
         let kind = ApiResource::erase::<NamespaceOffloading>(&());
         DynamicObject::new(keys::OFFLOADING_NAME, &kind).within(namespace).data(json!({"spec": spec}))
     }
+}
+
+fn selecting(peers: &[String]) -> Value {
+    json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": peers}]})
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
@@ -76,12 +90,18 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
                 ..Namespace::default()
             })
         });
+        if options.peers.is_empty() && !options.all_peers {
+            say(
+                Tone::Note,
+                "A dry run does not know your peers, so this selects all, also later ones. Name them with --peer.",
+            );
+        }
         return format.print_objects(&labelled.into_iter().chain([wanted]).collect::<Vec<_>>());
     }
     let home = access.home().await?;
     let offloadings = home.api.api_for(&wanted)?;
     // Dropping a peer evicts its pods, which a mistyped name must not bring about.
-    for peer in &options.peers {
+    for peer in options.peers.iter().chain(options.foreign_names.iter().map(|(peer, _)| peer)) {
         home.api
             .all::<ForeignCluster>()
             .metadata(peer)
@@ -95,7 +115,18 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         )
         .await?;
     }
-    let written = match offloadings.metadata(keys::OFFLOADING_NAME).await? {
+    let existing = offloadings.metadata(keys::OFFLOADING_NAME).await?;
+    let is_open_ended = existing.is_none() && options.peers.is_empty() && !options.all_peers;
+    let known_peers = list_peers(&home).await?;
+    if let Some(known) = known_peers.as_ref().filter(|_| is_open_ended) {
+        ensure!(!known.is_empty(), "there is no peer yet. Add one: spillway peer NAME --peer-context CONTEXT");
+        let names: Vec<_> = known.iter().map(|peer| peer.metadata.name().to_owned()).collect();
+        wanted.data["spec"]["peerSelector"] = selecting(&names);
+    }
+    if options.all_peers && existing.is_some() {
+        wanted.data["spec"]["peerSelector"] = Value::Null;
+    }
+    let written = match existing {
         Some(leaving) if leaving.is_deleting() => {
             bail!("{namespace} is being unoffloaded; `spillway status` says what that waits for")
         }
@@ -110,7 +141,12 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     };
 
     let offloading = await_ready(access, &options, &home, &namespace).await?;
-    let peer_statuses = offloading.status.unwrap_or_default().peers;
+    let peer_statuses = offloading.status.clone().unwrap_or_default().peers;
+    // Someone who may not list the peers has now learnt them from the status.
+    if is_open_ended && known_peers.is_none() {
+        let names: Vec<_> = offloading.peers().map(str::to_owned).collect();
+        offloadings.merge(keys::OFFLOADING_NAME, None, json!({"spec": {"peerSelector": selecting(&names)}})).await?;
+    }
     for (peer, foreign) in peer_statuses.iter().filter_map(|peer_status| {
         Some((&peer_status.name, peer_status.foreign_namespace.as_ref().filter(|foreign| **foreign != namespace)?))
     }) {
@@ -126,6 +162,11 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     }
     if offloading.spec.strategy == Strategy::Overflow {
         warn_of_unrequested(&home, &namespace).await;
+    }
+    if offloading.spec.strategy != Strategy::Manual
+        && let Err(error) = warn_of_ties(access, &home, &offloading).await
+    {
+        say(Tone::Note, &format!("Which workloads would stay home is not known: {error:#}"));
     }
     say(
         Tone::Good,
@@ -175,6 +216,7 @@ async fn await_ready(
         }
         Ok(match current_readiness(&status.conditions, offloading.metadata.generation) {
             Some(ready) if ready.status == "True" => Progress::Done(offloading),
+            Some(ready) if ready.reason == Reason::InvalidSetting => bail!("{}", ready.message),
             Some(ready) if ready.reason == Reason::NoPeer => {
                 bail!("{} The NamespaceOffloading stays, and takes effect once a peer fits", ready.message)
             }
@@ -197,31 +239,53 @@ async fn candidates(home: &Connected, peer: &str, namespace: &str) -> Result<Vec
     })
 }
 
-/// The workloads of a kind whose pods request nothing. This is only advice, so a list that we may not read is passed over.
-async fn without_requests<K>(
-    home: &Connected,
-    namespace: &str,
-    template: fn(K) -> Option<PodTemplateSpec>,
-) -> Vec<String>
-where
-    K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,
-{
-    let workloads = home.api.namespaced::<K>(namespace).list().await.unwrap_or_default().into_iter();
-    let name_if_unstated = |workload: K| {
-        let name = format!("{}/{}", K::kind(&()).to_lowercase(), workload.meta().name());
-        Resources::are_unstated_in(&template(workload)?.spec?).then_some(name)
-    };
-    workloads.filter(|workload| workload.meta().owners().is_empty()).filter_map(name_if_unstated).collect()
+/// `None` for someone who has rights in one namespace only.
+async fn list_peers(home: &Connected) -> Result<Option<Vec<ForeignCluster>>> {
+    match home.api.all::<ForeignCluster>().list_as().await {
+        Err(error) if error.code() == Some(403) => Ok(None),
+        peers => Ok(Some(peers?)),
+    }
+}
+
+/// Waits a moment for the operator's tests, and says what would stay home and why.
+async fn warn_of_ties(access: &Access, home: &Connected, offloading: &NamespaceOffloading) -> Result<()> {
+    let policies = home.api.namespaced::<NetworkPolicy>(offloading.metadata.namespace()).list_metadata().await?;
+    let awaited = if policies.is_empty() { &[PODS_REACHABLE][..] } else { &[PODS_REACHABLE, POLICIES_ENFORCED] };
+    let started = Instant::now();
+    let peers = until(Duration::ZERO, async || {
+        let mut peers: Vec<ForeignCluster> = home.api.all::<ForeignCluster>().list_as().await?;
+        peers.retain(|peer| offloading.foreign_namespace(peer.metadata.name()).is_some());
+        let untested = peers.iter().find(|peer| awaited.iter().any(|kind| proof(peer, kind) == Proof::Pending));
+        Ok(match untested.filter(|_| started.elapsed() < TEST_PATIENCE.min(access.timeout)) {
+            Some(peer) => {
+                Progress::Waiting(format!("The operator is testing the network of {}.", peer.metadata.name()))
+            }
+            None => Progress::Done(peers),
+        })
+    })
+    .await?;
+    for peer in &peers {
+        let why = match proof(peer, PODS_REACHABLE) {
+            Proof::Passed => continue,
+            Proof::Pending => "Its test is still running; `spillway doctor` says how it ends.".to_owned(),
+            Proof::Inconclusive(why) | Proof::Failed(why) => why,
+        };
+        say(
+            Tone::Warning,
+            &format!("No pod behind a Service is sent to {} until home reaches its pods. {why}", peer.metadata.name()),
+        );
+    }
+    for paragraph in Survey::take(&home.api, &access.operator_namespace).await?.staying_home(offloading, &peers).await?
+    {
+        say(Tone::Warning, &paragraph);
+    }
+    Ok(())
 }
 
 async fn warn_of_unrequested(home: &Connected, namespace: &str) {
-    let unrequested = [
-        without_requests::<Deployment>(home, namespace, |workload| Some(workload.spec.template)).await,
-        without_requests::<StatefulSet>(home, namespace, |workload| Some(workload.spec.template)).await,
-        without_requests::<Job>(home, namespace, |workload| Some(workload.spec?.template)).await,
-        without_requests::<CronJob>(home, namespace, |workload| Some(workload.spec.job_template.spec?.template)).await,
-    ]
-    .concat();
+    let mut workloads = workloads::list(&home.api, namespace).await;
+    workloads.retain(|workload| workload.pod.spec.as_ref().is_some_and(Resources::are_unstated_in));
+    let unrequested: Vec<_> = workloads.into_iter().map(|workload| workload.name).collect();
     if !unrequested.is_empty() {
         say(
             Tone::Warning,

@@ -22,7 +22,7 @@ use crate::account::invitation::Invitation;
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
-use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::api::{ForeignCluster, ForeignClusterSpec, NamespaceOffloading, keys};
 use crate::k8s::names::{cut, enumerate};
 use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
 use crate::k8s::patch::merge_patch;
@@ -46,9 +46,9 @@ pub struct Options {
     /// Do not start a pod on each side to try logs, the network and home's API
     #[arg(long)]
     no_canary: bool,
-    /// The image of those pods: any busybox
-    #[arg(long, value_name = "IMAGE", default_value = doctor::DEFAULT_IMAGE)]
-    canary_image: String,
+    /// The image of those pods, and of the operator's own test pods: any busybox [default: busybox:1]
+    #[arg(long, value_name = "IMAGE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    canary_image: Option<String>,
     #[command(flatten)]
     preview: Preview,
     #[command(flatten)]
@@ -97,6 +97,9 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         "{} is being unpeered; `spillway status` says what that waits for",
         options.name
     );
+    if existing.is_none() {
+        list_namespaces(access, &home, &options.name).await?;
+    }
     let home_ranges = options.network.learn_from(&home.api, &access.operator_namespace).await?;
     if given.is_none() && !options.address.is_given() && existing.as_ref().is_some_and(is_connected) {
         options.address.known = stored_cluster(access, &home, &options.name).await?;
@@ -141,14 +144,35 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     };
     let (name, peer) = (&options.name, await_ready(access, &home, &options.name, &secret).await?);
     if !peer.metadata.is_deleting() {
-        let checked =
-            doctor::after_peering(access, &home.api, &peer, (!options.no_canary).then_some(&options.canary_image))
-                .await;
+        let image = peer.spec.canary_image.as_deref().unwrap_or(crate::canary::plan::DEFAULT_IMAGE);
+        let checked = doctor::after_peering(access, &home.api, &peer, (!options.no_canary).then_some(image)).await;
         checked.with_context(|| {
             format!("{name} is peered, but not all of it works; `spillway doctor {name}` tries again")
         })?;
     }
     say(Tone::Good, &format!("{name} is peered, as the node spillway-{name}. Next: spillway offload NAMESPACE"));
+    Ok(())
+}
+
+/// Says which offloaded namespaces will use a new peer, since their pods may take their Secrets there.
+async fn list_namespaces(access: &Access, home: &Connected, name: &str) -> Result<()> {
+    let peer = ForeignCluster::new(name, ForeignClusterSpec::default());
+    let offloadings = home.api.all::<NamespaceOffloading>().list_as::<NamespaceOffloading>().await?;
+    let (using, others): (Vec<_>, Vec<_>) = offloadings.iter().partition(|offloading| {
+        crate::namespaces::plan::refusal(offloading, &StringMap::new(), &peer, &access.operator_namespace).is_none()
+    });
+    if !using.is_empty() {
+        let names: Vec<_> = using.iter().map(|offloading| offloading.metadata.namespace()).collect();
+        let fix = "To keep one off it, name its peers: spillway offload NAMESPACE --peer OTHER";
+        say(Tone::Warning, &format!("These namespaces select {name}, and will use it: {}. {fix}", names.join(", ")));
+    }
+    if !others.is_empty() {
+        let names = enumerate(others.iter().map(|offloading| offloading.metadata.namespace()));
+        let fix = format!(
+            "To add it, name all of a namespace's peers: spillway offload NAMESPACE --peer OTHER --peer {name}"
+        );
+        say(Tone::Note, &format!("These offloaded namespaces will not use {name}: {names}. {fix}"));
+    }
     Ok(())
 }
 
@@ -261,6 +285,9 @@ fn foreign_cluster(options: &Options, capacity: Option<&StringMap>) -> DynamicOb
         if !ranges.is_empty() {
             spec["network"][field] = json!(ranges.iter().map(ipnet::Ipv4Net::trunc).collect::<Vec<_>>());
         }
+    }
+    if let Some(image) = &options.canary_image {
+        spec["canaryImage"] = json!(image);
     }
     capacity.iter().for_each(|fixed| spec["capacity"]["fixed"] = json!(fixed));
     let mut object =

@@ -3,23 +3,26 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::account::credential::Rules;
 use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::informer::Informers;
+use crate::k8s::informer::{Informers, TOLERANCE};
 use crate::k8s::object::{Key, StringMap};
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
-use crate::k8s::{Cluster, Store};
+use crate::k8s::resources::Resources;
+use crate::k8s::{Cluster, Error, Failure, Store};
 use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HomeNode;
 use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
 use crate::reflection::ReflectedStores;
+use crate::reflection::plan::pod_address::PodAddress;
 use crate::storage;
 use crate::storage::plan::Location;
 
@@ -48,10 +51,13 @@ pub struct Home {
     /// Indexed by `peer/foreign namespace`.
     pub offloadings: Store<NamespaceOffloading>,
     pub namespaces: Store<NamespaceInfo>,
-    /// Virtual nodes are indexed by their peer.
+    /// Virtual nodes are indexed by their peer, and real ones by their addresses.
     pub nodes: Store<HomeNode>,
     /// The kinds that are copied to peers.
     pub sources: ReflectedStores,
+    /// Watched only once a NetworkPolicy that is copied has a rule about pods.
+    pub pod_addresses: Store<PodAddress>,
+    wants_pod_addresses: Notify,
     pub claims: Store<Serialized<PersistentVolumeClaim>>,
     /// Ours are indexed by their claim's namespace.
     pub volumes: Store<Serialized<PersistentVolume>>,
@@ -78,7 +84,10 @@ impl Home {
                 .filter_map(|peer| Some(format!("{}/{}", peer.name, offloading.foreign_namespace(&peer.name)?)))
                 .collect()
         };
-        let peer = |_: &Key, node: &HomeNode| node.as_virtual().map(|node| node.peer.clone()).into_iter().collect();
+        let peer = |_: &Key, node: &HomeNode| match node.as_virtual() {
+            Some(node) => vec![node.peer.clone()],
+            None => node.summary().addresses.iter().map(ToString::to_string).collect(),
+        };
         let namespace = |_: &Key, volume: &Serialized<PersistentVolume>| {
             let labels = volume.meta.ownership.as_ref().and_then(|_| volume.open().metadata.labels);
             labels.and_then(|mut labels| labels.remove(keys::NAMESPACE)).into_iter().collect()
@@ -93,6 +102,8 @@ impl Home {
             namespaces: Store::default(),
             nodes: Store::default().indexed_by(peer),
             sources: ReflectedStores::of_sources(),
+            pod_addresses: Store::default(),
+            wants_pod_addresses: Notify::new(),
             claims: Store::default(),
             volumes: Store::default().indexed_by(namespace),
             storage_classes: Store::default(),
@@ -101,7 +112,12 @@ impl Home {
 
     pub async fn watch(&self) {
         let informers = &self.informers;
+        let pod_addresses = async {
+            self.wants_pod_addresses.notified().await;
+            informers.of::<Pod>().fields(super::RUNNING_PODS).fill(&self.pod_addresses).await;
+        };
         tokio::join!(
+            pod_addresses,
             informers.of::<ForeignCluster>().fill(&self.foreign_clusters),
             informers.of::<NamespaceOffloading>().fill(&self.offloadings),
             informers.of::<Namespace>().fill(&self.namespaces),
@@ -117,6 +133,13 @@ impl Home {
         tokio::join!(self.foreign_clusters.listed(""), self.offloadings.listed(""), self.namespaces.listed(""));
         tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
         tokio::join!(self.nodes.listed(""), self.sources.listed(""));
+    }
+
+    /// Starts the watch on the addresses of pods, and waits a moment for its list.
+    pub async fn pod_addresses_listed(&self) -> Result<(), Error> {
+        self.wants_pod_addresses.notify_one();
+        let listed = tokio::time::timeout(TOLERANCE, self.pod_addresses.listed("")).await;
+        Ok(listed.map_err(|_| Failure::Timeout(TOLERANCE))?)
     }
 
     /// A namespace that the watch has yet to bring has no labels.
@@ -172,6 +195,44 @@ impl Home {
     pub fn platform(&self) -> Platform {
         let found = Platform::of(self.nodes.values().iter().map(Arc::as_ref));
         Platform { address_type: self.settings.address_type.unwrap_or(found.address_type), ..found }
+    }
+
+    /// Whether there is a ForeignCluster of this name, readable or not.
+    pub fn has_peer(&self, name: &str) -> bool {
+        self.foreign_clusters.get(&Key::global(name)).is_some() || self.unreadable_peer(name).is_some()
+    }
+
+    /// What this peer's virtual nodes offer together.
+    pub fn offered_by(&self, peer: &str) -> Resources {
+        let mut offered = Resources::default();
+        for (_, node) in self.nodes.lookup(peer) {
+            offered.add(&node.summary().allocatable);
+        }
+        offered
+    }
+
+    /// Edits the status of the peer's ForeignCluster, unless that has changed since the store saw it.
+    pub async fn change_status(
+        &self,
+        api: &Cluster,
+        peer: &super::Peer,
+        edit: impl FnOnce(&mut ForeignClusterStatus),
+    ) -> Result<(), Error> {
+        let old = peer.latest();
+        let mut new = (*old).clone();
+        edit(new.status.get_or_insert_default());
+        if new.status.clone().unwrap_or_default() != old.status.clone().unwrap_or_default() {
+            self.foreign_clusters.note("", api.all().change(Some("status"), &*old, &new).await?);
+        }
+        Ok(())
+    }
+
+    /// Whether one of home's nodes, Services or API servers has this address.
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        let servers = self.api_service().as_ref().map(crate::reflection::plan::generated::addresses_of);
+        !self.nodes.lookup(&address.to_string()).is_empty()
+            || self.sources.service_at(address).is_some()
+            || servers.is_some_and(|servers| servers.contains(&address))
     }
 
     /// The names and UIDs of this peer's Nodes.

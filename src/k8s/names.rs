@@ -22,7 +22,12 @@ pub fn cut(name: &str, length: usize) -> &str {
     name[..name.floor_char_boundary(length)].trim_end_matches(['-', '.'])
 }
 
+/// A message fit for an object: short, and with no character that could drive a terminal.
 pub fn shorten(mut message: String) -> String {
+    let is_unfit = |character: char| character.is_control() && character != '\n';
+    if message.contains(is_unfit) {
+        message = message.replace(is_unfit, " ");
+    }
     if message.len() > MESSAGE_LIMIT {
         message.truncate(message.floor_char_boundary(MESSAGE_LIMIT - 3));
         message.push_str("...");

@@ -11,6 +11,9 @@ pub type Quantities = BTreeMap<String, Quantity>;
 /// A peer could otherwise name enough resources to stall every sum.
 const MOST_NAMES: usize = 256;
 
+/// In thousandths of a unit.
+const LARGEST: i128 = 10_i128.pow(27);
+
 /// Thousandths of a unit, rounded up. Whatever is not a quantity of at most 10^24 gives `None`.
 pub fn parse_quantity(text: &str) -> Option<i128> {
     let text = text.strip_prefix('+').unwrap_or(text);
@@ -30,7 +33,20 @@ pub fn parse_quantity(text: &str) -> Option<i128> {
     let exponent = decimal + 3 - i32::try_from(fraction.len()).ok()?;
     let (scaled, power) = (digits.checked_mul(binary)?, 10_i128.checked_pow(exponent.unsigned_abs())?);
     let millis = if exponent >= 0 { scaled.checked_mul(power)? } else { scaled.checked_add(power - 1)? / power };
-    (millis <= 10_i128.pow(27)).then_some(millis)
+    (millis <= LARGEST).then_some(millis)
+}
+
+/// What makes an entry of these amounts one that no pod's request could ever meet, in words that follow a field's name.
+pub fn mistake_in(amounts: &Quantities) -> Option<String> {
+    amounts.iter().find_map(|(name, amount)| {
+        let is_of_a_quota = name.starts_with("requests.") || name.starts_with("limits.");
+        let is_built_in = matches!(name.as_str(), "cpu" | "memory" | "ephemeral-storage" | "pods");
+        if is_of_a_quota || !(is_built_in || name.starts_with("hugepages-") || name.contains('/')) {
+            return Some(format!("names {name:?}. Name each resource as a pod does, such as cpu or nvidia.com/gpu."));
+        }
+        let too_large = || format!("gives {name} as {}, which is too large. State at most 1e24.", amount.0);
+        parse_quantity(&amount.0).is_none().then(too_large)
+    })
 }
 
 /// In the API server's canonical form, so that what we read back equals what we wrote.
@@ -63,7 +79,9 @@ impl Resources {
     pub fn parse<'a>(quantities: impl IntoIterator<Item = &'a Quantities>) -> Self {
         let mut resources = Self::default();
         for (name, amount) in quantities.into_iter().flatten().take(MOST_NAMES) {
-            resources.set(name, parse_quantity(&amount.0).unwrap_or(0));
+            // Only a quantity that is too large passes an API server and not this parser. It must not count as none.
+            let unparsed = if amount.0.starts_with(|first: char| first.is_ascii_digit()) { LARGEST } else { 0 };
+            resources.set(name, parse_quantity(&amount.0).unwrap_or(unparsed));
         }
         resources
     }
@@ -224,6 +242,13 @@ mod tests {
         }
         for text in ["", "-1", "1.2.3", "Gi", "1GB", "1e99", "9".repeat(60).as_str()] {
             assert_eq!(parse_quantity(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_quantity_that_overflows_is_more_than_any_node_has() {
+        for amount in ["1e30", "1e99", "1e300", &"9".repeat(60)] {
+            assert!(!resources("{memory: 8Ei}").covers(&resources(&format!("{{memory: '{amount}'}}"))), "{amount}");
         }
     }
 

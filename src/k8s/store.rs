@@ -243,6 +243,15 @@ impl<T: Projection> Store<T> {
         }
     }
 
+    /// Fills a store that no informer does, once.
+    pub fn load(&self, objects: Vec<Raw>) {
+        self.state.write().scopes.entry(String::new()).or_default();
+        for object in objects {
+            self.store("", &object, Origin::List);
+        }
+        self.end_listing("");
+    }
+
     /// Has a scope that no informer fills count as listed.
     pub fn declare_listed(&self, scope: &str) -> OpenScope<'_, T> {
         let open = self.open(scope, false);

@@ -7,22 +7,29 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 
-use super::plan;
+use super::plan::{self, settings};
 use crate::api::{condition, keys};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
+use crate::nodes::plan::HomeNode;
 
 pub async fn run(home: Arc<Home>) {
     let (queue, watched) = (Arc::new(WorkQueue::new("", "offloadings")), home.clone());
     let resync = move |queue: &WorkQueue<String>| {
         queue.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace));
     };
-    let (on_peer, on_problem) = (resync.clone(), resync.clone());
+    let (on_peer, on_node, on_problem) = (resync.clone(), resync.clone(), resync.clone());
     let _handlers = Handlers::of(&queue)
         .on(&home.offloadings.changes, |queue, change| queue.add(change.key.namespace.clone()))
         .on(&home.namespaces.changes, |queue, change| queue.add(change.key.name.clone()))
         .on(&home.foreign_clusters.changes, move |queue, _| on_peer(queue))
+        .on(&home.nodes.changes, move |queue, change| {
+            let count = |node: &Arc<HomeNode>| node.as_virtual().map(|node| node.summary.allocatable.iter().count());
+            if change.old.as_ref().and_then(count) != change.new.as_ref().and_then(count) {
+                on_node(queue);
+            }
+        })
         .on(&home.informers.problems.changes, move |queue, problem| {
             if Home::concerns_our_resources(problem) {
                 on_problem(queue);
@@ -70,7 +77,12 @@ async fn reconcile(home: &Home, name: String) -> Result<RequeueAfter, Error> {
         .collect();
     let refusals: Vec<_> = peers.iter().filter_map(|(_, refusal)| refusal.clone()).collect();
     let unreadable = status.peers.iter().find_map(|peer_status| home.unreadable_peer(&peer_status.name));
-    let condition_status = unreadable.map_or_else(|| plan::readiness(&selected, &refusals, &current), Err);
+    let void_limit =
+        selected.iter().find_map(|peer| settings::void_limit(&old.spec, peer, &|name| home.has_peer(name)));
+    let condition_status =
+        unreadable.or(void_limit).map_or_else(|| plan::readiness(&selected, &refusals, &current), Err);
+    let mistake = settings::mistake(&old.spec, &|peer| home.has_peer(peer).then(|| home.offered_by(peer)));
+    condition::set_valid(&mut status.conditions, mistake, old.metadata.generation, Timestamp::now());
     status.observed_generation = old.metadata.generation;
     condition::set(
         &mut status.conditions,

@@ -7,18 +7,21 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use plan::Addressing;
+use plan::{Addressing, Record};
 use tokio::sync::Notify;
 
 use crate::api::condition;
 use crate::api::condition::ConditionStatus;
 use crate::api::foreign_cluster::NetworkMode;
+use crate::canary::plan::{Proof, proof};
 use crate::cluster::{Config, Home, Peer, PeerNodes};
-use crate::k8s::{Cluster, Handlers, Store};
+use crate::k8s::{Cluster, Error, Handlers, Store};
 use crate::namespaces::bindings::Bindings;
 use crate::peering::health::Connection;
 use crate::pods::plan::home::HomePod;
 use crate::tunnel::plan::LinkReport;
+
+const RETRY: std::time::Duration = std::time::Duration::from_millis(200);
 
 pub struct Context {
     pub home: Arc<Home>,
@@ -36,7 +39,13 @@ impl Context {
     pub async fn run(self) {
         let Self { home, peer, home_api, peer_nodes, .. } = &self;
         let changed = Arc::new(Notify::new());
+        let name = peer.name.clone();
         let _handlers = Handlers::of(&changed)
+            .on(&home.foreign_clusters.changes, move |changed, change| {
+                if change.key.name == name {
+                    changed.notify_one();
+                }
+            })
             .on(&home.nodes.changes, |changed, change| {
                 if change.old.as_ref().map(|node| node.pod_ranges())
                     != change.new.as_ref().map(|node| node.pod_ranges())
@@ -59,7 +68,20 @@ impl Context {
                 continue;
             }
             let (at_home, abroad) = self.discovered();
-            let (addressing, status) = plan::decide(&config.spec().network, &at_home, &abroad);
+            let ranges = match self.recorded_ranges(&config, &abroad).await {
+                Ok(ranges) => ranges,
+                Err(error) => {
+                    error.count(&peer.name);
+                    tokio::time::sleep(RETRY).await;
+                    continue;
+                }
+            };
+            let failed_test = match proof(&peer.latest(), condition::PODS_REACHABLE) {
+                Proof::Failed(words) => Some(words),
+                Proof::Passed | Proof::Pending | Proof::Inconclusive(_) => None,
+            };
+            let (addressing, status) =
+                plan::decide(&config.spec().network, &at_home, &abroad, Record { ranges, failed_test });
             self.publish(addressing, status, &config);
             if let Err(error) = link::cancel(home, home_api, &peer.name).await {
                 tracing::warn!(%error, "the tunnel's link is not removed");
@@ -69,6 +91,23 @@ impl Context {
                 _ = configs.changed() => {}
             }
         }
+    }
+
+    /// The peer's pod ranges as they were first seen. It can write any range into a node later on.
+    async fn recorded_ranges(&self, config: &Config, shown: &[IpNet]) -> Result<Vec<IpNet>, Error> {
+        let latest = self.peer.latest();
+        let recorded = plan::stated(latest.status.as_ref().map_or(&[][..], |status| &status.foreign_pod_ranges));
+        if !recorded.is_empty() || shown.is_empty() || config.spec().network.mode != NetworkMode::Direct {
+            return Ok(recorded);
+        }
+        // Pods that have an address keep it, also where the CNI ignores the nodes' ranges.
+        self.home_pods.listed("").await;
+        let pods = self.home_pods.values();
+        let in_use = pods.iter().flat_map(|pod| crate::pods::plan::addresses(&pod.object.open()));
+        let ranges = plan::widened(shown.iter().copied().chain(in_use.map(IpNet::from)));
+        let texts = ranges.iter().map(ToString::to_string).collect();
+        self.home.change_status(&self.home_api, &self.peer, |status| status.foreign_pod_ranges = texts).await?;
+        Ok(ranges)
     }
 
     /// The pod ranges of home's nodes and of the peer's.

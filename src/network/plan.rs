@@ -10,12 +10,20 @@ use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
 use crate::tunnel::plan::{Alias, Layout, Side};
 
+/// As many as a person may state.
+const MOST_RANGES: usize = 32;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Addressing {
+    /// The mode and the ranges allow a path between the clusters' pods.
+    pub has_path: bool,
+    /// There is such a path, and no test has found it broken.
     published: bool,
     pub home_ranges: Vec<IpNet>,
-    /// Set only where a person stated them: many CNIs ignore the nodes' podCIDRs.
-    foreign_bounds: Vec<IpNet>,
+    /// The peer's pod ranges, if a person stated them.
+    stated_bounds: Vec<IpNet>,
+    /// Otherwise, those that home recorded when it first saw them.
+    recorded_bounds: Vec<IpNet>,
     /// Under a tunnel, also while it is down.
     pub layout: Option<Layout>,
 }
@@ -33,11 +41,31 @@ pub fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
     IpNet::aggregate(&if given.is_empty() { discovered.to_vec() } else { stated(given) })
 }
 
+/// The ranges to record for a peer: those of its nodes and its pods, each with room for more nodes.
+pub fn widened(ranges: impl IntoIterator<Item = IpNet>) -> Vec<IpNet> {
+    let widen = |range: IpNet| {
+        let length = if range.addr().is_ipv4() { 16 } else { 48 };
+        IpNet::new(range.addr(), range.prefix_len().min(length)).ok()
+    };
+    let mut ranges = IpNet::aggregate(&ranges.into_iter().filter_map(widen).collect());
+    ranges.truncate(MOST_RANGES);
+    ranges
+}
+
+/// What home has on record about a peer's network.
+#[derive(Default)]
+pub struct Record {
+    pub ranges: Vec<IpNet>,
+    /// The words of a test that got no answer from a pod there.
+    pub failed_test: Option<String>,
+}
+
 /// For every mode but Tunnel.
 pub fn decide(
     network: &Network,
     home_discovered: &[IpNet],
     foreign_discovered: &[IpNet],
+    record: Record,
 ) -> (Addressing, ConditionStatus) {
     let (home, foreign) =
         (ranges(&network.home_pod_ranges, home_discovered), ranges(&network.foreign_pod_ranges, foreign_discovered));
@@ -62,11 +90,32 @@ pub fn decide(
             Ok(Cause::new(Reason::Direct, "Pod addresses are published unchanged; the ranges do not overlap."))
         }
     };
-    let published = network.mode == NetworkMode::Direct && condition_status.is_ok();
-    (
-        Addressing { published, home_ranges: home, foreign_bounds: stated(&network.foreign_pod_ranges), layout: None },
-        condition_status,
-    )
+    let has_path = network.mode == NetworkMode::Direct && condition_status.is_ok();
+    let addressing = Addressing {
+        has_path,
+        published: has_path && record.failed_test.is_none(),
+        home_ranges: home,
+        stated_bounds: stated(&network.foreign_pod_ranges),
+        recorded_bounds: if network.foreign_pod_ranges.is_empty() { record.ranges } else { Vec::new() },
+        layout: None,
+    };
+    let stray = foreign.iter().find(|range| !is_within(&addressing.recorded_bounds, range.network()));
+    let fault = match (record.failed_test, stray) {
+        (Some(words), _) => Some(Cause::new(Reason::Unreachable, format!("No pod address is published. {words}"))),
+        (None, Some(range)) => Some(Cause::new(
+            Reason::RangesChanged,
+            format!(
+                "A node of the peer has the pod range {range}, outside those in status.foreignPodRanges, so its pods' addresses are not published. If it is the peer's, state all its ranges in spec.network.foreignPodRanges."
+            ),
+        )),
+        (None, None) => None,
+    };
+    (addressing, fault.filter(|_| has_path).map_or(condition_status, Err))
+}
+
+/// Without any bounds, every address is within them.
+fn is_within(bounds: &[IpNet], address: IpAddr) -> bool {
+    bounds.is_empty() || bounds.iter().any(|range| range.contains(&address))
 }
 
 fn across(side: &Side, address: IpAddr) -> Option<IpAddr> {
@@ -81,10 +130,11 @@ fn back(side: &Side, address: IpAddr) -> Option<IpAddr> {
 impl Addressing {
     pub fn through_tunnel(home_ranges: Vec<ipnet::Ipv4Net>, layout: Option<Layout>, is_up: bool) -> Self {
         Self {
+            has_path: is_up && layout.is_some(),
             published: is_up && layout.is_some(),
             home_ranges: home_ranges.into_iter().map(IpNet::V4).collect(),
-            foreign_bounds: Vec::new(),
             layout,
+            ..Self::default()
         }
     }
 
@@ -98,17 +148,28 @@ impl Addressing {
         self.layout.as_ref().map_or(self.published, |layout| !layout.home.is_aliased())
     }
 
-    /// The address that home uses for a foreign pod. A peer cannot make it one of home's own pods.
+    /// The address that home shows for a foreign pod. A peer cannot make it one of home's own pods.
     pub fn at_home(&self, foreign: &str) -> Option<IpAddr> {
+        self.to_test(foreign).filter(|_| self.published)
+    }
+
+    /// The same, also while a failed test keeps addresses from being published.
+    pub fn to_test(&self, foreign: &str) -> Option<IpAddr> {
+        self.translate(foreign).filter(|address| is_within(&self.recorded_bounds, *address))
+    }
+
+    /// The address that home shows for a node of the peer's, which lies outside the pod ranges.
+    pub fn node_at_home(&self, foreign: &str) -> Option<IpAddr> {
+        self.translate(foreign).filter(|_| self.published)
+    }
+
+    fn translate(&self, foreign: &str) -> Option<IpAddr> {
         let address = foreign.parse::<IpAddr>().ok()?.to_canonical();
         if let Some(layout) = &self.layout {
-            return across(&layout.peer, address).filter(|_| self.published);
+            return across(&layout.peer, address);
         }
-        let within = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address));
-        let plausible = is_ordinary(address)
-            && !within(&self.home_ranges)
-            && (self.foreign_bounds.is_empty() || within(&self.foreign_bounds));
-        (self.published && plausible).then_some(address)
+        let is_homes = self.home_ranges.iter().any(|range| range.contains(&address));
+        (is_ordinary(address) && !is_homes && is_within(&self.stated_bounds, address)).then_some(address)
     }
 
     /// The address that the peer uses for a backend of a home Service.
@@ -157,7 +218,7 @@ mod tests {
             ("{mode: None}", "[10.1.0.0/24]", "[10.2.0.0/24]", "None", false),
         ] {
             let (addressing, Ok(found) | Err(found)) =
-                decide(&typed(network), &typed::<Vec<_>>(home), &typed::<Vec<_>>(foreign));
+                decide(&typed(network), &typed::<Vec<_>>(home), &typed::<Vec<_>>(foreign), Record::default());
             assert_eq!(
                 (
                     found.reason.name(),
@@ -173,11 +234,42 @@ mod tests {
     #[test]
     fn forged_addresses_are_not_published() {
         let home = typed::<Vec<_>>("[10.1.0.0/16]");
-        let (open, _) = decide(&typed("{}"), &home, &[]);
+        let (open, _) = decide(&typed("{}"), &home, &[], Record::default());
         for address in ["10.1.0.5", "::ffff:10.1.0.5", "127.0.0.1", "169.254.1.1", "0.0.0.0", "fe80::1", "text"] {
             assert_eq!(open.at_home(address), None, "{address}");
         }
-        let (bounded, _) = decide(&typed("{foreignPodRanges: [10.2.0.0/16]}"), &home, &[]);
+        let (bounded, _) = decide(&typed("{foreignPodRanges: [10.2.0.0/16]}"), &home, &[], Record::default());
         assert!(open.at_home("10.3.0.1").is_some() && bounded.at_home("10.3.0.1").is_none());
+    }
+
+    #[test]
+    fn a_peer_cannot_add_to_the_ranges_that_it_first_showed() {
+        let ranges = |text: &str| typed::<Vec<IpNet>>(text);
+        let recorded = widened(ranges("[10.2.1.0/24, 10.2.2.0/24, 'fd00:1:2:3::/64']"));
+        assert_eq!(recorded, ranges("[10.2.0.0/16, 'fd00:1:2::/48']"));
+        for (network, shown, reason, published) in [
+            ("{}", "[10.2.9.0/24]", "Direct", false),
+            ("{}", "[10.2.9.0/24, 172.31.0.0/24]", "RangesChanged", false),
+            ("{foreignPodRanges: [10.2.0.0/16, 172.31.0.0/16]}", "[172.31.0.0/24]", "Direct", true),
+        ] {
+            let record = Record { ranges: recorded.clone(), failed_test: None };
+            let (addressing, Ok(found) | Err(found)) =
+                decide(&typed(network), &ranges("[10.1.0.0/16]"), &ranges(shown), record);
+            assert_eq!(
+                (found.reason.name(), addressing.at_home("172.31.0.5").is_some()),
+                (reason, published),
+                "{shown}"
+            );
+            assert!(addressing.at_home("10.2.9.5").is_some() && addressing.node_at_home("172.31.0.5").is_some());
+        }
+    }
+
+    #[test]
+    fn a_failed_test_withdraws_addresses_but_can_be_run_again() {
+        let record = Record { ranges: Vec::new(), failed_test: Some("No answer.".to_owned()) };
+        let (addressing, status) = decide(&typed("{}"), &[], &[], record);
+        assert_eq!(status.unwrap_err().reason, Reason::Unreachable);
+        assert_eq!((addressing.at_home("10.2.0.5"), addressing.on_peer("10.1.0.5")), (None, None));
+        assert!(addressing.has_path && addressing.to_test("10.2.0.5").is_some());
     }
 }

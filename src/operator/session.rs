@@ -24,7 +24,7 @@ use crate::peering::health::Connection;
 use crate::pods::dependency::PodDependency;
 use crate::pods::events::ScaleUps;
 use crate::reflection::SyncStatus;
-use crate::{kubelet, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
+use crate::{canary, kubelet, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
@@ -56,7 +56,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
     let Shared { home, kubelet, .. } = shared.clone();
     let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(&home, resource)));
     let home_api = home.api.for_peer(&peer.name).fenced(fence);
-    // Only the peering and the namespaces get this client. The rest reach the peer's objects through bindings.
+    // Only the peering, its tests and the namespaces get this client. The rest reach the peer's objects through bindings.
     let peer_api = Cluster::unconfigured(Side::Peer).for_peer(&peer.name).fenced(fence);
     let (home_informers, peer_informers) = (Informers::new(&home_api), Informers::new(&peer_api));
     let peer_problems = peer_informers.problems.clone();
@@ -88,7 +88,11 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         sharing!(peering::status::Context { home, peer, home_api, all_problems, home_pods, foreign, recorder })
             .run()
             .boxed(),
-        sharing!(peering::teardown::Context { home, peer, home_api, home_pods, bindings, recorder }).run().boxed(),
+        sharing!(peering::settings::Context { home, peer, home_api, peer_nodes }).run().boxed(),
+        sharing!(canary::Context { home, peer, home_api, peer_api, peer_nodes }).run().boxed(),
+        sharing!(peering::teardown::Context { home, peer, home_api, peer_api, home_pods, bindings, recorder })
+            .run()
+            .boxed(),
         sharing!(namespaces::Context {
             home,
             peer,

@@ -3,6 +3,7 @@
 pub mod credentials;
 pub mod health;
 mod probe;
+pub mod settings;
 pub mod spec;
 pub mod status;
 pub mod teardown;

@@ -28,6 +28,7 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
+    pub peer_api: Cluster,
     pub home_pods: Arc<Store<HomePod>>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
@@ -59,6 +60,10 @@ impl Context {
                 return Ok(Some(RECHECK));
             }
             None => {}
+        }
+        // A test may have been under way. Its pods end by themselves, so a failure here holds nothing up.
+        if peer.is_up() {
+            crate::canary::remove_leftovers(home, peer, &self.peer_api).await.ok();
         }
         crate::network::link::cancel(home, home_api, &peer.name).await?;
         credentials::Secrets { home, home_api, peer }.discard().await?;

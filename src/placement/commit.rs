@@ -23,7 +23,7 @@ use crate::telemetry::metrics::METRICS;
 pub(super) const WRITERS: usize = 8;
 /// By then the watch has brought the version that won.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
-const FAILURE_PAUSE: Duration = Duration::from_secs(2);
+pub(super) const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 /// A pod that its disruption budget protects is no victim for this long.
 const BUDGET_PAUSE: Duration = Duration::from_secs(30);
 
@@ -90,7 +90,7 @@ impl Controller {
             Change::Evict(_, why) => {
                 crate::pods::evict(&self.api, &pod.key, &pod.uid, why.reason).await?;
                 self.recorder.record(NewEvent {
-                    is_warning: why.reason == Reason::Preempted,
+                    is_warning: why.reason != Reason::ReturningHome,
                     ..why.about::<Pod>(&pod.key, &pod.uid)
                 });
                 Ok(())
@@ -103,7 +103,12 @@ impl Controller {
             return Ok(());
         };
         let metadata = ObjectMeta { uid: Some(pod.uid.to_string()), ..named(&pod.key.name) };
-        let target = ObjectReference { name: Some(node.to_owned()), ..ObjectReference::default() };
+        // Only a binding that names this kind gives the pod its node's zone and region labels.
+        let target = ObjectReference {
+            kind: Some("Node".to_owned()),
+            name: Some(node.to_owned()),
+            ..ObjectReference::default()
+        };
         self.pods_beside(pod).post(&pod.key.name, "binding", &Binding { metadata, target }).await.found().map(drop)
     }
 

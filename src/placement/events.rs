@@ -18,9 +18,10 @@ const SPACING: Duration = Duration::from_secs(30);
 /// The API server keeps an Event for an hour.
 const REPETITION: Duration = Duration::from_mins(50);
 /// The reasons for which a pod counts as waiting.
-const WAITS: [Reason; 6] = [
+const WAITS: [Reason; 7] = [
     Reason::NoPeerFits,
     Reason::StaysHome,
+    Reason::TiedToHome,
     Reason::InvalidGroup,
     Reason::ClaimMissing,
     Reason::OverflowDelayed,

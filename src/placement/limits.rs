@@ -12,6 +12,7 @@ use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Store;
 use crate::k8s::resources::{Resources, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
+use crate::namespaces::plan::settings::void_limit;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::record::was_started;
@@ -33,8 +34,11 @@ impl Limits {
     fn excess(&self, Subject { home, pod, binding, .. }: Subject) -> Option<Cause> {
         let (namespace, peer) = (&binding.owner.namespace, &binding.owner.peer);
         // A limit that was lowered stops no pod that has run.
-        let mut left =
-            Resources::parse([self.home.offloading(namespace)?.spec.limits.get(peer).filter(|_| !was_started(pod))?]);
+        let offloading = self.home.offloading(namespace).filter(|_| !was_started(pod))?;
+        if let Some(mistake) = void_limit(&offloading.spec, peer, &|name| self.home.has_peer(name)) {
+            return Some(mistake);
+        }
+        let mut left = Resources::parse([offloading.spec.limits.get(peer)?]);
         let admitted = self.admitted.lock();
         for (key, other) in self.home_pods.under(namespace, "") {
             let is_there = || admitted.has(other.uid()) || !self.foreign.pods_of(&key).is_empty();

@@ -8,6 +8,7 @@ mod peers;
 pub mod plan;
 mod sizes;
 mod snapshot;
+mod ties;
 pub mod webhook;
 
 use std::collections::HashMap;
@@ -32,6 +33,7 @@ use crate::k8s::store::Change;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::nodes::plan::HomeNode;
 use crate::telemetry::metrics::METRICS;
+use crate::ties::configuration::Configuration;
 
 /// How long a virtual node gets no more pods of a workload whose pod it handed back.
 const AVOIDANCE: Duration = Duration::from_mins(10);
@@ -58,6 +60,8 @@ struct Controller {
     devices: crate::devices::Inventory,
     peers: peers::PeerWatches,
     sizes: sizes::Sizes,
+    accounts: crate::ties::Accounts,
+    configuration: Configuration,
     /// Until when each virtual node is avoided for each workload.
     hand_backs: Mutex<HashMap<(Key, Box<str>), Instant>>,
     /// Until when each pod is left alone, by its UID.
@@ -77,6 +81,8 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         devices: crate::devices::Inventory::default(),
         peers: peers::PeerWatches::default(),
         sizes: sizes::Sizes::default(),
+        accounts: crate::ties::Accounts::default(),
+        configuration: Configuration::default(),
         hand_backs: Mutex::default(),
         paused: Mutex::default(),
         returns: Mutex::default(),
@@ -102,14 +108,21 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         .on(&home.claims.changes, |trigger, _| trigger.room_changed())
         .on(&home.volumes.changes, |trigger, _| trigger.room_changed());
     let _on_devices = this.devices.on_change(Handlers::of(&this.trigger), Trigger::room_changed);
+    let _on_ties = this.on_changed_ties();
     let watch = home.informers.of::<Pod>().fields("status.phase!=Succeeded,status.phase!=Failed").fill(&this.pods);
     let decide = async {
         this.peers.follow(&home, &this.trigger);
-        tokio::join!(this.pods.listed(""), this.devices.listed());
+        tokio::join!(this.pods.listed(""), this.devices.listed(), this.accounts.listed());
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
     };
-    tokio::join!(watch, this.devices.watch(&home.informers), decide, this.recorder.run());
+    tokio::join!(
+        watch,
+        this.devices.watch(&home.informers),
+        this.accounts.watch(&home.informers),
+        decide,
+        this.recorder.run()
+    );
 }
 
 impl Controller {
@@ -150,8 +163,10 @@ impl Controller {
         self.trigger.watches_room.store(true, SeqCst);
         let pods = self.pods.values();
         let sizes = self.sizes.of(&self.home, &self.api, &pods).await;
+        let alike = self.pods_that_may_have_ties(&pods);
+        let unread = self.read_configuration(&alike).await.inspect_err(|error| error.count("")).is_err();
         let began = Instant::now();
-        let mut decision = plan::decide(&self.snapshot(pods, sizes));
+        let mut decision = plan::decide(&self.snapshot(pods, &alike, sizes));
         let taken = began.elapsed();
         METRICS.decision_seconds.with_label_values::<&str>(&[]).observe(taken.as_secs_f64());
         self.trigger.watches_room.store(decision.watches_room, SeqCst);
@@ -171,6 +186,7 @@ impl Controller {
         let is_waiting = decision.watches_room || !decision.verdicts.is_empty();
         retries.extend([
             timer,
+            unread.then_some(commit::FAILURE_PAUSE),
             decision.is_partial.then_some(Duration::ZERO),
             is_waiting.then(|| pacing::recheck_after(taken)),
         ]);

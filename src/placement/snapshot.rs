@@ -10,6 +10,7 @@ use super::Controller;
 use super::plan::membership::Parent;
 use super::plan::pod_info::PodInfo;
 use super::plan::snapshot::{PeerInfo, Snapshot, Tenant, VirtualNodeInfo};
+use super::ties::Alike;
 use crate::api::ForeignCluster;
 use crate::k8s::object::{Key, MetaExt};
 use crate::nodes::plan::{HomeNode, partition};
@@ -17,7 +18,7 @@ use crate::nodes::plan::{HomeNode, partition};
 const MOST_CHANGES: usize = 256;
 
 impl Controller {
-    pub(super) fn snapshot(&self, pods: Vec<Arc<PodInfo>>, sizes: BTreeMap<Parent, u64>) -> Snapshot {
+    pub(super) fn snapshot(&self, pods: Vec<Arc<PodInfo>>, alike: &[Alike], sizes: BTreeMap<Parent, u64>) -> Snapshot {
         let (home, now, mut tenants) = (&self.home, Instant::now(), HashMap::new());
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let namespace = &beside[0].key.namespace;
@@ -41,12 +42,15 @@ impl Controller {
         let (mut hand_backs, mut paused) = (self.hand_backs.lock(), self.paused.lock());
         hand_backs.retain(|_, until| *until > now);
         paused.retain(|_, until| *until > now);
+        let peers: Vec<_> =
+            home.foreign_clusters.values().into_iter().map(|resource| self.peer_info(resource)).collect();
         Snapshot {
             now: Timestamp::now(),
             home_nodes: home_devices.with_extended_resources(real),
             home_devices,
             device_claims: pods.iter().filter(|pod| pod.has_device_claims()).filter_map(device_claims).collect(),
-            peers: home.foreign_clusters.values().into_iter().map(|resource| self.peer_info(resource)).collect(),
+            ties: self.ties(alike, &peers),
+            peers,
             tenants,
             operator_namespace: home.settings.namespace.clone(),
             claims: claims

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::dependency::{Subject, Unready};
 use super::plan::lifecycle::Step;
 use super::plan::spec::{self, Destination, Translated};
-use super::plan::{edits, pools, replica_set, scheduling};
+use super::plan::{edits, pools, replica_set, scheduling, versioned};
 use super::{Context, Controller};
 use crate::api::condition::Cause;
 use crate::api::keys;
@@ -20,7 +20,7 @@ use crate::cluster::Config;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::patch::contains;
 use crate::k8s::raw::{Projection, Raw};
-use crate::k8s::{Absence, Error, RequeueAfter, Store, names};
+use crate::k8s::{Absence, Api, Error, RequeueAfter, Store, names};
 use crate::namespaces::bindings::Binding;
 use crate::ownership::plan::is_owned_by;
 use crate::pods::plan::home::HomePod;
@@ -49,6 +49,8 @@ pub(super) struct Executor<'a> {
     binding: Option<&'a Binding>,
     /// What the steps found to be holding the pod up.
     pub blocker: Option<Cause>,
+    /// The peer's words, if it will not give the foreign pod the home pod's new size.
+    pub refused_resize: Option<Cause>,
     pub requeue_after: RequeueAfter,
 }
 
@@ -60,7 +62,17 @@ impl<'a> Executor<'a> {
         home: Option<(&'a HomePod, &'a Pod)>,
         binding: Option<&'a Binding>,
     ) -> Self {
-        Self { controller, cx: &controller.cx, config, key, home, binding, blocker: None, requeue_after: None }
+        Self {
+            controller,
+            cx: &controller.cx,
+            config,
+            key,
+            home,
+            binding,
+            blocker: None,
+            refused_resize: None,
+            requeue_after: None,
+        }
     }
 
     /// Removal stops at the first failure, since its order matters. Upkeep goes on past one.
@@ -271,7 +283,9 @@ impl<'a> Executor<'a> {
         live: &ForeignReplicaSet,
         gated: bool,
     ) -> Result<(), Error> {
-        let is_current = !live.scaled && live.gated == gated && live.meta.digest() == Some(&names::digest(&wanted.pod));
+        // A replacement of a size that the peer refuses could not run either.
+        let keeps_template = self.refused_resize.is_some() || live.meta.digest() == Some(&names::digest(&wanted.pod));
+        let is_current = !live.scaled && live.gated == gated && keeps_template;
         if let Some(sets) =
             binding.of::<ReplicaSet>().updater().filter(|_| !is_current && !self.must_wait(home, REPLICA_SET))
         {
@@ -302,6 +316,7 @@ impl<'a> Executor<'a> {
             node_labels: &node_labels,
             namespaces: &|test| home.foreign_namespaces(&subject.binding.owner.peer, test),
             filter: &home.settings.filter,
+            may_hold_up_drains: self.cx.peer.is_granted(crate::account::rights::BUDGETS_FLAG),
         };
         spec::translate(subject.pod, &destination, |spec| {
             dependencies.iter().try_for_each(|dependency| dependency.rewrite(subject, spec))
@@ -323,11 +338,12 @@ impl<'a> Executor<'a> {
         let ready = join_all(checks).await.into_iter().collect::<Result<Vec<_>, _>>()?;
         let Translated { mut pod, losses: mut warnings, .. } = self.translate(subject)?;
         self.controller.waiting.lock().get_mut(&self.key.namespace).map(|waiting| waiting.remove(self.key));
+        pod.metadata.name = Some(name.to_owned());
+        self.check_versioned_fields(&pods, &pod).await?;
         for dependency in ready {
             warnings.extend(dependency.warnings);
             OptionFuture::from(dependency.write).await.transpose()?;
         }
-        pod.metadata.name = Some(name.to_owned());
         if home.runs_once {
             let recorded = self.cx.home.offloading(&self.key.namespace);
             let uid = recorded.and_then(|offloading| offloading.peer_status(&peer.name)?.foreign_namespace_uid.clone());
@@ -365,6 +381,24 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
+    /// A pod must not run without a field that the peer would silently remove, so a dry run shows what it keeps.
+    async fn check_versioned_fields(&self, pods: &Api<Pod>, pod: &Pod) -> Result<(), Unready> {
+        let Some(sent) = pod.spec.as_ref().filter(|spec| versioned::used_by(spec).next().is_some()) else {
+            return Ok(());
+        };
+        let answer: Pod = match pods.dry_run(pod).await {
+            // The real call deals with a name that is taken.
+            Err(error) if error.is_conflict() => return Ok(()),
+            answer => pods.parse(&answer?)?,
+        };
+        let Some(field) = versioned::dropped(sent, &answer.spec.unwrap_or_default()) else { return Ok(()) };
+        let message = format!(
+            "{} would remove the pod's field {}. Upgrade that cluster, or turn the field's feature gate on there.",
+            self.cx.peer.name, field.path
+        );
+        Err(Unready::Waiting(Some(Cause::new(Reason::ForeignRefused, message))))
+    }
+
     async fn edit(
         &mut self,
         Subject { home, pod, binding, .. }: Subject<'_>,
@@ -377,8 +411,15 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         for edit in edits {
-            let written = pods.merge_strategically(&foreign.name, edit.subresource, edit.patch).await.found()?;
-            self.note(&self.cx.foreign.pods, written);
+            match pods.merge_strategically(&foreign.name, edit.subresource, edit.patch).await {
+                // A peer before 1.33 has no such subresource.
+                Err(error) if edit.subresource == Some("resize") && (error.is_refusal() || error.is_not_found()) => {
+                    let message = format!("{} refused the new size: {}", self.cx.peer.name, error.failure);
+                    self.refused_resize = Some(Cause::new(Reason::Infeasible, message));
+                    return Ok(());
+                }
+                written => self.note(&self.cx.foreign.pods, written.found()?),
+            }
         }
         self.wrote(home, POD);
         Ok(())

@@ -6,18 +6,18 @@ use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde_json::json;
 
 use super::execute::Executor;
 use super::plan::foreign::name_prefix;
 use super::plan::home::HomePod;
 use super::plan::lifecycle::{self, Decision, Ending, Observed, Permit, Step, View};
+use super::plan::outage::{self, Tolerance};
 use super::plan::record::{Record, was_started};
-use super::plan::{scheduling, status};
+use super::plan::{addresses, status};
 use super::{Context, Controller};
-use crate::api::condition::Cause;
-use crate::api::keys;
+use crate::api::condition::{self, Cause};
 use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, keys};
 use crate::cluster::Config;
 use crate::k8s::error::Absence;
 use crate::k8s::object::{Key, MetaExt};
@@ -25,8 +25,9 @@ use crate::k8s::problems::Problem;
 use crate::k8s::{Error, RequeueAfter};
 use crate::namespaces;
 use crate::namespaces::bindings::Binding;
+use crate::namespaces::plan::Eligibility;
 use crate::namespaces::plan::lifecycle::State;
-use crate::namespaces::plan::{Eligibility, Offloaded};
+use crate::network::plan::Addressing;
 use crate::ownership::plan::is_owned_by;
 use crate::pods::dependency::PerPod;
 use crate::pods::plan::lifecycle::PodObjects;
@@ -50,13 +51,13 @@ impl Controller {
         }
         let opened = summary.as_ref().map(|home| home.object.open());
         let home = summary.as_deref().zip(opened.as_ref());
+        // The tolerations come before anything starts. The write brings the pod round again.
+        if self.set_tolerations(&key, home).await? {
+            return Ok(None);
+        }
         match (&state, health) {
             (State::Lost(_), _) => {}
-            (_, Err(down)) => {
-                return self
-                    .while_unseen(config, &key, home, Some(Cause::new(Reason::PeerUnavailable, down.message)))
-                    .await;
-            }
+            (_, Err(down)) => return self.while_silent(config, &key, home, down).await,
             (State::Syncing(why), _) => return self.while_unseen(config, &key, home, why.clone()).await,
             _ => {}
         }
@@ -84,7 +85,8 @@ impl Controller {
         }
 
         let acted = executor.run(&decision.steps).await;
-        let (blocker, requeue_after) = (executor.blocker.or(decision.blocker), executor.requeue_after);
+        let blocker = executor.blocker.or(decision.blocker).or(executor.refused_resize);
+        let requeue_after = executor.requeue_after;
         // An edit has just raised the foreign pod's generation, which its kubelet has yet to observe.
         if let Observed::Live(seen) = &mut decision.observed
             && let Some(edited) = self.cx.foreign.pods.get(&Key::new(&key.namespace, &*seen.name))
@@ -101,9 +103,6 @@ impl Controller {
         }
         self.forget_departed(&key, home.map(|(home, _)| home), &decision.observed);
         acted?;
-        if let Eligibility::Granted(Offloaded { outage_tolerance: Some(seconds), .. }) = eligibility {
-            self.lengthen_tolerations(&key, seconds).await?;
-        }
         let timer =
             decision.wake_at.map(|moment| moment.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO));
         Ok(timer.into_iter().chain(requeue_after).min())
@@ -122,17 +121,64 @@ impl Controller {
         }
     }
 
-    async fn lengthen_tolerations(&self, key: &Key, seconds: i64) -> Result<(), Error> {
-        let Some(home) = self.cx.home_pods.get(key).filter(|home| !home.is_deleting() && !home.phase.is_final()) else {
-            return Ok(());
+    fn tolerance(&self, key: &Key, home: &HomePod, pod: &Pod) -> Tolerance {
+        let offloading = self.cx.home.offloading(&key.namespace);
+        outage::tolerance(home, pod, offloading.and_then(|offloading| offloading.spec.outage_tolerance_seconds))
+    }
+
+    /// Tells whether the pod was changed.
+    async fn set_tolerations(&self, key: &Key, home: Option<(&HomePod, &Pod)>) -> Result<bool, Error> {
+        let Some((home, pod)) = home.filter(|(home, _)| !home.is_ending() && home.lasting_obstacle().is_none()) else {
+            return Ok(false);
         };
-        let Some(tolerations) = home.object.open().spec.and_then(|spec| scheduling::outlasting(&spec, seconds)) else {
-            return Ok(());
+        let patch = outage::toleration_patch(pod, self.tolerance(key, home, pod));
+        let Some(patch) = patch.filter(|_| self.cx.home.offloading(&key.namespace).is_some()) else { return Ok(false) };
+        match self.cx.home_api.namespaced::<Pod>(&key.namespace).merge(&key.name, None, patch).await.found() {
+            Err(error) if error.is_refusal() => {
+                let message =
+                    format!("Home refused the tolerations with which the pod outlasts an outage: {}", error.failure);
+                self.cx.recorder.record(Cause::new(Reason::PlacementRefused, message).about::<Pod>(key, home.uid()));
+                Ok(false)
+            }
+            written => {
+                let written = written?;
+                // An admission webhook may have undone the change.
+                let is_changed = written.as_ref().is_none_or(|new| new.metadata.version() != home.object.meta.version);
+                self.cx.home_pods.note(&home.node, written);
+                Ok(is_changed)
+            }
+        }
+    }
+
+    /// While the peer cannot be seen, a pod waits until its tolerance ends, and then fails so that its controller acts.
+    async fn while_silent(
+        &self,
+        config: &Config,
+        key: &Key,
+        home: Option<(&HomePod, &Pod)>,
+        down: Cause,
+    ) -> Result<RequeueAfter, Error> {
+        let Some((summary, pod)) = home else { return Ok(None) };
+        let peer = &self.cx.peer;
+        let now = Timestamp::now();
+        let tolerance = self.tolerance(key, summary, pod);
+        let deadline = tolerance.deadline(silent_since(&peer.latest()).unwrap_or(now));
+        let deadline = deadline.filter(|_| !summary.phase.is_final() && summary.lasting_obstacle().is_none());
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            // A ReplicaSet never removes a failed pod.
+            let is_spent = summary.is_deleting() || summary.is_replaceable();
+            let ended = Observed::Ended(None, Ending::GivenUp);
+            self.report(key, (summary, pod), &ended, Some(&outage::given_up(&peer.name)), is_spent).await?;
+            return Ok(None);
+        }
+        let why = if was_started(pod) {
+            outage::waiting(&peer.name, tolerance)
+        } else {
+            Cause::new(Reason::PeerUnavailable, down.message)
         };
-        let patch = json!({"metadata": {"resourceVersion": home.object.meta.version.to_string()}, "spec": {"tolerations": tolerations}});
-        let written = self.cx.home_api.namespaced::<Pod>(&key.namespace).merge(&key.name, None, patch).await.found()?;
-        self.cx.home_pods.note(&home.node, written);
-        Ok(())
+        let retry = self.while_unseen(config, key, home, Some(why)).await?;
+        let timer = deadline.map(|deadline| deadline.duration_since(now).unsigned_abs());
+        Ok(timer.into_iter().chain(retry).min())
     }
 
     /// The namespace's state, as it holds for this pod.
@@ -294,7 +340,7 @@ impl Controller {
         home: Option<(&HomePod, &Pod)>,
         why: Option<Cause>,
     ) -> Result<RequeueAfter, Error> {
-        let (peer, Some((summary, pod))) = (&self.cx.peer, home) else { return Ok(None) };
+        let Some((summary, pod)) = home else { return Ok(None) };
         let mut executor = Executor::new(self, config, key, home, None);
         if matches!(self.cx.bindings.eligibility(&key.namespace), Eligibility::Refused(_))
             && !summary.phase.is_final()
@@ -303,11 +349,12 @@ impl Controller {
         {
             self.evict(config, key, home, &mut executor).await?;
         }
-        let has_ended = summary.runs_once && summary.phase.is_final();
+        let is_given_up =
+            pod.status.iter().flat_map(|status| &status.reason).any(|own| *own == Reason::OutageOutlasted);
+        let has_ended = summary.phase.is_final() && (summary.runs_once || is_given_up);
         if was_started(pod) && !(has_ended && summary.is_deleting()) {
             if why.is_some() {
-                self.report(key, (summary, pod), &Observed::Silence, why.as_ref().filter(|_| peer.is_up()), false)
-                    .await?;
+                self.report(key, (summary, pod), &Observed::Silence, why.as_ref(), false).await?;
             }
         } else if summary.is_deleting() {
             self.report(key, (summary, pod), &Observed::Ended(None, Ending::Natural), None, true).await?;
@@ -326,7 +373,15 @@ impl Controller {
         finished: bool,
     ) -> Result<(), Error> {
         let (peer, pods) = (&self.cx.peer, self.cx.home_api.namespaced::<Pod>(&key.namespace));
-        let reported = status::report(pod, observed, blocker, &peer.addressing(), Timestamp::now());
+        let mut reported = status::report(pod, observed, blocker, &peer.addressing(), Timestamp::now());
+        // A peer must not point home's Services at home's own nodes or Services.
+        let known = addresses(pod);
+        if addresses(&reported)
+            .into_iter()
+            .any(|address| !known.contains(&address) && self.cx.home.has_address(address))
+        {
+            reported = status::report(pod, observed, blocker, &Addressing::default(), Timestamp::now());
+        }
         if reported != *pod {
             if let Some(cause) = blocker {
                 self.cx.recorder.record(cause.about::<Pod>(key, home.uid()));
@@ -344,6 +399,12 @@ impl Controller {
         }
         Ok(())
     }
+}
+
+/// Since when the peer has not been seen, as its status says. That outlasts a restart of ours.
+fn silent_since(peer: &ForeignCluster) -> Option<Timestamp> {
+    let connected = condition::find(&peer.status.as_ref()?.conditions, condition::CONNECTED)?;
+    (connected.status == "False").then_some(connected.last_transition_time.0)
 }
 
 fn is_retired(config: &Config, home: &HomePod) -> bool {

@@ -13,6 +13,8 @@ pub use dependency::Copies;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use plan::pod_address::PodAddress;
 use plan::{KINDS, generated};
 pub use stores::ReflectedStores;
 use sync_status::Item;
@@ -63,6 +65,7 @@ impl Context {
             .on(&sync_status.changes, |this, (kind, key)| this.settled(kind, key))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
             .on(&home.namespaces.changes, Controller::namespace_changed)
+            .on(&home.pod_addresses.changes, Controller::address_changed)
             .on(&home.offloadings.changes, Controller::offloading_changed);
         for kind in KINDS.keys().copied() {
             handlers = handlers
@@ -140,9 +143,22 @@ impl Controller {
     fn namespace_changed(&self, change: &Change<NamespaceInfo>) {
         let [old, new] =
             [&change.old, &change.new].map(|namespace| namespace.as_ref().map(|namespace| &namespace.labels));
-        if old != new && self.cx.home.offloading(&change.key.name).is_some() {
+        if old != new {
             change.versions().for_each(|namespace| self.requeue_readers_of(namespace));
         }
+    }
+
+    fn address_changed(&self, change: &Change<PodAddress>) {
+        let config = self.cx.peer.config();
+        let matters = |pod: &PodAddress| !pod.addresses.is_empty() && config.node(&pod.node).is_none();
+        if change.old == change.new || !change.versions().any(matters) {
+            return;
+        }
+        let namespace = &change.key.namespace;
+        for key in self.cx.home.sources.of::<NetworkPolicy>().keys(Some(namespace)) {
+            self.source_changed(NetworkPolicy::KIND, &key);
+        }
+        self.requeue_readers_of(&self.cx.home.namespace(namespace));
     }
 
     fn offloading_changed(&self, change: &Change<NamespaceOffloading>) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::Service;
 
 use crate::k8s::Store;
 use crate::k8s::budget::Budget;
@@ -26,13 +27,16 @@ pub(super) fn reader_term(label: Option<(impl Display, impl Display)>) -> String
 pub struct ReflectedStores(BTreeMap<&'static str, Store<Serialized>>);
 
 impl ReflectedStores {
-    /// For home's objects. Those of a kind with a parent are indexed by `namespace/parent's name`.
+    /// For home's objects. Those of a kind with a parent are indexed by `namespace/parent's name`, and Services by cluster IP.
     pub fn of_sources() -> Self {
         let store = |reflector: &'static Reflector| {
             let terms = move |key: &Key, object: &Serialized| {
                 let parent = parent_of(reflector, object).map(|parent| format!("{}/{parent}", key.namespace));
+                let service = (reflector.kind == Service::KIND).then(|| object.open_as::<Service>()).flatten();
+                let addresses = service.and_then(|service| service.spec?.cluster_ips).unwrap_or_default();
                 parent
                     .into_iter()
+                    .chain(addresses)
                     .chain((reflector.reads_namespaces)(object.json()).into_iter().map(reader_term))
                     .collect()
             };
@@ -57,6 +61,10 @@ impl ReflectedStores {
     /// `None` also where only metadata is kept.
     pub fn object<K: Resource + serde::de::DeserializeOwned>(&self, key: &Key) -> Option<K> {
         self.of::<K>().get(key)?.open_as()
+    }
+
+    pub fn service_at(&self, address: std::net::IpAddr) -> Option<Key> {
+        self.of::<Service>().lookup(&address.to_string()).pop().map(|(key, _)| key)
     }
 
     /// A kind without an informer counts as listed, and empty.

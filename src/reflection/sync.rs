@@ -1,9 +1,11 @@
 //! Brings one copy, of any kind, into line with its source.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::DynamicObject;
 
 use super::Context;
@@ -19,6 +21,7 @@ use crate::cluster::Config;
 use crate::k8s::contention::Contention;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::describe_unreadable;
+use crate::k8s::selector::matcher;
 use crate::k8s::{Error, RequeueAfter, Store};
 use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::Eligibility;
@@ -252,6 +255,9 @@ impl Pass<'_> {
             let Some(key) = key.filter(is_copied) else { return Ok(Some(Desired::NOTHING)) };
             parent = home.sources[kind].get(&key);
         }
+        if (self.reflector.reads_addresses)(source.json()) {
+            home.pod_addresses_listed().await?;
+        }
         let tenant = peer.tenant();
         let pods = self.reflector.reads_pods.then(|| self.cx.home_pods.under(namespace, ""));
         let target = Target {
@@ -263,6 +269,8 @@ impl Pass<'_> {
             demand,
             virtual_nodes: &self.config.nodes,
             namespaces: &|test| home.foreign_namespaces(&peer.name, test),
+            has_namespace: &|name| home.namespaces.get(&Key::global(name)).is_some(),
+            pods_elsewhere: &|namespaces, pods| self.pods_elsewhere(namespaces, pods),
             tenant: tenant.as_deref(),
             parent: parent.as_deref(),
             cluster_domain: &home.settings.cluster_domain,
@@ -278,6 +286,20 @@ impl Pass<'_> {
             demand,
             object: object.map_err(unreadable).inspect_err(|why| self.warn(why)),
         }))
+    }
+
+    fn pods_elsewhere(&self, namespaces: Option<&LabelSelector>, pods: Option<&LabelSelector>) -> Vec<IpAddr> {
+        let home = &self.cx.home;
+        let namespaces = match namespaces.map(matcher) {
+            Some(selects) => {
+                home.namespaces.select(|key, namespace| selects(&namespace.labels).then(|| key.name.clone()))
+            }
+            None => vec![self.key.namespace.clone()],
+        };
+        let selects = matcher(&pods.cloned().unwrap_or_default());
+        let all = namespaces.iter().flat_map(|namespace| home.pod_addresses.under(namespace, ""));
+        let selected = all.filter(|(_, pod)| selects(&pod.labels) && self.config.node(&pod.node).is_none());
+        selected.flat_map(|(_, pod)| pod.addresses.clone()).collect()
     }
 
     fn generate(&self, generator: Generator) -> Desired {

@@ -16,6 +16,11 @@ use crate::k8s::object::{MetaExt, StringMap, string_map};
 use crate::ownership::plan::Owner;
 use crate::pods::plan::references::containers_mut;
 
+/// The peer's admin can read a pod's tokens, so none lasts longer than this.
+const LONGEST_SECONDS: i64 = 24 * 3600;
+/// The default token volume asks for this, which an API server takes as leave to give a year.
+const STRETCHED_SECONDS: i64 = 3607;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TokenSpec {
     pub audience: Option<String>,
@@ -34,6 +39,11 @@ impl TokenSpec {
         names::digest(&json!([self.audience, self.seconds]))
     }
 
+    /// Clients that never read their token again count on the default one to last, so it gets the most that any does.
+    fn granted_seconds(&self) -> i64 {
+        if self.seconds == STRETCHED_SECONDS { LONGEST_SECONDS } else { self.seconds.min(LONGEST_SECONDS) }
+    }
+
     pub fn request(&self, pod: &Pod) -> TokenRequestSpec {
         let bound = BoundObjectReference {
             api_version: Some("v1".to_owned()),
@@ -43,7 +53,7 @@ impl TokenSpec {
         };
         TokenRequestSpec {
             audiences: self.audience.clone().map(|audience| vec![audience]),
-            expiration_seconds: Some(self.seconds),
+            expiration_seconds: Some(self.granted_seconds()),
             bound_object_ref: Some(bound),
             attestations: None,
         }
@@ -182,6 +192,14 @@ mod tests {
     fn tokens_are_renewed_well_before_they_end() {
         for (life, wait) in [(600, 360), (3600, 2160), (365 * 86400, 86400), (-5, 30)] {
             assert_eq!(renewal(at(0), at(life)), at(wait));
+        }
+    }
+
+    #[test]
+    fn no_token_is_asked_to_last_more_than_a_day() {
+        for (seconds, asked) in [(600, 600), (3607, 86400), (86400, 86400), (1 << 32, 86400)] {
+            let request = TokenSpec { audience: None, seconds }.request(&Pod::default());
+            assert_eq!(request.expiration_seconds, Some(asked));
         }
     }
 }

@@ -21,4 +21,6 @@ mod nodes;
 mod platforms;
 mod pods;
 mod reflection;
+mod silence;
+mod ties;
 mod trust;

@@ -115,3 +115,46 @@ fn classes_are_mapped_per_peer_and_host_namespaces_can_be_allowed() {
     t.pod("db", IDLE, "spec: {volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]}");
     assert_contains(&t.home.event("data", "ProvisioningFailed"), "\"fast\" not found");
 }
+
+#[test]
+fn a_resize_that_the_peer_refuses_shows_as_infeasible() {
+    let t = Case::new();
+    let rule = "{apiGroups: [''], apiVersions: [v1], resources: [pods/resize], operations: [UPDATE]}";
+    let namespace = format!("{{matchLabels: {{kubernetes.io/metadata.name: {}}}}}", t.name);
+    let policy = format!(
+        "spec: {{matchConstraints: {{namespaceSelector: {namespace}, resourceRules: [{rule}]}}, validations: [{{expression: 'false', message: too large}}]}}"
+    );
+    t.borrow(&t.peer, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", &t.name, &policy);
+    let binding = format!("spec: {{policyName: {}, validationActions: [Deny]}}", t.name);
+    t.borrow(&t.peer, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", &t.name, &binding);
+    t.pod("app", IDLE, "main: {resources: {requests: {cpu: 10m}}}");
+    t.home.ready("app");
+    t.peer.wait("replicasets", "app", |set| {
+        set.is_object() && set["spec"]["template"]["spec"]["schedulingGates"].is_null()
+    });
+    let size = |cpu: &str| format!("spec: {{containers: [{{name: main, resources: {{requests: {{cpu: {cpu}}}}}}}]}}");
+    until(|| t.peer.try_patch("pods", "app/resize?dryRun=All", &size("11m")), Result::is_err).unwrap_err();
+
+    t.home.patch("pods", "app/resize", &size("20m"));
+    let pending = condition(&t.home.wait("pods", "app", |pod| holds(pod, "PodResizePending")), "PodResizePending");
+    assert_eq!(pending["reason"], "Infeasible");
+    assert_contains(text(&pending["message"]), "too large");
+    let template = &t.peer.get("replicasets", "app")["spec"]["template"];
+    assert_eq!(template["spec"]["containers"][0]["resources"]["requests"]["cpu"], "10m");
+    t.home.patch("pods", "app/resize", &size("10m"));
+    t.home.wait("pods", "app", |pod| condition(pod, "PodResizePending").is_null());
+}
+
+#[test]
+fn a_replica_that_loses_its_empty_dir_gets_a_successor_with_another_uid() {
+    let t = Case::new();
+    t.workload("Deployment", "web", t.template("web", IDLE, "spec: {volumes: [{name: v, emptyDir: {}}]}"), "{}");
+    let first = name_of(&t.home.replicas("web", 1)[0]).to_owned();
+    t.peer.evict(&first);
+    assert!(holds(&t.home.phase(&first, "Failed"), "DisruptionTarget"));
+    until(
+        || t.home.list("pods", "app=web"),
+        |pods| pods.iter().any(|pod| name_of(pod) != first && holds(pod, "Ready")),
+    );
+    until(|| t.peer.list("pods", ""), |pods| pods.len() == 1 && !name_of(&pods[0]).starts_with(&first));
+}

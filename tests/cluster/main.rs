@@ -11,6 +11,7 @@ mod account;
 mod alone;
 mod bad_input;
 mod batch;
+mod canaries;
 mod changes;
 mod cli;
 mod data;

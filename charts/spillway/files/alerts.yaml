@@ -6,13 +6,19 @@ groups:
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: 'No Spillway operator is being scraped. Kubernetes evicts the pods of a silent node after about 350 seconds.'
+          summary: 'No Spillway operator is being scraped. Nothing is placed or reported, and stateless replicas leave the peers after about 350 seconds.'
       - alert: SpillwayPeerDown
         expr: max by (peer) (spillway_peer_up) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: 'Peer {{ $labels.peer }} does not answer. `spillway status` says why.'
+      - alert: SpillwayWorkWaitsOnSilentPeer
+        expr: sum by (peer) (spillway_pods{phase=~"Pending|Running"}) > 0 and on (peer) max by (peer) (spillway_peer_up) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $value }} pods wait for {{ $labels.peer }}, and will not move by themselves. `spillway status` lists them.'
       - alert: SpillwayNetworkDown
         expr: max by (peer) (spillway_peer_condition{condition="NetworkReady"}) == 0
         for: 5m

@@ -26,6 +26,11 @@ rules:
   - {apiGroups: [{{ quote .group }}], resources: [{{ print .resource "/status" | quote }}], verbs: [patch]}
   {{- end }}
   {{- end }}
+  # For whether a pod's token would give a peer any rights at home.
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings, clusterrolebindings], verbs: [list, watch]}
+  # For whether the classes that a ForeignCluster maps exist.
+  - {apiGroups: [scheduling.k8s.io, node.k8s.io, networking.k8s.io], resources: [priorityclasses, runtimeclasses, ingressclasses], verbs: [get]}
   # For whether a group fits at home.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
   # For pods whose hosts, data or devices the scheduler cannot see behind a virtual node.
@@ -45,7 +50,7 @@ rules:
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   # What a provisioner does.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch]}
   # The patch sets the placement label.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, patch]}
   {{- if .Values.webhook.enabled }}

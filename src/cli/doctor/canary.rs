@@ -5,15 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, ContainerStatus, ExecAction, Namespace, Node, Pod, PodSecurityContext, PodSpec, Probe,
-    ResourceRequirements, SeccompProfile, SecurityContext, Service, ServicePort, ServiceSpec, Toleration,
+    ContainerStatus, Namespace, Node, Pod, Service, ServicePort, ServiceSpec, Toleration,
 };
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::DynamicObject;
 
 use crate::api::offloading::OffloadingSpec;
 use crate::api::{NamespaceOffloading, Strategy, condition, keys};
+use crate::canary::plan::{container, restricted_pod};
 use crate::cli::progress::{NO_WORD, Progress, TimedOut, until};
 use crate::k8s::names::digest_bytes;
 use crate::k8s::object::{Key, MetaExt, labelled, manifest, named, string_map};
@@ -21,7 +20,6 @@ use crate::k8s::{Cluster, Error, Failure, selector};
 use crate::pods::plan::Phase;
 use crate::pods::plan::platform::OPENSHIFT_NODE;
 
-pub const DEFAULT_IMAGE: &str = "busybox:1";
 const GREETING: &str = "canary";
 /// How long the probes get once both pods run.
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -185,54 +183,4 @@ impl Canary<'_> {
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status.iter().flat_map(|status| &status.container_statuses).flatten()
-}
-
-/// A pod that the restricted Pod Security level admits.
-pub(super) fn restricted_pod(metadata: ObjectMeta, containers: Vec<Container>, run_as_user: Option<i64>) -> Pod {
-    let context = PodSecurityContext {
-        run_as_non_root: Some(true),
-        run_as_user,
-        seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
-        ..PodSecurityContext::default()
-    };
-    let spec = PodSpec {
-        containers,
-        termination_grace_period_seconds: Some(1),
-        security_context: Some(context),
-        ..PodSpec::default()
-    };
-    Pod { metadata, spec: Some(spec), status: None }
-}
-
-/// A container that runs `start`, and is ready once `probe` succeeds.
-pub(super) fn container(name: &str, image: &str, start: &str, probe: &str) -> Container {
-    let shell = |script: &str| Some(["sh", "-c", script].map(str::to_owned).into());
-    let amounts = |cpu: &str, memory: &str| {
-        Some([("cpu".to_owned(), Quantity(cpu.to_owned())), ("memory".to_owned(), Quantity(memory.to_owned()))].into())
-    };
-    let exec = Some(ExecAction { command: shell(probe) });
-    let capabilities = Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None });
-    Container {
-        name: name.to_owned(),
-        image: Some(image.to_owned()),
-        command: shell(&format!("{start}; trap exit TERM; sleep 600 & wait")),
-        readiness_probe: Some(Probe {
-            exec,
-            period_seconds: Some(1),
-            timeout_seconds: Some(3),
-            failure_threshold: Some(600),
-            ..Probe::default()
-        }),
-        resources: Some(ResourceRequirements {
-            requests: amounts("1m", "8Mi"),
-            limits: amounts("100m", "32Mi"),
-            claims: None,
-        }),
-        security_context: Some(SecurityContext {
-            allow_privilege_escalation: Some(false),
-            capabilities,
-            ..SecurityContext::default()
-        }),
-        ..Container::default()
-    }
 }

@@ -1,12 +1,12 @@
 //! `spillway doctor`: each check says what it found and, if that is a fault, how to fix it.
 
 mod canary;
+mod namespaces;
 mod neighbours;
 mod peer;
 mod plan;
 
 use anyhow::{Result, ensure};
-pub use canary::DEFAULT_IMAGE;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
@@ -16,6 +16,7 @@ use super::access::Access;
 use super::grant::label_of_at_most;
 use super::output::{self, Format, Tone};
 use crate::api::{ForeignCluster, keys};
+use crate::canary::plan::{DEFAULT_IMAGE, container, restricted_pod};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, named, string_map};
 use crate::k8s::raw::Projection;
@@ -30,9 +31,9 @@ pub struct Options {
     /// Check only this peer [default: all]
     #[arg(value_parser = label_of_at_most::<54>)]
     peer: Option<String>,
-    /// The image of the canary pods: any busybox
-    #[arg(long, default_value = DEFAULT_IMAGE)]
-    image: String,
+    /// The image of the canary pods: any busybox [default: the peer's canaryImage, or busybox:1]
+    #[arg(long)]
+    image: Option<String>,
     /// Print for a program to read
     #[arg(long, short, value_enum)]
     output: Option<Format>,
@@ -69,9 +70,12 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let is_running = doctor.operator().await?;
     doctor.report("home version", Tone::Warning, plan::version(&doctor.version.clone(), None))?;
     doctor.webhook().await?;
-    for peer in peers.iter().filter(|_| is_running) {
-        doctor.peer(peer, Some(&options.image)).await?;
+    for peer in peers.iter_mut().filter(|_| is_running) {
+        *peer = doctor.retest(peer).await?;
+        let image = options.image.as_deref().or(peer.spec.canary_image.as_deref()).unwrap_or(DEFAULT_IMAGE);
+        doctor.peer(peer, Some(image)).await?;
     }
+    doctor.namespaces(&peers).await?;
     doctor.neighbours(&peers).await?;
     if peers.is_empty() {
         doctor.report(
@@ -169,11 +173,7 @@ impl<'a> Doctor<'a> {
         let scratch = namespaces.create(&Namespace { metadata, ..Namespace::default() }).await?.metadata;
         let account = ServiceAccount { metadata: named("default"), ..ServiceAccount::default() };
         self.api.namespaced(scratch.name()).create(&account).await.ok();
-        let pod = canary::restricted_pod(
-            named("canary"),
-            vec![canary::container("main", DEFAULT_IMAGE, "true", "true")],
-            None,
-        );
+        let pod = restricted_pod(named("canary"), vec![container("main", DEFAULT_IMAGE, "true", "true")], None);
         let tried = self.api.namespaced(scratch.name()).dry_run(&pod).await;
         namespaces.delete(scratch.name(), scratch.uid(), "the check is done").await?;
         let outcome = match tried {

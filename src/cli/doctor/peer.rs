@@ -1,19 +1,23 @@
 //! The checks of one peer: its conditions, and then what a pod there can do.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
+
+use serde_json::json;
 
 use super::canary::Canary;
 use super::{Doctor, plan};
 use crate::api::condition::{
-    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, SYNCED,
+    self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, PODS_REACHABLE,
+    POLICIES_ENFORCED, SYNCED,
 };
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
+use crate::canary::plan::{Proof, proof};
 use crate::cli::output::Tone;
-use crate::cli::progress::NO_WORD;
+use crate::cli::progress::{NO_WORD, Progress, TimedOut, until};
 use crate::cli::status::tunnel_report;
 use crate::k8s::object::MetaExt;
 use crate::nodes::plan::partition::main_node_name;
@@ -27,6 +31,26 @@ fn stated(peer: &ForeignCluster, kind: &str) -> Result<String, String> {
 }
 
 impl Doctor<'_> {
+    /// Has the operator repeat the tests that did not pass, and gives the peer as it is then.
+    pub(super) async fn retest(&self, peer: &ForeignCluster) -> Result<ForeignCluster> {
+        let has_failed = |kind| matches!(proof(peer, kind), Proof::Failed(_) | Proof::Inconclusive(_));
+        if !(has_failed(PODS_REACHABLE) || has_failed(POLICIES_ENFORCED)) || stated(peer, CONNECTED).is_err() {
+            return Ok(peer.clone());
+        }
+        let name = peer.metadata.name();
+        let peers = self.api.all::<ForeignCluster>();
+        peers.merge(name, None, json!({"metadata": {"annotations": {keys::RETEST: "true"}}})).await?;
+        let tested = until(self.access.timeout, async || {
+            let peer: ForeignCluster = peers.get_as(name).await?.context("the ForeignCluster was deleted meanwhile")?;
+            Ok(match peer.metadata.annotation(keys::RETEST) {
+                Some(_) => Progress::Waiting(format!("The operator is testing the network of {name}.")),
+                None => Progress::Done(peer),
+            })
+        });
+        // The earlier results stand, and the checks that follow show what is wrong.
+        tested.await.or_else(|error| if error.is::<TimedOut>() { Ok(peer.clone()) } else { Err(error) })
+    }
+
     /// Without an image, no canary runs.
     pub(super) async fn peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
         let (name, status) = (peer.metadata.name(), peer.status.clone().unwrap_or_default());
@@ -50,6 +74,14 @@ impl Doctor<'_> {
             if publishes { Tone::Warning } else { Tone::Bad },
             stated(peer, NETWORK_READY),
         )?;
+        for (kind, check) in [(PODS_REACHABLE, "network test"), (POLICIES_ENFORCED, "policy test")] {
+            if proof(peer, kind) != Proof::Pending {
+                self.report(&format!("{name} {check}"), Tone::Warning, stated(peer, kind))?;
+            }
+        }
+        if let Some(mistake) = condition::find(&status.conditions, condition::VALID) {
+            self.report(&format!("{name} settings"), Tone::Bad, Err(mistake.message.clone()))?;
+        }
         let lease =
             self.api.namespaced::<Lease>("kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
         if let Some(tunnel) = tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some()) {

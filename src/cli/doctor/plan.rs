@@ -24,7 +24,7 @@ pub fn version(version: &str, home: Option<&str>) -> Result<String, String> {
             "{version} is newer than 1.{NEWEST_MINOR}, so its newest pod fields are not offloaded. Upgrade Spillway."
         )),
         Some(older) if home.and_then(minor).is_some_and(|home| older < home) => Err(format!(
-            "{version} is older than home, so it drops pod fields that it does not know. Upgrade the peer if you use those."
+            "{version} is older than home, so pods with fields that it does not know are not sent there. Upgrade the peer if you use those."
         )),
         Some(_) => Ok(format!("{version} is supported.")),
     }

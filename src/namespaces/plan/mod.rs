@@ -3,6 +3,7 @@
 pub mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
+pub mod settings;
 
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -56,6 +57,7 @@ pub struct Offloaded {
     /// The name that the spec asks for on the peer.
     pub foreign_name: String,
     pub reflection: Reflection,
+    /// A change of it makes every pod be looked at again.
     pub outage_tolerance: Option<i64>,
 }
 

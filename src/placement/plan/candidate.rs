@@ -10,6 +10,7 @@ use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy};
 use crate::k8s::object::Key;
 use crate::storage::plan::{self as storage, Location, Site, Source};
+use crate::ties::plan::Certainty;
 
 /// Why a site is looked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -82,12 +83,25 @@ impl<'a> Candidate<'a> {
             .iter()
             .find(|(_, data)| data.site == Site::Home && !data.is_portable())
             .map(|(claim, _)| storage::only_at_home(claim));
+        if let Some(obstacle) = obstacle {
+            return Some(stays(&obstacle.message));
+        }
         let tie = tie.clone().filter(|_| self.strategy != Strategy::Manual);
-        obstacle
-            .or(tie)
-            .or(held)
-            .map(|cause| stays(&cause.message))
+        tie.or_else(|| held.map(|cause| stays(&cause.message)))
             .or_else(|| self.device_tie().map(|why| stays(&format!("This pod cannot run on a peer: {why}."))))
+            .or_else(|| self.tie_on_every_peer())
+    }
+
+    /// The first peer's tie, if each peer that the namespace uses has one.
+    fn tie_on_every_peer(&self) -> Option<Cause> {
+        let mut first = None;
+        for (index, access) in self.access().iter().enumerate() {
+            if !matches!(access, Access::Unselected(_)) {
+                let tie = self.snapshot.tie(self.pod, index).filter(|tie| tie.certainty != Certainty::Pending)?;
+                first = first.or(Some((index, tie)));
+            }
+        }
+        first.map(|(index, tie)| tie.cause(self.snapshot.peers[index].name()))
     }
 
     /// Whether any of the pod's resource claims has yet to be made.

@@ -15,6 +15,7 @@ use super::{Change, Decision, Notice, Verdict};
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::ties::plan::Certainty;
 
 /// How long a pod waits for a namespace or a claim that was applied along with it.
 pub const SET_UP_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
@@ -82,9 +83,20 @@ impl<'a> Decider<'a> {
     /// Leaves the pod to home's scheduler, or if it `is_remote` to wait for an offer.
     pub fn pass_over(&mut self, pod: &Arc<PodInfo>, is_remote: bool, verdict: &Arc<Verdict>) {
         if pod.is_gated() {
-            self.commit(vec![Change::Release(Box::new(Release { is_remote, ..Release::plain(pod) }))]);
+            let release = Release { is_remote, avoided_peers: self.avoided_peers(pod), ..Release::plain(pod) };
+            self.commit(vec![Change::Release(Box::new(release))]);
         }
         self.tell(pod, verdict);
+    }
+
+    /// The peers that a pod is kept off, if their taint does not see to that.
+    fn avoided_peers(&self, pod: &PodInfo) -> Vec<String> {
+        if !pod.shape.tolerates_all() {
+            return Vec::new();
+        }
+        let peers = self.snapshot.peers.iter().enumerate();
+        let tied = peers.filter(|(index, _)| self.snapshot.tie(pod, *index).is_some());
+        tied.map(|(_, peer)| peer.name().to_owned()).collect()
     }
 
     /// Tells a pod that cannot leave why. That is no fault for as long as home has room.
@@ -92,12 +104,12 @@ impl<'a> Decider<'a> {
         let pod = candidate.pod;
         let notice = match candidate.strategy {
             _ if pod.is_unschedulable => Notice::Warning,
+            Strategy::Remote | Strategy::Anywhere if pod.is_gated() && why.reason == Reason::TiedToHome => {
+                Notice::Warning
+            }
             Strategy::Remote | Strategy::Anywhere if pod.is_gated() => Notice::Normal,
             _ => Notice::None,
         };
-        if let Some(tie) = candidate.shape.tie.clone().filter(|_| notice != Notice::None) {
-            self.tell(pod, &Verdict::new(tie, Notice::Warning));
-        }
         self.pass_over(pod, false, &Verdict::new(why, notice));
     }
 
@@ -118,14 +130,17 @@ impl<'a> Decider<'a> {
 
     /// Why the pod must wait before any peer is chosen, if it must. One that is passed over now might be the best.
     pub fn delay(&mut self, candidate: &Candidate<'a>) -> Option<Arc<Verdict>> {
-        let mut peers = self.snapshot.peers.iter().zip(candidate.access());
-        let (unsettled, _) = peers.find(|(peer, access)| match access {
+        let snapshot = self.snapshot;
+        let awaits_proof =
+            |index| snapshot.tie(candidate.pod, index).is_some_and(|tie| tie.certainty == Certainty::Pending);
+        let mut peers = snapshot.peers.iter().enumerate().zip(candidate.access());
+        let ((_, unsettled), _) = peers.find(|((index, peer), access)| match access {
             Access::Pending => !self.has_passed(candidate.pod.created, SET_UP_TIMEOUT),
-            Access::Open => matches!(peer.sight, Sight::Reading),
+            Access::Open => matches!(peer.sight, Sight::Reading) || awaits_proof(*index),
             Access::Closed(_) | Access::Unselected(_) => false,
         })?;
         self.decision.watches_room = true;
-        Some(Verdict::pending(format!("Waiting a moment for {} to be set up and read.", unsettled.name())))
+        Some(Verdict::pending(format!("Waiting a moment for {} to be set up, read and tested.", unsettled.name())))
     }
 
     /// Why the pod must wait for home's autoscaler, if it must.
@@ -184,6 +199,7 @@ impl<'a> Decider<'a> {
                 && (group.is_some() || room.hosts.iter().any(|host| host.has_devices)),
             bind: shown.is_some_and(|node| candidate.needs_our_binding(node)),
             owns_cost,
+            untied: shown.is_some() && !is_manual,
             group: group.map(Box::new),
         };
         self.tell(pod, &on_its_way(&offer));
@@ -194,6 +210,7 @@ impl<'a> Decider<'a> {
             offer: Some(offer),
             is_remote: shown.is_some() && *strategy == Strategy::Remote,
             is_manual,
+            avoided_peers: self.avoided_peers(pod),
             deletion_cost: priced.map(|node| self.deletion_cost(node, *strategy)),
         }))
     }

@@ -248,8 +248,9 @@ impl<'a> Decider<'a> {
         sites.retain(|site| *site != HOME || members.iter().all(|member| member.pod.is_gated()));
         let (mut fitting, mut misfits) = (Vec::new(), Vec::new());
         for site in sites.iter().copied() {
-            if let Some(wait) =
-                (site != HOME).then(|| self.delay(first).or_else(|| self.overflow_delay(first))).flatten()
+            if site != HOME
+                && let Some(wait) =
+                    members.iter().find_map(|member| self.delay(member)).or_else(|| self.overflow_delay(first))
             {
                 return Err(wait);
             }

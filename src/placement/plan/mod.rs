@@ -12,6 +12,7 @@ pub mod offer;
 pub mod pod_info;
 #[cfg(test)]
 mod property_tests;
+mod recall;
 pub mod returning;
 mod room;
 mod score;
@@ -139,6 +140,7 @@ pub fn decide(snapshot: &Snapshot) -> Decision {
             Err(group) => decider.place_group(&group),
         }
     }
+    decider.recall_tied();
     decider.bring_home();
     decider.update_deletion_costs();
     decider.decision
@@ -150,7 +152,9 @@ pub fn needs_gate(pod: &PodInfo, gate: &str, offloading: Option<Arc<NamespaceOff
     let is_placed = pod.node.is_none() && !pod.places_itself && tenant.selects(pod);
     let is_member =
         pod.membership.as_ref().is_some_and(|membership| !membership.is_detected || tenant.spec().groups.detect);
-    is_placed && (gate != keys::OVERFLOW_GATE || is_member || pod.shares_devices || is_urgent(pod, &tenant))
+    // Home's scheduler could bind a pod that tolerates every taint to a virtual node before its ties are known.
+    let is_special = is_member || pod.shares_devices || is_urgent(pod, &tenant) || pod.shape.tolerates_all();
+    is_placed && (gate != keys::OVERFLOW_GATE || is_special)
 }
 
 /// Whether the pod would preempt at home, and so must first be tried on the peers.

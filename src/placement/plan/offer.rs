@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorTerm, Toleration};
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -43,6 +43,9 @@ pub struct Offer {
     /// The pod's deletion cost is ours to keep current.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub owns_cost: bool,
+    /// The pod was sent because nothing tied it to home, so it is taken back if something comes to.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub untied: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<Box<PlacedGroup>>,
 }
@@ -82,13 +85,22 @@ pub struct Release {
     pub is_remote: bool,
     /// The pod chose the node by its own toleration.
     pub is_manual: bool,
+    /// Keeps the pod off these peers, although it tolerates their taint.
+    pub avoided_peers: Vec<String>,
     pub deletion_cost: Option<i32>,
 }
 
 impl Release {
     /// Leaves the pod to home's scheduler.
     pub fn plain(pod: &Arc<PodInfo>) -> Self {
-        Self { pod: pod.clone(), offer: None, is_remote: false, is_manual: false, deletion_cost: None }
+        Self {
+            pod: pod.clone(),
+            offer: None,
+            is_remote: false,
+            is_manual: false,
+            avoided_peers: Vec::new(),
+            deletion_cost: None,
+        }
     }
 
     /// A merge patch, which fails if the pod has changed since the decision.
@@ -125,21 +137,26 @@ impl Release {
             spec["nodeSelector"][keys::VIRTUAL_NODE] = "true".into();
         }
         // Until we have bound a pod, home's scheduler could preempt for it.
-        let Some(offer) = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind) else { return spec };
-        if let Some(peer) = offer.node.as_deref().and_then(partition::peer_of) {
+        let pinning = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind);
+        if let Some(peer) = pinning.and_then(|offer| partition::peer_of(offer.node.as_deref()?)) {
             spec["nodeSelector"][keys::PEER] = peer.into();
-        } else if self.pod.shape.may_go_abroad() {
-            let own = selector::required_terms(&self.pod.shape.spec).cloned();
-            let mut node_selector_terms = own.unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
-            for term in &mut node_selector_terms {
-                term.match_expressions.get_or_insert_default().push(selector::requirement(
-                    keys::VIRTUAL_NODE,
-                    "DoesNotExist",
-                    None,
-                ));
-            }
-            spec["affinity"] = json!(selector::affinity(NodeSelector { node_selector_terms }));
+        } else if pinning.is_some() && self.pod.shape.may_go_abroad() {
+            spec["affinity"] = self.also_requiring(&selector::requirement(keys::VIRTUAL_NODE, "DoesNotExist", None));
+        } else if !self.avoided_peers.is_empty() {
+            let values = Some(self.avoided_peers.clone());
+            let rule = NodeSelectorRequirement { values, ..selector::requirement(keys::PEER, "NotIn", None) };
+            spec["affinity"] = self.also_requiring(&rule);
         }
         spec
+    }
+
+    /// The pod's node affinity, with one more requirement in each of its alternatives.
+    fn also_requiring(&self, rule: &NodeSelectorRequirement) -> Value {
+        let own = selector::required_terms(&self.pod.shape.spec).cloned();
+        let mut node_selector_terms = own.unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
+        for term in &mut node_selector_terms {
+            term.match_expressions.get_or_insert_default().push(rule.clone());
+        }
+        json!(selector::affinity(NodeSelector { node_selector_terms }))
     }
 }

@@ -16,9 +16,11 @@ use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
+use crate::nodes::plan::partition;
 use crate::pods::plan::home::{Obstacles, read_pod};
 use crate::pods::plan::platform::tie_to_home;
 use crate::pods::plan::{self as pods, references, scheduling};
+use crate::ties::plan::traits::Traits;
 
 /// The value of `keys::EXPLAIN` that asks for an answer.
 pub const QUESTION: &str = "?";
@@ -38,11 +40,15 @@ pub struct Shape {
     pub has_host_rules: bool,
     pub obstacles: Obstacles,
     pub tie: Option<Cause>,
+    /// Empty once the pod is bound at home.
+    pub traits: Traits,
 }
 
 impl Shape {
     fn of(pod: &Pod, spec: &PodSpec) -> Arc<Self> {
+        let is_at_home = spec.node_name.as_deref().is_some_and(|node| partition::peer_of(node).is_none());
         let shape = Self {
+            traits: if is_at_home { Traits::default() } else { Traits::of(pod, spec) },
             spec: PodSpec {
                 node_selector: spec.node_selector.clone(),
                 affinity: spec.affinity.clone(),
@@ -61,7 +67,8 @@ impl Shape {
         };
         let workload = pod.metadata.controller().map_or(pod.metadata.namespace(), |controller| &controller.uid);
         let offered = spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered, &shape.requests));
+        let hash =
+            BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered, is_at_home, &shape.requests));
         let mut shapes = SHAPES.lock();
         // Unused shapes are dropped whenever the map is full, and the room left keeps that rare.
         if shapes.len() == shapes.capacity() {
@@ -79,6 +86,10 @@ impl Shape {
     pub fn offers(&self) -> impl Iterator<Item = &str> {
         let tolerations = self.spec.tolerations.iter().flatten();
         tolerations.filter(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE)).filter_map(|own| own.value.as_deref())
+    }
+
+    pub fn tolerates_all(&self) -> bool {
+        self.spec.tolerations.iter().flatten().any(|own| own.key.as_deref().is_none_or(str::is_empty))
     }
 
     /// Whether the pod tolerates the taint of any virtual node.
@@ -187,6 +198,15 @@ impl PodInfo {
 
     pub fn labels(&self) -> &StringMap {
         self.labels.1.get_or_init(|| serde_json::from_str(&self.labels.0).unwrap_or_default())
+    }
+
+    pub fn labels_as_json(&self) -> &str {
+        &self.labels.0
+    }
+
+    /// Whether a replacement anywhere else would do as well.
+    pub fn is_stateless(&self) -> bool {
+        self.claims.is_empty() && !self.has_device_claims() && self.membership.is_none()
     }
 
     /// What the pods that are made from one template have in common.

@@ -91,9 +91,7 @@ impl<'a> Decider<'a> {
                 (state.failures, state.last) = ((no_better(last.from) >= last.no_better).then_some((count, now)), None);
             }
         }
-        let movable = abroad
-            .iter()
-            .filter(|(_, pod)| pod.claims.is_empty() && !pod.has_device_claims() && pod.membership.is_none());
+        let movable = abroad.iter().filter(|(_, pod)| pod.is_stateless());
         let worst = movable.min_by_key(|(standing, pod)| (*standing, std::cmp::Reverse(pod.created)));
         let better = worst.and_then(|(standing, pod)| self.better_site(pod, *standing));
         self.decision.watches_room |= worst.is_some();

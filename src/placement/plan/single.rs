@@ -80,7 +80,9 @@ impl<'a> Decider<'a> {
         if let Some(wait) = other_gates(pod).or_else(|| self.overflow_delay(&candidate).filter(|_| !pod.is_gated())) {
             return Some(wait);
         }
-        let is_alike = pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_host_rules;
+        let has_ties = self.snapshot.ties.contains_key(&pod.uid);
+        let is_alike =
+            pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_host_rules && !has_ties;
         let template = (Arc::as_ptr(&pod.shape), pod.key.namespace.as_str(), pod.template(), pod.is_gated());
         let known = self
             .misfits

@@ -95,6 +95,9 @@ impl<'a> Site<'a> {
             (Access::Closed(why), _) => Some(why.clone()),
             (Access::Pending, _) => Some("the namespace is not set up there yet".to_owned()),
             (_, Sight::Reading | Sight::Failing(_)) => Some("has not been read yet".to_owned()),
+            _ if let Some(tie) = candidate.snapshot.tie(candidate.pod, index) => {
+                Some(format!("the pod {}. {}", tie.fact, tie.fix.trim_end_matches('.')))
+            }
             (Access::Open, _) => self.nodes.is_empty().then(|| "has no virtual node".to_owned()),
         }
     }

@@ -21,6 +21,7 @@ use crate::namespaces::plan::{self as namespaces, NamespaceInfo};
 use crate::nodes::plan::capacity::{self, OtherPod};
 use crate::nodes::plan::partition::{self, NodeSummary, VirtualNodeSpec};
 use crate::storage::plan::Location;
+use crate::ties::plan::Tie;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -37,6 +38,8 @@ pub struct Snapshot {
     /// The resource claims of each pod that has any, by its UID, if they all exist.
     pub device_claims: HashMap<Box<str>, Vec<Arc<Claim>>>,
     pub home_devices: Devices,
+    /// By UID, for the pods that are kept off any peer.
+    pub ties: HashMap<Box<str>, PeerTies>,
     /// What the parents of unbound members state. One that cannot be read is absent.
     pub sizes: BTreeMap<Parent, u64>,
     /// The workloads, by namespace and name, whose pod a virtual node has lately handed back, each with that node.
@@ -48,7 +51,16 @@ pub struct Snapshot {
     pub most_changes: usize,
 }
 
+/// One for each of the snapshot's peers.
+pub type PeerTies = Arc<[Option<Tie>]>;
+
 impl Snapshot {
+    /// What keeps the pod off the peer with this index. A pod that no strategy places has no ties.
+    pub(super) fn tie(&self, pod: &PodInfo, peer: usize) -> Option<&Tie> {
+        let tie = self.ties.get(&pod.uid)?[peer].as_ref();
+        tie.filter(|_| !pod.places_itself && self.tenant(pod).selects(pod))
+    }
+
     pub(super) fn tenant(&self, pod: &PodInfo) -> &Tenant {
         static UNKNOWN: LazyLock<Tenant> = LazyLock::new(Tenant::default);
         self.tenants.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
@@ -177,18 +189,20 @@ impl Tenant {
 
     /// One for each of the snapshot's peers. For a namespace that is not offloaded, it is what would hold if it were.
     pub(super) fn access(&self, snapshot: &Snapshot) -> &[Access] {
-        self.access.get_or_init(|| {
-            snapshot.peers.iter().map(|peer| self.access_to(peer, &snapshot.operator_namespace)).collect()
-        })
+        self.access.get_or_init(|| snapshot.peers.iter().map(|peer| self.access_to(peer, snapshot)).collect())
     }
 
-    fn access_to(&self, peer: &PeerInfo, operator_namespace: &str) -> Access {
+    fn access_to(&self, peer: &PeerInfo, snapshot: &Snapshot) -> Access {
         let default = NamespaceOffloading::new(keys::OFFLOADING_NAME, OffloadingSpec::default());
         let offloading = self.offloading.as_deref().unwrap_or(&default);
         if let Some(refusal) =
-            namespaces::refusal(offloading, &self.namespace.labels, &peer.resource, operator_namespace)
+            namespaces::refusal(offloading, &self.namespace.labels, &peer.resource, &snapshot.operator_namespace)
         {
             return Access::Unselected(refusal);
+        }
+        let exists = |name: &str| snapshot.peers.iter().any(|peer| peer.name() == name);
+        if let Some(mistake) = namespaces::settings::void_limit(&offloading.spec, peer.name(), &exists) {
+            return Access::Closed(mistake.message.trim_end_matches('.').to_owned());
         }
         let conditions = peer.resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
         let down = condition::find(conditions, condition::CONNECTED).filter(|connected| connected.status != "True");

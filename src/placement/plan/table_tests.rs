@@ -8,6 +8,7 @@ use super::{Change, decide};
 use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
 use crate::storage::plan::Site;
+use crate::ties::plan::Certainty::{Certain, Pending, Precaution};
 
 /// Each peer's spec, and the GPUs of its real nodes.
 type Peers<'a> = &'a [(&'a str, &'a [u32])];
@@ -484,4 +485,75 @@ fn claimed_devices_are_counted_on_each_real_node() {
         assert_says(&told(&world.settle(), "p2"), words);
         assert_eq!(world.places(), expected, "{request}");
     }
+}
+
+#[test]
+fn a_pod_goes_only_to_a_peer_that_it_has_no_tie_on() {
+    let peers: Peers = &[("priority: 9", &[8]), ("", &[8])];
+    for (strategy, ties, place, words) in [
+        ("", [Some(Certain), None], "b0", ""),
+        (
+            "",
+            [Some(Certain), Some(Precaution)],
+            "-",
+            "TiedToHome: This pod is not sent to a, since it is tied. Untie it.",
+        ),
+        ("", [Some(Pending), None], "-", "Waiting a moment for a"),
+        (REMOTE, [Some(Pending), Some(Certain)], "gated", "Waiting a moment for a"),
+    ] {
+        let mut world = World::new(strategy, &[0], peers);
+        world.ties.insert('p', ties.into());
+        world.add("p", 1, "");
+        let decision = world.settle();
+        assert_eq!(world.places(), place, "{ties:?}");
+        assert_says(&told(&decision, "p"), words);
+    }
+}
+
+#[test]
+fn a_tied_pod_runs_at_home_under_remote_and_holds_its_group_there() {
+    let mut world = World::new(REMOTE, &[8], &[("", &[8])]);
+    world.ties.insert('p', vec![Some(Certain)]);
+    world.add("p", 1, "");
+    world.settle();
+    assert_eq!(world.places(), "home0");
+
+    let mut world = World::new("", &[0], &[("", &[8])]);
+    world.ties.insert('p', vec![Some(Certain)]);
+    world.add("a", 1, &member("g", 2));
+    world.add("p", 1, &member("g", 2));
+    assert_says(&told(&world.settle(), "a"), "p cannot leave");
+    assert_eq!(world.places(), "gated gated");
+}
+
+#[test]
+fn a_pod_that_tolerates_every_taint_is_kept_off_the_peers_that_it_has_a_tie_on() {
+    let mut world = World::new("", &[0], &[("", &[8]), ("", &[8])]);
+    world.ties.insert('p', vec![Some(Certain), None]);
+    world.add("p", 1, "spec: {tolerations: [{operator: Exists}]}");
+    assert_eq!(world.places(), "gated");
+    world.write(usize::MAX);
+    let required =
+        &world.pods["p"]["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    assert_eq!(
+        required["nodeSelectorTerms"],
+        yaml("[{matchExpressions: [{key: spillway.dev/peer, operator: NotIn, values: [a]}]}]")
+    );
+}
+
+#[test]
+fn a_tie_that_comes_later_takes_back_the_replicas_that_were_checked_one_at_a_time() {
+    let mut world = World::new("", &[0], &[("", &[8])]);
+    world.add_many("r", 3, 1, REPLICA);
+    world.add("run-once", 1, "");
+    world.settle();
+    let offer = &mut world.pods.get_mut("r2").unwrap()["metadata"]["annotations"]["spillway.dev/offer"];
+    *offer = text(offer).replace(",\"untied\":true", "").into();
+    world.ties.insert('r', vec![Some(Precaution)]);
+    assert_eq!(world.settle().changes, Vec::<Vec<Change>>::new());
+    world.ties.insert('r', vec![Some(Certain)]);
+    world.write(usize::MAX);
+    assert_eq!(world.evicted, ["r0"]);
+    world.settle();
+    assert_eq!(world.evicted, ["r0", "r1"]);
 }

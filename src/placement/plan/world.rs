@@ -20,6 +20,7 @@ use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::capacity::{self, OtherPod, Usage};
 use crate::nodes::plan::partition::{NodeSummary, node_specs};
 use crate::storage::plan::{Location, Site};
+use crate::ties::plan::{Certainty, Tie};
 
 pub const GPU: &str = "a.test/gpu";
 
@@ -37,6 +38,8 @@ pub struct World {
     pub slices: Vec<(&'static str, &'static str)>,
     pub device_claims: Vec<Arc<Claim>>,
     pub evicted: Vec<String>,
+    /// By the first letter of pods' names, how sure their tie on each peer is.
+    pub ties: BTreeMap<char, Vec<Option<Certainty>>>,
     returns: Returns,
 }
 
@@ -77,6 +80,7 @@ impl World {
             slices: Vec::new(),
             device_claims: Vec::new(),
             evicted: Vec::new(),
+            ties: BTreeMap::new(),
             returns: Returns::new(),
         }
     }
@@ -148,7 +152,13 @@ impl World {
         };
         let namespace =
             NamespaceInfo { labels: typed("{kubernetes.io/metadata.name: shop}"), ..NamespaceInfo::default() };
+        let ties_of = |pod: &Arc<PodInfo>| {
+            let tie = |certainty| Tie { fact: "is tied".to_owned(), fix: "Untie it.".to_owned(), certainty };
+            let ties = self.ties.get(&pod.key.name.chars().next()?)?;
+            Some((pod.uid.clone(), ties.iter().map(|certainty| certainty.map(tie)).collect()))
+        };
         Snapshot {
+            ties: pods.iter().filter_map(ties_of).collect(),
             now: at(self.now),
             device_claims: pods.iter().filter_map(named).collect(),
             home_devices: devices(),

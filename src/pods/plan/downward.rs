@@ -6,10 +6,11 @@ use std::fmt::Write;
 use k8s_openapi::api::core::v1::{DownwardAPIVolumeFile, ObjectFieldSelector, Pod, PodSpec};
 
 use crate::api::condition::Cause;
-use crate::api::keys;
+use crate::api::foreign_cluster::{NetworkMode, SameAsHome};
 use crate::api::reason::Reason;
+use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
-use crate::k8s::object::StringMap;
+use crate::k8s::object::{MetaExt, StringMap};
 use crate::ownership::plan::is_our_key;
 use crate::pods::plan::references::{containers_mut, projections_mut};
 
@@ -21,9 +22,15 @@ fn size(annotations: &StringMap) -> usize {
 }
 
 /// Redirects the spec's downward API, and gives the foreign pod's annotations: the values, and what fits of `own`.
-pub fn annotations(home: &Pod, own: StringMap, spec: &mut PodSpec) -> (StringMap, Option<Cause>) {
+pub fn annotations(
+    home: &Pod,
+    peer: &ForeignClusterSpec,
+    own: StringMap,
+    spec: &mut PodSpec,
+) -> (StringMap, Option<Cause>) {
+    let hides_node = peer.network.mode == NetworkMode::Tunnel && !peer.same_as_home.contains(&SameAsHome::NodeAgents);
     let redirect = |spec: &mut PodSpec, shows_annotations| {
-        let mut downward = Downward { home, shows_annotations, annotations: StringMap::new() };
+        let mut downward = Downward { home, hides_node, shows_annotations, annotations: StringMap::new() };
         downward.redirect_all(spec);
         downward.annotations
     };
@@ -46,6 +53,8 @@ pub fn annotations(home: &Pod, own: StringMap, spec: &mut PodSpec) -> (StringMap
 
 struct Downward<'a> {
     home: &'a Pod,
+    /// The tunnel does not lead to the peer's nodes, so the pod's own address stands for its host's, as in its status.
+    hides_node: bool,
     shows_annotations: bool,
     annotations: StringMap,
 }
@@ -70,13 +79,16 @@ impl Downward<'_> {
 
     fn redirect(&mut self, selector: Option<&mut ObjectFieldSelector>) {
         let Some(selector) = selector else { return };
+        if self.hides_node && selector.field_path.starts_with("status.hostIP") {
+            selector.field_path = selector.field_path.replace("hostIP", "podIP");
+        }
         let Some(value) = self.value(&selector.field_path) else { return };
         let key = format!("{}{}", keys::DOWNWARD_PREFIX, names::digest_bytes(selector.field_path.as_bytes()));
         selector.field_path = format!("metadata.annotations['{key}']");
         self.annotations.insert(key, value);
     }
 
-    /// `None` for addresses, which are the foreign pod's own.
+    /// `None` for what is the foreign pod's own, such as its addresses.
     fn value(&self, path: &str) -> Option<String> {
         let metadata = &self.home.metadata;
         let (field, subscript) = path
@@ -97,6 +109,8 @@ impl Downward<'_> {
             "metadata.name" => metadata.name.clone(),
             "metadata.namespace" => metadata.namespace.clone(),
             "metadata.uid" => metadata.uid.clone(),
+            // The peer's API server labels the foreign pod with its real node's zone and region.
+            "metadata.labels" if subscript.is_some_and(|key| is_topology(key) && metadata.label(key).is_none()) => None,
             "metadata.labels" => Some(from_map(&metadata.labels)),
             "metadata.annotations" => self.shows_annotations.then(|| from_map(&metadata.annotations)),
             "spec.nodeName" => self.home.spec.as_ref()?.node_name.clone(),
@@ -104,6 +118,10 @@ impl Downward<'_> {
             _ => None,
         }
     }
+}
+
+fn is_topology(label: &str) -> bool {
+    matches!(label, "topology.kubernetes.io/zone" | "topology.kubernetes.io/region")
 }
 
 /// Go's `%q`, which the kubelet uses.

@@ -163,6 +163,8 @@ pub enum Ending {
     /// A pod that always restarts has exited cleanly, which its kubelet allows only after evicting it for its storage.
     Evicted,
     Disrupted,
+    /// Its peer was silent for longer than it tolerates.
+    GivenUp,
     Deadline,
 }
 
@@ -503,6 +505,9 @@ impl<'a> Life<'a> {
             let has_succeeded = failed.phase == super::Phase::Succeeded;
             return self.finish(failed, if has_succeeded { Ending::Evicted } else { Ending::Natural });
         }
+        if self.has_lost_its_empty_dir() {
+            return self.fail_for_lost_files();
+        }
         // The ReplicaSet would replace pods without a pause.
         let unsteady = self.view.backoff.filter(|backoff| backoff.retry_at().is_some());
         let is_unsteady = unsteady.is_some_and(|backoff| !self.has_come(backoff.ends()));
@@ -558,6 +563,29 @@ impl<'a> Life<'a> {
             _ => {}
         }
         self.hand_back_if_stuck(current);
+    }
+
+    /// A restart keeps a pod's emptyDir, so a replacement without it must not pass for one. A pod without a controller
+    /// would have no successor, and is better replaced than lost.
+    fn has_lost_its_empty_dir(&self) -> bool {
+        let mut volumes = self.pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+        self.home.controller.is_some()
+            && self.record.is_some()
+            && self.recorded().is_none_or(|pod| !pod.is_active())
+            && volumes.any(|volume| volume.empty_dir.is_some())
+            && has_run(self.pod)
+    }
+
+    /// Ends the home pod, so that its controller makes one with a new UID.
+    fn fail_for_lost_files(&mut self) {
+        self.gate_replica_set();
+        let replacements = self.own.pods.iter().filter(|pod| pod.is_active() && !pod.gated);
+        self.decision.steps.extend(replacements.map(|pod| delete(pod, None, "it lacks its predecessor's emptyDir")));
+        self.decision.observed = if self.is_alone(None) {
+            Observed::Ended(self.last_seen(), Ending::Disrupted)
+        } else {
+            Observed::Between(self.last_seen())
+        };
     }
 
     fn hand_back_if_stuck(&mut self, pod: &ForeignPod) {
@@ -647,6 +675,13 @@ impl<'a> Life<'a> {
         let since = abroad_since.max(self.waiting_since());
         self.view.hand_back_after.is_some_and(|timeout| movable && self.has_passed(since, timeout))
     }
+}
+
+/// Whether home has seen any of the pod's containers run.
+fn has_run(pod: &Pod) -> bool {
+    let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    let mut states = lists.flatten().flatten().flat_map(|status| [&status.state, &status.last_state]).flatten();
+    states.any(|state| state.running.is_some() || state.terminated.is_some())
 }
 
 /// A pod that exits cleanly on the peer's SIGTERM has not finished its work.

@@ -268,3 +268,17 @@ fn any_order_of_events_converges_and_nothing_runs_twice() {
     let all = "CleanUp, Create, CreateReplicaSet, DeletePod, DeleteReplicaSet, Edit, Evict, GateReplicaSet, HandBack, Release, Renew, UpdateReplicaSet, a sweep, an impostor";
     assert_eq!(taken.into_inner().into_iter().collect::<Vec<_>>().join(", "), all);
 }
+
+#[test]
+fn a_controllers_pod_that_loses_its_empty_dir_fails_and_a_bare_one_is_replaced() {
+    let scratch = yaml("spec: {volumes: [{name: v, emptyDir: {}}]}");
+    let replica = MEMBER.replace("StatefulSet", "ReplicaSet");
+    for (kind, phase) in [(replica.as_str(), "Failed"), (MEMBER, "Failed"), (STATELESS, "Running")] {
+        for loss in [Evicted, NodeLost] {
+            let pod = patched(yaml(kind), &scratch).to_string();
+            let world = World::after(&pod, &[&START[..], &[loss]].concat()).settle();
+            let is_disrupted = items(&world.status()["conditions"]).iter().any(|own| own["type"] == "DisruptionTarget");
+            assert_eq!((text(&world.status()["phase"]), is_disrupted), (phase, phase == "Failed"), "{kind} {loss:?}");
+        }
+    }
+}

@@ -14,6 +14,7 @@ pub mod lifecycle;
 mod lifecycle_model;
 #[cfg(test)]
 mod lifecycle_tests;
+pub mod outage;
 pub mod platform;
 pub mod pools;
 pub mod queue;
@@ -23,8 +24,9 @@ pub mod replica_set;
 pub mod scheduling;
 pub mod spec;
 pub mod status;
+pub mod versioned;
 
-use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodCondition, PodSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -67,9 +69,36 @@ pub fn holds(pod: &Pod, kind: &str) -> bool {
     condition(pod, kind).is_some_and(|condition| condition.status == "True")
 }
 
+pub fn addresses(pod: &Pod) -> Vec<std::net::IpAddr> {
+    let shown = pod.status.iter().flat_map(|status| &status.pod_ips).flatten();
+    shown.filter_map(|address| address.ip.parse().ok()).collect()
+}
+
 /// Whether the pod ends by itself, so that no ReplicaSet may start it again.
 pub fn runs_once(spec: &PodSpec) -> bool {
     let mut policies =
         spec.containers.iter().flat_map(|container| &container.restart_policy).chain(&spec.restart_policy);
-    policies.any(|policy| policy != "Always")
+    // Such an init container fails the whole pod, whatever the pod's own policy.
+    let has_one_try = |container: &Container| container.restart_policy.as_deref() == Some("Never");
+    policies.any(|policy| policy != "Always") || spec.init_containers.iter().flatten().any(has_one_try)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn a_pod_runs_once_if_any_of_its_steps_must_not_be_repeated() {
+        for (spec, expected) in [
+            ("{restartPolicy: Always}", false),
+            ("{restartPolicy: OnFailure}", true),
+            ("{restartPolicy: Always, containers: [{name: c, restartPolicy: Never}]}", true),
+            ("{restartPolicy: Always, initContainers: [{name: i, restartPolicy: Never}]}", true),
+            ("{restartPolicy: Always, initContainers: [{name: i, restartPolicy: OnFailure}]}", false),
+            ("{restartPolicy: Always, initContainers: [{name: i, restartPolicy: Always}]}", false),
+        ] {
+            assert_eq!(runs_once(&typed(spec)), expected, "{spec}");
+        }
+    }
 }

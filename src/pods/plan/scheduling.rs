@@ -147,24 +147,11 @@ fn unmerged(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
     TopologySpreadConstraint { match_label_keys, ..spread.clone() }
 }
 
-fn is_about_outages(toleration: &Toleration) -> bool {
-    matches!(toleration.key.as_deref(), Some("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"))
-}
-
-/// The home pod's tolerations, if any must be lengthened to outlast an outage of this many seconds.
-pub fn outlasting(home: &PodSpec, seconds: i64) -> Option<Vec<Toleration>> {
-    // Kubernetes counts them in nanoseconds, which much more would overflow.
-    let (mut tolerations, seconds) = (home.tolerations.clone()?, seconds.min(i32::MAX.into()));
-    tolerations.iter_mut().filter(|toleration| is_about_outages(toleration)).for_each(|toleration| {
-        toleration.toleration_seconds = toleration.toleration_seconds.map(|own| own.max(seconds));
-    });
-    (home.tolerations.as_ref() != Some(&tolerations)).then_some(tolerations)
-}
-
 fn travels(toleration: &Toleration, node_spec: &VirtualNodeSpec) -> bool {
     let key = toleration.key.as_deref().unwrap_or_default();
     // At home these say how long to wait for the whole peer. The peer adds its own for its nodes.
-    !is_about_outages(toleration) && !is_our_key(key) && !node_spec.extras.taints.iter().any(|taint| taint.key == key)
+    let is_about_outages = matches!(key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable");
+    !is_about_outages && !is_our_key(key) && !node_spec.extras.taints.iter().any(|taint| taint.key == key)
 }
 
 fn is_real_topology(key: &str, node_spec: &VirtualNodeSpec) -> bool {

@@ -28,6 +28,8 @@ pub struct Destination<'a> {
     pub resource_tolerations: &'a [Toleration],
     pub namespaces: Namespaces<'a>,
     pub filter: &'a Filter,
+    /// The account has the term that lets home delay the peer's drains.
+    pub may_hold_up_drains: bool,
 }
 
 pub struct Translated {
@@ -53,10 +55,14 @@ pub fn translate<E>(
     platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
     let own = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
-    let (mut annotations, shortfall) = downward::annotations(home, own, &mut spec);
+    let (mut annotations, shortfall) = downward::annotations(home, destination.peer, own, &mut spec);
     let ephemeral = spec.ephemeral_containers.take().unwrap_or_default();
     let mut labels = home.metadata.labels.clone().unwrap_or_default();
     labels.retain(|key, _| platform::label_travels(home, key));
+    // Karpenter would otherwise end a job to consolidate its node.
+    if destination.may_hold_up_drains && super::runs_once(&spec) {
+        annotations.entry("karpenter.sh/do-not-disrupt".to_owned()).or_insert_with(|| "true".to_owned());
+    }
     annotations.insert(keys::HOME_NAME.to_owned(), home.metadata.name().to_owned());
     annotations.insert(keys::SENT.to_owned(), json!(Sent::of(&spec)).to_string());
     let metadata = destination.owner.metadata(home.metadata.name(), home.metadata.uid(), labels, annotations);
@@ -242,6 +248,7 @@ pub(super) mod tests {
             pool_terms: &[],
             resource_tolerations: &[],
             filter: &Filter::default(),
+            may_hold_up_drains: true,
             namespaces: &crate::fixtures::namespaces,
         };
         let home: Pod = serde_json::from_value(home_pod(patch)).unwrap();
@@ -330,6 +337,36 @@ pub(super) mod tests {
         assert_eq!(crate::fixtures::project::<super::super::home::HomePod>(&home_pod(pod)).lasting_obstacle(), None);
         let source = json!({"configMap": {"name": keys::HOME_CA, "items": [{"key": "ca.crt", "path": "ca.pem"}]}});
         assert_eq!(json!(translated(pod, "").pod)["spec"]["volumes"][0]["projected"]["sources"], json!([source]));
+    }
+
+    #[test]
+    fn karpenter_is_asked_to_leave_a_job_alone() {
+        let asked =
+            |pod: &str| translated(pod, "").pod.metadata.annotation("karpenter.sh/do-not-disrupt").map(str::to_owned);
+        assert_eq!(asked("{}"), None);
+        assert_eq!(asked("spec: {restartPolicy: Never}").as_deref(), Some("true"));
+        let own = "{metadata: {annotations: {karpenter.sh/do-not-disrupt: 'false'}}, spec: {restartPolicy: Never}}";
+        assert_eq!(asked(own).as_deref(), Some("false"));
+    }
+
+    #[test]
+    fn the_downward_api_gives_the_peers_zone_and_the_host_address_that_home_shows() {
+        let zone = "metadata.labels['topology.kubernetes.io/zone']";
+        for (path, labels, peer, expected) in [
+            (zone, "{}", "", zone),
+            (zone, "{topology.kubernetes.io/zone: a}", "", "metadata.annotations["),
+            ("status.hostIP", "{}", "", "status.hostIP"),
+            ("status.hostIP", "{}", "network: {mode: Tunnel}", "status.podIP"),
+            ("status.hostIPs", "{}", "network: {mode: Tunnel}", "status.podIPs"),
+            ("status.hostIP", "{}", "network: {mode: Tunnel}\nsameAsHome: [NodeAgents]", "status.hostIP"),
+        ] {
+            let variable = json!({"name": "V", "valueFrom": {"fieldRef": {"fieldPath": path}}});
+            let pod =
+                format!("{{metadata: {{labels: {labels}}}, spec: {{containers: [{{name: c, env: [{variable}]}}]}}}}");
+            let sent = json!(translated(&pod, peer).pod);
+            let read = sent["spec"]["containers"][0]["env"][0]["valueFrom"]["fieldRef"]["fieldPath"].as_str().unwrap();
+            assert!(read.starts_with(expected), "{path} with {peer}: {read}");
+        }
     }
 
     #[test]

@@ -17,6 +17,7 @@ use crate::k8s::names::shorten;
 use crate::k8s::object::{MetaExt, non_empty};
 use crate::network::plan::Addressing;
 
+const RESIZE_PENDING: &str = "PodResizePending";
 /// The conditions that a kubelet keeps.
 const KUBELETS: [&str; 7] = [
     "PodScheduled",
@@ -24,7 +25,7 @@ const KUBELETS: [&str; 7] = [
     "Initialized",
     "ContainersReady",
     "Ready",
-    "PodResizePending",
+    RESIZE_PENDING,
     "PodResizeInProgress",
 ];
 
@@ -50,19 +51,23 @@ pub fn report(
         addressing,
         now: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
     };
-    if !matches!(observed, Observed::Silence) {
+    if blocker.is_some() || !matches!(observed, Observed::Silence) {
         (report.status.reason, report.status.message) =
             blocker.map(|found| (found.reason.name().to_owned(), found.message.clone())).unzip();
     }
     match observed {
         Observed::Silence if holds(home, "Ready") => {
             let unreachable = || ("PeerUnreachable", "The peer's API does not answer.".to_owned());
-            report.set("Ready", Err(blocker.map_or_else(unreachable, |why| (why.reason.name(), why.message.clone()))));
+            let other = blocker.filter(|why| why.reason != Reason::PeerUnavailable);
+            report.set("Ready", Err(other.map_or_else(unreachable, |why| (why.reason.name(), why.message.clone()))));
         }
         Observed::Nothing | Observed::Silence => {}
         Observed::Live(foreign) => report.follow(foreign),
         Observed::Between(last) => report.await_replacement(last.as_deref()),
-        Observed::Ended(last, ending) => report.end(last.as_deref(), *ending),
+        Observed::Ended(last, ending) => report.end(last.as_deref(), *ending, blocker),
+    }
+    if let Some(refusal) = blocker.filter(|why| why.reason == Reason::Infeasible) {
+        report.refuse_resize(refusal);
     }
     let Report { mut status, record, .. } = report;
     let mut pod = home.clone();
@@ -161,18 +166,16 @@ impl Report<'_> {
     }
 
     fn copy_addresses(&mut self, theirs: &PodStatus) {
-        let mut addresses: Vec<_> = theirs
-            .pod_ips
-            .iter()
-            .flatten()
-            .filter_map(|address| self.addressing.at_home(&address.ip))
-            .take(2)
-            .collect();
+        let at_home = |address: &PodIP| match self.spec.host_network {
+            Some(true) => self.addressing.node_at_home(&address.ip),
+            _ => self.addressing.at_home(&address.ip),
+        };
+        let mut addresses: Vec<_> = theirs.pod_ips.iter().flatten().filter_map(at_home).take(2).collect();
         addresses.dedup_by_key(|address| address.is_ipv4());
         self.status.pod_ip = addresses.first().map(ToString::to_string);
         self.status.pod_ips = non_empty(addresses.iter().map(|address| PodIP { ip: address.to_string() }).collect());
         // Where the peer's nodes cannot be reached, the pod's own address is the one that works.
-        let host = theirs.host_ip.as_deref().and_then(|address| self.addressing.at_home(address));
+        let host = theirs.host_ip.as_deref().and_then(|address| self.addressing.node_at_home(address));
         self.status.host_ip = host.map(|address| address.to_string()).or(self.status.pod_ip.clone());
         self.status.host_ips = self.status.host_ip.clone().map(|ip| vec![HostIP { ip }]);
     }
@@ -269,7 +272,7 @@ impl Report<'_> {
             .and(because(closed.is_empty(), "ReadinessGatesNotReady", &closed.join(", ")));
         self.set("Ready", ready);
 
-        for kind in ["PodResizePending", "PodResizeInProgress"] {
+        for kind in [RESIZE_PENDING, "PodResizeInProgress"] {
             self.put(kind, condition(pod, kind).cloned());
         }
     }
@@ -284,7 +287,15 @@ impl Report<'_> {
         self.set_unready(("ForeignPodReplaced", "the pod is being replaced on the peer".to_owned()));
     }
 
-    fn end(&mut self, last: Option<&ForeignPod>, ending: Ending) {
+    /// Says as a kubelet does that the pod keeps its size. That is no reason of the pod as a whole.
+    fn refuse_resize(&mut self, refusal: &Cause) {
+        let earlier = condition(self.home, RESIZE_PENDING).and_then(|old| old.last_transition_time.clone());
+        self.put(RESIZE_PENDING, Some(holding(RESIZE_PENDING, refusal, earlier.unwrap_or(self.now.clone()))));
+        self.status.reason = None;
+        self.status.message = None;
+    }
+
+    fn end(&mut self, last: Option<&ForeignPod>, ending: Ending, blocker: Option<&Cause>) {
         last.into_iter().for_each(|last| self.follow(last));
         self.stop_containers();
         let pod = last.map(|last| last.object.open()).unwrap_or_default();
@@ -314,6 +325,11 @@ impl Report<'_> {
             Ending::Deadline => {
                 self.status.reason = Some("DeadlineExceeded".to_owned());
                 self.status.message = Some("Pod was active on the node longer than the specified deadline".to_owned());
+            }
+            Ending::GivenUp => {
+                self.status.reason = blocker.map(|why| why.reason.name().to_owned());
+                self.status.message = blocker.map(|why| why.message.clone());
+                self.put("DisruptionTarget", blocker.map(|why| holding("DisruptionTarget", why, self.now.clone())));
             }
             Ending::Disrupted => {
                 let disruption = condition(self.home, "DisruptionTarget")
@@ -410,6 +426,17 @@ impl Report<'_> {
             (Some(index), None) => drop(conditions.remove(index)),
             (None, new) => conditions.extend(new),
         }
+    }
+}
+
+fn holding(kind: &str, why: &Cause, since: Time) -> PodCondition {
+    PodCondition {
+        type_: kind.to_owned(),
+        status: status_text(true),
+        reason: Some(why.reason.name().to_owned()),
+        message: Some(why.message.clone()),
+        last_transition_time: Some(since),
+        ..PodCondition::default()
     }
 }
 

@@ -4,6 +4,7 @@ pub mod addresses;
 pub mod generated;
 mod kinds;
 pub mod pod;
+pub mod pod_address;
 mod reflector;
 pub mod status_back;
 
@@ -62,6 +63,7 @@ mod tests {
     use crate::api::offloading::Reflection;
     use crate::fixtures::{direct, owner, typed, yaml};
     use crate::k8s::object::Key;
+    use crate::k8s::selector::selects;
     use crate::network::plan::Addressing;
     use crate::nodes::plan::partition::node_specs;
     use crate::ownership::plan::Filter;
@@ -96,6 +98,11 @@ mod tests {
             demand,
             virtual_nodes: &node_specs("farm", &peer),
             namespaces,
+            has_namespace: &|name| name != "elsewhere",
+            pods_elsewhere: &|namespaces, pods| {
+                let is_selected = selects(namespaces, &typed("{team: b}")) && selects(pods, &typed("{app: client}"));
+                if is_selected { typed("[10.1.0.8, 10.1.0.9, 10.1.3.3]") } else { Vec::new() }
+            },
             tenant: Some("acme"),
             parent: parent.as_ref(),
             cluster_domain: "cluster.local",
@@ -115,7 +122,8 @@ mod tests {
             ("Secret", None, true, Demand::Specific),
             ("Secret", Some(false), true, Demand::None),
             ("Secret", Some(true), false, Demand::Specific),
-            ("ConfigMap", None, false, Demand::Blanket),
+            ("ConfigMap", None, false, Demand::None),
+            ("ConfigMap", None, true, Demand::Specific),
             ("Service", Some(false), false, Demand::None),
             ("Ingress", None, false, Demand::None),
             ("Ingress", Some(true), false, Demand::Specific),

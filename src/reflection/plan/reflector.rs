@@ -1,16 +1,17 @@
 //! The seam for a copied kind: all that the one sync engine must know about it.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::Resource;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use kube::core::{ApiResource, DynamicObject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
-use crate::api::foreign_cluster::{Classes, HomeApi};
+use crate::api::foreign_cluster::{Classes, HomeApi, SameAsHome};
 use crate::api::offloading::{Extent, Reflection};
 use crate::k8s::object::{Key, MetaExt, StringMap, manifest};
 use crate::k8s::raw::Unreadable;
@@ -74,13 +75,19 @@ impl Query<'_> {
 pub struct PeerSettings<'a> {
     pub home_api: &'a HomeApi,
     pub classes: &'a Classes,
+    pub has_same_services: bool,
 }
 
 impl<'a> PeerSettings<'a> {
     pub fn of(spec: &'a ForeignClusterSpec) -> Self {
-        Self { home_api: &spec.home_api, classes: &spec.classes }
+        let has_same_services = spec.same_as_home.contains(&SameAsHome::Services);
+        Self { home_api: &spec.home_api, classes: &spec.classes, has_same_services }
     }
 }
+
+/// Gives the addresses at home of the pods that do not run on this peer, by a selector of namespaces and one of pods.
+/// Without the first, it looks in the source's namespace.
+pub type PodsElsewhere<'a> = &'a dyn Fn(Option<&LabelSelector>, Option<&LabelSelector>) -> Vec<IpAddr>;
 
 /// Where a copy is going.
 pub struct Target<'a> {
@@ -92,6 +99,9 @@ pub struct Target<'a> {
     pub virtual_nodes: &'a [VirtualNodeSpec],
     /// A kind that uses this must say so in `reads_namespaces`.
     pub namespaces: Namespaces<'a>,
+    pub has_namespace: &'a dyn Fn(&str) -> bool,
+    /// A kind that uses this must say so in `reads_addresses`.
+    pub pods_elsewhere: PodsElsewhere<'a>,
     /// The source's parent, for a kind that has one.
     pub parent: Option<&'a Serialized>,
     pub cluster_domain: &'a str,
@@ -139,6 +149,8 @@ pub struct Reflector {
     pub reads_copies: bool,
     /// The sets of namespaces that the translation of the object with this JSON looks at. It is made anew when one changes.
     pub reads_namespaces: fn(&str) -> Vec<CommonLabel>,
+    /// Whether the translation of the object with this JSON looks at the addresses of pods.
+    pub reads_addresses: fn(&str) -> bool,
     /// Its translation looks at the namespace's pods on this peer, and so is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
@@ -204,6 +216,7 @@ impl Reflector {
             is_bulky: false,
             reads_copies: false,
             reads_namespaces: |_| Vec::new(),
+            reads_addresses: |_| false,
             translate,
         }
     }

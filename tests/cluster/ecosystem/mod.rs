@@ -4,6 +4,7 @@ mod argo;
 mod compute;
 mod jupyterhub;
 mod kueue;
+mod policies;
 mod usage;
 
 use crate::harness::*;

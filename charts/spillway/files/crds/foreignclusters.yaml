@@ -66,10 +66,21 @@ spec:
                     maxProperties: 32
                     minProperties: 1
                     type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                        requests. or limits.
+                      rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                 required:
                 - maxNodes
                 - nodeCapacity
                 type: object
+              canaryImage:
+                description: "The image of the pods with which the operator tests the peer's network and its NetworkPolicies: any busybox. Default busybox:1."
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
               capacity:
                 description: What the main virtual node offers. By default, all that is free on the peer.
                 nullable: true
@@ -85,6 +96,11 @@ spec:
                     maxProperties: 32
                     minProperties: 1
                     type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                        requests. or limits.
+                      rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                   max:
                     additionalProperties:
                       minimum: 0.0
@@ -96,6 +112,11 @@ spec:
                     maxProperties: 32
                     minProperties: 1
                     type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                        requests. or limits.
+                      rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                   percent:
                     description: Offer this share of what is free.
                     format: int32
@@ -316,6 +337,11 @@ spec:
                           maxProperties: 32
                           minProperties: 1
                           type: object
+                          x-kubernetes-validations:
+                          - message: >-
+                              name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                              requests. or limits.
+                            rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                       required:
                       - maxNodes
                       - nodeCapacity
@@ -335,6 +361,11 @@ spec:
                           maxProperties: 32
                           minProperties: 1
                           type: object
+                          x-kubernetes-validations:
+                          - message: >-
+                              name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                              requests. or limits.
+                            rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                         max:
                           additionalProperties:
                             minimum: 0.0
@@ -346,6 +377,11 @@ spec:
                           maxProperties: 32
                           minProperties: 1
                           type: object
+                          x-kubernetes-validations:
+                          - message: >-
+                              name each resource as a pod does, such as cpu or nvidia.com/gpu, without
+                              requests. or limits.
+                            rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
                         percent:
                           description: Offer this share of what is free.
                           format: int32
@@ -534,6 +570,21 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              sameAsHome:
+                description: >-
+                  What works on this peer as it does at home, by your word. Each entry lets the
+                  pods go there that would otherwise stay home for it.
+                items:
+                  enum:
+                  - Services
+                  - InlineVolumes
+                  - NodeAgents
+                  - Mesh
+                  - CloudIdentity
+                  - NetworkPolicies
+                  type: string
+                maxItems: 16
+                type: array
               schedulerName:
                 description: The peer's scheduler for foreign pods. By default, its default one.
                 maxLength: 253
@@ -559,8 +610,8 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready, Connected, NodesReady, Synced, NetworkReady, KubeletAPIReady,
-                  MetricsAvailable and KindsReflected.
+                  Ready, Connected, NodesReady, Synced, NetworkReady, PodsReachable,
+                  PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected and Valid.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -610,6 +661,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              foreignPodRanges:
+                description: >-
+                  Under Direct, the peer's pod ranges as they were first seen. Unless the spec
+                  states others, no address outside them is published.
+                items:
+                  type: string
+                type: array
               grantedTerms:
                 description: >-
                   The optional terms that the credential has, each by its flag of `spillway
@@ -631,6 +689,12 @@ spec:
                 type: array
               scheduling:
                 description: "Whether new pods may go there: Enabled, Suspended, Cordoned or PartlyCordoned."
+                nullable: true
+                type: string
+              tested:
+                description: >-
+                  A digest of the cluster and the settings that PodsReachable and
+                  PoliciesEnforced describe.
                 nullable: true
                 type: string
               tunnel:

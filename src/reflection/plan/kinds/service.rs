@@ -32,16 +32,18 @@ pub(super) fn reflector() -> Reflector {
 fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &mut Draft) -> Option<Service> {
     let home = spec?;
     let is_headless = home.cluster_ip.as_deref() == Some("None");
+    let keeps_node_ports = metadata.annotation(keys::KEEP_NODE_PORTS).is_some_and(keys::is_yes);
     let kind = match (home.type_.as_deref(), metadata.annotation(keys::FOREIGN_TYPE)) {
         (Some("ExternalName"), _) => "ExternalName",
         (_, Some(asked @ ("ClusterIP" | "NodePort" | "LoadBalancer"))) if !is_headless => asked,
+        // A node port that is private at home may be public there, so it is opened only if someone asks.
         (kind, asked) => {
             let fix = "Use ClusterIP, NodePort or LoadBalancer, on a Service that is not headless.";
             let ignored = |asked| {
                 Cause::new(Reason::InvalidAnnotation, format!("{}: {asked} is ignored. {fix}", keys::FOREIGN_TYPE))
             };
             draft.warnings.extend(asked.map(ignored));
-            if kind == Some("NodePort") { "NodePort" } else { "ClusterIP" }
+            if kind == Some("NodePort") && keeps_node_ports { "NodePort" } else { "ClusterIP" }
         }
     };
     let (is_balanced, is_outward) = (kind == "LoadBalancer", matches!(kind, "LoadBalancer" | "NodePort"));
@@ -51,9 +53,13 @@ fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &m
         target.owner.peer
     );
     draft.warnings.extend(is_local.then(|| Cause::new(Reason::TrafficNotLocal, message)));
+    let external_name = match home.external_name {
+        Some(name) => Some(external_name(name, target, draft)?),
+        None => None,
+    };
     let mut spec = ServiceSpec {
         internal_traffic_policy: home.internal_traffic_policy.filter(|_| !is_local),
-        external_name: home.external_name.map(|name| external_name(name, target, draft)),
+        external_name,
         type_: Some(kind.to_owned()),
         cluster_ip: home.cluster_ip.filter(|_| is_headless),
         ip_family_policy: home
@@ -72,7 +78,7 @@ fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &m
         load_balancer_ip: None,
         ..home
     };
-    if !is_outward || !metadata.annotation(keys::KEEP_NODE_PORTS).is_some_and(keys::is_yes) {
+    if !is_outward || !keeps_node_ports {
         spec.ports.iter_mut().flatten().for_each(|port| port.node_port = None);
     }
     if !is_balanced {
@@ -85,32 +91,36 @@ pub(super) fn is_node_local(spec: &ServiceSpec) -> bool {
     spec.internal_traffic_policy.as_deref() == Some("Local")
 }
 
-/// A name of one of home's Services becomes that of its copy.
-fn external_name(name: String, target: &Target, draft: &mut Draft) -> String {
+/// A name of one of home's Services becomes that of its copy. Without a copy it could lead to a stranger, and gives `None`.
+fn external_name(name: String, target: &Target, draft: &mut Draft) -> Option<String> {
     let Target { owner, cluster_domain: domain, .. } = target;
     let local = name.trim_end_matches('.').strip_suffix(&format!(".svc.{domain}"));
-    let Some((service, namespace)) = local.and_then(|local| local.rsplit_once('.')) else { return name };
+    let Some((service, namespace)) = local.and_then(|local| local.rsplit_once('.')) else { return Some(name) };
     let foreign = if namespace == owner.namespace || (service, namespace) == (keys::API_NAME, "default") {
         Some(owner.foreign_namespace.clone())
     } else {
         (target.namespaces)(&|labels| labels.get(NAME_LABEL).is_some_and(|name| name == namespace)).pop()
     };
     if let Some(foreign) = foreign {
-        return format!("{service}.{foreign}.svc.{domain}");
+        return Some(format!("{service}.{foreign}.svc.{domain}"));
+    }
+    if target.peer.has_same_services || !(target.has_namespace)(namespace) {
+        return Some(name);
     }
     let message = format!(
-        "On {}, {name} is looked up among that cluster's own Services. To have it lead here, offload namespace {namespace} there.",
+        "Not copied to {}, where {name} would be one of that cluster's own Services. To have it lead here, offload namespace {namespace} there.",
         owner.peer
     );
     draft.warnings.push(Cause::new(Reason::AddressNotTranslated, message));
-    name
+    None
 }
 
 #[cfg(test)]
 mod tests {
 
-    use crate::fixtures::yaml;
-    use crate::reflection::plan::tests::copy;
+    use crate::fixtures::{direct, yaml};
+    use crate::reflection::plan::Demand;
+    use crate::reflection::plan::tests::{copy, copy_with};
 
     #[test]
     fn the_peer_allocates_and_no_balancer_appears_unasked() {
@@ -125,6 +135,12 @@ mod tests {
             ),
             (
                 "",
+                "{type: NodePort, ports: [{port: 80, nodePort: 30080}]}",
+                "{type: ClusterIP, ports: [{port: 80}]}",
+                false,
+            ),
+            (
+                "spillway.dev/foreign-type: NodePort",
                 "{type: NodePort, ports: [{port: 80, nodePort: 30080}]}",
                 "{type: NodePort, ports: [{port: 80}]}",
                 false,
@@ -160,11 +176,18 @@ mod tests {
         for (home, foreign) in [
             ("web-0.web.shop", "web-0.web.shop-2"),
             ("kubernetes.default", "kubernetes.shop-2"),
-            ("x.other", "x.other"),
+            ("x.elsewhere", "x.elsewhere"),
         ] {
             let copy =
                 copy("Service", &format!("spec: {{type: ExternalName, externalName: {home}.svc.cluster.local}}"));
             assert_eq!(copy["spec"]["externalName"], format!("{foreign}.svc.cluster.local"));
         }
+    }
+
+    #[test]
+    fn an_external_name_of_a_service_that_stays_home_is_not_copied() {
+        let source = "spec: {type: ExternalName, externalName: db.prod.svc.cluster.local}";
+        let is_copied = |peer| copy_with("Service", source, peer, &direct(), Demand::Blanket).object.is_some();
+        assert_eq!(["", "sameAsHome: [Services]"].map(is_copied), [false, true]);
     }
 }

@@ -1,0 +1,40 @@
+//! The workloads of a namespace, each as a pod that it has or would make.
+
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::{CronJob, Job};
+use k8s_openapi::api::core::v1::{Pod, PodTemplateSpec};
+
+use crate::k8s::Cluster;
+use crate::k8s::object::MetaExt;
+
+pub struct Workload {
+    /// As kubectl names it, such as deployment/web.
+    pub name: String,
+    /// Its template, without what admission adds.
+    pub pod: Pod,
+}
+
+/// This is only for advice, so a list that we may not read is passed over.
+async fn of_kind<K>(api: &Cluster, namespace: &str, template: fn(K) -> Option<PodTemplateSpec>) -> Vec<Workload>
+where
+    K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,
+{
+    let mut workloads = Vec::new();
+    for object in api.namespaced::<K>(namespace).list().await.unwrap_or_default() {
+        let name = format!("{}/{}", K::kind(&()).to_lowercase(), object.meta().name());
+        let is_of_a_cron_job = object.meta().controller().is_some_and(|owner| owner.kind == "CronJob");
+        if let Some(PodTemplateSpec { metadata, spec }) = template(object).filter(|_| !is_of_a_cron_job) {
+            workloads.push(Workload { name, pod: Pod { metadata: metadata.unwrap_or_default(), spec, status: None } });
+        }
+    }
+    workloads
+}
+
+pub async fn list(api: &Cluster, namespace: &str) -> Vec<Workload> {
+    let mut workloads = of_kind::<Deployment>(api, namespace, |workload| Some(workload.spec.template)).await;
+    workloads.extend(of_kind::<StatefulSet>(api, namespace, |workload| Some(workload.spec.template)).await);
+    workloads.extend(of_kind::<Job>(api, namespace, |workload| Some(workload.spec?.template)).await);
+    workloads
+        .extend(of_kind::<CronJob>(api, namespace, |workload| Some(workload.spec.job_template.spec?.template)).await);
+    workloads
+}

@@ -1,0 +1,183 @@
+//! What becomes of a pod while its peer, or Spillway, is silent.
+//!
+//! Kubernetes evicts the pods of a NotReady node after five minutes. The foreign pod runs on meanwhile, so that would
+//! run a job twice and then discard the older run. Only a pod that its controller replaces at no cost may go so.
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Pod, Toleration};
+use serde_json::{Value, json};
+
+use super::home::HomePod;
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::object::MetaExt;
+use crate::placement::plan::membership::Membership;
+
+/// The API server gives this toleration to every pod that states none.
+const DEFAULT_SECONDS: i64 = 300;
+/// Kubernetes counts a toleration in nanoseconds, which much more would overflow.
+const MOST_SECONDS: i64 = i32::MAX as i64;
+
+/// How long a pod stays bound during an outage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tolerance {
+    Seconds(i64),
+    Unlimited,
+}
+
+impl Tolerance {
+    fn of(toleration: &Toleration) -> Self {
+        toleration.toleration_seconds.map_or(Self::Unlimited, Self::Seconds)
+    }
+
+    fn seconds(self) -> Option<i64> {
+        match self {
+            Self::Seconds(seconds) => Some(seconds.clamp(0, MOST_SECONDS)),
+            Self::Unlimited => None,
+        }
+    }
+
+    /// When the pod is given up, in an outage that began at `since`.
+    pub fn deadline(self, since: Timestamp) -> Option<Timestamp> {
+        since.checked_add(SignedDuration::from_secs(self.seconds()?)).ok()
+    }
+}
+
+fn is_about_outages(toleration: &Toleration) -> bool {
+    matches!(toleration.key.as_deref(), Some("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"))
+        && matches!(toleration.effect.as_deref(), None | Some("" | "NoExecute"))
+}
+
+fn tolerations(pod: &Pod) -> &[Toleration] {
+    pod.spec.as_ref().and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default()
+}
+
+/// The time that the pod's author chose. A pod that tolerates every taint has no toleration about outages.
+fn own_tolerance(pod: &Pod) -> Option<Tolerance> {
+    if pod.metadata.annotation(keys::DEFAULT_TOLERATIONS).is_some() {
+        return None;
+    }
+    let times: Vec<_> = tolerations(pod).iter().filter(|own| is_about_outages(own)).map(Tolerance::of).collect();
+    if times.is_empty() {
+        return Some(Tolerance::Unlimited);
+    }
+    times.into_iter().filter(|time| *time != Tolerance::Seconds(DEFAULT_SECONDS)).min()
+}
+
+fn is_stateless_replica(home: &HomePod, pod: &Pod) -> bool {
+    home.controller.is_some() && !home.runs_once && !home.is_exclusive() && Membership::of(pod).is_none()
+}
+
+/// `stated` is the namespace's `outageToleranceSeconds`. Where the pod states a time too, the longer one holds.
+pub fn tolerance(home: &HomePod, pod: &Pod, stated: Option<i64>) -> Tolerance {
+    let default =
+        if is_stateless_replica(home, pod) { Tolerance::Seconds(DEFAULT_SECONDS) } else { Tolerance::Unlimited };
+    own_tolerance(pod).max(stated.map(Tolerance::Seconds)).unwrap_or(default)
+}
+
+/// The merge patch with which Kubernetes bears an outage for this long, if the pod needs one.
+pub fn toleration_patch(pod: &Pod, tolerance: Tolerance) -> Option<Value> {
+    let mut wanted = tolerations(pod).to_vec();
+    for toleration in wanted.iter_mut().filter(|own| is_about_outages(own)) {
+        if own_tolerance(pod).is_none() {
+            // A shorter time is kept by failing the pod, and must not evict it while the operator restarts.
+            toleration.toleration_seconds = tolerance.max(Tolerance::Seconds(DEFAULT_SECONDS)).seconds();
+        } else if Tolerance::of(toleration) < tolerance {
+            toleration.toleration_seconds = tolerance.seconds();
+        }
+    }
+    if wanted == tolerations(pod) {
+        return None;
+    }
+    let mut patch =
+        json!({"metadata": {"resourceVersion": pod.metadata.resource_version}, "spec": {"tolerations": wanted}});
+    if own_tolerance(pod).is_none() {
+        patch["metadata"]["annotations"][keys::DEFAULT_TOLERATIONS] = "true".into();
+    }
+    Some(patch)
+}
+
+/// What a pod that has started says while its peer cannot be seen.
+pub fn waiting(peer: &str, tolerance: Tolerance) -> Cause {
+    let plan = match tolerance.seconds() {
+        Some(seconds) => format!("It is given up once that has lasted {seconds} s."),
+        None => format!(
+            "It waits for as long as that takes. To give it up, set outageToleranceSeconds on the NamespaceOffloading, or run: spillway unpeer {peer} --force"
+        ),
+    };
+    Cause::new(
+        Reason::PeerUnavailable,
+        format!("The pod may still run on {peer}, which cannot be seen; `spillway status` says why. {plan}"),
+    )
+}
+
+pub fn given_up(peer: &str) -> Cause {
+    let message = format!(
+        "{peer} could not be seen for longer than the pod tolerates. It may still run there, and is stopped once {peer} is back."
+    );
+    Cause::new(Reason::OutageOutlasted, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Tolerance::{Seconds, Unlimited};
+    use super::*;
+    use crate::fixtures::{home_pod, patched, yaml};
+
+    const REPLICA: &str =
+        "metadata: {ownerReferences: [{kind: ReplicaSet, controller: true, name: web, uid: r, apiVersion: apps/v1}]}";
+    const ONCE: &str = "spec: {restartPolicy: Never}";
+
+    fn pod(patches: &[&str], seconds: Option<i64>) -> Value {
+        let toleration = |state: &str, seconds: Option<i64>| json!({"key": format!("node.kubernetes.io/{state}"), "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds});
+        let base = home_pod(
+            &json!({"spec": {"tolerations": [toleration("not-ready", seconds), toleration("unreachable", Some(300))]}})
+                .to_string(),
+        );
+        patches.iter().fold(base, |pod, patch| patched(pod, &yaml(patch)))
+    }
+
+    /// The tolerance, and the pod once its tolerations are set for that.
+    fn settle(pod: &Value, stated: Option<i64>) -> (Tolerance, Value) {
+        let typed: Pod = serde_json::from_value(pod.clone()).unwrap();
+        let found = tolerance(&HomePod::of(&typed), &typed, stated);
+        (found, patched(pod.clone(), &toleration_patch(&typed, found).unwrap_or(json!({}))))
+    }
+
+    #[test]
+    fn only_stateless_replicas_and_stated_times_end_in_an_outage() {
+        let claim = "spec: {volumes: [{name: v, persistentVolumeClaim: {claimName: c}}]}";
+        let member = "metadata: {labels: {spillway.dev/group: g}}";
+        let stateful = REPLICA.replace("ReplicaSet", "StatefulSet");
+        for (patches, own, stated, expected, evicted_after) in [
+            (&[REPLICA][..], Some(300), None, Seconds(300), Some(300)),
+            (&[REPLICA, ONCE], Some(300), None, Unlimited, None),
+            (&[REPLICA, claim], Some(300), None, Unlimited, None),
+            (&[REPLICA, member], Some(300), None, Unlimited, None),
+            (&[&stateful], Some(300), None, Unlimited, None),
+            (&[], Some(300), None, Unlimited, None),
+            (&[ONCE], Some(20), None, Seconds(20), Some(20)),
+            (&[ONCE], Some(900), None, Seconds(900), Some(900)),
+            (&[ONCE], Some(300), Some(60), Seconds(60), Some(300)),
+            (&[ONCE], Some(20), Some(3600), Seconds(3600), Some(3600)),
+            (&[REPLICA], Some(300), Some(3600), Seconds(3600), Some(3600)),
+            (&[REPLICA], None, Some(60), Unlimited, None),
+            (&[REPLICA], Some(300), Some(i64::MAX), Seconds(i64::MAX), Some(MOST_SECONDS)),
+        ] {
+            let (found, settled) = settle(&pod(patches, own), stated);
+            assert_eq!(found, expected, "{patches:?} {own:?} {stated:?}");
+            let times = [0, 1].map(|index| settled["spec"]["tolerations"][index]["tolerationSeconds"].as_i64());
+            assert_eq!(times.into_iter().flatten().min(), evicted_after, "{patches:?} {own:?} {stated:?}");
+            assert_eq!(settle(&settled, stated), (expected, settled.clone()), "a second pass writes nothing");
+        }
+    }
+
+    #[test]
+    fn a_time_that_we_set_is_not_taken_for_the_pods_own() {
+        let (_, unlimited) = settle(&pod(&[ONCE], Some(300)), None);
+        let (found, limited) = settle(&unlimited, Some(600));
+        assert_eq!(found, Seconds(600));
+        assert_eq!(settle(&limited, None), (Unlimited, unlimited));
+    }
+}

@@ -1,0 +1,85 @@
+//! Reads the ConfigMaps and Secrets that pods use, and keeps only the hosts that they name. No store has their data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use parking_lot::Mutex;
+
+use super::plan::hosts::Contents;
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::{Cluster, Error};
+use crate::pods::plan::references::Reference;
+use crate::reflection::ReflectedStores;
+
+/// Every other pod waits for these calls.
+const TIMEOUT: Duration = Duration::from_secs(2);
+const READERS: usize = 8;
+
+/// A ConfigMap or a Secret.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub kind: &'static str,
+    pub key: Key,
+}
+
+impl Source {
+    pub fn new(namespace: &str, reference: &Reference) -> Self {
+        Self { kind: reference.kind, key: Key::new(namespace, &*reference.name) }
+    }
+}
+
+struct Reading {
+    /// Zero if the object did not exist.
+    version: u64,
+    contents: Arc<Contents>,
+}
+
+#[derive(Default)]
+pub struct Configuration(Mutex<BTreeMap<Source, Reading>>);
+
+impl Configuration {
+    pub fn get(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>> {
+        Some(self.0.lock().get(&Source::new(namespace, reference))?.contents.clone())
+    }
+
+    pub fn has(&self, source: &Source) -> bool {
+        self.0.lock().contains_key(source)
+    }
+
+    pub fn insert(&self, source: Source, version: u64, contents: Contents) {
+        self.0.lock().insert(source, Reading { version, contents: Arc::new(contents) });
+    }
+
+    /// Forgets all but the wanted objects, and reads those that are new or have changed. Gives the last failure.
+    pub async fn refresh(
+        &self,
+        api: &Cluster,
+        sources: &ReflectedStores,
+        mut wanted: BTreeSet<Source>,
+    ) -> Result<(), Error> {
+        self.0.lock().retain(|source, reading| {
+            let watched = sources[source.kind].get(&source.key);
+            let is_current = watched.is_none_or(|object| object.meta.version <= reading.version);
+            is_current && wanted.remove(source)
+        });
+        let api = &api.within(TIMEOUT);
+        let reads: Vec<_> = wanted.into_iter().map(|source| self.read(api, source)).collect();
+        stream::iter(reads).buffer_unordered(READERS).collect::<Vec<_>>().await.into_iter().collect()
+    }
+
+    async fn read(&self, api: &Cluster, source: Source) -> Result<(), Error> {
+        let Key { namespace, name } = &source.key;
+        if source.kind == Secret::KIND {
+            let secret = api.namespaced::<Secret>(namespace).get(name).await?.unwrap_or_default();
+            self.insert(source, secret.metadata.version(), Contents::of_secret(&secret));
+        } else {
+            let map = api.namespaced::<ConfigMap>(namespace).get(name).await?.unwrap_or_default();
+            self.insert(source, map.metadata.version(), Contents::of_config_map(&map));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! Finds what ties a pod to home, for placement and for the lists that `offload` and `doctor` print.
+
+pub mod configuration;
+pub mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use configuration::Configuration;
+use k8s_openapi::api::core::v1::{Service, ServiceAccount};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
+use plan::accounts::{Account, Binding, subjects_of};
+use plan::hosts::Contents;
+use plan::{Directory, ServiceInfo};
+
+use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::k8s::Store;
+use crate::k8s::informer::Informers;
+use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::namespaces::plan::{Eligibility, NamespaceInfo, eligibility};
+use crate::nodes::plan::HomeNode;
+use crate::pods::plan::references::Reference;
+use crate::reflection::ReflectedStores;
+
+/// Home's service accounts, and who has which bindings.
+pub struct Accounts {
+    pub accounts: Store<Account>,
+    /// Both stores of bindings are indexed by subject.
+    pub role_bindings: Store<Binding>,
+    pub cluster_role_bindings: Store<Binding>,
+}
+
+impl Default for Accounts {
+    fn default() -> Self {
+        let bindings = || Store::default().indexed_by(|_, binding: &Binding| binding.subjects.clone());
+        Self { accounts: Store::default(), role_bindings: bindings(), cluster_role_bindings: bindings() }
+    }
+}
+
+impl Accounts {
+    pub async fn watch(&self, informers: &Informers) {
+        tokio::join!(
+            informers.of::<ServiceAccount>().fill(&self.accounts),
+            informers.of::<RoleBinding>().fill(&self.role_bindings),
+            informers.of::<ClusterRoleBinding>().fill(&self.cluster_role_bindings),
+        );
+    }
+
+    pub async fn listed(&self) {
+        tokio::join!(self.accounts.listed(""), self.role_bindings.listed(""), self.cluster_role_bindings.listed(""));
+    }
+}
+
+/// The stores from which ties are found.
+#[derive(Clone, Copy)]
+pub struct Stores<'a> {
+    pub namespaces: &'a Store<NamespaceInfo>,
+    pub offloadings: &'a Store<NamespaceOffloading>,
+    pub nodes: &'a Store<HomeNode>,
+    pub sources: &'a ReflectedStores,
+    pub accounts: &'a Accounts,
+    pub configuration: &'a Configuration,
+    pub operator_namespace: &'a str,
+}
+
+/// Serves for one pass over many pods, in which each namespace's Services and policies are parsed once.
+pub struct Lookup<'a> {
+    stores: Stores<'a>,
+    services: RefCell<HashMap<String, Arc<[ServiceInfo]>>>,
+    policies: RefCell<HashMap<String, Vec<NetworkPolicy>>>,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn new(stores: Stores<'a>) -> Self {
+        Self { stores, services: RefCell::default(), policies: RefCell::default() }
+    }
+
+    fn parsed<K: k8s_openapi::Resource + serde::de::DeserializeOwned>(&self, namespace: &str) -> Vec<K> {
+        self.stores.sources.of::<K>().under(namespace, "").iter().filter_map(|(_, object)| object.open_as()).collect()
+    }
+}
+
+fn service_info(service: Service) -> ServiceInfo {
+    let spec = service.spec.unwrap_or_default();
+    ServiceInfo {
+        name: service.metadata.name().to_owned(),
+        has_cluster_ip: spec.cluster_ip.as_deref() != Some("None") && spec.external_name.is_none(),
+        selector: spec.selector.unwrap_or_default(),
+        external_name: spec.external_name,
+    }
+}
+
+impl Directory for Lookup<'_> {
+    fn namespace(&self, name: &str) -> Option<Arc<NamespaceInfo>> {
+        self.stores.namespaces.get(&Key::global(name))
+    }
+
+    fn foreign_name(&self, namespace: &str, peer: &ForeignCluster) -> Option<String> {
+        let offloading = self.stores.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))?;
+        match eligibility(&offloading, Some(&self.namespace(namespace)?.labels), peer, self.stores.operator_namespace) {
+            Eligibility::Granted(offloaded) => Some(offloaded.foreign_name),
+            Eligibility::Refused(_) | Eligibility::Unknown(_) => None,
+        }
+    }
+
+    fn peers_of(&self, namespace: &str) -> Option<Vec<String>> {
+        let offloading = self.stores.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))?;
+        Some(offloading.peers().map(str::to_owned).collect())
+    }
+
+    fn services(&self, namespace: &str) -> Arc<[ServiceInfo]> {
+        let parse = || self.parsed(namespace).into_iter().map(service_info).collect();
+        self.services.borrow_mut().entry(namespace.to_owned()).or_insert_with(parse).clone()
+    }
+
+    fn service_at(&self, address: IpAddr) -> Option<Key> {
+        self.stores.sources.service_at(address)
+    }
+
+    fn is_in_pod_range(&self, address: IpAddr) -> bool {
+        self.stores.nodes.any("", |node| node.pod_ranges().iter().any(|range| range.contains(&address)))
+    }
+
+    fn policy_selecting(&self, namespace: &str, labels: &StringMap) -> Option<String> {
+        let mut policies = self.policies.borrow_mut();
+        let policies = policies.entry(namespace.to_owned()).or_insert_with(|| self.parsed(namespace));
+        let selects = |policy: &&NetworkPolicy| {
+            policy.spec.as_ref().is_some_and(|spec| crate::k8s::selector::selects(spec.pod_selector.as_ref(), labels))
+        };
+        policies.iter().find(selects).map(|policy| policy.metadata.name().to_owned())
+    }
+
+    fn account(&self, account: &Key) -> Arc<Account> {
+        self.stores.accounts.accounts.get(account).unwrap_or_default()
+    }
+
+    fn binding_of(&self, account: &Key) -> Option<String> {
+        let Accounts { role_bindings, cluster_role_bindings, .. } = self.stores.accounts;
+        subjects_of(account).iter().find_map(|subject| {
+            let (key, _) =
+                cluster_role_bindings.lookup(subject).pop().or_else(|| role_bindings.lookup(subject).pop())?;
+            Some(key.to_string())
+        })
+    }
+
+    fn contents(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>> {
+        self.stores.configuration.get(namespace, reference)
+    }
+}
