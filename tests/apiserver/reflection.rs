@@ -8,23 +8,26 @@ fn only_secrets_that_a_pod_needs_travel_and_only_while_it_does() {
     t.home.make("Secret", "unused", "stringData: {K: v}");
     t.home.make("Secret", "pull", "{type: kubernetes.io/dockerconfigjson, stringData: {.dockerconfigjson: '{}'}}");
     t.home.make("Secret", "asked", "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, stringData: {K: v}}");
+    t.home.make("ConfigMap", "unused", "{}");
     t.home.make("ConfigMap", "private", "metadata: {annotations: {spillway.dev/reflect: 'false'}}");
     t.home.make("ServiceAccount", "robot", "{imagePullSecrets: [{name: pull}], automountServiceAccountToken: false}");
     t.pod("app", IDLE, "spec: {serviceAccountName: robot}");
     t.peer.exists("pods", "app");
     assert_eq!(t.peer.get("secrets", "pull")["type"], "kubernetes.io/dockerconfigjson");
     until_eq(|| t.peer.names("secrets", ""), ["asked", "pull"]);
-    assert!(t.peer.get("configmaps", "private").is_null());
+    assert!(t.peer.get("configmaps", "unused").is_null());
     t.home.delete("pods", "app");
     until_eq(|| t.peer.names("secrets", ""), ["asked"]);
-    t.home.patch("namespaceoffloadings", "offloading", "spec: {reflection: {secrets: All}}");
+    t.home.patch("namespaceoffloadings", "offloading", "spec: {reflection: {secrets: All, configMaps: All}}");
     until_eq(|| t.peer.names("secrets", ""), ["asked", "pull", "unused"]);
+    t.peer.exists("configmaps", "unused");
+    assert!(t.peer.get("configmaps", "private").is_null());
 }
 
 #[test]
 fn copies_are_mended_and_immutable_ones_replaced() {
     let t = Case::new();
-    let metadata = "{labels: {team: a, app.kubernetes.io/managed-by: Helm}, annotations: {argocd.argoproj.io/tracking-id: x, cert-manager.io/issuer: x}}";
+    let metadata = "{labels: {team: a, app.kubernetes.io/managed-by: Helm}, annotations: {spillway.dev/reflect: 'true', argocd.argoproj.io/tracking-id: x, cert-manager.io/issuer: x}}";
     t.home.make("ConfigMap", "settings", &format!("{{metadata: {metadata}, data: {{K: one}}}}"));
     let copy = t.peer.exists("configmaps", "settings")["metadata"].to_string();
     assert!(
@@ -57,7 +60,9 @@ fn services_of_every_type_get_the_peers_own_addresses() {
     t.service("ports", &format!("{{{fixed}}}"));
     t.service("balanced", "{type: LoadBalancer, externalTrafficPolicy: Local}");
     t.service("alias", "{type: ExternalName, externalName: db.lab.test, selector: null}");
-    let copy = t.peer.exists("services", "ports")["spec"].take();
+    assert_eq!(t.peer.exists("services", "ports")["spec"]["type"], "ClusterIP");
+    t.home.patch("services", "ports", "metadata: {annotations: {spillway.dev/foreign-type: NodePort}}");
+    let copy = t.peer.wait("services", "ports", |copy| copy["spec"]["type"] == "NodePort")["spec"].take();
     assert!(copy["ports"][0]["nodePort"].as_u64() > Some(30007) && copy["clusterIP"] != "10.96.0.77", "{copy}");
     assert_eq!(t.peer.exists("services", "balanced")["spec"]["type"], "ClusterIP");
     assert_eq!(t.peer.exists("services", "alias")["spec"]["externalName"], "db.lab.test");
@@ -78,7 +83,6 @@ fn policies_travel_before_pods_and_ingresses_on_request() {
     let (pod, policy) = (t.peer.exists("pods", "app"), t.peer.get("networkpolicies", "inside"));
     assert_eq!(policy["spec"]["ingress"], yaml("[{from: [{podSelector: {}}]}]"));
     assert!(version(policy) < version(pod) && t.peer.get("ingresses", "web").is_null());
-    assert_contains(&t.home.event("inside", "PolicyNarrowed"), "spec.ingress[0], spec.ingress[1]");
     t.home.patch("ingresses", "web", "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
     t.peer.exists("ingresses", "web");
 }

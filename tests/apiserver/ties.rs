@@ -63,7 +63,8 @@ fn a_service_named_in_a_secret_keeps_its_client_home_until_it_is_exported() {
 
 #[test]
 fn the_admin_vouches_for_what_is_the_same_and_offload_lists_the_rest_beforehand() {
-    let t = Case::with_own_peer(Site::Unstated, "--network none");
+    let t = Case::with_own_peer(Site::Unstated, "");
+    t.configure("network: {mode: None}");
     t.stock(&[("peer-1", 20)]);
     let volume = format!("{{{}, spec: {{volumes: [{{name: v, nfs: {{server: 10.9.9.9, path: /}}}}]}}}}", t.wanting(1));
     t.workload("Deployment", "files", t.template("files", IDLE, &volume), "replicas: 0");
@@ -94,9 +95,11 @@ fn a_replica_is_taken_back_when_its_account_gains_rights() {
 fn a_namespace_keeps_to_the_peers_that_it_was_offloaded_to() {
     let t = Case::plain(Site::Unstated);
     t.home.make("ConfigMap", "billing", "data: {dsn: private}");
-    spillway(&format!("offload {} --strategy manual --peer peer", t.name)).ok();
+    spillway(&format!("offload {} --strategy manual", t.name)).ok();
     t.peer.exists("configmaps", "spillway-home-ca");
     assert!(t.peer.get("configmaps", "billing").is_null());
+    let selector = t.home.get("namespaceoffloadings", "offloading")["spec"]["peerSelector"]["matchExpressions"].take();
+    assert!(selector[0]["operator"] == "In" && items(&selector[0]["values"]).contains(&json!("peer")), "{selector}");
     spillway(&format!("offload {} --foreign-name pear=x", t.name)).says(1, "there is no peer pear");
 }
 

@@ -60,8 +60,9 @@ fn a_peer_is_cut_off() {
         || t.home.list("pods", "app=web"),
         |pods| pods.iter().any(|pod| pod["spec"]["nodeName"] == "home-1" && holds(pod, "Ready")),
     );
-    let waiting = t.home.wait("pods", "db-0", |pod| pod["metadata"]["deletionTimestamp"].is_string());
-    assert!(uid_of(&waiting) == uid_of(&member) && holds(&t.peer.get("pods", "db-0"), "Ready"));
+    // The member that states a time is given up, and the one that states none waits.
+    t.home.wait("pods", "db-0", |pod| uid_of(pod) != uid_of(&member) && holds(pod, "Ready"));
+    assert_contains(&t.home.event("steady", "PeerUnavailable"), "for as long as that takes");
 
     lab(&["wall", "peer"]);
     let back = Instant::now();
@@ -69,7 +70,7 @@ fn a_peer_is_cut_off() {
     report("back in Services after", back);
     assert_eq!(first_container(&t.peer.get("pods", "steady")), first_container(&steady));
     t.peer.gone("pods", name_of(&superseded));
-    t.home.wait("pods", "db-0", |pod| uid_of(pod) != uid_of(&member) && holds(pod, "Ready"));
+    t.peer.gone("pods", "db-0");
 }
 
 #[test]
@@ -82,7 +83,7 @@ fn either_api_server_restarts_and_home_is_away_for_a_while() {
     for (node, cluster) in [("peer-1", &t.peer), ("home-1", &t.home)] {
         signal(node, "KILL", &["kube-apiserver"]);
         await_api(cluster);
-        t.home.make("ConfigMap", node, "{}");
+        t.home.make("ConfigMap", node, "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
         t.peer.exists("configmaps", node);
     }
     signal("home-1", "STOP", &["kube-apiserver"]);
@@ -128,7 +129,7 @@ fn a_node_of_the_peer_dies_under_pods() {
 #[test]
 fn a_peer_is_restored_to_an_older_state() {
     let t = Case::new();
-    t.home.make("ConfigMap", "settings", "data: {K: old}");
+    t.home.make("ConfigMap", "settings", "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, data: {K: old}}");
     t.pod("old", IDLE, "{}");
     t.pod("steady", IDLE, "{}");
     let steady = [adopted(&t, "old"), adopted(&t, "steady")][1].clone();

@@ -78,6 +78,7 @@ fn a_service_that_the_peer_refuses_or_holds_on_to_holds_up_no_pod() {
     t.service("held", "{}");
     t.quota("services.nodeports: '0'");
     t.service("door", "type: NodePort");
+    t.home.patch("services", "door", "metadata: {annotations: {spillway.dev/foreign-type: NodePort}}");
     assert_contains(&t.home.event("door", "ReflectionRefused"), "exceeded quota");
     t.pod("app", IDLE, "{}");
     t.home.ready("app");

@@ -69,7 +69,7 @@ pub fn run(t: &Case, witness: &Witness) {
     let bystanders = theirs();
 
     t.home.make("Secret", "login", "stringData: {K: one}");
-    t.home.make("ConfigMap", "brief", "{}");
+    t.home.make("ConfigMap", "brief", "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
     t.service("web", "{}");
     t.workload(
         "Deployment",
