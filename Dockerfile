@@ -1,19 +1,13 @@
-# The same image as `make image`: the binary, the tunnel's three helpers, their libraries and the public CAs.
+# Runs `make image` and unpacks its one layer, so that there is only one recipe.
 FROM rust:1.95-bookworm AS build
 WORKDIR /build
-COPY Cargo.toml Cargo.lock ./
-COPY src src
-COPY charts/spillway/files/tunnel.yaml charts/spillway/files/
-COPY scripts/rootfs scripts/
-COPY tests/cluster/main.rs tests/cluster/
-COPY tests/bench/scale/main.rs tests/bench/scale/
-RUN apt-get update && apt-get install -y --no-install-recommends iproute2 nftables
-RUN cargo build --release --locked
-RUN for program in target/release/spillway /bin/ip /sbin/bridge /usr/sbin/nft; do scripts/rootfs $program /image; done
+COPY . .
+RUN make image
+RUN mkdir /image && tar -xOf target/spillway-image.tar layer.tar | tar -xC /image
 
 FROM scratch
 COPY --from=build /image /
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+# scripts/image reads these four lines.
 USER 65532:65532
 ENV PATH=/bin
 ENTRYPOINT ["/bin/spillway"]
