@@ -5,7 +5,14 @@ on:
 permissions:
   contents: read
 jobs:
+  tag:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/check-tag "$GITHUB_REF_NAME"
+
   image:
+    needs: tag
     strategy:
       matrix:
         include:
@@ -28,23 +35,34 @@ jobs:
           docker push "$image"
 
   cli:
+    needs: tag
     strategy:
       matrix:
         include:
-          - {name: linux-amd64, runner: ubuntu-22.04}
-          - {name: linux-arm64, runner: ubuntu-22.04-arm}
-          - {name: darwin-arm64, runner: macos-15}
+          # Linked with musl, the CLI runs on Linux systems that are older than the runner.
+          - {name: linux-amd64, runner: ubuntu-24.04, target: x86_64-unknown-linux-musl}
+          - {name: linux-arm64, runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-musl}
+          - {name: darwin-arm64, runner: macos-15, target: aarch64-apple-darwin}
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
+      - if: runner.os == 'Linux'
+        run: |
+          sudo apt-get update && sudo apt-get install -y musl-tools
+          echo TARGET_CC=musl-gcc >>"$GITHUB_ENV"
       - name: Build
         env:
           NAME: ${{ matrix.name }}
+          TARGET: ${{ matrix.target }}
         run: |
           rustup default 1.95
-          cargo build --release --locked
-          ln -s spillway target/release/kubectl-spillway
-          tar -czf "spillway-$NAME.tar.gz" LICENSE -C target/release spillway kubectl-spillway
+          rustup target add "$TARGET"
+          repository=$(tr '[:upper:]' '[:lower:]' <<<"ghcr.io/$GITHUB_REPOSITORY")
+          SPILLWAY_IMAGE_REPOSITORY=$repository cargo build --release --locked --target "$TARGET"
+          built=target/$TARGET/release
+          "$built/spillway" invite check --network tunnel --dry-run | grep -F "$repository:${GITHUB_REF_NAME#v}"
+          ln -s spillway "$built/kubectl-spillway"
+          tar -czf "spillway-$NAME.tar.gz" LICENSE -C "$built" spillway kubectl-spillway
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.name }}
