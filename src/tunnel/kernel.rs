@@ -1,4 +1,4 @@
-//! Puts a `Host` into the kernel with `ip`, `bridge` and `nft`, and notices when someone has undone it.
+//! Puts a `Host` into the kernel with `ip`, `bridge`, and `nft` or netlink, and notices when someone has undone it.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -7,7 +7,9 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::plan::host::{Host, MARK, Program};
+use super::netlink;
+use super::plan::host::{Host, MARK, Program, Ruleset};
+use super::plan::nftables;
 use crate::k8s::names::digest_bytes;
 
 pub const AUDIT_PERIOD: Duration = Duration::from_secs(3);
@@ -18,6 +20,8 @@ pub enum Error {
     Start(&'static str, std::io::Error),
     #[error("{0} failed: {1}")]
     Failed(&'static str, String),
+    #[error("the kernel refuses our NAT rules, which need nftables and Linux 5.8 or later: {0}")]
+    Rules(std::io::Error),
 }
 
 async fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Vec<u8>, Error> {
@@ -60,16 +64,37 @@ impl Kernel {
         }
     }
 
+    async fn load_rules(&self, ruleset: &Ruleset) -> Result<(), Error> {
+        match ruleset {
+            Ruleset::Gateway(script) => run("nft", &["-f", "-"], script).await.map(drop),
+            Ruleset::Node(table) => netlink::request(&table.replacement(&self.name)).map(drop).map_err(Error::Rules),
+        }
+    }
+
+    async fn list_rules(&self, ruleset: &Ruleset) -> Result<Vec<u8>, Error> {
+        match ruleset {
+            Ruleset::Gateway(_) => run("nft", &["list", "table", "ip", &self.name], "").await,
+            Ruleset::Node(table) => {
+                let mut listed = Vec::new();
+                for listing in table.listings(&self.name) {
+                    listed.extend(netlink::request(&listing).map_err(Error::Rules)?);
+                }
+                Ok(listed)
+            }
+        }
+    }
+
     async fn observe(&self) -> String {
+        let Some(applied) = &self.applied else { return String::new() };
         let name = &self.name;
         let questions = [
             format!("route show table all proto {MARK}"),
             format!("neigh show dev {name} nud permanent"),
             format!("rule show pref {MARK}"),
         ];
-        let (of_device, of_table) = (["fdb", "show", "dev", name], ["list", "table", "ip", name]);
+        let of_device = ["fdb", "show", "dev", name];
         let (routes, entries, rules) =
-            tokio::join!(batch("ip", &questions), run("bridge", &of_device, ""), run("nft", &of_table, ""));
+            tokio::join!(batch("ip", &questions), run("bridge", &of_device, ""), self.list_rules(&applied.ruleset));
         digest_bytes(&[routes, entries, rules].map(Result::unwrap_or_default).concat())
     }
 
@@ -89,7 +114,7 @@ impl Kernel {
         let earlier = self.applied.replace(wanted.clone()).unwrap_or_default();
         // Rules come first, so that nothing is routed unfiltered.
         if !is_intact || earlier.ruleset != wanted.ruleset {
-            run("nft", &["-f", "-"], &wanted.ruleset).await?;
+            self.load_rules(&wanted.ruleset).await?;
         }
         let rewrite_all = !is_intact || earlier.setup != wanted.setup;
         if rewrite_all {
@@ -110,6 +135,6 @@ impl Kernel {
         (self.applied, self.fingerprint) = (None, None);
         run("ip", &["link", "del", &self.name], "").await.ok();
         batch("ip", &[format!("rule del {}", self.agent_rule)]).await.ok();
-        run("nft", &["delete", "table", "ip", &self.name], "").await.ok();
+        netlink::request(&nftables::deletion(&self.name)).ok();
     }
 }

@@ -6,4 +6,6 @@ pub mod agent;
 pub mod gateway;
 #[cfg(target_os = "linux")]
 mod kernel;
+#[cfg(target_os = "linux")]
+mod netlink;
 pub mod plan;

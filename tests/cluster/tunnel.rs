@@ -3,6 +3,7 @@
 
 use crate::harness::*;
 use crate::monitoring::Prometheus;
+use crate::newer_set::NewerSet;
 
 const NODES: [&str; 4] = ["home-1", "home-2", "peer-1", "peer-2"];
 const NO_UDP: &str = "meta l4proto udp";
@@ -154,6 +155,101 @@ fn each_side_reaches_only_what_it_should() {
         assert!(account.try_get("pods", target).unwrap_err().starts_with("403"));
     }
     private.peer.delete("namespaces", &private.name);
+}
+
+#[test]
+fn only_this_homes_pods_call_home_from_the_peer() {
+    let t = Case::new();
+    let tenant = Case::plain(Site::Home);
+    servers(&t, &["home-1", "peer-1"]);
+    tenant.peer.make("Namespace", &tenant.name, "{}");
+    let stranger = merged(tenant.template("stranger", IDLE, "{}"), &yaml("{kind: Pod, metadata: {name: stranger}}"));
+    until(|| tenant.peer.try_create(stranger.clone()), Result::is_ok).unwrap();
+    tenant.peer.ready("stranger");
+    let server = address(&t, "peer-1", "home-1");
+    let layout = t.home.get("foreignclusters", "peer")["status"]["tunnel"].take();
+    let home_api = text(&layout["home"]["transit"]);
+    let reached = format!(
+        "for target in '{server} 8080' '{home_api} 443'; do (timeout 2 nc $target -e true && echo $target) & done; wait"
+    );
+    let assert_only_ours_call = |first_caller: &str, source: &str| {
+        t.home.fetches("peer-1", "to-home-1/cgi-bin/who", source);
+        assert_eq!(t.home.sh("peer-1", &reached).lines().count(), 2);
+        assert_eq!(tenant.peer.sh("stranger", &reached), "");
+        // It calls once, as its first act.
+        let script = format!("time -p wget -qO- http://{server}:8080");
+        t.pod(first_caller, &script, "spec: {restartPolicy: Never}");
+        t.home.phase(first_caller, "Succeeded");
+        let log = t.home.kubectl(&["logs", first_caller]);
+        note(&format!(
+            "a new {first_caller} pod's first call: {}",
+            log.lines().find(|line| line.starts_with("real")).unwrap()
+        ));
+    };
+    assert_only_ours_call("plain", &address(&t, "home-1", "peer-1"));
+    assert_eq!(on_node("peer-1", &format!("curl -s --noproxy '*' --max-time 2 {server}:8080; true")), "");
+
+    // kube-proxy sets this mark for node ports, and for every Service under masqueradeAll.
+    let marking = "ip daddr 240.0.0.0/5 meta mark set meta mark or 0x4000";
+    for node in ["peer-1", "peer-2"] {
+        on_node(
+            node,
+            &format!("nft 'table ip marking {{ chain c {{ type filter hook forward priority -1; {marking}; }}; }}'"),
+        );
+    }
+    assert_only_ours_call("masqueraded", text(&layout["peer"]["transit"]));
+    for node in ["peer-1", "peer-2"] {
+        on_node(node, "nft delete table ip marking");
+    }
+    tenant.peer.delete("namespaces", &tenant.name);
+}
+
+#[test]
+fn an_agent_works_beside_the_sets_of_a_newer_nft() {
+    let t = Case::new();
+    servers(&t, &["home-1", "peer-1"]);
+    let device = on_node("peer-1", "ls /sys/class/net | grep spv");
+    let newer = NewerSet::on("peer-1");
+    on_node("peer-1", &format!("ip link del {device}"));
+    t.home.fetches("peer-1", "to-home-1/cgi-bin/who", &address(&t, "home-1", "peer-1"));
+    drop(newer);
+    assert_contains(&on_node("peer-1", &format!("nft list table ip {device}")), "ip saddr @callers snat to");
+}
+
+#[test]
+fn the_tunnels_pods_get_pull_secrets_only_from_their_own_cluster() {
+    let t = Case::new();
+    let system = t.home.within("spillway-system");
+    let secret = |owner| {
+        format!("{{type: kubernetes.io/dockerconfigjson, stringData: {{.dockerconfigjson: '{{\"{owner}\": 1}}'}}}}")
+    };
+    t.borrow(&system, "Secret", "secrets", "registry", &secret("home"));
+    // While it is paused, the operator is not rolled.
+    system.patch(
+        "deployments",
+        "spillway",
+        "spec: {paused: true, template: {spec: {imagePullSecrets: [{name: registry}]}}}",
+    );
+    let peer = format!(
+        "peer peer --peer-kubeconfig @peer --network tunnel --no-canary --peer-pull-secret {}/registry",
+        t.name
+    );
+    spillway(&peer).says(1, "the peer has no Secret");
+    t.peer.make("Secret", "registry", &secret("peer"));
+    spillway(&peer).ok();
+    system.patch("deployments", "spillway", "spec: {paused: false, template: {spec: {imagePullSecrets: null}}}");
+
+    let ends =
+        [("home", t.home.within("spillway-network"), "spillway"), ("peer", t.peer.within(&gateway_namespace(&t)), "")];
+    for (owner, end, priority_class) in ends {
+        let copy = end.get("secrets", "spillway-pull-registry");
+        assert_eq!(decode(&copy["data"][".dockerconfigjson"]), format!("{{\"{owner}\": 1}}"));
+        for (plural, name) in [("statefulsets", "spillway-gateway"), ("daemonsets", "spillway-agent")] {
+            let pod = end.get(plural, name)["spec"]["template"]["spec"].take();
+            assert_eq!(pod["imagePullSecrets"], yaml("[{name: spillway-pull-registry}]"));
+            assert_eq!(text(&pod["priorityClassName"]), priority_class);
+        }
+    }
 }
 
 fn gateway_namespace(t: &Case) -> String {

@@ -16,6 +16,7 @@ use super::link::Link;
 use super::{Gateway, relay};
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
 use crate::k8s::informer::Informers;
+use crate::k8s::names::shorten;
 use crate::k8s::object::Key;
 use crate::k8s::{Cluster, Error, Failure, Handlers, Side, Store, WorkQueue};
 use crate::ownership::plan::Serialized;
@@ -109,6 +110,8 @@ async fn keep_calling(gateway: &Gateway, link: &Link, mut calls: watch::Receiver
         };
         tokio::select! {
             why = converse(gateway, link, &call, Greeting { layout: Some(call.layout.clone()), ..gateway.greeting() }, meet) => {
+                // The peer chooses some of these words, which go to the log and into a condition.
+                let why = shorten(why.replace(char::is_control, " "));
                 if link.trouble.lock().replace(why.clone()).as_ref() != Some(&why) {
                     tracing::info!(gateway = call.namespace, "no port-forward: {why}");
                 }

@@ -34,6 +34,7 @@ struct PodAddresses {
     address: Option<Ipv4Addr>,
     /// `None` on a virtual node, where the address leads into another tunnel.
     node: Option<Ipv4Addr>,
+    is_on_host_network: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,6 +62,7 @@ impl Projection for PodAddresses {
         Ok(Self {
             address: first(&status.pod_ips).filter(|_| !spec.host_network),
             node: first(&status.host_ips).filter(|_| !is_offloaded),
+            is_on_host_network: spec.host_network,
         })
     }
 }
@@ -141,7 +143,13 @@ async fn steer(
             if is_home { (&layout.home, &layout.peer, namespaces) } else { (&layout.peer, &layout.home, &tenants) };
         let reachable =
             open.iter().flat_map(|namespace| pods.under(namespace, "")).filter_map(|(_, pod)| pod.address).collect();
-        Attachment { device: link.device.clone(), ours: ours.clone(), theirs: theirs.clone(), reachable }
+        Attachment {
+            device: link.device.clone(),
+            ours: ours.clone(),
+            theirs: theirs.clone(),
+            reachable,
+            is_guarded: !is_home,
+        }
     };
     let attachments: Vec<_> = links.iter().map(attach).collect();
     let nodes: BTreeMap<_, _> = pods
@@ -161,8 +169,19 @@ async fn steer(
     // Home chooses the aliases, so they apply only to its own pods, and only within the pools that no network uses.
     let is_pooled = |range: &&Alias| !is_home && HOME_POOLS.iter().any(|pool| pool.contains(&range.alias));
     let aliases: Vec<_> = attachments.iter().flat_map(|link| &link.ours.ranges).filter(is_pooled).copied().collect();
-    let guests = attachments.iter().filter(|_| !aliases.is_empty()).flat_map(|link| &link.reachable).copied().collect();
-    Routes { gateway: gateway.options.address, remote, local: local.into_iter().collect(), aliases, guests }
+    let guests = attachments.iter().filter(|_| !is_home).flat_map(|link| &link.reachable).copied().collect();
+    let guest_nodes = (!is_home).then(|| {
+        let guests = tenants.iter().flat_map(|namespace| pods.under(namespace, ""));
+        guests.filter(|(_, pod)| pod.is_on_host_network).filter_map(|(_, pod)| pod.node).collect()
+    });
+    Routes {
+        gateway: gateway.options.address,
+        remote,
+        local: local.into_iter().collect(),
+        aliases,
+        guests,
+        guest_nodes,
+    }
 }
 
 fn api_service() -> Option<SocketAddrV4> {

@@ -9,6 +9,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use super::nftables::{Chain, Elements, Hook, Set, Statement, Table};
 use super::{Alias, MTU, Side, VXLAN_PORT, device};
 use crate::k8s::names;
 
@@ -17,7 +18,7 @@ pub const MARK: u8 = 83;
 const GATEWAY_MAC: &str = "02:53:00:00:00:00";
 const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 83, 1);
 /// kube-proxy's mark on traffic that must come back through the same node.
-const MASQUERADE_MARK: &str = "0x4000";
+const MASQUERADE_MARK: u32 = 0x4000;
 
 /// One route, neighbour or forwarding entry: its program, what it is, and what names it.
 pub type Entry = (Program, &'static str, String);
@@ -36,7 +37,20 @@ pub struct Host {
     pub setup: Vec<String>,
     /// Each entry, and the rest of its command.
     pub entries: BTreeMap<Entry, String>,
-    pub ruleset: String,
+    pub ruleset: Ruleset,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub enum Ruleset {
+    /// A script for `nft`, which is safe in the gateway's own network namespace.
+    Gateway(String),
+    Node(Table),
+}
+
+impl Default for Ruleset {
+    fn default() -> Self {
+        Self::Gateway(String::new())
+    }
 }
 
 /// What a gateway tells its node agents.
@@ -50,6 +64,9 @@ pub struct Routes {
     pub aliases: Vec<Alias>,
     #[serde(default)]
     pub guests: BTreeSet<Ipv4Addr>,
+    /// On a peer, the nodes on whose own network a pod of that home runs. `None` at home, where anyone may call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_nodes: Option<BTreeSet<Ipv4Addr>>,
 }
 
 pub struct Attachment {
@@ -58,6 +75,8 @@ pub struct Attachment {
     pub theirs: Side,
     /// The pods to which the other side may open connections.
     pub reachable: BTreeSet<Ipv4Addr>,
+    /// On a peer, only those pods may open connections to the other side.
+    pub is_guarded: bool,
 }
 
 fn mac_of(node: Ipv4Addr) -> String {
@@ -66,6 +85,50 @@ fn mac_of(node: Ipv4Addr) -> String {
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn address_set(name: &str, addresses: &BTreeSet<Ipv4Addr>) -> String {
+    let elements = if addresses.is_empty() { String::new() } else { format!(" elements = {{ {} }};", list(addresses)) };
+    format!("  set {name} {{ type ipv4_addr;{elements} }}")
+}
+
+fn node_rules(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
+    use Statement::{
+        DestinationTo, DestinationWithin, Drop, KeepSource, LacksMark, LeavesBy, Masquerade, PairIn, SourceIn,
+        SourceTo, SourceWithin,
+    };
+    let into_tunnel = || LeavesBy(device.to_owned());
+    let mut sets = Vec::new();
+    let mut arriving = Vec::new();
+    let mut leaving = Vec::new();
+    // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
+    for range in &routes.local {
+        leaving.push(vec![into_tunnel(), SourceWithin(*range), LacksMark(MASQUERADE_MARK), KeepSource]);
+    }
+    // The gateway checks the sources that it can see. Those that the node's address hides are checked here.
+    if let Some(guest_nodes) = &routes.guest_nodes {
+        let callers = routes.guests.union(guest_nodes).copied().collect();
+        sets.push(Set { name: "callers", elements: Elements::Addresses(callers) });
+        leaving.push(vec![into_tunnel(), SourceIn("callers"), SourceTo(node)]);
+        leaving.push(vec![into_tunnel(), Drop]);
+    } else {
+        leaving.push(vec![into_tunnel(), SourceTo(node)]);
+    }
+    if !routes.aliases.is_empty() {
+        sets.push(Set { name: "guests", elements: Elements::Addresses(routes.guests.iter().copied().collect()) });
+        for Alias { range, alias } in &routes.aliases {
+            arriving.push(vec![SourceIn("guests"), DestinationWithin(*alias), DestinationTo(*range)]);
+        }
+        // A pod that calls its own alias would drop a packet from its own address.
+        let selves = routes.guests.iter().map(|guest| [*guest; 2]).collect();
+        sets.push(Set { name: "selves", elements: Elements::Pairs(selves) });
+        leaving.push(vec![PairIn("selves"), Masquerade]);
+    }
+    let chains = vec![
+        Chain { name: "arriving", hook: Hook::Prerouting, priority: -110, rules: arriving },
+        Chain { name: "leaving", hook: Hook::Postrouting, priority: 90, rules: leaving },
+    ];
+    Table { sets, chains }
 }
 
 impl Host {
@@ -107,8 +170,9 @@ impl Host {
 
     /// Declaring, deleting and defining the table is one transaction, so there is no moment without rules.
     fn table(&mut self, body: &[String]) {
-        self.ruleset =
+        let script =
             format!("table ip {0}\ndelete table ip {0}\ntable ip {0} {{\n{1}\n}}\n", self.name, body.join("\n"));
+        self.ruleset = Ruleset::Gateway(script);
     }
 
     /// `None` if there is nothing to route.
@@ -127,25 +191,7 @@ impl Host {
                     .map(|prefix| ((Program::Ip, "route", format!("{prefix}{table} proto {MARK}")), way.clone())),
             );
         }
-        // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
-        let keep = routes.local.iter().map(|range| {
-            format!("oifname {name} ip saddr {range} meta mark & {MASQUERADE_MARK} == 0 snat to ip saddr")
-        });
-        let mut leaving: Vec<_> = keep.chain([format!("oifname {name} snat to {node}")]).collect();
-        let mut body = Vec::new();
-        if !routes.guests.is_empty() {
-            let pairs = list(routes.guests.iter().map(|guest| format!("{guest} . {guest}")));
-            body.push(format!("  set guests {{ type ipv4_addr; elements = {{ {} }}; }}", list(&routes.guests)));
-            body.push(format!("  set selves {{ type ipv4_addr . ipv4_addr; elements = {{ {pairs} }}; }}"));
-            let resolve = |Alias { range, alias }: &Alias| {
-                format!("ip saddr @guests dnat ip prefix to ip daddr map {{ {alias} : {range} }}")
-            };
-            body.push(chain("arriving", "nat hook prerouting priority -110", routes.aliases.iter().map(resolve)));
-            // A pod that calls its own alias would drop a packet from its own address.
-            leaving.push("ip saddr . ip daddr @selves masquerade".to_owned());
-        }
-        body.push(chain("leaving", "nat hook postrouting priority 90", leaving));
-        host.table(&body);
+        host.ruleset = Ruleset::Node(node_rules(&name, node, routes));
         Some(host)
     }
 
@@ -174,7 +220,7 @@ impl Host {
 
         let (mut sets, mut arriving, mut leaving, mut checks, mut accepts, mut input) =
             (vec![], vec![], vec![], vec![], vec![], vec![]);
-        for Attachment { device, ours, theirs, reachable } in links {
+        for Attachment { device, ours, theirs, reachable, is_guarded } in links {
             host.setup.push(format!("link set {device} mtu {MTU} txqueuelen 1000 up"));
             host.entries.extend(
                 theirs
@@ -182,9 +228,7 @@ impl Host {
                     .iter()
                     .map(|prefix| ((Program::Ip, "route", format!("{prefix} proto {MARK}")), format!("dev {device}"))),
             );
-            let elements =
-                if reachable.is_empty() { String::new() } else { format!(" elements = {{ {} }};", list(reachable)) };
-            sets.push(format!("  set {device} {{ type ipv4_addr;{elements} }}"));
+            sets.push(address_set(device, reachable));
             if let Some(api) = api {
                 arriving.push(format!("iifname {device} ip daddr {} tcp dport 443 dnat to {api}", ours.transit));
                 accepts.push(format!(
@@ -199,10 +243,16 @@ impl Host {
             }
             leaving.push(format!("oifname {device} snat to {}", ours.transit));
             checks.push(format!("iifname {device} ip saddr != {{ {} }} drop", list(theirs.prefixes())));
-            accepts.extend([
-                format!("iifname {vxlan} oifname {device} accept"),
-                format!("iifname {device} ip daddr @{device} accept"),
-            ]);
+            let outward = format!("iifname {vxlan} oifname {device}");
+            if *is_guarded {
+                // A node's agent puts its own address only on what the same pods send.
+                sets.push(address_set(&format!("{device}_nodes"), &nodes.values().copied().collect()));
+                accepts.push(format!("{outward} ip saddr @{device} accept"));
+                accepts.push(format!("{outward} ip saddr @{device}_nodes accept"));
+            } else {
+                accepts.push(format!("{outward} accept"));
+            }
+            accepts.push(format!("iifname {device} ip daddr @{device} accept"));
             input.push(format!("iifname {device} drop"));
         }
         leaving.extend(api.map(|api| format!("ip daddr {} ct status dnat masquerade", api.ip())));
@@ -254,7 +304,15 @@ mod tests {
     fn script(host: &Host) -> String {
         let commands =
             [Program::Ip, Program::Bridge].map(|program| host.changes(&BTreeMap::new(), true, program)).concat();
-        [host.setup.join("\n"), commands.join("\n"), host.ruleset.clone()].join("\n\n")
+        let rules = match &host.ruleset {
+            Ruleset::Gateway(script) => script.clone(),
+            Ruleset::Node(table) => {
+                let sets = table.sets.iter().map(|set| format!("{set:?}\n"));
+                let rules = table.chains.iter().flat_map(|chain| &chain.rules).map(|rule| format!("{rule:?}\n"));
+                sets.chain(rules).collect()
+            }
+        };
+        [host.setup.join("\n"), commands.join("\n"), rules].join("\n\n")
     }
 
     #[test]
@@ -265,6 +323,7 @@ mod tests {
             ours: layout.home.clone(),
             theirs: layout.peer.clone(),
             reachable: typed("[10.1.0.5]"),
+            is_guarded: false,
         };
         let gateway = Host::gateway(
             "n",
@@ -278,6 +337,7 @@ mod tests {
             local: typed("[10.1.0.0/16]"),
             aliases: layout.peer.ranges,
             guests: typed("[10.1.0.5]"),
+            guest_nodes: Some(typed("[192.0.2.2]")),
         };
         let agent = Host::agent("n", typed("192.0.2.1"), &routes).unwrap();
         insta::assert_snapshot!(script(&gateway) + &script(&agent));

@@ -6,6 +6,7 @@ pub mod aliases;
 pub mod frames;
 pub mod host;
 pub mod manifests;
+pub mod nftables;
 pub mod paths;
 
 use std::net::{Ipv4Addr, SocketAddr};
