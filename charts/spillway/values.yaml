@@ -3,6 +3,7 @@ image:
   # Default: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+# Secrets in the release's namespace, as [{name: registry}]. Home's end of the tunnel gets copies, and no peer does.
 imagePullSecrets: []
 
 # Replicas divide the peers among them, and take over from one another.
@@ -85,6 +86,7 @@ resources:
 
 # For control planes that cannot reach pod addresses.
 hostNetwork: false
+# Of the operator and of home's end of the tunnel. Default: the chart's own class spillway, which no workload can preempt.
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []

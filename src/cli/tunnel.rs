@@ -1,24 +1,26 @@
 //! Sets up and removes the two ends of the tunnel.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ipnet::{IpNet, Ipv4Net};
-use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, Node, Service};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::DynamicObject;
 
+use super::installed::Installed;
 use super::output::{Tone, say};
+use super::pull_secrets;
 use crate::account::Terms;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::{MetaExt, string_map};
 use crate::nodes::plan::partition::NodeSummary;
-use crate::tunnel::plan::manifests::{self, TunnelTerms};
+use crate::tunnel::plan::manifests::{self, PodSettings, TunnelTerms};
 use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
 
-const DEFAULT_IMAGE: &str = concat!("spillway:", env!("CARGO_PKG_VERSION"));
+/// Where this build's image is published. A release sets it.
+const REPOSITORY: Option<&str> = option_env!("SPILLWAY_IMAGE_REPOSITORY");
 /// On home's end if we made it, and not the chart.
 const MADE_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "spillway");
 
@@ -28,15 +30,20 @@ pub struct NetworkOptions {
     /// How pods of the two clusters reach each other. tunnel runs pods with NET_ADMIN on both
     #[arg(long, value_enum, ignore_case = true)]
     pub network: Option<NetworkMode>,
-    /// The image of the tunnel's pods [default: the operator's; for `invite` and dry runs, spillway:VERSION]
+    /// The image of the tunnel's pods [default: the operator's; for `invite` and dry runs, a release's own]
     #[arg(long)]
     pub image: Option<String>,
+    /// A Secret on the peer with which its end pulls that image; "" for none. Home's end uses the operator's
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = pull_secrets::reference)]
+    pub peer_pull_secret: Option<String>,
     /// Home's pod ranges that the peer may route as they are. Others get an alias from 240.0.0.0/4
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub home_prefixes: Option<Vec<Ipv4Net>>,
     /// The peer's pod ranges, where its nodes have no podCIDR, as on EKS
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub peer_pod_ranges: Vec<Ipv4Net>,
+    #[arg(skip)]
+    operator: Installed,
 }
 
 /// A cluster's pod ranges, and those together with its other addresses.
@@ -51,14 +58,28 @@ async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
     Ok((pods.clone(), [pods, addresses, aliases::service_range(&service).into_iter().collect()].concat()))
 }
 
-async fn operator_image(home: &Cluster, namespace: &str) -> Result<Option<String>> {
-    let deployment = home.namespaced::<Deployment>(namespace).get("spillway").await?;
-    Ok(deployment.and_then(|deployment| deployment.spec.template.spec?.containers.into_iter().next()?.image))
-}
-
 impl NetworkOptions {
-    pub fn image(&self) -> &str {
-        self.image.as_deref().unwrap_or(DEFAULT_IMAGE)
+    fn image(&self, stored: Option<&TunnelTerms>) -> Result<String> {
+        let known = self.image.as_ref().or(self.operator.image.as_ref()).or(stored.map(|stored| &stored.image));
+        let published = REPOSITORY.map(|repository| format!("{repository}:{}", env!("CARGO_PKG_VERSION")));
+        known.cloned().or(published).context(
+            "the tunnel's pods need Spillway's image, and this build does not know where it is. Pass --image REGISTRY/spillway:VERSION",
+        )
+    }
+
+    async fn peer_pull_secrets(&self, peer: Option<&Cluster>, stored: Option<&TunnelTerms>) -> Result<Vec<String>> {
+        let source = match self.peer_pull_secret.as_deref() {
+            None => return Ok(stored.map(|stored| stored.pull_secrets.clone()).unwrap_or_default()),
+            Some("") => return Ok(Vec::new()),
+            Some(source) => source,
+        };
+        if let Some(peer) = peer {
+            ensure!(
+                pull_secrets::read(peer, source).await?.is_some(),
+                "the peer has no Secret {source}. Make it there with `kubectl create secret docker-registry`"
+            );
+        }
+        Ok(vec![source.to_owned()])
     }
 
     /// Fills in what home can tell. Its pod ranges are offered only where they would mislead nobody at home.
@@ -66,7 +87,7 @@ impl NetworkOptions {
         if self.network != Some(NetworkMode::Tunnel) {
             return Ok(Vec::new());
         }
-        self.image = self.image.take().or(operator_image(home, operator_namespace).await?);
+        self.operator = Installed::read(home, operator_namespace).await?;
         let (mut pods, all) = ranges_of(home).await?;
         let others = all[pods.len()..].to_vec();
         pods.retain(|range| aliases::is_private(*range) && !aliases::collides(*range, &others));
@@ -82,6 +103,10 @@ impl NetworkOptions {
         offered: &[Ipv4Net],
     ) -> Result<Option<TunnelTerms>> {
         if !self.network.map_or(stored.is_some(), |mode| mode == NetworkMode::Tunnel) {
+            ensure!(
+                self.peer_pull_secret.is_none(),
+                "--peer-pull-secret is for the tunnel's pods; add --network tunnel"
+            );
             return Ok(None);
         }
         let mut taken = Vec::new();
@@ -111,22 +136,26 @@ impl NetworkOptions {
             .or_else(|| Some(vec![aliases::free_block(&taken, account)?]))
             .context("the peer has no block of aliases left. Revoke an account that has a tunnel")?;
         Ok(Some(TunnelTerms {
-            image: self
-                .image
-                .clone()
-                .or(stored.map(|stored| stored.image.clone()))
-                .unwrap_or_else(|| DEFAULT_IMAGE.to_owned()),
+            image: self.image(stored)?,
+            pull_secrets: self.peer_pull_secrets(peer, stored).await?,
             pools,
             real_ranges,
         }))
     }
 
-    pub fn home_end(&self, operator_namespace: &str) -> Vec<DynamicObject> {
-        let mut objects = manifests::home(self.image(), operator_namespace);
+    pub fn home_end(&self, operator_namespace: &str) -> Result<Vec<DynamicObject>> {
+        let pull_secrets: Vec<_> =
+            self.operator.pull_secrets.iter().map(|name| format!("{operator_namespace}/{name}")).collect();
+        let pods = PodSettings {
+            image: &self.image(None)?,
+            pull_secrets: &pull_secrets,
+            priority_class: &self.operator.priority_class,
+        };
+        let mut objects = manifests::home(&pods, operator_namespace);
         objects
             .iter_mut()
             .for_each(|object| object.metadata.labels.get_or_insert_default().extend(string_map([MADE_BY])));
-        objects
+        Ok(objects)
     }
 }
 
@@ -150,6 +179,9 @@ pub async fn apply_all(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
             (api.api_for(object)?, object.types.as_ref().is_some_and(|types| types.kind == "Service"));
         if !is_service || objects.metadata(object.metadata.name()).await?.is_none() {
             objects.apply(object).await.context("this takes a cluster admin, on Kubernetes 1.31 or later")?;
+        }
+        for source in object.metadata.annotation(keys::PULL_SECRETS).into_iter().flat_map(|list| list.split(',')) {
+            pull_secrets::copy(api, source, object.metadata.name()).await?;
         }
     }
     Ok(())

@@ -98,6 +98,7 @@ spec:
     spec:
       serviceAccountName: spillway-gateway
       imagePullSecrets: $PULL_SECRETS
+      priorityClassName: $PRIORITY_CLASS
       terminationGracePeriodSeconds: 5
       affinity:
         nodeAffinity:
@@ -140,6 +141,7 @@ spec:
     spec:
       serviceAccountName: spillway-agent
       imagePullSecrets: $PULL_SECRETS
+      priorityClassName: $PRIORITY_CLASS
       hostNetwork: true
       tolerations: [{operator: Exists}]
       affinity:

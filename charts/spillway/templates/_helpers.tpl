@@ -15,6 +15,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{- define "spillway.priorityClass" -}}
+{{ .Values.priorityClassName | default "spillway" }}
+{{- end }}
+
 {{- define "spillway.subject" -}}
 subjects:
   - {kind: ServiceAccount, name: spillway, namespace: {{ .Release.Namespace | quote }}}
@@ -24,7 +28,8 @@ subjects:
 {{- define "spillway.pod" -}}
 serviceAccountName: spillway
 enableServiceLinks: false
-{{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
+priorityClassName: {{ include "spillway.priorityClass" . | quote }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}

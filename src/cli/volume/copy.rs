@@ -1,18 +1,20 @@
 //! `spillway volume copy`.
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod, VolumeResourceRequirements};
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod, Secret, VolumeResourceRequirements,
+};
 use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 
 use super::list::{self, HOME};
-use super::pods::Helper;
+use super::pods::{Helper, Image};
 use super::stream::{self, Interrupted, mebibytes};
 use crate::api::{NamespaceOffloading, keys};
 use crate::cli::access::Access;
 use crate::cli::grant::label_of_at_most;
+use crate::cli::installed::Installed;
 use crate::cli::output::{Tone, say};
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
@@ -52,6 +54,9 @@ pub struct Options {
     /// The helpers' image [default: the operator's]
     #[arg(long)]
     image: Option<String>,
+    /// A Secret in the claim's namespace that pulls that image; may be repeated. It is sent to a peer that runs a helper
+    #[arg(long, value_name = "NAME")]
+    pull_secret: Vec<String>,
 }
 
 fn size(text: &str) -> Result<String, &'static str> {
@@ -93,10 +98,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         "{claim} may be written by {}. Stop them, or pass --allow-writers",
         enumerate(writers)
     );
-    let image = match options.image.clone() {
-        Some(image) => image,
-        None => operator_image(&api, access).await.context("cannot find the operator's image; pass --image")?,
-    };
+    let image = image(&api, access, &namespace, &options).await?;
     let origin = format!("{claim} {} on {from}", source.metadata.uid());
     match claims.metadata(new_claim).await? {
         Some(earlier)
@@ -191,11 +193,26 @@ fn writes(pod: &Pod, claim: &str, site: &str) -> bool {
         && spec.volumes.iter().flatten().any(|volume| is_its(volume) && is_writable(&volume.name))
 }
 
-async fn operator_image(api: &Cluster, access: &Access) -> Result<String> {
-    let operator = api.namespaced::<Deployment>(&access.operator_namespace).get("spillway").await?;
-    operator
-        .and_then(|operator| operator.spec.template.spec?.containers.into_iter().next()?.image)
-        .context("there is no Deployment spillway")
+async fn image(api: &Cluster, access: &Access, namespace: &str, options: &Options) -> Result<Image> {
+    const NO_IMAGE: &str = "cannot find the operator's image; pass --image";
+    let secrets = api.namespaced::<Secret>(namespace);
+    for name in &options.pull_secret {
+        // A pod may name a Secret that its maker cannot read, so only a plain absence is an error.
+        ensure!(!matches!(secrets.metadata(name).await, Ok(None)), "there is no Secret {name} in {namespace}");
+    }
+    let pull_secrets = options.pull_secret.clone();
+    if let Some(name) = options.image.clone() {
+        return Ok(Image { name, pull_secrets, home_pull_secrets: Vec::new() });
+    }
+    let operator = Installed::read(api, &access.operator_namespace).await.context(NO_IMAGE)?;
+    // The operator's Secrets are not copied here, where the namespace's users could read them.
+    let mut home_pull_secrets = Vec::new();
+    for name in operator.pull_secrets {
+        if matches!(secrets.metadata(&name).await, Ok(Some(_))) {
+            home_pull_secrets.push(name);
+        }
+    }
+    Ok(Image { name: operator.image.context(NO_IMAGE)?, pull_secrets, home_pull_secrets })
 }
 
 async fn new(
@@ -253,7 +270,7 @@ async fn copy(
     api: &Cluster,
     namespace: &str,
     [from, to]: &[Helper<'_>; 2],
-    image: &str,
+    image: &Image,
     access: &Access,
 ) -> Result<String> {
     let (pods, mut tries, mut has_mismatched) = (api.namespaced::<Pod>(namespace), 0, false);
@@ -263,11 +280,12 @@ async fn copy(
         tries += 1;
         let fault = match stream::transfer(api, namespace, [&from.name, &to.name], access.timeout).await {
             Ok(Report::Verified { entries, bytes, checksum }) => {
-                return Ok(format!(
-                    "{entries} entries and {}, verified by the SHA-256 {}",
-                    mebibytes(bytes),
-                    crate::k8s::names::cut(&checksum, 64)
-                ));
+                ensure!(
+                    checksum.len() == 64 && checksum.chars().all(|digit| digit.is_ascii_hexdigit()),
+                    "the pod {} reports a checksum that is no SHA-256",
+                    to.name
+                );
+                return Ok(format!("{entries} entries and {}, verified by the SHA-256 {checksum}", mebibytes(bytes)));
             }
             Ok(_) if std::mem::replace(&mut has_mismatched, true) => {
                 bail!(

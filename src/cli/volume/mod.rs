@@ -5,14 +5,21 @@ mod copy;
 mod helper;
 pub mod list;
 mod pods;
+pub mod retained;
 mod stream;
 
 use anyhow::Result;
 
 use super::access::Access;
+use crate::k8s::names::shorten;
 
 /// Where a helper's pod mounts its claim.
 const MOUNT: &str = "/data";
+
+/// A peer's words can neither drive the terminal nor pass for a line of ours.
+fn one_line(words: &str) -> String {
+    shorten(words.replace(char::is_control, " "))
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,18 +1,27 @@
 //! The two helper pods of a copy. The one on a peer is offloaded like any other, so no credential for that is needed.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
-use super::MOUNT;
+use super::{MOUNT, one_line};
 use crate::api::keys;
 use crate::cli::progress::{Progress, until};
 use crate::k8s::Api;
 use crate::k8s::names::{cut, digest_bytes};
 use crate::k8s::object::MetaExt;
 use crate::pods::plan::{self as pods, Phase};
+
+/// The helpers' image, and the Secrets of their namespace that pull it.
+pub struct Image {
+    pub name: String,
+    /// The user has named these, so they may go to a peer.
+    pub pull_secrets: Vec<String>,
+    pub home_pull_secrets: Vec<String>,
+}
 
 pub struct Helper<'a> {
     pub name: String,
@@ -32,7 +41,7 @@ impl<'a> Helper<'a> {
     }
 
     /// It is root, with the capabilities that keeping owners takes, which the baseline level of Pod Security allows.
-    fn pod(&self, image: &str) -> Result<Pod> {
+    fn pod(&self, image: &Image) -> Result<Pod> {
         let added: &[_] =
             if self.is_source { &["DAC_OVERRIDE"] } else { &["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"] };
         let security = json!({
@@ -40,7 +49,7 @@ impl<'a> Helper<'a> {
             "capabilities": {"drop": ["ALL"], "add": added}, "seccompProfile": {"type": "RuntimeDefault"},
         });
         let container = json!({
-            "name": "copy", "image": image, "args": ["volume", "helper", "wait"], "securityContext": security,
+            "name": "copy", "image": image.name, "args": ["volume", "helper", "wait"], "securityContext": security,
             "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "2", "memory": "256Mi"}},
             "volumeMounts": [{"name": "data", "mountPath": MOUNT, "readOnly": self.is_source}],
         });
@@ -49,6 +58,9 @@ impl<'a> Helper<'a> {
             "automountServiceAccountToken": false, "enableServiceLinks": false,
             "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": self.claim, "readOnly": self.is_source}}],
         });
+        let only_at_home = image.home_pull_secrets.iter().filter(|_| self.peer.is_none());
+        let pull_secrets: BTreeSet<_> = image.pull_secrets.iter().chain(only_at_home).collect();
+        spec["imagePullSecrets"] = pull_secrets.iter().map(|name| json!({"name": name})).collect();
         if let Some(peer) = self.peer {
             spec["nodeSelector"] = json!({keys::PEER: peer});
             spec["tolerations"] = json!([{"key": keys::VIRTUAL_NODE, "operator": "Exists"}]);
@@ -75,7 +87,7 @@ impl<'a> Helper<'a> {
         .await
     }
 
-    pub async fn start(&self, api: &Api<Pod>, image: &str, timeout: Duration) -> Result<()> {
+    pub async fn start(&self, api: &Api<Pod>, image: &Image, timeout: Duration) -> Result<()> {
         self.remove(api, timeout).await?;
         api.create(&self.pod(image)?).await.context("cannot make a helper pod, which must run as root")?;
         until(timeout, async || {
@@ -84,13 +96,15 @@ impl<'a> Helper<'a> {
             let waiting =
                 status.container_statuses.into_iter().flatten().find_map(|own| own.state?.waiting).unwrap_or_default();
             let unscheduled = pods::condition(&pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone());
-            let why = [status.message, unscheduled, waiting.message, waiting.reason]
-                .into_iter()
-                .flatten()
-                .next()
-                .unwrap_or_default();
+            let cannot_pull = matches!(waiting.reason.as_deref(), Some("ErrImagePull" | "ImagePullBackOff"));
+            let words = [status.message, unscheduled, waiting.message, waiting.reason].into_iter().flatten().next();
+            let why = one_line(&words.unwrap_or_default());
             match Phase::of(&pod) {
                 Phase::Running => Ok(Progress::Done(())),
+                Phase::Pending if cannot_pull => Ok(Progress::Waiting(format!(
+                    "The pod {} cannot pull its image. If the registry is private, pass --pull-secret. {why}",
+                    self.name
+                ))),
                 Phase::Pending => Ok(Progress::Waiting(format!("The pod {} is starting. {why}", self.name))),
                 _ => bail!("the pod {} has ended. {why}", self.name),
             }

@@ -11,9 +11,9 @@ use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use tokio_tungstenite::tungstenite::Message;
 
+use super::one_line;
 use crate::cli::output::{Tone, say};
 use crate::k8s::Cluster;
-use crate::k8s::names::shorten;
 use crate::k8s::websocket::WebSocket;
 use crate::volume_copy::Report;
 
@@ -56,8 +56,8 @@ impl<'a> Process<'a> {
         );
         // API servers pass version 4 through as it is, while they translate version 5 to SPDY, which is slower.
         let socket = api.websocket(&path, "v4.channel.k8s.io").await.map_err(|error| match error.code() {
-            Some(401 | 403) => anyhow!("cannot exec into {pod}: {error}"),
-            _ => Interrupted(format!("cannot exec into {pod}: {error}")).into(),
+            Some(401 | 403) => anyhow!("cannot exec into {pod}: {}", one_line(&error.to_string())),
+            _ => Interrupted(format!("cannot exec into {pod}: {}", one_line(&error.to_string()))).into(),
         })?;
         let (sink, messages) = socket.split();
         Ok((Self { pod, messages, line: Vec::new() }, sink))
@@ -77,7 +77,7 @@ impl<'a> Process<'a> {
                     anyhow!(
                         "{} says: {}",
                         self.pod,
-                        shorten(String::from_utf8_lossy(&line).trim().trim_start_matches("error: ").to_owned())
+                        one_line(String::from_utf8_lossy(&line).trim().trim_start_matches("error: "))
                     )
                 };
                 return serde_json::from_slice(&line).map(|report| Some(Output::Report(report))).map_err(fault);
