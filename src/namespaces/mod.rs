@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use plan::Eligibility;
 use plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Step, View};
 use record::Stored;
-use tenancy::Tenancy;
+use tenancy::{Claims, Tenancy};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::condition::Cause;
@@ -26,6 +26,7 @@ use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::informer::{Informers, TOLERANCE};
+use crate::k8s::names::is_dns_label;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::Problem;
 use crate::k8s::workqueue::backoff;
@@ -248,17 +249,18 @@ impl Controller {
             reserved: &self.tenancy.reserved(),
             watches: watches.as_ref(),
             contents: &self.contents(namespace, eligibility),
+            retains_data: found.as_ref().is_some_and(|found| found.deleting)
+                && self.volumes(namespace).iter().any(storage::plan::retains),
             is_unpeering: peer.latest().metadata.is_deleting(),
             is_deleted_at_home: home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.meta.deleting),
         };
-        let (mut decision, mut same_data) = (lifecycle::decide(&view), Vec::new());
+        let mut decision = lifecycle::decide(&view);
+        let mut peers_claims = Vec::new();
         if decision.step == Some(Step::Release) {
-            same_data = home.same_data(&peer.name, namespace);
-            let (volumes, others): (Vec<_>, Vec<_>);
-            (others, volumes) =
-                self.tenancy.volumes_in(owner).await?.into_iter().partition(|claim| same_data.contains(claim));
-            same_data = others;
-            let contents = Contents { volumes, ..Contents::default() };
+            let Claims { blocking, spared } =
+                self.tenancy.claims_in(owner, &home.same_data(&peer.name, namespace)).await?;
+            peers_claims = spared;
+            let contents = Contents { volumes: blocking, ..Contents::default() };
             decision = lifecycle::decide(&View { contents: &contents, ..view.clone() });
         }
         self.follow(owner, found.as_ref().filter(|_| decision.watch)).await?;
@@ -280,9 +282,8 @@ impl Controller {
             (Some(Step::Release), Some(found), Eligibility::Refused(why))
                 if self.may_release(namespace, is_recorded).await? =>
             {
-                let further = self.cx.foreign.further.resources();
-                if !self.tenancy.release(owner, found, !same_data.is_empty(), further, why.reason.name()).await? {
-                    let contents = Contents { volumes: same_data, ..Contents::default() };
+                if !self.tenancy.release(owner, found, !peers_claims.is_empty(), why.reason.name()).await? {
+                    let contents = Contents { peers_claims, ..Contents::default() };
                     decision = lifecycle::decide(&View { contents: &contents, ..view });
                 }
             }
@@ -316,7 +317,7 @@ impl Controller {
             "something there keeps changing them".to_owned()
         } else {
             match self.tenancy.restore_labels(owner, found).await {
-                Err(error) if error.is_refusal() => match peer.tenant() {
+                Err(error) if error.is_refusal() => match peer.tenant().filter(|account| is_dns_label(account)) {
                     Some(account) => format!("the account may not patch it. There, run: spillway invite {account}"),
                     None => error.to_string(),
                 },
@@ -423,6 +424,7 @@ impl Controller {
             home_pods: home_pods.map(|(key, _)| key.name).collect(),
             foreign_pods: foreign_pods.map(|(key, _)| key.name).collect(),
             volumes: self.volumes(namespace).iter().map(describe).collect(),
+            peers_claims: Vec::new(),
         }
     }
 }

@@ -22,6 +22,7 @@ use crate::k8s::raw::Raw;
 use crate::k8s::selector::has_all;
 use crate::k8s::{Cluster, Error, Store};
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
+use crate::reflection::leftovers;
 use crate::reflection::plan::KINDS;
 
 pub(super) struct Tenancy {
@@ -31,6 +32,15 @@ pub(super) struct Tenancy {
     pub labelled: Store<NamespaceInfo>,
     /// The reserved namespace whose marker names each home namespace.
     marked: Mutex<HashMap<String, String>>,
+}
+
+/// The names of the claims that would go with a namespace, apart from caches.
+#[derive(Default)]
+pub(super) struct Claims {
+    /// Home waits until these are gone.
+    pub blocking: Vec<String>,
+    /// Home leaves the namespace to these.
+    pub spared: Vec<String>,
 }
 
 impl Tenancy {
@@ -184,27 +194,30 @@ impl Tenancy {
         }
     }
 
-    /// The claims that would go with the namespace, whoever made them, apart from caches.
-    pub async fn volumes_in(&self, owner: &Owner) -> Result<Vec<String>, Error> {
-        let claims = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
-        let is_made = self.reserved().is_empty();
-        let at_stake = claims
-            .iter()
-            .filter(|claim| is_made || is_owned_by(claim, &owner.labels()))
-            .filter(|claim| !is_cache(claim));
-        Ok(at_stake.map(|claim| claim.name().to_owned()).collect())
+    /// `same_data` are the claims that home's own name as holding the same data.
+    pub async fn claims_in(&self, owner: &Owner, same_data: &[String]) -> Result<Claims, Error> {
+        let listed = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
+        let mut claims = Claims::default();
+        for claim in listed.iter().filter(|claim| !is_cache(claim)) {
+            let name = claim.name().to_owned();
+            let is_ours = is_owned_by(claim, &owner.labels());
+            if !is_ours && !self.reserved().is_empty() {
+                continue;
+            }
+            // The claim of an ephemeral volume that the peer added to a pod goes by itself.
+            let is_ephemeral = claim.controller().is_some_and(|controller| controller.kind == "Pod");
+            if (is_ours || is_ephemeral) && !same_data.contains(&name) {
+                claims.blocking.push(name);
+            } else {
+                claims.spared.push(name);
+            }
+        }
+        Ok(claims)
     }
 
     /// Deletes the namespace or, if it is reserved or `holds_data` of the peer's own, only what is ours in it.
     /// Gives false if the account may not let go of such a one.
-    pub async fn release(
-        &self,
-        owner: &Owner,
-        found: &Found,
-        holds_data: bool,
-        further: Vec<ApiResource>,
-        why: &str,
-    ) -> Result<bool, Error> {
+    pub async fn release(&self, owner: &Owner, found: &Found, holds_data: bool, why: &str) -> Result<bool, Error> {
         let name = &owner.foreign_namespace;
         if self.reserved().is_empty() && !holds_data {
             if let Some(terminating) = self.api.all::<Namespace>().delete(name, &found.uid, why).await? {
@@ -214,9 +227,8 @@ impl Tenancy {
         }
         let workloads = [ApiResource::erase::<ReplicaSet>(&()), ApiResource::erase::<Pod>(&())];
         let copied = KINDS.values().filter(|kind| self.peer.missing_term(kind).is_none());
-        for kind in
-            workloads.into_iter().chain(copied.map(|kind| kind.resource.clone())).chain(further).collect::<Vec<_>>()
-        {
+        let kinds: Vec<_> = workloads.into_iter().chain(copied.map(|kind| kind.resource.clone())).collect();
+        for kind in kinds {
             let objects = self.api.dynamic(&kind, Some(name)).labels(&owner.selector());
             let listed = match objects.list_metadata().await {
                 Err(error) if error.code() == Some(404) => Vec::new(),
@@ -229,6 +241,14 @@ impl Tenancy {
                 {
                     objects.delete(object.name(), object.uid(), why).await?;
                 }
+            }
+        }
+        for kind in leftovers::kinds_with_copies(&self.peer) {
+            let Some(resource) = leftovers::on_peer(&self.api, &kind).await? else { continue };
+            match leftovers::remove(self.api.dynamic(&resource, Some(name)).cast(), owner, why).await {
+                // A kind that the account was not granted must not keep the namespace.
+                Err(error) if error.code() == Some(403) => {}
+                removed => removed?,
             }
         }
         let claims = self.api.namespaced::<PersistentVolumeClaim>(name).labels(&owner.selector());

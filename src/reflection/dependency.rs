@@ -147,8 +147,10 @@ impl Copies {
             .flat_map(|kind| attributes.clone().map(move |reference| (kind, reference)))
         {
             let (running, problem) = match self.foreign.further.get(kind) {
-                Standing::Starting => return Err(Unready::Waiting(None)),
-                Standing::Absent(_) => continue,
+                Standing::Starting(why) if may_name(&reference.name, &kind.resource) => {
+                    return Err(Unready::Waiting(why));
+                }
+                Standing::Starting(_) | Standing::Absent(_) => continue,
                 Standing::Running(running, problem) => (running, problem),
             };
             let Some(name) = running.reflector.named_by(reference) else { continue };
@@ -162,6 +164,13 @@ impl Copies {
         }
         Ok(())
     }
+}
+
+/// Whether a volume's attribute, as `key=value`, may be called after a kind of which only the plural is known yet.
+fn may_name(attribute: &str, plural: &str) -> bool {
+    let key = attribute.split('=').next().unwrap_or_default();
+    let after_stem = key.strip_suffix('y').and_then(|stem| plural.strip_prefix(stem));
+    matches!(plural.strip_prefix(key), Some("" | "s" | "es")) || after_stem == Some("ies")
 }
 
 impl Directory for Copies {
@@ -236,5 +245,24 @@ impl PodDependency for Copies {
 
     fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
         handlers.on(&self.sync_status.changes, |pods, (_, key)| pods.wake_waiting(Some(&key.namespace)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_attribute_is_matched_with_the_plural_of_its_kind() {
+        for (attribute, plural, expected) in [
+            ("secretproviderclass=a", "secretproviderclasses", true),
+            ("widget=a", "widgets", true),
+            ("policy=a", "policies", true),
+            ("gateway=a", "gateways", true),
+            ("secret=a", "secretproviderclasses", false),
+            ("size=widgets", "widgets", false),
+        ] {
+            assert_eq!(may_name(attribute, plural), expected, "{attribute}");
+        }
     }
 }

@@ -12,6 +12,7 @@ use kube::core::{ApiResource, DynamicObject, GroupVersionKind};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::leftovers::Sweeper;
 use super::plan::{KINDS, Reflector, status_back};
 use super::sync;
 use super::sync_status::Outcome;
@@ -42,7 +43,8 @@ pub struct Reflected {
 
 #[derive(Clone)]
 pub enum Standing {
-    Starting,
+    /// With why discovery fails, if it does.
+    Starting(Option<Cause>),
     /// Home has no such objects, or they are not ours to copy.
     Absent(Cause),
     /// With why home's objects cannot be read, if they cannot.
@@ -55,17 +57,14 @@ pub struct FurtherKinds(Mutex<BTreeMap<String, Standing>>);
 
 impl FurtherKinds {
     pub fn get(&self, kind: &FurtherKind) -> Standing {
-        self.0.lock().get(&kind.name()).cloned().unwrap_or(Standing::Starting)
+        self.0.lock().get(&kind.name()).cloned().unwrap_or(Standing::Starting(None))
     }
+}
 
-    /// The kinds of which there may be copies.
-    pub fn resources(&self) -> Vec<ApiResource> {
-        let copied = |standing: &Standing| match standing {
-            Standing::Running(kind, _) if kind.fault.is_none() => Some(kind.reflector.resource.clone()),
-            _ => None,
-        };
-        self.0.lock().values().filter_map(copied).collect()
-    }
+/// Whether RESOURCE.GROUP may be a further kind.
+pub(super) fn is_further(name: &str) -> bool {
+    let is_built_in = |own: &Reflector| name.split_once('.') == Some((&own.resource.plural, &own.resource.group));
+    rights::may_reflect(name) && !KINDS.values().any(is_built_in)
 }
 
 /// The engine names kinds by static text. Each name is kept once, however often it is asked for.
@@ -84,7 +83,11 @@ pub struct Context {
 }
 
 /// A namespaced resource of this version, and whether it has the status subresource.
-async fn served(api: &Cluster, kind: &FurtherKind, version: &str) -> Result<Option<(ApiResource, bool)>, Error> {
+pub(super) async fn served(
+    api: &Cluster,
+    kind: &FurtherKind,
+    version: &str,
+) -> Result<Option<(ApiResource, bool)>, Error> {
     let list = match api.read::<APIResourceList>(&format!("/apis/{}/{version}", kind.group)).await {
         Err(error) if error.code() == Some(404) => return Ok(None),
         list => list?.resources,
@@ -103,23 +106,13 @@ impl Context {
             (Arc::new(self), peer.config.subscribe(), HashMap::<_, AbortOnDropHandle<()>>::new());
         home_pods.listed("").await;
         peer.until(PeerState::is_up).await;
+        let mut sweeper = Sweeper::new(&this.reflection, &this.peer_api);
         loop {
             let wanted = configs.borrow_and_update().spec().reflect.clone();
             for (kind, task) in tasks.extract_if(|kind, _| !wanted.contains(kind)).collect::<Vec<_>>() {
-                let standing = foreign.further.get(&kind);
-                let copies = if let Standing::Running(running, _) = &standing {
-                    running.copies.entries(None)
-                } else {
-                    Vec::new()
-                };
                 task.abort();
                 task.await.ok();
                 foreign.further.0.lock().remove(&kind.name());
-                if let Standing::Running(running, _) = standing
-                    && wanted.iter().all(|other| other.name() != kind.name())
-                {
-                    this.remove(&running.reflector, copies).await;
-                }
             }
             for kind in wanted {
                 tasks
@@ -127,21 +120,9 @@ impl Context {
                     .or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(this.clone().follow(kind))));
             }
             this.report();
-            configs.changed().await.ok();
-        }
-    }
-
-    /// What cannot be removed now goes with its namespace.
-    async fn remove(&self, reflector: &Reflector, copies: Vec<(Key, Arc<Serialized>)>) {
-        for (key, copy) in copies.into_iter().filter(|(_, copy)| copy.meta.digest().is_some()) {
-            let Some(binding) = self.reflection.bindings.get(&key.namespace) else { continue };
-            if let Err(error) = binding
-                .dynamic(&reflector.resource)
-                .cleaner()
-                .delete(&key.name, &copy.meta.uid, "its kind is no longer copied")
-                .await
-            {
-                return tracing::warn!(%error, "copies of a kind that is no longer named remain");
+            tokio::select! {
+                () = sweeper.run().then(|()| std::future::pending()) => {}
+                _ = configs.changed() => {}
             }
         }
     }
@@ -155,8 +136,8 @@ impl Context {
         let (super::Context { peer, foreign, .. }, config) = (&self.reflection, self.reflection.peer.config());
         let kinds = &config.spec().reflect;
         let fault = kinds.iter().find_map(|kind| match foreign.further.get(kind) {
-            Standing::Starting => Some(Cause::new(Reason::Pending, format!("Looking for {}.", kind.name()))),
-            Standing::Absent(why) => Some(why),
+            Standing::Starting(None) => Some(Cause::new(Reason::Pending, format!("Looking for {}.", kind.name()))),
+            Standing::Starting(Some(why)) | Standing::Absent(why) => Some(why),
             Standing::Running(running, problem) => running.fault.clone().or(problem),
         });
         let fine = if kinds.is_empty() {
@@ -175,9 +156,7 @@ impl Context {
     async fn discover(&self, kind: &FurtherKind) -> Result<Result<(ApiResource, Option<Cause>), Cause>, Error> {
         let (super::Context { peer, home_api, .. }, name) = (&self.reflection, kind.name());
         let missing = |message: String| Cause::new(Reason::KindMissing, message);
-        if !rights::may_reflect(&name)
-            || KINDS.values().any(|own| (&own.resource.group, &own.resource.plural) == (&kind.group, &kind.resource))
-        {
+        if !is_further(&name) {
             return Ok(Err(missing(format!("{name} cannot be a further kind. Remove it from spec.reflect."))));
         }
         let group = match home_api.read::<APIGroup>(&format!("/apis/{}", kind.group)).await {
@@ -193,8 +172,12 @@ impl Context {
             }
             if served(&self.peer_api, kind, version).await?.is_some() {
                 let lacking = peer.terms().map(|terms| terms.reflect).filter(|granted| !granted.contains(&name));
-                let flags = lacking
-                    .map(|granted| format!("{REFLECT_FLAG} {}", [granted, vec![name.clone()]].concat().join(",")));
+                let flags = lacking.map(|mut kinds| {
+                    // The peer wrote this list, and a person pastes the command into a shell.
+                    kinds.retain(|kind| rights::may_reflect(kind));
+                    kinds.push(name.clone());
+                    format!("{REFLECT_FLAG} {}", kinds.join(","))
+                });
                 return Ok(Ok((resource, flags.map(|flags| peer.lacking_term(&name, &flags)))));
             }
             at_home.get_or_insert(resource);
@@ -214,7 +197,13 @@ impl Context {
             match self.discover(&kind).await {
                 Ok(found) if Some(&found) != known => break found,
                 Ok(_) => {}
-                Err(error) => error.count(&self.reflection.peer.name),
+                Err(error) => {
+                    error.count(&self.reflection.peer.name);
+                    if known.is_none() {
+                        let why = Cause::new(Reason::KindMissing, format!("Cannot look up {}: {error}", kind.name()));
+                        self.publish(&kind, Standing::Starting(Some(why)));
+                    }
+                }
             }
             // A kind that works is seldom removed, and its watches would say so.
             tokio::time::sleep(if matches!(known, Some(Ok((_, None)))) { 12 * RECHECK } else { RECHECK }).await;

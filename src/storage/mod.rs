@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use dependency::{Claims, state_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use plan::{Need, Source};
+use plan::{ForeignClaim, Need, Retention, Source};
 use serde_json::json;
 
 use crate::api::condition::Cause;
@@ -20,7 +20,7 @@ use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::{Binding, Bindings};
-use crate::ownership::plan::{PartialMetadata, Serialized, is_owned_by};
+use crate::ownership::plan::{PartialMetadata, is_owned_by};
 use crate::pods::plan::home::HomePod;
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
@@ -61,6 +61,7 @@ impl Context {
             );
         };
         let on_class = resync.clone();
+        let on_peer = resync.clone();
         let _handlers =
             Handlers::of(&queue)
                 .on(&self.home.claims.changes, |queue, change| {
@@ -84,6 +85,11 @@ impl Context {
                     queue.extend(claims.map(|claim| Item::Claim(Key::new(&change.key.namespace, claim))));
                 })
                 .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
+                .on(&self.home.foreign_clusters.changes, move |queue, change| {
+                    if change.new.is_none() {
+                        on_peer(queue, &None);
+                    }
+                })
                 .on(&self.peer.resync, resync.clone());
         resync(&queue, &None);
         queue.run(4, |item| self.reconcile(item)).await;
@@ -96,22 +102,23 @@ impl Context {
             Item::Foreign(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
                 self.expire_cache(&key).await?;
             }
-            Item::Foreign(key) => {
-                // Few claims have another name than their volume.
-                let is_its =
-                    |volume: &Serialized<PersistentVolume>| volume.json().contains(&format!("/{}\"", key.name));
-                for (volume, _) in self
-                    .home
-                    .volumes
-                    .lookup(&key.namespace)
-                    .iter()
-                    .filter(|(own, volume)| !key.name.starts_with("pvc-") && own.name != key.name && is_its(volume))
-                {
-                    self.sync_volume(&volume.name).await?;
-                }
-            }
+            Item::Foreign(key) => self.sync_copies(&key).await?,
         }
         Ok(None)
+    }
+
+    /// A copy's claim on the peer has another name than its volume, which therefore has to be searched for.
+    async fn sync_copies(&self, claim: &Key) -> Result<(), Error> {
+        let volumes = self.home.volumes.lookup(&claim.namespace);
+        if volumes.iter().any(|(volume, _)| volume.name == claim.name) {
+            return Ok(());
+        }
+        for (key, volume) in volumes {
+            if plan::foreign_name(&volume.open()) == claim.name {
+                self.sync_volume(&key.name).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes the volume at home for a claim whose pod is going to this peer.
@@ -127,8 +134,12 @@ impl Context {
             self.home_pods
                 .any(&key.namespace, |pod| !pod.phase.is_final() && pod.claims().any(|claim| claim == key.name))
         };
-        if let Err(invalid) = plan::same_data(&claim.metadata) {
-            recorder.record(invalid.about::<PersistentVolumeClaim>(key, claim.metadata.uid()));
+        let is_peer = |name: &str| {
+            home.foreign_clusters.get(&Key::global(name)).is_some() || home.unreadable_peer(name).is_some()
+        };
+        let mistake = plan::same_data(&claim.metadata).map_or_else(Some, |named| plan::unknown_peers(&named, is_peer));
+        if let Some(mistake) = mistake {
+            recorder.record(mistake.about::<PersistentVolumeClaim>(key, claim.metadata.uid()));
         }
         match home.locate_claim(key).as_ref().and_then(|(location, _)| location.on(&peer.name)) {
             Some(Source::Own) => {}
@@ -232,8 +243,9 @@ impl Context {
         let warn = |cause: Cause| recorder.record(cause.about::<PersistentVolumeClaim>(&home_claim, home_claim_uid));
         let (claims, volumes) = (binding.of::<PersistentVolumeClaim>().cleaner(), home_api.all::<PersistentVolume>());
         let foreign_name = plan::foreign_name(&volume);
-        let claim = foreign.claims.get(&Key::new(&binding.owner.namespace, foreign_name));
-        let claim = claim.as_ref().map(|claim| &claim.meta).filter(|claim| plan::stands_for(&volume, claim));
+        let found = foreign.claims.get(&Key::new(&binding.owner.namespace, foreign_name));
+        let found = found.filter(|found| plan::stands_for(&volume, &found.meta));
+        let claim = found.as_ref().map(|found| &found.meta);
         let (need, claim_uid) = (|volume: &_| plan::need(volume, claim), claim.map_or("", |claim| &claim.uid));
         match need(&volume) {
             Need::Lost(cause) => warn(cause),
@@ -263,6 +275,24 @@ impl Context {
                 volumes.delete(name, volume.metadata.uid(), RECLAIMED).await?;
             }
             Need::Nothing | Need::DeleteClaim | Need::DeleteVolume => {}
+        }
+        match &found {
+            Some(found) => self.sync_retention(&binding, &volume, found).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn sync_retention(
+        &self,
+        binding: &Binding,
+        volume: &PersistentVolume,
+        claim: &ForeignClaim,
+    ) -> Result<(), Error> {
+        let Some(change) = Retention::due(volume, claim) else { return Ok(()) };
+        // Data is at stake, so the store's word is not enough.
+        let live = self.home_api.all::<PersistentVolume>().get(volume.metadata.name()).await?;
+        if live.is_some_and(|live| Retention::due(&live, claim) == Some(change)) {
+            binding.set_retention(plan::foreign_name(volume), &claim.meta.uid, change).await?;
         }
         Ok(())
     }

@@ -72,3 +72,58 @@ fn a_kind_is_copied_once_it_is_on_both_sides_and_granted() {
     t.peer.gone("gizmos", "refused");
     spillway("invite x --dry-run --reflect rolebindings.rbac.authorization.k8s.io").says(2, "RESOURCE.GROUP");
 }
+
+#[test]
+fn copies_go_although_their_kind_left_the_spec_while_the_peer_was_away() {
+    let relay = servers::relay(servers::free_port());
+    let t = Case::behind(&relay);
+    define(&t.home, "Trinket");
+    define(&t.peer, "Trinket");
+    let rule = "{apiGroups: [kinds.lab.test], resources: [trinkets], verbs: [list, watch]}";
+    t.borrow(&t.home, "ClusterRole", "clusterroles", &t.name, &format!("rules: [{rule}]"));
+    let role = format!("roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {}}}", t.name);
+    let operator = "subjects: [{kind: ServiceAccount, name: spillway, namespace: spillway-system}]";
+    t.borrow(&t.home, "ClusterRoleBinding", "clusterrolebindings", &t.name, &format!("{{{role}, {operator}}}"));
+    let account = t.home.get("foreignclusters", &t.name)["status"]["account"].take();
+    spillway(&format!("invite {} --kubeconfig @peer --reflect trinkets.kinds.lab.test", text(&account))).ok();
+    t.configure("reflect: [{group: kinds.lab.test, resource: trinkets}]");
+    t.offload("strategy: Manual");
+    t.home.make("Trinket", "copied", "metadata: {annotations: {spillway.dev/reflect: 'true'}}");
+    t.peer.exists("trinkets", "copied");
+    t.peer.make("Trinket", "theirs", "spec: {}");
+    let record =
+        || t.home.get("foreignclusters", &t.name)["metadata"]["annotations"]["spillway.dev/copied-kinds"].take();
+
+    let port = relay.port;
+    drop(relay);
+    t.home.wait("foreignclusters", &t.name, |peer| !holds(peer, "Connected"));
+    t.home.patch("foreignclusters", &t.name, "spec: {reflect: null}");
+    t.home.wait("foreignclusters", &t.name, |peer| {
+        text(&condition(peer, "KindsReflected")["message"]).contains("No further")
+    });
+    let _relay = servers::relay(port);
+    t.peer.gone("trinkets", "copied");
+    until(record, Value::is_null);
+    assert_eq!(t.peer.names("trinkets", ""), ["theirs"]);
+}
+
+#[test]
+fn a_kind_that_cannot_be_looked_up_holds_only_the_pods_that_name_it() {
+    let t = Case::with_own_peer(Site::Peer, "");
+    t.offload("strategy: Manual");
+    let service = "service: {namespace: default, name: nowhere}, insecureSkipTLSVerify: true";
+    let spec = format!(
+        "spec: {{group: broken.lab.test, version: v1, groupPriorityMinimum: 1, versionPriority: 1, {service}}}"
+    );
+    t.borrow(&t.home, "APIService", "apiservices", "v1.broken.lab.test", &spec);
+    until(|| t.home.raw("/apis/broken.lab.test"), Result::is_ok).unwrap();
+    t.configure("reflect: [{group: broken.lab.test, resource: vaults}]");
+    for (pod, attribute) in [("naming", "vault"), ("other", "size")] {
+        let volume = format!("{{name: v, csi: {{driver: a.test, volumeAttributes: {{{attribute}: a}}}}}}");
+        t.pod(pod, IDLE, &format!("spec: {{volumes: [{volume}]}}"));
+    }
+    t.peer.exists("pods", "other");
+    t.home.wait("pods", "naming", |pod| {
+        text(&pod["status"]["message"]).contains("Cannot look up vaults.broken.lab.test")
+    });
+}

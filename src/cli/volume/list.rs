@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde::Serialize;
 
-use crate::api::NamespaceOffloading;
+use crate::api::{ForeignCluster, NamespaceOffloading};
 use crate::cli::access::Access;
 use crate::cli::output::{self, Format, printable};
 use crate::k8s::Cluster;
@@ -16,6 +16,7 @@ use crate::placement::plan::pod_info::PodInfo;
 use crate::storage::plan::{self as storage, ClaimState, Location, Site};
 
 pub const HOME: &str = "home";
+const NO_SUCH_PEER: &str = "NoSuchPeer";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -82,6 +83,11 @@ pub async fn gather(api: &Cluster, only: Option<&str>) -> Result<Vec<Volume>> {
     }
     let (classes, bound) = (api.all::<StorageClass>().list().await?, api.all::<PersistentVolume>().list().await?);
     let bound: std::collections::HashMap<_, _> = bound.iter().map(|volume| (volume.metadata.name(), volume)).collect();
+    let peers = match api.all::<ForeignCluster>().list_metadata().await {
+        Err(error) if error.code() == Some(403) => None,
+        peers => Some(peers?),
+    };
+    let is_peer = |name: &str| peers.as_ref().is_none_or(|peers| peers.iter().any(|peer| peer.name() == name));
     let mut volumes = Vec::new();
     for beside in claims.chunk_by(|one, other| one.metadata.namespace == other.metadata.namespace) {
         let offloading =
@@ -96,7 +102,7 @@ pub async fn gather(api: &Cluster, only: Option<&str>) -> Result<Vec<Volume>> {
                 .find(|class| claim.spec.as_ref().is_some_and(|spec| spec.storage_class_name == class.metadata.name));
             let location =
                 Location::of(claim, class, storage::bound_volume(claim).and_then(|name| bound.get(name).copied()));
-            volumes.push(Volume::of(claim, &location, offloading.as_ref(), &pods));
+            volumes.push(Volume::of(claim, &location, offloading.as_ref(), &pods, &is_peer));
         }
     }
     Ok(volumes)
@@ -108,6 +114,7 @@ impl Volume {
         location: &Location,
         offloading: Option<&NamespaceOffloading>,
         pods: &[PodInfo],
+        is_peer: &dyn Fn(&str) -> bool,
     ) -> Self {
         let own = match &location.site {
             Site::Peer(peer) => Some(peer.as_str()),
@@ -117,7 +124,8 @@ impl Volume {
         let others = location.same_data.iter().filter(|(peer, _)| Some(peer.as_str()) != own).map(|(peer, name)| {
             let state =
                 ClaimState::parse(offloading.and_then(|offloading| offloading.peer_status(peer)?.claims.get(name)));
-            Holder { site: peer.clone(), same_data: Some(name.clone()), state: state.name() }
+            let state = if is_peer(peer) { state.name() } else { NO_SUCH_PEER };
+            Holder { site: peer.clone(), same_data: Some(name.clone()), state }
         });
         let users = pods.iter().filter(|pod| pod.claims.iter().any(|name| **name == *claim.metadata.name()));
         let user = |pod: &PodInfo| User {
@@ -165,8 +173,11 @@ impl Volume {
 fn render(volumes: &[Volume]) -> String {
     let row = |volume: &Volume| {
         let holder = |Holder { site, same_data, state }: &Holder| {
-            let state =
-                if *state == ClaimState::Bound.name() { String::new() } else { format!(" ({})", state.to_lowercase()) };
+            let state = match *state {
+                NO_SUCH_PEER => " (no such peer)".to_owned(),
+                state if state == ClaimState::Bound.name() => String::new(),
+                state => format!(" ({})", state.to_lowercase()),
+            };
             format!("{site}{}{state}", same_data.as_ref().map(|name| format!("={name}")).unwrap_or_default())
         };
         let sites: Vec<_> =

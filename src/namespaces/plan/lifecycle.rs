@@ -9,7 +9,7 @@ use super::Eligibility;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::k8s::names::enumerate;
+use crate::k8s::names::{enumerate, is_uuid};
 use crate::ownership::plan::Owner;
 
 const SOON: Duration = Duration::from_secs(1);
@@ -101,6 +101,8 @@ pub struct Contents {
     pub home_pods: Vec<String>,
     pub foreign_pods: Vec<String>,
     pub volumes: Vec<String>,
+    /// Claims of the peer's own, beside which the account has no right to leave the namespace.
+    pub peers_claims: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -123,6 +125,8 @@ pub struct View<'a> {
     pub reserved: &'a [String],
     pub watches: Option<&'a Watches>,
     pub contents: &'a Contents,
+    /// One of home's volumes there has the reclaim policy Retain.
+    pub retains_data: bool,
     pub is_unpeering: bool,
     pub is_deleted_at_home: bool,
 }
@@ -233,9 +237,18 @@ impl Contents {
         let fix = "Delete their claims; to drop a retained volume, set its reclaim policy to Delete.";
         let data =
             || format!("{} still holds data of {}: {}. {fix}", owner.peer, owner.namespace, enumerate(&self.volumes));
+        let cannot_leave = || {
+            format!(
+                "{} has claims of its own in namespace {}, which are to stay: {}. The account may not leave the namespace to them until the peer's admin runs `spillway invite` for it again.",
+                owner.peer,
+                owner.foreign_namespace,
+                enumerate(&self.peers_claims)
+            )
+        };
         Self::draining(owner, &self.home_pods)
             .or_else(|| Self::draining(owner, &self.foreign_pods))
             .or_else(|| (!self.volumes.is_empty()).then(|| Cause::new(Reason::VolumesRemain, data())))
+            .or_else(|| (!self.peers_claims.is_empty()).then(|| Cause::new(Reason::VolumesRemain, cannot_leave())))
     }
 }
 
@@ -336,7 +349,8 @@ impl View<'_> {
     fn meet_stranger(&self, found: &Found, recorded_uid: Option<&str>) -> Decision {
         let Owner { peer, namespace, foreign_namespace: name, .. } = self.owner;
         let state = if recorded_uid.is_some() {
-            let fix = if found.has_our_labels && found.has_our_tenant {
+            // The peer chooses the UID, and a person pastes this command into a shell.
+            let fix = if found.has_our_labels && found.has_our_tenant && is_uuid(&found.uid) {
                 let annotate = format!("kubectl -n {namespace} annotate --overwrite namespaceoffloading offloading");
                 format!(
                     "Delete it there or, if it was restored, run: {annotate} {}={}",
@@ -407,6 +421,15 @@ impl View<'_> {
         let Owner { peer, foreign_namespace: name, .. } = self.owner;
         let sequel =
             if matches!(self.eligibility, Eligibility::Granted(_)) { "; it is made again afterwards" } else { "" };
-        Cause::new(Reason::NamespaceTerminating, format!("Namespace {name} is being deleted on {peer}{sequel}."))
+        let deletion = format!("Namespace {name} is being deleted on {peer}{sequel}.");
+        if !self.retains_data {
+            return Cause::new(Reason::NamespaceTerminating, deletion);
+        }
+        // The account's rights have gone with the namespace's role binding, so home cannot release the claims.
+        let wait = format!(
+            "Its retained claims wait until the peer's admin has saved their data and removed their finalizer {}.",
+            keys::RETAIN_FINALIZER
+        );
+        Cause::new(Reason::NamespaceTerminating, format!("{deletion} {wait}"))
     }
 }

@@ -166,6 +166,7 @@ impl World {
             reserved: &[],
             watches: home.watches.as_ref(),
             contents: &Contents { home_pods: home.pod.iter().cloned().collect(), ..Contents::default() },
+            retains_data: false,
             is_unpeering: false,
             is_deleted_at_home: false,
         });
@@ -323,6 +324,7 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
             reserved: &[],
             watches: None,
             contents: &Contents::default(),
+            retains_data: false,
             is_unpeering: false,
             is_deleted_at_home: false,
         });
@@ -339,4 +341,33 @@ fn foreign_pods_that_we_can_no_longer_see_do_not_keep_an_offloading() {
     let status = |contents| super::lifecycle::status_while_unseen(&owner(), &refused, &contents, why.clone());
     assert_eq!(status(Contents { foreign_pods: vec!["web".into()], ..Contents::default() }), None);
     assert!(status(Contents { home_pods: vec!["web".into()], ..Contents::default() }).is_some());
+}
+
+#[test]
+fn only_a_uuid_of_the_peers_gets_into_the_suggested_command() {
+    for (uid, is_suggested) in
+        [("0b9d1c52-7a0e-4c57-9d3f-2f6e8a1b4c70", true), ("0;echo${IFS}from-the-peer;#000000000", false)]
+    {
+        let found =
+            Found { uid: uid.into(), deleting: false, has_our_labels: true, has_our_tenant: true, is_unmarked: false };
+        let decision = decide(&View {
+            owner: &owner(),
+            eligibility: &Eligibility::Granted(Offloaded::default()),
+            record: Some(&Record { name: "shop-2".into(), uid: Some("old".into()) }),
+            was_ready: true,
+            found: Some(&found),
+            accepted: None,
+            is_anothers: false,
+            shadows: false,
+            reserved: &[],
+            watches: None,
+            contents: &Contents::default(),
+            retains_data: false,
+            is_unpeering: false,
+            is_deleted_at_home: false,
+        });
+        let why = decision.peer_status.unwrap().unwrap_err();
+        assert_eq!(why.reason, Reason::NamespaceReplaced);
+        assert_eq!([why.message.contains(uid), why.message.contains("kubectl")], [is_suggested; 2], "{why}");
+    }
 }

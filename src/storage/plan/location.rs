@@ -10,7 +10,7 @@ use super::Site;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
-use crate::k8s::names::is_dns_label;
+use crate::k8s::names::{enumerate, is_dns_label};
 use crate::k8s::object::{MetaExt, StringMap, string_map};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::ownership::plan::{Owner, PartialMetadata};
@@ -91,11 +91,24 @@ pub fn same_data(claim: &ObjectMeta) -> Result<StringMap, Cause> {
     Ok(named)
 }
 
+/// The mistake of an annotation that names peers which do not exist. Its other entries still count, since
+/// unpeering one cluster must not keep pods off the others.
+pub fn unknown_peers(named: &StringMap, is_peer: impl Fn(&str) -> bool) -> Option<Cause> {
+    let unknown: Vec<_> = named.keys().filter(|peer| !is_peer(peer)).collect();
+    if unknown.is_empty() {
+        return None;
+    }
+    let fix = "Correct or remove that entry; `spillway status` lists the peers.";
+    let message = format!("{} names {}, but there is no such peer. {fix}", keys::SAME_DATA, enumerate(unknown));
+    Some(Cause::new(Reason::InvalidAnnotation, message))
+}
+
 /// Any claim in a foreign namespace.
 pub struct ForeignClaim {
     pub meta: PartialMetadata,
     pub is_bound: bool,
     pub is_cache: bool,
+    pub is_retained: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,6 +122,7 @@ impl Projection for ForeignClaim {
         let meta = PartialMetadata::of(&claim.metadata);
         Ok(Self {
             is_cache: claim.metadata.name() == cache_name(meta.source()),
+            is_retained: super::is_retained(&claim.metadata),
             is_bound: phase.as_deref() == Some("Bound"),
             meta,
         })

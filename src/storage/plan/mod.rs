@@ -4,6 +4,7 @@
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
 
 mod location;
+mod retention;
 
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
@@ -12,7 +13,8 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::Resource;
-pub use location::{ClaimState, ForeignClaim, Location, Source, cache_claim, cache_name, same_data};
+pub use location::{ClaimState, ForeignClaim, Location, Source, cache_claim, cache_name, same_data, unknown_peers};
+pub use retention::{Retention, is_retained, retains};
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -133,7 +135,8 @@ pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClu
         resources: Some(VolumeResourceRequirements { requests: spec.capacity, limits: None }),
         ..PersistentVolumeClaimSpec::default()
     };
-    let metadata = owner.metadata(foreign_name(volume), volume.metadata.uid(), StringMap::new(), annotations);
+    let mut metadata = owner.metadata(foreign_name(volume), volume.metadata.uid(), StringMap::new(), annotations);
+    metadata.finalizers = retains(volume).then(|| vec![keys::RETAIN_FINALIZER.to_owned()]);
     PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
 }
 
@@ -173,6 +176,15 @@ pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Nee
         (None, None) => Need::CreateClaim,
         (None, Some(_)) => Need::RecordClaim,
         (Some(uid), Some(claim)) if *claim.uid == *uid && !claim.deleting => Need::Nothing,
+        (Some(uid), Some(claim)) if *claim.uid == *uid && retains(volume) => Need::Lost(Cause::new(
+            Reason::ForeignVolumeLost,
+            format!(
+                "Someone deleted the claim {} on the peer, and its finalizer {} keeps the data. Ask the peer's admin to restore it, or set the reclaim policy of volume {} to Delete to let it go.",
+                foreign_name(volume),
+                keys::RETAIN_FINALIZER,
+                volume.metadata.name()
+            ),
+        )),
         (Some(_), _) => Need::Lost(Cause::new(
             Reason::ForeignVolumeLost,
             format!(
