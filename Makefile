@@ -3,7 +3,9 @@
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 TOOLS := tests/lab/tools
-RELEASED := eb6d953
+RELEASED := 3a15073
+# What users stored with any of these must still open.
+RELEASES := eb6d953 $(RELEASED)
 export PATH := $(shell $(TOOLS) path):$(PATH)
 
 .PHONY: bench chaos soak ecosystem upgrade packaged test apiserver unit lint image crds demo down
@@ -32,9 +34,9 @@ soak:
 ecosystem:
 	tests/run ecosystem::
 
-# Builds the released commit, runs work with it, and upgrades to this tree.
+# Builds each release, runs work with it, and upgrades to this tree.
 upgrade:
-	RELEASED=$(RELEASED) tests/run upgrade::
+	for release in $(RELEASES); do RELEASED=$$release tests/run upgrade:: || exit; done
 
 packaged:
 	tests/packaged

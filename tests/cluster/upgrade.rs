@@ -1,21 +1,38 @@
-//! The released version, with work running through a tunnel, is upgraded to this tree. `make upgrade` runs this.
+//! A release, with work running through a tunnel, is upgraded to this tree. `make upgrade` runs this for each.
 
 use crate::harness::*;
+
+const FIRST_RELEASE: &str = "eb6d953";
+const RUNNING: &str = "app in (web, db, job, tied)";
 
 /// Each container on the peer, and how often it has restarted at home.
 fn containers(t: &Case) -> Vec<String> {
     let describe = |pod: &Value| {
         format!("{} {} {}", name_of(pod), first_container(pod)["containerID"], first_container(pod)["restartCount"])
     };
-    [&t.home, &t.peer]
-        .iter()
-        .flat_map(|cluster| cluster.list("pods", "app in (web, db, job)"))
-        .map(|pod| describe(&pod))
-        .collect()
+    [&t.home, &t.peer].iter().flat_map(|cluster| cluster.list("pods", RUNNING)).map(|pod| describe(&pod)).collect()
+}
+
+/// The containers of both ends of the tunnel.
+fn tunnel_containers(t: &Case) -> Vec<Value> {
+    let ends = [t.home.within("spillway-network"), t.peer.within("spillway-network-old")];
+    let pods = ends.iter().flat_map(|end| end.list("pods", ""));
+    pods.map(|pod| first_container(&pod)["containerID"].clone()).collect()
+}
+
+/// A Deployment that mounts a ConfigMap, and names a Service of a namespace that is not offloaded.
+fn tied_to(t: &Case, name: &str, private: &Case) {
+    let main = format!(
+        "{{env: [{{name: DB, value: db.{}.svc.cluster.local}}], volumeMounts: [{{name: settings, mountPath: /settings}}]}}",
+        private.name
+    );
+    let patch = format!("{{main: {main}, spec: {{volumes: [{{name: settings, configMap: {{name: settings}}}}]}}}}");
+    t.workload("Deployment", name, t.template(name, IDLE, &patch), "replicas: 1");
 }
 
 #[test]
 fn nothing_restarts_and_the_old_invitation_goes_on_working() {
+    let is_first_release = std::env::var("RELEASED").unwrap() == FIRST_RELEASE;
     let mut t = Case::plain(Site::Unstated);
     let foreign = format!("{}-abroad", t.name);
     let invite = "invite old --kubeconfig @peer --network tunnel --image spillway:dev";
@@ -33,6 +50,12 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
         t.template("web", SERVE, "main: {envFrom: [{secretRef: {name: login}}]}"),
         "replicas: 2",
     );
+    let private = Case::plain(Site::Home);
+    private.service("db", "{}");
+    t.home.make("ConfigMap", "settings", "data: {K: one}");
+    tied_to(&t, "tied", &private);
+    let tied = name_of(&t.runs_on("tied", &["spillway-peer"])[0]).to_owned();
+    let settings = t.peer.get("configmaps", "settings");
     crate::stateful::signing_member(&t, 1);
     t.workload(
         "Job",
@@ -49,12 +72,12 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     t.home.fetches(&web, "near", "near");
     let record = || t.home.get("namespaceoffloadings", "offloading")["status"]["peers"][0].take();
     let readiness = |pod: &Value| ["status", "lastTransitionTime"].map(|field| condition(pod, "Ready")[field].clone());
-    let ready_since = || t.home.list("pods", "app in (web, db, job)").iter().map(readiness).collect::<Vec<_>>();
+    let ready_since = || t.home.list("pods", RUNNING).iter().map(readiness).collect::<Vec<_>>();
     let (before, was_ready, node) = (containers(&t), ready_since(), t.home.get("nodes", "spillway-peer"));
-    assert!(
-        record()["foreignNamespaceUID"].is_null() && node["metadata"]["ownerReferences"].is_null(),
-        "this is not the released version"
-    );
+    let old_tunnel = tunnel_containers(&t);
+    assert_eq!(old_tunnel.len(), 4);
+    let has_first_format = [record()["foreignNamespaceUID"].is_null(), node["metadata"]["ownerReferences"].is_null()];
+    assert_eq!(has_first_format, [is_first_release; 2], "this is not the release that RELEASED names");
 
     run(tool(&project_file("tests/lab/install")).arg(env!("CARGO_BIN_EXE_spillway")), "").ok();
     until_eq(|| record()["foreignNamespaceUID"].take(), uid_of(&t.peer.get("namespaces", &foreign)));
@@ -63,6 +86,20 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
         uid_of(&node)
     );
     t.reason("Synced", "Synced");
+
+    // The ends that the old CLI made go on forwarding, both ways.
+    t.home.fetches(&web, "near", "near");
+    t.home.sees("near", "timeout 3 wget -qO- http://web | cut -d- -f1", "web");
+    // The lab enforces no NetworkPolicy, so new pods that one selects need the admin's word.
+    t.configure("sameAsHome: [NetworkPolicies]");
+    // The like of a running pod now stays home. That pod runs on, and keeps its ConfigMap.
+    tied_to(&t, "twin", &private);
+    t.explains("twin", &private.name);
+    assert_eq!(t.peer.names("pods", "app=twin"), [""; 0]);
+    t.home.patch("configmaps", "settings", "data: {K: two}");
+    assert_eq!(uid_of(&t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "two")), uid_of(&settings));
+    assert_eq!(t.home.sh(&tied, "ls /settings"), "K");
+
     t.home.make("PodDisruptionBudget", "web", "spec: {maxUnavailable: 1, selector: {matchLabels: {app: web}}}");
     assert_contains(&t.home.event("web", "TermMissing"), "spillway invite old --disruption-budgets");
     t.home.make("ResourceClaim", "gpu", "spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu}}]}}");
@@ -78,9 +115,13 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     t.peer.wait("secrets", "login", |copy| decode(&copy["data"]["K"]) == "two");
     t.peer.wait("networkpolicies", "ours", |policy| policy["spec"].to_string().contains(&foreign));
 
-    // The old account may not put a label back, and says which command lets it.
+    assert_eq!(tunnel_containers(&t), old_tunnel);
+
     t.peer.patch("namespaces", &foreign, "metadata: {labels: {spillway.dev/peer: null}}");
-    assert_contains(&t.home.event("offloading", "LabelsLost"), "run: spillway invite old");
+    if is_first_release {
+        // Its account may not put a label back, and the Event says which command lets it.
+        assert_contains(&t.home.event("offloading", "LabelsLost"), "run: spillway invite old");
+    }
     spillway("invite old --kubeconfig @peer").ok();
     t.peer.wait("namespaces", &foreign, |namespace| namespace["metadata"]["labels"]["spillway.dev/peer"] == "peer");
     assert_eq!((containers(&t), ready_since()), (before, was_ready));

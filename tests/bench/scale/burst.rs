@@ -19,7 +19,7 @@ const OWN_PODS: usize = 200;
 pub fn deployment(released: &Figure) -> Vec<Figure> {
     let (time, [costs, baseline]) = deployments("A Deployment of 1,000, until all are Ready", rounds());
     let [operator, servers, rest @ ..] = Costs::figures(&costs, &baseline, "That Deployment");
-    let operator = Figure { case: format!("{}, against the first release", operator.case), ..operator };
+    let operator = Figure { case: format!("{}, against the last release", operator.case), ..operator };
     let limited =
         [time.at_most(1.1), operator.against(released.samples.clone()).at_most(1.0 / 3.0), servers.at_most(2.5)];
     limited.into_iter().chain(rest).collect()
@@ -29,7 +29,7 @@ pub fn deployment(released: &Figure) -> Vec<Figure> {
 pub fn released_deployment() -> Vec<Figure> {
     let (_nodes, (home, _)) = (hollow::nodes_for(PODS), workload::offloaded("shop", "peer"));
     let costs: Vec<_> = (0..rounds()).map(|_| (workload::clear(&home), measure(&home).1).1).collect();
-    Costs::figures(&costs, &[], "The first release").into()
+    Costs::figures(&costs, &[], "The last release").into()
 }
 
 fn measure(api: &Api) -> (f64, Costs) {
