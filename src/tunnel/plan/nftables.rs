@@ -1,4 +1,4 @@
-//! A node's NAT rules, as the netlink messages that the kernel takes. The numbers are those of `linux/netfilter/nf_tables.h`.
+//! A node's NAT rules, as netlink messages. The numbers are those of `linux/netfilter/nf_tables.h`.
 //!
 //! No `nft` is safe on a node. It reads the sets of every table before it acts, and versions up to 1.1.1 crash on the
 //! notes that later ones attach to a set. These messages read only our own table, and attach no notes.
