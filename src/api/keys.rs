@@ -46,6 +46,9 @@ pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
 pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
 pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
+pub(crate) const PULL_SECRETS: &str = "spillway.dev/pull-secrets";
+pub(crate) const COPIED_KINDS: &str = "spillway.dev/copied-kinds";
+pub(crate) const RETAIN_FINALIZER: &str = "spillway.dev/retain";
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
 // The claims and the helper pods of `spillway volume copy`.

@@ -74,7 +74,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     );
     if let Some(format) = options.preview.format() {
         if is_tunnel {
-            format.print_objects(&options.network.home_end(&access.operator_namespace))?;
+            format.print_objects(&options.network.home_end(&access.operator_namespace)?)?;
         }
         let Some(invitation) = given else {
             say(
@@ -109,7 +109,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         None => invite_ourselves(access, &options, &home, existing.as_ref(), &home_ranges).await?,
     };
     if is_tunnel {
-        tunnel::set_up_home(&home.api, &options.network.home_end(&access.operator_namespace)).await?;
+        tunnel::set_up_home(&home.api, &options.network.home_end(&access.operator_namespace)?).await?;
     }
     let (secret, mut wanted) =
         (secret(access, &options, &invitation)?, foreign_cluster(&options, invitation.capacity.as_ref()));

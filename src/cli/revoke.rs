@@ -29,6 +29,7 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
     for namespace in &leaving {
         let name = namespace.name();
         if delete_data || api.namespaced::<PersistentVolumeClaim>(name).list_metadata().await?.is_empty() {
+            super::volume::retained::release(api, name).await?;
             namespaces.delete(name, namespace.uid(), WHY).await?;
         } else {
             delete_all(api, api.namespaced::<ReplicaSet>(name)).await?;

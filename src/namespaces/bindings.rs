@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::core::{ApiResource, DynamicObject};
 use parking_lot::RwLock;
 use serde_json::json;
@@ -24,6 +24,7 @@ use crate::k8s::{Absence, Api, Cluster, Error, Store};
 use crate::namespaces::plan::Eligibility;
 use crate::ownership::plan::{Owner, is_owned_by};
 use crate::pods::plan::replica_set;
+use crate::storage::plan::Retention;
 
 /// A foreign namespace whose stores are full, and the calls that its state allows. It serves for one pass.
 pub struct Binding {
@@ -79,6 +80,11 @@ impl Binding {
         let template = json!({"spec": {"schedulingGates": replica_set::scheduling_gates()}});
         let patch = json!({"metadata": {"uid": uid}, "spec": {"template": template}});
         self.of::<ReplicaSet>().1.merge(name, None, patch).await.found()
+    }
+
+    /// Holds or releases a claim's data. That follows its volume in every state, and sends nothing of home's.
+    pub async fn set_retention(&self, name: &str, uid: &str, change: Retention) -> Result<Option<Raw>, Error> {
+        self.of::<PersistentVolumeClaim>().1.merge_strategically(name, None, change.patch(uid)).await.found()
     }
 
     /// Opens a stream to a subresource of a foreign pod.

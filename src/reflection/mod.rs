@@ -2,6 +2,7 @@
 
 mod dependency;
 pub mod further;
+pub mod leftovers;
 pub mod plan;
 mod stores;
 mod sync;

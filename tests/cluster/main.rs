@@ -22,6 +22,7 @@ mod identity;
 mod jobs;
 mod monitoring;
 mod neighbours;
+mod newer_set;
 mod nodes;
 mod outages;
 mod placement;

@@ -11,7 +11,7 @@ use super::{
 const GROUPS: [(&str, &str); 21] = [
     ("resource.k8s.io/v1", "deviceclasses resourceclaims resourceclaimtemplates resourceslices"),
     ("apiextensions.k8s.io/v1", "customresourcedefinitions"),
-    ("kinds.lab.test/v1", "widgets gadgets gizmos"),
+    ("kinds.lab.test/v1", "widgets gadgets gizmos trinkets"),
     ("kueue.x-k8s.io/v1beta2", "clusterqueues localqueues resourceflavors workloads"),
     ("ray.io/v1", "rayclusters"),
     ("autoscaling/v2", "horizontalpodautoscalers"),
