@@ -201,6 +201,19 @@ fn only_this_homes_pods_call_home_from_the_peer() {
     for node in ["peer-1", "peer-2"] {
         on_node(node, "nft delete table ip marking");
     }
+
+    // An Ingress opens its backends to its controller, and a node port to all, but nothing else.
+    let ingress = "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, spec: {defaultBackend: {service: {name: to-home-1, port: {number: 80}}}}}";
+    t.home.make("Ingress", "web", ingress);
+    tenant.peer.sees("stranger", &reached, &format!("{server} 8080"));
+    t.home.delete("ingresses", "web");
+    tenant.peer.sees("stranger", &reached, "");
+    t.home.patch("services", "to-home-1", "metadata: {annotations: {spillway.dev/foreign-type: NodePort}}");
+    let door = t.peer.wait("services", "to-home-1", |copy| copy["spec"]["type"] == "NodePort");
+    let node = t.peer.get("nodes", "peer-2")["status"]["addresses"][0]["address"].take();
+    let call =
+        format!("curl -s --noproxy '*' --max-time 2 {}:{}; true", text(&node), door["spec"]["ports"][0]["nodePort"]);
+    until(|| on_node("peer-1", &call), |answer| answer.contains("home-1"));
     tenant.peer.delete("namespaces", &tenant.name);
 }
 

@@ -20,6 +20,10 @@ rules:
   # To find each pod's node, and which pods the other side may reach.
   - {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  # To find the backends behind a node port, a load balancer or an Ingress, which anyone on a peer may call.
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

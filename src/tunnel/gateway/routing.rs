@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, PodIP, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::Ingress;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -19,6 +21,7 @@ use crate::k8s::{Handlers, Store, WorkQueue};
 use crate::ownership::plan::{PartialMetadata, Serialized};
 use crate::tunnel::kernel::{AUDIT_PERIOD, Kernel};
 use crate::tunnel::plan::aliases::HOME_POOLS;
+use crate::tunnel::plan::exposed::{self, Backends, Entrance};
 use crate::tunnel::plan::host::{Attachment, Host, Routes};
 use crate::tunnel::plan::{Alias, Layout, ROUTES, UDP_SERVICE};
 
@@ -27,6 +30,8 @@ const SPACING: Duration = Duration::from_millis(100);
 
 /// Every node reloads its rules when the agents' instructions change.
 const TELLING_SPACING: Duration = Duration::from_secs(1);
+
+const OUR_SLICES: &str = "endpointslice.kubernetes.io/managed-by=spillway.dev";
 
 #[derive(PartialEq)]
 struct PodAddresses {
@@ -67,8 +72,42 @@ impl Projection for PodAddresses {
     }
 }
 
+/// On a peer, the copies that say which backends at home anyone may call.
+#[derive(Default)]
+struct Copies {
+    services: Store<Entrance<Service>>,
+    ingresses: Store<Entrance<Ingress>>,
+    slices: Store<Backends>,
+}
+
+impl Copies {
+    async fn watch(&self, gateway: &Arc<Gateway>, informers: &Informers) {
+        if gateway.options.account.is_none() {
+            return;
+        }
+        let _handlers = Handlers::of(gateway)
+            .on(&self.services.changes, |gateway, _| gateway.changed.notify_one())
+            .on(&self.ingresses.changes, |gateway, _| gateway.changed.notify_one())
+            .on(&self.slices.changes, |gateway, _| gateway.changed.notify_one());
+        tokio::join!(
+            informers.of::<Service>().labels(keys::HOME).fill(&self.services),
+            informers.of::<Ingress>().labels(keys::HOME).fill(&self.ingresses),
+            informers.of::<EndpointSlice>().labels(OUR_SLICES).fill(&self.slices),
+        );
+    }
+
+    fn exposed(&self, namespaces: &[String]) -> BTreeSet<SocketAddrV4> {
+        let services = self.services.values();
+        let ingresses = self.ingresses.values();
+        let behind_ingresses = ingresses.iter().flat_map(|ingress| ingress.services());
+        let open = services.iter().flat_map(|service| service.services()).chain(behind_ingresses).collect();
+        exposed::endpoints(&open, &self.slices.values(), namespaces)
+    }
+}
+
 pub(super) async fn run(gateway: Arc<Gateway>) {
     let (pods, tenants, services) = (Store::default(), Store::default(), Store::<Serialized<Service>>::default());
+    let copies = Copies::default();
     let endpoints = Arc::new(WorkQueue::new("", "endpoints"));
     let _on_service = Handlers::of(&endpoints).on(&services.changes, |endpoints, _| endpoints.add(()));
     let _handlers = Handlers::of(&gateway).on(&tenants.changes, |gateway, _| gateway.changed.notify_one()).on(
@@ -106,7 +145,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         loop {
             let audit = audited.elapsed() >= AUDIT_PERIOD;
             audited = if audit { Instant::now() } else { audited };
-            let routes = steer(&gateway, &pods, &tenants, &mut kernel, audit).await;
+            let routes = steer(&gateway, &pods, &tenants, &copies, &mut kernel, audit).await;
             if std::mem::replace(&mut *instructions.lock(), routes.clone()) != routes {
                 telling.add(());
             }
@@ -118,6 +157,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
         informers.of::<Pod>().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed").fill(&pods),
         informers.of::<Service>().namespace(&gateway.namespace).fill(&services),
         futures::future::join_all(of_account),
+        copies.watch(&gateway, &informers),
         endpoints.run(1, advertise),
         telling.run(1, tell_agents),
         steer,
@@ -128,6 +168,7 @@ async fn steer(
     gateway: &Gateway,
     pods: &Store<PodAddresses>,
     tenants: &Store<PartialMetadata>,
+    copies: &Copies,
     kernel: &mut Kernel,
     audit: bool,
 ) -> Routes {
@@ -138,6 +179,7 @@ async fn steer(
         .filter_map(|link| link.terms.lock().clone().map(|terms| (link.clone(), terms)))
         .collect();
     let tenants: Vec<_> = tenants.keys(None).into_iter().map(|key| key.name).collect();
+    let exposed = copies.exposed(&tenants);
     let attach = |(link, (layout, namespaces)): &(Arc<super::Link>, (Layout, Vec<String>))| {
         let (ours, theirs, open) =
             if is_home { (&layout.home, &layout.peer, namespaces) } else { (&layout.peer, &layout.home, &tenants) };
@@ -149,6 +191,7 @@ async fn steer(
             theirs: theirs.clone(),
             reachable,
             is_guarded: !is_home,
+            exposed: exposed.clone(),
         }
     };
     let attachments: Vec<_> = links.iter().map(attach).collect();
@@ -181,6 +224,7 @@ async fn steer(
         aliases,
         guests,
         guest_nodes,
+        exposed,
     }
 }
 

@@ -67,6 +67,9 @@ pub struct Routes {
     /// On a peer, the nodes on whose own network a pod of that home runs. `None` at home, where anyone may call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_nodes: Option<BTreeSet<Ipv4Addr>>,
+    /// On a peer, the backends at home that anyone may call.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub exposed: BTreeSet<SocketAddrV4>,
 }
 
 pub struct Attachment {
@@ -77,6 +80,8 @@ pub struct Attachment {
     pub reachable: BTreeSet<Ipv4Addr>,
     /// On a peer, only those pods may open connections to the other side.
     pub is_guarded: bool,
+    /// The backends on the other side that anyone may call all the same.
+    pub exposed: BTreeSet<SocketAddrV4>,
 }
 
 fn mac_of(node: Ipv4Addr) -> String {
@@ -94,8 +99,8 @@ fn address_set(name: &str, addresses: &BTreeSet<Ipv4Addr>) -> String {
 
 fn node_rules(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
     use Statement::{
-        DestinationTo, DestinationWithin, Drop, KeepSource, LacksMark, LeavesBy, Masquerade, PairIn, SourceIn,
-        SourceTo, SourceWithin,
+        DestinationIn, DestinationTo, DestinationWithin, Drop, KeepSource, LacksMark, LeavesBy, Masquerade, PairIn,
+        SourceIn, SourceTo, SourceWithin,
     };
     let into_tunnel = || LeavesBy(device.to_owned());
     let mut sets = Vec::new();
@@ -110,6 +115,8 @@ fn node_rules(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
         let callers = routes.guests.union(guest_nodes).copied().collect();
         sets.push(Set { name: "callers", elements: Elements::Addresses(callers) });
         leaving.push(vec![into_tunnel(), SourceIn("callers"), SourceTo(node)]);
+        sets.push(Set { name: "exposed", elements: Elements::Endpoints(routes.exposed.iter().copied().collect()) });
+        leaving.push(vec![into_tunnel(), DestinationIn("exposed"), SourceTo(node)]);
         leaving.push(vec![into_tunnel(), Drop]);
     } else {
         leaving.push(vec![into_tunnel(), SourceTo(node)]);
@@ -220,7 +227,7 @@ impl Host {
 
         let (mut sets, mut arriving, mut leaving, mut checks, mut accepts, mut input) =
             (vec![], vec![], vec![], vec![], vec![], vec![]);
-        for Attachment { device, ours, theirs, reachable, is_guarded } in links {
+        for Attachment { device, ours, theirs, reachable, is_guarded, exposed } in links {
             host.setup.push(format!("link set {device} mtu {MTU} txqueuelen 1000 up"));
             host.entries.extend(
                 theirs
@@ -249,6 +256,10 @@ impl Host {
                 sets.push(address_set(&format!("{device}_nodes"), &nodes.values().copied().collect()));
                 accepts.push(format!("{outward} ip saddr @{device} accept"));
                 accepts.push(format!("{outward} ip saddr @{device}_nodes accept"));
+                if !exposed.is_empty() {
+                    let endpoints = list(exposed.iter().map(|end| format!("{} . {}", end.ip(), end.port())));
+                    accepts.push(format!("{outward} ip daddr . th dport {{ {endpoints} }} accept"));
+                }
             } else {
                 accepts.push(format!("{outward} accept"));
             }
@@ -324,6 +335,7 @@ mod tests {
             theirs: layout.peer.clone(),
             reachable: typed("[10.1.0.5]"),
             is_guarded: false,
+            exposed: BTreeSet::new(),
         };
         let gateway = Host::gateway(
             "n",
@@ -338,6 +350,7 @@ mod tests {
             aliases: layout.peer.ranges,
             guests: typed("[10.1.0.5]"),
             guest_nodes: Some(typed("[192.0.2.2]")),
+            exposed: typed("['240.0.0.5:80']"),
         };
         let agent = Host::agent("n", typed("192.0.2.1"), &routes).unwrap();
         insta::assert_snapshot!(script(&gateway) + &script(&agent));

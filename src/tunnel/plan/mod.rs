@@ -3,6 +3,7 @@
 //! Each gateway translates its own side's addresses, so that every address inside a tunnel is unique.
 
 pub mod aliases;
+pub mod exposed;
 pub mod frames;
 pub mod host;
 pub mod manifests;

@@ -3,7 +3,7 @@
 //! No `nft` is safe on a node. It reads the sets of every table before it acts, and versions up to 1.1.1 crash on the
 //! notes that later ones attach to a set. These messages read only our own table, and attach no notes.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 use serde::Serialize;
@@ -57,6 +57,7 @@ pub enum Elements {
     Addresses(Vec<Ipv4Addr>),
     /// A source and a destination.
     Pairs(Vec<[Ipv4Addr; 2]>),
+    Endpoints(Vec<SocketAddrV4>),
 }
 
 /// A chain of the type `nat`, which sees only the first packet of a connection.
@@ -81,6 +82,8 @@ pub enum Statement {
     DestinationWithin(Ipv4Net),
     SourceIn(&'static str),
     PairIn(&'static str),
+    /// The destination's address and port.
+    DestinationIn(&'static str),
     LacksMark(u32),
     /// Translates the source to itself, so that no later rule does.
     KeepSource,
@@ -138,6 +141,11 @@ fn load_address(register: u32, offset: u32) -> Vec<u8> {
     expression("payload", &[number(1, register), number(2, NETWORK_HEADER), number(3, offset), number(4, 4)])
 }
 
+fn load_destination_port(register: u32) -> Vec<u8> {
+    const TRANSPORT_HEADER: u32 = 2;
+    expression("payload", &[number(1, register), number(2, TRANSPORT_HEADER), number(3, 2), number(4, 2)])
+}
+
 fn load_constant(register: u32, address: Ipv4Addr) -> Vec<u8> {
     expression("immediate", &[number(1, register), data(2, &address.octets())])
 }
@@ -188,6 +196,11 @@ impl Statement {
             Self::DestinationWithin(prefix) => within(DESTINATION_OFFSET, *prefix),
             Self::SourceIn(set) => vec![source, look_up(set)],
             Self::PairIn(set) => vec![source, load_address(FIRST_REGISTER_CONTINUED, DESTINATION_OFFSET), look_up(set)],
+            Self::DestinationIn(set) => vec![
+                load_address(FIRST_REGISTER, DESTINATION_OFFSET),
+                load_destination_port(FIRST_REGISTER_CONTINUED),
+                look_up(set),
+            ],
             Self::LacksMark(bits) => vec![load_meta(MARK), mask(bits.to_ne_bytes()), equals(&[0; 4])],
             Self::KeepSource => vec![source, source_nat()],
             Self::SourceTo(address) => vec![load_constant(FIRST_REGISTER, *address), source_nat()],
@@ -209,6 +222,7 @@ impl Set {
     fn messages(&self, table: &str, id: u32) -> Vec<u8> {
         // The kernel only stores the type, by which `nft list` prints the elements.
         const ADDRESS_TYPE: u32 = 7;
+        const PORT_TYPE: u32 = 13;
         let (key_type, key_length, keys): (_, _, Vec<_>) = match &self.elements {
             Elements::Addresses(addresses) => {
                 (ADDRESS_TYPE, 4, addresses.iter().map(|address| address.octets().to_vec()).collect())
@@ -216,6 +230,10 @@ impl Set {
             Elements::Pairs(pairs) => {
                 let keys = pairs.iter().map(|pair| pair.map(|address| address.octets()).concat());
                 (ADDRESS_TYPE << 6 | ADDRESS_TYPE, 8, keys.collect())
+            }
+            Elements::Endpoints(endpoints) => {
+                let key = |end: &SocketAddrV4| [&end.ip().octets()[..], &end.port().to_be_bytes(), &[0, 0]].concat();
+                (ADDRESS_TYPE << 6 | PORT_TYPE, 8, endpoints.iter().map(key).collect())
             }
         };
         let names = [text(1, table), text(2, self.name)].concat();
