@@ -23,7 +23,7 @@ pub struct Invitation {
     pub token: String,
     /// The peer has a gateway for this account.
     pub tunnel: bool,
-    /// Set if the account cannot read the peer's pods to find what is free.
+    /// What home is to show, whatever the peer's nodes have.
     pub capacity: Option<BTreeMap<String, String>>,
 }
 
@@ -35,6 +35,10 @@ pub enum Error {
     NotAnInvitation,
     #[error("the invitation is truncated or damaged. Copy it again, from its BEGIN line to its END line")]
     Truncated,
+    #[error("this holds more than one invitation. Keep only the one that you mean to use")]
+    Several,
+    #[error("the invitation cannot be used: {0}. Ask the peer's admin for a new one")]
+    Invalid(String),
     #[error("the invitation is larger than 1 MiB, so this is not the right file")]
     TooLarge,
     #[error("the invitation comes from a newer Spillway. Upgrade this one")]
@@ -60,6 +64,9 @@ impl Invitation {
         let text = squeeze(&credential::decode_text(bytes).ok_or(Error::NotAnInvitation)?);
         let missing_start = if text.contains(&squeeze(END)) { Error::Truncated } else { Error::NotAnInvitation };
         let (_, rest) = text.split_once(&squeeze(BEGIN)).ok_or(missing_start)?;
+        if rest.contains(&squeeze(BEGIN)) || text.matches(&squeeze(END)).count() > 1 {
+            return Err(Error::Several);
+        }
         let (body, _) = rest.split_once(&squeeze(END)).ok_or(Error::Truncated)?;
         let body = STANDARD.decode(body).ok().and_then(|body| String::from_utf8(body).ok()).ok_or(Error::Truncated)?;
         match body.splitn(3, ' ').collect::<Vec<_>>()[..] {
@@ -67,9 +74,23 @@ impl Invitation {
             [_, digest, content] if digest == names::digest_bytes(content.as_bytes()) => serde_json::from_str(content)
                 .ok()
                 .filter(|read: &Self| read.cluster.is_object())
-                .ok_or(Error::Truncated),
+                .ok_or(Error::Truncated)?
+                .vetted()
+                .map_err(Error::Invalid),
             _ => Err(Error::Truncated),
         }
+    }
+
+    /// The digest shows only that nothing was lost on the way. Its author may have written anything.
+    fn vetted(self) -> Result<Self, String> {
+        if !super::names::is_account(&self.account) {
+            return Err("it does not name an account".to_owned());
+        }
+        for (name, amount) in self.capacity.iter().flatten() {
+            super::names::check_node_resource(name)?;
+            super::names::check_amount(name, amount)?;
+        }
+        Ok(self)
     }
 
     pub fn expires(&self) -> Option<Timestamp> {
@@ -136,6 +157,27 @@ mod tests {
             assert_eq!(Invitation::decode(damaged.as_bytes()).err(), Some(Error::Truncated), "{damaged}");
         }
         assert_eq!(Invitation::decode(b"apiVersion: v1").err(), Some(Error::NotAnInvitation));
+    }
+
+    #[test]
+    fn a_second_invitation_or_a_part_of_one_is_an_error() {
+        let text = invitation().encode();
+        for both in [text.repeat(2), format!("{text}{}", &text[..100]), format!("{}{text}", &text[100..])] {
+            assert_eq!(Invitation::decode(both.as_bytes()).err(), Some(Error::Several), "{both}");
+        }
+    }
+
+    #[test]
+    fn what_its_author_wrote_is_vetted() {
+        let capacity = |name: &str, amount: &str| Some([(name.to_owned(), amount.to_owned())].into());
+        for forged in [
+            Invitation { account: "a; rm x".into(), ..invitation() },
+            Invitation { capacity: capacity("\x1b[2J", "1"), ..invitation() },
+            Invitation { capacity: capacity("cpu", "1e30"), ..invitation() },
+        ] {
+            let error = Invitation::decode(forged.encode().as_bytes()).err().unwrap();
+            assert!(matches!(&error, Error::Invalid(why) if !why.contains('\x1b')), "{error}");
+        }
     }
 
     #[test]

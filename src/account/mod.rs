@@ -1,19 +1,23 @@
 //! The scoped account: all that a home may do on a peer, held in by RBAC and admission policies alone.
 
 pub mod credential;
+pub mod description;
 pub mod invitation;
+pub mod names;
 mod policies;
 pub mod rights;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, ResourceQuotaSpec, Secret, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::DynamicObject;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::api::keys;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
 use crate::tunnel::plan::manifests::{self, TunnelTerms};
 
@@ -21,6 +25,9 @@ pub const NAMESPACE_PREFIX: &str = "spillway-account-";
 pub const LONGEST_NAME: usize = 63 - NAMESPACE_PREFIX.len();
 pub const SERVICE_ACCOUNT: &str = "spillway";
 pub const DURABLE_SECRET: &str = "spillway-token";
+pub const POD_SECURITY_LEVELS: [&str; 3] = ["restricted", "baseline", "privileged"];
+/// From ten minutes to ten years.
+pub const TOKEN_SECONDS: std::ops::RangeInclusive<i64> = 600..=87_600 * 3600;
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 
 /// What the operator must know to stay within the account. It reads them from the account's namespace.
@@ -53,9 +60,32 @@ pub fn account_of(user: &str) -> Option<&str> {
         .strip_prefix(NAMESPACE_PREFIX)?
         .strip_suffix(SERVICE_ACCOUNT)?
         .strip_suffix(':')
+        .filter(|account| names::is_account(account))
+}
+
+/// When the account will be revoked, if its namespace says that notice is given.
+pub fn notice_in(namespace: &ObjectMeta) -> Option<Timestamp> {
+    namespace.annotation(keys::NOTICE)?.parse().ok()
 }
 
 impl Terms {
+    /// A field that `spillway invite` cannot have written for this account. Home puts these into commands and labels.
+    pub fn invalid_field(&self, account: &str) -> Option<&'static str> {
+        if self.account != account {
+            Some("account")
+        } else if !POD_SECURITY_LEVELS.contains(&self.pod_security.as_str()) {
+            Some("podSecurity")
+        } else if !self.reserved.iter().all(|namespace| is_dns_label(namespace)) {
+            Some("reserved")
+        } else if !TOKEN_SECONDS.contains(&self.token_seconds) {
+            Some("tokenSeconds")
+        } else if !self.reflect.iter().all(|kind| rights::may_reflect(kind)) {
+            Some("reflect")
+        } else {
+            None
+        }
+    }
+
     pub fn namespace(&self) -> String {
         namespace_of(&self.account)
     }
@@ -121,21 +151,25 @@ impl Terms {
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What the peer's admin grants.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Grant {
     pub terms: Terms,
     /// The ResourceQuota of each reserved namespace that has one.
     pub quotas: Vec<(String, StringMap)>,
-    /// With a fixed capacity, the account has no need to read other tenants' pods.
     pub capacity: Option<StringMap>,
+    /// Other tenants' too.
+    pub read_pods: bool,
     pub durable: bool,
+    pub node_ports: bool,
+    /// Beyond `limits.tolerations`, a pod may tolerate a taint that is named after a resource that it asks for.
+    pub resource_taints: bool,
     pub load_balancers: bool,
     pub limits: Limits,
 }
 
 /// Each list is all that may be used. `None` allows any.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Limits {
     pub priority_classes: Option<Vec<String>>,
@@ -146,6 +180,20 @@ pub struct Limits {
 }
 
 impl Grant {
+    /// Reads the annotation of the account's namespace.
+    pub fn stored_in(namespace: &ObjectMeta) -> Option<Self> {
+        let mut stored: Value = serde_json::from_str(namespace.annotation(keys::GRANT)?).ok()?;
+        // An account that was made before these were terms has what it always had.
+        for (term, had) in [
+            ("readPods", stored["capacity"].is_null()),
+            ("nodePorts", true),
+            ("resourceTaints", stored["limits"]["tolerations"].is_null()),
+        ] {
+            stored.as_object_mut()?.entry(term).or_insert(had.into());
+        }
+        serde_json::from_value(stored).ok()
+    }
+
     /// In the order of creation: what holds the account in comes before what lets it act.
     pub fn objects(&self) -> Vec<DynamicObject> {
         let (terms, home) = (&self.terms, self.terms.namespace());
@@ -218,8 +266,8 @@ impl Grant {
 
     fn cluster_rules(&self) -> Vec<PolicyRule> {
         let makes_namespaces = self.terms.reserved.is_empty();
-        let mut rules: Vec<_> =
-            rights::cluster_wide(self.capacity.is_none(), makes_namespaces).into_iter().map(rights::rule).collect();
+        let mut rules: Vec<_> = rights::cluster_wide(makes_namespaces).into_iter().map(rights::rule).collect();
+        rules.extend(self.read_pods.then_some(rights::POD_VIEW).map(rights::rule));
         rules.extend(self.terms.devices.then_some(rights::DEVICE_VIEW).map(rights::rule));
         if makes_namespaces {
             rules.push(rights::rule(rights::RANCHER_POD_SECURITY));
@@ -233,13 +281,46 @@ impl Grant {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::items;
+    use crate::fixtures::{items, typed, yaml};
 
     #[test]
     fn only_our_own_accounts_are_recognised() {
         let terms = Terms { account: "acme".into(), ..Terms::default() };
         assert_eq!(account_of(&terms.user()), Some("acme"));
         assert_eq!(account_of("system:serviceaccount:spillway-account-acme:not-spillway"), None);
+        assert_eq!(account_of("system:serviceaccount:spillway-account-a;b:spillway"), None);
+    }
+
+    #[test]
+    fn terms_that_invite_cannot_have_written_are_invalid() {
+        for (field, value) in [
+            ("account", "'a; b'"),
+            ("podSecurity", "x"),
+            ("reserved", "['$(x)']"),
+            ("tokenSeconds", "-1"),
+            ("reflect", "['a.b.c d']"),
+        ] {
+            let mut terms = yaml("{account: a, podSecurity: baseline, tokenSeconds: 600}");
+            assert_eq!(Terms::deserialize(&terms).unwrap().invalid_field("a"), None);
+            terms[field] = yaml(value);
+            assert_eq!(Terms::deserialize(&terms).unwrap().invalid_field("a"), Some(field));
+        }
+    }
+
+    #[test]
+    fn a_released_account_keeps_what_it_had() {
+        for (stored, expected) in [
+            ("{capacity: null, limits: {}}", "{readPods: true, nodePorts: true, resourceTaints: true}"),
+            (
+                "{capacity: {cpu: '1'}, limits: {tolerations: [a]}}",
+                "{capacity: {cpu: '1'}, limits: {tolerations: [a]}, nodePorts: true}",
+            ),
+            ("{readPods: false, nodePorts: false, resourceTaints: false}", "{}"),
+        ] {
+            let mut namespace = ObjectMeta::default();
+            namespace.annotate(keys::GRANT, yaml(stored).to_string());
+            assert_eq!(Grant::stored_in(&namespace), Some(typed(expected)), "{stored}");
+        }
     }
 
     #[test]

@@ -12,6 +12,12 @@ use super::{ENFORCE, Grant, NAMESPACE_PREFIX, SERVICE_ACCOUNT};
 use crate::api::keys;
 use crate::k8s::object::{MetaExt, manifest, string_map};
 
+/// What earlier terms admitted must still be able to go.
+const IS_LEAVING: &str = "has(object.metadata.deletionTimestamp)";
+/// The plugins DefaultTolerationSeconds and PodTolerationRestriction give ordinary pods these tolerations.
+const ADDED_BY_ADMISSION: [&str; 3] =
+    ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable", "node.kubernetes.io/memory-pressure"];
+
 /// A rule holds for one resource: its name, the CEL expression, and what to say when it fails.
 type Rule = (&'static str, String, String);
 
@@ -119,52 +125,84 @@ fn workload_rules(grant: &Grant) -> Vec<Rule> {
         ),
         ("persistentvolumeclaims", unchanged("volumeName"), "a claim may not name its volume".to_owned()),
     ];
-    if !grant.load_balancers {
-        rules.push((
-            "services",
-            "object.spec.?type.orValue('') != 'LoadBalancer'".to_owned(),
-            "load balancers need an invitation with --load-balancers".to_owned(),
-        ));
+    let grant_it =
+        |flag: &str| format!("The cluster's admin allows more with: spillway invite {} {flag}", grant.terms.account);
+    for (is_allowed, kind, flag) in
+        [(grant.node_ports, "NodePort", "--node-ports"), (grant.load_balancers, "LoadBalancer", "--load-balancers")]
+    {
+        if !is_allowed {
+            rules.push((
+                "services",
+                format!("{IS_LEAVING} || object.spec.?type.orValue('') != '{kind}'"),
+                format!("a Service may not have the type {kind}. {}", grant_it(flag)),
+            ));
+        }
     }
     let limits = &grant.limits;
-    for (resource, field, legacy, allowed) in [
-        ("pods", "priorityClassName", None, &limits.priority_classes),
-        ("pods", "runtimeClassName", None, &limits.runtime_classes),
+    for (field, flag, allowed) in [
+        ("priorityClassName", "--priority-classes NAMES", &limits.priority_classes),
+        ("runtimeClassName", "--runtime-classes NAMES", &limits.runtime_classes),
+    ] {
+        let Some(allowed) = allowed.as_ref().map(literal) else { continue };
+        // Without a class, a pod gets nothing special. One that earlier terms admitted keeps its own.
+        rules.push((
+            "pods",
+            format!("{} || object.spec.?{field}.orValue('') in {allowed}", unchanged(field)),
+            format!("{field} must be one of {allowed}. {}", grant_it(flag)),
+        ));
+    }
+    for (resource, field, legacy, flag, allowed) in [
         (
             "persistentvolumeclaims",
             "storageClassName",
-            Some("volume.beta.kubernetes.io/storage-class"),
+            "volume.beta.kubernetes.io/storage-class",
+            "--storage-classes NAMES",
             &limits.storage_classes,
         ),
-        ("ingresses", "ingressClassName", Some("kubernetes.io/ingress.class"), &limits.ingress_classes),
+        (
+            "ingresses",
+            "ingressClassName",
+            "kubernetes.io/ingress.class",
+            "--ingress-classes NAMES",
+            &limits.ingress_classes,
+        ),
     ] {
-        let Some(allowed) = allowed else { continue };
-        let listed = format!("object.spec.?{field}.orValue('') in {}", literal(allowed));
-        // Without a class, a pod gets nothing special; a claim or an Ingress gets whatever will have it.
-        let rule = match legacy {
-            Some(legacy) => format!("{listed} && !object.metadata.?annotations[?'{legacy}'].hasValue()"),
-            None => format!("{listed} || object.spec.?{field}.orValue('') == ''"),
-        };
-        // What was admitted under earlier limits must still be able to go.
+        let Some(allowed) = allowed.as_ref().map(literal) else { continue };
+        // Without a class, a claim or an Ingress gets whatever will have it.
+        let listed = format!("object.spec.?{field}.orValue('') in {allowed}");
         rules.push((
             resource,
-            format!("has(object.metadata.deletionTimestamp) || {rule}"),
-            format!("{field} must be one of {}", literal(allowed)),
+            format!("{IS_LEAVING} || {listed} && !object.metadata.?annotations[?'{legacy}'].hasValue()"),
+            format!("{field} must be one of {allowed}. {}", grant_it(flag)),
         ));
     }
     if let Some(allowed) = &limits.tolerations {
-        let keys: Vec<_> = allowed
-            .iter()
-            .map(String::as_str)
-            .chain(["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"])
-            .collect();
-        let rule = format!(
-            "has(object.metadata.deletionTimestamp) || object.spec.?tolerations.orValue([]).all(t, t.?key.orValue('') in {})",
-            literal(keys)
-        );
-        rules.push(("pods", rule, format!("a pod may tolerate only {}", literal(allowed))));
+        let beyond = if grant.resource_taints { " and the taints of resources that it asks for" } else { "" };
+        rules.push((
+            "pods",
+            toleration_rule(allowed, grant.resource_taints),
+            format!("a pod may tolerate only {}{beyond}. {}", literal(allowed), grant_it("--tolerations KEYS")),
+        ));
     }
     rules
+}
+
+fn toleration_rule(allowed: &[String], resource_taints: bool) -> String {
+    let keys: Vec<_> = allowed.iter().map(String::as_str).chain(ADDED_BY_ADMISSION).collect();
+    let key = "t.?key.orValue('')";
+    let mut ways = vec![
+        format!("{key} in {}", literal(keys)),
+        "oldObject != null && t in oldObject.spec.?tolerations.orValue([])".to_owned(),
+    ];
+    if resource_taints {
+        // Any pod can ask for none of a resource, whatever its name.
+        let asks =
+            format!("quantity(string(c.?resources.?requests[?{key}].orValue('0'))).isGreaterThan(quantity('0'))");
+        ways.push(format!(
+            "{key}.contains('/') && (object.spec.containers.exists(c, {asks}) || object.spec.?initContainers.orValue([]).exists(c, {asks}))"
+        ));
+    }
+    format!("object.spec.?tolerations.orValue([]).all(t, {})", ways.join(" || "))
 }
 
 fn watching(group: &str, resources: &[&str], operations: &[&str]) -> NamedRuleWithOperations {

@@ -34,15 +34,23 @@ pub const DEVICE_CLAIMS: Right = ("resource.k8s.io", &["resourceclaims"], MANAGE
 pub const DEVICE_VIEW: Right =
     ("resource.k8s.io", &["deviceclasses", "resourceclaims", "resourceslices"], &["list", "watch"]);
 pub const DEVICES_FLAG: &str = "--devices";
+/// Across the cluster. Without it, home takes the peer's nodes to hold only its own pods.
+pub const POD_VIEW: Right = ("", &["pods"], &["list", "watch"]);
+pub const READ_PODS_FLAG: &str = "--read-pods";
 pub const REFLECT_FLAG: &str = "--reflect";
 /// Rancher's webhook demands this of whoever sets a Pod Security label. It means nothing elsewhere.
 pub const RANCHER_POD_SECURITY: Right = ("management.cattle.io", &["projects"], &["updatepsa"]);
 
-pub fn cluster_wide(reads_all_pods: bool, makes_namespaces: bool) -> Vec<Right> {
+pub fn cluster_wide(makes_namespaces: bool) -> Vec<Right> {
     let mut rights: Vec<Right> = vec![("", &["namespaces", "nodes"], READ)];
-    rights.extend(reads_all_pods.then_some::<Right>(("", &["pods"], &["list", "watch"])));
     rights.extend(makes_namespaces.then_some::<Right>(("", &["namespaces"], &["create", "delete"])));
     rights
+}
+
+/// The plural and the group of each built-in kind that some account may create in its namespaces.
+pub fn managed_kinds<'a>() -> Vec<(&'a str, &'a str)> {
+    let managed = WORKLOAD.iter().chain([&BUDGETS, &DEVICE_CLAIMS]).filter(|(.., verbs)| *verbs == MANAGE);
+    managed.flat_map(|(group, resources, _)| resources.iter().map(|resource| (*resource, *group))).collect()
 }
 
 pub fn strings(texts: &[&str]) -> Vec<String> {

@@ -2,21 +2,23 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::scheduling::v1::PriorityClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::DynamicObject;
 use serde_json::json;
 
-use super::access::{Access, Connected};
+use super::access::{Access, Connected, duration};
 use super::address::Address;
 use super::grant::{GrantOptions, label_of_at_most, token_life};
 use super::output::{self, Preview, Tone, say};
 use super::progress::{Progress, until};
-use super::revoke;
 use super::tunnel::{self, NetworkOptions};
+use super::{notice, revoke};
 use crate::account::credential::secret_value;
+use crate::account::description::changes;
 use crate::account::invitation::Invitation;
 use crate::account::{self, DURABLE_SECRET, Grant, SERVICE_ACCOUNT, Terms};
 use crate::api::keys;
@@ -31,6 +33,8 @@ pub const VALIDITY: Duration = Duration::from_hours(24);
 
 /// How long a new token may be refused before the address counts as one that takes none.
 const GATEWAY_PATIENCE: Duration = Duration::from_secs(5);
+/// An API server goes on accepting a token for 10 s after its account is deleted.
+const TOKEN_CACHE: Duration = Duration::from_secs(12);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,9 +46,15 @@ pub struct Options {
     /// How long the invitation can be used [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = token_life)]
     valid_for: Option<Duration>,
-    /// Delete the account and its namespaces instead
-    #[arg(long, conflicts_with_all = ["terms", "dry_run", "peer_server", "valid_for"])]
+    /// End every credential of the account, keep its work, and print a new invitation
+    #[arg(long, conflicts_with = "dry_run")]
+    rotate: bool,
+    /// Give home notice, and then delete the account and its namespaces
+    #[arg(long, conflicts_with_all = ["terms", "rotate", "output", "peer_server", "valid_for", "network", "image", "home_prefixes", "peer_pod_ranges"])]
     revoke: bool,
+    /// With --revoke: how long home has to move its work and fetch its data; 0 for no notice [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "revoke")]
+    notice: Option<Duration>,
     /// With --revoke: also delete namespaces that hold volumes
     #[arg(long, requires = "revoke")]
     delete_data: bool,
@@ -57,18 +67,80 @@ pub struct Options {
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let name = &options.name;
+    if options.revoke {
+        let api = access.current().await?.api;
+        if options.preview.format().is_some() {
+            return revoke::preview(&api, name, options.delete_data, options.notice).await;
+        }
+        notice::give(&api, name, options.notice).await?;
+        return revoke::run(&api, name, options.delete_data, access.timeout).await;
+    }
     if let Some(format) = options.preview.format() {
-        let mut grant = options.terms.grant(&options.name, None, false)?;
-        grant.terms.tunnel = options.network.terms(None, &options.name, None, &[]).await?;
+        let mut grant = options.terms.grant(name, None, false)?;
+        grant.terms.tunnel = options.network.terms(None, name, None, &[]).await?;
+        options.check_against(&grant)?;
         return format.print_objects(&grant.objects());
     }
     let peer = access.current().await?;
-    if options.revoke {
-        return revoke::run(&peer.api, &options.name, options.delete_data, access.timeout).await;
+    let stored = stored_grant(&peer.api, name).await?;
+    let grant = grant_for(&peer.api, name, &options.terms, &options.network, None).await?;
+    options.check_against(&grant)?;
+    if options.rotate {
+        ensure!(stored.is_some(), "this cluster has no account {name} to rotate; `spillway accounts` lists them");
+        end_credentials(&peer.api, &grant, access.timeout).await?;
     }
-    let grant = grant_for(&peer.api, &options.name, &options.terms, &options.network, None).await?;
-    let invitation =
-        issue(&peer, grant, &options.address, options.valid_for.unwrap_or(VALIDITY), access.timeout).await?;
+    let valid_for = options.valid_for.unwrap_or(VALIDITY);
+    let invitation = issue(&peer, grant.clone(), &options.address, valid_for, access.timeout).await?;
+
+    let need = match &stored {
+        _ if options.rotate => Some("The old credentials have ended. Home's pods run on, unserved until it has this."),
+        Some(stored) => need_to_peer_again(stored, &grant),
+        None => None,
+    };
+    let has_changed = stored.is_some_and(|stored| stored.describe() != grant.describe());
+    if has_changed && need.is_none() && options.valid_for.is_none() {
+        say(Tone::Good, &format!("Home follows these terms by itself. For a new invitation: spillway invite {name}"));
+        return Ok(());
+    }
+    if let Some(need) = need {
+        say(Tone::Warning, need);
+    }
+    print_invitation(&invitation)
+}
+
+impl Options {
+    /// Refuses the flags that would do nothing under these terms.
+    fn check_against(&self, grant: &Grant) -> Result<()> {
+        let NetworkOptions { image, home_prefixes, peer_pod_ranges, .. } = &self.network;
+        ensure!(
+            grant.terms.tunnel.is_some() || (image.is_none() && home_prefixes.is_none() && peer_pod_ranges.is_empty()),
+            "--image, --home-prefixes and --peer-pod-ranges are for a tunnel. Add --network tunnel, or leave them out"
+        );
+        ensure!(
+            !grant.durable || self.valid_for.is_none(),
+            "a durable account's invitation never expires. Leave out --valid-for, or add --durable=false"
+        );
+        Ok(())
+    }
+}
+
+/// Why home cannot follow this change of terms by itself, if it cannot.
+fn need_to_peer_again(old: &Grant, new: &Grant) -> Option<&'static str> {
+    if old.durable && !new.durable {
+        Some("The durable token has ended. Home's pods run on, unserved until it has this invitation.")
+    } else if new.durable && !old.durable {
+        Some("Home gets the durable token only from this invitation.")
+    } else if new.capacity.is_some() && new.capacity != old.capacity {
+        Some("Home shows the new capacity only once it has used this invitation.")
+    } else if new.terms.tunnel.is_some() && old.terms.tunnel.is_none() {
+        Some("Home uses the tunnel only once it has used this invitation with --network tunnel.")
+    } else {
+        None
+    }
+}
+
+fn print_invitation(invitation: &Invitation) -> Result<()> {
     if is_loopback(invitation.credential().server()) {
         say(
             Tone::Warning,
@@ -81,8 +153,28 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         Tone::Good,
         &format!("The invitation is a credential, and {life}. At home, run: spillway peer NAME --invitation FILE"),
     );
-    say(Tone::Note, &format!("To end it all, run here: spillway invite {} --revoke", options.name));
+    say(Tone::Note, &format!("To see its terms, run here: spillway accounts {}", invitation.account));
+    say(Tone::Note, &format!("To end it all, run here: spillway invite {} --revoke", invitation.account));
     Ok(())
+}
+
+/// Every token names the UID of its ServiceAccount, while the account's rights go by name.
+async fn end_credentials(api: &Cluster, grant: &Grant, timeout: Duration) -> Result<()> {
+    check_namespaces(api, grant, &tenants_of(api, &grant.terms.account).await?).await?;
+    let namespace = grant.terms.namespace();
+    api.namespaced::<ServiceAccount>(&namespace).delete_if(SERVICE_ACCOUNT, "it is rotated", |_| true).await?;
+    // If the token controller saw the deletion late, it would take the new durable token for the old one.
+    let waiting = "The peer's token controller has not removed the durable token.";
+    let secrets = kube::Api::namespaced(api.kube(), &namespace);
+    until_object(timeout, secrets, DURABLE_SECRET, waiting, |secret: Option<&Secret>| secret.is_none()).await?;
+    // Any sooner, an old token could ask for one of the new ServiceAccount.
+    say(Tone::Waiting, "The API servers are forgetting the old tokens.");
+    tokio::time::sleep(TOKEN_CACHE).await;
+    Ok(())
+}
+
+async fn tenants_of(api: &Cluster, account: &str) -> Result<Vec<ObjectMeta>, Error> {
+    api.all::<Namespace>().labels(&format!("{}={account}", keys::TENANT)).list_metadata().await
 }
 
 /// `home_ranges` is given when home's admin runs this.
@@ -95,10 +187,28 @@ pub async fn grant_for(
 ) -> Result<Grant> {
     let stored = stored_grant(api, name).await?;
     let mut grant = options.grant(name, stored.as_ref(), home_ranges.is_some())?;
+    admit_default_priority(api, &mut grant, stored.is_none() && !options.names_priority_classes()).await?;
     grant.terms.tunnel = network
         .terms(Some(api), name, stored.and_then(|stored| stored.terms.tunnel).as_ref(), home_ranges.unwrap_or_default())
         .await?;
     Ok(grant)
+}
+
+/// Admission gives the cluster's default class to every pod that names none, so terms without it refuse them all.
+async fn admit_default_priority(api: &Cluster, grant: &mut Grant, is_unstated: bool) -> Result<()> {
+    let Some(allowed) = &mut grant.limits.priority_classes else { return Ok(()) };
+    let classes = api.all::<PriorityClass>().list().await?;
+    let defaults = classes.iter().filter(|class| class.global_default == Some(true));
+    let Some(default) = defaults.min_by_key(|class| class.value).map(|class| class.metadata.name()) else {
+        return Ok(());
+    };
+    if is_unstated {
+        allowed.push(default.to_owned());
+    } else if !allowed.iter().any(|class| class == default) {
+        let fault = format!("A pod that names no PriorityClass gets {default} here, and is refused.");
+        say(Tone::Warning, &format!("{fault} To admit it, list {default} in --priority-classes."));
+    }
+    Ok(())
 }
 
 async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
@@ -108,7 +218,17 @@ async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
         "the namespace {} exists and is not Spillway's. Choose another name",
         home.name()
     );
-    Ok(home.annotation(keys::GRANT).and_then(|grant| serde_json::from_str(grant).ok()))
+    if home.annotation(keys::GRANT).is_none() {
+        return Ok(None);
+    }
+    let grant = Grant::stored_in(&home).with_context(|| {
+        format!(
+            "the annotation {} of the namespace {} cannot be read. Remove it, and give all terms again",
+            keys::GRANT,
+            home.name()
+        )
+    })?;
+    Ok(Some(grant))
 }
 
 /// Makes or updates the account, and gives its invitation once its limits are seen to hold.
@@ -120,13 +240,18 @@ pub async fn issue(
     timeout: Duration,
 ) -> Result<Invitation> {
     let (api, name) = (&peer.api, &grant.terms.account);
-    let tenants = api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await?;
+    let tenants = tenants_of(api, name).await?;
     check_namespaces(api, &grant, &tenants).await?;
     // An earlier release's account has a token already, and a policy that does not limit all that this role allows.
     let is_role = |object: &DynamicObject| object.metadata.name() == grant.terms.workload_role();
     // The operator watches all that the terms allow, so a term is stated only once the role has its right.
-    let earlier = stored_grant(api, name).await?.unwrap_or_default().terms;
-    let interim = Grant { terms: grant.terms.clone().within(&earlier), ..grant.clone() };
+    let stored = stored_grant(api, name).await?;
+    let earlier = stored.clone().unwrap_or_default();
+    let interim = Grant {
+        terms: grant.terms.clone().within(&earlier.terms),
+        read_pods: grant.read_pods && earlier.read_pods,
+        ..grant.clone()
+    };
     tunnel::apply_all(api, &interim.objects().into_iter().filter(|object| !is_role(object)).collect::<Vec<_>>())
         .await?;
     retire_earlier_terms(api, &grant, &tenants).await?;
@@ -144,7 +269,27 @@ pub async fn issue(
     if !grant.terms.disruption_budgets {
         remove_budgets(api, &tenants).await?;
     }
+    notice::withdraw(api, name).await?;
+    if let Some(stored) = &stored {
+        report_changes(stored, &grant);
+    }
     Ok(invitation)
+}
+
+fn report_changes(old: &Grant, new: &Grant) {
+    let changes = changes(&old.describe(), &new.describe());
+    if changes.is_empty() {
+        say(Tone::Note, "The account's terms are unchanged.");
+    }
+    for change in changes {
+        say(Tone::Note, &format!("Changed {change}"));
+    }
+    if new.terms.reserved.is_empty() && !old.terms.reserved.is_empty() {
+        say(Tone::Warning, "With no namespace reserved, the account can make its own, and they have no quota.");
+    }
+    if new.capacity.is_none() && old.capacity.is_some() {
+        say(Tone::Note, "Home shows the old capacity until its admin removes spec.capacity.fixed.");
+    }
 }
 
 async fn check_namespaces(api: &Cluster, grant: &Grant, tenants: &[ObjectMeta]) -> Result<()> {

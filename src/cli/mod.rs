@@ -1,6 +1,7 @@
 //! The commands, and what they print.
 
 mod access;
+mod accounts;
 mod address;
 #[cfg(target_os = "linux")]
 mod daemons;
@@ -9,6 +10,7 @@ mod explain;
 mod grant;
 mod invite;
 mod kubeconfig;
+mod notice;
 mod offload;
 mod output;
 mod peer;
@@ -69,8 +71,10 @@ enum Command {
     Volume(volume::Command),
     /// Drain a peer and remove it
     Unpeer(unpeer::Options),
-    /// On a peer: make a scoped account for another cluster, and print its invitation
+    /// On a peer: make a scoped account for another cluster and print its invitation, or change, rotate or revoke it
     Invite(invite::Options),
+    /// On a peer: list the accounts of other clusters, with their terms and what they use
+    Accounts(accounts::Options),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },
     /// Run the operator
@@ -114,7 +118,7 @@ pub fn main() -> ExitCode {
             output::say(output::Tone::Bad, &format!("{error:#}"));
             ExitCode::from(if error.is::<progress::TimedOut>() {
                 3
-            } else if error.is::<doctor::Unhealthy>() {
+            } else if error.is::<doctor::Unhealthy>() || error.is::<status::NoOperator>() {
                 4
             } else {
                 1
@@ -136,7 +140,8 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Suspend(options) => suspend::run(&access, options, true).await,
         Command::Resume(options) => suspend::run(&access, options, false).await,
         Command::Unpeer(options) => unpeer::run(&access, options).await,
-        Command::Invite(options) => invite::run(&access, options).await,
+        Command::Invite(options) => Box::pin(invite::run(&access, options)).await,
+        Command::Accounts(options) => accounts::run(&access, options).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "spillway", &mut script);

@@ -30,10 +30,12 @@ impl Preview {
 impl Format {
     pub fn render(self, value: &impl serde::Serialize) -> Result<String> {
         let value = &json!(value);
-        Ok(match self {
-            Self::Yaml => format!("---\n{}", serde_saphyr::to_string(value)?),
-            Self::Json => format!("{value:#}\n"),
-        })
+        if self == Self::Json {
+            return Ok(escaped_json(value));
+        }
+        let yaml = serde_saphyr::to_string(value)?;
+        // Where the YAML has such a character as it is, JSON stands in, which is YAML too.
+        Ok(format!("---\n{}", if yaml.contains(drives_a_terminal) { escaped_json(value) } else { yaml }))
     }
 
     pub fn print_objects(self, objects: &[impl serde::Serialize]) -> Result<()> {
@@ -44,8 +46,21 @@ impl Format {
     }
 }
 
+/// JSON itself escapes only the lowest of the control characters.
+fn escaped_json(value: &serde_json::Value) -> String {
+    let escape = |character: char| {
+        if drives_a_terminal(character) { format!("\\u{:04x}", u32::from(character)) } else { character.to_string() }
+    };
+    format!("{value:#}\n").chars().map(escape).collect()
+}
+
 pub fn print(text: &str) -> Result<()> {
     Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+/// The result of a dry run.
+pub fn print_steps(steps: &[String]) -> Result<()> {
+    print(&steps.iter().map(|step| format!("would {}\n", one_line(step))).collect::<String>())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,9 +76,21 @@ pub fn is_coloured(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
+/// The control characters but the newline, and those that reorder or break a line.
+fn drives_a_terminal(character: char) -> bool {
+    let reorders =
+        matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    reorders || (character.is_control() && character != '\n')
+}
+
 /// Messages may quote a peer, which must not be able to drive the terminal.
 pub fn printable(text: &str) -> String {
-    text.replace(|character: char| character.is_control() && character != '\n', " ")
+    text.replace(drives_a_terminal, " ")
+}
+
+/// For a row of a table, where a peer's newline would start a row of its own.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', " ")
 }
 
 impl Tone {
@@ -87,12 +114,36 @@ impl Tone {
         }
     }
 
+    /// Further lines are indented, so that none passes for a message of its own.
     pub fn line(self, message: &str, coloured: bool) -> String {
-        format!("{} {}\n", self.paint(&format!("{}:", self.word()), coloured), printable(message))
+        format!("{} {}\n", self.paint(&format!("{}:", self.word()), coloured), printable(message).replace('\n', "\n  "))
     }
 }
 
 pub fn say(tone: Tone, message: &str) {
     let mut stream = std::io::stderr();
     stream.write_all(tone.line(message, is_coloured(&stream)).as_bytes()).ok();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::yaml;
+
+    #[test]
+    fn no_format_lets_text_drive_a_terminal() {
+        for character in ['\x1b', '\r', '\x7f', '\u{9b}', '\u{202e}'] {
+            for text in [format!("a{character}b"), format!("a\n{character}b\nok: c\n")] {
+                let value = json!({&text: &text});
+                for format in [Format::Json, Format::Yaml] {
+                    let rendered = format.render(&value).unwrap();
+                    assert!(!rendered.contains(character), "{rendered:?}");
+                    assert_eq!(yaml(&rendered), value);
+                }
+                let said = Tone::Warning.line(&text, false);
+                assert!(!said.contains(character) && !said.contains("\nok"), "{said:?}");
+                assert!(!one_line(&text).contains([character, '\n']));
+            }
+        }
+    }
 }

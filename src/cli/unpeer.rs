@@ -78,9 +78,9 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
     super::tunnel::remove_home_if_unused(&home.api).await?;
 
     let status = peer.as_ref().and_then(|peer| peer.status.clone()).unwrap_or_default();
-    let Some(account) = status.account.or_else(|| Some(ours.as_ref()?.annotation(keys::ACCOUNT)?.to_owned())) else {
-        return Ok(());
-    };
+    let account = status.account.or_else(|| Some(ours.as_ref()?.annotation(keys::ACCOUNT)?.to_owned()));
+    // The name came from the peer, and goes into a command.
+    let Some(account) = account.filter(|account| crate::account::names::is_account(account)) else { return Ok(()) };
     let was_given = options.admin.is_given();
     if !was_given && !options.force {
         options.admin.peer_context = peer.and_then(|peer| peer.metadata.annotations?.remove(keys::PEER_CONTEXT));
@@ -122,9 +122,7 @@ async fn preview(api: &Cluster, name: &str, peer: Option<&ForeignCluster>, force
             .filter(|_| !force),
     );
     steps.push(format!("delete ForeignCluster {name} and its credential"));
-    super::output::print(
-        &steps.iter().map(|step| format!("would {}\n", super::output::printable(step))).collect::<String>(),
-    )?;
+    super::output::print_steps(&steps)?;
     if force { Ok(()) } else { guard_volumes(api, &format!("{}={name}", keys::PEER)).await }
 }
 

@@ -1,6 +1,6 @@
 //! What a scoped account may and may not do on the peer.
 
-use crate::harness::account::{assert_refused, invite, labels};
+use crate::harness::account::{as_lender, assert_refused, invite, labels};
 use crate::harness::*;
 
 const POD: &str = "containers: [{name: main, image: 'busybox:1'}]";
@@ -103,6 +103,50 @@ fn the_account_is_refused_all_that_reaches_beyond_its_namespaces() {
 }
 
 #[test]
+fn a_plain_invitation_gives_no_hold_on_other_tenants_and_each_refusal_names_its_flag() {
+    let t = Case::plain(Site::Peer);
+    t.borrow(&t.peer, "PriorityClass", "priorityclasses", &t.name, "value: 1");
+    let api = settle(&t, &t.name, "");
+    let pod = |limits: &str, spec: &str| {
+        let containers = format!("[{{name: main, image: x, resources: {{limits: {{{limits}}}}}}}]");
+        api.try_make(
+            "Pod",
+            "",
+            &format!("{{metadata: {{generateName: p}}, spec: {{containers: {containers}, {spec}}}}}"),
+        )
+    };
+    let tolerating = |key: &str| format!("tolerations: [{{key: {key}, operator: Exists}}]");
+    let control_plane = "node-role.kubernetes.io/control-plane";
+    let attempts = || {
+        let backend = "spec: {defaultBackend: {service: {name: web, port: {number: 80}}}}";
+        vec![
+            (api.within("").try_get("pods", ""), "cannot list"),
+            (pod("", &tolerating(control_plane)), "--tolerations"),
+            (pod(&format!("{control_plane}: 0"), &tolerating(control_plane)), "--tolerations"),
+            (pod("cpu: 1", &tolerating("cpu")), "--tolerations"),
+            (pod("", &tolerating("lab.test/gpu")), "--tolerations"),
+            (pod("", &format!("priorityClassName: {}", t.name)), "--priority-classes"),
+            (api.try_make("Service", "web", "spec: {type: NodePort, ports: [{port: 1}]}"), "--node-ports"),
+            (api.try_make("Ingress", "web", backend), "--ingress-classes"),
+        ]
+    };
+    assert_refused(attempts());
+    pod("lab.test/gpu: 1", &tolerating("lab.test/gpu")).unwrap();
+
+    let all = format!("--read-pods --tolerations * --priority-classes {} --node-ports --ingress-classes *", t.name);
+    as_lender(&t, &all).ok();
+    let is_let_in = |(attempt, _): &(Result<Value, String>, &str)| {
+        attempt.as_ref().err().is_none_or(|error| error.starts_with("409"))
+    };
+    until(attempts, |attempts| attempts.iter().all(is_let_in));
+    let admitted = pod("", &format!("priorityClassName: {}, {}", t.name, tolerating("spot"))).unwrap();
+
+    as_lender(&t, "--tolerations= --priority-classes=").ok();
+    until(|| pod("", &tolerating("spot")), Result::is_err).unwrap_err();
+    api.patch("pods", name_of(&admitted), "metadata: {labels: {still: served}}");
+}
+
+#[test]
 fn the_admin_can_limit_classes_and_tolerations_and_inviting_again_keeps_that() {
     let t = Case::plain(Site::Peer);
     t.borrow(&t.peer, "PriorityClass", "priorityclasses", &t.name, "value: 1");
@@ -110,7 +154,7 @@ fn the_admin_can_limit_classes_and_tolerations_and_inviting_again_keeps_that() {
     settle(
         &t,
         &t.name,
-        "--priority-classes= --runtime-classes=gvisor --storage-classes=slow --ingress-classes= --tolerations=gpu,it's\"odd --durable",
+        "--priority-classes= --runtime-classes=gvisor --storage-classes=slow --ingress-classes= --tolerations=gpu --durable",
     );
     let api = invite(&t, &t.name, "").within(&t.name);
     let pod =

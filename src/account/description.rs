@@ -1,0 +1,112 @@
+//! An account's terms in words, for the lender's commands and for home's status.
+
+use std::collections::BTreeMap;
+
+use super::Grant;
+use crate::k8s::object::StringMap;
+
+/// Each term by its flag of `spillway invite`, with its value.
+pub type Description = BTreeMap<String, String>;
+
+const NONE: &str = "none";
+
+/// Home reads these terms from the peer, so only the characters of names and amounts get through.
+fn plain(text: &str) -> String {
+    text.replace(|character: char| !character.is_ascii_alphanumeric() && !"-_./=,:@+".contains(character), "?")
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items: Vec<_> = items.into_iter().map(|item| plain(&item.to_string())).collect();
+    items.sort();
+    if items.is_empty() { NONE.to_owned() } else { items.join(",") }
+}
+
+fn amounts(amounts: &StringMap) -> String {
+    list(amounts.iter().map(|(name, amount)| format!("{name}={amount}")))
+}
+
+fn allowed(names: Option<&Vec<String>>) -> String {
+    names.map_or("any".to_owned(), list)
+}
+
+fn lifetime(seconds: i64) -> String {
+    if seconds % 3600 == 0 { format!("{}h", seconds / 3600) } else { format!("{seconds}s") }
+}
+
+impl Grant {
+    pub fn describe(&self) -> Description {
+        let Self { terms, limits, .. } = self;
+        let mut description: Description = [
+            ("--pod-security", plain(&terms.pod_security)),
+            ("--reserve", list(&terms.reserved)),
+            ("--capacity", self.capacity.as_ref().map_or(NONE.to_owned(), amounts)),
+            ("--read-pods", self.read_pods.to_string()),
+            ("--priority-classes", allowed(limits.priority_classes.as_ref())),
+            ("--runtime-classes", allowed(limits.runtime_classes.as_ref())),
+            ("--storage-classes", allowed(limits.storage_classes.as_ref())),
+            ("--ingress-classes", allowed(limits.ingress_classes.as_ref())),
+            ("--tolerations", allowed(limits.tolerations.as_ref())),
+            ("--resource-taints", self.resource_taints.to_string()),
+            ("--node-ports", self.node_ports.to_string()),
+            ("--load-balancers", self.load_balancers.to_string()),
+            ("--disruption-budgets", terms.disruption_budgets.to_string()),
+            ("--devices", terms.devices.to_string()),
+            ("--reflect", list(&terms.reflect)),
+            ("--token-lifetime", lifetime(terms.token_seconds)),
+            ("--durable", self.durable.to_string()),
+            ("--network", if terms.tunnel.is_some() { "tunnel" } else { NONE }.to_owned()),
+        ]
+        .map(|(flag, value)| (flag.to_owned(), value))
+        .into();
+        for (namespace, quota) in &self.quotas {
+            description.insert(format!("--reserve {}", plain(namespace)), amounts(quota));
+        }
+        if let Some(tunnel) = &terms.tunnel {
+            description.insert("--image".to_owned(), plain(&tunnel.image));
+            description.insert("--home-prefixes".to_owned(), list(&tunnel.real_ranges));
+        }
+        description
+    }
+}
+
+/// One line for each term that differs.
+pub fn changes(old: &Description, new: &Description) -> Vec<String> {
+    let value = |terms: &Description, flag: &str| terms.get(flag).map_or(NONE.to_owned(), String::clone);
+    let mut changes = Vec::new();
+    for flag in new.keys().chain(old.keys().filter(|flag| !new.contains_key(*flag))) {
+        let before = value(old, flag);
+        let after = value(new, flag);
+        if before != after {
+            changes.push(format!("{flag}: {before} -> {after}"));
+        }
+    }
+    changes
+}
+
+/// All terms on one line.
+pub fn summary(description: &Description) -> String {
+    description.iter().map(|(flag, value)| format!("{flag}: {value}")).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn only_what_differs_is_a_change() {
+        let old: Grant =
+            typed("{terms: {reserved: [a, b]}, quotas: [[a, {pods: '1'}]], limits: {tolerations: [x, z]}}");
+        let new: Grant = typed("{terms: {reserved: [b, a]}, durable: true, limits: {tolerations: null}}");
+        assert_eq!(
+            changes(&old.describe(), &new.describe()),
+            ["--durable: false -> true", "--tolerations: x,z -> any", "--reserve a: pods=1 -> none"]
+        );
+    }
+
+    #[test]
+    fn a_peers_text_cannot_pass_for_code_or_for_another_term() {
+        let grant: Grant = typed(r#"limits: {tolerations: ["a; --durable: $(b)\e[2J\n"]}"#);
+        assert_eq!(grant.describe()["--tolerations"], "a??--durable:???b???2J?");
+    }
+}

@@ -1,0 +1,142 @@
+//! `spillway accounts`: run by a peer's admin.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod, ResourceQuota};
+use serde::Serialize;
+
+use super::access::Access;
+use super::output::{self, Format, one_line};
+use crate::account::description::Description;
+use crate::account::{self, Grant, SERVICE_ACCOUNT};
+use crate::api::keys;
+use crate::cluster::RUNNING_PODS;
+use crate::k8s::object::MetaExt;
+use crate::k8s::resources::{Quantities, Resources};
+use crate::k8s::{Cluster, Error};
+use crate::nodes::plan::capacity::OtherPod;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Show only this account [default: all]
+    #[arg(value_parser = super::grant::label_of_at_most::<{ account::LONGEST_NAME }>)]
+    name: Option<String>,
+    /// Print for a program to read
+    #[arg(long, short, value_enum)]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Account {
+    name: String,
+    /// `None` for an account that is revoked, and has left volumes.
+    terms: Option<Description>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notice_until: Option<Timestamp>,
+    namespaces: Vec<Usage>,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    name: String,
+    /// Of the unfinished pods that have a node.
+    requests: Quantities,
+    claims: usize,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    quota: BTreeMap<String, Share>,
+}
+
+#[derive(Serialize)]
+struct Share {
+    used: String,
+    hard: String,
+}
+
+pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let api = access.current().await?.api;
+    let mut names = names(&api).await?;
+    if let Some(only) = &options.name {
+        names.retain(|name| name == only);
+        ensure!(!names.is_empty(), "this cluster has no account {only}; `spillway accounts` lists them");
+    }
+    let mut accounts = Vec::new();
+    for name in names {
+        accounts.push(gather(&api, name).await?);
+    }
+    output::print(&match options.output {
+        Some(format) => format.render(&serde_json::json!({"accounts": accounts}))?,
+        None if accounts.is_empty() => "This cluster has no accounts. Make one: spillway invite NAME\n".to_owned(),
+        None => accounts.iter().map(Account::render).collect::<Vec<_>>().join("\n"),
+    })
+}
+
+/// The accounts that have a namespace on this cluster.
+pub async fn names(api: &Cluster) -> Result<BTreeSet<String>, Error> {
+    let mut names = BTreeSet::new();
+    for key in [keys::ACCOUNT, keys::TENANT] {
+        for namespace in api.all::<Namespace>().labels(key).list_metadata().await? {
+            names.extend(namespace.label(key).map(str::to_owned));
+        }
+    }
+    Ok(names)
+}
+
+async fn gather(api: &Cluster, name: String) -> Result<Account> {
+    let own = api.all::<Namespace>().metadata(&account::namespace_of(&name)).await?.unwrap_or_default();
+    let mut namespaces = Vec::new();
+    for namespace in api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await? {
+        namespaces.push(usage(api, namespace.name()).await?);
+    }
+    let terms = Grant::stored_in(&own).map(|grant| grant.describe());
+    Ok(Account { name, terms, notice_until: account::notice_in(&own), namespaces })
+}
+
+async fn usage(api: &Cluster, namespace: &str) -> Result<Usage> {
+    let mut requests = Resources::default();
+    for pod in api.namespaced::<Pod>(namespace).fields(RUNNING_PODS).list_as::<OtherPod>().await? {
+        requests.add(&pod.requests);
+    }
+    let stored = api.namespaced::<ResourceQuota>(namespace).get(SERVICE_ACCOUNT).await?.unwrap_or_default();
+    let mut used = stored.status.and_then(|status| status.used).unwrap_or_default();
+    let mut quota = BTreeMap::new();
+    for (name, hard) in stored.spec.and_then(|spec| spec.hard).unwrap_or_default() {
+        let used = used.remove(&name).map_or("0".to_owned(), |amount| amount.0);
+        quota.insert(name, Share { used, hard: hard.0 });
+    }
+    let claims = api.namespaced::<PersistentVolumeClaim>(namespace).list_metadata().await?.len();
+    Ok(Usage { name: namespace.to_owned(), requests: requests.to_quantities(), claims, quota })
+}
+
+impl Account {
+    fn render(&self) -> String {
+        let mut lines = vec![match (&self.terms, self.notice_until) {
+            (None, _) => format!("{}  revoked", self.name),
+            (_, Some(deadline)) => format!("{}  has notice until {deadline:.0}", self.name),
+            _ => self.name.clone(),
+        }];
+        if let Some(terms) = &self.terms {
+            lines.push("  TERMS".to_owned());
+            let width = terms.keys().map(String::len).max().unwrap_or(0);
+            lines.extend(terms.iter().map(|(flag, value)| format!("    {flag:width$}  {value}")));
+        }
+        lines.push("  USE".to_owned());
+        if self.namespaces.is_empty() {
+            lines.push("    It has no namespace yet.".to_owned());
+        }
+        let width = self.namespaces.iter().map(|namespace| namespace.name.len()).max().unwrap_or(0);
+        for Usage { name, requests, claims, quota } in &self.namespaces {
+            let mut amounts: Vec<_> = requests.iter().map(|(name, amount)| format!("{name} {}", amount.0)).collect();
+            if amounts.is_empty() {
+                amounts.push("pods 0".to_owned());
+            }
+            lines.push(format!("    {name:width$}  {}, claims {claims}", amounts.join(", ")));
+            for (resource, Share { used, hard }) in quota {
+                lines.push(format!("    {:width$}  quota {resource}: {used} of {hard}", ""));
+            }
+        }
+        lines.iter().map(|line| one_line(line) + "\n").collect()
+    }
+}
