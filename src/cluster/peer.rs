@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::Home;
-use crate::account::Terms;
+use crate::account::{Grant, Terms};
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::reason::Reason;
-use crate::api::{ForeignCluster, ForeignClusterSpec, condition};
+use crate::api::{ForeignCluster, ForeignClusterSpec, condition, keys};
 use crate::k8s::budget::Budget;
 use crate::k8s::events::NewEvent;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::signal::Signal;
 use crate::network::plan::Addressing;
@@ -47,8 +49,8 @@ impl Config {
         self.nodes.iter().find(|node| node.name == name)
     }
 
-    /// Free capacity is found from the peer's pods, unless all capacity is fixed.
-    pub fn reads_all_pods(&self) -> bool {
+    /// Free capacity is found from the peer's pods, if they may be read, unless all capacity is fixed.
+    pub fn wants_all_pods(&self) -> bool {
         self.nodes.iter().any(|node| !node.is_fixed() && !node.retired)
     }
 }
@@ -70,6 +72,10 @@ pub struct PeerState {
     /// The ForeignCluster's conditions as far as they are known, each with the generation that it describes.
     pub conditions: BTreeMap<&'static str, (ConditionStatus, Option<i64>)>,
     pub addressing: Option<Arc<Addressing>>,
+    /// What the peer's admin says that the scoped account may do. It is not vetted, so it is shown only as described.
+    pub grant: Option<Arc<Grant>>,
+    /// When the peer's admin will revoke the account.
+    pub notice: Option<Timestamp>,
 }
 
 impl PeerState {
@@ -90,6 +96,7 @@ impl PeerState {
 pub struct Peer {
     pub name: String,
     pub uid: String,
+    home_id: String,
     home: Arc<Home>,
     /// An edit of the spec reaches the running controllers through this.
     pub config: watch::Sender<Arc<Config>>,
@@ -105,6 +112,7 @@ impl Peer {
         Self {
             name: config.resource.metadata.name().to_owned(),
             uid: config.resource.metadata.uid().to_owned(),
+            home_id: Self::recorded_home_id(&config.resource).unwrap_or(&home.settings.id).to_owned(),
             home,
             config: watch::Sender::new(Arc::new(config)),
             state: watch::Sender::default(),
@@ -124,8 +132,14 @@ impl Peer {
         stored.filter(|stored| stored.metadata.uid() == self.uid).unwrap_or_else(|| self.config().resource.clone())
     }
 
+    /// The ID that home had when it first served this peer. A backup carries it to a cluster that has another.
+    pub fn recorded_home_id(resource: &ForeignCluster) -> Option<&str> {
+        resource.metadata.annotation(keys::HOME_ID).filter(|id| is_dns_label(id))
+    }
+
+    /// The ID on all that this home has on the peer.
     pub fn home_id(&self) -> &str {
-        &self.home.settings.id
+        &self.home_id
     }
 
     pub fn owner(&self, namespace: &str, foreign_namespace: &str) -> Owner {

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
 
 use super::{Config, Peer, PeerState};
-use crate::account::rights::DEVICES_FLAG;
+use crate::account::rights::{DEVICES_FLAG, READ_PODS_FLAG};
 use crate::devices::Inventory;
 use crate::k8s::Store;
 use crate::k8s::budget::Budget;
@@ -22,7 +22,7 @@ pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.p
 
 pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
-    /// Listed only while some virtual node offers what is free.
+    /// Listed only while some virtual node offers what is free, and only if the credential may read them.
     pub other_pods: Store<OtherPod>,
     /// Listed only if the account may see devices.
     pub devices: Inventory,
@@ -44,11 +44,11 @@ impl PeerNodes {
         peer.until(PeerState::is_up).await;
         let announce = self.nodes.listed("").map(|()| self.listings.emit(&()));
         let other_pods = async {
-            loop {
-                peer.until_config(Config::reads_all_pods).await;
+            while peer.is_granted(READ_PODS_FLAG) {
+                peer.until_config(Config::wants_all_pods).await;
                 tokio::select! {
                     () = self.watch_other_pods(peer, informers) => {}
-                    () = peer.until_config(|config| !config.reads_all_pods()) => {}
+                    () = peer.until_config(|config| !config.wants_all_pods()) => {}
                 }
             }
         };

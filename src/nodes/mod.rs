@@ -14,6 +14,7 @@ use plan::{Wanted, capacity};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use crate::account::rights::READ_PODS_FLAG;
 use crate::api::condition;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::reason::Reason;
@@ -186,8 +187,9 @@ impl Controller {
         if spec.retired && self.is_drained(&spec.name) {
             return self.remove(&spec.name, existing).await.map(|()| Some(DRAIN_RECHECK));
         }
+        let counts_others = !spec.is_fixed() && peer.is_granted(READ_PODS_FLAG);
         let is_read =
-            !spec.retired && peer_nodes.nodes.is_listed("") && (spec.is_fixed() || peer_nodes.other_pods.is_listed(""));
+            !spec.retired && peer_nodes.nodes.is_listed("") && (!counts_others || peer_nodes.other_pods.is_listed(""));
         let backing = is_read.then(|| {
             let (real, others) = (
                 peer_nodes.devices.devices().with_extended_resources(peer_nodes.nodes.values()),
@@ -210,6 +212,8 @@ impl Controller {
             peer_uid: &peer.uid,
             node_spec: spec,
             suspended: config.spec().suspend,
+            has_notice: state.notice.is_some(),
+            is_refusing: matches!(state.condition(condition::SCHEDULABLE), Some(Err(why)) if plan::is_refusal(why)),
             health,
             backing,
             platform: home.platform(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -13,21 +14,22 @@ use super::leases::Leases;
 use super::plan::PEER_PREFIX;
 use super::session;
 use crate::api::{ForeignCluster, keys};
-use crate::cluster::Home;
+use crate::cluster::{Home, Peer};
 use crate::k8s::object::{Key, MetaExt, owner_reference};
-use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
+use crate::k8s::{Absence, Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 use crate::kubelet::Kubelet;
 
 #[derive(Clone)]
 pub(super) struct Shared {
     pub home: Arc<Home>,
-
+    pub started: jiff::Timestamp,
     pub kubelet: Arc<Kubelet>,
     pub leases: Arc<Leases>,
 }
 
 struct Worker {
     uid: Option<String>,
+    home_id: String,
     /// Dropping this asks the task to release its Lease and end.
     stop: DropGuard,
     task: AbortOnDropHandle<()>,
@@ -61,8 +63,17 @@ async fn reconcile(shared: &Shared, workers: &Mutex<HashMap<String, Worker>>, ke
         return finalizer::toggle(&kube::Api::all(shared.home.api.kube()), keys::FINALIZER, new).await.map(|()| None);
     }
     let resource = resource.filter(has_finalizer);
-    if workers.lock().get(&key.name).map(|worker| &worker.uid) == resource.as_ref().map(|found| &found.metadata.uid) {
-        return Ok(None);
+    if let Some(resource) = &resource {
+        let in_use = workers
+            .lock()
+            .get(&key.name)
+            .filter(|worker| worker.uid == resource.metadata.uid)
+            .map(|worker| worker.home_id.clone());
+        match Peer::recorded_home_id(resource) {
+            None => return record_home_id(&shared.home, resource, in_use.as_deref()).await,
+            recorded if recorded == in_use.as_deref() => return Ok(None),
+            Some(_) => {}
+        }
     }
     let earlier = workers.lock().remove(&key.name);
     if let Some(worker) = earlier {
@@ -74,10 +85,19 @@ async fn reconcile(shared: &Shared, workers: &Mutex<HashMap<String, Worker>>, ke
             CancellationToken::new(),
             tracing::error_span!(parent: None, "peer", name = key.name),
         );
+        let home_id = Peer::recorded_home_id(&resource).unwrap_or_default().to_owned();
         let task = AbortOnDropHandle::new(tokio::spawn(serve(shared.clone(), resource, stop.clone()).instrument(span)));
-        workers.lock().insert(key.name, Worker { uid, stop: stop.drop_guard(), task });
+        workers.lock().insert(key.name, Worker { uid, home_id, stop: stop.drop_guard(), task });
     }
     Ok(None)
+}
+
+/// An annotation that someone has removed or spoilt is put back as it was.
+async fn record_home_id(home: &Home, resource: &ForeignCluster, in_use: Option<&str>) -> Result<RequeueAfter, Error> {
+    let annotations = json!({keys::HOME_ID: in_use.unwrap_or(&home.settings.id)});
+    let patch =
+        json!({"metadata": {"resourceVersion": resource.metadata.resource_version, "annotations": annotations}});
+    home.api.all::<ForeignCluster>().merge(resource.metadata.name(), None, patch).await.found().map(|_| None)
 }
 
 async fn serve(shared: Shared, resource: Arc<ForeignCluster>, stop: CancellationToken) {

@@ -108,9 +108,9 @@ pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Resu
 }
 
 /// The credential that the peer's session last saw work.
-pub async fn kept(home: &Home, peer: &str) -> Result<Option<Credential>, Error> {
+pub async fn kept(home: &Home, home_id: &str, peer: &str) -> Result<Option<Credential>, Error> {
     let secret = home.api.namespaced::<Secret>(&home.settings.namespace).get(&credential::kept_secret(peer)).await?;
-    let own = secret.filter(|secret| is_owned_by(&secret.metadata, &own_labels(&home.settings.id, peer)));
+    let own = secret.filter(|secret| is_owned_by(&secret.metadata, &own_labels(home_id, peer)));
     Ok(own.and_then(|own| {
         Credential::parse(credential::secret_value(&own, DEFAULT_KEY)?, &home.settings.credential_rules).ok()
     }))

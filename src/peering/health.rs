@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::credentials::{self, Loaded};
-use super::probe;
+use super::{notice, probe};
+use crate::account::Terms;
 use crate::account::credential::Credential;
-use crate::api::condition::{self, Cause};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::{Config, EXCESS_PAUSE, Home, Peer};
@@ -50,8 +51,10 @@ struct Monitor<'a> {
     read: Option<(Option<i64>, [Option<u64>; 2])>,
     in_use: Result<Loaded, Cause>,
     kept: bool,
-    /// Identity and rights are known for this credential, and for this answer of `Config::reads_all_pods`.
-    vetted: Option<bool>,
+    /// The credential is known to have every right that it needs.
+    vetted: bool,
+    /// The credential has been seen to lead to the cluster that we know.
+    recognised: bool,
     /// Our watches may have listed a cluster that we then turned down.
     met_stranger: bool,
     answered: Instant,
@@ -82,7 +85,8 @@ impl Context {
             read: None,
             in_use: Err(Cause::new(Reason::Connecting, "The kubeconfig has not been read yet.")),
             kept: false,
-            vetted: None,
+            vetted: false,
+            recognised: false,
             met_stranger: false,
             answered: Instant::now(),
         };
@@ -96,10 +100,17 @@ impl Context {
                 // A restart of ours must not make the peer look down any sooner than it otherwise would.
                 Err(ProbeFailure::Passing(_)) if monitor.was_up() && monitor.answered.elapsed() < TOLERANCE => None,
                 Err(ProbeFailure::Passing(cause) | ProbeFailure::Lasting(cause)) => Some(Err(cause)),
-                Ok(()) => Some(Ok(Cause::new(Reason::Connected, "The peer's API answers."))),
+                Ok(schedulable) => Some(Ok(schedulable)),
             };
             if let Some(status) = status {
-                monitor.vetted.take_if(|_| status.is_err());
+                monitor.vetted &= status.is_ok();
+                let schedulable = status.clone().unwrap_or_else(Err);
+                if peer.set_condition(condition::SCHEDULABLE, schedulable, &config)
+                    && let Ok(Err(cause)) = &status
+                {
+                    tracing::warn!(reason = cause.reason.name(), "{cause}");
+                }
+                let status = status.map(|_| Cause::new(Reason::Connected, "The peer's API answers."));
                 METRICS.peer_up.with_label_values(&[&peer.name]).set(status.is_ok().into());
                 if peer.set_condition(condition::CONNECTED, status.clone(), &config) {
                     match status {
@@ -126,8 +137,9 @@ impl Monitor<'_> {
         self.cx.peer.state.borrow().health().map_or(stored, Result::is_ok)
     }
 
-    async fn check(&mut self, config: &Config) -> Result<(), ProbeFailure> {
-        let Context { peer, peer_api, peer_problems, connection, .. } = self.cx;
+    /// Succeeds if the peer can be served, and then tells whether it takes new pods.
+    async fn check(&mut self, config: &Config) -> Result<ConditionStatus, ProbeFailure> {
+        let Context { peer, peer_api, connection, .. } = self.cx;
         if let Some(excess) = peer.excess() {
             // An edit may be the very one that the message asks for.
             let was_edited = self.read.is_some_and(|(generation, _)| generation != config.generation());
@@ -139,6 +151,7 @@ impl Monitor<'_> {
             match self.secrets.load(config).await {
                 Ok(loaded) => {
                     (self.read, self.kept) = (versions, false);
+                    self.recognised &= loaded == self.in_use;
                     self.adopt(loaded).await;
                 }
                 // A failure at home says nothing about the peer.
@@ -150,50 +163,103 @@ impl Monitor<'_> {
         } else {
             ProbeFailure::Passing
         })?;
-        let fail = |error: Error| {
-            error.count(&peer.name);
-            let cause = probe::explain(&error, &in_use.credential);
-            match cause.reason {
-                Reason::CredentialExpired | Reason::CertificateUntrusted | Reason::InsufficientRights => {
-                    ProbeFailure::Lasting(cause)
-                }
-                _ => ProbeFailure::Passing(cause),
+        let (api, started) = (peer_api.within(TIMEOUT), Instant::now());
+        let missing = match probe::cluster_id(&api).await {
+            Ok(cluster_id) => {
+                *connection.latency.lock() = Some(started.elapsed());
+                METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
+                self.examine(&api, cluster_id, &in_use.credential).await?
+            }
+            // The rights in our namespaces are bound apart from this one, so their pods can still be served.
+            Err(error) if error.code() == Some(403) && self.recognised && probe::knows_us(&api).await => {
+                self.vetted = false;
+                vec!["get namespaces".to_owned()]
+            }
+            Err(error) => {
+                *connection.latency.lock() = None;
+                return Err(self.failure(&error, &in_use.credential));
             }
         };
-        let (api, started) = (peer_api.within(TIMEOUT), Instant::now());
-        let cluster_id =
-            probe::cluster_id(&api).await.inspect_err(|_| *connection.latency.lock() = None).map_err(fail)?;
-        *connection.latency.lock() = Some(started.elapsed());
-        METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(started.elapsed().as_secs_f64());
-        self.recognise(&cluster_id).await.inspect_err(|_| self.met_stranger = peer.identity().is_some())?;
-        if self.met_stranger {
-            return Err(ProbeFailure::Replaced);
-        }
-
-        // The peer's admin can change the terms at any time, and with them what may be watched.
-        if let Some(known) = peer.terms()
-            && probe::terms(&api, &known.account).await.map_err(fail)?.is_some_and(|terms| terms != known)
-        {
-            return Err(ProbeFailure::Replaced);
-        }
-        let is_forbidden =
-            |problem: &Problem| problem.namespace.is_none() && problem.failure().and_then(Failure::code) == Some(403);
-        if self.vetted != Some(config.reads_all_pods()) || peer_problems.any(is_forbidden) {
-            let (identity, missing) = probe::identify(&api, cluster_id, config.reads_all_pods()).await.map_err(fail)?;
-            if !missing.is_empty() {
-                return Err(ProbeFailure::Lasting(probe::lacking(&missing)));
-            }
-            if peer.identity().is_some_and(|known| known.terms != identity.terms || known.granted != identity.granted) {
-                return Err(ProbeFailure::Replaced);
-            }
-            peer.state.send_if_modified(|state| state.identity.replace(identity.clone()) != Some(identity));
-            self.vetted = Some(config.reads_all_pods());
-        }
         self.answered = Instant::now();
         if let Err(error) = self.maintain(in_use).await {
             crate::k8s::metrics::ERRORS.with_label_values(&[peer.name.as_str(), "RenewalFailed"]).inc();
             tracing::warn!(%error, "cannot renew or keep the credential");
         }
+        let notice = peer.state.borrow().notice;
+        Ok(match notice {
+            _ if !missing.is_empty() => Err(probe::lacking(&missing)),
+            Some(deadline) => Err(notice::plan::announcement(deadline)),
+            None => Ok(Cause::new(Reason::Schedulable, "The credential has the rights that new pods need.")),
+        })
+    }
+
+    fn failure(&self, error: &Error, credential: &Credential) -> ProbeFailure {
+        error.count(&self.cx.peer.name);
+        let cause = probe::explain(error, credential);
+        match cause.reason {
+            Reason::CredentialExpired | Reason::CertificateUntrusted | Reason::InsufficientRights => {
+                ProbeFailure::Lasting(cause)
+            }
+            _ => ProbeFailure::Passing(cause),
+        }
+    }
+
+    /// Learns who answers and on what terms. Gives the rights that the credential lacks.
+    async fn examine(
+        &mut self,
+        api: &Cluster,
+        cluster_id: String,
+        credential: &Credential,
+    ) -> Result<Vec<String>, ProbeFailure> {
+        let Context { peer, peer_problems, .. } = self.cx;
+        self.recognised = false;
+        self.recognise(&cluster_id).await.inspect_err(|_| self.met_stranger = peer.identity().is_some())?;
+        if self.met_stranger {
+            return Err(ProbeFailure::Replaced);
+        }
+        self.recognised = peer.identity().is_some();
+        let known = peer.terms();
+        if let Some(terms) = &known {
+            self.follow_terms(api, terms, credential).await?;
+        }
+        let is_forbidden =
+            |problem: &Problem| problem.namespace.is_none() && problem.failure().and_then(Failure::code) == Some(403);
+        if self.vetted && !peer_problems.any(is_forbidden) {
+            return Ok(Vec::new());
+        }
+        let (identity, missing) =
+            probe::identify(api, cluster_id).await.map_err(|error| self.failure(&error, credential))?;
+        if peer.identity().is_some_and(|known| known.terms != identity.terms || known.granted != identity.granted) {
+            return Err(ProbeFailure::Replaced);
+        }
+        if let Some(terms) = identity.terms.as_ref().filter(|_| known.is_none()) {
+            self.follow_terms(api, terms, credential).await?;
+        }
+        peer.state.send_if_modified(|state| state.identity.replace(identity.clone()) != Some(identity));
+        self.recognised = true;
+        self.vetted = missing.is_empty();
+        Ok(missing)
+    }
+
+    /// The peer's admin can change the terms at any time, and with them what may be watched.
+    async fn follow_terms(
+        &mut self,
+        api: &Cluster,
+        known: &Terms,
+        credential: &Credential,
+    ) -> Result<(), ProbeFailure> {
+        let stated = probe::statement(api, &known.account).await.map_err(|error| self.failure(&error, credential))?;
+        if stated.terms.is_some_and(|terms| terms != *known) {
+            return Err(ProbeFailure::Replaced);
+        }
+        let grant = stated.grant.map(Arc::new);
+        let is_new = self.cx.peer.state.send_if_modified(|state| {
+            let is_new = state.grant != grant || state.notice != stated.notice;
+            state.grant = grant;
+            state.notice = stated.notice;
+            is_new
+        });
+        self.vetted &= !is_new;
         Ok(())
     }
 
@@ -247,7 +313,7 @@ impl Monitor<'_> {
         if loaded == self.in_use {
             return;
         }
-        self.vetted = None;
+        self.vetted = false;
         self.in_use = match loaded {
             Ok(in_use) => credentials::configure(&self.cx.peer_api, &in_use.credential).await.map(|()| in_use),
             Err(cause) => Err(cause),

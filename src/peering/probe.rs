@@ -1,18 +1,18 @@
 //! Asks a peer who it is and what we may do there, and puts each failure in words that name the fix.
 
-use futures::future::{OptionFuture, try_join_all};
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Namespace;
 
 use crate::account::credential::{self, Credential};
-use crate::account::{self, Terms, rights};
+use crate::account::{self, Grant, Terms, rights};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::Identity;
-use crate::k8s::names::{cut, enumerate};
+use crate::k8s::names::{enumerate, is_uuid};
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error, Failure};
 use crate::tls;
@@ -20,30 +20,52 @@ use crate::tls;
 /// The probe reads a real object, so it fails when the peer's storage or our credential does.
 pub(super) async fn cluster_id(api: &Cluster) -> Result<String, Error> {
     let namespace = api.all::<Namespace>().metadata("kube-system").await?;
-    let uid = namespace.and_then(|namespace| namespace.uid).filter(|uid| (1..=63).contains(&uid.len()));
+    let uid = namespace.and_then(|namespace| namespace.uid).filter(|uid| is_uuid(uid));
     Ok(uid.ok_or(Failure::Malformed("kube-system namespace".into()))?)
 }
 
-pub(super) async fn terms(api: &Cluster, account: &str) -> Result<Option<Terms>, Error> {
-    let namespace = api.all::<Namespace>().metadata(&account::namespace_of(account)).await?;
-    Ok(namespace.and_then(|namespace| serde_json::from_str(namespace.annotation(keys::TERMS)?).ok()))
+/// What the peer's admin has written on a scoped account's namespace.
+pub(super) struct Statement {
+    pub terms: Option<Terms>,
+    pub grant: Option<Grant>,
+    pub notice: Option<Timestamp>,
+}
+
+pub(super) async fn statement(api: &Cluster, account: &str) -> Result<Statement, Error> {
+    let namespace = api.all::<Namespace>().metadata(&account::namespace_of(account)).await?.unwrap_or_default();
+    let terms: Option<Terms> = namespace.annotation(keys::TERMS).and_then(|terms| serde_json::from_str(terms).ok());
+    if let Some(field) = terms.as_ref().and_then(|terms| terms.invalid_field(account)) {
+        let fix = format!("There, run: spillway invite {account}");
+        return Err(Failure::Unreadable(format!("The account's terms have an invalid {field}. {fix}")).into());
+    }
+    Ok(Statement { terms, grant: Grant::stored_in(&namespace), notice: account::notice_in(&namespace) })
+}
+
+async fn user(api: &Cluster) -> Result<String, Error> {
+    let review = api.all().review(&SelfSubjectReview::default()).await?;
+    Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
+}
+
+/// Tells a right that we lack from a proxy that refuses everything.
+pub(super) async fn knows_us(api: &Cluster) -> bool {
+    user(api).await.is_ok_and(|user| !user.is_empty() && user != "system:anonymous")
+}
+
+/// The version goes into statuses and to terminals.
+fn vetted_version(version: &str) -> &str {
+    let fits = |character: char| character.is_ascii_alphanumeric() || ".-+_".contains(character);
+    if version.len() <= 64 && version.chars().all(fits) { version } else { "unknown" }
 }
 
 /// Also gives the rights that we lack.
-pub(super) async fn identify(
-    api: &Cluster,
-    cluster_id: String,
-    reads_all_pods: bool,
-) -> Result<(Identity, Vec<String>), Error> {
-    let (reviews, question) = (api.all(), SelfSubjectReview::default());
-    let (version, review) = tokio::try_join!(
-        api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version"),
-        reviews.review(&question)
-    )?;
-    let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
-    let terms =
-        OptionFuture::from(account::account_of(&user).map(|name| terms(api, name))).await.transpose()?.flatten();
-    let mut needed = rights::cluster_wide(reads_all_pods, terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
+pub(super) async fn identify(api: &Cluster, cluster_id: String) -> Result<(Identity, Vec<String>), Error> {
+    let (version, user) =
+        tokio::try_join!(api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version"), user(api))?;
+    let terms = match account::account_of(&user) {
+        Some(account) => statement(api, account).await?.terms,
+        None => None,
+    };
+    let mut needed = rights::cluster_wide(terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
     // A scoped account gets these in each namespace as it makes it.
     needed.extend(rights::WORKLOAD.iter().filter(|_| terms.is_none()));
     let reviews = &api.all::<SelfSubjectAccessReview>();
@@ -59,26 +81,25 @@ pub(super) async fn identify(
             terms.as_ref().map(|terms| terms.devices),
             &[rights::DEVICE_CLAIMS, rights::DEVICE_VIEW],
         ),
+        (rights::READ_PODS_FLAG, None, &[rights::POD_VIEW]),
     ] {
         let questions = rights::questions(needed).into_iter().filter(|_| stated.is_none());
         let is_allowed = try_join_all(questions.map(ask)).await?.iter().all(Option::is_none);
         granted.extend(stated.unwrap_or(is_allowed).then_some(flag));
     }
-    let version = cut(&version.git_version, 64).to_owned();
+    let version = vetted_version(&version.git_version).to_owned();
     Ok((Identity { cluster_id, version, terms, granted }, missing.into_iter().flatten().collect()))
 }
 
 pub(super) fn lacking(rights: &[String]) -> Cause {
-    let only_capacity = rights == ["watch pods"];
-    let fix = if only_capacity {
-        "Set spec.capacity.fixed, also for each pool, or ask for an invitation without --capacity."
-    } else {
-        "Grant that, or use an account from `spillway invite`."
-    };
+    let fix = "Grant that, or have the peer's admin run `spillway invite`, which also restores an account's rights.";
     Cause::new(Reason::InsufficientRights, format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
 }
 
 pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
+    if let Failure::Unreadable(why) = error {
+        return Cause::new(Reason::PeerUnhealthy, why);
+    }
     let server = credential.server();
     let expiry = credential
         .token()
@@ -92,7 +113,7 @@ pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
         }
         ("Unauthorized", None) => Cause::new(
             Reason::CredentialRejected,
-            format!("{server} does not accept the credential; it may have been revoked. {replace}"),
+            format!("{server} does not accept the credential; it may have been revoked or rotated. {replace}"),
         ),
         ("Forbidden", _) => lacking(&["get namespaces".to_owned()]),
         ("Untrusted", _) => Cause::new(
@@ -111,5 +132,16 @@ pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
                 "{server} does not answer as a working API server does: {error}. Check the address and the peer's control plane."
             ),
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_looks_like_a_version_is_shown() {
+        let versions = ["v1.33.4+k3s1", "v1.31.7-eks-bcf3d70", "v1\x1b[2J", "v1; x", &"1".repeat(65)];
+        assert_eq!(versions.map(vetted_version), [versions[0], versions[1], "unknown", "unknown", "unknown"]);
     }
 }

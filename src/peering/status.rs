@@ -5,12 +5,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::unattended;
+use crate::account::Grant;
+use crate::account::description::summary;
 use crate::api::condition;
 use crate::api::condition::{Cause, ConditionStatus};
-use crate::api::foreign_cluster::NetworkMode;
+use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
-use crate::k8s::events::Recorder;
+use crate::k8s::events::{NewEvent, Recorder};
+use crate::k8s::names::digest;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::{Problem, Problems};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
@@ -34,7 +38,8 @@ pub struct Context {
 }
 
 impl Context {
-    pub async fn run(self) {
+    /// `started` is when this process did.
+    pub async fn run(self, started: Timestamp) {
         let Self { home, peer, .. } = &self;
         let (queue, name) = (Arc::new(WorkQueue::new(&peer.name, "status")), peer.name.clone());
         let mut handlers = Handlers::of(&queue).on(&home.foreign_clusters.changes, move |queue, change| {
@@ -67,7 +72,7 @@ impl Context {
                 tokio::time::sleep(GAUGE_PERIOD).await;
             }
         };
-        tokio::join!(follow, gauges, queue.run(1, |()| self.write()));
+        tokio::join!(follow, gauges, queue.run(1, |()| self.write(started)));
     }
 
     /// Ready means that pods can be offloaded; the other conditions say what else works.
@@ -78,7 +83,8 @@ impl Context {
         if let Some(teardown) = state.condition(condition::READY) {
             return Some(teardown.clone());
         }
-        Some(match current(condition::CONNECTED)? {
+        let schedulable = current(condition::SCHEDULABLE)?;
+        Some(match current(condition::CONNECTED)?.and(schedulable) {
             Ok(_) if let Some(stale) = self.all_problems.iter().find_map(|problems| problems.stale_everywhere()) => {
                 Err(stale)
             }
@@ -97,7 +103,7 @@ impl Context {
         problem.map_or_else(|| Ok(Cause::new(Reason::Synced, "Every watch works, and every object can be read.")), Err)
     }
 
-    async fn write(&self) -> Result<RequeueAfter, Error> {
+    async fn write(&self, started: Timestamp) -> Result<RequeueAfter, Error> {
         let Self { home, peer, .. } = self;
         let (synced, config, state) = (self.synced(), peer.config(), peer.state.borrow().clone());
         let stored =
@@ -106,18 +112,25 @@ impl Context {
         let Some((old, ready)) = readable.zip(self.readiness(&state, config.generation())) else { return Ok(None) };
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
+        if let Some(rest) = unattended::hold(&status.conditions, started, Timestamp::now()) {
+            return Ok(Some(rest));
+        }
         status.observed_generation = config.generation();
         let nodes = home.nodes.lookup(&peer.name);
         let cordoned = nodes
             .iter()
             .filter_map(|(_, node)| Some(crate::nodes::plan::is_cordoned(&node.as_virtual()?.object.open())));
-        status.scheduling =
-            Some(crate::nodes::plan::scheduling(config.spec().suspend, &cordoned.collect::<Vec<_>>()).to_owned());
+        let scheduling = match state.condition(condition::SCHEDULABLE) {
+            Some(Err(_)) if !config.spec().suspend => "Disabled",
+            _ => crate::nodes::plan::scheduling(config.spec().suspend, &cordoned.collect::<Vec<_>>()),
+        };
+        status.scheduling = Some(scheduling.to_owned());
         if let Some(identity) = &state.identity {
             (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
             status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
             status.granted_terms = identity.granted.iter().map(|flag| (*flag).to_owned()).collect();
             status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
+            self.show_terms(status, state.grant.as_deref());
         }
         if let Some(addressing) = &state.addressing
             && (addressing.layout.is_some() || config.spec().network.mode != NetworkMode::Tunnel)
@@ -136,6 +149,31 @@ impl Context {
         }
         home.foreign_clusters.note("", self.home_api.all().change(Some("status"), &*old, &new).await?);
         Ok(None)
+    }
+
+    /// The condition is also our record of the terms, so a change that was made while no operator ran gets its Event.
+    fn show_terms(&self, status: &mut ForeignClusterStatus, grant: Option<&Grant>) {
+        let Some(description) = grant.map(Grant::describe) else {
+            return status.conditions.retain(|condition| condition.type_ != condition::TERMS_KNOWN);
+        };
+        // A long message is cut, so the digest comes first.
+        let terms = summary(&description);
+        let known = Cause::new(Reason::TermsKnown, format!("Revision {}; {terms}", digest(&description)));
+        if let Some(old) = condition::find(&status.conditions, condition::TERMS_KNOWN)
+            && old.message != known.message
+        {
+            let changed: Vec<_> =
+                terms.split("; ").filter(|term| old.message.split("; ").all(|old| old != *term)).collect();
+            let message = if changed.is_empty() {
+                "The peer's admin has lifted a quota.".to_owned()
+            } else {
+                format!("The peer's admin has changed the account's terms to {}", changed.join("; "))
+            };
+            let event = self.peer.warning(&Cause::new(Reason::TermsChanged, message));
+            self.recorder.record(NewEvent { is_warning: false, ..event });
+        }
+        let generation = status.observed_generation;
+        condition::set(&mut status.conditions, condition::TERMS_KNOWN, &Ok(known), generation, Timestamp::now());
     }
 
     fn count(&self) {

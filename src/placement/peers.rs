@@ -1,6 +1,6 @@
 //! The decider's own view of each peer's nodes and pods. It only reads, with the credential that the peer's session keeps.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,14 +8,15 @@ use futures::FutureExt;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::{Node, Pod, Secret};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Trigger;
 use super::plan::snapshot::{PeerPod, Sight};
 use crate::account::credential;
-use crate::account::rights::DEVICES_FLAG;
+use crate::account::rights::{DEVICES_FLAG, READ_PODS_FLAG};
 use crate::api::ForeignCluster;
-use crate::cluster::{CACHE_LIMIT, EXCESS_PAUSE, Home};
+use crate::cluster::{CACHE_LIMIT, EXCESS_PAUSE, Home, Peer, RUNNING_PODS};
 use crate::devices::Inventory;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
@@ -23,6 +24,7 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::Problem;
 use crate::k8s::{Cluster, Handlers, Side, Store, WorkQueue};
 use crate::nodes::plan::partition::{self, NodeSummary};
+use crate::ownership::plan::peer_selector;
 use crate::peering::credentials;
 
 /// How long pods wait for a peer that has not been read yet, before they go to others.
@@ -33,17 +35,37 @@ const FIRST_READING: Duration = Duration::from_secs(10);
 struct Subject {
     uid: String,
     cluster_id: Option<String>,
-    reads_pods: bool,
+    home_id: String,
+    pods: PodView,
     reads_devices: bool,
 }
 
+/// Which of a peer's pods are counted against its nodes.
+#[derive(PartialEq)]
+enum PodView {
+    All,
+    /// The credential may read no others.
+    Ours,
+    /// All capacity is fixed.
+    None,
+}
+
 impl Subject {
-    fn of(peer: &ForeignCluster) -> Self {
+    fn of(home: &Home, peer: &ForeignCluster) -> Self {
+        let is_granted = |flag| peer.status.iter().flat_map(|status| &status.granted_terms).any(|own| own == flag);
+        let pods = if partition::node_specs("", &peer.spec).iter().all(partition::VirtualNodeSpec::is_fixed) {
+            PodView::None
+        } else if is_granted(READ_PODS_FLAG) {
+            PodView::All
+        } else {
+            PodView::Ours
+        };
         Self {
             uid: peer.metadata.uid().to_owned(),
             cluster_id: peer.status.as_ref().and_then(|status| status.cluster_id.clone()),
-            reads_devices: peer.status.iter().flat_map(|status| &status.granted_terms).any(|flag| flag == DEVICES_FLAG),
-            reads_pods: !partition::node_specs("", &peer.spec).iter().all(partition::VirtualNodeSpec::is_fixed),
+            home_id: Peer::recorded_home_id(peer).unwrap_or(&home.settings.id).to_owned(),
+            pods,
+            reads_devices: is_granted(DEVICES_FLAG),
         }
     }
 }
@@ -73,14 +95,15 @@ impl PeerWatches {
                 crate::k8s::metrics::forget_peer(name);
                 return false;
             };
-            Subject::of(&peer) == view.subject && !(view.budget.was_exceeded() && view.began.elapsed() > EXCESS_PAUSE)
+            Subject::of(home, &peer) == view.subject
+                && !(view.budget.was_exceeded() && view.began.elapsed() > EXCESS_PAUSE)
         });
         for (Key { name, .. }, peer) in home.foreign_clusters.entries(None) {
             watches.entry(name.clone()).or_insert_with(|| {
                 let (api, budget) = (Cluster::unconfigured(Side::Peer).for_peer(&name), Budget::of(CACHE_LIMIT));
                 let (nodes, pods, informers) = (Store::within(&budget), Store::within(&budget), Informers::new(&api));
                 let view = Arc::new(View {
-                    subject: Subject::of(&peer),
+                    subject: Subject::of(home, &peer),
                     began: Instant::now(),
                     api,
                     informers,
@@ -95,10 +118,10 @@ impl PeerWatches {
         }
     }
 
-    pub fn sight(&self, home_id: &str, peer: &str) -> Sight {
+    pub fn sight(&self, peer: &str) -> Sight {
         let Some(view) = self.0.lock().get(peer).map(|(view, _)| view.clone()) else { return Sight::Reading };
         let is_listed = view.nodes.is_listed("")
-            && (!view.subject.reads_pods || view.pods.is_listed(""))
+            && (view.subject.pods != PodView::All || view.pods.is_listed(""))
             && (!view.subject.reads_devices || view.devices.is_listed());
         if let Some(stale) = view.informers.problems.stale_everywhere::<Problem>() {
             Sight::Failing(stale.message.trim_end_matches('.').to_owned())
@@ -106,7 +129,7 @@ impl PeerWatches {
             Sight::Failing("has too many objects to keep in view".to_owned())
         } else if is_listed {
             let is_ours = |pod: &Arc<PeerPod>| {
-                pod.owner.as_ref().is_some_and(|owner| *owner[0] == *home_id && *owner[1] == *peer)
+                pod.owner.as_ref().is_some_and(|owner| *owner[0] == *view.subject.home_id && *owner[1] == *peer)
             };
             let (ours, others) = view.pods.values().into_iter().partition(is_ours);
             let devices = view.devices.devices();
@@ -143,7 +166,9 @@ impl View {
         renewals.add(());
         let is_configured = tokio_util::sync::CancellationToken::new();
         let renew = renewals.run(1, |()| async {
-            let Some(credential) = credentials::kept(&home, peer).await? else { return Ok(None) };
+            let Some(credential) = credentials::kept(&home, &self.subject.home_id, peer).await? else {
+                return Ok(None);
+            };
             if credentials::configure(&self.api, &credential).await.is_err() {
                 return Ok(Some(FIRST_READING));
             }
@@ -152,8 +177,13 @@ impl View {
         });
         let read = async {
             is_configured.cancelled().await;
-            let running = self.informers.of::<Pod>().fields(crate::cluster::RUNNING_PODS);
-            let pods = OptionFuture::from(self.subject.reads_pods.then(|| running.fill(&self.pods)));
+            let pods = async {
+                match self.subject.pods {
+                    PodView::All => self.informers.of::<Pod>().fields(RUNNING_PODS).fill(&self.pods).await,
+                    PodView::Ours => self.watch_our_pods(&home).await,
+                    PodView::None => {}
+                }
+            };
             let listed = [self.nodes.listed("").boxed(), self.pods.listed("").boxed(), self.devices.listed().boxed()];
             let devices = OptionFuture::from(self.subject.reads_devices.then(|| self.devices.watch(&self.informers)));
             let announce = futures::future::join_all(listed.map(|listed| listed.map(|()| trigger.room_changed())));
@@ -161,5 +191,29 @@ impl View {
         };
         let give_up = tokio::time::sleep(FIRST_READING).map(|()| trigger.room_changed());
         tokio::join!(renew, read, give_up);
+    }
+
+    /// Keeps a watch on each foreign namespace. Until it lists, a pod counts on the node that placement meant for it.
+    async fn watch_our_pods(self: &Arc<Self>, home: &Home) {
+        let peer = self.api.peer();
+        let changed = Arc::new(Notify::new());
+        let _handlers = Handlers::of(&changed).on(&home.offloadings.changes, |changed, _| changed.notify_one());
+        let ours = self.informers.of::<Pod>().fields(RUNNING_PODS).labels(&peer_selector(&self.subject.home_id, peer));
+        let mut watches = HashMap::new();
+        loop {
+            let recorded = home.offloadings.select(|_, offloading| {
+                offloading.peer_status(peer).filter(|status| status.ready)?.foreign_namespace.clone()
+            });
+            let namespaces: HashSet<_> = recorded.into_iter().collect();
+            watches.retain(|namespace, _| namespaces.contains(namespace));
+            for namespace in namespaces {
+                watches.entry(namespace).or_insert_with_key(|namespace| {
+                    let informer = ours.clone().namespace(namespace).filed_under(namespace);
+                    let view = self.clone();
+                    AbortOnDropHandle::new(tokio::spawn(async move { informer.fill(&view.pods).await }))
+                });
+            }
+            changed.notified().await;
+        }
     }
 }

@@ -91,3 +91,27 @@ fn a_write_that_the_peer_keeps_undoing_is_slowed_and_reported() {
     );
     t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "ours");
 }
+
+#[test]
+fn a_foreign_cluster_from_another_clusters_backup_finds_its_namespace() {
+    let mut t = Case::plain(Site::Peer);
+    let recorded = |peer: &Value| text(&peer["metadata"]["annotations"]["spillway.dev/home-id"]).to_owned();
+    assert_eq!(recorded(&t.home.get("foreignclusters", "peer")), uid_of(&t.home.get("namespaces", "kube-system")));
+
+    t.foreign_cluster.clone_from(&t.name);
+    let invitation = t.file("invitation", account::as_lender(&t, "").ok());
+    let labels = format!("spillway.dev/home: first, spillway.dev/peer: {0}, spillway.dev/namespace: {0}", t.name);
+    let left =
+        t.peer.make("Namespace", &t.name, &format!("metadata: {{labels: {{{labels}, {}}}}}", account::labels(&t.name)));
+    let mut backup = yaml(&spillway(&format!("peer {} --invitation {invitation} --dry-run -o json", t.name)).ok());
+    backup["items"][1]["metadata"]["annotations"] = json!({"spillway.dev/home-id": "first"});
+    t.try_offload("strategy: Manual");
+    run(&mut t.home.within("").command(&["create", "-f", "-"]), &backup.to_string()).ok();
+    let offloading = t.home.wait("namespaceoffloadings", "offloading", |offloading| holds(offloading, "Ready"));
+    assert_eq!(standing(&offloading)["foreignNamespaceUID"], uid_of(&left));
+    t.pod("app", IDLE, "{}");
+    assert_eq!(t.peer.exists("pods", "app")["metadata"]["labels"]["spillway.dev/home"], "first");
+
+    t.home.patch("foreignclusters", &t.name, "metadata: {annotations: {spillway.dev/home-id: null}}");
+    t.home.wait("foreignclusters", &t.name, |peer| recorded(peer) == "first");
+}

@@ -16,7 +16,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use partition::{NodeSummary, VirtualNodeSpec};
 use platform::Platform;
 
-use crate::api::condition::{ConditionStatus, status_text};
+use crate::api::condition::{Cause, ConditionStatus, status_text};
+use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::object::{MetaExt, StringMap, labelled, owner_reference, string_map};
 use crate::k8s::resources::Resources;
@@ -127,6 +128,10 @@ pub struct Wanted<'a> {
     pub peer_uid: &'a str,
     pub node_spec: &'a VirtualNodeSpec,
     pub suspended: bool,
+    /// The peer's admin is about to revoke the account.
+    pub has_notice: bool,
+    /// The peer answers, but refuses the credential or something that it needs.
+    pub is_refusing: bool,
     pub health: &'a ConditionStatus,
     /// `None` until the peer has been read.
     pub backing: Option<Backing>,
@@ -134,6 +139,11 @@ pub struct Wanted<'a> {
     pub kubelet: SocketAddr,
     /// The peer's, which shows only where home's nodes tell none.
     pub version: Option<&'a str>,
+}
+
+/// A peer that says no is alive, and so are its pods. Kubernetes would evict them from a node that is not Ready.
+pub fn is_refusal(cause: &Cause) -> bool {
+    matches!(cause.reason, Reason::InsufficientRights | Reason::CredentialRejected | Reason::CredentialExpired)
 }
 
 fn taint_id(taint: &Taint) -> String {
@@ -149,8 +159,12 @@ impl Wanted<'_> {
             time_added: None,
         };
         let mut taints = vec![taint(keys::VIRTUAL_NODE, Some(&self.node_spec.name), "NoSchedule")];
-        if self.suspended || self.node_spec.retired {
+        // The pods that fetch a volume tolerate this one.
+        if self.suspended || self.has_notice || self.node_spec.retired {
             taints.push(taint(keys::SUSPENDED, None, "NoSchedule"));
+        }
+        if self.is_refusing {
+            taints.push(taint(keys::REFUSING, None, "NoSchedule"));
         }
         for extra in self.node_spec.extras.taints.iter().rev() {
             let extra = taint(&extra.key, extra.value.as_ref(), &extra.effect);
@@ -261,7 +275,8 @@ impl Wanted<'_> {
         {
             set_condition(conditions, kind, false, ("ManagedByPeer", "The peer's own nodes see to this."), now);
         }
-        set_condition(conditions, "Ready", self.health.is_ok(), (health.reason.name(), &health.message), now);
+        let is_ready = self.health.is_ok() || is_refusal(health);
+        set_condition(conditions, "Ready", is_ready, (health.reason.name(), &health.message), now);
         node
     }
 }
@@ -300,8 +315,6 @@ mod tests {
 
     use super::partition::node_specs;
     use super::*;
-    use crate::api::condition::Cause;
-    use crate::api::reason::Reason;
     use crate::fixtures::{at, items, real_node, resources, typed, yaml};
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
@@ -317,6 +330,8 @@ mod tests {
             peer_uid: "u",
             node_spec,
             suspended: false,
+            has_notice: false,
+            is_refusing: false,
             health: &Ok(Cause::new(Reason::Connected, "up")),
             backing,
             kubelet: ([10, 0, 0, 1], 10250).into(),

@@ -157,7 +157,11 @@ impl Projection for NodeSummary {
     }
 
     fn read(node: &Raw) -> Result<Self, Unreadable> {
-        let (spec, status): (NodeSpec, NodeStatusOutline) = node.spec_and_status()?;
+        let (spec, mut status): (NodeSpec, NodeStatusOutline) = node.spec_and_status()?;
+        // An API server takes any text for these names, and they go on to our nodes and messages.
+        if let Some(allocatable) = &mut status.allocatable {
+            allocatable.retain(|name, _| crate::account::names::is_qualified(name));
+        }
         let is_ready =
             status.conditions.iter().flatten().any(|found| found.r#type == "Ready" && found.status == "True");
         Ok(Self {

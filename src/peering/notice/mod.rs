@@ -1,0 +1,75 @@
+//! Moves what can be moved off a peer whose admin has given notice, and warns the rest.
+
+pub mod plan;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use plan::Fate;
+
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::cluster::{Home, Peer};
+use crate::k8s::events::Recorder;
+use crate::k8s::object::Key;
+use crate::k8s::{Cluster, Store, selector};
+use crate::pods::plan::home::HomePod;
+
+const PERIOD: Duration = Duration::from_secs(2);
+
+pub struct Context {
+    pub home: Arc<Home>,
+    pub peer: Arc<Peer>,
+    pub home_api: Cluster,
+    pub home_pods: Arc<Store<HomePod>>,
+    pub recorder: Arc<Recorder>,
+}
+
+impl Context {
+    pub async fn run(self) {
+        self.home_pods.listed("").await;
+        loop {
+            self.peer.until(|state| state.notice.is_some() && state.is_up()).await;
+            self.pass().await;
+            tokio::time::sleep(PERIOD).await;
+        }
+    }
+
+    async fn pass(&self) {
+        let Some(deadline) = self.peer.state.borrow().notice else { return };
+        let pods = self.home_pods.entries(None);
+        let is_time_used = pods.iter().any(|(_, pod)| plan::uses_the_time(pod));
+        for (key, pod) in pods.iter().filter(|(_, pod)| !pod.is_ending()) {
+            let fate = Fate::of(pod);
+            if fate != Fate::Evicted {
+                self.recorder.record(plan::warning(&self.peer.name, deadline).about::<Pod>(key, pod.uid()));
+            }
+            let is_due = fate == Fate::Evicted || (fate == Fate::EvictedLast && !is_time_used);
+            if is_due && self.is_closed_to(pod) {
+                self.evict(key, pod).await;
+            }
+        }
+    }
+
+    /// Unless its node keeps such a pod off, its successor would come straight back.
+    fn is_closed_to(&self, pod: &HomePod) -> bool {
+        let Some(node) = self.home.nodes.get(&Key::global(&*pod.node)) else { return false };
+        let tolerations = pod.object.open().spec.and_then(|spec| spec.tolerations).unwrap_or_default();
+        let mut taints = node.summary().taints.iter();
+        taints.any(|taint| taint.key == keys::SUSPENDED && !selector::lets_in(taint, &tolerations))
+    }
+
+    /// The next pass tries again after a failure.
+    async fn evict(&self, key: &Key, pod: &HomePod) {
+        let Err(error) = crate::pods::evict(&self.home_api, key, pod.uid(), Reason::NoticeGiven).await else { return };
+        if error.code() == Some(429) {
+            let message = format!("The pod must leave {}: {}", self.peer.name, error.failure);
+            self.recorder.record(Cause::new(Reason::DrainBlocked, message).about::<Pod>(key, pod.uid()));
+        } else {
+            error.count(&self.peer.name);
+            tracing::warn!(%error, "cannot move a pod off the peer");
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What becomes of each pod once the lender has given notice.
+
+use jiff::Timestamp;
+
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::pods::plan::Phase;
+use crate::pods::plan::home::HomePod;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    /// Its controller makes another elsewhere, and nothing is lost.
+    Evicted,
+    /// It may finish, or has data to fetch, or a controller whose ways we do not know.
+    RunsOn,
+    /// It never ends, has no data, and nothing would make another. It only keeps the lender waiting, so it is
+    /// evicted once no other pod has a use for the time.
+    EvictedLast,
+}
+
+impl Fate {
+    pub fn of(pod: &HomePod) -> Self {
+        if pod.runs_once || pod.claims().next().is_some() {
+            Self::RunsOn
+        } else if pod.is_replaceable() {
+            Self::Evicted
+        } else if pod.controller.is_none() {
+            Self::EvictedLast
+        } else {
+            Self::RunsOn
+        }
+    }
+}
+
+pub fn uses_the_time(pod: &HomePod) -> bool {
+    pod.phase == Phase::Running && Fate::of(pod) != Fate::EvictedLast
+}
+
+/// For the ForeignCluster.
+pub fn announcement(deadline: Timestamp) -> Cause {
+    let message = format!(
+        "The peer's admin revokes our account at {deadline:.0}, or sooner once no pod is left. Until then, only `spillway volume copy` can start pods there, to fetch data."
+    );
+    Cause::new(Reason::NoticeGiven, message)
+}
+
+/// For a pod that is not evicted at once.
+pub fn warning(peer: &str, deadline: Timestamp) -> Cause {
+    let message = format!(
+        "The admin of {peer} revokes our account by {deadline:.0}, which ends this pod. Save its work, and fetch its volumes with `spillway volume copy`."
+    );
+    Cause::new(Reason::NoticeGiven, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{home_pod, project};
+
+    #[test]
+    fn only_what_is_replaced_for_free_is_evicted_at_once() {
+        let claim = "volumes: [{name: v, persistentVolumeClaim: {claimName: data}}]";
+        for (controller, spec, fate) in [
+            ("ReplicaSet", "", Fate::Evicted),
+            ("StatefulSet", "", Fate::Evicted),
+            ("StatefulSet", claim, Fate::RunsOn),
+            ("Job", "restartPolicy: Never", Fate::RunsOn),
+            ("RayCluster", "", Fate::RunsOn),
+            ("", "restartPolicy: OnFailure", Fate::RunsOn),
+            ("", claim, Fate::RunsOn),
+            ("", "", Fate::EvictedLast),
+        ] {
+            let owner = format!("{{kind: '{controller}', controller: {}}}", !controller.is_empty());
+            let pod = home_pod(&format!("{{metadata: {{ownerReferences: [{owner}]}}, spec: {{{spec}}}}}"));
+            assert_eq!(Fate::of(&project(&pod)), fate, "{controller} {spec}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Leaves at home the tolerations for which the account's policy would refuse a pod that has no use for them there.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{PodSpec, Toleration};
+
+use crate::account::Grant;
+use crate::cluster::{Peer, PeerNodes};
+use crate::k8s::resources::Resources;
+use crate::k8s::selector;
+use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
+use crate::pods::dependency::{PodDependency, Subject, Unready};
+
+pub struct Tolerations {
+    pub peer: Arc<Peer>,
+    pub peer_nodes: Arc<PeerNodes>,
+}
+
+impl PodDependency for Tolerations {
+    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+        let Some(grant) = self.peer.state.borrow().grant.clone() else { return Ok(()) };
+        let Some(node_spec) = subject.config.node(&subject.home.node) else { return Ok(()) };
+        if let Some(tolerations) = &mut spec.tolerations {
+            tolerations.retain(|toleration| {
+                is_allowed(&grant, toleration, &subject.home.requests)
+                    || is_of_use(toleration, node_spec, &self.peer_nodes.nodes.values())
+            });
+        }
+        spec.tolerations.take_if(|tolerations| tolerations.is_empty());
+        Ok(())
+    }
+}
+
+fn is_allowed(grant: &Grant, toleration: &Toleration, requests: &Resources) -> bool {
+    let key = toleration.key.as_deref().unwrap_or_default();
+    let is_listed = grant.limits.tolerations.as_ref().is_none_or(|keys| keys.iter().any(|listed| listed == key));
+    is_listed || (grant.resource_taints && key.contains('/') && requests.get(key) > 0)
+}
+
+/// Placement may have counted on such a one. It is sent, so that the peer's refusal names the flag that allows it.
+fn is_of_use(toleration: &Toleration, node_spec: &VirtualNodeSpec, nodes: &[Arc<NodeSummary>]) -> bool {
+    let mut taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| &node.taints);
+    node_spec.tolerations.contains(toleration)
+        || taints
+            .any(|taint| !selector::lets_in(taint, &[]) && selector::lets_in(taint, std::slice::from_ref(toleration)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{real_node, resources, typed};
+
+    #[test]
+    fn a_toleration_is_sent_if_it_is_allowed_or_would_open_a_node() {
+        let grant: Grant = typed("{resourceTaints: true, limits: {tolerations: [listed]}}");
+        let pool = VirtualNodeSpec { tolerations: typed("[{key: pool, operator: Exists}]"), ..Default::default() };
+        let taints = "[{key: spot, effect: NoSchedule}, {key: soft, effect: PreferNoSchedule}]";
+        let nodes = [Arc::new(real_node("a", "{}", taints, "{}"))];
+        for (key, allowed, of_use) in [
+            ("listed", true, false),
+            ("x/gpu", true, false),
+            ("x/fpga", false, false),
+            ("cpu", false, false),
+            ("soft", false, false),
+            ("spot", false, true),
+            ("pool", false, true),
+        ] {
+            let toleration = typed(&format!("{{key: {key}, operator: Exists}}"));
+            assert_eq!(is_allowed(&grant, &toleration, &resources("{cpu: 1, x/gpu: 1}")), allowed, "{key}");
+            assert_eq!(is_of_use(&toleration, &pool, &nodes), of_use, "{key}");
+        }
+    }
+}
