@@ -1,4 +1,5 @@
-//! `spillway ungate`, which the chart runs before it is uninstalled. Nobody would lift our gates afterwards.
+//! `spillway ungate`, which the chart runs before it is uninstalled. Afterwards, nobody would lift our gates
+//! or say that the peers are no longer served.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use super::access::Access;
 use super::output::{Tone, say};
 use super::progress::{Progress, until};
 use crate::k8s::Absence;
+use crate::peering::unattended;
 use crate::placement::plan::offer::Release;
 use crate::placement::plan::pod_info::PodInfo;
 
@@ -46,6 +48,10 @@ pub async fn run(access: &Access) -> Result<()> {
         })
     })
     .await?;
+    // This must not hold up an uninstall.
+    if let Err(error) = unattended::mark_all(&api, &unattended::uninstalled()).await {
+        say(Tone::Warning, &error.to_string());
+    }
     say(Tone::Good, "No pod waits for Spillway, and its webhook is off until the chart is upgraded.");
     Ok(())
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{LEASE_DURATION, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, labelled, string_map};
+use crate::k8s::object::{Key, MetaExt, labelled, string_map};
 use crate::k8s::raw::Projection;
 use crate::k8s::{Api, Error, Failure, Handlers, Store};
 use crate::operator::plan::LeaseInfo;
@@ -29,6 +29,8 @@ pub(super) struct Leases {
     store: Store<LeaseInfo>,
     /// When each Lease last changed, and whether it ever has since we first saw it.
     changed: Mutex<HashMap<String, (Instant, bool)>>,
+    /// Whether this replica has withdrawn. It is locked during a renewal, so that none lands after that.
+    withdrawn: tokio::sync::Mutex<bool>,
     /// Some Lease has changed hands.
     handovers: watch::Sender<()>,
 }
@@ -49,6 +51,7 @@ impl Leases {
             replica,
             store: Store::default(),
             changed: Mutex::default(),
+            withdrawn: tokio::sync::Mutex::new(false),
             handovers: watch::Sender::new(()),
         })
     }
@@ -68,7 +71,11 @@ impl Leases {
         let show = async {
             let name = format!("{REPLICA_PREFIX}{}", self.replica);
             loop {
-                self.api.apply(&object(&name, &self.replica, None)).await.ok();
+                let withdrawn = self.withdrawn.lock().await;
+                if !*withdrawn {
+                    self.api.apply(&object(&name, &self.replica, None)).await.ok();
+                }
+                drop(withdrawn);
                 self.sweep().await;
                 tokio::time::sleep(RENEW_PERIOD).await;
             }
@@ -97,10 +104,18 @@ impl Leases {
     }
 
     pub async fn withdraw(&self) {
+        *self.withdrawn.lock().await = true;
         let name = format!("{REPLICA_PREFIX}{}", self.replica);
-        if let Some(lease) = self.store.get(&self.key(&name)) {
-            self.api.delete(&name, &lease.uid, "this replica is stopping").await.ok();
-        }
+        self.api.delete_if(&name, "this replica is stopping", |_| true).await.ok();
+    }
+
+    /// Whether no other replica lives. Of two that withdraw at once and then ask, the later one is told so.
+    pub async fn is_last(&self) -> Result<bool, Error> {
+        let own = format!("{REPLICA_PREFIX}{}", self.replica);
+        let leases = self.api.list_metadata().await?;
+        let mut others =
+            leases.iter().map(MetaExt::name).filter(|name| name.starts_with(REPLICA_PREFIX) && *name != own);
+        Ok(others.all(|name| self.unchanged_for(name) > LEASE_DURATION))
     }
 
     fn unchanged_for(&self, name: &str) -> Duration {

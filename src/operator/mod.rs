@@ -25,6 +25,7 @@ use crate::cluster::Home;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Side, server};
 use crate::kubelet::{Kubelet, certificate};
+use crate::peering::unattended;
 use crate::placement;
 
 /// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
@@ -112,7 +113,8 @@ async fn operate(
     let (deciding, lease) = (home.clone(), plan::placement_lease(&home.settings.id, &home.settings.cluster_id));
     // A decision may take a while, so it has a task of its own, apart from the renewals of its Lease.
     let place = move |fence| AbortOnDropHandle::new(tokio::spawn(placement::run(deciding.clone(), fence))).map(drop);
-    let shared = supervisor::Shared { home: home.clone(), kubelet, leases: leases.clone() };
+    let shared =
+        supervisor::Shared { home: home.clone(), started: jiff::Timestamp::now(), kubelet, leases: leases.clone() };
     let supervision =
         futures::future::join(supervisor::run(shared, stop.cancelled()), leases.hold(&lease, None, &stop, place));
     match options.webhook_name {
@@ -120,7 +122,7 @@ async fn operate(
             let listener = server::listen(address, options.webhook_port)
                 .await
                 .map_err(io(format!("listen on port {}; set --webhook-port", options.webhook_port)))?;
-            tasks.spawn(placement::webhook::run(home, name, listener, ready).map(|()| "webhook"));
+            tasks.spawn(placement::webhook::run(home.clone(), name, listener, ready).map(|()| "webhook"));
         }
         None => _ = ready.send_replace(true),
     }
@@ -128,6 +130,17 @@ async fn operate(
         ended = tasks.join_next() => return Err(Error::TaskEnded(ended.and_then(Result::ok).unwrap_or("that panicked"))),
         _ = supervision => {}
     }
-    tokio::time::sleep(LINGER).await;
+    let (farewell, ()) = tokio::join!(say_farewell(&home, &leases), tokio::time::sleep(LINGER));
+    if let Err(error) = farewell {
+        tracing::warn!(%error, "cannot say on the ForeignClusters that the operator has stopped");
+    }
+    Ok(())
+}
+
+/// Nobody else would take back Ready. The sessions have ended, so none writes it again.
+async fn say_farewell(home: &Home, leases: &leases::Leases) -> Result<(), crate::k8s::Error> {
+    if leases.is_last().await? {
+        unattended::mark_all(&home.api, &unattended::stopped()).await?;
+    }
     Ok(())
 }

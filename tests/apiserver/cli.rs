@@ -17,6 +17,7 @@ fn an_invitation_peers_by_command_or_as_plain_objects() {
         ))
     };
     peer_with(&invitation[..invitation.len() / 2], "").says(1, "truncated");
+    peer_with(&format!("{invitation}\n{invitation}"), "").says(1, "more than one invitation");
     peer_with("apiVersion: v1", "").says(1, "not an invitation");
     assert!(t.home.get("foreignclusters", &t.name).is_null());
 
@@ -113,6 +114,35 @@ fn json_has_exact_quantities_and_a_dry_run_changes_nothing() {
         assert_contains(&steps, &format!("would {step}"));
     }
     assert!(t.home.get("foreignclusters", &t.name)["metadata"]["deletionTimestamp"].is_null());
+}
+
+#[test]
+fn status_fails_unless_a_replica_renews_its_lease() {
+    let t = Case::plain(Site::Peer);
+    let status = |flags: &str| spillway(&format!("status peer --operator-namespace {} {flags}", t.name));
+    let none = status("");
+    none.says(4, "no operator runs");
+    assert!(none.out.contains("peer  Unknown") && !none.out.contains("Ready"), "{none:?}");
+
+    t.home.make("Lease", "spillway-replica-killed", "spec: {renewTime: '2020-01-01T00:00:00.000000Z'}");
+    let killed = status("-o json");
+    let report = yaml(&killed.out);
+    assert_eq!(killed.code, 4);
+    assert_eq!([&report["operatorRunning"], &report["peers"][0]["ready"]], [false, false]);
+}
+
+#[test]
+fn status_lists_the_work_that_waits_on_a_silent_peer() {
+    let mut t = Case::plain(Site::Peer);
+    let relay = servers::relay(0);
+    t.foreign_cluster.clone_from(&t.name);
+    peer_through(&relay, &t.name);
+    t.offload("strategy: Manual");
+    drop(relay);
+    t.pod("work", IDLE, &format!("spec: {{nodeName: {}, restartPolicy: Never}}", t.node()));
+    t.home.wait("pods", "work", |pod| pod["status"]["reason"] == "PeerUnavailable");
+    let status = spillway(&format!("status {0} -n {0}", t.name)).ok();
+    assert_contains(&status, &format!("WAITING\n{}  work\n  PeerUnavailable: ", t.name));
 }
 
 #[test]

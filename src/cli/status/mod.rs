@@ -1,8 +1,9 @@
 //! `spillway status`.
 
+mod operator;
 mod waiting;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -10,26 +11,30 @@ use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
+pub use operator::NoOperator;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;
-use super::output::{self, Format, Tone, printable};
+use super::output::{self, Format, Tone, one_line};
 use crate::api::condition::{self, Cause, READY};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::offloading::OffloadingStatus;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::Cluster;
+use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::{Quantities, Resources, format_quantity};
 use crate::nodes;
+use crate::peering::unattended;
 use crate::pods::plan::Phase;
 use crate::tunnel::plan::LinkReport;
 
 const BAR: usize = 20;
+const REFRESH: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,7 +50,12 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Report {
+    /// `None` for someone who may not find out.
+    operator_running: Option<bool>,
+    /// The accounts that other clusters have on this one.
+    accounts: BTreeSet<String>,
     peers: Vec<PeerReport>,
     namespaces: Vec<NamespaceReport>,
     usage: Vec<Usage>,
@@ -120,17 +130,25 @@ struct StatedStrategy {
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
-    let (home, stdout, mut shown) = (access.home().await?, std::io::stdout(), String::new());
+    let home = match access.home().await {
+        Ok(home) => home,
+        Err(error) => return Err(point_to_accounts(access, error).await),
+    };
+    let stdout = std::io::stdout();
+    let mut shown = String::new();
     loop {
-        let text = match gather(&home.api, options.name.as_deref(), access.namespace.as_deref()).await {
-            Ok(report) => options
-                .output
-                .map_or_else(|| Ok(report.render(output::is_coloured(&stdout))), |format| format.render(&report))?,
-            Err(error) if !shown.is_empty() => {
+        let report = match gather(access, &home.api, options.name.as_deref()).await {
+            Ok(report) => report,
+            Err(error) if shown.is_empty() => return Err(error),
+            Err(error) => {
                 output::say(Tone::Warning, &format!("{error:#}"));
-                shown.clone()
+                tokio::time::sleep(REFRESH).await;
+                continue;
             }
-            Err(error) => return Err(error),
+        };
+        let text = match options.output {
+            Some(format) => format.render(&report)?,
+            None => report.render(output::is_coloured(&stdout)),
         };
         if text != shown {
             let clear = options.watch && options.output.is_none() && stdout.is_terminal();
@@ -138,13 +156,35 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
             shown = text;
         }
         if !options.watch {
+            anyhow::ensure!(!report.is_out_of_date(), NoOperator(access.operator_namespace.clone()));
             return Ok(());
         }
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        tokio::time::sleep(REFRESH).await;
     }
 }
 
-async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> Result<Report> {
+/// A cluster that only lends has no operator, and its admin wants another command.
+async fn point_to_accounts(access: &Access, error: anyhow::Error) -> anyhow::Error {
+    // An error of the connection itself would only be met again.
+    if error.is::<crate::k8s::Error>() {
+        return error;
+    }
+    let Ok(cluster) = access.current().await else { return error };
+    let accounts = super::accounts::names(&cluster.api).await.unwrap_or_default();
+    if accounts.is_empty() { error } else { anyhow::anyhow!("{error:#}. {}", lending(&accounts)) }
+}
+
+fn lending(accounts: &BTreeSet<String>) -> String {
+    format!("This cluster lends to {}. For their terms and use, run: spillway accounts", enumerate(accounts))
+}
+
+async fn gather(access: &Access, api: &Cluster, only_peer: Option<&str>) -> Result<Report> {
+    let only = access.namespace.as_deref();
+    let operator_running = operator::is_running(api, &access.operator_namespace).await?;
+    let is_out_of_date = operator_running == Some(false);
+    // When the operator stopped is not known, and a time that moved would have --watch print for ever.
+    let since = jiff::Timestamp::UNIX_EPOCH;
+    let mut silent = Vec::new();
     let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
     let (mut peers, mut pods_by_namespace) = (Vec::new(), BTreeMap::<String, usize>::new());
     // Someone who may not read claims still gets the rest.
@@ -160,6 +200,10 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
         let (StatedSuspension { suspend }, mut status): (_, ForeignClusterStatus) =
             peer.spec_and_status().unwrap_or_default();
         mark_if_unreadable::<ForeignCluster>(&peer, &mut status.conditions);
+        if is_out_of_date {
+            status.conditions.clear();
+            unattended::mark(&mut status.conditions, &unattended::stopped(), None, since);
+        }
         let mut report = PeerReport {
             ready: condition::holds(&status.conditions, READY),
             suspended: suspend,
@@ -174,13 +218,17 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
         for node in nodes.iter().filter(|node| nodes::plan::peer_of(node) == Some(&report.name)) {
             let lease =
                 api.namespaced::<Lease>("kube-node-lease").metadata(node.metadata.name()).await?.unwrap_or_default();
-            report.latency_ms = lease.annotation(keys::LATENCY).and_then(|latency| latency.parse().ok());
+            let latency = lease.annotation(keys::LATENCY).filter(|_| !is_out_of_date);
+            report.latency_ms = latency.and_then(|latency| latency.parse().ok());
             report.tunnel = tunnel_report(&lease, &report.conditions);
             let (mut pods, mut requested) = (BTreeMap::new(), Resources::default());
             for pod in api.all::<Pod>().fields(&format!("spec.nodeName={}", node.metadata.name())).list().await? {
                 let phase = Phase::of(&pod);
                 *pods.entry(phase.name()).or_default() += 1;
                 if !phase.is_final() {
+                    if waiting::is_on_silent_peer(&pod) && only.is_none_or(|only| only == pod.metadata.namespace()) {
+                        silent.push(pod.clone());
+                    }
                     let own = Resources::requested_by(&pod.spec.unwrap_or_default());
                     requested.add(&own);
                     used.entry((report.name.clone(), pod.metadata.namespace().to_owned())).or_default().add(&own);
@@ -209,6 +257,9 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
         let (IgnoredAny, mut status) = offloading.spec_and_status::<_, OffloadingStatus>().unwrap_or_default();
         let name = offloading.metadata.namespace().to_owned();
         mark_if_unreadable::<NamespaceOffloading>(&offloading, &mut status.conditions);
+        if is_out_of_date {
+            unattended::mark(&mut status.conditions, &unattended::stopped(), None, since);
+        }
         NamespaceReport {
             strategy,
             ready: condition::holds(&status.conditions, READY),
@@ -225,8 +276,10 @@ async fn gather(api: &Cluster, only_peer: Option<&str>, only: Option<&str>) -> R
     let uses_peer =
         |namespace: &NamespaceReport| only_peer.is_none_or(|peer| namespace.foreign_namespaces.contains_key(peer));
     let namespaces: Vec<_> = namespaces.filter(uses_peer).collect();
-    let waiting = waiting::gather(api, |name| namespaces.iter().any(|namespace| namespace.name == name)).await?;
-    Ok(Report { peers, namespaces, usage, waiting })
+    let mut waiting = waiting::on_silent_peers(&silent);
+    waiting.extend(waiting::gather(api, |name| namespaces.iter().any(|namespace| namespace.name == name)).await?);
+    let accounts = super::accounts::names(api).await.unwrap_or_default();
+    Ok(Report { operator_running, accounts, peers, namespaces, usage, waiting })
 }
 
 fn usage(used: BTreeMap<(String, String), Resources>, offloadings: &[Raw], only: Option<&str>) -> Vec<Usage> {
@@ -279,9 +332,16 @@ fn shares(allocatable: &Resources, requested: &Resources) -> Vec<Share> {
 }
 
 impl Report {
+    fn is_out_of_date(&self) -> bool {
+        self.operator_running == Some(false)
+    }
+
     fn render(&self, coloured: bool) -> String {
-        let health =
-            |ready| if ready { Tone::Good.paint("Ready   ", coloured) } else { Tone::Bad.paint("NotReady", coloured) };
+        let health = |ready| match ready {
+            _ if self.is_out_of_date() => Tone::Bad.paint("Unknown ", coloured),
+            true => Tone::Good.paint("Ready   ", coloured),
+            false => Tone::Bad.paint("NotReady", coloured),
+        };
         let mut lines = vec!["PEERS".to_owned()];
         lines.extend(
             self.peers.is_empty().then(|| "None. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()),
@@ -298,8 +358,8 @@ impl Report {
             .into_iter()
             .flatten()
             .collect();
-            lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), printable(&facts.join("  "))));
-            lines.extend(peer.tunnel.as_ref().map(|tunnel| format!("  tunnel {tunnel}")));
+            lines.push(format!("{}  {}  {}", peer.name, health(peer.ready), one_line(&facts.join("  "))));
+            lines.extend(peer.tunnel.as_ref().map(|tunnel| one_line(&format!("  tunnel {tunnel}"))));
             let mut problems: Vec<_> = peer
                 .conditions
                 .iter()
@@ -310,7 +370,9 @@ impl Report {
             let mut said = std::collections::HashSet::new();
             problems.retain(|message| said.insert(*message));
             lines.extend(
-                problems.into_iter().map(|message| format!("  {}", Tone::Warning.line(message, coloured).trim_end())),
+                problems
+                    .into_iter()
+                    .map(|message| format!("  {}", Tone::Warning.line(&one_line(message), coloured).trim_end())),
             );
             for node in &peer.nodes {
                 let counts: Vec<_> = node.pods.iter().map(|(phase, count)| format!("{count} {phase}")).collect();
@@ -322,10 +384,8 @@ impl Report {
                 ));
                 let width = node.resources.iter().map(|share| share.name.len()).max().unwrap_or(0);
                 for Share { name, text, percent, .. } in &node.resources {
-                    lines.push(format!(
-                        "    {name:width$}  [{:.<BAR$}]  {text}",
-                        "#".repeat((percent * BAR).div_ceil(100))
-                    ));
+                    let bar = "#".repeat((percent * BAR).div_ceil(100));
+                    lines.push(one_line(&format!("    {name:width$}  [{bar:.<BAR$}]  {text}")));
                 }
             }
         }
@@ -337,15 +397,19 @@ impl Report {
                 .iter()
                 .map(|(peer, foreign)| if foreign == name { peer.clone() } else { format!("{peer} (as {foreign})") })
                 .collect();
-            let detail = if *ready { format!("on {}", places.join(", ")) } else { printable(message) };
+            let detail = if *ready { format!("on {}", places.join(", ")) } else { message.clone() };
             lines.push(format!(
-                "{name:width$}  {}  {:8}  {offloaded_pods} offloaded  {detail}",
+                "{name:width$}  {}  {:8}  {offloaded_pods} offloaded  {}",
                 health(*ready),
-                printable(strategy)
+                one_line(strategy),
+                one_line(&detail)
             ));
         }
         lines.extend(self.usage_lines());
         lines.extend(waiting::render(&self.waiting));
+        if !self.accounts.is_empty() {
+            lines.push(format!("\n{}", lending(&self.accounts)));
+        }
         lines.join("\n") + "\n"
     }
 
@@ -357,7 +421,7 @@ impl Report {
                 let limit = limits.as_ref().and_then(|limits| limits.get(name)).map(|limit| format!(" of {}", limit.0));
                 format!("{name} {}{}", amount.0, limit.unwrap_or_default())
             });
-            printable(&format!("{peer:peers$}  {namespace:namespaces$}  {}", amounts.collect::<Vec<_>>().join(", ")))
+            one_line(&format!("{peer:peers$}  {namespace:namespaces$}  {}", amounts.collect::<Vec<_>>().join(", ")))
         });
         (!self.usage.is_empty()).then(|| "\nUSAGE".to_owned()).into_iter().chain(rows).collect()
     }

@@ -1,4 +1,4 @@
-//! The pods and groups that wait for a place.
+//! The pods and groups that wait for a place, or for their peer to answer again.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,10 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde::Serialize;
 
-use crate::cli::output::printable;
+use crate::api::reason::Reason;
+use crate::cli::output::one_line;
 use crate::k8s::Cluster;
+use crate::k8s::object::MetaExt;
 use crate::placement::plan::pod_info::PodInfo;
 
 const SHOWN: usize = 20;
@@ -19,9 +21,33 @@ pub struct Waiting {
     #[serde(skip_serializing_if = "Option::is_none")]
     group: Option<String>,
     pods: Vec<String>,
-    /// From Spillway's last Event on the first of them, if there is one.
+    /// From the first pod's status, or from Spillway's last Event on it, if there is one.
     reason: Option<String>,
     message: Option<String>,
+}
+
+pub fn is_on_silent_peer(pod: &Pod) -> bool {
+    let reason = pod.status.as_ref().and_then(|status| status.reason.as_ref());
+    reason.is_some_and(|reason| *reason == Reason::PeerUnavailable)
+}
+
+/// One row for the pods that each controller has on each virtual node.
+pub fn on_silent_peers(pods: &[Pod]) -> Vec<Waiting> {
+    let mut rows = BTreeMap::new();
+    for pod in pods {
+        let namespace = pod.metadata.namespace();
+        let workload = pod.metadata.controller().map_or(pod.metadata.uid(), |controller| &controller.uid);
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+        let row = rows.entry((namespace, workload, node)).or_insert_with(|| Waiting {
+            namespace: namespace.to_owned(),
+            group: None,
+            pods: Vec::new(),
+            reason: Some(Reason::PeerUnavailable.name().to_owned()),
+            message: pod.status.as_ref().and_then(|status| status.message.clone()),
+        });
+        row.pods.push(pod.metadata.name().to_owned());
+    }
+    rows.into_values().collect()
 }
 
 pub async fn gather(api: &Cluster, is_shown: impl Fn(&str) -> bool) -> Result<Vec<Waiting>> {
@@ -66,7 +92,8 @@ pub fn render(rows: &[Waiting]) -> Vec<String> {
         };
         let why = reason.as_ref().zip(message.as_ref()).map(|(reason, message)| format!("{reason}: {message}"));
         let why = why.unwrap_or_else(|| format!("To see why: spillway explain -n {namespace} {}", pods[0]));
-        lines.push(printable(&format!("{namespace}  {subject}\n  {why}")));
+        lines.push(one_line(&format!("{namespace}  {subject}")));
+        lines.push(one_line(&format!("  {why}")));
     }
     lines.extend((rows.len() > SHOWN).then(|| format!("{} more; -o json lists them all", rows.len() - SHOWN)));
     lines

@@ -1,0 +1,38 @@
+//! Whether an operator runs. Without one, all that the custom resources say is out of date.
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Cluster, Error};
+use crate::operator::plan::{LEASE_DURATION, RENEW_PERIOD, REPLICA_PREFIX};
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "no operator runs in {0}, so nothing is offloaded and the state shown is out of date. See: kubectl -n {0} get pods. If it runs elsewhere, pass --operator-namespace"
+)]
+pub struct NoOperator(pub String);
+
+/// `None` for someone who may not read the operator's Leases.
+pub async fn is_running(api: &Cluster, namespace: &str) -> Result<Option<bool>, Error> {
+    let first = match renewals(api, namespace).await {
+        Err(error) if error.code() == Some(403) => return Ok(None),
+        other => other?,
+    };
+    if first.is_empty() {
+        return Ok(Some(false));
+    }
+    if first.iter().any(|renewed| Timestamp::now().duration_since(*renewed).unsigned_abs() < LEASE_DURATION) {
+        return Ok(Some(true));
+    }
+    // This machine's clock may be wrong, so a renewal that is seen to happen counts too.
+    tokio::time::sleep(2 * RENEW_PERIOD).await;
+    Ok(Some(renewals(api, namespace).await?.iter().any(|renewed| !first.contains(renewed))))
+}
+
+/// When each replica last renewed its Lease.
+async fn renewals(api: &Cluster, namespace: &str) -> Result<Vec<Timestamp>, Error> {
+    let mut leases = api.namespaced::<Lease>(namespace).list().await?;
+    leases.retain(|lease| lease.metadata.name().starts_with(REPLICA_PREFIX));
+    Ok(leases.into_iter().filter_map(|lease| Some(lease.spec?.renew_time?.0)).collect())
+}
