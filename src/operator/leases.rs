@@ -111,11 +111,16 @@ impl Leases {
 
     /// Whether no other replica lives. Of two that withdraw at once and then ask, the later one is told so.
     pub async fn is_last(&self) -> Result<bool, Error> {
-        let own = format!("{REPLICA_PREFIX}{}", self.replica);
-        let leases = self.api.list_metadata().await?;
-        let mut others =
-            leases.iter().map(MetaExt::name).filter(|name| name.starts_with(REPLICA_PREFIX) && *name != own);
-        Ok(others.all(|name| self.unchanged_for(name) > LEASE_DURATION))
+        let seen_to_renew = self.replicas().others;
+        let lives = |lease: LeaseSpec| {
+            let holder = lease.holder_identity.unwrap_or_default();
+            // A new replica has yet to renew. If its clock misleads us, it only has to write Ready again.
+            let age = lease.renew_time.map(|renewed| Timestamp::now().duration_since(renewed.0).unsigned_abs());
+            holder != self.replica && (seen_to_renew.contains(&holder) || age.is_some_and(|age| age < 2 * RENEW_PERIOD))
+        };
+        let mut leases = self.api.list().await?;
+        leases.retain(|lease| lease.metadata.name().starts_with(REPLICA_PREFIX));
+        Ok(!leases.into_iter().filter_map(|lease| lease.spec).any(lives))
     }
 
     fn unchanged_for(&self, name: &str) -> Duration {
