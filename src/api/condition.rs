@@ -13,6 +13,8 @@ use crate::k8s::problems::Problem;
 
 pub const READY: &str = "Ready";
 pub const CONNECTED: &str = "Connected";
+pub const SCHEDULABLE: &str = "Schedulable";
+pub const TERMS_KNOWN: &str = "TermsKnown";
 pub const NODES_READY: &str = "NodesReady";
 pub const SYNCED: &str = "Synced";
 pub const KUBELET_API_READY: &str = "KubeletAPIReady";

@@ -12,6 +12,7 @@ pub const SOURCE_UID: &str = "spillway.dev/source-uid";
 pub const VIRTUAL_NODE: &str = "spillway.dev/virtual-node";
 pub const POOL: &str = "spillway.dev/pool";
 pub const SUSPENDED: &str = "spillway.dev/suspended";
+pub const REFUSING: &str = "spillway.dev/refusing";
 pub(crate) const TUNNEL: &str = "spillway.dev/tunnel";
 pub(crate) const LATENCY: &str = "spillway.dev/latency-ms";
 pub(crate) const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
@@ -36,6 +37,7 @@ pub const CACHE: &str = "spillway.dev/cache";
 pub const FINALIZER: &str = "spillway.dev/drain";
 pub(crate) const DIGEST: &str = "spillway.dev/digest";
 pub(crate) const OWNED: &str = "spillway.dev/owned";
+pub const HOME_ID: &str = "spillway.dev/home-id";
 pub const HOME_NAME: &str = "spillway.dev/home-name";
 pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
@@ -66,6 +68,7 @@ pub const TENANT: &str = "spillway.dev/tenant";
 pub const RESERVED: &str = "spillway.dev/reserved";
 pub(crate) const GRANT: &str = "spillway.dev/grant";
 pub(crate) const TERMS: &str = "spillway.dev/terms";
+pub(crate) const NOTICE: &str = "spillway.dev/notice-until";
 
 // Objects of ours in every foreign namespace.
 pub(crate) const HOME_API: &str = "spillway-home-api";

@@ -31,6 +31,7 @@ reasons! {
     SecretMissing StaysHome Synced TermMissing TiedToHome TokenOwnerDiffers TokenUnavailable TokensWithheld
     TooManyServices TrafficNotLocal TunnelDown TunnelOverAPIServer TunnelOverUDP Unpeering Unreachable
     UnsupportedField VolumesRemain WatchFailing WriteUndone
+    NoticeGiven OperatorStopped OperatorUninstalled Schedulable TermsChanged TermsKnown
 }
 
 /// A reason that was read back from an object is text, since another version may have written it.

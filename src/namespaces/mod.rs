@@ -229,11 +229,18 @@ impl Controller {
         let (recorded_uid, interruptions) =
             (record.as_ref().and_then(|record| record.uid.as_deref()), bindings.interruptions());
         // After a gap in its watch, the store may still show a namespace that has been replaced.
-        let found =
-            match self.tenancy.cached(owner, recorded_uid).filter(|_| bindings.confirmed(namespace) == interruptions) {
-                None if !name.is_empty() => self.tenancy.look_up(owner).await?,
-                cached => cached,
-            };
+        let mut found = self.tenancy.cached(owner, recorded_uid);
+        let mut is_current = found.is_some() && bindings.confirmed(namespace) == interruptions;
+        if !is_current && !name.is_empty() {
+            match self.tenancy.look_up(owner).await {
+                // Without the right to read namespaces, the pods that are there are still served. Nothing is created.
+                Err(error) if error.code() == Some(403) && found.is_some() => {}
+                looked_up => {
+                    found = looked_up?;
+                    is_current = true;
+                }
+            }
+        }
         let is_recorded = found.as_ref().is_some_and(|found| Some(found.uid.as_str()) == recorded_uid);
         let watches = self.watches(namespace);
         let view = View {
@@ -272,7 +279,7 @@ impl Controller {
             return Ok(Decision { record: Some(Record { name: name.clone(), uid }), ..decision });
         }
         self.publish(owner, decision.state.clone(), decision.blocker.clone());
-        if is_recorded && bindings.confirm(namespace, interruptions) {
+        if is_recorded && is_current && bindings.confirm(namespace, interruptions) {
             peer.resync.emit(&Some(namespace.clone()));
         }
         match (decision.step, &found, eligibility) {

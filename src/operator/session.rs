@@ -79,6 +79,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         Box::new(sharing!(storage::Claims { home, foreign })) as _,
         Box::new(placement::Limits::new(&home, &home_pods, &foreign)) as _,
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
+        Box::new(sharing!(peering::tolerations::Tolerations { peer, peer_nodes })) as _,
     ]);
     vec![
         sharing!(peering::spec::Context { home, peer, home_informers, home_pods }).run().boxed(),
@@ -86,8 +87,9 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
             .run()
             .boxed(),
         sharing!(peering::status::Context { home, peer, home_api, all_problems, home_pods, foreign, recorder })
-            .run()
+            .run(shared.started)
             .boxed(),
+        sharing!(peering::notice::Context { home, peer, home_api, home_pods, recorder }).run().boxed(),
         sharing!(peering::teardown::Context { home, peer, home_api, home_pods, bindings, recorder }).run().boxed(),
         sharing!(namespaces::Context {
             home,

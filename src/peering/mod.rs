@@ -2,8 +2,11 @@
 
 pub mod credentials;
 pub mod health;
+pub mod notice;
 mod probe;
 pub mod spec;
 pub mod status;
 pub mod teardown;
+pub mod tolerations;
+pub mod unattended;
 mod usage;

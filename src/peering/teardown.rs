@@ -75,9 +75,14 @@ impl Context {
     fn blocker(&self, was_connected: bool) -> Option<Cause> {
         let Self { home, peer, bindings, .. } = self;
         let waiting = |message: String| Some(Cause::new(Reason::Draining, message));
-        let (namespaces, pods, health) =
-            (bindings.remaining(), self.lingering_pods(), peer.state.borrow().health().cloned());
-        if let Some(Err(down)) = health.filter(|_| was_connected) {
+        let (namespaces, pods, health) = (
+            bindings.remaining(),
+            self.lingering_pods(),
+            peer.state.borrow().condition(condition::SCHEDULABLE).cloned(),
+        );
+        if let Some(Err(down)) = health.filter(|_| was_connected)
+            && down.reason != Reason::NoticeGiven
+        {
             let force =
                 format!("run `spillway unpeer {} --force` or set the annotation {}=true", peer.name, keys::FORCE);
             Some(Cause::new(Reason::PeerUnavailable, format!("{down} To let go without cleaning up there, {force}.")))

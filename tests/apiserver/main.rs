@@ -14,6 +14,7 @@ mod chart;
 mod cli;
 mod further_kinds;
 mod kubeconfigs;
+mod lender;
 mod live_spec;
 mod monitoring;
 mod neighbours;

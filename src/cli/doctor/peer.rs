@@ -31,6 +31,7 @@ impl Doctor<'_> {
     pub(super) async fn peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
         let (name, status) = (peer.metadata.name(), peer.status.clone().unwrap_or_default());
         let connected = stated(peer, CONNECTED)
+            .and_then(|_| stated(peer, condition::SCHEDULABLE))
             .map(|_| "The peer accepts the credential, which has the rights that it needs.".to_owned());
         if !self.report(&format!("{name} credential and rights"), Tone::Bad, connected)?
             || !self.report(&format!("{name} nodes"), Tone::Bad, stated(peer, NODES_READY))?

@@ -5,3 +5,4 @@ mod certificates;
 mod platforms;
 mod restarts;
 mod rollback;
+mod unattended;

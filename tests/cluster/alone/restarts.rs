@@ -61,6 +61,7 @@ fn a_converged_operator_writes_only_heartbeats_and_a_reinstall_disturbs_nothing(
     );
     gated.home.event("waiting", "NoPeerFits");
     run(tool("helm").args(["uninstall", "spillway", "-n", "spillway-system", "--wait"]), "").ok();
+    assert_eq!(condition(&t.home.get("foreignclusters", "peer"), "Ready")["status"], "Unknown");
     gated.runs_on("waiting", &["home-1"]);
     assert!(
         t.home.get("foreignclusters", "peer").is_object()

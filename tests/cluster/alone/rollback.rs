@@ -32,8 +32,8 @@ fn an_unreadable_resource_says_so_and_loses_nothing() {
         let stopped = stop_operator();
         store_as_newer(&t, plural, name, field, newer);
         drop(stopped);
-        let ready = condition(&t.home.wait(plural, name, |object| !holds(object, "Ready")), "Ready");
-        assert_eq!(ready["reason"], "ObjectUnreadable");
+        let marked = t.home.wait(plural, name, |object| condition(object, "Ready")["reason"] == "ObjectUnreadable");
+        assert!(!holds(&marked, "Ready"));
         spillway("status").says(0, "unknown variant `Nearest`");
         until(|| operator_metric("spillway_unreadable_objects"), |count| *count > 0.0);
         if plural == "namespaceoffloadings" {
