@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{LEASE_DURATION, PEER_PREFIX, RENEW_DEADLINE, RENEW_PERIOD, REPLICA_PREFIX, Replicas};
 use crate::cluster::Home;
 use crate::k8s::fence::Fence;
-use crate::k8s::object::{Key, labelled, string_map};
+use crate::k8s::object::{Key, MetaExt, labelled, string_map};
 use crate::k8s::raw::Projection;
 use crate::k8s::{Api, Error, Failure, Handlers, Store};
 use crate::operator::plan::LeaseInfo;
@@ -29,6 +29,8 @@ pub(super) struct Leases {
     store: Store<LeaseInfo>,
     /// When each Lease last changed, and whether it ever has since we first saw it.
     changed: Mutex<HashMap<String, (Instant, bool)>>,
+    /// Whether this replica has withdrawn. It is locked during a renewal, so that none lands after that.
+    withdrawn: tokio::sync::Mutex<bool>,
     /// Some Lease has changed hands.
     handovers: watch::Sender<()>,
 }
@@ -49,6 +51,7 @@ impl Leases {
             replica,
             store: Store::default(),
             changed: Mutex::default(),
+            withdrawn: tokio::sync::Mutex::new(false),
             handovers: watch::Sender::new(()),
         })
     }
@@ -68,7 +71,11 @@ impl Leases {
         let show = async {
             let name = format!("{REPLICA_PREFIX}{}", self.replica);
             loop {
-                self.api.apply(&object(&name, &self.replica, None)).await.ok();
+                let withdrawn = self.withdrawn.lock().await;
+                if !*withdrawn {
+                    self.api.apply(&object(&name, &self.replica, None)).await.ok();
+                }
+                drop(withdrawn);
                 self.sweep().await;
                 tokio::time::sleep(RENEW_PERIOD).await;
             }
@@ -97,10 +104,23 @@ impl Leases {
     }
 
     pub async fn withdraw(&self) {
+        *self.withdrawn.lock().await = true;
         let name = format!("{REPLICA_PREFIX}{}", self.replica);
-        if let Some(lease) = self.store.get(&self.key(&name)) {
-            self.api.delete(&name, &lease.uid, "this replica is stopping").await.ok();
-        }
+        self.api.delete_if(&name, "this replica is stopping", |_| true).await.ok();
+    }
+
+    /// Whether no other replica lives. Of two that withdraw at once and then ask, the later one is told so.
+    pub async fn is_last(&self) -> Result<bool, Error> {
+        let seen_to_renew = self.replicas().others;
+        let lives = |lease: LeaseSpec| {
+            let holder = lease.holder_identity.unwrap_or_default();
+            // A new replica has yet to renew. If its clock misleads us, it only has to write Ready again.
+            let age = lease.renew_time.map(|renewed| Timestamp::now().duration_since(renewed.0).unsigned_abs());
+            holder != self.replica && (seen_to_renew.contains(&holder) || age.is_some_and(|age| age < 2 * RENEW_PERIOD))
+        };
+        let mut leases = self.api.list().await?;
+        leases.retain(|lease| lease.metadata.name().starts_with(REPLICA_PREFIX));
+        Ok(!leases.into_iter().filter_map(|lease| lease.spec).any(lives))
     }
 
     fn unchanged_for(&self, name: &str) -> Duration {

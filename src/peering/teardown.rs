@@ -12,7 +12,7 @@ use crate::api::reason::Reason;
 use crate::api::{condition, keys};
 use crate::cluster::{Config, Home, Peer};
 use crate::k8s::events::Recorder;
-use crate::k8s::names::enumerate;
+use crate::k8s::names::{enumerate, is_dns_label};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, RequeueAfter, Store, WorkQueue, finalizer};
 use crate::namespaces::bindings::Bindings;
@@ -80,9 +80,14 @@ impl Context {
     fn blocker(&self, was_connected: bool) -> Option<Cause> {
         let Self { home, peer, bindings, .. } = self;
         let waiting = |message: String| Some(Cause::new(Reason::Draining, message));
-        let (namespaces, pods, health) =
-            (bindings.remaining(), self.lingering_pods(), peer.state.borrow().health().cloned());
-        if let Some(Err(down)) = health.filter(|_| was_connected) {
+        let (namespaces, pods, health) = (
+            bindings.remaining(),
+            self.lingering_pods(),
+            peer.state.borrow().condition(condition::SCHEDULABLE).cloned(),
+        );
+        if let Some(Err(down)) = health.filter(|_| was_connected)
+            && down.reason != Reason::NoticeGiven
+        {
             let force =
                 format!("run `spillway unpeer {} --force` or set the annotation {}=true", peer.name, keys::FORCE);
             Some(Cause::new(Reason::PeerUnavailable, format!("{down} To let go without cleaning up there, {force}.")))
@@ -116,9 +121,13 @@ impl Context {
                 .await?;
             pods.delete_within(&key.name, summary.uid(), Some(0), FORCED).await?;
         }
-        let selector = peer_selector(peer.home_id(), &peer.name);
+        let removal = match self.peer.latest().status.as_ref().and_then(|status| status.account.clone()) {
+            // Only this also releases the claims of retained volumes.
+            Some(account) if is_dns_label(&account) => format!("spillway invite {account} --revoke --delete-data"),
+            _ => format!("kubectl delete namespaces -l {}", peer_selector(peer.home_id(), &peer.name)),
+        };
         let message = format!(
-            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. There, run: kubectl delete namespaces -l {selector}"
+            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. There, run: {removal}"
         );
         tracing::warn!("{message}");
         self.recorder.write_now(peer.warning(&Cause::new(Reason::Abandoned, message))).await

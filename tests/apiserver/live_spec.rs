@@ -34,7 +34,11 @@ fn editing_a_foreign_cluster_lists_nothing_again() {
         let mut tenant = Case::plain(Site::Peer);
         tenant.foreign_cluster.clone_from(&t.name);
         t.home.patch("namespaces", &tenant.name, &format!("metadata: {{labels: {{{label}: admitted}}}}"));
-        tenant.home.make("ConfigMap", "settings", "data: {K: before}");
+        tenant.home.make(
+            "ConfigMap",
+            "settings",
+            "{metadata: {annotations: {spillway.dev/reflect: 'true'}}, data: {K: before}}",
+        );
         tenant.offload("strategy: Manual");
         tenant.peer.exists("configmaps", "settings");
         tenant

@@ -15,6 +15,7 @@ mod cli;
 mod further_kinds;
 mod images;
 mod kubeconfigs;
+mod lender;
 mod live_spec;
 mod monitoring;
 mod neighbours;

@@ -66,7 +66,7 @@ fn the_token_is_renewed_into_the_operators_own_secret() {
     spillway(&format!("peer {} --no-canary --peer-kubeconfig @peer", t.name)).ok();
     let other = t.file("other", spillway(&format!("invite {}-other --kubeconfig @peer", t.name)).ok());
     spillway(&format!("peer {} --invitation {other}", t.name)).says(1, "Unoffload them first");
-    t.home.make("ConfigMap", "later", "{}");
+    t.home.make("ConfigMap", "later", "{metadata: {annotations: {spillway.dev/reflect: 'true'}}}");
     t.peer.exists("configmaps", "later");
     assert_eq!(uid_of(&t.peer.get("pods", "app")), uid_of(&foreign));
     until(renewed, |now| *now != before);
