@@ -206,8 +206,8 @@ async fn has_readiness(pods: &Api<Pod>, name: &str, is_ready: bool) -> Result<Po
     if holds(&pod, "Ready") == is_ready {
         return Ok(pod);
     }
-    let containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
-    let waiting = containers.filter_map(|status| status.state.as_ref()?.waiting.as_ref()?.reason.clone()).next();
+    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+    let waiting = containers.find_map(|status| status.state.as_ref()?.waiting.as_ref()?.reason.clone());
     Err(match waiting.or_else(|| condition(&pod, "PodScheduled")?.message.clone()) {
         Some(why) if why.contains("Image") => {
             format!("a test pod has {why}. Set spec.canaryImage to a busybox that the peer can pull")

@@ -139,7 +139,7 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Explain(options) => explain::run(&access, options).await,
         Command::Volume(command) => volume::run(&access, command).await,
         Command::Ungate => ungate::run(&access).await,
-        Command::Doctor(options) => doctor::run(&access, options).await,
+        Command::Doctor(options) => Box::pin(doctor::run(&access, options)).await,
         Command::Unoffload { namespace } => offload::undo(&access, namespace).await,
         Command::Suspend(options) => suspend::run(&access, options, true).await,
         Command::Resume(options) => suspend::run(&access, options, false).await,

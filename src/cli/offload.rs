@@ -73,31 +73,37 @@ fn selecting(peers: &[String]) -> Value {
     json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": peers}]})
 }
 
+/// What a dry run prints.
+fn manifests(options: &Options, namespace: &str) -> Vec<DynamicObject> {
+    let mut wanted = options.offloading(namespace);
+    let strategy = options.strategy.unwrap_or_default();
+    wanted.data["spec"]["strategy"] = json!(strategy);
+    let label = namespaces::plan::placement_label(&NamespaceOffloading::new(
+        "",
+        OffloadingSpec { strategy, ..OffloadingSpec::default() },
+    ));
+    // Under Overflow only groups and urgent pods need the label, and the file would take over the namespace for it.
+    let labelled = label.filter(|_| strategy != Strategy::Overflow).map(|label| {
+        manifest(&Namespace {
+            metadata: labelled(namespace, string_map([(keys::PLACEMENT, label)])),
+            ..Namespace::default()
+        })
+    });
+    if options.peers.is_empty() && !options.all_peers {
+        say(
+            Tone::Note,
+            "A dry run does not know your peers, so this selects all, also later ones. Name them with --peer.",
+        );
+    }
+    labelled.into_iter().chain([wanted]).collect()
+}
+
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let namespace = access.chosen_namespace(options.namespace.clone()).await?;
-    let mut wanted = options.offloading(&namespace);
     if let Some(format) = options.preview.format() {
-        let strategy = options.strategy.unwrap_or_default();
-        wanted.data["spec"]["strategy"] = json!(strategy);
-        let label = namespaces::plan::placement_label(&NamespaceOffloading::new(
-            "",
-            OffloadingSpec { strategy, ..OffloadingSpec::default() },
-        ));
-        // Under Overflow only groups and urgent pods need the label, and the file would take over the namespace for it.
-        let labelled = label.filter(|_| strategy != Strategy::Overflow).map(|label| {
-            manifest(&Namespace {
-                metadata: labelled(&namespace, string_map([(keys::PLACEMENT, label)])),
-                ..Namespace::default()
-            })
-        });
-        if options.peers.is_empty() && !options.all_peers {
-            say(
-                Tone::Note,
-                "A dry run does not know your peers, so this selects all, also later ones. Name them with --peer.",
-            );
-        }
-        return format.print_objects(&labelled.into_iter().chain([wanted]).collect::<Vec<_>>());
+        return format.print_objects(&manifests(&options, &namespace));
     }
+    let mut wanted = options.offloading(&namespace);
     let home = access.home().await?;
     let offloadings = home.api.api_for(&wanted)?;
     // Dropping a peer evicts its pods, which a mistyped name must not bring about.
@@ -164,7 +170,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         warn_of_unrequested(&home, &namespace).await;
     }
     if offloading.spec.strategy != Strategy::Manual
-        && let Err(error) = warn_of_ties(access, &home, &offloading).await
+        && let Err(error) = Box::pin(warn_of_ties(access, &home, &offloading)).await
     {
         say(Tone::Note, &format!("Which workloads would stay home is not known: {error:#}"));
     }

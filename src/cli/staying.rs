@@ -25,7 +25,7 @@ use crate::reflection::ReflectedStores;
 use crate::ties::configuration::{Configuration, Source};
 use crate::ties::plan::traits::Traits;
 use crate::ties::plan::{Directory, Trip};
-use crate::ties::{Accounts, Lookup, Stores};
+use crate::ties::{Identities, Lookup, Stores};
 
 const MOST_LINES: usize = 20;
 
@@ -37,7 +37,7 @@ pub struct Survey<'a> {
     offloadings: Store<NamespaceOffloading>,
     nodes: Store<HomeNode>,
     sources: ReflectedStores,
-    accounts: Accounts,
+    identities: Identities,
 }
 
 async fn fill<K, T>(api: &Cluster, store: &Store<T>) -> Result<()>
@@ -58,7 +58,7 @@ impl<'a> Survey<'a> {
             offloadings: Store::default(),
             nodes: Store::default(),
             sources: ReflectedStores::of_sources(),
-            accounts: Accounts::default(),
+            identities: Identities::default(),
         };
         tokio::try_join!(
             fill::<Namespace, _>(api, &this.namespaces),
@@ -66,9 +66,9 @@ impl<'a> Survey<'a> {
             fill::<Node, _>(api, &this.nodes),
             fill::<Service, _>(api, this.sources.of::<Service>()),
             fill::<NetworkPolicy, _>(api, this.sources.of::<NetworkPolicy>()),
-            fill::<ServiceAccount, _>(api, &this.accounts.accounts),
-            fill::<RoleBinding, _>(api, &this.accounts.role_bindings),
-            fill::<ClusterRoleBinding, _>(api, &this.accounts.cluster_role_bindings),
+            fill::<ServiceAccount, _>(api, &this.identities.service_accounts),
+            fill::<RoleBinding, _>(api, &this.identities.role_bindings),
+            fill::<ClusterRoleBinding, _>(api, &this.identities.cluster_role_bindings),
         )?;
         Ok(this)
     }
@@ -102,7 +102,7 @@ impl<'a> Survey<'a> {
             offloadings: &self.offloadings,
             nodes: &self.nodes,
             sources: &self.sources,
-            accounts: &self.accounts,
+            identities: &self.identities,
             configuration: &configuration,
             operator_namespace: self.operator_namespace,
         });

@@ -289,7 +289,9 @@ impl Controller {
             (Some(Step::Release), Some(found), Eligibility::Refused(why))
                 if self.may_release(namespace, is_recorded).await? =>
             {
-                if !self.tenancy.release(owner, found, !peers_claims.is_empty(), why.reason.name()).await? {
+                let is_released =
+                    self.tenancy.release(owner, found, !peers_claims.is_empty(), why.reason.name()).await?;
+                if !is_released {
                     let contents = Contents { peers_claims, ..Contents::default() };
                     decision = lifecycle::decide(&View { contents: &contents, ..view });
                 }

@@ -52,6 +52,7 @@ pub(super) async fn run(shared: &Shared, first: &Arc<ForeignCluster>, fence: &Fe
     }
 }
 
+#[allow(clippy::too_many_lines, reason = "it is one list")]
 fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
     let Shared { home, kubelet, .. } = shared.clone();
     let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(&home, resource)));

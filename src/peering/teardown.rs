@@ -12,7 +12,7 @@ use crate::api::reason::Reason;
 use crate::api::{condition, keys};
 use crate::cluster::{Config, Home, Peer};
 use crate::k8s::events::Recorder;
-use crate::k8s::names::{enumerate, is_dns_label};
+use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, RequeueAfter, Store, WorkQueue, finalizer};
 use crate::namespaces::bindings::Bindings;
@@ -121,13 +121,9 @@ impl Context {
                 .await?;
             pods.delete_within(&key.name, summary.uid(), Some(0), FORCED).await?;
         }
-        let removal = match self.peer.latest().status.as_ref().and_then(|status| status.account.clone()) {
-            // Only this also releases the claims of retained volumes.
-            Some(account) if is_dns_label(&account) => format!("spillway invite {account} --revoke --delete-data"),
-            _ => format!("kubectl delete namespaces -l {}", peer_selector(peer.home_id(), &peer.name)),
-        };
+        let selector = peer_selector(peer.home_id(), &peer.name);
         let message = format!(
-            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. There, run: {removal}"
+            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. Claims of retained volumes hold theirs until `spillway invite ACCOUNT --revoke --delete-data`. There, run: kubectl delete namespaces -l {selector}"
         );
         tracing::warn!("{message}");
         self.recorder.write_now(peer.warning(&Cause::new(Reason::Abandoned, message))).await

@@ -60,7 +60,7 @@ struct Controller {
     devices: crate::devices::Inventory,
     peers: peers::PeerWatches,
     sizes: sizes::Sizes,
-    accounts: crate::ties::Accounts,
+    identities: crate::ties::Identities,
     configuration: Configuration,
     /// Until when each virtual node is avoided for each workload.
     hand_backs: Mutex<HashMap<(Key, Box<str>), Instant>>,
@@ -81,7 +81,7 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
         devices: crate::devices::Inventory::default(),
         peers: peers::PeerWatches::default(),
         sizes: sizes::Sizes::default(),
-        accounts: crate::ties::Accounts::default(),
+        identities: crate::ties::Identities::default(),
         configuration: Configuration::default(),
         hand_backs: Mutex::default(),
         paused: Mutex::default(),
@@ -112,14 +112,14 @@ pub async fn run(home: Arc<Home>, fence: Fence) {
     let watch = home.informers.of::<Pod>().fields("status.phase!=Succeeded,status.phase!=Failed").fill(&this.pods);
     let decide = async {
         this.peers.follow(&home, &this.trigger);
-        tokio::join!(this.pods.listed(""), this.devices.listed(), this.accounts.listed());
+        tokio::join!(this.pods.listed(""), this.devices.listed(), this.identities.listed());
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
     };
     tokio::join!(
         watch,
         this.devices.watch(&home.informers),
-        this.accounts.watch(&home.informers),
+        this.identities.watch(&home.informers),
         decide,
         this.recorder.run()
     );

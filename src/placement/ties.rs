@@ -26,16 +26,16 @@ pub(super) struct Alike {
 
 impl Controller {
     pub(super) fn on_changed_ties(self: &Arc<Self>) -> Handlers<Self> {
-        let Self { home, accounts, .. } = &**self;
+        let Self { home, identities, .. } = &**self;
         let mut handlers = Handlers::of(self)
-            .on(&accounts.accounts.changes, |this, change| {
+            .on(&identities.service_accounts.changes, |this, change| {
                 if change.old != change.new {
                     this.changed_in(&change.key);
                 }
             })
             .on(&home.sources.of::<Service>().changes, |this, change| this.changed_in(&change.key))
             .on(&home.sources.of::<NetworkPolicy>().changes, |this, change| this.changed_in(&change.key));
-        for bindings in [&accounts.role_bindings, &accounts.cluster_role_bindings] {
+        for bindings in [&identities.role_bindings, &identities.cluster_role_bindings] {
             handlers = handlers.on(&bindings.changes, |this, change| {
                 if change.old != change.new {
                     this.trigger.queue.add(());
@@ -93,7 +93,7 @@ impl Controller {
             offloadings: &self.home.offloadings,
             nodes: &self.home.nodes,
             sources: &self.home.sources,
-            accounts: &self.accounts,
+            identities: &self.identities,
             configuration: &self.configuration,
             operator_namespace: &self.home.settings.namespace,
         });

@@ -28,31 +28,35 @@ use crate::pods::plan::references::Reference;
 use crate::reflection::ReflectedStores;
 
 /// Home's service accounts, and who has which bindings.
-pub struct Accounts {
-    pub accounts: Store<Account>,
+pub struct Identities {
+    pub service_accounts: Store<Account>,
     /// Both stores of bindings are indexed by subject.
     pub role_bindings: Store<Binding>,
     pub cluster_role_bindings: Store<Binding>,
 }
 
-impl Default for Accounts {
+impl Default for Identities {
     fn default() -> Self {
         let bindings = || Store::default().indexed_by(|_, binding: &Binding| binding.subjects.clone());
-        Self { accounts: Store::default(), role_bindings: bindings(), cluster_role_bindings: bindings() }
+        Self { service_accounts: Store::default(), role_bindings: bindings(), cluster_role_bindings: bindings() }
     }
 }
 
-impl Accounts {
+impl Identities {
     pub async fn watch(&self, informers: &Informers) {
         tokio::join!(
-            informers.of::<ServiceAccount>().fill(&self.accounts),
+            informers.of::<ServiceAccount>().fill(&self.service_accounts),
             informers.of::<RoleBinding>().fill(&self.role_bindings),
             informers.of::<ClusterRoleBinding>().fill(&self.cluster_role_bindings),
         );
     }
 
     pub async fn listed(&self) {
-        tokio::join!(self.accounts.listed(""), self.role_bindings.listed(""), self.cluster_role_bindings.listed(""));
+        tokio::join!(
+            self.service_accounts.listed(""),
+            self.role_bindings.listed(""),
+            self.cluster_role_bindings.listed("")
+        );
     }
 }
 
@@ -63,7 +67,7 @@ pub struct Stores<'a> {
     pub offloadings: &'a Store<NamespaceOffloading>,
     pub nodes: &'a Store<HomeNode>,
     pub sources: &'a ReflectedStores,
-    pub accounts: &'a Accounts,
+    pub identities: &'a Identities,
     pub configuration: &'a Configuration,
     pub operator_namespace: &'a str,
 }
@@ -136,11 +140,11 @@ impl Directory for Lookup<'_> {
     }
 
     fn account(&self, account: &Key) -> Arc<Account> {
-        self.stores.accounts.accounts.get(account).unwrap_or_default()
+        self.stores.identities.service_accounts.get(account).unwrap_or_default()
     }
 
     fn binding_of(&self, account: &Key) -> Option<String> {
-        let Accounts { role_bindings, cluster_role_bindings, .. } = self.stores.accounts;
+        let Identities { role_bindings, cluster_role_bindings, .. } = self.stores.identities;
         subjects_of(account).iter().find_map(|subject| {
             let (key, _) =
                 cluster_role_bindings.lookup(subject).pop().or_else(|| role_bindings.lookup(subject).pop())?;

@@ -18,13 +18,13 @@ fn fill<T: Projection>(store: &Store<T>, objects: &[&str]) {
 }
 
 /// A peer that has passed both tests, unless `patch` says otherwise.
-fn peer(patch: &str, [path, policies]: [&str; 2]) -> ForeignCluster {
+fn peer(patch: &str, [network, policies]: [&str; 2]) -> ForeignCluster {
     let condition = |kind: &str, reason: &str| {
         let status = if matches!(reason, "Reachable" | "Enforced" | "Direct") { "True" } else { "False" };
         json!({"type": kind, "status": status, "reason": reason, "message": "Mend it.", "lastTransitionTime": "2026-01-01T00:00:00Z"})
     };
     let conditions = [
-        condition("PodsReachable", path),
+        condition("PodsReachable", network),
         condition("PoliciesEnforced", policies),
         condition("NetworkReady", "Direct"),
     ];
@@ -40,8 +40,8 @@ const PROVEN: [&str; 2] = ["Reachable", "Enforced"];
 /// The ties of a pod of the namespace shop. The namespace open is offloaded too, moved is under another name, and prod is not.
 fn ties(pod: &Value, strategy: Strategy, peer: &ForeignCluster) -> Vec<Tie> {
     let (namespaces, offloadings, nodes) = (Store::default(), Store::default(), Store::default());
-    let (sources, accounts, configuration) =
-        (ReflectedStores::of_sources(), Accounts::default(), Configuration::default());
+    let (sources, identities, configuration) =
+        (ReflectedStores::of_sources(), Identities::default(), Configuration::default());
     let names = ["shop", "open", "moved", "prod", "default", "kube-system", "aliased"]
         .map(|name| format!("metadata: {{name: {name}}}"));
     let meshed = "metadata: {name: meshed, labels: {istio.io/dataplane-mode: ambient}}";
@@ -68,7 +68,7 @@ fn ties(pod: &Value, strategy: Strategy, peer: &ForeignCluster) -> Vec<Tie> {
     );
     fill(sources.of::<NetworkPolicy>(), &[&service("shop/closed", "podSelector: {matchLabels: {app: vault}}")]);
     fill(
-        &accounts.accounts,
+        &identities.service_accounts,
         &[
             "metadata: {namespace: shop, name: trusted, annotations: {spillway.dev/allow-peers: 'cloud, farm'}}",
             "metadata: {namespace: shop, name: anywhere, annotations: {spillway.dev/allow-peers: '*'}}",
@@ -77,14 +77,14 @@ fn ties(pod: &Value, strategy: Strategy, peer: &ForeignCluster) -> Vec<Tie> {
         ],
     );
     fill(
-        &accounts.role_bindings,
+        &identities.role_bindings,
         &[
             "{metadata: {namespace: shop, name: edit}, roleRef: {name: edit}, subjects: [{kind: ServiceAccount, name: ci}, {kind: ServiceAccount, name: trusted}, {kind: ServiceAccount, name: anywhere}]}",
             "{metadata: {namespace: shop, name: pull}, roleRef: {name: 'system:image-puller'}, subjects: [{kind: Group, name: 'system:serviceaccounts:shop'}]}",
         ],
     );
     fill(
-        &accounts.cluster_role_bindings,
+        &identities.cluster_role_bindings,
         &[
             "{metadata: {name: all}, roleRef: {name: discovery}, subjects: [{kind: Group, name: 'system:serviceaccounts'}]}",
             "{metadata: {name: view}, roleRef: {name: view}, subjects: [{kind: User, name: 'system:serviceaccount:shop:viewer'}, {kind: Group, name: 'system:serviceaccounts:open'}]}",
@@ -110,7 +110,7 @@ fn ties(pod: &Value, strategy: Strategy, peer: &ForeignCluster) -> Vec<Tie> {
         offloadings: &offloadings,
         nodes: &nodes,
         sources: &sources,
-        accounts: &accounts,
+        identities: &identities,
         configuration: &configuration,
         operator_namespace: "spillway-system",
     });

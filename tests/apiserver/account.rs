@@ -1,6 +1,7 @@
 //! What a scoped account may and may not do on the peer.
 
-use crate::harness::account::{as_lender, assert_refused, invite, labels};
+use crate::guests::as_lender;
+use crate::harness::account::{assert_refused, invite, labels};
 use crate::harness::*;
 
 const POD: &str = "containers: [{name: main, image: 'busybox:1'}]";

@@ -81,9 +81,9 @@ fn copies_go_although_their_kind_left_the_spec_while_the_peer_was_away() {
     define(&t.peer, "Trinket");
     let rule = "{apiGroups: [kinds.lab.test], resources: [trinkets], verbs: [list, watch]}";
     t.borrow(&t.home, "ClusterRole", "clusterroles", &t.name, &format!("rules: [{rule}]"));
-    let role = format!("roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {}}}", t.name);
+    let reference = format!("roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {}}}", t.name);
     let operator = "subjects: [{kind: ServiceAccount, name: spillway, namespace: spillway-system}]";
-    t.borrow(&t.home, "ClusterRoleBinding", "clusterrolebindings", &t.name, &format!("{{{role}, {operator}}}"));
+    t.borrow(&t.home, "ClusterRoleBinding", "clusterrolebindings", &t.name, &format!("{{{reference}, {operator}}}"));
     let account = t.home.get("foreignclusters", &t.name)["status"]["account"].take();
     spillway(&format!("invite {} --kubeconfig @peer --reflect trinkets.kinds.lab.test", text(&account))).ok();
     t.configure("reflect: [{group: kinds.lab.test, resource: trinkets}]");

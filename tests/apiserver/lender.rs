@@ -1,6 +1,7 @@
 //! What the peer's admin can do to an account that is in use, and what home makes of it.
 
-use crate::harness::account::{as_lender, guest, invite, run_on_peer};
+use crate::guests::{as_lender, guest, run_on_peer};
+use crate::harness::account::invite;
 use crate::harness::*;
 
 fn has_taint(node: &Value, key: &str) -> bool {

@@ -13,6 +13,7 @@ mod bad_input;
 mod chart;
 mod cli;
 mod further_kinds;
+mod guests;
 mod images;
 mod kubeconfigs;
 mod lender;

@@ -99,7 +99,7 @@ fn a_foreign_cluster_from_another_clusters_backup_finds_its_namespace() {
     assert_eq!(recorded(&t.home.get("foreignclusters", "peer")), uid_of(&t.home.get("namespaces", "kube-system")));
 
     t.foreign_cluster.clone_from(&t.name);
-    let invitation = t.file("invitation", account::as_lender(&t, "").ok());
+    let invitation = t.file("invitation", crate::guests::as_lender(&t, "").ok());
     let labels = format!("spillway.dev/home: first, spillway.dev/peer: {0}, spillway.dev/namespace: {0}", t.name);
     let left =
         t.peer.make("Namespace", &t.name, &format!("metadata: {{labels: {{{labels}, {}}}}}", account::labels(&t.name)));

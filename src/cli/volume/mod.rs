@@ -24,7 +24,7 @@ fn one_line(words: &str) -> String {
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Copy a claim's files to a new claim, at home or on a peer
-    Copy(copy::Options),
+    Copy(Box<copy::Options>),
     /// Show each claim, the sites that have its data, and the pods that it ties there
     List(list::Options),
     #[cfg(target_os = "linux")]
@@ -34,7 +34,7 @@ pub enum Command {
 
 pub async fn run(access: &Access, command: Command) -> Result<()> {
     match command {
-        Command::Copy(options) => Box::pin(copy::run(access, options)).await,
+        Command::Copy(options) => Box::pin(copy::run(access, *options)).await,
         Command::List(options) => list::run(access, options).await,
         #[cfg(target_os = "linux")]
         Command::Helper(command) => helper::run(command).await,
