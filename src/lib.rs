@@ -12,6 +12,8 @@ mod devices;
 mod fixtures;
 mod k8s;
 mod kubelet;
+mod migrate;
+mod model;
 mod namespaces;
 mod network;
 mod nodes;

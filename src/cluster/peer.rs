@@ -20,7 +20,7 @@ use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::Owner;
 
-pub const CACHE_LIMIT: usize = 192 << 20;
+const CACHE_LIMIT: usize = 192 << 20;
 /// How long a peer that overfilled our caches is left alone before we try again.
 pub const EXCESS_PAUSE: std::time::Duration = std::time::Duration::from_mins(5);
 

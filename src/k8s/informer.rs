@@ -12,10 +12,10 @@ use kube_runtime::watcher::{self, Event};
 use tokio::sync::Semaphore;
 
 use super::api::{raw_api, smaller_page};
-use super::object::MetaExt;
+use super::object::{Key, MetaExt};
 use super::problems::{Fault, Problems, Reported};
 use super::raw::{Projection, Raw};
-use super::store::{Origin, Store};
+use super::store::{Origin, Skipped, Store};
 use super::workqueue::backoff;
 use super::{Cluster, Failure};
 
@@ -72,12 +72,11 @@ impl Informers {
     }
 
     pub fn dynamic(&self, resource: &ApiResource) -> Informer {
-        let (resource, config) = (resource.clone(), watcher::Config::default().page_size(PAGE));
         Informer {
             source: self.clone(),
-            resource,
+            resource: resource.clone(),
             namespace: None,
-            config,
+            config: watcher::Config::default().page_size(PAGE),
             scope: String::new(),
             refiled: false,
             is_optional: false,
@@ -126,38 +125,43 @@ impl Informer {
     /// Keeps the store current for as long as it is polled.
     pub async fn fill<T: Projection>(self, store: &Store<T>) {
         let _open = store.open(&self.scope, self.refiled);
-        // The objects that cannot be read, and whether the listing under way has brought each.
         let mut unreadable = HashMap::new();
-        let mut on_event = |event: Event<Raw>| {
-            let (object, origin) = match event {
-                Event::InitApply(object) => (object, Origin::List),
-                Event::Apply(object) => (object, Origin::Watch),
-                Event::Init => {
-                    unreadable.values_mut().for_each(|(is_listed, _)| *is_listed = false);
-                    return store.begin_listing(&self.scope);
-                }
-                Event::InitDone => {
-                    store.end_listing(&self.scope);
-                    return unreadable.retain(|_, (is_listed, _)| *is_listed);
-                }
-                Event::Delete(object) => {
-                    store.remove(&self.scope, &object);
-                    return drop(unreadable.remove(&object.metadata.key()));
-                }
-            };
-            match store.store(&self.scope, &object, origin) {
-                Some(skipped) => {
-                    let reported = self.report(Fault::Unreadable(skipped.key.clone(), skipped.why.clone()));
-                    unreadable.insert(object.metadata.key(), (true, (reported, skipped)));
-                }
-                None => drop(unreadable.remove(&object.metadata.key())),
-            }
-        };
+        let mut on_event = |event| self.apply(event, store, &mut unreadable);
         let dormancy = || (self.is_lazy && store.is_dormant(&self.scope)).then(|| store.woken(&self.scope).boxed());
         if store.is_metadata_only() {
             self.watch::<true>(Raw::without_body, &mut on_event, &dormancy).await;
         } else {
             self.watch::<false>(|whole| whole, &mut on_event, &dormancy).await;
+        }
+    }
+
+    fn apply<T: Projection>(&self, event: Event<Raw>, store: &Store<T>, unreadable: &mut HashMap<Key, Unparsed>) {
+        let mut take_in = |object: Raw, origin| {
+            let Some(skipped) = store.store(&self.scope, &object, origin) else {
+                unreadable.remove(&object.metadata.key());
+                return;
+            };
+            let reported = self.report(Fault::Unreadable(skipped.key.clone(), skipped.why.clone()));
+            unreadable
+                .insert(object.metadata.key(), Unparsed { is_listed: true, _reported: reported, _skipped: skipped });
+        };
+        match event {
+            Event::InitApply(object) => take_in(object, Origin::List),
+            Event::Apply(object) => take_in(object, Origin::Watch),
+            Event::Init => {
+                for object in unreadable.values_mut() {
+                    object.is_listed = false;
+                }
+                store.begin_listing(&self.scope);
+            }
+            Event::InitDone => {
+                store.end_listing(&self.scope);
+                unreadable.retain(|_, object| object.is_listed);
+            }
+            Event::Delete(object) => {
+                store.remove(&self.scope, &object);
+                unreadable.remove(&object.metadata.key());
+            }
         }
     }
 
@@ -178,12 +182,13 @@ impl Informer {
     /// Reports the error if it says something new.
     fn fail(&self, earlier: Option<Outage>, error: &Failure, was_listing: bool) -> Outage {
         let since = earlier.as_ref().map_or_else(Instant::now, |outage| outage.since);
-        let reported_as = (since.elapsed() > TOLERANCE, error.reason());
+        let is_stale = since.elapsed() > TOLERANCE;
+        let reason = error.reason();
         match earlier {
-            Some(outage) if outage.reported_as == reported_as => Outage { was_listing, ..outage },
+            Some(outage) if outage.is_stale == is_stale && outage.reason == reason => Outage { was_listing, ..outage },
             _ => {
-                let fault = if reported_as.0 { Fault::Stale } else { Fault::Interrupted };
-                Outage { since, was_listing, reported_as, _reported: self.report(fault(error.clone())) }
+                let fault = if is_stale { Fault::Stale(error.clone()) } else { Fault::Interrupted(error.clone()) };
+                Outage { since, was_listing, is_stale, reason, _reported: self.report(fault) }
             }
         }
     }
@@ -197,10 +202,13 @@ impl Informer {
     ) {
         let mut was_listed = false;
         let api = raw_api::<M>(&self.source.cluster, &self.resource, self.namespace.as_deref());
-        let (mut failures, mut outage, mut page_size) = (0, None::<Outage>, self.config.page_size);
+        let mut failures = 0;
+        let mut outage = None::<Outage>;
+        let mut page_size = self.config.page_size;
         loop {
             let mut events = pin!(watcher::watcher(api.clone(), watcher::Config { page_size, ..self.config.clone() }));
             let mut listing = true;
+            // A permit to list, which is held until the list ends or fails.
             let mut turn = None;
             loop {
                 let next = if listing {
@@ -219,7 +227,9 @@ impl Informer {
                         listing = matches!(event, Event::Init | Event::InitApply(_));
                         on_event(map_event(event, convert));
                         if !listing {
-                            (failures, turn, page_size) = (0, None, self.config.page_size);
+                            failures = 0;
+                            turn = None;
+                            page_size = self.config.page_size;
                             // A list that works says nothing of a watch that did not.
                             outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
@@ -246,14 +256,18 @@ impl Informer {
                 }
                 if self.is_optional && listing && error.code() == Some(404) {
                     // What was listed before is kept, since a proxy may say this too.
-                    if !std::mem::replace(&mut was_listed, true) {
-                        [Event::Init, Event::InitDone].into_iter().for_each(&mut *on_event);
+                    if !was_listed {
+                        was_listed = true;
+                        on_event(Event::Init);
+                        on_event(Event::InitDone);
                     }
-                    drop((turn, outage.take()));
+                    drop(turn);
+                    outage = None;
                     tokio::time::sleep(ABSENT_RECHECK).await;
                     break;
                 }
-                (failures, turn) = (failures + 1, None);
+                failures += 1;
+                turn = None;
                 error.count(self.source.cluster.peer());
                 if failures == FAILURES_BEFORE_RELIST {
                     tracing::info!(kind = self.resource.kind, %error, "cannot watch; will list again");
@@ -274,13 +288,22 @@ impl Informer {
     }
 }
 
+/// An object that cannot be read. It counts as a problem, and against the budget, until this is dropped.
+struct Unparsed {
+    /// The list under way has brought it.
+    is_listed: bool,
+    _reported: Reported,
+    _skipped: Skipped,
+}
+
 /// The failures of one watch since it last worked.
 struct Outage {
     since: Instant,
     /// Whether the last of them was a list's.
     was_listing: bool,
-    /// Whether it was reported as stale, and for which reason.
-    reported_as: (bool, &'static str),
+    /// Whether it was reported as having outlasted the tolerance.
+    is_stale: bool,
+    reason: &'static str,
     _reported: Reported,
 }
 

@@ -34,6 +34,11 @@ pub trait Projection: Sized + Send + Sync + 'static {
 
     fn read(object: &Raw) -> Result<Self, Unreadable>;
 
+    /// Like `read`, but may share parts with `similar`: the earlier version, if there is one, and then other objects.
+    fn read_beside(object: &Raw, _similar: &[&Self]) -> Result<Self, Unreadable> {
+        Self::read(object)
+    }
+
     /// Takes over what only an earlier version under the same name could tell.
     fn inherit(&mut self, _earlier: &Self) {}
 
@@ -132,7 +137,9 @@ impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
         let fields = BTreeMap::deserialize(deserializer)?;
         let kind = field(&fields, "kind").map_err(D::Error::custom)?;
         let Metadata(mut metadata) = field(&fields, "metadata").map_err(D::Error::custom)?;
-        metadata.annotations.as_mut().map(|annotations| annotations.remove(LAST_APPLIED));
+        if let Some(annotations) = &mut metadata.annotations {
+            annotations.remove(LAST_APPLIED);
+        }
         metadata.annotations.take_if(|annotations| annotations.is_empty());
         Ok(Self { metadata, kind, fields: if M { BTreeMap::new() } else { fields } })
     }

@@ -1,9 +1,9 @@
-//! Starts every task, and ends the process if one of them ends.
+//! Starts what every replica runs, and the election of the leader. The process ends if one of those tasks does.
 
 mod admin;
-mod leases;
+mod election;
+mod leader;
 pub mod options;
-pub mod plan;
 mod session;
 mod supervisor;
 mod unreadable;
@@ -12,19 +12,21 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use election::Election;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
+use leader::Leader;
 use options::Options;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::cluster::Home;
-use crate::k8s::object::MetaExt;
+use crate::cluster::{Home, HomePods, Peers};
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Side, server};
 use crate::kubelet::{Kubelet, certificate};
+use crate::model::lease::lease_name;
 use crate::peering::unattended;
 use crate::placement;
 
@@ -90,7 +92,9 @@ async fn operate(
     ready: watch::Sender<bool>,
     stop: CancellationToken,
 ) -> Result<(), Error> {
-    let (api, trust) = (Cluster::connect(Side::Home, &config).map_err(Error::Config)?, options.client_trust()?);
+    let started = jiff::Timestamp::now();
+    let api = Cluster::connect(Side::Home, &config).map_err(Error::Config)?;
+    let trust = options.client_trust()?;
     let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), api));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), home = home.settings.id, "starting");
     let mut tasks = JoinSet::new();
@@ -102,21 +106,26 @@ async fn operate(
     tasks.spawn(connections.map(|()| "kubelet API"));
     let source = options.certificate_source(&home.platform());
     tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), source).map(|outcome| {
-        outcome.inspect_err(|error| tracing::error!(%error)).ok();
+        if let Err(error) = outcome {
+            tracing::error!(%error);
+        }
         "certificate"
     }));
-    tasks.spawn(crate::namespaces::offloadings::run(home.clone()).map(|()| "offloadings"));
-    tasks.spawn(unreadable::run(home.clone()).map(|()| "unreadable"));
 
-    let leases = leases::Leases::new(home.clone(), options.replica_name());
-    tasks.spawn(leases.clone().run().map(|()| "leases"));
-    let (deciding, lease) = (home.clone(), plan::placement_lease(&home.settings.id, &home.settings.cluster_id));
-    // A decision may take a while, so it has a task of its own, apart from the renewals of its Lease.
-    let place = move |fence| AbortOnDropHandle::new(tokio::spawn(placement::run(deciding.clone(), fence))).map(drop);
-    let shared =
-        supervisor::Shared { home: home.clone(), started: jiff::Timestamp::now(), kubelet, leases: leases.clone() };
-    let supervision =
-        futures::future::join(supervisor::run(shared, stop.cancelled()), leases.hold(&lease, None, &stop, place));
+    let lease = Key::new(&home.settings.namespace, lease_name(&home.settings.id, &home.settings.cluster_id));
+    let election = Election::new(&home.api, lease, options.replica_name());
+    tasks.spawn(election.clone().watch(home.informers.clone()).map(|()| "Lease"));
+    let lead = |fence| {
+        leader::run(Leader {
+            home: home.clone(),
+            api: home.api.fenced(&fence),
+            fence,
+            pods: Arc::new(HomePods::default()),
+            peers: Arc::new(Peers::default()),
+            kubelet: kubelet.clone(),
+            started,
+        })
+    };
     match options.webhook_name {
         Some(name) => {
             let listener = server::listen(address, options.webhook_port)
@@ -124,22 +133,24 @@ async fn operate(
                 .map_err(io(format!("listen on port {}; set --webhook-port", options.webhook_port)))?;
             tasks.spawn(placement::webhook::run(home.clone(), name, listener, ready).map(|()| "webhook"));
         }
-        None => _ = ready.send_replace(true),
+        None => {
+            ready.send_replace(true);
+        }
     }
-    tokio::select! {
+    let was_leading = tokio::select! {
         ended = tasks.join_next() => return Err(Error::TaskEnded(ended.and_then(Result::ok).unwrap_or("that panicked"))),
-        _ = supervision => {}
-    }
-    let (farewell, ()) = tokio::join!(say_farewell(&home, &leases), tokio::time::sleep(LINGER));
-    if let Err(error) = farewell {
+        was_leading = election.run(&stop, lead) => was_leading,
+    };
+    tokio::time::sleep(LINGER).await;
+    if was_leading && let Err(error) = say_if_unattended(&home, &election).await {
         tracing::warn!(%error, "cannot say on the ForeignClusters that the operator has stopped");
     }
     Ok(())
 }
 
-/// Nobody else would take back Ready. The sessions have ended, so none writes it again.
-async fn say_farewell(home: &Home, leases: &leases::Leases) -> Result<(), crate::k8s::Error> {
-    if leases.is_last().await? {
+/// A standby takes a released Lease at once. Without one, nobody else would take back the ForeignClusters' Ready.
+async fn say_if_unattended(home: &Home, election: &Election) -> Result<(), crate::k8s::Error> {
+    if !election.has_successor().await? {
         unattended::mark_all(&home.api, &unattended::stopped()).await?;
     }
     Ok(())

@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
-use super::supervisor::Shared;
+use super::leader::Leader;
 use crate::api::ForeignCluster;
-use crate::cluster::{ForeignObjects, Peer, PeerNodes};
+use crate::cluster::{BoundPods, ForeignObjects, Peer, PeerNodes, PeerView};
 use crate::k8s::events::Recorder;
 use crate::k8s::fence::Fence;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::MetaExt;
-use crate::k8s::{Cluster, Side, Store};
+use crate::k8s::{Cluster, Side};
 use crate::namespaces::bindings::Bindings;
 use crate::peering::health::Connection;
 use crate::pods::dependency::PodDependency;
@@ -33,15 +33,25 @@ macro_rules! sharing {
     ($($path:ident)::+ { $($field:ident),* }) => { $($path)::+ { $($field: $field.clone()),* } };
 }
 
-pub(super) async fn run(shared: &Shared, first: &Arc<ForeignCluster>, fence: &Fence) {
+/// Removes the peer's series from the metrics when its session ends.
+struct MetricsGuard(String);
+
+impl Drop for MetricsGuard {
+    fn drop(&mut self) {
+        crate::k8s::metrics::forget_peer(&self.0);
+    }
+}
+
+pub(super) async fn run(leader: Arc<Leader>, first: Arc<ForeignCluster>) {
+    let _metrics = MetricsGuard(first.metadata.name().to_owned());
     loop {
-        let stored = shared.home.foreign_clusters.get(&first.metadata.key());
+        let stored = leader.home.foreign_clusters.get(&first.metadata.key());
         let resource =
             stored.filter(|stored| stored.metadata.uid == first.metadata.uid).unwrap_or_else(|| first.clone());
         let mut tasks = JoinSet::new();
         // Stopping the watches empties the stores, so writing must end first. Declared after the tasks, this is dropped before them.
-        let (fence, writing) = fence.branch();
-        for controller in controllers(shared, resource, &fence) {
+        let (fence, writing) = leader.fence.branch();
+        for controller in controllers(&leader, resource, &fence) {
             tasks.spawn(controller.in_current_span());
         }
         tasks.join_next().await;
@@ -53,42 +63,44 @@ pub(super) async fn run(shared: &Shared, first: &Arc<ForeignCluster>, fence: &Fe
 }
 
 #[allow(clippy::too_many_lines, reason = "it is one list")]
-fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
-    let Shared { home, kubelet, .. } = shared.clone();
-    let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(&home, resource)));
+fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
+    let Leader { home, kubelet, .. } = leader;
+    let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(home, resource)));
     let home_api = home.api.for_peer(&peer.name).fenced(fence);
-    // Only the peering, its tests and the namespaces get this client. The rest reach the peer's objects through bindings.
+    // This is the only client for the peer. Most controllers do not get it, and reach its objects through bindings.
     let peer_api = Cluster::unconfigured(Side::Peer).for_peer(&peer.name).fenced(fence);
-    let (home_informers, peer_informers) = (Informers::new(&home_api), Informers::new(&peer_api));
+    let peer_informers = Informers::new(&peer_api);
     let peer_problems = peer_informers.problems.clone();
-    let all_problems = [&peer_informers, &home_informers, &home.informers].map(|informers| informers.problems.clone());
+    let all_problems = [peer_problems.clone(), home.informers.problems.clone()];
 
-    let home_pods = Arc::new(Store::default().indexed_by(pods::plan::home::group_terms));
+    let home_pods = Arc::new(BoundPods::of(&leader.pods));
     let peer_nodes = Arc::new(PeerNodes::within(&peer.budget));
     let foreign = Arc::new(ForeignObjects::within(&peer.budget));
-    let bindings = Arc::new(Bindings::new(&home, &peer, &home_api, &peer_api));
-    let (recorder, sync_status) = (Arc::new(Recorder::new(&home_api)), Arc::new(SyncStatus::default()));
-    let (scale_ups, connection, tunnel) =
-        (Arc::new(ScaleUps::default()), Arc::<Connection>::default(), Arc::<Mutex<_>>::default());
+    let bindings = Arc::new(Bindings::new(home, &peer, &home_api, &peer_api));
+    let recorder = Arc::new(Recorder::new(&home_api));
+    let sync_status = Arc::new(SyncStatus::default());
+    let scale_ups = Arc::new(ScaleUps::default());
+    let connection = Arc::new(Connection::default());
+    let tunnel = Arc::new(Mutex::default());
 
     let kubelet_backend = Arc::new(sharing!(kubelet::Backend { peer, home_pods, foreign, bindings }));
     let reflection =
         sharing!(reflection::Context { home, peer, home_api, home_pods, foreign, bindings, recorder, sync_status });
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
-        Box::new(reflection::Copies::new(&home, &peer, &home_api, &foreign, &sync_status)) as _,
+        Box::new(reflection::Copies::new(home, &peer, &home_api, &foreign, &sync_status)) as _,
         Box::new(sharing!(storage::Claims { home, foreign })) as _,
-        Box::new(placement::Limits::new(&home, &home_pods, &foreign)) as _,
+        Box::new(placement::Limits::new(home, &home_pods, &foreign)) as _,
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
         Box::new(sharing!(peering::tolerations::Tolerations { peer, peer_nodes })) as _,
     ]);
     vec![
-        sharing!(peering::spec::Context { home, peer, home_informers, home_pods }).run().boxed(),
+        sharing!(peering::spec::Context { home, peer, home_pods }).run().boxed(),
         sharing!(peering::health::Context { home, peer, home_api, peer_api, peer_problems, home_pods, connection })
             .run()
             .boxed(),
         sharing!(peering::status::Context { home, peer, home_api, all_problems, home_pods, foreign, recorder })
-            .run(shared.started)
+            .run(leader.started)
             .boxed(),
         sharing!(peering::settings::Context { home, peer, home_api, peer_nodes }).run().boxed(),
         sharing!(canary::Context { home, peer, home_api, peer_api, peer_nodes }).run().boxed(),
@@ -156,6 +168,7 @@ fn controllers(shared: &Shared, resource: Arc<ForeignCluster>, fence: &Fence) ->
         reflection::further::Context { reflection: reflection.clone(), peer_api: peer_api.clone() }.run().boxed(),
         reflection.run().boxed(),
         sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
+        leader.peers.clone().publish(sharing!(PeerView { peer, peer_nodes, foreign, peer_problems })).boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).boxed().await }.boxed(),
         async move { recorder.run().await }.boxed(),

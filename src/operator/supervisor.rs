@@ -1,108 +1,103 @@
-//! The ForeignCluster controller. It competes for each peer's Lease, and runs a session while it holds it.
+//! The ForeignCluster controller. It keeps one session running for each.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::leases::Leases;
-use super::plan::PEER_PREFIX;
+use super::leader::Leader;
 use super::session;
 use crate::api::{ForeignCluster, keys};
-use crate::cluster::{Home, Peer};
-use crate::k8s::object::{Key, MetaExt, owner_reference};
+use crate::cluster::Peer;
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Absence, Error, Handlers, RequeueAfter, WorkQueue, finalizer};
-use crate::kubelet::Kubelet;
 
-#[derive(Clone)]
-pub(super) struct Shared {
-    pub home: Arc<Home>,
-    pub started: jiff::Timestamp,
-    pub kubelet: Arc<Kubelet>,
-    pub leases: Arc<Leases>,
-}
+const WORKERS: usize = 8;
 
-struct Worker {
-    uid: Option<String>,
+struct Session {
+    /// The UID of its ForeignCluster.
+    uid: String,
     home_id: String,
-    /// Dropping this asks the task to release its Lease and end.
-    stop: DropGuard,
     task: AbortOnDropHandle<()>,
 }
 
-impl Worker {
-    async fn stop(self) {
-        drop(self.stop);
-        self.task.await.ok();
-    }
+struct Supervisor {
+    leader: Arc<Leader>,
+    /// By the peer's name.
+    sessions: Mutex<HashMap<String, Session>>,
 }
 
-/// Returns after `stop`, once every Lease is released.
-pub(super) async fn run(shared: Shared, stop: impl Future<Output = ()>) {
-    let (queue, workers) = (Arc::new(WorkQueue::new("", "foreignclusters")), Mutex::default());
-    let _handlers =
-        Handlers::of(&queue).on(&shared.home.foreign_clusters.changes, |queue, change| queue.add(change.key.clone()));
-    queue.extend(shared.home.foreign_clusters.keys(None));
-    tokio::select! {
-        () = queue.run(8, |key| reconcile(&shared, &workers, key)) => {}
-        () = stop => {}
-    }
-    tokio::join!(shared.leases.withdraw(), join_all(workers.into_inner().into_values().map(Worker::stop)));
+pub(super) async fn run(leader: Arc<Leader>) {
+    let resources = &leader.home.foreign_clusters;
+    let queue = Arc::new(WorkQueue::new("", "foreignclusters"));
+    let _handlers = Handlers::of(&queue).on(&resources.changes, |queue, change| queue.add(change.key.clone()));
+    queue.extend(resources.keys(None));
+    let supervisor = Supervisor { leader: leader.clone(), sessions: Mutex::default() };
+    queue.run(WORKERS, |key| supervisor.reconcile(key)).await;
 }
 
-async fn reconcile(shared: &Shared, workers: &Mutex<HashMap<String, Worker>>, key: Key) -> Result<RequeueAfter, Error> {
-    let resource = shared.home.foreign_clusters.get(&key);
-    let has_finalizer = |resource: &Arc<ForeignCluster>| finalizer::is_on(&**resource, keys::FINALIZER);
-    if let Some(new) = resource.clone().filter(|resource| !has_finalizer(resource) && !resource.metadata.is_deleting())
-    {
-        return finalizer::toggle(&kube::Api::all(shared.home.api.kube()), keys::FINALIZER, new).await.map(|()| None);
+impl Supervisor {
+    async fn reconcile(&self, key: Key) -> Result<RequeueAfter, Error> {
+        let Some(resource) = self.leader.home.foreign_clusters.get(&key) else {
+            self.stop(&key.name).await;
+            return Ok(None);
+        };
+        if !finalizer::is_on(&*resource, keys::FINALIZER) {
+            if resource.metadata.is_deleting() {
+                self.stop(&key.name).await;
+            } else {
+                finalizer::toggle(&kube::Api::all(self.leader.api.kube()), keys::FINALIZER, resource).await?;
+            }
+            return Ok(None);
+        }
+        let in_use = self.home_id_in_use(&resource);
+        match Peer::recorded_home_id(&resource) {
+            None => self.record_home_id(&resource, in_use.as_deref()).await?,
+            Some(recorded) if Some(recorded) == in_use.as_deref() => {}
+            Some(recorded) => {
+                self.stop(&key.name).await;
+                self.start(&resource, recorded);
+            }
+        }
+        Ok(None)
     }
-    let resource = resource.filter(has_finalizer);
-    if let Some(resource) = &resource {
-        let in_use = workers
-            .lock()
-            .get(&key.name)
-            .filter(|worker| worker.uid == resource.metadata.uid)
-            .map(|worker| worker.home_id.clone());
-        match Peer::recorded_home_id(resource) {
-            None => return record_home_id(&shared.home, resource, in_use.as_deref()).await,
-            recorded if recorded == in_use.as_deref() => return Ok(None),
-            Some(_) => {}
+
+    /// `None` if this ForeignCluster has no session.
+    fn home_id_in_use(&self, resource: &ForeignCluster) -> Option<String> {
+        let sessions = self.sessions.lock();
+        let session = sessions.get(resource.metadata.name())?;
+        (session.uid == resource.metadata.uid()).then(|| session.home_id.clone())
+    }
+
+    /// An annotation that someone has removed or spoilt is put back as it was.
+    async fn record_home_id(&self, resource: &ForeignCluster, in_use: Option<&str>) -> Result<(), Error> {
+        let annotations = json!({keys::HOME_ID: in_use.unwrap_or(&self.leader.home.settings.id)});
+        let patch =
+            json!({"metadata": {"resourceVersion": resource.metadata.resource_version, "annotations": annotations}});
+        self.leader.api.all::<ForeignCluster>().merge(resource.metadata.name(), None, patch).await.found()?;
+        Ok(())
+    }
+
+    fn start(&self, resource: &Arc<ForeignCluster>, home_id: &str) {
+        let name = resource.metadata.name();
+        let span = tracing::error_span!(parent: None, "peer", name);
+        let task = tokio::spawn(session::run(self.leader.clone(), resource.clone()).instrument(span));
+        let session = Session {
+            uid: resource.metadata.uid().to_owned(),
+            home_id: home_id.to_owned(),
+            task: AbortOnDropHandle::new(task),
+        };
+        self.sessions.lock().insert(name.to_owned(), session);
+    }
+
+    async fn stop(&self, peer: &str) {
+        let session = self.sessions.lock().remove(peer);
+        if let Some(Session { task, .. }) = session {
+            task.abort();
+            task.await.ok();
         }
     }
-    let earlier = workers.lock().remove(&key.name);
-    if let Some(worker) = earlier {
-        worker.stop().await;
-    }
-    if let Some(resource) = resource {
-        let (uid, stop, span) = (
-            resource.metadata.uid.clone(),
-            CancellationToken::new(),
-            tracing::error_span!(parent: None, "peer", name = key.name),
-        );
-        let home_id = Peer::recorded_home_id(&resource).unwrap_or_default().to_owned();
-        let task = AbortOnDropHandle::new(tokio::spawn(serve(shared.clone(), resource, stop.clone()).instrument(span)));
-        workers.lock().insert(key.name, Worker { uid, home_id, stop: stop.drop_guard(), task });
-    }
-    Ok(None)
-}
-
-/// An annotation that someone has removed or spoilt is put back as it was.
-async fn record_home_id(home: &Home, resource: &ForeignCluster, in_use: Option<&str>) -> Result<RequeueAfter, Error> {
-    let annotations = json!({keys::HOME_ID: in_use.unwrap_or(&home.settings.id)});
-    let patch =
-        json!({"metadata": {"resourceVersion": resource.metadata.resource_version, "annotations": annotations}});
-    home.api.all::<ForeignCluster>().merge(resource.metadata.name(), None, patch).await.found().map(|_| None)
-}
-
-async fn serve(shared: Shared, resource: Arc<ForeignCluster>, stop: CancellationToken) {
-    let [name, uid] = [resource.metadata.name(), resource.metadata.uid()];
-    let (shared, resource, owner) = (&shared, &resource, owner_reference::<ForeignCluster>(name, uid));
-    let serve = |fence| async move { session::run(shared, resource, &fence).await };
-    shared.leases.hold(&format!("{PEER_PREFIX}{name}"), Some(owner), &stop, serve).await;
 }

@@ -9,26 +9,35 @@ use serde_json::json;
 use crate::api::{ForeignCluster, NamespaceOffloading, condition};
 use crate::cluster::Home;
 use crate::k8s::object::Key;
-use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 
-pub(super) async fn run(home: Arc<Home>) {
-    tokio::join!(mark_all::<ForeignCluster>(&home), mark_all::<NamespaceOffloading>(&home));
+pub(super) async fn run(home: Arc<Home>, api: Cluster) {
+    tokio::join!(mark_all::<ForeignCluster>(&home, &api), mark_all::<NamespaceOffloading>(&home, &api));
 }
 
-async fn mark_all<K: kube::Resource<DynamicType = ()> + 'static>(home: &Home) {
-    let (queue, problems) = (Arc::new(WorkQueue::new("", "unreadable")), &home.informers.problems);
+async fn mark_all<K: kube::Resource<DynamicType = ()> + 'static>(home: &Home, api: &Cluster) {
+    let queue = Arc::new(WorkQueue::new("", "unreadable"));
+    let problems = &home.informers.problems;
     let _handlers = Handlers::of(&queue).on(&problems.changes, |queue, problem| {
-        queue.extend(problem.unreadable_key().filter(|_| problem.is_of::<K>()).cloned());
+        if problem.is_of::<K>()
+            && let Some(key) = problem.unreadable_key()
+        {
+            queue.add(key.clone());
+        }
     });
     queue.extend(problems.unreadable_keys::<K>());
-    queue.run(1, |key| mark::<K>(home, key)).await;
+    queue.run(1, |key| mark::<K>(home, api, key)).await;
 }
 
 /// The object is handled as one of an unknown kind, which to this version it is.
-async fn mark<K: kube::Resource<DynamicType = ()>>(home: &Home, key: Key) -> Result<RequeueAfter, Error> {
+async fn mark<K: kube::Resource<DynamicType = ()>>(
+    home: &Home,
+    api: &Cluster,
+    key: Key,
+) -> Result<RequeueAfter, Error> {
     let Some(cause) = home.unreadable::<K>(|unreadable| *unreadable == key) else { return Ok(None) };
     let namespace = Some(key.namespace.as_str()).filter(|namespace| !namespace.is_empty());
-    let objects = home.api.dynamic(&ApiResource::erase::<K>(&()), namespace);
+    let objects = api.dynamic(&ApiResource::erase::<K>(&()), namespace);
     let Some(old) = objects.get(&key.name).await? else { return Ok(None) };
     let mut conditions = condition::readable(&old.data["status"]["conditions"]).unwrap_or_default();
     condition::set(&mut conditions, condition::READY, &Err(cause), old.metadata.generation, Timestamp::now());

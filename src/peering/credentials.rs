@@ -46,7 +46,7 @@ impl Secrets<'_> {
     }
 
     fn own_labels(&self) -> StringMap {
-        own_labels(self.peer.home_id(), &self.peer.name)
+        string_map([(keys::PEER, self.peer.name.as_str()), (keys::HOME, self.peer.home_id())])
     }
 
     /// The versions of the user's Secret and of ours.
@@ -107,20 +107,7 @@ pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Resu
     Ok(Some(Loaded { credential: loaded.credential.with_token(&token), origin: loaded.origin.clone(), renewed: true }))
 }
 
-/// The credential that the peer's session last saw work.
-pub async fn kept(home: &Home, home_id: &str, peer: &str) -> Result<Option<Credential>, Error> {
-    let secret = home.api.namespaced::<Secret>(&home.settings.namespace).get(&credential::kept_secret(peer)).await?;
-    let own = secret.filter(|secret| is_owned_by(&secret.metadata, &own_labels(home_id, peer)));
-    Ok(own.and_then(|own| {
-        Credential::parse(credential::secret_value(&own, DEFAULT_KEY)?, &home.settings.credential_rules).ok()
-    }))
-}
-
-fn own_labels(home_id: &str, peer: &str) -> StringMap {
-    string_map([(keys::PEER, peer), (keys::HOME, home_id)])
-}
-
-pub async fn configure(api: &Cluster, credential: &Credential) -> Result<(), Cause> {
+pub(super) async fn configure(api: &Cluster, credential: &Credential) -> Result<(), Cause> {
     // The libraries' own words could quote the credential.
     let unusable = |part: &str| {
         Cause::new(

@@ -1,6 +1,6 @@
 //! The relationship with one peer: its spec, our credential, its health and status, and its end.
 
-pub mod credentials;
+mod credentials;
 pub mod health;
 pub mod notice;
 mod probe;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use crate::cluster::BoundPods;
 use crate::cluster::Home;
 use crate::k8s::Store;
 use crate::k8s::resources::Resources;
@@ -21,7 +22,7 @@ impl Meter {
         Self { sampled: Instant::now(), known: BTreeMap::new() }
     }
 
-    pub fn sample(&mut self, home: &Home, peer: &str, pods: &Store<HomePod>) {
+    pub fn sample(&mut self, home: &Home, peer: &str, pods: &BoundPods) {
         let seconds = std::mem::replace(&mut self.sampled, Instant::now()).elapsed().as_secs_f64();
         // For each namespace, what its unfinished pods request and what its running ones do.
         let mut sums = BTreeMap::<String, [Resources; 2]>::new();

@@ -67,7 +67,9 @@ impl Controller {
     }
 
     async fn patch(&self, pod: &PodInfo, patch: Value) -> Result<(), Error> {
-        self.pods_beside(pod).merge(&pod.key.name, None, patch).await.map(|written| self.pods.note("", written))
+        let written = self.pods_beside(pod).merge(&pod.key.name, None, patch).await?;
+        self.pods.store.note("", written);
+        Ok(())
     }
 
     async fn annotate(&self, pod: &PodInfo, key: &str, value: String) -> Result<(), Error> {

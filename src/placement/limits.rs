@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Store;
 use crate::k8s::resources::{Resources, format_quantity};
@@ -19,14 +20,14 @@ use crate::pods::plan::record::was_started;
 
 pub struct Limits {
     home: Arc<Home>,
-    home_pods: Arc<Store<HomePod>>,
+    home_pods: Arc<BoundPods>,
     foreign: Arc<ForeignObjects>,
     /// The UIDs of the pods that were let through, and whose foreign pods may not show yet.
     admitted: Mutex<TtlSet<Box<str>>>,
 }
 
 impl Limits {
-    pub fn new(home: &Arc<Home>, home_pods: &Arc<Store<HomePod>>, foreign: &Arc<ForeignObjects>) -> Self {
+    pub fn new(home: &Arc<Home>, home_pods: &Arc<BoundPods>, foreign: &Arc<ForeignObjects>) -> Self {
         let admitted = Mutex::new(TtlSet::new(Duration::from_mins(1)));
         Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), admitted }
     }

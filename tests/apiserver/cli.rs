@@ -124,7 +124,7 @@ fn status_fails_unless_a_replica_renews_its_lease() {
     none.says(4, "no operator runs");
     assert!(none.out.contains("peer  Unknown") && !none.out.contains("Ready"), "{none:?}");
 
-    t.home.make("Lease", "spillway-replica-killed", "spec: {renewTime: '2020-01-01T00:00:00.000000Z'}");
+    t.home.make("Lease", "spillway-leader", "spec: {holderIdentity: killed, renewTime: '2020-01-01T00:00:00.000000Z'}");
     let killed = status("-o json");
     let report = yaml(&killed.out);
     assert_eq!(killed.code, 4);

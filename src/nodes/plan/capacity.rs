@@ -38,17 +38,36 @@ impl Projection for OtherPod {
 }
 
 /// Requests summed by node.
-#[derive(Default)]
-pub struct Usage(HashMap<Box<str>, Resources>);
+#[derive(Clone, Default)]
+pub struct Usage(HashMap<Box<str>, NodeUsage>);
+
+#[derive(Clone, Default)]
+struct NodeUsage {
+    pods: usize,
+    requests: Resources,
+}
 
 impl Usage {
-    pub fn add(&mut self, other_pod: &OtherPod) {
-        self.0.entry(other_pod.node.clone()).or_default().add(&other_pod.requests);
+    pub fn add(&mut self, pod: &OtherPod) {
+        let usage = self.0.entry(pod.node.clone()).or_default();
+        usage.pods += 1;
+        usage.requests.add(&pod.requests);
+    }
+
+    pub fn remove(&mut self, pod: &OtherPod) {
+        let Some(usage) = self.0.get_mut(&pod.node) else { return };
+        usage.pods -= 1;
+        usage.requests.subtract(&pod.requests);
+        if usage.pods == 0 {
+            self.0.remove(&pod.node);
+        }
     }
 
     pub fn free_on(&self, node: &NodeSummary) -> Resources {
         let mut free = node.allocatable.clone();
-        self.0.get(node.name.as_str()).into_iter().for_each(|used| free.subtract(used));
+        if let Some(usage) = self.0.get(node.name.as_str()) {
+            free.subtract(&usage.requests);
+        }
         free
     }
 }

@@ -11,7 +11,7 @@ pub const LARGEST_GROUP: u32 = 10_000;
 pub const KUEUE_GROUP: &str = "kueue.x-k8s.io/pod-group-name";
 pub const KUEUE_SIZE: &str = "kueue.x-k8s.io/pod-group-total-count";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Membership {
     /// The group's name in its namespace. That of a detected one starts with its kind.
     pub group: String,

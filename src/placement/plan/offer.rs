@@ -106,7 +106,7 @@ impl Release {
     /// A merge patch, which fails if the pod has changed since the decision.
     pub fn patch(&self) -> Value {
         let Self { pod, offer, .. } = self;
-        let mut patch = json!({"metadata": {"resourceVersion": pod.version.0.to_string()}});
+        let mut patch = json!({"metadata": {"resourceVersion": pod.version.to_string()}});
         if pod.is_gated() {
             patch["spec"] = self.narrowing();
             patch["spec"]["schedulingGates"] =

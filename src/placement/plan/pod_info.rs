@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, LazyLock, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
@@ -25,8 +25,6 @@ use crate::ties::plan::traits::Traits;
 /// The value of `keys::EXPLAIN` that asks for an answer.
 pub const QUESTION: &str = "?";
 const OUR_GATES: [&str; 3] = [keys::OVERFLOW_GATE, keys::ANYWHERE_GATE, keys::REMOTE_GATE];
-/// The last shape of each workload and size, by their hash.
-static SHAPES: LazyLock<Mutex<HashMap<u64, Weak<Shape>>>> = LazyLock::new(Mutex::default);
 
 /// What a pod asks of the place where it runs.
 #[derive(Debug, PartialEq)]
@@ -44,10 +42,14 @@ pub struct Shape {
     pub traits: Traits,
 }
 
+fn is_at_home(node: &str) -> bool {
+    partition::peer_of(node).is_none()
+}
+
 impl Shape {
-    fn of(pod: &Pod, spec: &PodSpec) -> Arc<Self> {
-        let is_at_home = spec.node_name.as_deref().is_some_and(|node| partition::peer_of(node).is_none());
-        let shape = Self {
+    fn of(pod: &Pod, spec: &PodSpec) -> Self {
+        let is_at_home = spec.node_name.as_deref().is_some_and(is_at_home);
+        Self {
             traits: if is_at_home { Traits::default() } else { Traits::of(pod, spec) },
             spec: PodSpec {
                 node_selector: spec.node_selector.clone(),
@@ -64,22 +66,7 @@ impl Shape {
             has_host_rules: scheduling::has_host_rules(spec),
             obstacles: Obstacles::of(&pod.metadata, spec),
             tie: tie_to_home(pod),
-        };
-        let workload = pod.metadata.controller().map_or(pod.metadata.namespace(), |controller| &controller.uid);
-        let offered = spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
-        let hash =
-            BuildHasherDefault::<DefaultHasher>::default().hash_one((workload, offered, is_at_home, &shape.requests));
-        let mut shapes = SHAPES.lock();
-        // Unused shapes are dropped whenever the map is full, and the room left keeps that rare.
-        if shapes.len() == shapes.capacity() {
-            shapes.retain(|_, known| known.strong_count() > 0);
-            let live = shapes.len();
-            shapes.reserve(live);
         }
-        let slot = shapes.entry(hash).or_default();
-        let shared = slot.upgrade().filter(|known| **known == shape).unwrap_or_else(|| Arc::new(shape));
-        *slot = Arc::downgrade(&shared);
-        shared
     }
 
     /// The virtual nodes whose taint the pod tolerates by name, as an offer has it do.
@@ -102,31 +89,51 @@ impl Shape {
     }
 }
 
+/// The last shape of each workload and size, by their hash.
+#[derive(Default)]
+pub struct Shapes(Mutex<HashMap<u64, Weak<Shape>>>);
+
+impl Shapes {
+    /// Replaces the pod's shape by an equal one that another pod has.
+    pub fn share(&self, pod: &mut PodInfo) {
+        let workload = pod.controller.as_deref().unwrap_or(&pod.key.namespace);
+        let offered = pod.shape.spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
+        let is_at_home = pod.node.as_deref().is_some_and(is_at_home);
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let hash = hasher.hash_one((workload, offered, is_at_home, &pod.shape.requests));
+        let mut shapes = self.0.lock();
+        // Unused shapes are dropped whenever the map is full, and the room left keeps that rare.
+        if shapes.len() == shapes.capacity() {
+            shapes.retain(|_, known| known.strong_count() > 0);
+            let live = shapes.len();
+            shapes.reserve(live);
+        }
+        let slot = shapes.entry(hash).or_default();
+        match slot.upgrade() {
+            Some(known) if known == pod.shape => pod.shape = known,
+            _ => *slot = Arc::downgrade(&pod.shape),
+        }
+    }
+}
+
 /// Few decisions read labels, so they are kept as JSON until one does.
-#[derive(Debug)]
-struct Labels(Box<str>, OnceLock<Box<StringMap>>);
+#[derive(Clone, Debug)]
+struct Labels {
+    json: Box<str>,
+    parsed: OnceLock<Box<StringMap>>,
+}
 
 impl PartialEq for Labels {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+        self.json == other.json
     }
 }
 
-/// A new version alone is no news, so all compare equal.
-#[derive(Debug)]
-pub struct Version(pub u64);
-
-impl PartialEq for Version {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PodInfo {
     pub key: Key,
     pub uid: Box<str>,
-    pub version: Version,
+    pub version: u64,
     pub created: Timestamp,
     pub shape: Arc<Shape>,
     labels: Labels,
@@ -159,7 +166,9 @@ pub struct PodInfo {
 
 impl PodInfo {
     pub fn of(pod: &Pod) -> Self {
-        let (empty, metadata, status) = (PodSpec::default(), &pod.metadata, pod.status.as_ref());
+        let metadata = &pod.metadata;
+        let status = pod.status.as_ref();
+        let empty = PodSpec::default();
         let spec = pod.spec.as_ref().unwrap_or(&empty);
         let scheduled = pods::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.reason.as_deref());
         let nominated = status.and_then(|status| status.nominated_node_name.as_deref()).filter(|name| !name.is_empty());
@@ -168,10 +177,10 @@ impl PodInfo {
         Self {
             key: metadata.key(),
             uid: metadata.uid().into(),
-            version: Version(metadata.version()),
+            version: metadata.version(),
             created: metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0),
-            shape: Shape::of(pod, spec),
-            labels: Labels(labels.as_str().into(), OnceLock::new()),
+            shape: Arc::new(Shape::of(pod, spec)),
+            labels: Labels { json: labels.as_str().into(), parsed: OnceLock::new() },
             controller: metadata.controller().map(|controller| controller.uid.as_str().into()),
             is_of_replica_set: metadata.controller().is_some_and(|controller| controller.kind == "ReplicaSet"),
             claims: references::claims(metadata.name(), spec).map(Box::from).collect(),
@@ -196,12 +205,17 @@ impl PodInfo {
         }
     }
 
+    /// Whether the two differ in more than their version, which alone is no news.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        *self != Self { version: self.version, ..other.clone() }
+    }
+
     pub fn labels(&self) -> &StringMap {
-        self.labels.1.get_or_init(|| serde_json::from_str(&self.labels.0).unwrap_or_default())
+        self.labels.parsed.get_or_init(|| serde_json::from_str(&self.labels.json).unwrap_or_default())
     }
 
     pub fn labels_as_json(&self) -> &str {
-        &self.labels.0
+        &self.labels.json
     }
 
     /// Whether a replacement anywhere else would do as well.
@@ -211,7 +225,7 @@ impl PodInfo {
 
     /// What the pods that are made from one template have in common.
     pub fn template(&self) -> &str {
-        self.controller.as_deref().unwrap_or(&self.labels.0)
+        self.controller.as_deref().unwrap_or(&self.labels.json)
     }
 
     /// What a virtual node is avoided for after it has handed this pod back.
@@ -268,7 +282,11 @@ mod tests {
             let main = format!("{{name: main, resources: {{requests: {{cpu: '{}'}}}}}}", 1 + number % 100);
             PodInfo::of(&typed(&format!("{{metadata: {{namespace: mixed-sizes}}, spec: {{containers: [{main}]}}}}")))
         };
-        let pods: Vec<_> = (0..300).map(pod).collect();
+        let mut pods: Vec<_> = (0..300).map(pod).collect();
+        let shared = Shapes::default();
+        for pod in &mut pods {
+            shared.share(pod);
+        }
         let shapes: std::collections::HashSet<_> = pods.iter().map(|pod| Arc::as_ptr(&pod.shape)).collect();
         assert_eq!(shapes.len(), 100);
     }

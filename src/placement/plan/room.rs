@@ -94,10 +94,14 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
 
 /// A peer without our pods. Those are counted from home's side, so that none is missed or counted twice between watches.
 fn unused((index, peer): (usize, &PeerInfo)) -> Site<'_> {
-    let (mut usage, mut real, mut visible) = (Usage::default(), &[][..], None);
+    let nothing = Usage::default();
+    let mut usage = &nothing;
+    let mut real: &[_] = &[];
+    let mut visible = None;
     if let Sight::Read { nodes, others, devices, .. } = &peer.sight {
-        others.iter().for_each(|pod| usage.add(&pod.usage));
-        (real, visible) = (nodes, devices.as_deref());
+        usage = others;
+        real = nodes;
+        visible = devices.as_deref();
     }
     let mut devices = visible.map(crate::devices::plan::Devices::by_node).unwrap_or_default();
     let nodes = peer.nodes.iter().map(|shown| {
@@ -128,5 +132,5 @@ fn hosts_by_name<'a>(site: &Site<'a>) -> HashMap<&'a str, (usize, usize)> {
 /// The real node of each of our pods, by the home pod's UID.
 fn hosts_of_our_pods(peer: &PeerInfo) -> HashMap<&str, &str> {
     let Sight::Read { ours, .. } = &peer.sight else { return HashMap::new() };
-    ours.iter().filter_map(|pod| Some((&*pod.owner.as_ref()?[2], &*pod.usage.node))).collect()
+    ours.iter().filter_map(|pod| Some((pod.source(), pod.node.as_deref()?))).collect()
 }

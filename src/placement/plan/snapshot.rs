@@ -15,11 +15,11 @@ use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::devices::plan::{Claim, Devices};
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::namespaces::plan::{self as namespaces, NamespaceInfo};
-use crate::nodes::plan::capacity::{self, OtherPod};
+use crate::nodes::plan::capacity::{self, Usage};
 use crate::nodes::plan::partition::{self, NodeSummary, VirtualNodeSpec};
+use crate::pods::plan::foreign::ForeignPod;
 use crate::storage::plan::Location;
 use crate::ties::plan::Tie;
 
@@ -91,39 +91,20 @@ impl PeerInfo {
     }
 }
 
-/// What the decider's own watches show of a peer.
+/// What the watches of its session show of a peer.
 pub enum Sight {
-    /// They have just begun.
+    /// The watches have just begun.
     Reading,
     Failing(String),
     Read {
         nodes: Vec<Arc<NodeSummary>>,
-        others: Vec<Arc<PeerPod>>,
-        ours: Vec<Arc<PeerPod>>,
+        /// What pods other than ours request.
+        others: Arc<Usage>,
+        /// Our pods that take room on a node.
+        ours: Vec<Arc<ForeignPod>>,
         /// `None` if the account may not see them.
         devices: Option<Box<Devices>>,
     },
-}
-
-/// An unfinished pod on one of a peer's nodes.
-#[derive(Debug, PartialEq)]
-pub struct PeerPod {
-    pub usage: OtherPod,
-    /// The home, the peer and the home pod's UID that its labels name.
-    pub owner: Option<Box<[Box<str>; 3]>>,
-}
-
-impl Projection for PeerPod {
-    fn read(pod: &Raw) -> Result<Self, Unreadable> {
-        let label = |key| pod.metadata.label(key).map(Box::from);
-        let owner = || Some(Box::new([label(keys::HOME)?, label(keys::PEER)?, label(keys::SOURCE_UID)?]));
-        Ok(Self { usage: OtherPod::read(pod)?, owner: owner() })
-    }
-
-    fn weight(&self) -> usize {
-        self.usage.weight()
-            + self.owner.iter().flat_map(|owner| owner.iter()).map(|text| 32 + text.len()).sum::<usize>()
-    }
 }
 
 pub struct VirtualNodeInfo {

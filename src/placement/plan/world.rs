@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::pod_info::PodInfo;
 use super::returning::Returns;
-use super::snapshot::{PeerInfo, PeerPod, Sight, Snapshot, Tenant, VirtualNodeInfo};
+use super::snapshot::{PeerInfo, Sight, Snapshot, Tenant, VirtualNodeInfo};
 use super::{Change, Decision, decide, needs_gate};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::devices::plan::Claim;
@@ -17,7 +17,7 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
 use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::capacity::{self, OtherPod, Usage};
+use crate::nodes::plan::capacity::{self, Usage};
 use crate::nodes::plan::partition::{NodeSummary, node_specs};
 use crate::storage::plan::{Location, Site};
 use crate::ties::plan::{Certainty, Tie};
@@ -139,12 +139,12 @@ impl World {
                 VirtualNodeInfo::new(spec, summary, false)
             });
             let ours = self.hosts.iter().filter(|(_, host)| host.starts_with(name)).map(|(pod, host)| {
-                let usage = OtherPod { node: host.as_str().into(), requests: Resources::default() };
-                Arc::new(PeerPod { usage, owner: Some(Box::new(["h", name, pod].map(Box::from))) })
+                let labels = json!({keys::HOME: "h", keys::PEER: name, keys::NAMESPACE: "n", keys::SOURCE_UID: pod});
+                Arc::new(crate::fixtures::project(&json!({"metadata": {"labels": labels}, "spec": {"nodeName": host}})))
             });
             let sight = Sight::Read {
                 nodes: real.clone(),
-                others: Vec::new(),
+                others: Arc::default(),
                 ours: ours.collect(),
                 devices: Some(Box::new(devices())),
             };

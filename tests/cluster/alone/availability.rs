@@ -4,31 +4,24 @@ use std::time::Instant;
 
 use crate::harness::*;
 
-fn holder(system: &Api, peer: &str) -> String {
-    text(&system.get("leases", &format!("spillway-peer-{peer}"))["spec"]["holderIdentity"]).to_owned()
+const LEASE: &str = "spillway-leader";
+
+fn leader(system: &Api) -> String {
+    text(&system.get("leases", LEASE)["spec"]["holderIdentity"]).to_owned()
 }
 
 #[test]
-fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
+fn the_standby_takes_over_before_any_node_notices() {
     let t = Case::with_own_peer(Site::Peer, "");
     let system = t.home.within("spillway-system");
     t.offload("strategy: Manual");
     t.pod("app", IDLE, "{}");
     let ready_since = |object: &Value| condition(object, "Ready")["lastTransitionTime"].clone();
     let (pod, node) = (t.home.ready("app"), t.home.get("nodes", &t.node()));
-    let await_division = || {
-        let holders =
-            || t.home.names("foreignclusters", "").iter().map(|peer| holder(&system, peer)).collect::<Vec<_>>();
-        until(
-            || (system.names("pods", "app.kubernetes.io/component=operator"), holders()),
-            |(replicas, holders)| replicas.len() == 2 && replicas.iter().all(|replica| holders.contains(replica)),
-        );
-    };
-    await_division();
-
+    system.wait("deployments", "spillway", |deployment| deployment["status"]["readyReplicas"] == 2);
     let served_by_another = |old: &str, what: &str, since| {
         until(
-            || (system.get("pods", &holder(&system, &t.name)), t.home.get("nodes", &t.node())),
+            || (system.get("pods", &leader(&system)), t.home.get("nodes", &t.node())),
             |(new, node)| {
                 ![old, ""].contains(&name_of(new))
                     && new["status"]["podIP"] == node["status"]["addresses"][0]["address"]
@@ -37,16 +30,15 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
         report(what, since);
         t.home.sees("app", "hostname", "app");
     };
-    let stopped = holder(&system, &t.name);
+    let stopped = leader(&system);
     system.delete("pods", &stopped);
     served_by_another(&stopped, "after a stop", Instant::now());
     system.gone("pods", &stopped);
     system.wait("deployments", "spillway", |deployment| deployment["status"]["readyReplicas"] == 2);
-    await_division();
     t.home.sees("app", "hostname", "app");
 
     // Frozen, not killed: to the other replica that is the same, and this one must not write when it thaws.
-    let frozen = system.get("pods", &holder(&system, &t.name));
+    let frozen = system.get("pods", &leader(&system));
     let container = text(&first_container(&frozen)["containerID"]).trim_start_matches("containerd://");
     let signal = |name: &str| {
         run(
@@ -59,8 +51,7 @@ fn replicas_divide_the_peers_and_take_over_before_any_node_notices() {
     let its_writes = || {
         let by_frozen =
             |write: &&Value| write["user"]["extra"]["authentication.kubernetes.io/pod-name"][0] == name_of(&frozen);
-        let lease = format!("spillway-peer-{}", t.name);
-        let (node, lease) = (("nodes", t.node()), ("leases", lease));
+        let (node, lease) = (("nodes", t.node()), ("leases", LEASE.to_owned()));
         let about = |write: &Value, (plural, name): &(&str, String)| {
             write["objectRef"]["resource"] == *plural && write["objectRef"]["name"] == *name
         };

@@ -49,7 +49,7 @@ fn an_autoscaler_follows_offloaded_pods_and_stays_calm_through_a_failover() {
     ));
     t.home.replicas("web", 2);
     let system = t.home.within("spillway-system");
-    let holder = text(&system.get("leases", "spillway-peer-peer")["spec"]["holderIdentity"]).to_owned();
+    let holder = text(&system.get("leases", "spillway-leader")["spec"]["holderIdentity"]).to_owned();
     system.delete("pods", &holder);
     system.gone("pods", &holder);
     // The autoscaler looks as often as metrics-server measures, so it has seen the first of these.

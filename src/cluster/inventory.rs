@@ -1,20 +1,20 @@
-//! One peer's real nodes, and what pods other than ours request of them.
+//! One peer's real nodes and devices, and what pods other than ours request of them.
 
 use std::sync::Arc;
 
-use futures::FutureExt;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
+use parking_lot::Mutex;
 
 use super::{Config, Peer, PeerState};
 use crate::account::rights::{DEVICES_FLAG, READ_PODS_FLAG};
 use crate::devices::Inventory;
-use crate::k8s::Store;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
 use crate::k8s::signal::Signal;
-use crate::nodes::plan::capacity;
-use crate::nodes::plan::capacity::{OtherPod, Usage};
+use crate::k8s::store::Change;
+use crate::k8s::{Handlers, Store};
+use crate::nodes::plan::capacity::{self, OtherPod, Usage};
 use crate::nodes::plan::partition::NodeSummary;
 
 /// The field selector for the pods that take room on a node.
@@ -23,10 +23,13 @@ pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.p
 pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
     /// Listed only while some virtual node offers what is free, and only if the credential may read them.
-    pub other_pods: Store<OtherPod>,
+    other_pods: Store<OtherPod>,
+    /// The sums over `other_pods`. A reader keeps the sums that it got, so a change meanwhile copies them.
+    usage: Mutex<Arc<Usage>>,
+    pub usage_changes: Signal<()>,
     /// Listed only if the account may see devices.
     pub devices: Inventory,
-    /// One of the two stores has been listed.
+    /// The nodes, the other pods or the devices have been listed.
     pub listings: Signal<()>,
 }
 
@@ -35,14 +38,16 @@ impl PeerNodes {
         Self {
             nodes: Store::within(budget),
             other_pods: Store::within(budget),
+            usage: Mutex::default(),
+            usage_changes: Signal::default(),
             devices: Inventory::within(budget),
             listings: Signal::default(),
         }
     }
 
-    pub async fn watch(&self, peer: &Peer, informers: &Informers) {
+    pub async fn watch(self: &Arc<Self>, peer: &Peer, informers: &Informers) {
+        let _handlers = Handlers::of(self).on(&self.other_pods.changes, Self::count);
         peer.until(PeerState::is_up).await;
-        let announce = self.nodes.listed("").map(|()| self.listings.emit(&()));
         let other_pods = async {
             while peer.is_granted(READ_PODS_FLAG) {
                 peer.until_config(Config::wants_all_pods).await;
@@ -50,11 +55,25 @@ impl PeerNodes {
                     () = self.watch_other_pods(peer, informers) => {}
                     () = peer.until_config(|config| !config.wants_all_pods()) => {}
                 }
+                *self.usage.lock() = Arc::default();
             }
         };
-        let devices =
-            futures::future::OptionFuture::from(peer.is_granted(DEVICES_FLAG).then(|| self.devices.watch(informers)));
-        tokio::join!(informers.of::<Node>().fill(&self.nodes), announce, other_pods, devices);
+        let devices = async {
+            if peer.is_granted(DEVICES_FLAG) {
+                tokio::join!(self.devices.watch(informers), self.announce(self.devices.listed()));
+            }
+        };
+        tokio::join!(
+            informers.of::<Node>().fill(&self.nodes),
+            self.announce(self.nodes.listed("")),
+            other_pods,
+            devices
+        );
+    }
+
+    async fn announce(&self, listed: impl Future<Output = ()>) {
+        listed.await;
+        self.listings.emit(&());
     }
 
     async fn watch_other_pods(&self, peer: &Peer, informers: &Informers) {
@@ -71,9 +90,27 @@ impl PeerNodes {
         tokio::join!(join_all(watches), announce);
     }
 
-    pub fn usage_of_others(&self) -> Usage {
-        let mut usage = Usage::default();
-        self.other_pods.values().iter().for_each(|pod| usage.add(pod));
-        usage
+    fn count(&self, change: &Change<OtherPod>) {
+        if change.old == change.new {
+            return;
+        }
+        let mut shared = self.usage.lock();
+        let usage = Arc::make_mut(&mut shared);
+        if let Some(old) = &change.old {
+            usage.remove(old);
+        }
+        if let Some(new) = &change.new {
+            usage.add(new);
+        }
+        drop(shared);
+        self.usage_changes.emit(&());
+    }
+
+    pub fn knows_other_pods(&self) -> bool {
+        self.other_pods.is_listed("")
+    }
+
+    pub fn usage_of_others(&self) -> Arc<Usage> {
+        self.usage.lock().clone()
     }
 }

@@ -5,6 +5,7 @@
 //! once, so that no decision is taken on a state older than the last one that we caused.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -34,7 +35,9 @@ impl<T> Change<T> {
 
 struct Entry<T> {
     value: Arc<T>,
+    /// The object's resourceVersion.
     version: u64,
+    /// The ID of the scope that stored it.
     scope: u32,
     /// The listing during or after which this entry was last stored.
     listing: u32,
@@ -43,10 +46,13 @@ struct Entry<T> {
     _charge: Option<Charge>,
 }
 
+/// The part of a store that one informer fills.
 #[derive(Default)]
 struct Scope {
     id: u32,
+    /// How many lists have begun.
     listing: u32,
+    /// Some list has ended.
     listed: bool,
     /// A list has begun and not ended.
     is_listing: bool,
@@ -61,9 +67,18 @@ struct Scope {
 /// Gives the terms under which an object is found.
 type Indexer<T> = Box<dyn Fn(&Key, &T) -> Vec<String> + Send + Sync>;
 
+/// Completes each value before it is stored.
+type Finisher<T> = Box<dyn Fn(&mut T) + Send + Sync>;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct IndexEntry {
+    term: String,
+    key: Key,
+}
+
 struct State<T> {
     entries: BTreeMap<Key, Entry<T>>,
-    index: BTreeSet<(String, Key)>,
+    index: BTreeSet<IndexEntry>,
     scopes: HashMap<String, Scope>,
     last_scope: u32,
 }
@@ -75,6 +90,7 @@ pub struct Store<T> {
     progress: Mutex<HashMap<String, Arc<Notify>>>,
     budget: Option<Arc<Budget>>,
     indexer: Indexer<T>,
+    finisher: Finisher<T>,
     is_metadata_only: bool,
 }
 
@@ -87,6 +103,7 @@ impl<T: Projection> Default for Store<T> {
             progress: Mutex::default(),
             budget: None,
             indexer: Box::new(|_, _| Vec::new()),
+            finisher: Box::new(|_| {}),
             is_metadata_only: T::METADATA_ONLY,
         }
     }
@@ -115,7 +132,9 @@ pub struct OpenScope<'a, T: Projection> {
 impl<T: Projection> Drop for OpenScope<'_, T> {
     fn drop(&mut self) {
         let state = &mut *self.store.state.write();
-        state.scopes.extract_if(|_, scope| scope.id == self.id).for_each(|(name, _)| self.store.announce(&name));
+        for (name, _) in state.scopes.extract_if(|_, scope| scope.id == self.id) {
+            self.store.announce(&name);
+        }
         self.store.extract(state, |entry| entry.scope == self.id);
     }
 }
@@ -129,6 +148,10 @@ impl<T: Projection> Store<T> {
         Self { indexer: Box::new(terms), ..self }
     }
 
+    pub fn finished_by(self, finish: impl Fn(&mut T) + Send + Sync + 'static) -> Self {
+        Self { finisher: Box::new(finish), ..self }
+    }
+
     pub fn metadata_only(self, is_metadata_only: bool) -> Self {
         Self { is_metadata_only, ..self }
     }
@@ -140,8 +163,9 @@ impl<T: Projection> Store<T> {
     /// The entries that the index has under this term.
     pub fn lookup(&self, term: &str) -> Vec<(Key, Arc<T>)> {
         let state = self.state.read();
-        let found = state.index.range((term.to_owned(), Key::global(""))..).take_while(|(own, _)| own == term);
-        found.filter_map(|(_, key)| Some((key.clone(), state.entries.get(key)?.value.clone()))).collect()
+        let first = IndexEntry { term: term.to_owned(), key: Key::global("") };
+        let keys = state.index.range(first..).take_while(|entry| entry.term == term).map(|entry| &entry.key);
+        keys.filter_map(|key| Some((key.clone(), state.entries.get(key)?.value.clone()))).collect()
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {
@@ -215,13 +239,17 @@ impl<T: Projection> Store<T> {
     }
 
     fn announce(&self, scope: &str) {
-        self.progress.lock().remove(scope).into_iter().for_each(|news| news.notify_waiters());
+        if let Some(news) = self.progress.lock().remove(scope) {
+            news.notify_waiters();
+        }
     }
 
     /// Starts the scope's watch, if a lazy informer has put that off. This comes before any write there.
     pub fn wake(&self, scope: &str) {
         if self.is_dormant(scope) {
-            self.state.write().scopes.get_mut(scope).into_iter().for_each(|scope| scope.is_awake = true);
+            if let Some(scope) = self.state.write().scopes.get_mut(scope) {
+                scope.is_awake = true;
+            }
             self.announce(scope);
         }
     }
@@ -276,7 +304,7 @@ impl<T: Projection> Store<T> {
 
     fn unindex(&self, state: &mut State<T>, key: &Key, value: &T) {
         for term in (self.indexer)(key, value) {
-            state.index.remove(&(term, key.clone()));
+            state.index.remove(&IndexEntry { term, key: key.clone() });
         }
     }
 
@@ -301,7 +329,8 @@ impl<T: Projection> Store<T> {
         let gone: Vec<_> = {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
-            (scope.listed, scope.is_listing) = (true, false);
+            scope.listed = true;
+            scope.is_listing = false;
             let Scope { id, listing, .. } = *scope;
             self.extract(state, |entry| entry.scope == id && entry.listing != listing)
         };
@@ -314,44 +343,73 @@ impl<T: Projection> Store<T> {
     /// What was known of an object that cannot be read is kept.
     pub(super) fn store(&self, scope: &str, object: &Raw, origin: Origin) -> Option<Skipped> {
         self.wake(scope);
-        let (key, version) = (self.key(scope, object), object.metadata.version());
+        let key = self.key(scope, object);
+        let version = object.metadata.version();
         if !Self::admit(&mut self.state.write(), scope, &key, version, origin) {
             return None;
         }
         // Parsing is the costly part, so it runs outside the lock.
-        let value = read_after(self.get(&key).as_deref(), object);
+        let value = self.read(&key, self.get(&key).as_deref(), object);
         let weight = value.as_ref().map_or_else(|why| why.0.len(), |value| value.weight());
-        let charge =
-            |budget: &Arc<Budget>| budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + weight);
-        let charge = self.budget.as_ref().map(charge).transpose().ok()?;
+        let charge = match &self.budget {
+            Some(budget) => Some(budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + weight).ok()?),
+            None => None,
+        };
         let value = match value {
             Ok(value) => value,
             Err(why) => return Some(Skipped { key, why, _charge: charge }),
         };
-        let old = {
-            let state = &mut *self.state.write();
-            let overtaken = state
-                .entries
-                .get(&key)
-                .is_some_and(|entry| origin != Origin::List && entry.ahead && entry.version >= version);
-            let is_outdated =
-                overtaken || (origin == Origin::Write && !Self::admit(state, scope, &key, version, origin));
-            let scope = state.scopes.get(scope).filter(|_| !is_outdated)?;
-            let entry = Entry {
-                value: value.clone(),
-                version,
-                scope: scope.id,
-                listing: scope.listing,
-                ahead: origin == Origin::Write,
-                _charge: charge,
-            };
-            let old = state.entries.insert(key.clone(), entry).map(|entry| entry.value);
-            old.iter().for_each(|old| self.unindex(state, &key, old));
-            state.index.extend((self.indexer)(&key, &value).into_iter().map(|term| (term, key.clone())));
-            old
+
+        let mut state = self.state.write();
+        if Self::was_overtaken(&mut state, scope, &key, version, origin) {
+            return None;
+        }
+        let scope = state.scopes.get(scope)?;
+        let entry = Entry {
+            value: value.clone(),
+            version,
+            scope: scope.id,
+            listing: scope.listing,
+            ahead: origin == Origin::Write,
+            _charge: charge,
         };
+        let old = state.entries.insert(key.clone(), entry).map(|entry| entry.value);
+        if let Some(old) = &old {
+            self.unindex(&mut state, &key, old);
+        }
+        for term in (self.indexer)(&key, &value) {
+            state.index.insert(IndexEntry { term, key: key.clone() });
+        }
+        drop(state);
         self.changes.emit(&Change { key, old, new: Some(value), last: None });
         None
+    }
+
+    /// The objects next to a key are most likely of the same workload, so the projection may share parts with them.
+    fn read(&self, key: &Key, earlier: Option<&T>, object: &Raw) -> Result<Arc<T>, Unreadable> {
+        let neighbours = {
+            let entries = &self.state.read().entries;
+            let before = entries.range(..key).next_back();
+            let after = entries.range((Excluded(key), Unbounded)).next();
+            [before, after].map(|found| found.map(|(_, entry)| entry.value.clone()))
+        };
+        let similar: Vec<&T> = earlier.into_iter().chain(neighbours.iter().flatten().map(Arc::as_ref)).collect();
+        let mut value = T::read_beside(object, &similar)?;
+        if let Some(earlier) = earlier {
+            value.inherit(earlier);
+        }
+        (self.finisher)(&mut value);
+        Ok(Arc::new(value))
+    }
+
+    /// Whether a version as new as this one was stored while it was being parsed.
+    fn was_overtaken(state: &mut State<T>, scope: &str, key: &Key, version: u64, origin: Origin) -> bool {
+        let has_newer_write = state.entries.get(key).is_some_and(|entry| entry.ahead && entry.version >= version);
+        match origin {
+            Origin::List => false,
+            Origin::Watch => has_newer_write,
+            Origin::Write => has_newer_write || !Self::admit(state, scope, key, version, origin),
+        }
     }
 
     /// Whether this version is news. If the object exists at all, its entry survives the listing under way.
@@ -372,107 +430,25 @@ impl<T: Projection> Store<T> {
     }
 
     pub(super) fn remove(&self, scope: &str, object: &Raw) {
-        let (key, version) = (self.key(scope, object), object.metadata.version());
+        let key = self.key(scope, object);
+        let version = object.metadata.version();
         let old = {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
             scope.watched = scope.watched.max(version);
             // A successor of the same name may have come through our own write, or another scope.
-            if state
-                .entries
-                .get(&key)
-                .is_none_or(|entry| entry.scope != scope.id || (entry.ahead && entry.version > version))
-            {
+            let is_successor = |entry: &Entry<T>| entry.scope != scope.id || (entry.ahead && entry.version > version);
+            if state.entries.get(&key).is_some_and(is_successor) {
                 return;
             }
-            state.entries.remove(&key).map(|entry| entry.value).inspect(|old| self.unindex(state, &key, old))
+            let Some(entry) = state.entries.remove(&key) else { return };
+            self.unindex(state, &key, &entry.value);
+            entry.value
         };
-        let last = read_after(old.as_deref(), object).ok();
-        self.changes.emit(&Change { key, old, new: None, last });
+        let last = self.read(&key, Some(&old), object).ok();
+        self.changes.emit(&Change { key, old: Some(old), new: None, last });
     }
-}
-
-fn read_after<T: Projection>(earlier: Option<&T>, object: &Raw) -> Result<Arc<T>, Unreadable> {
-    let mut value = T::read(object)?;
-    if let Some(earlier) = earlier {
-        value.inherit(earlier);
-    }
-    Ok(Arc::new(value))
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    struct Version(u64);
-
-    impl Projection for Version {
-        fn read(object: &Raw) -> Result<Self, Unreadable> {
-            Ok(Self(object.metadata.version()))
-        }
-    }
-
-    enum Event {
-        Relist,
-        Listed(&'static str, u64),
-        Done,
-        Watched(&'static str, u64),
-        Deleted(&'static str, u64),
-        Wrote(&'static str, u64),
-    }
-    use Event::*;
-
-    fn after(events: &[Event]) -> Vec<(String, u64)> {
-        let store = Store::default().indexed_by(|_, version: &Version| vec![version.0.to_string()]);
-        let _open = store.open("", false);
-        let object = |name, version: &u64| {
-            Raw::of(&json!({"metadata": {"name": name, "resourceVersion": version.to_string()}})).unwrap()
-        };
-        for event in [Relist, Listed("a", 5), Done].iter().chain(events) {
-            match event {
-                Relist => store.begin_listing(""),
-                Done => store.end_listing(""),
-                Listed(name, version) => drop(store.store("", &object(name, version), Origin::List)),
-                Watched(name, version) => drop(store.store("", &object(name, version), Origin::Watch)),
-                Wrote(name, version) => store.note("", object(name, version)),
-                Deleted(name, version) => store.remove("", &object(name, version)),
-            }
-        }
-        let entries = store.select(|key, version| Some((key.name.clone(), version.0)));
-        let mut indexed: Vec<_> = (0..20)
-            .flat_map(|version| store.lookup(&version.to_string()).into_iter().map(move |(key, _)| (key.name, version)))
-            .collect();
-        indexed.sort();
-        assert_eq!((&indexed, store.state.read().index.len()), (&entries, entries.len()), "the index went astray");
-        entries
-    }
-
-    #[test]
-    fn lists_watches_and_writes_agree() {
-        type Case = (&'static str, &'static [Event], &'static [(&'static str, u64)]);
-        let cases: &[Case] = &[
-            ("a deletion during a gap is found", &[Relist, Done], &[]),
-            ("also if the list fails half way", &[Relist, Listed("a", 5), Relist, Listed("b", 6), Done], &[("b", 6)]),
-            ("an unfinished list deletes nothing", &[Relist, Listed("b", 6)], &[("a", 5), ("b", 6)]),
-            ("our write beats a lagging watch", &[Wrote("a", 9), Watched("a", 7)], &[("a", 9)]),
-            ("a late answer revives nothing", &[Watched("b", 6), Deleted("b", 7), Wrote("b", 6)], &[("a", 5)]),
-            ("a successor outlives the news of its predecessor", &[Wrote("a", 9), Deleted("a", 8)], &[("a", 9)]),
-            (
-                "a write during a list is kept",
-                &[Relist, Wrote("b", 9), Wrote("a", 10), Listed("a", 5), Done],
-                &[("a", 10), ("b", 9)],
-            ),
-            (
-                "a restored server is believed",
-                &[Wrote("a", 9), Relist, Listed("a", 2), Done, Watched("a", 3)],
-                &[("a", 3)],
-            ),
-        ];
-        for (name, events, expected) in cases {
-            let expected: Vec<_> = expected.iter().map(|(name, version)| ((*name).to_owned(), *version)).collect();
-            assert_eq!(after(events), expected, "{name}");
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,76 @@
+//! Every pod at home, from one watch. Placement reads them all, and each peer's controllers those on its nodes.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::k8s::Store;
+use crate::k8s::informer::Informers;
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::nodes::plan::partition;
+use crate::placement::plan::pod_info::{PodInfo, Shapes};
+use crate::pods::plan::Phase;
+use crate::pods::plan::home::{HomePod, read_pod};
+
+/// What is kept of one pod.
+pub struct PodEntry {
+    /// What placement needs. `None` once the pod has finished, and takes no room.
+    pub info: Option<Arc<PodInfo>>,
+    /// What a peer's controllers need. `None` unless the pod is bound to a node with a virtual node's name.
+    pub bound: Option<Arc<HomePod>>,
+}
+
+impl Projection for PodEntry {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        Self::read_beside(object, &[])
+    }
+
+    fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
+        let pod = read_pod(object)?;
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
+        let mut entry = Self { info: None, bound: None };
+        if !Phase::of(&pod).is_final() {
+            entry.info = Some(Arc::new(PodInfo::of(&pod)));
+        }
+        if node.and_then(partition::peer_of).is_some() {
+            let similar: Vec<_> = similar.iter().filter_map(|other| other.bound.as_deref()).collect();
+            entry.bound = Some(Arc::new(HomePod::read_beside(object, &similar)?));
+        }
+        Ok(entry)
+    }
+
+    fn inherit(&mut self, earlier: &Self) {
+        if let Some(bound) = self.bound.as_mut().and_then(Arc::get_mut)
+            && let Some(earlier) = &earlier.bound
+        {
+            bound.inherit(earlier);
+        }
+    }
+}
+
+pub struct HomePods {
+    pub store: Store<PodEntry>,
+}
+
+impl Default for HomePods {
+    fn default() -> Self {
+        let shapes = Shapes::default();
+        let share_shape = move |entry: &mut PodEntry| {
+            if let Some(info) = entry.info.as_mut().and_then(Arc::get_mut) {
+                shapes.share(info);
+            }
+        };
+        Self { store: Store::default().finished_by(share_shape) }
+    }
+}
+
+impl HomePods {
+    pub async fn watch(self: Arc<Self>, informers: Informers) {
+        informers.of::<Pod>().fill(&self.store).await;
+    }
+
+    /// The pods that have not finished, in the order of their keys.
+    pub fn unfinished(&self) -> Vec<Arc<PodInfo>> {
+        self.store.select(|_, entry| entry.info.clone())
+    }
+}

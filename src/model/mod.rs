@@ -1,0 +1,3 @@
+//! The projections and stored records that several features share. Nothing here does I/O.
+
+pub mod lease;

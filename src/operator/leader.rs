@@ -1,0 +1,43 @@
+//! All that only the leading replica runs: the watch on home's pods, placement, and a session for each peer.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::task::JoinSet;
+
+use super::{supervisor, unreadable};
+use crate::cluster::{Home, HomePods, Peers};
+use crate::k8s::Cluster;
+use crate::k8s::fence::Fence;
+use crate::kubelet::Kubelet;
+use crate::{migrate, namespaces, placement};
+
+/// What the controllers share for as long as this replica leads.
+pub(super) struct Leader {
+    pub home: Arc<Home>,
+    /// The client for home, which stops writing when the Lease runs out.
+    pub api: Cluster,
+    pub fence: Fence,
+    pub pods: Arc<HomePods>,
+    pub peers: Arc<Peers>,
+    pub kubelet: Arc<Kubelet>,
+    /// When this process started.
+    pub started: Timestamp,
+}
+
+/// Returns only if a task has panicked. Dropping the future ends them all.
+pub(super) async fn run(leader: Leader) {
+    let leader = Arc::new(leader);
+    let Leader { home, api, pods, peers, .. } = &*leader;
+    let mut tasks = JoinSet::new();
+    tasks.spawn(pods.clone().watch(home.informers.clone()));
+    while let Err(error) = migrate::leases::remove(&api.namespaced(&home.settings.namespace)).await {
+        tracing::warn!(%error, "will retry");
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
+    tasks.spawn(namespaces::offloadings::run(home.clone()));
+    tasks.spawn(unreadable::run(home.clone(), api.clone()));
+    tasks.spawn(placement::run(home.clone(), api.clone(), pods.clone(), peers.clone()));
+    tasks.spawn(supervisor::run(leader.clone()));
+    tasks.join_next().await;
+}
