@@ -19,7 +19,7 @@ pub struct Membership {
     pub size: Size,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Size {
     /// The members only keep together.
     Unstated,
