@@ -130,14 +130,15 @@ impl Run {
         pod
     }
 
-    /// An open policy overrides any that isolates the namespace. A closed one lets nothing in.
+    /// An open policy overrides any that isolates the namespace. A closed one has no rule in either direction, since
+    /// kube-router lets an egress rule admit what the same policy's ingress does not.
     pub fn policy(&self, is_open: bool) -> NetworkPolicy {
         let metadata = self.metadata(&self.name);
         let spec = NetworkPolicySpec {
             pod_selector: Some(LabelSelector { match_labels: metadata.labels.clone(), match_expressions: None }),
             policy_types: Some(vec!["Ingress".to_owned(), "Egress".to_owned()]),
             ingress: is_open.then(|| vec![NetworkPolicyIngressRule::default()]),
-            egress: Some(vec![NetworkPolicyEgressRule::default()]),
+            egress: is_open.then(|| vec![NetworkPolicyEgressRule::default()]),
         };
         NetworkPolicy { metadata, spec: Some(spec) }
     }

@@ -2,6 +2,7 @@
 
 mod availability;
 mod certificates;
+mod later_peers;
 mod platforms;
 mod restarts;
 mod rollback;
