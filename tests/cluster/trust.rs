@@ -25,9 +25,11 @@ fn a_deselected_peer_gets_only_what_its_last_pods_refer_to() {
     assert_eq!(t.peer.wait("secrets", "other", |copy| copy.is_null() || is_new(copy)), Value::Null);
 
     t.home.delete("poddisruptionbudgets", "app");
-    t.home.wait("namespaceoffloadings", "offloading", |offloading| standing(offloading)["reason"] == "VolumesRemain");
+    t.home.wait("namespaceoffloadings", "offloading", |offloading| standing(offloading).is_null());
+    // The admin's claim keeps the namespace, so it is not its deletion that removes the Secrets.
     until(|| t.peer.names("secrets", ""), Vec::is_empty);
-    t.peer.delete("persistentvolumeclaims", "anchor");
+    assert_eq!(t.peer.names("persistentvolumeclaims", ""), ["anchor"]);
+    t.peer.delete("namespaces", &t.name);
 }
 
 #[test]
