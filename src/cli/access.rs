@@ -7,11 +7,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{Config, Kubeconfig};
 
-use super::grant::label_of_at_most;
 use super::kubeconfig;
+use super::parsers;
 use crate::api::ForeignCluster;
-use crate::k8s::{Cluster, Side, client};
+use crate::k8s::{Api, Cluster, Side, client};
 
+/// Every command takes these flags.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Access {
@@ -22,26 +23,17 @@ pub struct Access {
     #[arg(long, global = true)]
     context: Option<String>,
     /// The namespace to act on
-    #[arg(long, short, global = true, value_parser = label_of_at_most::<63>)]
+    #[arg(long, short, global = true, value_parser = parsers::namespace_name)]
     pub namespace: Option<String>,
     /// Where the operator is installed
-    #[arg(long, global = true, default_value = "spillway-system", value_name = "NAMESPACE", value_parser = label_of_at_most::<63>)]
+    #[arg(long, global = true, default_value = "spillway-system", value_name = "NAMESPACE", value_parser = parsers::namespace_name)]
     pub operator_namespace: String,
     /// How long to wait, such as 30s or 5m; 0 waits for ever
-    #[arg(long, global = true, default_value = "2m", value_parser = duration)]
+    #[arg(long, global = true, default_value = "2m", value_parser = parsers::duration)]
     pub timeout: Duration,
 }
 
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let parsed = if text == "0" {
-        Some(Duration::ZERO)
-    } else {
-        text.parse::<jiff::SignedDuration>().ok().and_then(|span| span.try_into().ok())
-    };
-    parsed.ok_or_else(|| "use a number with h, m or s, such as 90s or 720h".to_owned())
-}
-
-/// How to reach a peer with its admin's credential.
+/// These flags say how to reach a peer with its admin's credential.
 #[derive(clap::Args, Default)]
 pub struct PeerAccess {
     /// The context of the peer's admin. Its credential is used once, and never stored
@@ -58,12 +50,13 @@ impl PeerAccess {
     }
 }
 
-pub struct Connected {
+/// A connection is to one cluster that has answered, with the credential of whoever runs the command.
+pub struct Connection {
     pub api: Cluster,
     pub config: Config,
-    /// Unlike the environment's, it may be of use from another machine.
+    /// The proxy that the kubeconfig names may be of use from another machine, unlike the environment's.
     pub stated_proxy: Option<String>,
-    /// The UID of kube-system.
+    /// A cluster's ID is the UID of kube-system, and is empty for someone who may not read that.
     pub id: String,
 }
 
@@ -77,28 +70,33 @@ impl Access {
         load(kubeconfig::read(self.file(), self.context.as_deref())?).await
     }
 
-    /// The cluster of the current context, whatever its role.
-    pub async fn current(&self) -> Result<Connected> {
+    /// Connects to the cluster of the current context, whatever its role.
+    pub async fn current(&self) -> Result<Connection> {
         connect(kubeconfig::read(self.file(), self.context.as_deref())?).await
     }
 
-    /// The current cluster, which must have Spillway.
-    pub async fn home(&self) -> Result<Connected> {
+    /// Connects to the current cluster, which must have Spillway.
+    pub async fn home(&self) -> Result<Connection> {
         let home = self.current().await?;
-        match home.api.text(&format!("/apis/{}", <ForeignCluster as kube::Resource>::api_version(&()))).await {
+        let api_version = <ForeignCluster as kube::Resource>::api_version(&());
+        match home.api.text(&format!("/apis/{api_version}")).await {
+            Ok(_) => Ok(home),
             Err(error) if error.code() == Some(404) => bail!(
                 "Spillway is not installed on {}. Install its chart with Helm, or choose another --context",
                 home.config.cluster_url
             ),
-            other => other.map(|_| home).map_err(Into::into),
+            Err(error) => Err(error.into()),
         }
     }
 
-    pub async fn peer(&self, peer: &PeerAccess) -> Result<Connected> {
-        let found = kubeconfig::read(peer.peer_kubeconfig.as_deref().or(self.file()), peer.peer_context.as_deref())?;
-        connect(Some(found.context("found no kubeconfig for the peer. Pass --peer-kubeconfig")?)).await
+    pub async fn peer(&self, peer: &PeerAccess) -> Result<Connection> {
+        let file = peer.peer_kubeconfig.as_deref().or(self.file());
+        let kubeconfig = kubeconfig::read(file, peer.peer_context.as_deref())?;
+        let kubeconfig = kubeconfig.context("found no kubeconfig for the peer. Pass --peer-kubeconfig")?;
+        connect(Some(kubeconfig)).await
     }
 
+    /// The namespace is the one given as an argument or with `-n`, or else the context's.
     pub async fn chosen_namespace(&self, given: Option<String>) -> Result<String> {
         match (given, self.namespace.clone()) {
             (Some(given), Some(flag)) if given != flag => {
@@ -110,6 +108,15 @@ impl Access {
     }
 }
 
+/// Gives the objects of one namespace, or of all if none is named.
+pub fn in_namespace_or_all<K: kube::Resource<DynamicType = ()>>(api: &Cluster, namespace: Option<&str>) -> Api<K> {
+    match namespace {
+        Some(namespace) => api.namespaced(namespace),
+        None => api.all(),
+    }
+}
+
+/// Without a kubeconfig, the command may be running in a pod.
 async fn load(kubeconfig: Option<Kubeconfig>) -> Result<Config> {
     match kubeconfig {
         Some(kubeconfig) => {
@@ -119,14 +126,15 @@ async fn load(kubeconfig: Option<Kubeconfig>) -> Result<Config> {
     }
 }
 
-async fn connect(kubeconfig: Option<Kubeconfig>) -> Result<Connected> {
+async fn connect(kubeconfig: Option<Kubeconfig>) -> Result<Connection> {
     let stated_proxy = kubeconfig.as_ref().and_then(client::stated_proxy).map(str::to_owned);
     let config = load(kubeconfig).await?;
     let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
-    let id = match api.all::<Namespace>().metadata("kube-system").await {
+    let kube_system = match api.all::<Namespace>().metadata("kube-system").await {
         // Someone with rights in one namespace can still offload it.
         Err(error) if error.code() == Some(403) => None,
         other => other.with_context(|| format!("cannot reach {}", config.cluster_url))?,
     };
-    Ok(Connected { id: id.and_then(|namespace| namespace.uid).unwrap_or_default(), api, config, stated_proxy })
+    let id = kube_system.and_then(|namespace| namespace.uid).unwrap_or_default();
+    Ok(Connection { api, config, stated_proxy, id })
 }

@@ -1,14 +1,16 @@
-//! `spillway accounts`: run by a peer's admin.
+//! `spillway accounts` shows a peer's admin the accounts there, with their terms and what they use.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod, ResourceQuota};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 
 use super::access::Access;
-use super::output::{self, Format, one_line};
+use super::output::{self, Format, column_width, one_line};
+use super::parsers;
 use crate::account::description::Description;
 use crate::account::{self, Grant, SERVICE_ACCOUNT};
 use crate::api::keys;
@@ -21,36 +23,39 @@ use crate::nodes::plan::capacity::OtherPod;
 #[derive(clap::Args)]
 pub struct Options {
     /// Show only this account [default: all]
-    #[arg(value_parser = super::grant::label_of_at_most::<{ account::LONGEST_NAME }>)]
+    #[arg(value_parser = parsers::account_name)]
     name: Option<String>,
     /// Print for a program to read
     #[arg(long, short, value_enum)]
     output: Option<Format>,
 }
 
+/// The command prints this for each account.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Account {
     name: String,
-    /// `None` for an account that is revoked, and has left volumes.
+    /// An account that is revoked, and has left volumes, has no terms.
     terms: Option<Description>,
     #[serde(skip_serializing_if = "Option::is_none")]
     notice_until: Option<Timestamp>,
     namespaces: Vec<Usage>,
 }
 
+/// An account uses this much in one of its namespaces.
 #[derive(Serialize)]
 struct Usage {
     name: String,
-    /// Of the unfinished pods that have a node.
+    /// The requests are those of the unfinished pods that have a node.
     requests: Quantities,
     claims: usize,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    quota: BTreeMap<String, Share>,
+    quota: BTreeMap<String, QuotaUse>,
 }
 
+/// A ResourceQuota states these amounts for one resource.
 #[derive(Serialize)]
-struct Share {
+struct QuotaUse {
     used: String,
     hard: String,
 }
@@ -66,28 +71,41 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     for name in names {
         accounts.push(gather(&api, name).await?);
     }
-    output::print(&match options.output {
+    let text = match options.output {
         Some(format) => format.render(&serde_json::json!({"accounts": accounts}))?,
         None if accounts.is_empty() => "This cluster has no accounts. Make one: spillway invite NAME\n".to_owned(),
         None => accounts.iter().map(Account::render).collect::<Vec<_>>().join("\n"),
-    })
+    };
+    output::print(&text)
 }
 
-/// The accounts that have a namespace on this cluster.
+/// Lists the accounts that have a namespace on this cluster.
 pub async fn names(api: &Cluster) -> Result<BTreeSet<String>, Error> {
     let mut names = BTreeSet::new();
     for key in [keys::ACCOUNT, keys::TENANT] {
         for namespace in api.all::<Namespace>().labels(key).list_metadata().await? {
-            names.extend(namespace.label(key).map(str::to_owned));
+            if let Some(name) = namespace.label(key) {
+                names.insert(name.to_owned());
+            }
         }
     }
     Ok(names)
 }
 
+/// Reads the namespace that holds the account itself: its ServiceAccount, terms and notice.
+pub async fn own_namespace(api: &Cluster, account: &str) -> Result<Option<ObjectMeta>, Error> {
+    api.all::<Namespace>().metadata(&account::namespace_of(account)).await
+}
+
+/// Lists the namespaces in which the account runs its work.
+pub async fn work_namespaces(api: &Cluster, account: &str) -> Result<Vec<ObjectMeta>, Error> {
+    api.all::<Namespace>().labels(&format!("{}={account}", keys::TENANT)).list_metadata().await
+}
+
 async fn gather(api: &Cluster, name: String) -> Result<Account> {
-    let own = api.all::<Namespace>().metadata(&account::namespace_of(&name)).await?.unwrap_or_default();
+    let own = own_namespace(api, &name).await?.unwrap_or_default();
     let mut namespaces = Vec::new();
-    for namespace in api.all::<Namespace>().labels(&format!("{}={name}", keys::TENANT)).list_metadata().await? {
+    for namespace in work_namespaces(api, &name).await? {
         namespaces.push(usage(api, namespace.name()).await?);
     }
     let terms = Grant::stored_in(&own).map(|grant| grant.describe());
@@ -104,36 +122,42 @@ async fn usage(api: &Cluster, namespace: &str) -> Result<Usage> {
     let mut quota = BTreeMap::new();
     for (name, hard) in stored.spec.and_then(|spec| spec.hard).unwrap_or_default() {
         let used = used.remove(&name).map_or("0".to_owned(), |amount| amount.0);
-        quota.insert(name, Share { used, hard: hard.0 });
+        quota.insert(name, QuotaUse { used, hard: hard.0 });
     }
     let claims = api.namespaced::<PersistentVolumeClaim>(namespace).list_metadata().await?.len();
     Ok(Usage { name: namespace.to_owned(), requests: requests.to_quantities(), claims, quota })
 }
 
 impl Account {
+    fn heading(&self) -> String {
+        if self.terms.is_none() {
+            format!("{}  revoked", self.name)
+        } else if let Some(deadline) = self.notice_until {
+            format!("{}  has notice until {deadline:.0}", self.name)
+        } else {
+            self.name.clone()
+        }
+    }
+
     fn render(&self) -> String {
-        let mut lines = vec![match (&self.terms, self.notice_until) {
-            (None, _) => format!("{}  revoked", self.name),
-            (_, Some(deadline)) => format!("{}  has notice until {deadline:.0}", self.name),
-            _ => self.name.clone(),
-        }];
+        let mut lines = vec![self.heading()];
         if let Some(terms) = &self.terms {
             lines.push("  TERMS".to_owned());
-            let width = terms.keys().map(String::len).max().unwrap_or(0);
+            let width = column_width(terms.keys());
             lines.extend(terms.iter().map(|(flag, value)| format!("    {flag:width$}  {value}")));
         }
         lines.push("  USE".to_owned());
         if self.namespaces.is_empty() {
             lines.push("    It has no namespace yet.".to_owned());
         }
-        let width = self.namespaces.iter().map(|namespace| namespace.name.len()).max().unwrap_or(0);
+        let width = column_width(self.namespaces.iter().map(|namespace| &namespace.name));
         for Usage { name, requests, claims, quota } in &self.namespaces {
             let mut amounts: Vec<_> = requests.iter().map(|(name, amount)| format!("{name} {}", amount.0)).collect();
             if amounts.is_empty() {
                 amounts.push("pods 0".to_owned());
             }
             lines.push(format!("    {name:width$}  {}, claims {claims}", amounts.join(", ")));
-            for (resource, Share { used, hard }) in quota {
+            for (resource, QuotaUse { used, hard }) in quota {
                 lines.push(format!("    {:width$}  quota {resource}: {used} of {hard}", ""));
             }
         }

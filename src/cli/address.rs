@@ -1,4 +1,4 @@
-//! The way to a peer that is stored for the operator, which need not be the way that its admin takes.
+//! Chooses the peer's address and CA that are stored for the operator, which need not be those that its admin uses.
 
 use anyhow::Result;
 use base64::Engine;
@@ -6,7 +6,7 @@ use base64::engine::general_purpose::STANDARD;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
-use super::access::Connected;
+use super::access::Connection;
 use crate::account::invitation::Invitation;
 use crate::k8s::names::is_loopback;
 use crate::operator::options::https_url;
@@ -14,6 +14,7 @@ use crate::reflection::plan::ROOT_CA;
 
 const AUTHORITY: &str = "certificate-authority-data";
 
+/// These flags say how the operator reaches the peer.
 #[derive(clap::Args)]
 pub struct Address {
     /// The peer's API server as the operator reaches it, where the kubeconfig's address will not do
@@ -22,14 +23,23 @@ pub struct Address {
     /// The CA certificate of that address [default: the kubeconfig's, and the peer's own]
     #[arg(long, value_name = "FILE", value_parser = read_authority, requires = "peer_server")]
     peer_ca: Option<String>,
-    /// The cluster entry that works now, which earlier flags may have shaped.
+    /// The stored kubeconfig's cluster entry is known to work, and an earlier run's flags may have shaped it.
     #[arg(skip)]
     pub known: Option<Value>,
 }
 
 fn read_authority(file: &str) -> Result<String, String> {
     let pem = std::fs::read(file).map_err(|error| format!("cannot read it: {error}"))?;
-    crate::tls::expiry_of(&pem).map(|_| STANDARD.encode(pem)).ok_or_else(|| "it holds no PEM certificate".to_owned())
+    if crate::tls::expiry_of(&pem).is_none() {
+        return Err("it holds no PEM certificate".to_owned());
+    }
+    Ok(STANDARD.encode(pem))
+}
+
+fn to_pem(der: &[u8]) -> String {
+    let body = STANDARD.encode(der);
+    let lines: Vec<_> = body.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
 }
 
 impl Address {
@@ -37,9 +47,12 @@ impl Address {
         self.peer_server.is_some() || self.known.is_some()
     }
 
+    /// Replaces the invitation's address with the known one, and then with the flags'.
     pub fn apply(&self, invitation: &mut Invitation) {
         // At the admin's own address, the admin's CA is the fresher one.
-        if let Some(known) = self.known.as_ref().filter(|known| known["server"] != invitation.cluster["server"]) {
+        if let Some(known) = &self.known
+            && known["server"] != invitation.cluster["server"]
+        {
             invitation.cluster = known.clone();
         }
         match (&self.peer_server, &self.peer_ca) {
@@ -49,26 +62,26 @@ impl Address {
         }
     }
 
-    /// The admin's way to the cluster, without their credential or their own machine's proxy. `is_gateway` means that
+    /// Gives the admin's cluster entry, without their credential or their own machine's proxy. `is_gateway` means that
     /// their address is an access gateway's, such as Rancher's, whose certificate and name say nothing of the peer.
-    pub async fn of_admin(
-        &self,
-        Connected { api, config, stated_proxy, .. }: &Connected,
-        is_gateway: bool,
-    ) -> Result<Value> {
-        let pem = |der: &Vec<u8>| {
-            let body = STANDARD.encode(der);
-            let lines: Vec<_> = body.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-            format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    pub async fn of_admin(&self, admin: &Connection, is_gateway: bool) -> Result<Value> {
+        let Connection { api, config, stated_proxy, .. } = admin;
+        let published = api.namespaced::<ConfigMap>("kube-system").get(ROOT_CA).await?;
+        // The cluster's own CA is needed only for another address than the admin's.
+        let cluster_ca = match published {
+            Some(published) if self.peer_server.is_some() => published.data.unwrap_or_default().remove("ca.crt"),
+            _ => None,
         };
-        let mut roots = config.root_cert.as_ref().map(|roots| roots.iter().map(pem).collect::<String>());
-        let own = api.namespaced::<ConfigMap>("kube-system").get(ROOT_CA).await?;
-        let own = own.and_then(|map| map.data?.remove("ca.crt")).filter(|_| self.peer_server.is_some());
         if is_gateway {
-            return Ok(json!({AUTHORITY: own.map(|own| STANDARD.encode(own))}));
+            return Ok(json!({AUTHORITY: cluster_ca.map(|pem| STANDARD.encode(pem))}));
         }
-        // Without roots of its own the kubeconfig relies on the public ones, which ours would replace.
-        roots.iter_mut().zip(own).for_each(|(roots, own)| roots.push_str(&own));
+        let mut roots = config.root_cert.as_ref().map(|roots| roots.iter().map(|der| to_pem(der)).collect::<String>());
+        // Without roots of its own the kubeconfig relies on the public ones, which the cluster's CA would replace.
+        if let Some(roots) = &mut roots
+            && let Some(cluster_ca) = &cluster_ca
+        {
+            roots.push_str(cluster_ca);
+        }
         Ok(json!({
             "server": config.cluster_url.to_string().trim_end_matches('/'),
             AUTHORITY: roots.map(|roots| STANDARD.encode(roots)),

@@ -1,4 +1,6 @@
-//! `spillway explain`. The replica that places pods answers, through an annotation, since only it sees every peer.
+//! `spillway explain` says why a pod waits. The replica that places pods answers, through an annotation, since only it sees every peer.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -6,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::access::Access;
 use super::output::{self, Format, printable};
-use super::progress::{NO_WORD, Progress, until};
+use super::progress::{NO_ANSWER, Progress, until};
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
@@ -25,35 +27,56 @@ pub struct Options {
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
-    let (namespace, home) = (access.chosen_namespace(None).await?, access.home().await?);
+    let namespace = access.chosen_namespace(None).await?;
+    let home = access.home().await?;
     let name = ["pod/", "pods/"].iter().find_map(|kind| options.pod.strip_prefix(kind)).unwrap_or(&options.pod);
-    let (pods, missing) = (home.api.namespaced::<Pod>(&namespace), || {
-        format!("there is no pod {name:?} in {namespace}; -n names another namespace")
-    });
-    let pod = pods.get(name).await?.with_context(missing)?;
-    let explanation = if let Some(silence) = unserved(&home.api, &pod).await {
-        silence
-    } else if let Some(settled) = settled(&pod) {
-        settled
+    let pods = home.api.namespaced::<Pod>(&namespace);
+    let pod = get_pod(&pods, &namespace, name).await?;
+    let explanation = if let Some(explanation) = from_stale_node(&home.api, &pod).await {
+        explanation
+    } else if let Some(explanation) = from_own_status(&pod) {
+        explanation
     } else {
-        annotate(&pods, &pod, QUESTION.into()).await?;
-        let answered = until(access.timeout, async || {
-            let pod = pods.get(name).await?.with_context(missing)?;
-            let answer = pod.metadata.annotation(keys::EXPLAIN);
-            // Another run of this command may have taken the answer.
-            if answer.is_none() {
-                annotate(&pods, &pod, QUESTION.into()).await?;
-            }
-            let answer = settled(&pod).or_else(|| serde_json::from_str(answer?).ok());
-            Ok(answer.map_or_else(|| Progress::Waiting(NO_WORD.to_owned()), Progress::Done))
-        });
-        let answered = answered.await;
-        annotate(&pods, &pod, Value::Null).await.ok();
-        answered?
+        ask_operator(&pods, &pod, access.timeout).await?
     };
-    let Explanation { reason, message, sites } = &explanation;
-    let text = format!("{reason}: {message}\n{}", sites.iter().map(|site| format!("  {site}\n")).collect::<String>());
-    output::print(&options.output.map_or_else(|| Ok(printable(&text)), |format| format.render(&explanation))?)
+    let text = match options.output {
+        Some(format) => format.render(&explanation)?,
+        None => render(&explanation),
+    };
+    output::print(&text)
+}
+
+fn render(Explanation { reason, message, sites }: &Explanation) -> String {
+    let sites: String = sites.iter().map(|site| format!("  {site}\n")).collect();
+    printable(&format!("{reason}: {message}\n{sites}"))
+}
+
+async fn get_pod(pods: &Api<Pod>, namespace: &str, name: &str) -> Result<Pod> {
+    let pod = pods.get(name).await?;
+    pod.with_context(|| format!("there is no pod {name:?} in {namespace}; -n names another namespace"))
+}
+
+/// Puts the question on the pod, waits for the operator to replace it with the answer, and removes that.
+async fn ask_operator(pods: &Api<Pod>, pod: &Pod, timeout: Duration) -> Result<Explanation> {
+    annotate(pods, pod, QUESTION.into()).await?;
+    let answer =
+        until(timeout, async || look_for_answer(pods, pod.metadata.namespace(), pod.metadata.name()).await).await;
+    annotate(pods, pod, Value::Null).await.ok();
+    answer
+}
+
+async fn look_for_answer(pods: &Api<Pod>, namespace: &str, name: &str) -> Result<Progress<Explanation>> {
+    let pod = get_pod(pods, namespace, name).await?;
+    let annotation = pod.metadata.annotation(keys::EXPLAIN);
+    // Another run of this command may have taken the answer.
+    if annotation.is_none() {
+        annotate(pods, &pod, QUESTION.into()).await?;
+    }
+    let answer = from_own_status(&pod).or_else(|| serde_json::from_str(annotation?).ok());
+    Ok(match answer {
+        Some(answer) => Progress::Done(answer),
+        None => Progress::Waiting(NO_ANSWER.to_owned()),
+    })
 }
 
 async fn annotate(pods: &Api<Pod>, pod: &Pod, value: Value) -> Result<()> {
@@ -64,29 +87,34 @@ async fn annotate(pods: &Api<Pod>, pod: &Pod, value: Value) -> Result<()> {
                 "asking takes the right to patch the pod: {error}. `kubectl describe pod` shows the last reason as an Event"
             )
         }
-        patched => Ok(patched.map(drop)?),
+        Err(error) => Err(error.into()),
+        Ok(_) => Ok(()),
     }
 }
 
 /// With no operator, nobody updates an offloaded pod. Only its node shows that, to those who may read it.
-async fn unserved(api: &Cluster, pod: &Pod) -> Option<Explanation> {
-    let name = pod.spec.as_ref()?.node_name.as_deref().filter(|_| !Phase::of(pod).is_final())?;
+async fn from_stale_node(api: &Cluster, pod: &Pod) -> Option<Explanation> {
+    if Phase::of(pod).is_final() {
+        return None;
+    }
+    let name = pod.spec.as_ref()?.node_name.as_deref()?;
     let node = api.all::<Node>().get(name).await.ok()??;
     let peer = crate::nodes::plan::peer_of(&node)?;
     let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
+    if ready.status != "Unknown" {
+        return None;
+    }
     let message =
         format!("The pod may still run on {peer}, but no operator reports on it. `spillway doctor` says why.");
-    (ready.status == "Unknown").then(|| Explanation {
-        reason: Reason::PeerUnavailable.name().to_owned(),
-        message,
-        sites: Vec::new(),
-    })
+    Some(Explanation { reason: Reason::PeerUnavailable.name().to_owned(), message, sites: Vec::new() })
 }
 
-/// What the pod itself tells, once placement is done with it.
-fn settled(pod: &Pod) -> Option<Explanation> {
-    let (status, node) = (pod.status.clone().unwrap_or_default(), pod.spec.as_ref()?.node_name.as_deref());
-    let (phase, why) = (Phase::of(pod), status.message.map(|message| format!(" {message}")).unwrap_or_default());
+/// Once placement is done with a pod, the pod itself tells all there is.
+fn from_own_status(pod: &Pod) -> Option<Explanation> {
+    let node = pod.spec.as_ref()?.node_name.as_deref();
+    let phase = Phase::of(pod);
+    let status = pod.status.clone().unwrap_or_default();
+    let why = status.message.map(|message| format!(" {message}")).unwrap_or_default();
     let message = match node {
         Some(node) => format!("The pod is bound to {node}.{why}"),
         None if phase.is_final() || pod.metadata.is_deleting() => {

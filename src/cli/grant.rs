@@ -1,16 +1,15 @@
-//! The flags that say what a scoped account may do. Each changes only its own term.
+//! Turns the flags that say what a scoped account may do into its grant. Each flag changes only its own term.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::access::duration;
-use crate::account::{Grant, Limits, POD_SECURITY_LEVELS, TOKEN_SECONDS, Terms, names};
-use crate::k8s::names::is_dns_label;
+use super::parsers;
+use crate::account::{Grant, Limits, POD_SECURITY_LEVELS, Terms, names};
 use crate::k8s::object::StringMap;
 
-const DEFAULT_TOKEN: Duration = Duration::from_hours(720);
+const DEFAULT_TOKEN_LIFETIME: Duration = Duration::from_hours(720);
 /// In a list of names, this stands for all.
 const ANY: &str = "*";
 
@@ -27,7 +26,7 @@ pub struct GrantOptions {
     #[arg(long, value_name = "NAMESPACE[:QUOTA]", value_parser = reservation)]
     reserve: Vec<Reservation>,
     /// Take back a reserved namespace, once you have deleted it; may be repeated
-    #[arg(long, value_name = "NAMESPACE", value_parser = label_of_at_most::<63>)]
+    #[arg(long, value_name = "NAMESPACE", value_parser = parsers::namespace_name)]
     unreserve: Vec<String>,
     /// A fixed capacity for home to show, such as cpu=64,memory=256Gi; "" for none
     #[arg(long, value_name = "RESOURCES", value_parser = capacity)]
@@ -36,7 +35,7 @@ pub struct GrantOptions {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     read_pods: Option<bool>,
     /// How long each renewed token lasts [default: 720h]
-    #[arg(long, value_name = "DURATION", value_parser = token_life)]
+    #[arg(long, value_name = "DURATION", value_parser = parsers::token_lifetime)]
     token_lifetime: Option<Duration>,
     /// Issue a token that never expires, for peers that cap tokens too short to outlast an outage
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -76,6 +75,7 @@ pub struct GrantOptions {
     resource_taints: Option<bool>,
 }
 
+/// One use of `--reserve` names a namespace, and changes to its quota.
 #[derive(Clone)]
 struct Reservation {
     namespace: String,
@@ -83,9 +83,13 @@ struct Reservation {
     quota: StringMap,
 }
 
+/// Parses a list such as `cpu=4,memory=8Gi`.
 fn pairs(text: &str) -> Result<StringMap, String> {
     let mut pairs = StringMap::new();
-    for pair in text.split(',').filter(|_| !text.is_empty()) {
+    if text.is_empty() {
+        return Ok(pairs);
+    }
+    for pair in text.split(',') {
         let (name, amount) = pair
             .split_once('=')
             .ok_or_else(|| format!("{pair:?} is not NAME=QUANTITY, such as cpu=4 or memory=8Gi"))?;
@@ -112,14 +116,17 @@ fn reservation(text: &str) -> Result<Reservation, String> {
         names::check_quota_resource(name)?;
         names::check_amount(name, amount)?;
     }
-    Ok(Reservation { namespace: label_of_at_most::<63>(namespace)?, quota })
+    Ok(Reservation { namespace: parsers::namespace_name(namespace)?, quota })
 }
 
 fn further_kind(text: &str) -> Result<String, String> {
     let fault = "name a custom resource as RESOURCE.GROUP, such as secretproviderclasses.secrets-store.csi.x-k8s.io";
-    Some(text.trim().to_owned())
-        .filter(|kind| kind.is_empty() || crate::account::rights::may_reflect(kind))
-        .ok_or_else(|| fault.to_owned())
+    let kind = text.trim();
+    if kind.is_empty() || crate::account::rights::may_reflect(kind) {
+        Ok(kind.to_owned())
+    } else {
+        Err(fault.to_owned())
+    }
 }
 
 fn list_item(text: &str, is_valid: fn(&str) -> bool, fault: &str) -> Result<String, String> {
@@ -142,56 +149,45 @@ fn taint_key(text: &str) -> Result<String, String> {
     list_item(text, names::is_qualified, "give a taint's key alone, such as dedicated or example.com/spot")
 }
 
-pub fn token_life(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|life| TOKEN_SECONDS.contains(&life.as_secs().cast_signed()))
-        .ok_or_else(|| "a token lasts at least 10m and at most 87600h".to_owned())
-}
-
-pub fn label_of_at_most<const LENGTH: usize>(text: &str) -> Result<String, String> {
-    match text.rsplit_once('/') {
-        Some((_, name)) => return Err(format!("give the name alone, as {name}, not as kind/name")),
-        None if text.is_empty() => return Err("the name is empty; is a variable unset?".to_owned()),
-        None => {}
-    }
-    let is_valid = is_dns_label(text) && text.len() <= LENGTH;
-    is_valid.then(|| text.to_owned()).ok_or_else(|| {
-        format!("use at most {LENGTH} lower-case letters, digits and dashes, with no dash at either end")
-    })
-}
-
 fn without_blanks(names: &[String]) -> Vec<String> {
     names.iter().filter(|name| !name.is_empty()).cloned().collect()
 }
 
+fn set_switch(term: &mut bool, flag: Option<bool>) {
+    if let Some(value) = flag {
+        *term = value;
+    }
+}
+
+/// A term of `None` allows any name.
+fn set_allowed_names(term: &mut Option<Vec<String>>, flag: Option<&[String]>) -> Result<()> {
+    let Some(names) = flag else { return Ok(()) };
+    if names.iter().any(|name| name == ANY) {
+        ensure!(names.len() == 1, "\"*\" allows any name, so give it alone or leave it out");
+        *term = None;
+    } else {
+        *term = Some(without_blanks(names));
+    }
+    Ok(())
+}
+
 impl GrantOptions {
-    /// The stored terms, or a new account's, with these flags applied.
+    /// Gives the stored terms, or a new account's, with these flags applied.
     /// `is_own` means that one person administers both clusters.
     pub fn grant(&self, account: &str, stored: Option<&Grant>, is_own: bool) -> Result<Grant> {
         let mut grant = stored.cloned().unwrap_or_else(|| self.defaults(account, is_own));
-        for (term, flag) in [
-            (&mut grant.read_pods, self.read_pods),
-            (&mut grant.durable, self.durable),
-            (&mut grant.node_ports, self.node_ports),
-            (&mut grant.load_balancers, self.load_balancers),
-            (&mut grant.resource_taints, self.resource_taints),
-            (&mut grant.terms.disruption_budgets, self.disruption_budgets),
-            (&mut grant.terms.devices, self.devices),
-        ] {
-            *term = flag.unwrap_or(*term);
-        }
-        for (term, flag) in [
-            (&mut grant.limits.priority_classes, &self.priority_classes),
-            (&mut grant.limits.runtime_classes, &self.runtime_classes),
-            (&mut grant.limits.storage_classes, &self.storage_classes),
-            (&mut grant.limits.ingress_classes, &self.ingress_classes),
-            (&mut grant.limits.tolerations, &self.tolerations),
-        ] {
-            let Some(names) = flag else { continue };
-            let allows_any = names.iter().any(|name| name == ANY);
-            ensure!(!allows_any || names.len() == 1, "\"*\" allows any name, so give it alone or leave it out");
-            *term = if allows_any { None } else { Some(without_blanks(names)) };
-        }
+        set_switch(&mut grant.read_pods, self.read_pods);
+        set_switch(&mut grant.durable, self.durable);
+        set_switch(&mut grant.node_ports, self.node_ports);
+        set_switch(&mut grant.load_balancers, self.load_balancers);
+        set_switch(&mut grant.resource_taints, self.resource_taints);
+        set_switch(&mut grant.terms.disruption_budgets, self.disruption_budgets);
+        set_switch(&mut grant.terms.devices, self.devices);
+        set_allowed_names(&mut grant.limits.priority_classes, self.priority_classes.as_deref())?;
+        set_allowed_names(&mut grant.limits.runtime_classes, self.runtime_classes.as_deref())?;
+        set_allowed_names(&mut grant.limits.storage_classes, self.storage_classes.as_deref())?;
+        set_allowed_names(&mut grant.limits.ingress_classes, self.ingress_classes.as_deref())?;
+        set_allowed_names(&mut grant.limits.tolerations, self.tolerations.as_deref())?;
         if let Some(level) = &self.pod_security {
             grant.terms.pod_security.clone_from(level);
         }
@@ -202,7 +198,7 @@ impl GrantOptions {
             grant.terms.reflect = without_blanks(kinds);
         }
         if let Some(capacity) = &self.capacity {
-            grant.capacity = Some(capacity.clone()).filter(|amounts| !amounts.is_empty());
+            grant.capacity = if capacity.is_empty() { None } else { Some(capacity.clone()) };
         }
         self.change_reservations(&mut grant)?;
         Ok(grant)
@@ -218,7 +214,7 @@ impl GrantOptions {
             terms: Terms {
                 account: account.to_owned(),
                 pod_security: "baseline".to_owned(),
-                token_seconds: DEFAULT_TOKEN.as_secs().cast_signed(),
+                token_seconds: DEFAULT_TOKEN_LIFETIME.as_secs().cast_signed(),
                 disruption_budgets: is_own,
                 devices: is_own,
                 ..Terms::default()
@@ -237,10 +233,13 @@ impl GrantOptions {
     }
 
     fn change_reservations(&self, grant: &mut Grant) -> Result<()> {
-        let mut named: Vec<_> = self.reserve.iter().map(|given| &given.namespace).chain(&self.unreserve).collect();
-        named.sort();
-        ensure!(named.windows(2).all(|pair| pair[0] != pair[1]), "--reserve or --unreserve names a namespace twice");
+        let mut seen = BTreeSet::new();
+        for namespace in self.reserve.iter().map(|given| &given.namespace).chain(&self.unreserve) {
+            let is_new = seen.insert(namespace);
+            ensure!(is_new, "--reserve or --unreserve names a namespace twice");
+        }
 
+        // This maps each reserved namespace to its quota, which may be empty.
         let mut reserved: BTreeMap<_, _> =
             grant.terms.reserved.iter().map(|namespace| (namespace.clone(), StringMap::new())).collect();
         reserved.extend(grant.quotas.clone());

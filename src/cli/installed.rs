@@ -1,21 +1,22 @@
-//! What the installed operator's Deployment says about running Spillway's image at home.
+//! Reads what the installed operator's Deployment says about running Spillway's image at home.
 
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::Deployment;
 
 use crate::k8s::Cluster;
 
+/// Other pods that run Spillway's image take these settings from the operator's pod.
 #[derive(Clone, Default)]
 pub struct Installed {
     pub image: Option<String>,
-    /// The names of Secrets in the operator's namespace.
+    /// The pull secrets are named in the operator's namespace.
     pub pull_secrets: Vec<String>,
-    /// Empty for none.
+    /// The class is empty if the operator has none.
     pub priority_class: String,
 }
 
 impl Installed {
-    /// All is empty if there is no such Deployment.
+    /// Every field is empty if there is no such Deployment.
     pub async fn read(home: &Cluster, operator_namespace: &str) -> Result<Self> {
         let deployment = home.namespaced::<Deployment>(operator_namespace).get("spillway").await?;
         let pod = deployment.and_then(|deployment| deployment.spec.template.spec).unwrap_or_default();

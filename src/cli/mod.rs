@@ -3,6 +3,7 @@
 mod access;
 mod accounts;
 mod address;
+mod apply;
 #[cfg(target_os = "linux")]
 mod daemons;
 mod doctor;
@@ -14,6 +15,7 @@ mod kubeconfig;
 mod notice;
 mod offload;
 mod output;
+mod parsers;
 mod peer;
 mod progress;
 mod pull_secrets;
@@ -23,6 +25,7 @@ mod staying;
 mod suspend;
 mod tunnel;
 mod ungate;
+mod unoffload;
 mod unpeer;
 mod volume;
 mod workloads;
@@ -33,6 +36,10 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{api, operator, telemetry};
+
+const EXIT_FAILURE: u8 = 1;
+const EXIT_TIMED_OUT: u8 = 3;
+const EXIT_CHECK_FAILED: u8 = 4;
 
 /// Shows other Kubernetes clusters as nodes of yours.
 #[derive(Parser)]
@@ -63,7 +70,7 @@ enum Command {
     /// Bring a namespace's pods home, and remove it from its peers
     Unoffload {
         /// The namespace to bring home [default: the current one]
-        #[arg(id = "name", value_name = "NAMESPACE", value_parser = grant::label_of_at_most::<63>)]
+        #[arg(id = "name", value_name = "NAMESPACE", value_parser = parsers::namespace_name)]
         namespace: Option<String>,
     },
     /// Send a peer no new pods, and leave those that are there
@@ -102,32 +109,45 @@ enum Command {
 /// Runs the `spillway` command with the arguments of this process.
 #[must_use]
 pub fn main() -> ExitCode {
-    let is_plugin =
-        std::env::args_os().next().is_some_and(|program| std::path::Path::new(&program).ends_with("kubectl-spillway"));
-    let matches = Arguments::command().bin_name(if is_plugin { "kubectl spillway" } else { "spillway" }).get_matches();
-    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let arguments = parse_arguments();
     crate::tls::provider().install_default().ok();
     // Two threads: one may be busy, and heartbeats must go on. More would only cost memory.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments))) {
+    let outcome = match runtime {
+        Ok(runtime) => runtime.block_on(run(arguments)),
+        Err(error) => Err(error.into()),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             output::say(output::Tone::Bad, &format!("{error:#}"));
-            ExitCode::from(if error.is::<progress::TimedOut>() {
-                3
-            } else if error.is::<doctor::Unhealthy>() || error.is::<status::NoOperator>() {
-                4
-            } else {
-                1
-            })
+            ExitCode::from(exit_code(&error))
         }
+    }
+}
+
+/// Exits on wrong usage. The help names the command as the user typed it, which may be through kubectl.
+fn parse_arguments() -> Arguments {
+    let program = std::env::args_os().next().unwrap_or_default();
+    let is_plugin = std::path::Path::new(&program).ends_with("kubectl-spillway");
+    let name = if is_plugin { "kubectl spillway" } else { "spillway" };
+    let matches = Arguments::command().bin_name(name).get_matches();
+    Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+/// A reader such as `head` closes the pipe once it has enough, which is no failure.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+}
+
+fn exit_code(error: &anyhow::Error) -> u8 {
+    if error.is::<progress::TimedOut>() {
+        EXIT_TIMED_OUT
+    } else if error.is::<doctor::Unhealthy>() || error.is::<status::NoOperator>() {
+        EXIT_CHECK_FAILED
+    } else {
+        EXIT_FAILURE
     }
 }
 
@@ -140,9 +160,9 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         Command::Volume(command) => volume::run(&access, command).await,
         Command::Ungate => ungate::run(&access).await,
         Command::Doctor(options) => Box::pin(doctor::run(&access, options)).await,
-        Command::Unoffload { namespace } => offload::undo(&access, namespace).await,
-        Command::Suspend(options) => suspend::run(&access, options, true).await,
-        Command::Resume(options) => suspend::run(&access, options, false).await,
+        Command::Unoffload { namespace } => unoffload::run(&access, namespace).await,
+        Command::Suspend(options) => suspend::suspend(&access, options).await,
+        Command::Resume(options) => suspend::resume(&access, options).await,
         Command::Unpeer(options) => unpeer::run(&access, options).await,
         Command::Invite(options) => Box::pin(invite::run(&access, options)).await,
         Command::Accounts(options) => accounts::run(&access, options).await,
@@ -162,10 +182,28 @@ async fn run(Arguments { command, access }: Arguments) -> Result<()> {
         #[cfg(target_os = "linux")]
         Command::Agent(options) => daemons::agent(&access, options).await,
         Command::Crds { plural } => {
-            let chosen = api::definitions()
-                .into_iter()
-                .filter(|definition| plural.as_ref().is_none_or(|plural| *plural == definition.spec.names.plural));
-            output::Format::Yaml.print_objects(&chosen.collect::<Vec<_>>())
+            let mut definitions = Vec::from(api::definitions());
+            if let Some(plural) = plural {
+                definitions.retain(|definition| definition.spec.names.plural == plural);
+            }
+            output::Format::Yaml.print_objects(&definitions)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_comments_on_shared_flags_stay_out_of_the_help() {
+        let command = Arguments::command();
+        let about = |command: &clap::Command| command.get_about().unwrap().to_string();
+        assert_eq!(about(&command), "Shows other Kubernetes clusters as nodes of yours");
+        for (name, start) in [("peer", "Add a peer"), ("offload", "Let a namespace"), ("invite", "On a peer")] {
+            let subcommand = command.find_subcommand(name).unwrap();
+            assert!(about(subcommand).starts_with(start), "{name}");
+            assert!(subcommand.get_long_about().is_none(), "{name}");
         }
     }
 }

@@ -11,6 +11,7 @@ pub enum Format {
     Json,
 }
 
+/// These flags make a command print its objects, and change nothing.
 #[derive(clap::Args)]
 pub struct Preview {
     /// Print the objects instead of making them
@@ -22,6 +23,7 @@ pub struct Preview {
 }
 
 impl Preview {
+    /// Gives `None` unless this is a dry run.
     pub fn format(&self) -> Option<Format> {
         self.dry_run.as_ref().map(|_| self.output.unwrap_or(Format::Yaml))
     }
@@ -34,13 +36,19 @@ impl Format {
             return Ok(escaped_json(value));
         }
         let yaml = serde_saphyr::to_string(value)?;
-        // Where the YAML has such a character as it is, JSON stands in, which is YAML too.
-        Ok(format!("---\n{}", if yaml.contains(drives_a_terminal) { escaped_json(value) } else { yaml }))
+        // Where the YAML leaves a control character unescaped, JSON stands in, which is YAML too.
+        let document = if yaml.contains(drives_a_terminal) { escaped_json(value) } else { yaml };
+        Ok(format!("---\n{document}"))
     }
 
     pub fn print_objects(self, objects: &[impl serde::Serialize]) -> Result<()> {
         match self {
-            Self::Yaml => objects.iter().try_for_each(|object| print(&self.render(object)?)),
+            Self::Yaml => {
+                for object in objects {
+                    print(&self.render(object)?)?;
+                }
+                Ok(())
+            }
             Self::Json => print(&self.render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?),
         }
     }
@@ -48,21 +56,33 @@ impl Format {
 
 /// JSON itself escapes only the lowest of the control characters.
 fn escaped_json(value: &serde_json::Value) -> String {
-    let escape = |character: char| {
-        if drives_a_terminal(character) { format!("\\u{:04x}", u32::from(character)) } else { character.to_string() }
-    };
-    format!("{value:#}\n").chars().map(escape).collect()
+    let mut escaped = String::new();
+    for character in format!("{value:#}\n").chars() {
+        if drives_a_terminal(character) {
+            let escape = format!("\\u{:04x}", u32::from(character));
+            escaped.push_str(&escape);
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }
 
 pub fn print(text: &str) -> Result<()> {
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
-/// The result of a dry run.
+/// Prints the steps that a dry run would take.
 pub fn print_steps(steps: &[String]) -> Result<()> {
     print(&steps.iter().map(|step| format!("would {}\n", one_line(step))).collect::<String>())
 }
 
+/// Gives the length of a column's longest cell.
+pub fn column_width<'a>(cells: impl IntoIterator<Item = &'a String>) -> usize {
+    cells.into_iter().map(String::len).max().unwrap_or(0)
+}
+
+/// A message's tone decides its first word and its colour.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tone {
     Good,
@@ -76,7 +96,7 @@ pub fn is_coloured(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// The control characters but the newline, and those that reorder or break a line.
+/// A terminal acts on control characters, and on those that reorder or break a line. The newline is allowed.
 fn drives_a_terminal(character: char) -> bool {
     let reorders =
         matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -88,7 +108,7 @@ pub fn printable(text: &str) -> String {
     text.replace(drives_a_terminal, " ")
 }
 
-/// For a row of a table, where a peer's newline would start a row of its own.
+/// Makes text fit for a row of a table, where a peer's newline would start a row of its own.
 pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', " ")
 }
@@ -116,10 +136,13 @@ impl Tone {
 
     /// Further lines are indented, so that none passes for a message of its own.
     pub fn line(self, message: &str, coloured: bool) -> String {
-        format!("{} {}\n", self.paint(&format!("{}:", self.word()), coloured), printable(message).replace('\n', "\n  "))
+        let label = self.paint(&format!("{}:", self.word()), coloured);
+        let indented = printable(message).replace('\n', "\n  ");
+        format!("{label} {indented}\n")
     }
 }
 
+/// Writes a message to standard error.
 pub fn say(tone: Tone, message: &str) {
     let mut stream = std::io::stderr();
     stream.write_all(tone.line(message, is_coloured(&stream)).as_bytes()).ok();

@@ -10,9 +10,10 @@ use crate::api::condition;
 use crate::k8s::Error;
 
 const POLL: Duration = Duration::from_millis(250);
-/// What passes in less than this is not worth a line.
+/// A wait that is shorter than this is not worth a line.
 const QUIET: Duration = Duration::from_secs(1);
 
+/// A wait has reached its limit. This error has an exit code of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("timed out after {} s. {waiting}", .limit.as_secs())]
 pub struct TimedOut {
@@ -20,24 +21,22 @@ pub struct TimedOut {
     waiting: String,
 }
 
+/// Each look at what is awaited finds one of these.
 pub enum Progress<T> {
     Done(T),
+    /// The message tells the user what is still missing.
     Waiting(String),
 }
 
+/// Calls `look` until that is done, and prints each new message. A limit of zero waits for ever.
 pub async fn until<T>(limit: Duration, mut look: impl AsyncFnMut() -> Result<Progress<T>>) -> Result<T> {
-    let (started, mut said) = (Instant::now(), String::new());
+    let started = Instant::now();
+    let mut said = String::new();
     loop {
         let waiting = match look().await {
             Ok(Progress::Done(outcome)) => return Ok(outcome),
             Ok(Progress::Waiting(message)) => message,
-            Err(error)
-                if error.downcast_ref::<Error>().is_some_and(|error| {
-                    matches!(error.reason(), "Unreachable" | "Timeout" | "Throttled" | "ServerError" | "Conflict")
-                }) =>
-            {
-                format!("{error:#}")
-            }
+            Err(error) if is_transient(&error) => format!("{error:#}"),
             Err(error) => return Err(error),
         };
         if !limit.is_zero() && started.elapsed() >= limit {
@@ -51,7 +50,12 @@ pub async fn until<T>(limit: Duration, mut look: impl AsyncFnMut() -> Result<Pro
     }
 }
 
-/// For a wait on one object that has nothing to report along the way.
+fn is_transient(error: &anyhow::Error) -> bool {
+    let Some(error) = error.downcast_ref::<Error>() else { return false };
+    matches!(error.reason(), "Unreachable" | "Timeout" | "Throttled" | "ServerError" | "Conflict")
+}
+
+/// Watches one object until `is_done` holds, and prints nothing along the way.
 pub async fn until_object<K>(
     limit: Duration,
     api: kube::Api<K>,
@@ -62,16 +66,23 @@ pub async fn until_object<K>(
 where
     K: kube::Resource + Clone + std::fmt::Debug + serde::de::DeserializeOwned + Send + 'static,
 {
-    let wait = tokio::time::timeout(
-        if limit.is_zero() { Duration::MAX } else { limit },
-        kube_runtime::wait::await_condition(api, name, is_done),
-    );
-    Ok(wait.await.map_err(|_| TimedOut { limit, waiting: waiting.to_owned() })??)
+    let timeout = if limit.is_zero() { Duration::MAX } else { limit };
+    let wait = kube_runtime::wait::await_condition(api, name, is_done);
+    match tokio::time::timeout(timeout, wait).await {
+        Ok(object) => Ok(object?),
+        Err(_) => Err(TimedOut { limit, waiting: waiting.to_owned() }.into()),
+    }
 }
 
-pub const NO_WORD: &str = "The operator has not answered yet; `spillway doctor` checks that it runs.";
+pub const NO_ANSWER: &str = "The operator has not answered yet; `spillway doctor` checks that it runs.";
 
-/// The Ready condition, once it describes the present spec.
+/// Gives the Ready condition, once it describes the present spec.
 pub fn current_readiness(conditions: &[Condition], generation: Option<i64>) -> Option<&Condition> {
     condition::find(conditions, condition::READY).filter(|ready| ready.observed_generation == generation)
+}
+
+/// Goes on waiting with the condition's message, or with the note that the operator has written none.
+pub fn waiting_on<T>(condition: Option<&Condition>) -> Progress<T> {
+    let message = condition.map_or(NO_ANSWER, |condition| &condition.message);
+    Progress::Waiting(message.to_owned())
 }

@@ -20,7 +20,7 @@ pub fn reference(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// `None` if there is no such Secret.
+/// Reads the Secret NAMESPACE/NAME. Gives `None` if there is no such Secret.
 pub async fn read(api: &Cluster, source: &str) -> Result<Option<Secret>> {
     let (namespace, name) = source.split_once('/').with_context(|| format!("{source:?} is not NAMESPACE/NAME"))?;
     let Some(secret) = api.namespaced::<Secret>(namespace).get(name).await? else { return Ok(None) };

@@ -6,12 +6,14 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding};
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList, GroupVersionForDiscovery, ObjectMeta};
 use kube::core::{ApiResource, GroupVersionKind};
 
+use super::accounts::work_namespaces;
 use super::notice;
 use super::output::{self, Tone, say};
 use super::progress::{Progress, until};
+use super::volume::retained;
 use crate::account::{self, Grant, SERVICE_ACCOUNT, rights};
 use crate::api::keys;
 use crate::k8s::names::enumerate;
@@ -20,9 +22,9 @@ use crate::k8s::{Api, Cluster, Error};
 
 const WHY: &str = "the account is revoked";
 
-/// The namespaces that the account uses, and then those that it consists of.
+/// Lists the namespaces that the account uses, and then those that it consists of.
 async fn namespaces_of(api: &Cluster, account: &str) -> Result<Vec<ObjectMeta>, Error> {
-    let mut found = api.all::<Namespace>().labels(&format!("{}={account}", keys::TENANT)).list_metadata().await?;
+    let mut found = work_namespaces(api, account).await?;
     let own = format!("{}={account},!{}", keys::ACCOUNT, keys::TENANT);
     found.extend(api.all::<Namespace>().labels(&own).list_metadata().await?);
     Ok(found)
@@ -45,38 +47,55 @@ pub async fn preview(api: &Cluster, account: &str, delete_data: bool, notice: Op
             steps.push(format!("delete pod {}", pod.key()));
         }
         let claims = api.namespaced::<PersistentVolumeClaim>(name).list_metadata().await?;
+        let claim_step = if delete_data { "delete" } else { "keep" };
         for claim in &claims {
-            steps.push(format!("{} claim {}", if delete_data { "delete" } else { "keep" }, claim.key()));
+            steps.push(format!("{claim_step} claim {}", claim.key()));
         }
-        steps.push(format!("{} namespace {name}", if delete_data || claims.is_empty() { "delete" } else { "empty" }));
+        let namespace_step = if delete_data || claims.is_empty() { "delete" } else { "empty" };
+        steps.push(format!("{namespace_step} namespace {name}"));
     }
     output::print_steps(&steps)
 }
 
 pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Duration) -> Result<()> {
-    let own = format!("{}={account}", keys::ACCOUNT);
-    let mut removed = delete_all(api, api.all::<ServiceAccount>().labels(&own)).await?
-        + delete_all(api, api.all::<ClusterRoleBinding>().labels(&own)).await?
-        + delete_all(api, api.all::<ClusterRole>().labels(&own)).await?;
-    let namespaces = api.all::<Namespace>();
-    let leaving = namespaces_of(api, account).await?;
-    let stored = leaving.iter().find(|namespace| namespace.name() == account::namespace_of(account));
-    let further_kinds = stored.and_then(Grant::stored_in).unwrap_or_default().terms.reflect;
+    let selector = format!("{}={account}", keys::ACCOUNT);
+    let mut removed = delete_all(api, api.all::<ServiceAccount>().labels(&selector)).await?;
+    removed += delete_all(api, api.all::<ClusterRoleBinding>().labels(&selector)).await?;
+    removed += delete_all(api, api.all::<ClusterRole>().labels(&selector)).await?;
+
+    let namespaces = namespaces_of(api, account).await?;
+    let own = namespaces.iter().find(|namespace| namespace.name() == account::namespace_of(account));
+    let further_kinds = own.and_then(Grant::stored_in).unwrap_or_default().terms.reflect;
+    let mut deleted = Vec::new();
     let mut kept = Vec::new();
-    for namespace in &leaving {
+    for namespace in &namespaces {
         let name = namespace.name();
         if delete_data || api.namespaced::<PersistentVolumeClaim>(name).list_metadata().await?.is_empty() {
-            super::volume::retained::release(api, name).await?;
-            namespaces.delete(name, namespace.uid(), WHY).await?;
+            retained::release(api, name).await?;
+            api.all::<Namespace>().delete(name, namespace.uid(), WHY).await?;
+            deleted.push(name);
         } else {
             empty(api, namespace, &further_kinds).await?;
-            kept.push(name);
+            kept.push(namespace);
         }
     }
+    await_deletion(api, &deleted, timeout).await?;
+    report_kept(account, &kept)?;
+
+    removed += delete_all(api, api.all::<ValidatingAdmissionPolicyBinding>().labels(&selector)).await?;
+    removed += delete_all(api, api.all::<ValidatingAdmissionPolicy>().labels(&selector)).await?;
+    ensure!(removed > 0 || !namespaces.is_empty(), no_such_account(account));
+    say(Tone::Good, &format!("The account {account} and all that it made are gone from the peer."));
+    Ok(())
+}
+
+async fn await_deletion(api: &Cluster, namespaces: &[&str], timeout: Duration) -> Result<()> {
     until(timeout, async || {
         let mut lingering = Vec::new();
-        for name in leaving.iter().map(MetaExt::name).filter(|name| !kept.contains(name)) {
-            lingering.extend(namespaces.metadata(name).await?.map(|_| name));
+        for name in namespaces {
+            if api.all::<Namespace>().metadata(name).await?.is_some() {
+                lingering.push(name);
+            }
         }
         Ok(if lingering.is_empty() {
             Progress::Done(())
@@ -84,30 +103,31 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
             Progress::Waiting(format!("The peer is deleting the namespaces {}.", enumerate(lingering)))
         })
     })
-    .await?;
-    // Home has emptied such a namespace and left it on purpose, for the claims that this cluster's admin made there.
-    let is_left = |name: &&str| {
-        leaving
-            .iter()
-            .any(|own| own.name() == *name && own.label(keys::HOME).is_some() && own.label(keys::PEER).is_none())
-    };
-    let left: Vec<_> = kept.extract_if(.., |name| is_left(name)).collect();
-    if !left.is_empty() {
-        say(
-            Tone::Note,
-            &format!("These namespaces stay on the peer, with the claims that its admin made: {}.", enumerate(left)),
-        );
+    .await
+}
+
+/// Fails if a namespace was kept for home's volumes, since the revocation is then not finished.
+fn report_kept(account: &str, kept: &[&ObjectMeta]) -> Result<()> {
+    let mut left_by_home = Vec::new();
+    let mut with_volumes = Vec::new();
+    for namespace in kept {
+        // Home has emptied such a namespace and left it on purpose, for the claims that this cluster's admin made there.
+        if namespace.label(keys::HOME).is_some() && namespace.label(keys::PEER).is_none() {
+            left_by_home.push(namespace.name());
+        } else {
+            with_volumes.push(namespace.name());
+        }
     }
-    if !kept.is_empty() {
+    if !left_by_home.is_empty() {
+        let names = enumerate(left_by_home);
+        say(Tone::Note, &format!("These namespaces stay on the peer, with the claims that its admin made: {names}."));
+    }
+    if !with_volumes.is_empty() {
         bail!(
             "the account is revoked, and its pods, Secrets, Services and other objects are deleted, but these namespaces hold volumes and are kept: {}. To delete them too: spillway invite {account} --revoke --delete-data",
-            enumerate(kept)
+            enumerate(with_volumes)
         );
     }
-    removed += delete_all(api, api.all::<ValidatingAdmissionPolicyBinding>().labels(&own)).await?;
-    removed += delete_all(api, api.all::<ValidatingAdmissionPolicy>().labels(&own)).await?;
-    ensure!(removed + leaving.len() > 0, no_such_account(account));
-    say(Tone::Good, &format!("The account {account} and all that it made are gone from the peer."));
     Ok(())
 }
 
@@ -116,13 +136,14 @@ async fn empty(api: &Cluster, namespace: &ObjectMeta, further_kinds: &[String]) 
     let mut kinds = rights::managed_kinds();
     kinds.extend(further_kinds.iter().filter_map(|kind| kind.split_once('.')));
     kinds.retain(|(plural, _)| *plural != "persistentvolumeclaims");
-    // A ReplicaSet would make its pods again.
+    // ReplicaSets go first, since they would make their pods again.
     kinds.sort_by_key(|(plural, _)| *plural != "replicasets");
     for (plural, group) in kinds {
         let Some(resource) = discover(api, plural, group).await? else { continue };
         // A reserved namespace may also hold the admin's own settings. Nothing may go on running there.
         let is_shared = namespace.label(keys::RESERVED).is_some() && !matches!(plural, "pods" | "replicasets");
-        let objects = api.dynamic(&resource, Some(namespace.name())).labels(if is_shared { keys::HOME } else { "" });
+        let selector = if is_shared { keys::HOME } else { "" };
+        let objects = api.dynamic(&resource, Some(namespace.name())).labels(selector);
         for object in objects.list_metadata().await? {
             objects.delete(object.name(), object.uid(), WHY).await?;
         }
@@ -131,27 +152,30 @@ async fn empty(api: &Cluster, namespace: &ObjectMeta, further_kinds: &[String]) 
     Ok(())
 }
 
-/// `None` if this cluster does not serve the kind.
+/// Finds a namespaced kind, in the first version that this cluster serves it in.
 async fn discover(api: &Cluster, plural: &str, group: &str) -> Result<Option<ApiResource>, Error> {
-    let mut paths = Vec::new();
-    if group.is_empty() {
-        paths.push(("v1".to_owned(), "/api/v1".to_owned()));
-    } else {
-        let versions = match api.read::<APIGroup>(&format!("/apis/{group}")).await {
-            Err(error) if error.code() == Some(404) => return Ok(None),
-            served => served?.versions,
-        };
-        paths.extend(versions.into_iter().map(|served| (served.version, format!("/apis/{}", served.group_version))));
-    }
-    for (version, path) in paths {
-        if let Some(found) = api.read::<APIResourceList>(&path).await?.resources.iter().find(|own| own.name == plural) {
-            let kind = GroupVersionKind::gvk(group, &version, &found.kind);
+    let root = if group.is_empty() { "/api" } else { "/apis" };
+    for served in served_versions(api, group).await? {
+        let list = api.read::<APIResourceList>(&format!("{root}/{}", served.group_version)).await?;
+        if let Some(found) = list.resources.iter().find(|resource| resource.name == plural) {
+            let kind = GroupVersionKind::gvk(group, &served.version, &found.kind);
             return Ok(found.namespaced.then(|| ApiResource::from_gvk_with_plural(&kind, plural)));
         }
     }
     Ok(None)
 }
 
+async fn served_versions(api: &Cluster, group: &str) -> Result<Vec<GroupVersionForDiscovery>, Error> {
+    if group.is_empty() {
+        return Ok(vec![GroupVersionForDiscovery { group_version: "v1".to_owned(), version: "v1".to_owned() }]);
+    }
+    match api.read::<APIGroup>(&format!("/apis/{group}")).await {
+        Err(error) if error.code() == Some(404) => Ok(Vec::new()),
+        served => Ok(served?.versions),
+    }
+}
+
+/// Deletes each listed object in its own namespace, and tells how many there were.
 async fn delete_all<K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned>(
     api: &Cluster,
     objects: Api<K>,

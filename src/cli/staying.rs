@@ -27,10 +27,11 @@ use crate::ties::plan::traits::Traits;
 use crate::ties::plan::{Directory, Trip};
 use crate::ties::{Identities, Lookup, Stores};
 
+/// A paragraph names at most this many workloads.
 const MOST_LINES: usize = 20;
 
-/// What the operator watches for ties, as it is now.
-pub struct Survey<'a> {
+/// A snapshot lists once the objects that the operator watches to find what ties a pod to home.
+pub struct HomeSnapshot<'a> {
     api: &'a Cluster,
     operator_namespace: &'a str,
     namespaces: Store<NamespaceInfo>,
@@ -38,6 +39,12 @@ pub struct Survey<'a> {
     nodes: Store<HomeNode>,
     sources: ReflectedStores,
     identities: Identities,
+}
+
+/// A candidate is a workload that Spillway would place, with the facts about its pod that ties depend on.
+struct Candidate {
+    workload: Workload,
+    traits: Traits,
 }
 
 async fn fill<K, T>(api: &Cluster, store: &Store<T>) -> Result<()>
@@ -49,7 +56,7 @@ where
     Ok(())
 }
 
-impl<'a> Survey<'a> {
+impl<'a> HomeSnapshot<'a> {
     pub async fn take(api: &'a Cluster, operator_namespace: &'a str) -> Result<Self> {
         let this = Self {
             api,
@@ -77,7 +84,7 @@ impl<'a> Survey<'a> {
         self.offloadings.values()
     }
 
-    /// One paragraph for each cause, with the workloads that it keeps home and the fix.
+    /// Gives one paragraph for each cause, with the workloads that it keeps home and the fix.
     pub async fn staying_home(
         &self,
         offloading: &NamespaceOffloading,
@@ -88,15 +95,16 @@ impl<'a> Survey<'a> {
             return Ok(Vec::new());
         }
         let mut workloads = self.workloads(namespace).await?;
-        workloads.retain(|Workload { pod, .. }| {
-            selects(offloading.spec.pod_selector.as_ref(), &pod.metadata.labels.clone().unwrap_or_default())
-                && !pod.metadata.annotation(keys::OWN_PLACEMENT).is_some_and(keys::is_yes)
-        });
-        let traits_of = |Workload { pod, .. }: &Workload| Traits::of(pod, &pod.spec.clone().unwrap_or_default());
-        let traits: Vec<_> = workloads.iter().map(traits_of).collect();
+        workloads.retain(|workload| is_placed_by(offloading, &workload.pod));
+        let mut candidates = Vec::new();
+        for workload in workloads {
+            let traits = Traits::of(&workload.pod, &workload.pod.spec.clone().unwrap_or_default());
+            candidates.push(Candidate { workload, traits });
+        }
+        let used = candidates.iter().flat_map(|candidate| &candidate.traits.configuration);
+        let used = used.map(|used| Source::new(namespace, used)).collect();
         let configuration = Configuration::default();
-        let used = traits.iter().flat_map(|traits| &traits.configuration).map(|used| Source::new(namespace, used));
-        configuration.refresh(self.api, &self.sources, used.collect()).await?;
+        configuration.refresh(self.api, &self.sources, used).await?;
         let home = &Lookup::new(Stores {
             namespaces: &self.namespaces,
             offloadings: &self.offloadings,
@@ -108,23 +116,8 @@ impl<'a> Survey<'a> {
         });
         let mut paragraphs = Vec::new();
         for peer in peers.iter().filter(|peer| home.foreign_name(namespace, peer).is_some()) {
-            let mut by_fix = BTreeMap::<String, BTreeSet<String>>::new();
-            for (Workload { name, pod }, traits) in workloads.iter().zip(&traits) {
-                let labels = &pod.metadata.labels.clone().unwrap_or_default();
-                let obstacle = Obstacles::of(&pod.metadata, &pod.spec.clone().unwrap_or_default()).on(&peer.spec);
-                for cause in obstacle.into_iter().chain(tie_to_home(pod)) {
-                    by_fix.entry(cause.message).or_default().insert(name.clone());
-                }
-                for tie in (Trip { namespace, labels, traits, strategy: offloading.spec.strategy, peer, home }).ties() {
-                    by_fix.entry(tie.fix).or_default().insert(format!("{name} {}", tie.fact));
-                }
-            }
-            for (fix, workloads) in by_fix {
-                let lines: Vec<_> = workloads.into_iter().collect();
-                let more = Some(lines.len().saturating_sub(MOST_LINES)).filter(|more| *more > 0);
-                let shown = lines.into_iter().take(MOST_LINES).chain(more.map(|more| format!("and {more} more")));
-                let shown: String = shown.map(|line| format!("\n  {line}")).collect();
-                paragraphs.push(format!("These would not be sent to {}:{shown}\n  {fix}", peer.metadata.name()));
+            for (fix, lines) in causes_by_fix(&candidates, offloading, peer, home) {
+                paragraphs.push(paragraph(peer.metadata.name(), &lines, &fix));
             }
         }
         Ok(paragraphs)
@@ -136,16 +129,15 @@ impl<'a> Survey<'a> {
         pods.retain(|pod| !Phase::of(pod).is_final() && !pod.metadata.is_deleting());
         let mut found = Vec::new();
         for Workload { name, pod: template } in workloads::list(self.api, namespace).await {
-            let labels = template.metadata.labels.clone().filter(|labels| !labels.is_empty());
-            let is_own =
-                |pod: &mut Pod| labels.iter().zip(&pod.metadata.labels).any(|(wanted, own)| has_all(wanted, own));
-            let newest = pods.extract_if(.., is_own).max_by_key(|pod| pod.metadata.creation_timestamp.clone());
+            let own_pods = pods.extract_if(.., |pod| has_labels_of(&template, pod));
+            let newest = own_pods.max_by_key(|pod| pod.metadata.creation_timestamp.clone());
             let pod = match newest {
                 Some(pod) => pod,
                 None => self.with_token(namespace, template).await?,
             };
             found.push(Workload { name, pod });
         }
+        // The pods that are left belong to none of those workloads.
         for pod in pods {
             let name = match pod.metadata.controller() {
                 Some(owner) if owner.kind == "DaemonSet" => continue,
@@ -161,9 +153,9 @@ impl<'a> Survey<'a> {
     async fn with_token(&self, namespace: &str, mut pod: Pod) -> Result<Pod> {
         let account = self.api.namespaced::<ServiceAccount>(namespace).get(crate::tokens::plan::account(&pod)).await?;
         let spec = pod.spec.get_or_insert_default();
-        if spec.automount_service_account_token.or(account.and_then(|own| own.automount_service_account_token))
-            != Some(false)
-        {
+        let account_default = account.and_then(|account| account.automount_service_account_token);
+        let mounts_token = spec.automount_service_account_token.or(account_default).unwrap_or(true);
+        if mounts_token {
             let token = Some(ServiceAccountTokenProjection::default());
             let sources = Some(vec![VolumeProjection { service_account_token: token, ..VolumeProjection::default() }]);
             let projected = Some(ProjectedVolumeSource { sources, ..ProjectedVolumeSource::default() });
@@ -171,4 +163,51 @@ impl<'a> Survey<'a> {
         }
         Ok(pod)
     }
+}
+
+fn is_placed_by(offloading: &NamespaceOffloading, pod: &Pod) -> bool {
+    let labels = pod.metadata.labels.clone().unwrap_or_default();
+    let places_itself = pod.metadata.annotation(keys::OWN_PLACEMENT).is_some_and(keys::is_yes);
+    selects(offloading.spec.pod_selector.as_ref(), &labels) && !places_itself
+}
+
+/// A template without labels matches no pod.
+fn has_labels_of(template: &Pod, pod: &Pod) -> bool {
+    let Some(wanted) = &template.metadata.labels else { return false };
+    let Some(labels) = &pod.metadata.labels else { return false };
+    !wanted.is_empty() && has_all(wanted, labels)
+}
+
+/// Maps each fix to a line for each workload that needs it before it can go to this peer.
+fn causes_by_fix(
+    candidates: &[Candidate],
+    offloading: &NamespaceOffloading,
+    peer: &ForeignCluster,
+    home: &dyn Directory,
+) -> BTreeMap<String, BTreeSet<String>> {
+    let namespace = offloading.metadata.namespace();
+    let mut by_fix = BTreeMap::<String, BTreeSet<String>>::new();
+    for Candidate { workload, traits } in candidates {
+        let Workload { name, pod } = workload;
+        let obstacle = Obstacles::of(&pod.metadata, &pod.spec.clone().unwrap_or_default()).on(&peer.spec);
+        for cause in obstacle.into_iter().chain(tie_to_home(pod)) {
+            by_fix.entry(cause.message).or_default().insert(name.clone());
+        }
+        let labels = &pod.metadata.labels.clone().unwrap_or_default();
+        let trip = Trip { namespace, labels, traits, strategy: offloading.spec.strategy, peer, home };
+        for tie in trip.ties() {
+            by_fix.entry(tie.fix).or_default().insert(format!("{name} {}", tie.fact));
+        }
+    }
+    by_fix
+}
+
+fn paragraph(peer: &str, workloads: &BTreeSet<String>, fix: &str) -> String {
+    let mut lines = vec![format!("These would not be sent to {peer}:")];
+    lines.extend(workloads.iter().take(MOST_LINES).cloned());
+    if workloads.len() > MOST_LINES {
+        lines.push(format!("and {} more", workloads.len() - MOST_LINES));
+    }
+    lines.push(fix.to_owned());
+    lines.join("\n  ")
 }

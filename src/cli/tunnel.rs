@@ -1,12 +1,13 @@
 //! Sets up and removes the two ends of the tunnel.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::api::core::v1::{Namespace, Node, Service};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::DynamicObject;
 
+use super::apply::apply_all;
 use super::installed::Installed;
 use super::output::{Tone, say};
 use super::pull_secrets;
@@ -14,16 +15,18 @@ use crate::account::Terms;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
-use crate::k8s::object::{MetaExt, string_map};
+use crate::k8s::object::MetaExt;
 use crate::nodes::plan::partition::NodeSummary;
 use crate::tunnel::plan::manifests::{self, PodSettings, TunnelTerms};
-use crate::tunnel::plan::{HOME_NAMESPACE, aliases};
+use crate::tunnel::plan::{HOME_NAMESPACE, aliases, peer_namespace};
 
-/// Where this build's image is published. A release sets it.
+/// A release sets the repository in which its image is published.
 const REPOSITORY: Option<&str> = option_env!("SPILLWAY_IMAGE_REPOSITORY");
-/// On home's end if we made it, and not the chart.
-const MADE_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "spillway");
+/// Home's end has this label if the CLI made it, and not the chart.
+const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+const MANAGER: &str = "spillway";
 
+/// These flags choose how pods reach each other, and set up the tunnel if that is the choice.
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkOptions {
@@ -42,20 +45,31 @@ pub struct NetworkOptions {
     /// The peer's pod ranges, where its nodes have no podCIDR, as on EKS
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub peer_pod_ranges: Vec<Ipv4Net>,
+    /// `learn_from` reads these settings at home.
     #[arg(skip)]
     operator: Installed,
 }
 
-/// A cluster's pod ranges, and those together with its other addresses.
-async fn ranges_of(api: &Cluster) -> Result<(Vec<Ipv4Net>, Vec<Ipv4Net>)> {
-    let mut nodes = api.all::<Node>().list_as::<NodeSummary>().await?;
-    nodes.retain(|node| !node.is_virtual);
-    let pods = aliases::ranges(&[], &nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect::<Vec<_>>());
-    let addresses = aliases::only_v4(
-        &nodes.iter().flat_map(|node| &node.addresses).map(|address| IpNet::from(*address)).collect::<Vec<_>>(),
-    );
-    let service = api.namespaced::<Service>("default").get("kubernetes").await?.unwrap_or_default();
-    Ok((pods.clone(), [pods, addresses, aliases::service_range(&service).into_iter().collect()].concat()))
+/// A cluster uses these IPv4 ranges.
+struct Ranges {
+    pods: Vec<Ipv4Net>,
+    nodes_and_services: Vec<Ipv4Net>,
+}
+
+impl Ranges {
+    async fn of(api: &Cluster) -> Result<Self> {
+        let mut nodes = api.all::<Node>().list_as::<NodeSummary>().await?;
+        nodes.retain(|node| !node.is_virtual);
+        let pod_ranges: Vec<_> = nodes.iter().flat_map(|node| node.pod_ranges.clone()).collect();
+        let addresses: Vec<_> =
+            nodes.iter().flat_map(|node| &node.addresses).map(|address| IpNet::from(*address)).collect();
+        let mut nodes_and_services = aliases::only_v4(&addresses);
+        let service = api.namespaced::<Service>("default").get("kubernetes").await?.unwrap_or_default();
+        if let Some(range) = aliases::service_range(&service) {
+            nodes_and_services.push(range);
+        }
+        Ok(Self { pods: aliases::ranges(&[], &pod_ranges), nodes_and_services })
+    }
 }
 
 impl NetworkOptions {
@@ -82,18 +96,18 @@ impl NetworkOptions {
         Ok(vec![source.to_owned()])
     }
 
-    /// Fills in what home can tell. Its pod ranges are offered only where they would mislead nobody at home.
+    /// Reads the operator's settings, and gives those of home's pod ranges that can be offered without an alias.
     pub async fn learn_from(&mut self, home: &Cluster, operator_namespace: &str) -> Result<Vec<Ipv4Net>> {
         if self.network != Some(NetworkMode::Tunnel) {
             return Ok(Vec::new());
         }
         self.operator = Installed::read(home, operator_namespace).await?;
-        let (mut pods, all) = ranges_of(home).await?;
-        let others = all[pods.len()..].to_vec();
-        pods.retain(|range| aliases::is_private(*range) && !aliases::collides(*range, &others));
+        let Ranges { mut pods, nodes_and_services } = Ranges::of(home).await?;
+        pods.retain(|range| aliases::is_private(*range) && !aliases::collides(*range, &nodes_and_services));
         Ok(pods)
     }
 
+    /// Gives the account's terms for a tunnel, if it is to have one.
     /// `peer` is `None` in a dry run. `offered` are home's ranges, taken if the peer has no use for them.
     pub async fn terms(
         &self,
@@ -102,39 +116,28 @@ impl NetworkOptions {
         stored: Option<&TunnelTerms>,
         offered: &[Ipv4Net],
     ) -> Result<Option<TunnelTerms>> {
-        if !self.network.map_or(stored.is_some(), |mode| mode == NetworkMode::Tunnel) {
+        let has_tunnel = match self.network {
+            Some(mode) => mode == NetworkMode::Tunnel,
+            None => stored.is_some(),
+        };
+        if !has_tunnel {
             ensure!(
                 self.peer_pull_secret.is_none(),
                 "--peer-pull-secret is for the tunnel's pods; add --network tunnel"
             );
             return Ok(None);
         }
-        let mut taken = Vec::new();
-        if let Some(peer) = peer {
-            taken = [ranges_of(peer).await?.1, self.peer_pod_ranges.clone()].concat();
-            for namespace in
-                peer.all::<Namespace>().labels(&format!("{0},{0}!={account}", keys::ACCOUNT)).list_metadata().await?
-            {
-                let other = namespace
-                    .annotation(keys::TERMS)
-                    .and_then(|terms| serde_json::from_str::<Terms>(terms).ok()?.tunnel);
-                taken.extend(other.iter().flat_map(TunnelTerms::claimable));
-            }
-        }
-        let stated =
-            self.home_prefixes.as_ref().map(|prefixes| prefixes.iter().map(Ipv4Net::trunc).collect::<Vec<_>>());
-        if let Some(clash) = stated.iter().flatten().find(|prefix| aliases::collides(**prefix, &taken)) {
-            anyhow::bail!(
-                "--home-prefixes {clash} overlaps the peer's pods, Services or nodes, or another home's prefixes. Leave it out, and home gets an alias for it"
-            );
-        }
-        let real_ranges = stated
-            .or(stored.map(|stored| stored.real_ranges.clone()))
-            .unwrap_or_else(|| offered.iter().filter(|range| !aliases::collides(**range, &taken)).copied().collect());
-        let pools = stored
-            .map(|stored| stored.pools.clone())
-            .or_else(|| Some(vec![aliases::free_block(&taken, account)?]))
-            .context("the peer has no block of aliases left. Revoke an account that has a tunnel")?;
+        let taken = match peer {
+            Some(peer) => self.taken_ranges(peer, account).await?,
+            None => Vec::new(),
+        };
+        let real_ranges = self.real_ranges(stored, offered, &taken)?;
+        let pools = if let Some(stored) = stored {
+            stored.pools.clone()
+        } else {
+            let block = aliases::free_block(&taken, account);
+            vec![block.context("the peer has no block of aliases left. Revoke an account that has a tunnel")?]
+        };
         Ok(Some(TunnelTerms {
             image: self.image(stored)?,
             pull_secrets: self.peer_pull_secrets(peer, stored).await?,
@@ -143,6 +146,43 @@ impl NetworkOptions {
         }))
     }
 
+    /// Lists the ranges that the peer itself uses, and those that the tunnels of its other accounts may use.
+    async fn taken_ranges(&self, peer: &Cluster, account: &str) -> Result<Vec<Ipv4Net>> {
+        let ranges = Ranges::of(peer).await?;
+        let mut taken = [ranges.pods, ranges.nodes_and_services, self.peer_pod_ranges.clone()].concat();
+        let of_other_accounts = format!("{0},{0}!={account}", keys::ACCOUNT);
+        for namespace in peer.all::<Namespace>().labels(&of_other_accounts).list_metadata().await? {
+            let terms = namespace.annotation(keys::TERMS).and_then(|terms| serde_json::from_str::<Terms>(terms).ok());
+            if let Some(tunnel) = terms.and_then(|terms| terms.tunnel) {
+                taken.extend(tunnel.claimable());
+            }
+        }
+        Ok(taken)
+    }
+
+    /// Chooses the ranges of home that the peer routes without an alias: the flag's, the stored ones, or the offered ones.
+    fn real_ranges(
+        &self,
+        stored: Option<&TunnelTerms>,
+        offered: &[Ipv4Net],
+        taken: &[Ipv4Net],
+    ) -> Result<Vec<Ipv4Net>> {
+        if let Some(prefixes) = &self.home_prefixes {
+            let stated: Vec<_> = prefixes.iter().map(Ipv4Net::trunc).collect();
+            if let Some(clash) = stated.iter().find(|prefix| aliases::collides(**prefix, taken)) {
+                bail!(
+                    "--home-prefixes {clash} overlaps the peer's pods, Services or nodes, or another home's prefixes. Leave it out, and home gets an alias for it"
+                );
+            }
+            return Ok(stated);
+        }
+        if let Some(stored) = stored {
+            return Ok(stored.real_ranges.clone());
+        }
+        Ok(offered.iter().copied().filter(|range| !aliases::collides(*range, taken)).collect())
+    }
+
+    /// Gives the manifests of home's end.
     pub fn home_end(&self, operator_namespace: &str) -> Result<Vec<DynamicObject>> {
         let pull_secrets: Vec<_> =
             self.operator.pull_secrets.iter().map(|name| format!("{operator_namespace}/{name}")).collect();
@@ -152,55 +192,49 @@ impl NetworkOptions {
             priority_class: &self.operator.priority_class,
         };
         let mut objects = manifests::home(&pods, operator_namespace);
-        objects
-            .iter_mut()
-            .for_each(|object| object.metadata.labels.get_or_insert_default().extend(string_map([MADE_BY])));
+        for object in &mut objects {
+            object.metadata.labels.get_or_insert_default().insert(MANAGED_BY.to_owned(), MANAGER.to_owned());
+        }
         Ok(objects)
     }
 }
 
 /// Leaves alone an end that the chart or a person made.
 pub async fn set_up_home(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
-    if api
-        .all::<Namespace>()
-        .metadata(HOME_NAMESPACE)
-        .await?
-        .is_some_and(|existing| existing.label(MADE_BY.0) != Some(MADE_BY.1))
-    {
+    let existing = api.all::<Namespace>().metadata(HOME_NAMESPACE).await?;
+    if existing.is_some_and(|existing| !is_made_by_cli(&existing)) {
         return Ok(());
     }
     apply_all(api, objects).await
 }
 
-/// A Service that exists is left as it is, since its admin may have made it a load balancer.
-pub async fn apply_all(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
-    for object in objects {
-        let (objects, is_service) =
-            (api.api_for(object)?, object.types.as_ref().is_some_and(|types| types.kind == "Service"));
-        if !is_service || objects.metadata(object.metadata.name()).await?.is_none() {
-            objects.apply(object).await.context("this takes a cluster admin, on Kubernetes 1.31 or later")?;
-        }
-        for source in object.metadata.annotation(keys::PULL_SECRETS).into_iter().flat_map(|list| list.split(',')) {
-            pull_secrets::copy(api, source, object.metadata.name()).await?;
-        }
-    }
-    Ok(())
+fn is_made_by_cli(object: &ObjectMeta) -> bool {
+    object.label(MANAGED_BY) == Some(MANAGER)
 }
 
 pub async fn remove_home_if_unused(api: &Cluster) -> Result<()> {
     let peers = api.all::<ForeignCluster>().list_as::<ForeignCluster>().await?;
-    if peers.iter().all(|peer| peer.spec.network.mode != NetworkMode::Tunnel)
-        && remove_end(api, HOME_NAMESPACE, MADE_BY).await?
-    {
+    if peers.iter().any(|peer| peer.spec.network.mode == NetworkMode::Tunnel) {
+        return Ok(());
+    }
+    let existed = remove_end(api, HOME_NAMESPACE, is_made_by_cli).await?;
+    if existed {
         say(Tone::Note, "No peer uses the tunnel now, so home's end is being removed.");
     }
     Ok(())
 }
 
-/// Each agent clears its node as it stops. Tells whether there was such an end.
-pub async fn remove_end(api: &Cluster, namespace: &str, (key, value): (&str, &str)) -> Result<bool> {
-    let (is_ours, why) = (|object: &ObjectMeta| object.label(key) == Some(value), "the tunnel is no longer used");
-    Ok(api.all::<Namespace>().delete_if(namespace, why, is_ours).await?
-        | api.all::<ClusterRoleBinding>().delete_if(namespace, why, is_ours).await?
-        | api.all::<ClusterRole>().delete_if(namespace, why, is_ours).await?)
+pub async fn remove_peer_end(api: &Cluster, account: &str) -> Result<()> {
+    remove_end(api, &peer_namespace(account), |object| object.label(keys::ACCOUNT) == Some(account)).await?;
+    Ok(())
+}
+
+/// Deletes an end's namespace, role and binding, which share a name. Tells whether any of them existed.
+/// Each agent clears its node as it stops.
+async fn remove_end(api: &Cluster, name: &str, is_ours: impl Fn(&ObjectMeta) -> bool) -> Result<bool> {
+    let why = "the tunnel is no longer used";
+    let had_namespace = api.all::<Namespace>().delete_if(name, why, &is_ours).await?;
+    let had_binding = api.all::<ClusterRoleBinding>().delete_if(name, why, &is_ours).await?;
+    let had_role = api.all::<ClusterRole>().delete_if(name, why, &is_ours).await?;
+    Ok(had_namespace || had_binding || had_role)
 }

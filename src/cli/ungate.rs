@@ -1,4 +1,4 @@
-//! `spillway ungate`, which the chart runs before it is uninstalled. Afterwards, nobody would lift our gates
+//! `spillway ungate` is run by the chart before it is uninstalled. Afterwards, nobody would lift our gates
 //! or say that the peers are no longer served.
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use serde_json::json;
 use super::access::Access;
 use super::output::{Tone, say};
 use super::progress::{Progress, until};
-use crate::k8s::Absence;
+use crate::k8s::{Absence, Cluster};
 use crate::peering::unattended;
 use crate::placement::plan::offer::Release;
 use crate::placement::plan::pod_info::PodInfo;
@@ -22,24 +22,25 @@ const QUIET: Duration = Duration::from_secs(2);
 
 pub async fn run(access: &Access) -> Result<()> {
     let api = access.current().await?.api;
-    api.all::<MutatingWebhookConfiguration>()
-        .merge("spillway-webhook", None, json!({"webhooks": null}))
-        .await
-        .found()?;
+    let webhooks = api.all::<MutatingWebhookConfiguration>();
+    webhooks.merge("spillway-webhook", None, json!({"webhooks": null})).await.found()?;
+    lift_gates(&api, access.timeout).await?;
+    // This must not hold up an uninstall.
+    if let Err(error) = unattended::mark_all(&api, &unattended::uninstalled()).await {
+        say(Tone::Warning, &error.to_string());
+    }
+    say(Tone::Good, "No pod waits for Spillway, and its webhook is off until the chart is upgraded.");
+    Ok(())
+}
+
+/// Goes on until no gated pod has turned up for a while.
+async fn lift_gates(api: &Cluster, timeout: Duration) -> Result<()> {
     let mut last_found = Instant::now();
-    until(access.timeout, async || {
+    until(timeout, async || {
         let unbound = api.all::<Pod>().fields("spec.nodeName=").list_as::<PodInfo>().await?;
-        for pod in unbound.into_iter().filter(PodInfo::is_gated).map(Arc::new) {
+        for pod in unbound.into_iter().filter(PodInfo::is_gated) {
             last_found = Instant::now();
-            match api
-                .namespaced::<Pod>(&pod.key.namespace)
-                .merge(&pod.key.name, None, Release::plain(&pod).patch())
-                .await
-                .found()
-            {
-                Err(error) if !error.is_conflict() => say(Tone::Warning, &error.to_string()),
-                _ => {}
-            }
+            lift_gate(api, Arc::new(pod)).await;
         }
         Ok(if last_found.elapsed() > QUIET {
             Progress::Done(())
@@ -47,11 +48,16 @@ pub async fn run(access: &Access) -> Result<()> {
             Progress::Waiting("Lifting Spillway's scheduling gates.".to_owned())
         })
     })
-    .await?;
-    // This must not hold up an uninstall.
-    if let Err(error) = unattended::mark_all(&api, &unattended::uninstalled()).await {
+    .await
+}
+
+/// A pod that keeps its gate is found again in the next round.
+async fn lift_gate(api: &Cluster, pod: Arc<PodInfo>) {
+    let pods = api.namespaced::<Pod>(&pod.key.namespace);
+    let patched = pods.merge(&pod.key.name, None, Release::plain(&pod).patch()).await.found();
+    if let Err(error) = patched
+        && !error.is_conflict()
+    {
         say(Tone::Warning, &error.to_string());
     }
-    say(Tone::Good, "No pod waits for Spillway, and its webhook is off until the chart is upgraded.");
-    Ok(())
 }

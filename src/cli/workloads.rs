@@ -1,4 +1,4 @@
-//! The workloads of a namespace, each as a pod that it has or would make.
+//! Lists the workloads of a namespace, each as a pod that it has or would make.
 
 use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::batch::v1::{CronJob, Job};
@@ -7,10 +7,11 @@ use k8s_openapi::api::core::v1::{Pod, PodTemplateSpec};
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
 
+/// A workload is a controller of pods, or a pod that has none.
 pub struct Workload {
-    /// As kubectl names it, such as deployment/web.
+    /// The name is as kubectl writes it, such as deployment/web.
     pub name: String,
-    /// Its template, without what admission adds.
+    /// A pod that is made from the template lacks what admission adds.
     pub pod: Pod,
 }
 
@@ -22,8 +23,11 @@ where
     let mut workloads = Vec::new();
     for object in api.namespaced::<K>(namespace).list().await.unwrap_or_default() {
         let name = format!("{}/{}", K::kind(&()).to_lowercase(), object.meta().name());
-        let is_of_a_cron_job = object.meta().controller().is_some_and(|owner| owner.kind == "CronJob");
-        if let Some(PodTemplateSpec { metadata, spec }) = template(object).filter(|_| !is_of_a_cron_job) {
+        // The CronJob stands for its Jobs.
+        if object.meta().controller().is_some_and(|owner| owner.kind == "CronJob") {
+            continue;
+        }
+        if let Some(PodTemplateSpec { metadata, spec }) = template(object) {
             workloads.push(Workload { name, pod: Pod { metadata: metadata.unwrap_or_default(), spec, status: None } });
         }
     }

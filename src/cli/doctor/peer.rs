@@ -1,32 +1,35 @@
-//! The checks of one peer: its conditions, and then what a pod there can do.
+//! Checks one peer: its conditions, and then what a pod there can do.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
-
 use serde_json::json;
 
-use super::canary::Canary;
-use super::{Doctor, plan};
+use super::Doctor;
+use super::canary::{Canary, Results};
+use super::plan::{self, Finding};
 use crate::api::condition::{
     self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, PODS_REACHABLE,
     POLICIES_ENFORCED, SYNCED,
 };
-use crate::api::foreign_cluster::NetworkMode;
+use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
 use crate::canary::plan::{Proof, proof};
 use crate::cli::output::Tone;
-use crate::cli::progress::{NO_WORD, Progress, TimedOut, until};
+use crate::cli::progress::{NO_ANSWER, Progress, TimedOut, until};
 use crate::cli::status::tunnel_report;
 use crate::k8s::object::MetaExt;
 use crate::nodes::plan::partition::main_node_name;
 
-/// The message of one of the peer's conditions, as an error unless it is true.
-fn stated(peer: &ForeignCluster, kind: &str) -> Result<String, String> {
+/// Gives the message of one of the peer's conditions, as a fault unless the condition is true.
+fn from_condition(peer: &ForeignCluster, kind: &str) -> Finding {
     match peer.status.as_ref().and_then(|status| condition::find(&status.conditions, kind)) {
-        Some(found) if found.status == "True" && found.reason != Reason::RangesUnknown => Ok(found.message.clone()),
-        found => Err(found.map_or(NO_WORD, |found| &found.message).to_owned()),
+        Some(found) if found.status == "True" && found.reason != Reason::RangesUnknown => {
+            Finding::Fine(found.message.clone())
+        }
+        Some(found) => Finding::Fault(found.message.clone()),
+        None => Finding::Fault(NO_ANSWER.to_owned()),
     }
 }
 
@@ -34,7 +37,8 @@ impl Doctor<'_> {
     /// Has the operator repeat the tests that did not pass, and gives the peer as it is then.
     pub(super) async fn retest(&self, peer: &ForeignCluster) -> Result<ForeignCluster> {
         let has_failed = |kind| matches!(proof(peer, kind), Proof::Failed(_) | Proof::Inconclusive(_));
-        if !(has_failed(PODS_REACHABLE) || has_failed(POLICIES_ENFORCED)) || stated(peer, CONNECTED).is_err() {
+        let any_has_failed = has_failed(PODS_REACHABLE) || has_failed(POLICIES_ENFORCED);
+        if !any_has_failed || !from_condition(peer, CONNECTED).is_fine() {
             return Ok(peer.clone());
         }
         let name = peer.metadata.name();
@@ -47,101 +51,148 @@ impl Doctor<'_> {
                 None => Progress::Done(peer),
             })
         });
-        // The earlier results stand, and the checks that follow show what is wrong.
-        tested.await.or_else(|error| if error.is::<TimedOut>() { Ok(peer.clone()) } else { Err(error) })
+        match tested.await {
+            // The earlier results stand, and the checks that follow show what is wrong.
+            Err(error) if error.is::<TimedOut>() => Ok(peer.clone()),
+            other => other,
+        }
     }
 
     /// Without an image, no canary runs.
-    pub(super) async fn peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
-        let (name, status) = (peer.metadata.name(), peer.status.clone().unwrap_or_default());
-        let connected = stated(peer, CONNECTED)
-            .and_then(|_| stated(peer, condition::SCHEDULABLE))
-            .map(|_| "The peer accepts the credential, which has the rights that it needs.".to_owned());
-        if !self.report(&format!("{name} credential and rights"), Tone::Bad, connected)?
-            || !self.report(&format!("{name} nodes"), Tone::Bad, stated(peer, NODES_READY))?
-        {
+    pub(super) async fn check_peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
+        let is_usable = self.check_usable(peer)?;
+        if !is_usable {
             return Ok(());
         }
-        let version = plan::version(status.version.as_deref().unwrap_or_default(), Some(&self.version));
-        self.report(&format!("{name} version"), Tone::Warning, version)?;
-        self.report(&format!("{name} watches"), Tone::Bad, stated(peer, SYNCED))?;
-        if !peer.spec.reflect.is_empty() {
-            self.report(&format!("{name} further kinds"), Tone::Bad, stated(peer, condition::KINDS_REFLECTED))?;
+        let status = peer.status.clone().unwrap_or_default();
+        self.check_status(peer, &status)?;
+        self.check_tunnel(peer.metadata.name(), &status).await?;
+        self.check_canary(peer, &status, image).await
+    }
+
+    /// Tells whether the peer is connected and has nodes, without which no other check says anything.
+    fn check_usable(&mut self, peer: &ForeignCluster) -> Result<bool> {
+        let name = peer.metadata.name();
+        let check = format!("{name} credential and rights");
+        for kind in [CONNECTED, condition::SCHEDULABLE] {
+            if let Finding::Fault(message) = from_condition(peer, kind) {
+                self.fail(&check, message)?;
+                return Ok(false);
+            }
         }
-        self.report(&format!("{name} metrics"), Tone::Warning, stated(peer, METRICS_AVAILABLE))?;
-        let publishes = condition::holds(&status.conditions, NETWORK_READY);
-        self.report(
-            &format!("{name} addresses"),
-            if publishes { Tone::Warning } else { Tone::Bad },
-            stated(peer, NETWORK_READY),
-        )?;
+        self.pass(&check, "The peer accepts the credential, which has the rights that it needs.")?;
+        let nodes = from_condition(peer, NODES_READY);
+        let has_nodes = nodes.is_fine();
+        self.report(&format!("{name} nodes"), Tone::Bad, nodes)?;
+        Ok(has_nodes)
+    }
+
+    /// Reports what the operator has found out about the peer.
+    fn check_status(&mut self, peer: &ForeignCluster, status: &ForeignClusterStatus) -> Result<()> {
+        let name = peer.metadata.name();
+        let version = plan::version(status.version.as_deref().unwrap_or_default(), Some(&self.home_version));
+        self.report(&format!("{name} version"), Tone::Warning, version)?;
+        self.report(&format!("{name} watches"), Tone::Bad, from_condition(peer, SYNCED))?;
+        if !peer.spec.reflect.is_empty() {
+            self.report(&format!("{name} further kinds"), Tone::Bad, from_condition(peer, condition::KINDS_REFLECTED))?;
+        }
+        self.report(&format!("{name} metrics"), Tone::Warning, from_condition(peer, METRICS_AVAILABLE))?;
+        // Where the condition holds, addresses are published, and a fault is only about which ones.
+        let severity = if condition::holds(&status.conditions, NETWORK_READY) { Tone::Warning } else { Tone::Bad };
+        self.report(&format!("{name} addresses"), severity, from_condition(peer, NETWORK_READY))?;
         for (kind, check) in [(PODS_REACHABLE, "network test"), (POLICIES_ENFORCED, "policy test")] {
             if proof(peer, kind) != Proof::Pending {
-                self.report(&format!("{name} {check}"), Tone::Warning, stated(peer, kind))?;
+                self.report(&format!("{name} {check}"), Tone::Warning, from_condition(peer, kind))?;
             }
         }
         if let Some(mistake) = condition::find(&status.conditions, condition::VALID) {
-            self.report(&format!("{name} settings"), Tone::Bad, Err(mistake.message.clone()))?;
+            self.fail(&format!("{name} settings"), &mistake.message)?;
         }
-        let lease =
-            self.api.namespaced::<Lease>("kube-node-lease").metadata(&main_node_name(name)).await?.unwrap_or_default();
-        if let Some(tunnel) = tunnel_report(&lease, &status.conditions).filter(|tunnel| tunnel.transport.is_some()) {
-            self.report(&format!("{name} tunnel"), Tone::Bad, Ok(format!("It runs {tunnel}.")))?;
+        Ok(())
+    }
+
+    async fn check_tunnel(&mut self, name: &str, status: &ForeignClusterStatus) -> Result<()> {
+        let leases = self.api.namespaced::<Lease>("kube-node-lease");
+        let lease = leases.metadata(&main_node_name(name)).await?.unwrap_or_default();
+        if let Some(tunnel) = tunnel_report(&lease, &status.conditions)
+            && tunnel.transport.is_some()
+        {
+            self.pass(&format!("{name} tunnel"), format!("It runs {tunnel}."))?;
         }
+        Ok(())
+    }
+
+    /// Runs the canary pods, or says why not.
+    async fn check_canary(
+        &mut self,
+        peer: &ForeignCluster,
+        status: &ForeignClusterStatus,
+        image: Option<&str>,
+    ) -> Result<()> {
+        let name = peer.metadata.name();
         let mut nodes = self.api.all::<Node>().labels(&format!("{}={name}", keys::PEER)).list_metadata().await?;
         nodes.retain(|node| node.annotation(keys::NO_REAL_ROOM).is_none());
         let nodes: Vec<_> = nodes.iter().map(MetaExt::name).collect();
-        let untried = match image {
-            _ if peer.spec.suspend => format!("the peer is suspended. Run: spillway resume {name}"),
-            _ if status.scheduling.as_deref() == Some("Cordoned") => "its nodes are cordoned.".to_owned(),
-            _ if nodes.is_empty() => "no node there has room, and a pod might make the peer add one.".to_owned(),
-            _ if self.access.namespace.is_none() && !status.reserved_namespaces.is_empty() => {
-                format!(
-                    "the account has only reserved namespaces. Offload one, then run: spillway doctor {name} -n NAMESPACE"
-                )
-            }
-            Some(image) => {
-                return self
-                    .canary(peer, &nodes, image, publishes && peer.spec.network.mode != NetworkMode::None)
-                    .await;
-            }
-            None => format!("no canary was asked for. Run: spillway doctor {name}"),
+        let namespace = self.access.namespace.as_deref();
+        let why_not = if peer.spec.suspend {
+            format!("the peer is suspended. Run: spillway resume {name}")
+        } else if status.scheduling.as_deref() == Some("Cordoned") {
+            "its nodes are cordoned.".to_owned()
+        } else if nodes.is_empty() {
+            "no node there has room, and a pod might make the peer add one.".to_owned()
+        } else if namespace.is_none() && !status.reserved_namespaces.is_empty() {
+            let fix = format!("Offload one, then run: spillway doctor {name} -n NAMESPACE");
+            format!("the account has only reserved namespaces. {fix}")
+        } else if let Some(image) = image {
+            let expects_network =
+                condition::holds(&status.conditions, NETWORK_READY) && peer.spec.network.mode != NetworkMode::None;
+            let timeout = self.access.timeout;
+            let canary =
+                Canary { api: self.api, peer: name, nodes: &nodes, namespace, image, expects_network, timeout };
+            return self.run_canary(peer, &canary).await;
+        } else {
+            format!("no canary was asked for. Run: spillway doctor {name}")
         };
-        let untried = format!("Pods, logs, the network and home's API were not tried, since {untried}");
-        self.report(&format!("{name} canary pod"), Tone::Warning, Err(untried)).map(drop)
+        let message = format!("Pods, logs, the network and home's API were not tried, since {why_not}");
+        self.warn(&format!("{name} canary pod"), message)
     }
 
-    async fn canary(
-        &mut self,
-        peer: &ForeignCluster,
-        nodes: &[&str],
-        image: &str,
-        expects_network: bool,
-    ) -> Result<()> {
-        let (name, namespace) = (peer.metadata.name(), self.access.namespace.as_deref());
-        let results = Canary { api: self.api, peer: name, nodes, namespace, image, timeout: self.access.timeout }
-            .run(expects_network)
-            .await;
-        let runs = results.as_ref().map(|_| "It runs on the peer.".to_owned()).map_err(|error| format!("{error:#}"));
-        self.report(&format!("{name} canary pod"), Tone::Bad, runs)?;
-        let Ok(results) = results else { return Ok(()) };
+    async fn run_canary(&mut self, peer: &ForeignCluster, canary: &Canary<'_>) -> Result<()> {
+        let name = peer.metadata.name();
+        let check = format!("{name} canary pod");
+        let results = match canary.run().await {
+            Ok(results) => results,
+            Err(error) => return self.fail(&check, format!("{error:#}")),
+        };
+        self.pass(&check, "It runs on the peer.")?;
+        self.check_kubelet_api(peer, &results).await?;
 
-        let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
-        let (port, certificate) =
-            (crate::nodes::plan::kubelet_port(&node).unwrap_or_default(), stated(peer, KUBELET_API_READY).err());
-        let logs = results.logs.map(|()| "Its logs can be read.".to_owned());
-        let logs = logs.map_err(|error| {
-            plan::kubelet_api(&error.failure.to_string(), &self.version, certificate.as_deref(), port)
-        });
-        self.report(&format!("{name} kubelet API"), Tone::Bad, logs)?;
-        let unreachable = "It does not answer from the peer. Set spec.homeApi.server to an address that the peer's pods can reach, or use --network tunnel.";
-        let home_api =
-            if results.home_api { Ok("It answers from the peer.".to_owned()) } else { Err(unreachable.to_owned()) };
-        self.report(&format!("{name} home API"), Tone::Bad, home_api)?;
-        if expects_network {
-            let network = plan::pod_network(peer.spec.network.mode, results.home_to_peer, results.peer_to_home);
+        let check = format!("{name} home API");
+        if results.reaches_home_api {
+            self.pass(&check, "It answers from the peer.")?;
+        } else {
+            let fix = "Set spec.homeApi.server to an address that the peer's pods can reach, or use --network tunnel.";
+            self.fail(&check, format!("It does not answer from the peer. {fix}"))?;
+        }
+        if canary.expects_network {
+            let network = plan::pod_network(peer.spec.network.mode, results.network);
             self.report(&format!("{name} pod network"), Tone::Bad, network)?;
         }
         Ok(())
+    }
+
+    async fn check_kubelet_api(&mut self, peer: &ForeignCluster, results: &Results) -> Result<()> {
+        let name = peer.metadata.name();
+        let check = format!("{name} kubelet API");
+        let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
+        let Err(error) = &results.logs else { return self.pass(&check, "Its logs can be read.") };
+        let port = crate::nodes::plan::kubelet_port(&node).unwrap_or_default();
+        let certificate_fault = match from_condition(peer, KUBELET_API_READY) {
+            Finding::Fine(_) => None,
+            Finding::Fault(message) => Some(message),
+        };
+        let fault =
+            plan::kubelet_api(&error.failure.to_string(), &self.home_version, certificate_fault.as_deref(), port);
+        self.fail(&check, fault)
     }
 }

@@ -1,7 +1,7 @@
-//! From what `doctor` saw to what to do about it.
+//! Turns what `doctor` saw into what to do about it.
 
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorTerm, PodSpec};
+use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorTerm, PodSpec, TopologySpreadConstraint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
@@ -15,21 +15,43 @@ const OLDEST_MINOR: u32 = 31;
 /// Pod fields that are newer than the API types that we are built with do not reach the peer.
 const NEWEST_MINOR: u32 = 37;
 
-/// `home` is given when `version` is a peer's.
-pub fn version(version: &str, home: Option<&str>) -> Result<String, String> {
-    match minor(version) {
-        None => Err(format!("{version:?} is not a Kubernetes version that Spillway knows.")),
-        Some(..OLDEST_MINOR) => Err(format!("{version} is older than 1.{OLDEST_MINOR}. Upgrade the cluster.")),
-        Some(newer) if newer > NEWEST_MINOR => Err(format!(
-            "{version} is newer than 1.{NEWEST_MINOR}, so its newest pod fields are not offloaded. Upgrade Spillway."
-        )),
-        Some(older) if home.and_then(minor).is_some_and(|home| older < home) => Err(format!(
-            "{version} is older than home, so pods with fields that it does not know are not sent there. Upgrade the peer if you use those."
-        )),
-        Some(_) => Ok(format!("{version} is supported.")),
+/// A check finds one of these, with its message for the user.
+pub enum Finding {
+    Fine(String),
+    Fault(String),
+}
+
+impl Finding {
+    pub fn is_fine(&self) -> bool {
+        matches!(self, Self::Fine(_))
     }
 }
 
+/// The canary pods reached each other's Services in these directions.
+#[derive(Clone, Copy)]
+pub struct Reachability {
+    pub home_to_peer: bool,
+    pub peer_to_home: bool,
+}
+
+/// Judges a cluster's version. `home` is given when `version` is a peer's.
+pub fn version(version: &str, home: Option<&str>) -> Finding {
+    match minor(version) {
+        None => Finding::Fault(format!("{version:?} is not a Kubernetes version that Spillway knows.")),
+        Some(..OLDEST_MINOR) => {
+            Finding::Fault(format!("{version} is older than 1.{OLDEST_MINOR}. Upgrade the cluster."))
+        }
+        Some(newer) if newer > NEWEST_MINOR => Finding::Fault(format!(
+            "{version} is newer than 1.{NEWEST_MINOR}, so its newest pod fields are not offloaded. Upgrade Spillway."
+        )),
+        Some(older) if home.and_then(minor).is_some_and(|home| older < home) => Finding::Fault(format!(
+            "{version} is older than home, so pods with fields that it does not know are not sent there. Upgrade the peer if you use those."
+        )),
+        Some(_) => Finding::Fine(format!("{version} is supported.")),
+    }
+}
+
+/// Guesses from the error and from home's distribution why logs could not be read, and says the fix.
 pub fn kubelet_api(error: &str, home_version: &str, certificate_fault: Option<&str>, port: u16) -> String {
     let is_certificate = ["x509", "tls:", "certificate"].iter().any(|word| error.contains(word));
     let fix = if error.contains("502") && (home_version.contains("+k3s") || home_version.contains("+rke2")) {
@@ -48,9 +70,9 @@ pub fn kubelet_api(error: &str, home_version: &str, certificate_fault: Option<&s
     format!("Logs and exec fail: {error}. {fix}")
 }
 
-pub fn pod_network(mode: NetworkMode, home_to_peer: bool, peer_to_home: bool) -> Result<String, String> {
-    let broken = match (home_to_peer, peer_to_home) {
-        (true, true) => return Ok("Pods reach each other's Services in both directions.".to_owned()),
+pub fn pod_network(mode: NetworkMode, reached: Reachability) -> Finding {
+    let broken = match (reached.home_to_peer, reached.peer_to_home) {
+        (true, true) => return Finding::Fine("Pods reach each other's Services in both directions.".to_owned()),
         (false, false) => "between the clusters",
         (false, true) => "from home to the peer",
         (true, false) => "from the peer to home",
@@ -63,22 +85,25 @@ pub fn pod_network(mode: NetworkMode, home_to_peer: bool, peer_to_home: bool) ->
             "Route the pod ranges to each other, or run `spillway peer` again with --network tunnel. If pods need not talk across, pass --network none, so that Services do not send traffic where it cannot go."
         }
     };
-    Err(format!("Pod traffic does not get through {broken}. {fix}"))
+    Finding::Fault(format!("Pod traffic does not get through {broken}. {fix}"))
 }
 
-/// The key of a required spread constraint for which one of these nodes counts, although the pod cannot go there.
+/// Gives the key of a required spread constraint for which one of these nodes counts, although the pod cannot go there.
 pub fn spread_over<'a>(spec: &'a PodSpec, virtual_nodes: &[Node]) -> Option<&'a str> {
-    let counts = |node: &Node, key: &str, affinity_policy: Option<&str>| {
-        let labels = node.metadata.labels.clone().unwrap_or_default();
-        labels.contains_key(key)
-            && (affinity_policy == Some("Ignore") || selector::allows_node(spec, node.metadata.name(), &labels))
-    };
-    let mut constraints = crate::pods::plan::scheduling::required_spread(spec)
-        .filter(|spread| spread.node_taints_policy.as_deref() != Some("Honor"));
-    let found = constraints.find(|spread| {
-        virtual_nodes.iter().any(|node| counts(node, &spread.topology_key, spread.node_affinity_policy.as_deref()))
-    });
-    found.map(|spread| spread.topology_key.as_str())
+    for spread in crate::pods::plan::scheduling::required_spread(spec) {
+        let honours_taints = spread.node_taints_policy.as_deref() == Some("Honor");
+        if !honours_taints && virtual_nodes.iter().any(|node| counts_as_domain(node, spread, spec)) {
+            return Some(&spread.topology_key);
+        }
+    }
+    None
+}
+
+fn counts_as_domain(node: &Node, spread: &TopologySpreadConstraint, spec: &PodSpec) -> bool {
+    let labels = node.metadata.labels.clone().unwrap_or_default();
+    let ignores_affinity = spread.node_affinity_policy.as_deref() == Some("Ignore");
+    labels.contains_key(&spread.topology_key)
+        && (ignores_affinity || selector::allows_node(spec, node.metadata.name(), &labels))
 }
 
 pub fn routes_by_hints(service: &ObjectMeta) -> bool {
@@ -86,13 +111,17 @@ pub fn routes_by_hints(service: &ObjectMeta) -> bool {
     modes.into_iter().find_map(|key| service.annotation(key)).is_some_and(|mode| mode.eq_ignore_ascii_case("auto"))
 }
 
-/// The patch that adds the exclusion to each of a DaemonSet's alternatives, keeping its own.
+/// Gives a patch that adds the exclusion of virtual nodes to each term of a DaemonSet's node affinity.
 pub fn keep_off_virtual_nodes(daemon_set: &DaemonSet) -> Value {
-    let own =
-        daemon_set.spec.template.spec.as_ref().and_then(selector::required_terms).filter(|terms| !terms.is_empty());
-    let mut terms = own.cloned().unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
+    let required = daemon_set.spec.template.spec.as_ref().and_then(selector::required_terms);
+    let mut terms = required.cloned().unwrap_or_default();
+    if terms.is_empty() {
+        terms.push(NodeSelectorTerm::default());
+    }
     let exclusion = selector::requirement(keys::NODE_TYPE.0, "NotIn", Some(keys::NODE_TYPE.1));
-    terms.iter_mut().for_each(|term| term.match_expressions.get_or_insert_default().push(exclusion.clone()));
+    for term in &mut terms {
+        term.match_expressions.get_or_insert_default().push(exclusion.clone());
+    }
     json!({"spec": {"template": {"spec": {"affinity": selector::affinity(NodeSelector { node_selector_terms: terms })}}}})
 }
 
@@ -131,7 +160,7 @@ mod tests {
             ("v1.34+x", Some("v1.33.0"), true),
             ("", None, false),
         ] {
-            assert_eq!(version(peer, home).is_ok(), fine, "{peer}");
+            assert_eq!(version(peer, home).is_fine(), fine, "{peer}");
         }
     }
 }

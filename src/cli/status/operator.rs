@@ -1,4 +1,4 @@
-//! Whether an operator runs. Without one, all that the custom resources say is out of date.
+//! Finds out whether an operator runs. Without one, all that the custom resources say is out of date.
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -7,13 +7,16 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error};
 use crate::operator::plan::{LEASE_DURATION, RENEW_PERIOD, REPLICA_PREFIX};
 
+/// `status` ends with this error, which has an exit code of its own.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "no operator runs in {0}, so nothing is offloaded and the state shown is out of date. See: kubectl -n {0} get pods. If it runs elsewhere, pass --operator-namespace"
+    "no operator runs in {namespace}, so nothing is offloaded and the state shown is out of date. See: kubectl -n {namespace} get pods. If it runs elsewhere, pass --operator-namespace"
 )]
-pub struct NoOperator(pub String);
+pub struct NoOperator {
+    pub namespace: String,
+}
 
-/// `None` for someone who may not read the operator's Leases.
+/// Gives `None` to someone who may not read the operator's Leases.
 pub async fn is_running(api: &Cluster, namespace: &str) -> Result<Option<bool>, Error> {
     let first = match renewals(api, namespace).await {
         Err(error) if error.code() == Some(403) => return Ok(None),
@@ -30,7 +33,7 @@ pub async fn is_running(api: &Cluster, namespace: &str) -> Result<Option<bool>, 
     Ok(Some(renewals(api, namespace).await?.iter().any(|renewed| !first.contains(renewed))))
 }
 
-/// When each replica last renewed its Lease.
+/// Tells when each replica last renewed its Lease.
 async fn renewals(api: &Cluster, namespace: &str) -> Result<Vec<Timestamp>, Error> {
     let mut leases = api.namespaced::<Lease>(namespace).list().await?;
     leases.retain(|lease| lease.metadata.name().starts_with(REPLICA_PREFIX));

@@ -8,21 +8,21 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 
-use super::list::{self, HOME};
+use super::location::{HOME, Locator, own_site};
 use super::pods::{Helper, Image};
 use super::stream::{self, Interrupted, mebibytes};
 use crate::api::{NamespaceOffloading, keys};
 use crate::cli::access::Access;
-use crate::cli::grant::label_of_at_most;
 use crate::cli::installed::Installed;
 use crate::cli::output::{Tone, say};
+use crate::cli::parsers;
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{MetaExt, named};
 use crate::k8s::resources::parse_quantity;
 use crate::nodes::plan::partition::peer_of;
 use crate::pods::plan::Phase;
-use crate::storage::plan::{self as storage, Location, Site};
+use crate::storage::plan::{self as storage, Location};
 use crate::volume_copy::Report;
 
 const TRIES: u32 = 4;
@@ -34,10 +34,10 @@ pub struct Options {
     /// The claim to make. On a peer it has this name too
     new_claim: String,
     /// Where to make it: home, or a peer
-    #[arg(long, value_name = "SITE", value_parser = label_of_at_most::<54>)]
+    #[arg(long, value_name = "SITE", value_parser = parsers::peer_name)]
     to: String,
     /// Read the data that the claim has on this site [default: where its own volume is]
-    #[arg(long, value_name = "SITE", value_parser = label_of_at_most::<54>)]
+    #[arg(long, value_name = "SITE", value_parser = parsers::peer_name)]
     from: Option<String>,
     /// The new claim's class at home [default: Spillway's for a peer, else the source's or the default one]
     #[arg(long, value_name = "NAME")]
@@ -76,7 +76,8 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         .get(claim)
         .await?
         .with_context(|| format!("there is no claim {claim} in {namespace}; -n names another namespace"))?;
-    let from = source_site(&options, &source, &list::locate(&api, &source).await?)?;
+    let location = Locator::for_claim(&api, &source).await?.locate(&source);
+    let from = source_site(&options, &source, &location)?;
     for peer in [&from, to].into_iter().filter_map(|site| as_peer(site)) {
         let offloading = api.namespaced::<NamespaceOffloading>(&namespace).get(keys::OFFLOADING_NAME).await?;
         let is_there = offloading.is_some_and(|offloading| offloading.foreign_namespace(peer).is_some());
@@ -154,10 +155,7 @@ fn source_site(
         source.spec.as_ref().and_then(|spec| spec.volume_mode.as_deref()) != Some("Block"),
         "{claim} is a block volume, which has no files"
     );
-    let own = match &location.site {
-        Site::Peer(peer) => Some(peer.as_str()),
-        Site::Home | Site::AnyPeer => storage::bound_volume(source).map(|_| HOME),
-    };
+    let own = own_site(source, location);
     let site = from.as_deref().or(own).with_context(|| {
         format!("{claim} is not bound to a volume. If its data is on a peer, name that with --from")
     })?;

@@ -1,21 +1,22 @@
-//! `spillway volume list`.
+//! `spillway volume list` shows each claim, the sites that have its data, and the pods that use it.
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 
+use super::location::{HOME, Locator, own_site};
 use crate::api::{ForeignCluster, NamespaceOffloading};
-use crate::cli::access::Access;
-use crate::cli::output::{self, Format, printable};
+use crate::cli::access::{Access, in_namespace_or_all};
+use crate::cli::output::{self, Format, column_width, printable};
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
 use crate::nodes::plan::partition::peer_of;
 use crate::placement::plan::pod_info::PodInfo;
-use crate::storage::plan::{self as storage, ClaimState, Location, Site};
+use crate::storage::plan::{ClaimState, Location};
 
-pub const HOME: &str = "home";
+/// A site has this state if a claim's annotation names it, and it does not exist.
 const NO_SUCH_PEER: &str = "NoSuchPeer";
 
 #[derive(clap::Args)]
@@ -25,176 +26,218 @@ pub struct Options {
     output: Option<Format>,
 }
 
+/// The command prints this for each claim.
 #[derive(Serialize)]
-pub struct Volume {
+pub struct ClaimReport {
     namespace: String,
     name: String,
-    sites: Vec<Holder>,
-    /// Each peer that runs one of its pods gets an empty claim.
+    sites: Vec<DataSite>,
+    /// A cache gets an empty claim on each peer that runs one of its pods.
     cache: bool,
-    pods: Vec<User>,
+    pods: Vec<MountingPod>,
 }
 
+/// This site has the claim's data, or is said to.
 #[derive(Serialize)]
-struct Holder {
+struct DataSite {
     site: String,
-    /// The name of the claim there that holds the same data, unless this is the claim's own volume.
+    /// The claim of this name holds the same data there. The site of the claim's own volume has none.
     #[serde(rename = "sameData", skip_serializing_if = "Option::is_none")]
     same_data: Option<String>,
+    /// The state is the name of a `ClaimState`, or `NO_SUCH_PEER`.
     state: &'static str,
 }
 
+/// This unfinished pod mounts the claim.
 #[derive(Serialize)]
-struct User {
+struct MountingPod {
     name: String,
-    /// `None` while it is not bound.
+    /// A pod that is not bound has no site.
     site: Option<String>,
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
-    let volumes = gather(&access.home().await?.api, access.namespace.as_deref()).await?;
-    output::print(
-        &options
-            .output
-            .map_or_else(|| Ok(render(&volumes)), |format| format.render(&serde_json::json!({"volumes": volumes})))?,
-    )
-}
-
-pub async fn locate(api: &Cluster, claim: &PersistentVolumeClaim) -> Result<Location> {
-    let class = claim.spec.as_ref().and_then(|spec| spec.storage_class_name.as_deref()).unwrap_or_default();
-    let (classes, volumes) = (api.all::<StorageClass>(), api.all::<PersistentVolume>());
-    let (class, volume) =
-        tokio::try_join!(classes.get(class), volumes.get(storage::bound_volume(claim).unwrap_or_default()))?;
-    Ok(Location::of(claim, class.as_ref(), volume.as_ref()))
-}
-
-/// The claims of one namespace, or of all that are offloaded.
-pub async fn gather(api: &Cluster, only: Option<&str>) -> Result<Vec<Volume>> {
-    let offloadings =
-        only.map_or_else(|| api.all::<NamespaceOffloading>(), |namespace| api.namespaced(namespace)).list_raw().await?;
-    let mut claims =
-        only.map_or_else(|| api.all::<PersistentVolumeClaim>(), |namespace| api.namespaced(namespace)).list().await?;
-    let offloading_of = |claim: &PersistentVolumeClaim| {
-        offloadings.iter().find(|offloading| offloading.metadata.namespace == claim.metadata.namespace)
+    let home = access.home().await?;
+    let claims = gather(&home.api, access.namespace.as_deref()).await?;
+    let text = match options.output {
+        Some(format) => format.render(&serde_json::json!({"volumes": claims}))?,
+        None => render(&claims),
     };
-    claims.retain(|claim| only.is_some() || offloading_of(claim).is_some());
+    output::print(&text)
+}
+
+/// Reports on the claims of one namespace, or of all that are offloaded.
+pub async fn gather(api: &Cluster, only_namespace: Option<&str>) -> Result<Vec<ClaimReport>> {
+    let offloadings = in_namespace_or_all::<NamespaceOffloading>(api, only_namespace).list_raw().await?;
+    let offloading_of =
+        |namespace: &str| offloadings.iter().find(|offloading| offloading.metadata.namespace() == namespace);
+    let mut claims = in_namespace_or_all::<PersistentVolumeClaim>(api, only_namespace).list().await?;
+    if only_namespace.is_none() {
+        claims.retain(|claim| offloading_of(claim.metadata.namespace()).is_some());
+    }
     if claims.is_empty() {
         return Ok(Vec::new());
     }
-    let (classes, bound) = (api.all::<StorageClass>().list().await?, api.all::<PersistentVolume>().list().await?);
-    let bound: std::collections::HashMap<_, _> = bound.iter().map(|volume| (volume.metadata.name(), volume)).collect();
+    let locator = Locator::for_all_claims(api).await?;
     let peers = match api.all::<ForeignCluster>().list_metadata().await {
         Err(error) if error.code() == Some(403) => None,
         peers => Some(peers?),
     };
-    let is_peer = |name: &str| peers.as_ref().is_none_or(|peers| peers.iter().any(|peer| peer.name() == name));
-    let mut volumes = Vec::new();
-    for beside in claims.chunk_by(|one, other| one.metadata.namespace == other.metadata.namespace) {
-        let offloading =
-            offloading_of(&beside[0]).and_then(|offloading| offloading.parse::<NamespaceOffloading>().ok());
-        let pods = api
-            .namespaced::<Pod>(beside[0].metadata.namespace())
-            .fields("status.phase!=Succeeded,status.phase!=Failed");
-        let pods = pods.list_as::<PodInfo>().await?;
-        for claim in beside {
-            let class = classes
-                .iter()
-                .find(|class| claim.spec.as_ref().is_some_and(|spec| spec.storage_class_name == class.metadata.name));
-            let location =
-                Location::of(claim, class, storage::bound_volume(claim).and_then(|name| bound.get(name).copied()));
-            volumes.push(Volume::of(claim, &location, offloading.as_ref(), &pods, &is_peer));
+    let mut reports = Vec::new();
+    // The API server lists the claims of one namespace together.
+    for of_one_namespace in claims.chunk_by(|one, other| one.metadata.namespace == other.metadata.namespace) {
+        let Some(first) = of_one_namespace.first() else { continue };
+        let namespace = first.metadata.namespace();
+        let offloading = offloading_of(namespace).and_then(|offloading| offloading.parse::<NamespaceOffloading>().ok());
+        let unfinished = api.namespaced::<Pod>(namespace).fields("status.phase!=Succeeded,status.phase!=Failed");
+        let pods = unfinished.list_as::<PodInfo>().await?;
+        for claim in of_one_namespace {
+            let location = locator.locate(claim);
+            reports.push(ClaimReport {
+                namespace: namespace.to_owned(),
+                name: claim.metadata.name().to_owned(),
+                sites: data_sites(claim, &location, offloading.as_ref(), peers.as_deref()),
+                cache: location.is_cache,
+                pods: mounting_pods(claim.metadata.name(), &pods),
+            });
         }
     }
-    Ok(volumes)
+    Ok(reports)
 }
 
-impl Volume {
-    fn of(
-        claim: &PersistentVolumeClaim,
-        location: &Location,
-        offloading: Option<&NamespaceOffloading>,
-        pods: &[PodInfo],
-        is_peer: &dyn Fn(&str) -> bool,
-    ) -> Self {
-        let own = match &location.site {
-            Site::Peer(peer) => Some(peer.as_str()),
-            Site::Home | Site::AnyPeer => storage::bound_volume(claim).map(|_| HOME),
-        };
+/// Lists the site of the claim's own volume, and then those with the same data.
+/// `peers` is `None` for someone who may not list them, and each is then taken to exist.
+fn data_sites(
+    claim: &PersistentVolumeClaim,
+    location: &Location,
+    offloading: Option<&NamespaceOffloading>,
+    peers: Option<&[ObjectMeta]>,
+) -> Vec<DataSite> {
+    let mut sites = Vec::new();
+    let own = own_site(claim, location);
+    if let Some(site) = own {
         let state = if location.is_unfinished { ClaimState::Unfinished } else { ClaimState::Bound };
-        let others = location.same_data.iter().filter(|(peer, _)| Some(peer.as_str()) != own).map(|(peer, name)| {
-            let state =
-                ClaimState::parse(offloading.and_then(|offloading| offloading.peer_status(peer)?.claims.get(name)));
-            let state = if is_peer(peer) { state.name() } else { NO_SUCH_PEER };
-            Holder { site: peer.clone(), same_data: Some(name.clone()), state }
-        });
-        let users = pods.iter().filter(|pod| pod.claims.iter().any(|name| **name == *claim.metadata.name()));
-        let user = |pod: &PodInfo| User {
-            name: pod.key.name.clone(),
-            site: pod.node.as_deref().map(|node| peer_of(node).unwrap_or(HOME).to_owned()),
-        };
-        Self {
-            namespace: claim.metadata.namespace().to_owned(),
-            name: claim.metadata.name().to_owned(),
-            sites: own
-                .map(|site| Holder { site: site.to_owned(), same_data: None, state: state.name() })
-                .into_iter()
-                .chain(others)
-                .collect(),
-            cache: location.is_cache,
-            pods: users.map(user).collect(),
+        sites.push(DataSite { site: site.to_owned(), same_data: None, state: state.name() });
+    }
+    for (peer, name) in &location.same_data {
+        if Some(peer.as_str()) == own {
+            continue;
+        }
+        let exists = peers.is_none_or(|peers| peers.iter().any(|known| known.name() == peer));
+        let reported = offloading.and_then(|offloading| offloading.peer_status(peer)?.claims.get(name));
+        let state = if exists { ClaimState::parse(reported).name() } else { NO_SUCH_PEER };
+        sites.push(DataSite { site: peer.clone(), same_data: Some(name.clone()), state });
+    }
+    sites
+}
+
+fn mounting_pods(claim: &str, pods: &[PodInfo]) -> Vec<MountingPod> {
+    let mut mounting = Vec::new();
+    for pod in pods {
+        if pod.claims.iter().any(|name| **name == *claim) {
+            let site = pod.node.as_deref().map(|node| peer_of(node).unwrap_or(HOME).to_owned());
+            mounting.push(MountingPod { name: pod.key.name.clone(), site });
         }
     }
+    mounting
+}
 
-    /// What whoever empties this peer should know about the claim, if anything.
+impl DataSite {
+    fn is_bound(&self) -> bool {
+        self.state == ClaimState::Bound.name()
+    }
+
+    fn describe(&self) -> String {
+        let place = match &self.same_data {
+            Some(claim) => format!("{}={claim}", self.site),
+            None => self.site.clone(),
+        };
+        if self.is_bound() {
+            place
+        } else if self.state == NO_SUCH_PEER {
+            format!("{place} (no such peer)")
+        } else {
+            format!("{place} ({})", self.state.to_lowercase())
+        }
+    }
+}
+
+impl ClaimReport {
+    fn data_on(&self, peer: &str) -> Option<&DataSite> {
+        self.sites.iter().find(|data| data.site == peer)
+    }
+
+    /// Warns whoever would empty this peer, if no other site has the claim's data.
     pub fn warning(&self, peer: &str) -> Option<String> {
-        let (Self { namespace, name, .. }, holder) = (self, self.sites.iter().find(|holder| holder.site == peer)?);
-        let is_elsewhere =
-            self.cache || self.sites.iter().any(|other| other.site != peer && other.state == ClaimState::Bound.name());
+        let is_on_peer = self.data_on(peer).is_some_and(DataSite::is_bound);
+        let is_elsewhere = self.sites.iter().any(|data| data.site != peer && data.is_bound());
+        if !is_on_peer || is_elsewhere || self.cache {
+            return None;
+        }
+        let Self { namespace, name, .. } = self;
         let tied = if self.pods.is_empty() {
             String::new()
         } else {
             format!(", which ties {} to it", enumerate(self.pods.iter().map(|pod| &pod.name)))
         };
         let fix = format!("To copy it: spillway volume copy -n {namespace} {name} NEW_CLAIM --from {peer} --to SITE");
-        (!is_elsewhere && holder.state == ClaimState::Bound.name())
-            .then(|| format!("Only {peer} has the data of claim {namespace}/{name}{tied}. {fix}"))
+        Some(format!("Only {peer} has the data of claim {namespace}/{name}{tied}. {fix}"))
     }
 
-    /// The peer's own claim that holds the same data, if there is one.
+    /// Names the peer's own claim that holds the same data, if there is one.
     pub fn same_data_on(&self, peer: &str) -> Option<&str> {
-        self.sites
-            .iter()
-            .find(|holder| holder.site == peer && holder.state != ClaimState::Missing.name())?
-            .same_data
-            .as_deref()
+        let data = self.data_on(peer)?;
+        if data.state == ClaimState::Missing.name() { None } else { data.same_data.as_deref() }
     }
 }
 
-fn render(volumes: &[Volume]) -> String {
-    let row = |volume: &Volume| {
-        let holder = |Holder { site, same_data, state }: &Holder| {
-            let state = match *state {
-                NO_SUCH_PEER => " (no such peer)".to_owned(),
-                state if state == ClaimState::Bound.name() => String::new(),
-                state => format!(" ({})", state.to_lowercase()),
-            };
-            format!("{site}{}{state}", same_data.as_ref().map(|name| format!("={name}")).unwrap_or_default())
-        };
-        let sites: Vec<_> =
-            volume.sites.iter().map(holder).chain(volume.cache.then(|| "a cache on any peer".to_owned())).collect();
-        let pods = enumerate(
-            volume.pods.iter().map(|pod| format!("{} ({})", pod.name, pod.site.as_deref().unwrap_or("waiting"))),
-        );
-        [volume.namespace.clone(), volume.name.clone(), sites.join(", "), pods]
-            .map(|cell| if cell.is_empty() { "none".to_owned() } else { cell })
-    };
-    let rows: Vec<_> = std::iter::once(["NAMESPACE", "CLAIM", "DATA", "PODS"].map(str::to_owned))
-        .chain(volumes.iter().map(row))
-        .collect();
-    let [first, second, third] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    rows.iter()
-        .map(|[namespace, name, sites, pods]| {
-            printable(&format!("{namespace:first$}  {name:second$}  {sites:third$}  {pods}\n"))
-        })
-        .collect()
+/// A row holds the cells of one line of the table.
+struct Row {
+    namespace: String,
+    claim: String,
+    data: String,
+    pods: String,
+}
+
+impl Row {
+    fn heading() -> Self {
+        Self {
+            namespace: "NAMESPACE".to_owned(),
+            claim: "CLAIM".to_owned(),
+            data: "DATA".to_owned(),
+            pods: "PODS".to_owned(),
+        }
+    }
+
+    fn of(claim: &ClaimReport) -> Self {
+        let mut sites: Vec<_> = claim.sites.iter().map(DataSite::describe).collect();
+        if claim.cache {
+            sites.push("a cache on any peer".to_owned());
+        }
+        let pods = claim.pods.iter().map(|pod| format!("{} ({})", pod.name, pod.site.as_deref().unwrap_or("waiting")));
+        Self {
+            namespace: claim.namespace.clone(),
+            claim: claim.name.clone(),
+            data: or_none(sites.join(", ")),
+            pods: or_none(enumerate(pods)),
+        }
+    }
+}
+
+fn or_none(cell: String) -> String {
+    if cell.is_empty() { "none".to_owned() } else { cell }
+}
+
+fn render(claims: &[ClaimReport]) -> String {
+    let mut rows = vec![Row::heading()];
+    rows.extend(claims.iter().map(Row::of));
+    let namespace_width = column_width(rows.iter().map(|row| &row.namespace));
+    let claim_width = column_width(rows.iter().map(|row| &row.claim));
+    let data_width = column_width(rows.iter().map(|row| &row.data));
+    let mut text = String::new();
+    for Row { namespace, claim, data, pods } in &rows {
+        let line = format!("{namespace:namespace_width$}  {claim:claim_width$}  {data:data_width$}  {pods}\n");
+        text.push_str(&printable(&line));
+    }
+    text
 }

@@ -1,9 +1,11 @@
-//! `spillway volume`.
+//! `spillway volume` lists claims and copies them. Other commands ask this module about the data on a peer.
 
 mod copy;
+pub mod guard;
 #[cfg(target_os = "linux")]
 mod helper;
 pub mod list;
+mod location;
 mod pods;
 pub mod retained;
 mod stream;
@@ -13,7 +15,7 @@ use anyhow::Result;
 use super::access::Access;
 use crate::k8s::names::shorten;
 
-/// Where a helper's pod mounts its claim.
+/// A helper's pod mounts its claim here.
 const MOUNT: &str = "/data";
 
 /// A peer's words can neither drive the terminal nor pass for a line of ours.

@@ -68,7 +68,9 @@ impl<'a> Helper<'a> {
         if self.is_source {
             // A peer is suspended before it is emptied, which is when its data must be fetched.
             let suspended = json!({"key": keys::SUSPENDED, "operator": "Exists"});
-            spec["tolerations"].as_array_mut().into_iter().for_each(|tolerations| tolerations.push(suspended.clone()));
+            if let Some(tolerations) = spec["tolerations"].as_array_mut() {
+                tolerations.push(suspended);
+            }
         }
         let metadata = json!({"name": self.name, "labels": {keys::COPY_HELPER: "true"}, "annotations": {keys::OWN_PLACEMENT: "true"}});
         Ok(serde_json::from_str(&json!({"metadata": metadata, "spec": spec}).to_string())?)

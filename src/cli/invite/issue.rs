@@ -1,0 +1,167 @@
+//! Writes an account's objects on the peer, removes those that its terms no longer have, and makes its invitation.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, Secret};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::DynamicObject;
+use serde_json::json;
+
+use super::{stored_grant, token, verify};
+use crate::account::description::changes;
+use crate::account::invitation::Invitation;
+use crate::account::{DURABLE_SECRET, Grant, SERVICE_ACCOUNT};
+use crate::api::keys;
+use crate::cli::access::Connection;
+use crate::cli::accounts::work_namespaces;
+use crate::cli::address::Address;
+use crate::cli::apply::{apply_all, has_kind};
+use crate::cli::output::{Tone, say};
+use crate::cli::{notice, tunnel};
+use crate::k8s::Cluster;
+use crate::k8s::names::enumerate;
+use crate::k8s::object::MetaExt;
+
+const WHY_DELETED: &str = "the terms no longer have it";
+
+/// Makes or updates the account, and gives its invitation once its limits are seen to hold.
+pub async fn issue(
+    peer: &Connection,
+    grant: &Grant,
+    address: &Address,
+    valid_for: Duration,
+    timeout: Duration,
+) -> Result<Invitation> {
+    let api = &peer.api;
+    let name = &grant.terms.account;
+    let namespaces = work_namespaces(api, name).await?;
+    check_namespaces(api, grant, &namespaces).await?;
+    let stored = stored_grant(api, name).await?;
+
+    // The operator watches all that the terms allow, so a new term is stated only once the roles have its right.
+    let interim = without_new_rights(grant, &stored.clone().unwrap_or_default());
+    apply_all(api, &interim.objects()).await?;
+    retire_earlier_terms(api, grant, &namespaces).await?;
+
+    let invitation = Invitation {
+        account: name.clone(),
+        token: token::create(api, grant, valid_for, timeout).await?,
+        tunnel: grant.terms.tunnel.is_some(),
+        capacity: grant.capacity.clone(),
+        ..Invitation::default()
+    };
+    let invitation = verify::with_working_address(peer, &grant.terms, address, invitation, timeout).await?;
+    apply_all(api, &roles_then_terms(grant)).await?;
+    if !grant.terms.disruption_budgets {
+        remove_budgets(api, &namespaces).await?;
+    }
+    notice::withdraw(api, name).await?;
+    if let Some(stored) = &stored {
+        report_changes(stored, grant);
+    }
+    Ok(invitation)
+}
+
+/// Gives the grant with only those optional rights that the earlier one had too.
+fn without_new_rights(grant: &Grant, earlier: &Grant) -> Grant {
+    Grant {
+        terms: grant.terms.clone().within(&earlier.terms),
+        read_pods: grant.read_pods && earlier.read_pods,
+        ..grant.clone()
+    }
+}
+
+/// Gives the objects that differ once the new rights are granted: the ClusterRoles, and the namespace that states the terms.
+fn roles_then_terms(grant: &Grant) -> Vec<DynamicObject> {
+    let mut roles = Vec::new();
+    let mut terms = Vec::new();
+    for object in grant.objects() {
+        if has_kind(&object, "ClusterRole") {
+            roles.push(object);
+        } else if object.metadata.annotation(keys::TERMS).is_some() {
+            terms.push(object);
+        }
+    }
+    [roles, terms].concat()
+}
+
+fn report_changes(old: &Grant, new: &Grant) {
+    let changes = changes(&old.describe(), &new.describe());
+    if changes.is_empty() {
+        say(Tone::Note, "The account's terms are unchanged.");
+    }
+    for change in changes {
+        say(Tone::Note, &format!("Changed {change}"));
+    }
+    if new.terms.reserved.is_empty() && !old.terms.reserved.is_empty() {
+        say(Tone::Warning, "With no namespace reserved, the account can make its own, and they have no quota.");
+    }
+    if new.capacity.is_none() && old.capacity.is_some() {
+        say(Tone::Note, "Home shows the old capacity until its admin removes spec.capacity.fixed.");
+    }
+}
+
+/// Refuses terms that leave out a namespace of the account, or that reserve someone else's.
+pub async fn check_namespaces(api: &Cluster, grant: &Grant, namespaces: &[ObjectMeta]) -> Result<()> {
+    let reserved = &grant.terms.reserved;
+    let stranded: Vec<_> =
+        namespaces.iter().filter(|namespace| !is_allowed(namespace, reserved)).map(MetaExt::name).collect();
+    ensure!(
+        stranded.is_empty(),
+        "the account has namespaces that these terms would strand: {}. Delete them, or revoke the account first",
+        enumerate(stranded)
+    );
+    for namespace in reserved {
+        let existing = api.all::<Namespace>().metadata(namespace).await?;
+        if existing.is_some_and(|existing| existing.label(keys::TENANT) != Some(&grant.terms.account)) {
+            bail!("the namespace {namespace} exists and is not this account's. Reserve another name");
+        }
+    }
+    Ok(())
+}
+
+/// An account has either the namespaces that are reserved for it, or those that it makes.
+fn is_allowed(namespace: &ObjectMeta, reserved: &[String]) -> bool {
+    if namespace.label(keys::RESERVED).is_some() {
+        reserved.iter().any(|name| name == namespace.name())
+    } else {
+        reserved.is_empty()
+    }
+}
+
+/// Updates the labels of the account's namespaces, and deletes the tunnel, quotas and token that the grant lacks.
+async fn retire_earlier_terms(api: &Cluster, grant: &Grant, namespaces: &[ObjectMeta]) -> Result<()> {
+    for namespace in namespaces {
+        let patch = json!({"metadata": {"labels": grant.terms.namespace_labels()}});
+        api.all::<Namespace>().merge(namespace.name(), None, patch).await?;
+    }
+    if grant.terms.tunnel.is_none() {
+        tunnel::remove_peer_end(api, &grant.terms.account).await?;
+    }
+    let is_ours = |object: &ObjectMeta| object.label(keys::ACCOUNT).is_some();
+    for namespace in &grant.terms.reserved {
+        let has_quota = grant.quotas.iter().any(|(limited, _)| limited == namespace);
+        if !has_quota {
+            api.namespaced::<ResourceQuota>(namespace).delete_if(SERVICE_ACCOUNT, WHY_DELETED, is_ours).await?;
+        }
+    }
+    if !grant.durable {
+        api.namespaced::<Secret>(&grant.terms.namespace()).delete_if(DURABLE_SECRET, WHY_DELETED, is_ours).await?;
+    }
+    Ok(())
+}
+
+/// Deletes the account's disruption budgets, which it can no longer do itself.
+async fn remove_budgets(api: &Cluster, namespaces: &[ObjectMeta]) -> Result<()> {
+    for namespace in namespaces {
+        // A reserved namespace may also hold the admin's own budgets.
+        let selector = if namespace.label(keys::RESERVED).is_some() { keys::HOME } else { "" };
+        let budgets = api.namespaced::<PodDisruptionBudget>(namespace.name()).labels(selector);
+        for budget in budgets.list_metadata().await? {
+            budgets.delete(budget.name(), budget.uid(), WHY_DELETED).await?;
+        }
+    }
+    Ok(())
+}

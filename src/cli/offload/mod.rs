@@ -1,0 +1,260 @@
+//! `spillway offload` writes a namespace's NamespaceOffloading, and waits until it is in effect.
+
+mod advice;
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::core::{ApiResource, DynamicObject};
+use serde_json::{Value, json};
+
+use super::access::{Access, Connection};
+use super::output::{Preview, Tone, say};
+use super::parsers;
+use super::peer::no_such_peer;
+use super::progress::{Progress, current_readiness, until, waiting_on};
+use super::unoffload::replace_pinned_pods;
+use super::volume::guard::guard_volumes;
+use crate::api::offloading::{OffloadingSpec, PeerStatus};
+use crate::api::reason::Reason;
+use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
+use crate::k8s::Cluster;
+use crate::k8s::names::{cut, enumerate};
+use crate::k8s::object::{MetaExt, labelled, manifest, string_map};
+use crate::namespaces;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The namespace to offload [default: the current one]
+    #[arg(id = "name", value_name = "NAMESPACE", value_parser = parsers::namespace_name)]
+    namespace: Option<String>,
+    /// Where its pods go [default: overflow, or what it already has]
+    #[arg(long, value_enum, ignore_case = true)]
+    strategy: Option<Strategy>,
+    /// Use only this peer; may be repeated [default: those that exist now, or what it already has]
+    #[arg(long = "peer", value_name = "NAME", value_parser = parsers::peer_name)]
+    peers: Vec<String>,
+    /// Use every peer, also those that are added later
+    #[arg(long, conflicts_with = "peers")]
+    all_peers: bool,
+    /// The namespace's name on a peer; may be repeated [default: the same, or a free one if that is taken]
+    #[arg(long = "foreign-name", value_name = "PEER=NAME", value_parser = foreign_name)]
+    foreign_names: Vec<ForeignName>,
+    #[command(flatten)]
+    preview: Preview,
+}
+
+/// A namespace has this name on this peer.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ForeignName {
+    peer: String,
+    name: String,
+}
+
+fn foreign_name(text: &str) -> Result<ForeignName, String> {
+    let (peer, name) = text.split_once('=').ok_or("use the form PEER=NAME")?;
+    Ok(ForeignName { peer: parsers::peer_name(peer)?, name: parsers::namespace_name(name)? })
+}
+
+impl Options {
+    /// Whether the flags say which peers to use.
+    fn chooses_peers(&self) -> bool {
+        self.all_peers || !self.peers.is_empty()
+    }
+
+    /// The spec has only what was asked for, so that as a merge patch it leaves the rest alone.
+    fn offloading(&self, namespace: &str) -> DynamicObject {
+        let mut spec = json!({});
+        if let Some(strategy) = self.strategy {
+            spec["strategy"] = json!(strategy);
+        }
+        for ForeignName { peer, name } in &self.foreign_names {
+            spec["foreignNames"][peer] = json!(name);
+        }
+        if !self.peers.is_empty() {
+            spec["peerSelector"] = selecting(&self.peers);
+        }
+        let kind = ApiResource::erase::<NamespaceOffloading>(&());
+        DynamicObject::new(keys::OFFLOADING_NAME, &kind).within(namespace).data(json!({"spec": spec}))
+    }
+}
+
+fn selecting(peers: &[String]) -> Value {
+    json!({"matchExpressions": [{"key": keys::PEER, "operator": "In", "values": peers}]})
+}
+
+/// Gives the objects that a dry run prints.
+fn manifests(options: &Options, namespace: &str) -> Vec<DynamicObject> {
+    let mut manifests = Vec::new();
+    let strategy = options.strategy.unwrap_or_default();
+    let with_strategy = NamespaceOffloading::new("", OffloadingSpec { strategy, ..OffloadingSpec::default() });
+    // Under Overflow only groups and urgent pods need the label, and the file would take over the namespace for it.
+    if strategy != Strategy::Overflow
+        && let Some(label) = namespaces::plan::placement_label(&with_strategy)
+    {
+        let metadata = labelled(namespace, string_map([(keys::PLACEMENT, label)]));
+        manifests.push(manifest(&Namespace { metadata, ..Namespace::default() }));
+    }
+    let mut offloading = options.offloading(namespace);
+    offloading.data["spec"]["strategy"] = json!(strategy);
+    manifests.push(offloading);
+    if !options.chooses_peers() {
+        say(
+            Tone::Note,
+            "A dry run does not know your peers, so this selects all, also later ones. Name them with --peer.",
+        );
+    }
+    manifests
+}
+
+pub async fn run(access: &Access, options: Options) -> Result<()> {
+    let namespace = access.chosen_namespace(options.namespace.clone()).await?;
+    if let Some(format) = options.preview.format() {
+        return format.print_objects(&manifests(&options, &namespace));
+    }
+    let home = access.home().await?;
+    check_peers(&home.api, &options, &namespace).await?;
+    let offloading = put_into_effect(access, &options, &home, &namespace).await?;
+
+    advice::note_foreign_names(&offloading);
+    let strategy = offloading.spec.strategy;
+    if strategy != Strategy::Remote {
+        replace_pinned_pods(&home.api, &namespace).await?;
+    }
+    if strategy == Strategy::Overflow {
+        advice::warn_of_missing_requests(&home.api, &namespace).await;
+    }
+    if strategy != Strategy::Manual
+        && let Err(error) = Box::pin(advice::warn_of_ties(access, &home.api, &offloading)).await
+    {
+        say(Tone::Note, &format!("Which workloads would stay home is not known: {error:#}"));
+    }
+    let peers = enumerate(offloading.status.unwrap_or_default().peers.iter().map(|peer| &peer.name));
+    say(Tone::Good, &format!("{namespace} is offloaded to {peers} with the strategy {strategy:?}."));
+    Ok(())
+}
+
+/// Dropping a peer evicts its pods and strands its volumes, which a mistyped name must not bring about.
+async fn check_peers(api: &Cluster, options: &Options, namespace: &str) -> Result<()> {
+    for peer in options.peers.iter().chain(options.foreign_names.iter().map(|foreign| &foreign.peer)) {
+        let found = api.all::<ForeignCluster>().metadata(peer).await?;
+        ensure!(found.is_some(), no_such_peer(peer));
+    }
+    if !options.peers.is_empty() {
+        let on_other_peers =
+            format!("{}={namespace},{} notin ({})", keys::NAMESPACE, keys::PEER, options.peers.join(","));
+        guard_volumes(api, &on_other_peers).await?;
+    }
+    Ok(())
+}
+
+/// Creates or patches the NamespaceOffloading, and gives it once it is Ready.
+async fn put_into_effect(
+    access: &Access,
+    options: &Options,
+    home: &Connection,
+    namespace: &str,
+) -> Result<NamespaceOffloading> {
+    let mut wanted = options.offloading(namespace);
+    let offloadings = home.api.api_for(&wanted)?;
+    let existing = offloadings.metadata(keys::OFFLOADING_NAME).await?;
+    // By default a namespace uses the peers that exist now, and none that is added later.
+    let selects_present_peers = existing.is_none() && !options.chooses_peers();
+    let present_peers = list_peers(&home.api).await?;
+    if selects_present_peers && let Some(peers) = &present_peers {
+        ensure!(!peers.is_empty(), "there is no peer yet. Add one: spillway peer NAME --peer-context CONTEXT");
+        let names: Vec<_> = peers.iter().map(|peer| peer.metadata.name().to_owned()).collect();
+        wanted.data["spec"]["peerSelector"] = selecting(&names);
+    }
+    if options.all_peers && existing.is_some() {
+        wanted.data["spec"]["peerSelector"] = Value::Null;
+    }
+    let written = match existing {
+        Some(leaving) if leaving.is_deleting() => {
+            bail!("{namespace} is being unoffloaded; `spillway status` says what that waits for")
+        }
+        Some(_) => offloadings.merge(keys::OFFLOADING_NAME, None, json!(wanted)).await,
+        None => offloadings.create(&wanted).await,
+    };
+    match written {
+        Err(error) if error.is_not_found() => {
+            bail!("there is no namespace {namespace}. Create it: kubectl create namespace {namespace}")
+        }
+        other => other?,
+    };
+
+    let offloading = await_ready(access, options, home, namespace).await?;
+    // Someone who may not list the peers has now learnt them from the status.
+    if selects_present_peers && present_peers.is_none() {
+        let names: Vec<_> = offloading.peers().map(str::to_owned).collect();
+        offloadings.merge(keys::OFFLOADING_NAME, None, json!({"spec": {"peerSelector": selecting(&names)}})).await?;
+    }
+    Ok(offloading)
+}
+
+/// Gives `None` to someone who has rights in one namespace only.
+async fn list_peers(api: &Cluster) -> Result<Option<Vec<ForeignCluster>>> {
+    match api.all::<ForeignCluster>().list_as().await {
+        Err(error) if error.code() == Some(403) => Ok(None),
+        peers => Ok(Some(peers?)),
+    }
+}
+
+/// Where a peer refuses the namespace's name, this tries others, unless the user chose that name.
+async fn await_ready(
+    access: &Access,
+    options: &Options,
+    home: &Connection,
+    namespace: &str,
+) -> Result<NamespaceOffloading> {
+    let offloadings = home.api.namespaced::<NamespaceOffloading>(namespace);
+    let mut refused = HashSet::new();
+    until(access.timeout, async || {
+        let offloading = offloadings.get_as::<NamespaceOffloading>(keys::OFFLOADING_NAME).await?;
+        let offloading = offloading.context("the NamespaceOffloading was deleted meanwhile")?;
+        let status = offloading.status.clone().unwrap_or_default();
+        let generation = offloading.metadata.generation;
+        if let Some(refusal) = status.peers.iter().find(|peer| refuses_name(peer, generation)) {
+            let peer = &refusal.name;
+            let present_name = offloading.spec.foreign_names.get(peer).map_or(namespace, String::as_str);
+            refused.insert(ForeignName { peer: peer.clone(), name: present_name.to_owned() });
+            let mut names = candidate_names(home, peer, namespace).await?;
+            names.retain(|name| !refused.contains(&ForeignName { peer: peer.clone(), name: name.clone() }));
+            let was_chosen = options.foreign_names.iter().any(|chosen| chosen.peer == *peer);
+            ensure!(!was_chosen, "{}", refusal.message);
+            let name = names.first().with_context(|| refusal.message.clone())?;
+            offloadings.merge(keys::OFFLOADING_NAME, None, json!({"spec": {"foreignNames": {peer: name}}})).await?;
+            return Ok(Progress::Waiting(format!("Trying the name {name} on {peer}.")));
+        }
+        Ok(match current_readiness(&status.conditions, generation) {
+            Some(ready) if ready.status == "True" => Progress::Done(offloading),
+            Some(ready) if ready.reason == Reason::InvalidSetting => bail!("{}", ready.message),
+            Some(ready) if ready.reason == Reason::NoPeer => {
+                bail!("{} The NamespaceOffloading stays, and takes effect once a peer fits", ready.message)
+            }
+            ready => waiting_on(ready),
+        })
+    })
+    .await
+}
+
+/// Whether the peer has refused the name that this generation of the spec gives the namespace.
+fn refuses_name(peer: &PeerStatus, generation: Option<i64>) -> bool {
+    peer.observed_generation == generation
+        && (peer.reason == Reason::NamespaceTaken || peer.reason == Reason::NamespaceNotReserved)
+}
+
+/// Lists the names to try on a peer: those reserved for the account, or else variants with home's ID.
+async fn candidate_names(home: &Connection, peer: &str, namespace: &str) -> Result<Vec<String>> {
+    let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(peer).await?;
+    let reserved = peer.and_then(|peer| peer.status).unwrap_or_default().reserved_namespaces;
+    if !reserved.is_empty() {
+        return Ok(reserved);
+    }
+    let with_id = format!("{}-{}", cut(namespace.trim_start_matches("kube-"), 50), cut(&home.id, 6));
+    let base = with_id.trim_end_matches('-');
+    let mut names = vec![base.to_owned()];
+    names.extend((2..10).map(|number| format!("{base}-{number}")));
+    Ok(names)
+}
