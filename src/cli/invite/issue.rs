@@ -42,7 +42,10 @@ pub async fn issue(
 
     // The operator watches all that the terms allow, so a new term is stated only once the roles have its right.
     let interim = without_new_rights(grant, &stored.clone().unwrap_or_default());
-    apply_all(api, &interim.objects()).await?;
+    // Home may already have a token, so its workload role grows only once the policies are seen to limit that role.
+    let mut objects = interim.objects();
+    objects.retain(|object| object.metadata.name() != grant.terms.workload_role());
+    apply_all(api, &objects).await?;
     retire_earlier_terms(api, grant, &namespaces).await?;
 
     let invitation = Invitation {
