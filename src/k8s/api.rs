@@ -1,11 +1,12 @@
-//! Typed calls on the objects of one kind: kube's `Api`, with each answer checked and each error naming its call.
+//! Typed calls on the objects of one kind. kube builds each request; here its answer is checked, and an error is
+//! given the name of its call.
 
 use std::marker::PhantomData;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
-use kube::api::{DeleteParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
-use kube::core::{ApiResource, DynamicObject};
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
+use kube::core::{ApiResource, DynamicObject, Status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,19 +18,23 @@ use super::problems::describe_unreadable;
 use super::raw::{Projection, Raw, Unreadable};
 use super::{Absence, Cluster, Error, Failure};
 
+/// A list fails once this many objects were asked for or received, since a server could send pages for ever.
 const LIST_LIMIT: usize = 100_000;
-const PAGE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
+/// The name under which server-side apply records our fields.
+const FIELD_MANAGER: &str = "spillway";
 
-/// May read and delete.
+/// An `Api` with this access may read and delete.
 #[derive(Clone)]
 pub struct Deletes;
-/// May also change an object that exists.
+/// An `Api` with this access may also change an object that exists.
 #[derive(Clone)]
 pub struct Updates;
-/// May make any call.
+/// An `Api` with this access may make any call.
 #[derive(Clone)]
 pub struct Creates;
 
+/// Marks the kinds of access that allow changing an object.
 pub trait MayUpdate {}
 impl MayUpdate for Updates {}
 impl MayUpdate for Creates {}
@@ -43,7 +48,7 @@ pub struct Api<K, Access = Creates> {
     marker: PhantomData<fn() -> (K, Access)>,
 }
 
-/// The part that does not depend on the kind's type, and so is compiled once.
+/// The part of an `Api` that does not depend on the kind's type, and so is compiled once.
 #[derive(Clone)]
 struct Objects {
     cluster: Cluster,
@@ -52,14 +57,30 @@ struct Objects {
     selectors: ListParams,
 }
 
+/// A call on one object. A `Vec<u8>` is the request's body, as JSON.
 enum Call {
     Get,
     GetMetadata,
-    Create(Raw, PostParams),
-    Post(Raw),
-    Replace(Raw),
+    Create(Vec<u8>, PostParams),
+    /// Creates a subresource, such as an eviction.
+    Post(Vec<u8>),
+    Replace(Vec<u8>),
     Patch(Patch<Value>),
+    Apply(Value),
     Delete(DeleteParams),
+}
+
+/// What a successful answer to a call looks like.
+#[derive(Clone, Copy, PartialEq)]
+enum Expected {
+    /// The answer is the object that was named, with a resourceVersion.
+    StoredObject,
+    /// The answer is an object of the kind that was sent. The server may have chosen its name.
+    NewObject,
+    /// The answer is of any kind, since a subresource has a kind of its own.
+    AnyKind,
+    /// The answer is the object that was named. It has no version if someone else's delete came first.
+    DeletedObject,
 }
 
 impl Call {
@@ -68,20 +89,60 @@ impl Call {
             Self::Get | Self::GetMetadata => "get",
             Self::Create(..) | Self::Post(_) => "create",
             Self::Replace(_) => "update",
-            Self::Patch(_) => "patch",
+            Self::Patch(_) | Self::Apply(_) => "patch",
             Self::Delete(_) => "delete",
         }
     }
 
-    /// Any proxy on the way can say 200, which proves nothing unless the answer is about this call.
-    fn is_answered_by(&self, kind: &str, name: &str, answer: &Raw) -> bool {
+    fn expected(&self) -> Expected {
         match self {
-            Self::Create(..) => answer.kind == kind,
-            // A subresource has a kind of its own.
-            Self::Post(_) => !answer.kind.is_empty(),
-            // If someone else's delete won, the server answers with an object that has no version.
-            Self::Delete(_) => answer.metadata.name() == name,
-            _ => answer.metadata.name() == name && answer.metadata.resource_version.is_some(),
+            Self::Create(..) => Expected::NewObject,
+            Self::Post(_) => Expected::AnyKind,
+            Self::Delete(_) => Expected::DeletedObject,
+            Self::Get | Self::GetMetadata | Self::Replace(_) | Self::Patch(_) | Self::Apply(_) => {
+                Expected::StoredObject
+            }
+        }
+    }
+
+    fn into_request(
+        self,
+        builder: &kube::core::Request,
+        name: &str,
+        subresource: Option<&str>,
+    ) -> Result<http::Request<Vec<u8>>, Failure> {
+        let request = match (self, subresource) {
+            (Self::Get, _) => builder.get(name, &GetParams::default()),
+            (Self::GetMetadata, _) => builder.get_metadata(name, &GetParams::default()),
+            (Self::Create(body, options), _) => builder.create(&options, body),
+            (Self::Post(body), subresource) => {
+                builder.create_subresource(subresource.unwrap_or_default(), name, &PostParams::default(), body)
+            }
+            (Self::Replace(body), None) => builder.replace(name, &PostParams::default(), body),
+            (Self::Replace(body), Some(subresource)) => {
+                builder.replace_subresource(subresource, name, &PostParams::default(), body)
+            }
+            (Self::Patch(patch), None) => builder.patch(name, &PatchParams::default(), &patch),
+            (Self::Patch(patch), Some(subresource)) => {
+                builder.patch_subresource(subresource, name, &PatchParams::default(), &patch)
+            }
+            (Self::Apply(object), _) => {
+                builder.patch(name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object))
+            }
+            (Self::Delete(options), _) => builder.delete(name, &options),
+        };
+        Ok(request.map_err(kube::Error::BuildRequest)?)
+    }
+}
+
+impl Expected {
+    /// Any proxy on the way can say 200, which proves nothing unless the answer is about this call.
+    fn is_met_by(self, kind: &str, name: &str, answer: &Raw) -> bool {
+        match self {
+            Self::StoredObject => answer.metadata.name() == name && answer.metadata.resource_version.is_some(),
+            Self::NewObject => answer.kind == kind,
+            Self::AnyKind => !answer.kind.is_empty(),
+            Self::DeletedObject => answer.metadata.name() == name,
         }
     }
 }
@@ -91,18 +152,28 @@ pub(super) fn smaller_page(size: u32) -> Option<u32> {
     (size > 1).then(|| size.div_ceil(4))
 }
 
+/// kube escapes a namespace but does not check it, and servers resolve `..`. No namespace is named `-`.
+fn safe_namespace(namespace: &str) -> &str {
+    if is_dns_label(namespace) { namespace } else { "-" }
+}
+
+/// kube's own `Api` for a kind, as its watcher needs one. With `M`, the server sends only metadata.
 pub(super) fn raw_api<const M: bool>(cluster: &Cluster, kind: &ApiResource, within: Option<&str>) -> kube::Api<Raw<M>> {
     match within {
-        // kube escapes a namespace but does not check it, and servers resolve `..`. No namespace is named `-`.
-        Some(namespace) if !is_dns_label(namespace) => kube::Api::namespaced_with(cluster.kube(), "-", kind),
-        Some(namespace) => kube::Api::namespaced_with(cluster.kube(), namespace, kind),
+        Some(namespace) => kube::Api::namespaced_with(cluster.kube(), safe_namespace(namespace), kind),
         None => kube::Api::all_with(cluster.kube(), kind),
     }
 }
 
+fn parse_answer<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    let parsed = str::from_utf8(body).ok().and_then(|json| serde_json::from_str(json).ok());
+    parsed.ok_or(Failure::Malformed("object".into()))
+}
+
 impl Objects {
-    fn kube<const M: bool>(&self) -> kube::Api<Raw<M>> {
-        raw_api(&self.cluster, &self.resource, self.namespace.as_deref())
+    fn request_builder(&self) -> kube::core::Request {
+        let namespace = self.namespace.as_deref().map(safe_namespace);
+        kube::core::Request::new(DynamicObject::url_path(&self.resource, namespace))
     }
 
     fn key(&self, name: &str) -> Key {
@@ -117,56 +188,64 @@ impl Objects {
         Failure::Unreadable(describe_unreadable(&self.resource.kind, &object.metadata.key(), why)).into()
     }
 
+    /// Makes the call within the client's deadline, and names it in any error.
     async fn call(&self, name: &str, subresource: Option<&str>, call: Call) -> Result<Raw, Error> {
-        // Boxed, since every caller's future would otherwise hold room for each of kube's calls.
-        let answer = self.cluster.in_time(Box::pin(self.send(name, subresource, &call))).await;
-        let is_right = |answer: &Raw| call.is_answered_by(&self.resource.kind, name, answer);
-        answer.and_then(|answer| Some(answer).filter(is_right).ok_or_else(|| self.malformed())).map_err(|failure| {
+        let verb = call.verb();
+        // The future is boxed, since every caller's own would otherwise hold room for it.
+        let answer = self.cluster.in_time(Box::pin(self.send(name, subresource, call))).await;
+        answer.map_err(|failure| {
             let part = subresource.map(|subresource| format!("the {subresource} of ")).unwrap_or_default();
-            failure.of(format!("{} {part}{} {}", call.verb(), self.resource.kind, self.key(name)))
+            failure.of(format!("{verb} {part}{} {}", self.resource.kind, self.key(name)))
         })
     }
 
-    async fn send(&self, name: &str, subresource: Option<&str>, call: &Call) -> Result<Raw, Failure> {
-        let (api, post) = (self.kube::<false>(), &PostParams::default());
-        Ok(match (call, subresource) {
-            (Call::Get, _) => api.get(name).await?,
-            (Call::GetMetadata, _) => self.kube::<true>().get(name).await?.without_body(),
-            (Call::Create(object, options), _) => api.create(options, object).await?,
-            (Call::Post(body), part) => api.create_subresource(part.unwrap_or_default(), name, post, body).await?,
-            (Call::Replace(object), None) => api.replace(name, post, object).await?,
-            (Call::Replace(object), Some(part)) => api.replace_subresource(part, name, post, object).await?,
-            (Call::Patch(patch @ Patch::Apply(_)), _) => {
-                api.patch(name, &PatchParams::apply("spillway").force(), patch).await?
-            }
-            (Call::Patch(patch), None) => api.patch(name, &PatchParams::default(), patch).await?,
-            (Call::Patch(patch), Some(part)) => {
-                api.patch_subresource(part, name, &PatchParams::default(), patch).await?
-            }
-            (Call::Delete(options), _) => api.delete(name, options).await?.either(Ok, |status| {
-                let gone = Raw::of(&json!({"metadata": {"name": name}})).ok();
-                gone.filter(|_| status.is_success()).ok_or_else(|| self.malformed())
-            })?,
-        })
+    async fn send(&self, name: &str, subresource: Option<&str>, call: Call) -> Result<Raw, Failure> {
+        let expected = call.expected();
+        let request = call.into_request(&self.request_builder(), name, subresource)?;
+        let body = self.cluster.fetch(request).await?;
+        self.read_answer(name, expected, &body)
     }
 
+    fn read_answer(&self, name: &str, expected: Expected, body: &[u8]) -> Result<Raw, Failure> {
+        let mut answer: Raw = parse_answer(body)?;
+        // For most kinds, a delete that takes effect at once is answered with a Status in place of the object.
+        if expected == Expected::DeletedObject && answer.kind == "Status" {
+            if !parse_answer::<Status>(body)?.is_success() {
+                return Err(self.malformed());
+            }
+            answer = Raw::of(&json!({"metadata": {"name": name}})).map_err(|_| self.malformed())?;
+        }
+        if !expected.is_met_by(&self.resource.kind, name, &answer) {
+            return Err(self.malformed());
+        }
+        Ok(answer)
+    }
+
+    /// With `M`, the server sends only metadata.
     async fn list<const M: bool>(&self) -> Result<Vec<Raw<M>>, Error> {
-        let within = self.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
-        Box::pin(self.pages()).await.map_err(|failure| failure.of(format!("list {}{within}", self.resource.plural)))
+        Box::pin(self.read_pages()).await.map_err(|failure| {
+            let within = self.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+            failure.of(format!("list {}{within}", self.resource.plural))
+        })
     }
 
-    async fn pages<const M: bool>(&self) -> Result<Vec<Raw<M>>, Failure> {
-        let (api, mut options, mut items) = (self.kube::<M>(), self.selectors.clone().limit(PAGE), Vec::new());
-        let mut asked = 0;
-        while asked < LIST_LIMIT && items.len() < LIST_LIMIT {
+    async fn read_pages<const M: bool>(&self) -> Result<Vec<Raw<M>>, Failure> {
+        let api = raw_api::<M>(&self.cluster, &self.resource, self.namespace.as_deref());
+        let mut options = self.selectors.clone().limit(PAGE_SIZE);
+        let mut items = Vec::new();
+        let mut asked_for = 0;
+        while asked_for < LIST_LIMIT && items.len() < LIST_LIMIT {
             let page = match self.cluster.in_time(async { Ok(api.list(&options).await?) }).await {
                 Err(Failure::TooLarge) if let Some(smaller) = options.limit.and_then(smaller_page) => {
                     options.limit = Some(smaller);
                     continue;
                 }
-                page => Some(page?).filter(is_list).ok_or(Failure::Malformed("list".into()))?,
+                page => page?,
             };
-            asked += options.limit.unwrap_or(PAGE) as usize;
+            if !is_list(&page) {
+                return Err(Failure::Malformed("list".into()));
+            }
+            asked_for += options.limit.unwrap_or(PAGE_SIZE) as usize;
             items.extend(page.items);
             options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if options.continue_token.is_none() {
@@ -183,26 +262,31 @@ fn is_list<T: Clone>(page: &ObjectList<T>) -> bool {
 }
 
 impl Cluster {
+    /// The objects of a kind in all namespaces, or of a cluster-scoped kind.
     pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
-        self.dynamic(&ApiResource::erase::<K>(&()), None).cast()
+        self.api(ApiResource::erase::<K>(&()), None)
     }
 
     pub fn namespaced<K: Resource<DynamicType = ()>>(&self, namespace: &str) -> Api<K> {
-        self.dynamic(&ApiResource::erase::<K>(&()), Some(namespace)).cast()
+        self.api(ApiResource::erase::<K>(&()), Some(namespace))
     }
 
-    /// For a kind that is not known at compile time.
+    /// The objects of a kind that is not known at compile time.
     pub fn dynamic(&self, resource: &ApiResource, namespace: Option<&str>) -> Api<DynamicObject> {
-        let (resource, namespace) = (resource.clone(), namespace.map(str::to_owned));
-        let objects = Objects { cluster: self.clone(), resource, namespace, selectors: ListParams::default() };
-        Api { objects, marker: PhantomData }
+        self.api(resource.clone(), namespace)
     }
 
-    /// The objects among which a manifest belongs.
+    /// The objects of a manifest's kind, in its namespace.
     pub fn api_for(&self, manifest: &DynamicObject) -> Result<Api<DynamicObject>, Error> {
         let kind = manifest.types.as_ref().and_then(|types| types.try_into().ok());
         let resource = ApiResource::from_gvk(&kind.ok_or(Failure::Local("a manifest has no kind"))?);
-        Ok(self.dynamic(&resource, manifest.metadata.namespace.as_deref()))
+        Ok(self.api(resource, manifest.metadata.namespace.as_deref()))
+    }
+
+    fn api<K>(&self, resource: ApiResource, namespace: Option<&str>) -> Api<K> {
+        let namespace = namespace.map(str::to_owned);
+        let objects = Objects { cluster: self.clone(), resource, namespace, selectors: ListParams::default() };
+        Api { objects, marker: PhantomData }
     }
 }
 
@@ -220,6 +304,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         self
     }
 
+    /// Narrows the lists to this field selector.
     pub fn fields(mut self, selector: &str) -> Self {
         self.objects.selectors.field_selector = Some(selector.to_owned());
         self
@@ -227,8 +312,8 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
 
     /// The path of a subresource that answers with a stream, or with text.
     pub fn path(&self, name: &str, subresource: &str) -> Result<String, Error> {
-        let request = kube::core::Request::new(self.objects.kube::<false>().resource_url());
-        Ok(request.get_subresource(subresource, name).map_err(kube::Error::BuildRequest)?.uri().path().to_owned())
+        let request = self.objects.request_builder().get_subresource(subresource, name);
+        Ok(request.map_err(kube::Error::BuildRequest)?.uri().path().to_owned())
     }
 
     pub async fn get_raw(&self, name: &str) -> Result<Option<Raw>, Error> {
@@ -239,12 +324,14 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         self.get_raw(name).await?.map(|object| self.parse(&object)).transpose()
     }
 
+    /// Gets only the part of the object that a store would keep.
     pub async fn get_as<T: Projection>(&self, name: &str) -> Result<Option<T>, Error> {
         self.get_raw(name).await?.map(|object| self.project(&object)).transpose()
     }
 
     pub async fn metadata(&self, name: &str) -> Result<Option<ObjectMeta>, Error> {
-        Ok(self.objects.call(name, None, Call::GetMetadata).await.found()?.map(|object| object.metadata))
+        let object = self.objects.call(name, None, Call::GetMetadata).await.found()?;
+        Ok(object.map(|object| object.metadata))
     }
 
     pub async fn list_raw(&self) -> Result<Vec<Raw>, Error> {
@@ -263,6 +350,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         Ok(self.objects.list::<true>().await?.into_iter().map(|object| object.metadata).collect())
     }
 
+    /// Parses an answer, with an error that names the object.
     pub fn parse<T: DeserializeOwned>(&self, object: &Raw) -> Result<T, Error> {
         object.parse().map_err(|why| self.objects.unreadable(object, &why))
     }
@@ -272,7 +360,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
     }
 
     /// Deletes the object with this UID, and logs why. It is no error if that object is gone or has a successor.
-    /// Gives the object if it lingers.
+    /// Gives the object if it is still terminating. `grace` is in seconds.
     pub async fn delete_within(
         &self,
         name: &str,
@@ -282,7 +370,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
     ) -> Result<Option<Raw>, Error> {
         let options = DeleteParams {
             grace_period_seconds: grace.map(|seconds| seconds.max(0).try_into().unwrap_or(u32::MAX)),
-            preconditions: Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None }),
+            preconditions: Some(has_uid(uid)),
             ..DeleteParams::background()
         };
         self.delete_with(name, options, why).await
@@ -290,8 +378,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
 
     /// Deletes the object with this UID, and leaves what it owns.
     pub async fn orphan(&self, name: &str, uid: &str, why: &str) -> Result<Option<Raw>, Error> {
-        let precondition = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
-        self.delete_with(name, DeleteParams::orphan().preconditions(precondition), why).await
+        self.delete_with(name, DeleteParams::orphan().preconditions(has_uid(uid)), why).await
     }
 
     async fn delete_with(&self, name: &str, options: DeleteParams, why: &str) -> Result<Option<Raw>, Error> {
@@ -301,9 +388,10 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         };
         let Objects { cluster, resource, .. } = &self.objects;
         tracing::info!(reason = why, "deleted {} {} {}", resource.kind, self.objects.key(name), cluster.place());
-        Ok(Some(answer).filter(|object| object.metadata.is_deleting()))
+        Ok(answer.metadata.is_deleting().then_some(answer))
     }
 
+    /// Like `delete_within`, with the object's own grace period.
     pub async fn delete(&self, name: &str, uid: &str, why: &str) -> Result<Option<Raw>, Error> {
         self.delete_within(name, uid, None, why).await
     }
@@ -311,12 +399,17 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
     /// Deletes the object of this name if its metadata passes the test, and tells whether it did.
     pub async fn delete_if(&self, name: &str, why: &str, test: impl Fn(&ObjectMeta) -> bool) -> Result<bool, Error> {
         let Some(object) = self.metadata(name).await?.filter(test) else { return Ok(false) };
-        self.delete(name, object.uid(), why).await.map(|_| true)
+        self.delete(name, object.uid(), why).await?;
+        Ok(true)
     }
 }
 
-fn body(object: &impl Serialize) -> Result<Raw, Failure> {
-    Raw::of(object).map_err(|_| Failure::Local("the object cannot be written as JSON"))
+fn has_uid(uid: &str) -> Preconditions {
+    Preconditions { uid: Some(uid.to_owned()), resource_version: None }
+}
+
+fn body(object: &impl Serialize) -> Result<Vec<u8>, Failure> {
+    serde_json::to_vec(object).map_err(|_| Failure::Local("the object cannot be written as JSON"))
 }
 
 impl<K: Resource + Serialize, Access: MayUpdate> Api<K, Access> {
@@ -324,10 +417,12 @@ impl<K: Resource + Serialize, Access: MayUpdate> Api<K, Access> {
         self.objects.call(object.meta().name(), subresource, Call::Replace(body(object)?)).await
     }
 
+    /// Sends a JSON merge patch.
     pub async fn merge(&self, name: &str, subresource: Option<&str>, patch: Value) -> Result<Raw, Error> {
         self.objects.call(name, subresource, Call::Patch(Patch::Merge(patch))).await
     }
 
+    /// Sends a strategic merge patch, which merges lists by their keys.
     pub async fn merge_strategically(&self, name: &str, subresource: Option<&str>, patch: Value) -> Result<Raw, Error> {
         self.objects.call(name, subresource, Call::Patch(Patch::Strategic(patch))).await
     }
@@ -345,6 +440,7 @@ impl<K: Resource + Serialize + DeserializeOwned> Api<K> {
         self.objects.call(object.meta().name(), None, Call::Create(body(object)?, PostParams::default())).await
     }
 
+    /// Asks whether the object could be created, and creates nothing.
     pub async fn dry_run(&self, object: &K) -> Result<Raw, Error> {
         let options = PostParams { dry_run: true, field_manager: None };
         self.objects.call(object.meta().name(), None, Call::Create(body(object)?, options)).await
@@ -355,12 +451,14 @@ impl<K: Resource + Serialize + DeserializeOwned> Api<K> {
         self.parse(&self.create(question).await?)
     }
 
+    /// Creates a subresource of the named object, such as its eviction or a token.
     pub async fn post(&self, name: &str, subresource: &str, request: &impl Serialize) -> Result<Raw, Error> {
         self.objects.call(name, Some(subresource), Call::Post(body(request)?)).await
     }
 
+    /// Writes the object by server-side apply, and takes over any of its fields that another manager owns.
     pub async fn apply(&self, object: &K) -> Result<Raw, Error> {
-        self.objects.call(object.meta().name(), None, Call::Patch(Patch::Apply(json!(object)))).await
+        self.objects.call(object.meta().name(), None, Call::Apply(json!(object))).await
     }
 }
 
@@ -394,15 +492,31 @@ mod tests {
         for (call, right, wrong) in [
             (Call::Get, pod, "{kind: Pod, metadata: {name: db, resourceVersion: '7'}}"),
             (Call::Get, pod, "{metadata: {name: web}}"),
-            (Call::Create(raw(pod), PostParams::default()), pod, "{kind: Status}"),
-            (Call::Post(raw(pod)), "{kind: TokenRequest}", "{status: ok}"),
+            (Call::Create(Vec::new(), PostParams::default()), pod, "{kind: Status}"),
+            (Call::Post(Vec::new()), "{kind: TokenRequest}", "{status: ok}"),
             (Call::Delete(delete()), pod, "{kind: Status, status: Failure}"),
             (Call::Delete(delete()), "{kind: Pod, metadata: {name: web}}", "{kind: Pod, metadata: {name: db}}"),
         ] {
-            let answers = [right, wrong, "{}"].map(|answer| call.is_answered_by("Pod", "web", &raw(answer)));
+            let answers = [right, wrong, "{}"].map(|answer| call.expected().is_met_by("Pod", "web", &raw(answer)));
             assert_eq!(answers, [true, false, false], "{right} {wrong}");
         }
         let lists = ["{apiVersion: v1, kind: PodList, items: []}", "{items: []}"];
         assert_eq!(lists.map(|list| is_list::<Value>(&typed(list))), [true, false]);
+    }
+
+    #[test]
+    fn a_delete_is_answered_by_the_object_or_by_a_status_of_success() {
+        let pods = Cluster::unconfigured(crate::k8s::Side::Home).namespaced::<k8s_openapi::api::core::v1::Pod>("shop");
+        let success = r#"{"kind":"Status","metadata":{},"status":"Success"}"#;
+        for (expected, body, is_success) in [
+            (Expected::DeletedObject, success, true),
+            (Expected::DeletedObject, r#"{"kind":"Pod","metadata":{"name":"web"}}"#, true),
+            (Expected::DeletedObject, r#"{"kind":"Status","status":"Failure"}"#, false),
+            (Expected::DeletedObject, r#"{"kind":"Status"}"#, false),
+            (Expected::DeletedObject, "<html>", false),
+            (Expected::StoredObject, success, false),
+        ] {
+            assert_eq!(pods.objects.read_answer("web", expected, body.as_bytes()).is_ok(), is_success, "{body}");
+        }
     }
 }

@@ -4,15 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+/// The bytes that the caches of one server may hold together.
 pub struct Budget {
     limit: usize,
     spent: AtomicUsize,
     exceeded: AtomicBool,
 }
 
-/// Paid back when dropped.
-pub struct Charge(Arc<Budget>, usize);
+/// Bytes that are taken from a budget, and given back when this is dropped.
+pub struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
 
+/// The budget has no room for a charge.
 pub struct Exceeded;
 
 impl Budget {
@@ -21,12 +26,17 @@ impl Budget {
     }
 
     pub(super) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge, Exceeded> {
-        let (spent, charge) = (self.spent.fetch_add(bytes, Relaxed) + bytes, Charge(self.clone(), bytes));
-        self.exceeded.fetch_or(spent > self.limit, Relaxed);
-        if spent > self.limit { Err(Exceeded) } else { Ok(charge) }
+        let spent = self.spent.fetch_add(bytes, Relaxed) + bytes;
+        // The charge is made first, so that dropping it gives the bytes back after a refusal too.
+        let charge = Charge { budget: self.clone(), bytes };
+        if spent > self.limit {
+            self.exceeded.store(true, Relaxed);
+            return Err(Exceeded);
+        }
+        Ok(charge)
     }
 
-    /// Once true, the caches lack something, and must not be acted on.
+    /// Whether a charge was ever refused. The caches then lack something, and must not be acted on.
     pub fn was_exceeded(&self) -> bool {
         self.exceeded.load(Relaxed)
     }
@@ -34,7 +44,7 @@ impl Budget {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.0.spent.fetch_sub(self.1, Relaxed);
+        self.budget.spent.fetch_sub(self.bytes, Relaxed);
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::{Method, Request, Response, header};
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
@@ -12,6 +13,7 @@ use tower::BoxError;
 
 use super::fence::Fence;
 use super::metrics::API_REQUESTS;
+use super::names::{is_loopback, shorten};
 use super::transport::{Reply, Transport};
 use super::{Error, Failure};
 
@@ -27,17 +29,38 @@ pub enum Side {
     Gateway,
 }
 
+impl Side {
+    fn metric_label(self) -> &'static str {
+        match self {
+            Self::Home => "home",
+            Self::Peer => "peer",
+            Self::Gateway => "gateway",
+        }
+    }
+
+    /// The most JSON values that one answer may have, if the server is not trusted.
+    fn most_values(self) -> Option<usize> {
+        match self {
+            Self::Peer => Some(PEER_VALUES),
+            Self::Home | Self::Gateway => None,
+        }
+    }
+}
+
+/// The client for one cluster's API server. Its clones and variants share their connections.
 #[derive(Clone)]
 pub struct Cluster {
-    sender: Sender,
-    /// Made on first use, since each of kube's clients runs a task.
+    sender: Arc<Sender>,
+    /// kube's client is made on first use, since each one runs a task.
     kube: Arc<OnceLock<kube::Client>>,
 }
 
+/// A transport, and the settings that apply to each request over it.
 #[derive(Clone)]
 struct Sender {
     transport: Arc<Transport>,
     side: Side,
+    /// The peer for which the calls are counted, or empty.
     peer: Arc<str>,
     deadline: Duration,
     fence: Option<Fence>,
@@ -45,7 +68,7 @@ struct Sender {
 
 impl From<Sender> for Cluster {
     fn from(sender: Sender) -> Self {
-        Self { sender, kube: Arc::default() }
+        Self { sender: Arc::new(sender), kube: Arc::default() }
     }
 }
 
@@ -61,21 +84,24 @@ impl Cluster {
         Ok(cluster)
     }
 
+    /// Gives this client and all of its variants another address and credential. With `None`, their calls fail.
     pub fn configure(&self, config: Option<&kube::Config>) -> Result<(), BoxError> {
         self.sender.transport.configure(config)
     }
 
     /// The same connection, with calls counted for `peer`.
     pub fn for_peer(&self, peer: &str) -> Self {
-        Sender { peer: peer.into(), ..self.sender.clone() }.into()
+        Sender { peer: peer.into(), ..Sender::clone(&self.sender) }.into()
     }
 
+    /// The same connection, on which no write is made once the fence is passed.
     pub fn fenced(&self, fence: &Fence) -> Self {
-        Sender { fence: Some(fence.clone()), ..self.sender.clone() }.into()
+        Sender { fence: Some(fence.clone()), ..Sender::clone(&self.sender) }.into()
     }
 
+    /// The same connection, with another deadline for each call.
     pub fn within(&self, deadline: Duration) -> Self {
-        Sender { deadline, ..self.sender.clone() }.into()
+        Sender { deadline, ..Sender::clone(&self.sender) }.into()
     }
 
     pub fn peer(&self) -> &str {
@@ -87,24 +113,37 @@ impl Cluster {
         if let Side::Peer = self.sender.side { format!("on {}", self.peer()) } else { "in this cluster".to_owned() }
     }
 
-    /// How far away the server is, however busy it may be. Zero until it has answered.
+    /// The shortest time in which the server has answered, which shows its distance and not its load. Zero at first.
     pub fn round_trip(&self) -> Duration {
         self.sender.transport.round_trip()
     }
 
+    /// kube's client, whose requests go through this one.
     pub fn kube(&self) -> kube::Client {
         let connect = || {
-            let sender = Arc::new(self.sender.clone());
-            kube::Client::new(tower::service_fn(move |request| sender.clone().send(request)), "default")
+            let sender = self.sender.clone();
+            let service = tower::service_fn(move |request| {
+                let sender = sender.clone();
+                async move { sender.send(request).await }
+            });
+            kube::Client::new(service, "default")
         };
         self.kube.get_or_init(connect).clone()
     }
 
+    /// Gives the whole body of a successful answer. kube's client would pass the request through a task of its own,
+    /// and copy the body. The caller sets the deadline for reading the body, with `in_time`.
+    pub(super) async fn fetch(&self, request: Request<Vec<u8>>) -> Result<Bytes, Failure> {
+        let response = self.sender.send(request.map(Body::from)).await?;
+        read_body(response.into_body()).await
+    }
+
+    /// Fails the call if it outlasts this client's deadline.
     pub(super) async fn in_time<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         self.sender.in_time(call).await
     }
 
-    /// For streams and upgrades: the answer comes back as it is, whatever its status.
+    /// Sends a request for a stream or an upgrade. The answer comes back as it is, whatever its status.
     pub async fn relay(&self, request: Request<Body>) -> Result<Response<hyper::body::Incoming>, Error> {
         Ok(self.in_time(self.sender.transport.send_exclusive(request)).await?)
     }
@@ -118,6 +157,7 @@ impl Cluster {
         self.in_time(get).await.map_err(|failure| failure.of(format!("get {path}")))
     }
 
+    /// Like `text`, for a path that answers with JSON.
     pub async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         let malformed = |_| Failure::Malformed("JSON object".into()).of(format!("get {path}"));
         serde_json::from_str(&self.text(path).await?).map_err(malformed)
@@ -126,35 +166,32 @@ impl Cluster {
 
 impl Sender {
     /// An answer that is no success becomes a failure here, since kube would lose its Retry-After.
-    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Reply>, Failure> {
-        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
-        let verb = match *request.method() {
-            Method::POST => "create",
-            Method::PUT => "update",
-            Method::PATCH => "patch",
-            Method::DELETE => "delete",
-            _ if is_watch => "watch",
-            _ => "get",
-        };
-        if request.method() != Method::GET && self.fence.as_ref().is_some_and(Fence::is_passed) {
+    async fn send(&self, request: Request<Body>) -> Result<Response<Reply>, Failure> {
+        let is_write = request.method() != Method::GET;
+        if is_write && self.fence.as_ref().is_some_and(Fence::is_passed) {
             return Err(Failure::Fenced);
         }
-        let (side, most_values) = match self.side {
-            Side::Home => ("home", usize::MAX),
-            Side::Peer => ("peer", PEER_VALUES),
-            Side::Gateway => ("gateway", usize::MAX),
-        };
-        let response = self.in_time(self.transport.send(request, is_watch, most_values)).await;
-        let status = response.as_ref().map(Response::status);
-        let code = status
-            .as_ref()
-            .map_or("none", |status| if status.canonical_reason().is_some() { status.as_str() } else { "other" });
-        API_REQUESTS.with_label_values(&[&*self.peer, side, verb, code]).inc();
-        let (head, body) = response?.into_parts();
-        if head.status.is_success() {
-            return Ok(Response::from_parts(head, body));
+        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let verb = verb(request.method(), is_watch);
+        let response = self.in_time(self.transport.send(request, is_watch, self.side.most_values())).await;
+        self.count(verb, response.as_ref().ok().map(Response::status));
+        let response = response?;
+        if response.status().is_success() {
+            return Ok(response);
         }
-        Err(failure(&head, &self.in_time(async { Ok(body.collect().await?.to_bytes()) }).await?))
+        let (head, body) = response.into_parts();
+        let body = self.in_time(read_body(body)).await?;
+        Err(failure(&head, &body))
+    }
+
+    fn count(&self, verb: &str, status: Option<StatusCode>) {
+        let code = match &status {
+            None => "none",
+            Some(status) if status.canonical_reason().is_some() => status.as_str(),
+            // A peer could otherwise make a series for each of hundreds of codes.
+            Some(_) => "other",
+        };
+        API_REQUESTS.with_label_values(&[&*self.peer, self.side.metric_label(), verb, code]).inc();
     }
 
     async fn in_time<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
@@ -162,19 +199,32 @@ impl Sender {
     }
 }
 
-/// No error is given, since the library's words could quote the credential.
+fn verb(method: &Method, is_watch: bool) -> &'static str {
+    match *method {
+        Method::POST => "create",
+        Method::PUT => "update",
+        Method::PATCH => "patch",
+        Method::DELETE => "delete",
+        _ if is_watch => "watch",
+        _ => "get",
+    }
+}
+
+async fn read_body(body: Reply) -> Result<Bytes, Failure> {
+    Ok(body.collect().await?.to_bytes())
+}
+
+/// Loads a kubeconfig that is given as JSON. No error is given, since the library's words could quote the credential.
 pub async fn config_for(kubeconfig: serde_json::Value) -> Option<kube::Config> {
     load(serde_json::from_value(kubeconfig).ok()?).await.ok()
 }
 
 /// The proxy that the current context's cluster names itself, as opposed to the environment's.
 pub fn stated_proxy(kubeconfig: &Kubeconfig) -> Option<&str> {
-    let context =
-        kubeconfig.contexts.iter().find(|context| Some(&context.name) == kubeconfig.current_context.as_ref())?;
-    let cluster = kubeconfig
-        .clusters
-        .iter()
-        .find(|cluster| context.context.as_ref().is_some_and(|own| own.cluster == cluster.name))?;
+    let current = kubeconfig.current_context.as_ref()?;
+    let context = kubeconfig.contexts.iter().find(|context| context.name == *current)?;
+    let cluster_name = &context.context.as_ref()?.cluster;
+    let cluster = kubeconfig.clusters.iter().find(|cluster| cluster.name == *cluster_name)?;
     cluster.cluster.as_ref()?.proxy_url.as_deref().filter(|proxy| !proxy.is_empty())
 }
 
@@ -182,34 +232,41 @@ pub fn stated_proxy(kubeconfig: &Kubeconfig) -> Option<&str> {
 pub async fn load(kubeconfig: Kubeconfig) -> Result<kube::Config, KubeconfigError> {
     let stated = stated_proxy(&kubeconfig).map(str::to_owned);
     let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-    let inherited = config.proxy_url.take().filter(|_| !super::names::is_loopback(&config.cluster_url.to_string()));
-    let inherited = inherited.map(|proxy| format!("{}{proxy}", if proxy.scheme().is_none() { "http://" } else { "" }));
-    config.proxy_url =
-        stated.or(inherited).map(|proxy| proxy.parse()).transpose().map_err(KubeconfigError::ParseProxyUrl)?;
+    let proxy = match (stated, &config.proxy_url) {
+        (Some(stated), _) => Some(stated),
+        (None, Some(inherited)) if !is_loopback(&config.cluster_url.to_string()) => Some(with_scheme(inherited)),
+        (None, _) => None,
+    };
+    config.proxy_url = proxy.map(|proxy| proxy.parse()).transpose().map_err(KubeconfigError::ParseProxyUrl)?;
     Ok(config)
 }
 
+/// The environment may name a proxy by its host and port alone.
+fn with_scheme(proxy: &Uri) -> String {
+    if proxy.scheme().is_some() { proxy.to_string() } else { format!("http://{proxy}") }
+}
+
+/// The failure that an unsuccessful answer stands for. The body need not be a Status.
 pub fn failure(head: &http::response::Parts, body: &[u8]) -> Failure {
     let status: kube::core::Status = serde_json::from_slice(body).unwrap_or_default();
-    let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let message = if status.message.is_empty() { head.status.to_string() } else { status.message };
+    let retry_seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
     Failure::Status {
         code: head.status.as_u16(),
         reason: status.reason,
-        message: super::names::shorten(if status.message.is_empty() {
-            head.status.to_string()
-        } else {
-            status.message
-        }),
-        retry_after: seconds.map(Duration::from_secs),
+        message: shorten(message),
+        retry_after: retry_seconds.map(Duration::from_secs),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::Pod;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::k8s::object::named;
+    use crate::k8s::server;
 
     #[tokio::test]
     async fn a_client_past_its_fence_reads_but_does_not_write() {
@@ -253,5 +310,52 @@ mod tests {
         let head = Response::builder().status(404).body(()).unwrap().into_parts().0;
         assert!(failure(&head, br#"{"kind":"Status","reason":"NotFound"}"#).is_not_found());
         assert!(!failure(&head, b"<html>no such backend</html>").is_not_found());
+    }
+
+    /// Answers with a pod whose spec repeats the request, or with too many values if the path ends in `large`.
+    async fn echo(request: Request<hyper::body::Incoming>) -> server::Response {
+        let (head, body) = request.into_parts();
+        let body = body.collect().await.unwrap().to_bytes();
+        let values = vec![0; if head.uri.path().ends_with("large") { PEER_VALUES } else { 0 }];
+        server::json(&json!({
+            "kind": "Pod",
+            "metadata": {"name": "web", "resourceVersion": "1"},
+            "spec": {
+                "call": format!("{} {}", head.method, head.uri),
+                "body": serde_json::from_slice::<Value>(&body).unwrap_or_default(),
+                "values": values,
+            },
+        }))
+    }
+
+    #[tokio::test]
+    async fn each_call_reaches_its_path_with_its_body_and_a_peers_answer_is_limited() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        let pods = Cluster::connect(Side::Peer, &config).unwrap().namespaced::<Pod>("shop");
+        let pod = Pod { metadata: named("web"), ..Pod::default() };
+        let calls = async {
+            for (answer, verb, rest) in [
+                (pods.create(&pod).await, "POST", "?"),
+                (pods.dry_run(&pod).await, "POST", "?&dryRun=All"),
+                (pods.post("web", "binding", &pod).await, "POST", "/web/binding?"),
+                (pods.replace(None, &pod).await, "PUT", "/web?"),
+                (pods.replace(Some("status"), &pod).await, "PUT", "/web/status?"),
+                (pods.merge("web", Some("status"), json!(pod)).await, "PATCH", "/web/status?"),
+                (pods.apply(&pod).await, "PATCH", "/web?&force=true&fieldManager=spillway"),
+            ] {
+                let spec = &answer.unwrap().parse::<Value>().unwrap()["spec"];
+                assert_eq!(spec["call"], format!("{verb} /api/v1/namespaces/shop/pods{rest}"));
+                assert_eq!(spec["body"], json!(pod));
+            }
+            assert_eq!(pods.metadata("web").await.unwrap().unwrap().name.as_deref(), Some("web"));
+            assert!(pods.delete("web", "u", "").await.unwrap().is_none());
+            assert!(matches!(pods.get_raw("db").await.unwrap_err().failure, Failure::Malformed(_)));
+            assert!(matches!(pods.get_raw("large").await.unwrap_err().failure, Failure::TooLarge));
+        };
+        tokio::select! {
+            () = server::serve(listener, |stream| server::converse(stream, echo)) => unreachable!(),
+            () = calls => {}
+        }
     }
 }

@@ -15,13 +15,16 @@ use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt};
 
+/// Opens a byte stream to the API server, directly or through a proxy.
 type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+/// A dialer with TLS on top.
 pub type Connector = HttpsConnector<Dialer>;
 
+/// The two ways to connect to one API server.
 pub struct Connectors {
-    /// HTTP/2 where the server offers it.
+    /// This one speaks HTTP/2 where the server offers it.
     pub multiplexed: Connector,
-    /// HTTP/1.1, which upgrades need.
+    /// This one speaks HTTP/1.1, which upgrades need.
     pub exclusive: Connector,
 }
 
@@ -42,6 +45,17 @@ pub fn build(config: &Config) -> Result<Connectors, BoxError> {
 }
 
 fn dialer(config: &Config, tls: &rustls::ClientConfig) -> Result<Dialer, BoxError> {
+    let Some(proxy) = &config.proxy_url else {
+        return Ok(Dialer::new(tcp().map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
+    };
+    match proxy.scheme_str() {
+        Some("socks5" | "socks5h") => Ok(through_socks_proxy(proxy)),
+        Some("http" | "https") => through_http_proxy(proxy, tls),
+        _ => Err("proxy-url must start with http://, https:// or socks5://".into()),
+    }
+}
+
+fn tcp() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -49,32 +63,38 @@ fn dialer(config: &Config, tls: &rustls::ClientConfig) -> Result<Dialer, BoxErro
     tcp.set_keepalive(Some(Duration::from_secs(10)));
     tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
     tcp.set_keepalive_retries(Some(3));
-    let Some(proxy) = &config.proxy_url else {
-        return Ok(Dialer::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
-    };
-    let login = proxy.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
-    let login = login.map(|(login, _)| login.split_once(':').unwrap_or((login, "")));
-    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let login = login.map(|(user, password)| (decode(user), decode(password)));
-    match proxy.scheme_str() {
-        Some("socks5" | "socks5h") => {
-            let mut socks = SocksV5::new(proxy.clone(), tcp);
-            if let Some((user, password)) = login {
-                socks = socks.with_auth(user, password);
-            }
-            Ok(Dialer::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)))
-        }
-        Some("http" | "https") => {
-            let to_proxy = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http().enable_http1();
-            let mut tunnel = Tunnel::new(proxy.clone(), to_proxy.wrap_connector(tcp));
-            if let Some((user, password)) = login {
-                tunnel = tunnel.with_auth(HeaderValue::try_from(format!(
-                    "Basic {}",
-                    STANDARD.encode(format!("{user}:{password}"))
-                ))?);
-            }
-            Ok(Dialer::new(tunnel.map_err(BoxError::from)))
-        }
-        _ => Err("proxy-url must start with http://, https:// or socks5://".into()),
+    tcp
+}
+
+fn through_socks_proxy(proxy: &Uri) -> Dialer {
+    let mut socks = SocksV5::new(proxy.clone(), tcp());
+    if let Some(Login { user, password }) = Login::of(proxy) {
+        socks = socks.with_auth(user, password);
+    }
+    Dialer::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from))
+}
+
+fn through_http_proxy(proxy: &Uri, tls: &rustls::ClientConfig) -> Result<Dialer, BoxError> {
+    let to_proxy = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http().enable_http1();
+    let mut tunnel = Tunnel::new(proxy.clone(), to_proxy.wrap_connector(tcp()));
+    if let Some(Login { user, password }) = Login::of(proxy) {
+        let encoded = STANDARD.encode(format!("{user}:{password}"));
+        tunnel = tunnel.with_auth(HeaderValue::try_from(format!("Basic {encoded}"))?);
+    }
+    Ok(Dialer::new(tunnel.map_err(BoxError::from)))
+}
+
+/// The `user:password@` in a proxy's URL.
+struct Login {
+    user: String,
+    password: String,
+}
+
+impl Login {
+    fn of(proxy: &Uri) -> Option<Self> {
+        let (login, _host) = proxy.authority()?.as_str().rsplit_once('@')?;
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+        Some(Self { user: decode(user), password: decode(password) })
     }
 }

@@ -12,36 +12,58 @@ use tokio::time::Instant;
 /// How often the same write is made before it must wait.
 const FREE_WRITES: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_mins(10);
-/// A write that stands for this long after its pause has stuck.
+/// A write that is not repeated for this long after its pause counts as not undone.
 const SETTLING_TIME: Duration = Duration::from_mins(1);
 
+/// Remembers recent writes, to tell which of them keep being repeated.
 #[derive(Default)]
 pub struct Contention {
     hasher: RandomState,
-    /// How often each intent was written, and when it may be again.
-    writes: Mutex<HashMap<u64, (u32, Instant)>>,
+    /// The key is the hash of an intent.
+    writes: Mutex<HashMap<u64, Repeats>>,
+}
+
+/// How often one intent was written in a row, and when it may be again.
+struct Repeats {
+    count: u32,
+    paused_until: Instant,
+}
+
+impl Repeats {
+    fn has_settled(&self, now: Instant) -> bool {
+        now >= self.paused_until + SETTLING_TIME
+    }
 }
 
 impl Contention {
     /// How long this write must still wait, if it must.
     pub fn pause(&self, intent: impl Hash) -> Option<Duration> {
-        let (_, due) = *self.writes.lock().get(&self.hasher.hash_one(intent))?;
-        Some(due.saturating_duration_since(Instant::now())).filter(|pause| !pause.is_zero())
+        let paused_until = self.writes.lock().get(&self.hasher.hash_one(intent))?.paused_until;
+        let pause = paused_until.saturating_duration_since(Instant::now());
+        (!pause.is_zero()).then_some(pause)
     }
 
+    /// Notes that this write was just made.
     pub fn wrote(&self, intent: impl Hash) {
-        let (mut writes, now) = (self.writes.lock(), Instant::now());
-        let is_contested = |due: Instant| now < due + SETTLING_TIME;
+        let mut writes = self.writes.lock();
+        let now = Instant::now();
         // Pruning only where the map would grow keeps a write's cost constant on average.
         if writes.len() == writes.capacity() {
-            writes.retain(|_, (_, due)| is_contested(*due));
+            writes.retain(|_, repeats| !repeats.has_settled(now));
             let kept = writes.len();
             writes.reserve(kept);
         }
-        let (count, due) = writes.entry(self.hasher.hash_one(intent)).or_insert((0, now));
-        *count = if is_contested(*due) { count.saturating_add(1) } else { 1 };
-        let seconds = count.checked_sub(FREE_WRITES).map_or(0, |excess| 1 << excess.min(10));
-        *due = now + Duration::from_secs(seconds).min(LONGEST_PAUSE);
+        let repeats = writes.entry(self.hasher.hash_one(intent)).or_insert(Repeats { count: 0, paused_until: now });
+        repeats.count = if repeats.has_settled(now) { 1 } else { repeats.count.saturating_add(1) };
+        repeats.paused_until = now + pause_after(repeats.count);
+    }
+}
+
+/// The pause is one second after the last free write, and doubles with each further one.
+fn pause_after(writes: u32) -> Duration {
+    match writes.checked_sub(FREE_WRITES) {
+        Some(excess) => Duration::from_secs(2_u64.saturating_pow(excess)).min(LONGEST_PAUSE),
+        None => Duration::ZERO,
     }
 }
 

@@ -5,13 +5,23 @@ use std::time::Duration;
 use tower::BoxError;
 
 /// A failure, and the call that met it.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}{failure}", .call.as_ref().map(|call| format!("cannot {call}: ")).unwrap_or_default())]
+#[derive(Clone, Debug)]
 pub struct Error {
     /// The verb, the kind and the object.
     call: Option<Box<str>>,
     pub failure: Failure,
 }
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if let Some(call) = &self.call {
+            write!(formatter, "cannot {call}: ")?;
+        }
+        write!(formatter, "{}", self.failure)
+    }
+}
+
+impl std::error::Error for Error {}
 
 impl<F: Into<Failure>> From<F> for Error {
     fn from(failure: F) -> Self {
@@ -27,8 +37,10 @@ impl std::ops::Deref for Error {
     }
 }
 
+/// What went wrong with a call.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
+    /// The server answered, and not with a success.
     #[error("{message}")]
     Status { code: u16, reason: String, message: String, retry_after: Option<Duration> },
     #[error("the server's certificate is not trusted: {0}")]
@@ -45,8 +57,10 @@ pub enum Failure {
     Malformed(std::borrow::Cow<'static, str>),
     #[error("the answer was past the limit of 32 MiB and 500,000 values")]
     TooLarge,
+    /// The object exists, but this version cannot make sense of it.
     #[error("{0}")]
     Unreadable(String),
+    /// The write was not sent, since the client's fence is passed.
     #[error("this replica no longer serves the peer")]
     Fenced,
     /// A fault of this process, and not of a server.
@@ -55,14 +69,17 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Names the call that met this failure.
     pub(super) fn of(self, call: String) -> Error {
         Error { call: Some(call.into()), failure: self }
     }
 
+    /// Adds this failure to the metric of errors.
     pub fn count(&self, peer: &str) {
         super::metrics::ERRORS.with_label_values(&[peer, self.reason()]).inc();
     }
 
+    /// The HTTP status, if the server answered.
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Status { code, .. } => Some(*code),
@@ -116,6 +133,7 @@ impl Failure {
         }
     }
 
+    /// Follows an error's chain of causes to the first one that we know, or else to its root.
     pub(super) fn from_transport(error: &(dyn std::error::Error + 'static)) -> Self {
         let mut cause = error;
         loop {
@@ -131,13 +149,19 @@ impl Failure {
                 Some(alert @ rustls::Error::AlertReceived(_)) => return Self::CertificateRefused(alert.to_string()),
                 _ => {}
             }
-            // An io::Error's source skips the error that it wraps.
-            let wrapped = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
-            match wrapped.map(|inner| inner as &(dyn std::error::Error + 'static)).or_else(|| cause.source()) {
+            match next_cause(cause) {
                 Some(next) => cause = next,
                 None => return Self::Unreachable(cause.to_string()),
             }
         }
+    }
+}
+
+/// Like `source`, which for an io::Error would skip the error that it wraps.
+fn next_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a (dyn std::error::Error + 'static)> {
+    match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+        Some(wrapped) => Some(wrapped),
+        None => error.source(),
     }
 }
 
@@ -174,6 +198,7 @@ impl From<kube::core::Status> for Failure {
     }
 }
 
+/// Tells a missing object from a failed call.
 pub trait Absence<T> {
     /// Turns the API server's "not found", and nothing else, into `None`.
     fn found(self) -> Result<Option<T>, Error>;

@@ -1,6 +1,7 @@
 //! Writes Events in the background, at a bounded rate, and each one only once.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -14,11 +15,13 @@ use super::object::{Key, named};
 use super::rate_limiter::RateLimiter;
 use super::{Cluster, Error, names};
 
+/// The most Events of a peer that wait in each of their two queues.
 const BACKLOG: usize = 500;
 /// The API server keeps an Event for an hour, so one that still applies may be said again.
 const MEMORY: Duration = Duration::from_mins(45);
 const MEMORY_CAPACITY: usize = 4096;
 
+/// Names an object as the one that an Event is about.
 pub fn reference(kind: &ApiResource, key: &Key, uid: &str) -> ObjectReference {
     ObjectReference {
         api_version: Some(kind.api_version.clone()),
@@ -30,86 +33,142 @@ pub fn reference(kind: &ApiResource, key: &Key, uid: &str) -> ObjectReference {
     }
 }
 
+/// An Event that is yet to be written.
 pub struct NewEvent {
     pub about: ObjectReference,
     pub is_warning: bool,
     pub reason: String,
     pub message: String,
+    /// How often it has happened.
     pub count: i32,
     /// The node whose kubelet it is from, unless it is our own.
     pub kubelet: Option<String>,
 }
 
+/// What makes two Events the same one, however often it happened.
+#[derive(Hash)]
+struct Identity<'a> {
+    uid: Option<&'a str>,
+    field_path: Option<&'a str>,
+    reason: &'a str,
+    message: &'a str,
+}
+
+/// An object and a reason, for which at most one Event of our own waits.
+#[derive(PartialEq, Eq, Hash)]
+struct Topic {
+    uid: Option<String>,
+    reason: String,
+}
+
 impl NewEvent {
-    fn identity(&self) -> String {
-        names::digest(&(&self.about.uid, &self.about.field_path, &self.reason, &self.message))
+    fn identity(&self) -> Identity<'_> {
+        Identity {
+            uid: self.about.uid.as_deref(),
+            field_path: self.about.field_path.as_deref(),
+            reason: &self.reason,
+            message: &self.message,
+        }
     }
 
-    fn subject(&self) -> (Option<String>, String) {
-        (self.about.uid.clone(), self.reason.clone())
+    fn topic(&self) -> Topic {
+        Topic { uid: self.about.uid.clone(), reason: self.reason.clone() }
     }
 
-    async fn write(&self, cluster: &Cluster) -> Result<(), Error> {
-        let namespace = self.about.namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or("default");
-        let name = format!("{}.{}", names::cut(self.about.name.as_deref().unwrap_or_default(), 200), self.identity());
-        let (events, now) = (cluster.namespaced::<Event>(namespace), Some(Time(Timestamp::now())));
+    /// The name follows from the identity, so that the API server refuses a repeat even after a restart of ours.
+    fn name(&self) -> String {
+        let Identity { uid, field_path, reason, message } = self.identity();
+        let object = names::cut(self.about.name.as_deref().unwrap_or_default(), 200);
+        format!("{object}.{}", names::digest(&(uid, field_path, reason, message)))
+    }
+
+    fn to_object(&self, name: &str, now: &Time) -> Event {
         let component = if self.kubelet.is_some() { "kubelet" } else { "spillway" };
-        let event = Event {
-            metadata: named(&name),
+        let severity = if self.is_warning { "Warning" } else { "Normal" };
+        Event {
+            metadata: named(name),
             involved_object: self.about.clone(),
-            type_: Some(if self.is_warning { "Warning" } else { "Normal" }.to_owned()),
+            type_: Some(severity.to_owned()),
             reason: Some(self.reason.clone()),
             message: Some(self.message.clone()),
             reporting_component: Some(component.to_owned()),
             reporting_instance: self.kubelet.clone(),
             source: Some(EventSource { component: Some(component.to_owned()), host: self.kubelet.clone() }),
             count: Some(self.count),
-            first_timestamp: now.clone(),
-            last_timestamp: now.clone(),
+            first_timestamp: Some(now.clone()),
+            last_timestamp: Some(now.clone()),
             ..Event::default()
-        };
-        let written = match events.create(&event).await {
+        }
+    }
+
+    async fn write(&self, cluster: &Cluster) -> Result<(), Error> {
+        let namespace = self.about.namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or("default");
+        let events = cluster.namespaced::<Event>(namespace);
+        let name = self.name();
+        let now = Time(Timestamp::now());
+        let written = match events.create(&self.to_object(&name, &now)).await {
             Err(error) if error.is_conflict() && self.count > 1 => {
                 events.merge(&name, None, serde_json::json!({"count": self.count, "lastTimestamp": now})).await
             }
             other => other,
         };
         match written {
+            Ok(_) => Ok(()),
             // A terminating namespace takes no Events.
             Err(error) if error.is_refusal() || error.is_not_found() || error.is_conflict() => Ok(()),
-            written => written.map(drop),
+            Err(error) => Err(error),
         }
     }
 }
 
+/// When an Event was last queued or written, and with which count.
+struct Recorded {
+    count: i32,
+    at: Instant,
+}
+
+/// The Events that wait to be written, and a memory of recent ones.
 #[derive(Default)]
 struct Backlog {
-    /// Our own Warnings are never dropped. Each object has at most one of each reason here, which bounds them.
+    /// Our own Events are never dropped. One for each topic may wait, which bounds them.
     own: VecDeque<NewEvent>,
-    own_queued: HashSet<(Option<String>, String)>,
-    /// The peer's Warnings, and its routine Events, which must not bury them. Both queues are bounded.
-    relayed: [VecDeque<NewEvent>; 2],
-    recorded: HashMap<String, (i32, Instant)>,
+    own_topics: HashSet<Topic>,
+    peer_warnings: VecDeque<NewEvent>,
+    /// The peer's routine Events wait apart, so that they cannot bury its Warnings.
+    peer_routine: VecDeque<NewEvent>,
+    hasher: RandomState,
+    /// The key is the hash of an Event's identity.
+    recorded: HashMap<u64, Recorded>,
 }
 
 impl Backlog {
     fn is_recorded(&self, event: &NewEvent) -> bool {
-        self.recorded.get(&event.identity()).is_some_and(|(count, at)| *count >= event.count && at.elapsed() < MEMORY)
+        let recorded = self.recorded.get(&self.hasher.hash_one(event.identity()));
+        recorded.is_some_and(|recorded| recorded.count >= event.count && recorded.at.elapsed() < MEMORY)
     }
 
     fn remember(&mut self, event: &NewEvent) {
         if self.recorded.len() >= MEMORY_CAPACITY {
             self.recorded.clear();
         }
-        self.recorded.insert(event.identity(), (event.count, Instant::now()));
+        let recorded = Recorded { count: event.count, at: Instant::now() };
+        self.recorded.insert(self.hasher.hash_one(event.identity()), recorded);
+    }
+
+    fn peer_queue_for(&mut self, event: &NewEvent) -> &mut VecDeque<NewEvent> {
+        if event.is_warning { &mut self.peer_warnings } else { &mut self.peer_routine }
     }
 
     fn next(&mut self) -> Option<NewEvent> {
-        let own = self.own.pop_front().inspect(|event| _ = self.own_queued.remove(&event.subject()));
-        own.or_else(|| self.relayed.iter_mut().find_map(VecDeque::pop_front))
+        if let Some(event) = self.own.pop_front() {
+            self.own_topics.remove(&event.topic());
+            return Some(event);
+        }
+        self.peer_warnings.pop_front().or_else(|| self.peer_routine.pop_front())
     }
 }
 
+/// Writes Events to one cluster, for as long as `run` is polled.
 pub struct Recorder {
     cluster: Cluster,
     backlog: Mutex<Backlog>,
@@ -121,26 +180,32 @@ impl Recorder {
         Self { cluster: cluster.clone(), backlog: Mutex::default(), wake: Notify::new() }
     }
 
+    /// Queues an Event of our own, unless it was recorded lately or another on its topic waits.
     pub fn record(&self, event: NewEvent) {
-        let backlog = &mut *self.backlog.lock();
-        if !backlog.is_recorded(&event) && backlog.own_queued.insert(event.subject()) {
+        let mut backlog = self.backlog.lock();
+        if backlog.is_recorded(&event) {
+            return;
+        }
+        let is_new_topic = backlog.own_topics.insert(event.topic());
+        if is_new_topic {
             backlog.remember(&event);
             backlog.own.push_back(event);
             self.wake.notify_one();
         }
     }
 
-    /// For an Event of the peer's, which is dropped if too many wait.
+    /// Queues an Event of the peer's, unless it was recorded lately or too many wait.
     pub fn relay(&self, event: NewEvent) {
-        let (backlog, line) = (&mut *self.backlog.lock(), usize::from(!event.is_warning));
-        if !backlog.is_recorded(&event) && backlog.relayed[line].len() < BACKLOG {
-            backlog.remember(&event);
-            backlog.relayed[line].push_back(event);
-            self.wake.notify_one();
+        let mut backlog = self.backlog.lock();
+        if backlog.is_recorded(&event) || backlog.peer_queue_for(&event).len() >= BACKLOG {
+            return;
         }
+        backlog.remember(&event);
+        backlog.peer_queue_for(&event).push_back(event);
+        self.wake.notify_one();
     }
 
-    /// For an Event that nothing would record a second time, and so must not wait in memory.
+    /// Writes an Event that nothing would record a second time, and so must not wait in memory.
     pub async fn write_now(&self, event: NewEvent) -> Result<(), Error> {
         if !self.backlog.lock().is_recorded(&event) {
             event.write(&self.cluster).await?;
@@ -183,7 +248,9 @@ mod tests {
         };
         for uid in 0..2 * BACKLOG {
             recorder.relay(NewEvent { is_warning: false, ..event(uid, "Pulled", "done") });
-            ["one", "one", "two"].into_iter().for_each(|message| recorder.record(event(uid, "Lost", message)));
+            for message in ["one", "one", "two"] {
+                recorder.record(event(uid, "Lost", message));
+            }
         }
         for count in [1, 1, 2] {
             recorder.relay(NewEvent { count, ..event(0, "BackOff", "again") });

@@ -8,9 +8,11 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+/// A deadline for writes, which its clones share.
 #[derive(Clone)]
 pub struct Fence {
     moment: Arc<Mutex<Instant>>,
+    /// A closed fence counts as passed, whatever its moment.
     closed: CancellationToken,
 }
 
@@ -22,7 +24,8 @@ impl Fence {
     /// A fence at the same moment, which also closes when its guard is dropped.
     pub fn branch(&self) -> (Self, DropGuard) {
         let closed = self.closed.child_token();
-        (Self { moment: self.moment.clone(), closed: closed.clone() }, closed.drop_guard())
+        let branch = Self { moment: self.moment.clone(), closed: closed.clone() };
+        (branch, closed.drop_guard())
     }
 
     pub fn move_to(&self, moment: Instant) {

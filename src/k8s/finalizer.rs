@@ -10,8 +10,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::object::MetaExt;
-use super::{Absence, Error, Failure};
+use super::{Error, Failure};
 
+/// Whether the object has this finalizer.
 pub fn is_on(object: &impl Resource, finalizer: &str) -> bool {
     object.meta().finalizers.iter().flatten().any(|present| present == finalizer)
 }
@@ -22,17 +23,17 @@ where
     K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + Debug,
 {
     let call = format!("patch the finalizers of {} {}", K::kind(&()), object.meta().key());
-    let nothing = |_| std::future::ready(Ok::<_, std::convert::Infallible>(Action::await_change()));
-    let failure = match kube_runtime::finalizer(api, finalizer, object, nothing).await {
+    let no_cleanup = |_| std::future::ready(Ok::<_, std::convert::Infallible>(Action::await_change()));
+    let failure = match kube_runtime::finalizer(api, finalizer, object, no_cleanup).await {
         Err(AddFinalizer(error) | RemoveFinalizer(error)) => Failure::from(error),
         _ => return Ok(()),
     };
-    let failure = match failure {
+    match failure {
         // The patch tests the finalizers that we saw, so this code means that another writer came first.
         Failure::Status { code: 422, reason, message, retry_after } => {
-            Failure::Status { code: 409, reason, message, retry_after }
+            Err(Failure::Status { code: 409, reason, message, retry_after }.of(call))
         }
-        other => other,
-    };
-    Err::<(), _>(failure.of(call)).found().map(drop)
+        gone if gone.is_not_found() => Ok(()),
+        other => Err(other.of(call)),
+    }
 }

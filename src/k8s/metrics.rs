@@ -27,20 +27,23 @@ type Remover = Box<dyn Fn(&str) + Send>;
 pub static REGISTRY: LazyLock<prometheus::Registry> = LazyLock::new(prometheus::Registry::new);
 static REMOVERS: Mutex<Vec<Remover>> = Mutex::new(Vec::new());
 
+/// Adds a metric to the registry, and to those that `forget_peer` clears.
 #[expect(clippy::expect_used, reason = "the definitions are constants, which a test registers")]
 pub fn register<B: MetricVecBuilder + 'static>(metric: prometheus::Result<MetricVec<B>>) -> MetricVec<B> {
     let registered = metric.and_then(|metric| REGISTRY.register(Box::new(metric.clone())).map(|()| metric));
     let metric = registered.expect("a valid metric definition");
     let kept = metric.clone();
-    REMOVERS.lock().push(Box::new(move |peer| {
-        for series in kept.collect().iter().flat_map(prometheus::proto::MetricFamily::get_metric) {
-            let labels: HashMap<_, _> = series.get_label().iter().map(|pair| (pair.name(), pair.value())).collect();
-            if labels.get("peer") == Some(&peer) {
-                kept.remove(&labels).ok();
-            }
-        }
-    }));
+    REMOVERS.lock().push(Box::new(move |peer| remove_series_of(peer, &kept)));
     metric
+}
+
+fn remove_series_of<B: MetricVecBuilder>(peer: &str, metric: &MetricVec<B>) {
+    for series in metric.collect().iter().flat_map(prometheus::proto::MetricFamily::get_metric) {
+        let labels: HashMap<_, _> = series.get_label().iter().map(|pair| (pair.name(), pair.value())).collect();
+        if labels.get("peer") == Some(&peer) {
+            metric.remove(&labels).ok();
+        }
+    }
 }
 
 pub fn gauge(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
@@ -51,6 +54,9 @@ pub fn counter(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
     register(IntCounterVec::new(Opts::new(name, help), labels))
 }
 
+/// Drops every series that has this peer's label.
 pub fn forget_peer(peer: &str) {
-    REMOVERS.lock().iter().for_each(|remove| remove(peer));
+    for remove in REMOVERS.lock().iter() {
+        remove(peer);
+    }
 }

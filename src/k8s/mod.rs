@@ -16,6 +16,7 @@ pub mod object;
 pub mod outline;
 pub mod patch;
 pub mod problems;
+mod quantity;
 pub mod rate_limiter;
 pub mod raw;
 pub mod resources;

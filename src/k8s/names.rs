@@ -1,20 +1,20 @@
 //! Digests, and names and messages that stay within Kubernetes' limits.
 
-use std::fmt::Write;
-
 /// Messages may quote a peer, which must not be able to bloat our objects.
 const MESSAGE_LIMIT: usize = 1000;
 
-/// The digest of a value's JSON, with the keys in order.
+/// The digest of a value's JSON, with the keys in order. Digests are stored, so this must never change.
 pub fn digest(value: &impl serde::Serialize) -> String {
-    digest_bytes(serde_json::json!(value).to_string().as_bytes())
+    // A `Value` sorts the keys, and can always be written.
+    let sorted = serde_json::json!(value);
+    digest_bytes(&serde_json::to_vec(&sorted).unwrap_or_default())
 }
 
+/// The first 16 hex digits of the SHA-256.
 pub fn digest_bytes(bytes: &[u8]) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    let mut hex = String::with_capacity(16);
-    hash.as_ref().iter().take(8).for_each(|byte| _ = write!(hex, "{byte:02x}"));
-    hex
+    let start = hash.as_ref().first_chunk().copied().unwrap_or_default();
+    format!("{:016x}", u64::from_be_bytes(start))
 }
 
 /// The start of a name, ending as a name must.
@@ -35,11 +35,15 @@ pub fn shorten(mut message: String) -> String {
     message
 }
 
+/// The host and the port of a server's URL. An IPv6 address comes without its brackets.
 pub fn host_and_port(server: &str) -> Option<(String, u16)> {
     let url: http::Uri = server.parse().ok()?;
-    Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443)))
+    let host = url.host()?.trim_matches(['[', ']']);
+    let port = url.port_u16().unwrap_or(443);
+    Some((host.to_owned(), port))
 }
 
+/// Whether the URL leads to the machine on which it is used.
 pub fn is_loopback(url: &str) -> bool {
     let host = host_and_port(url).map(|(host, _)| host.to_lowercase()).unwrap_or_default();
     let address = host.parse::<std::net::IpAddr>().map(|address| address.to_canonical());
@@ -51,7 +55,7 @@ pub fn is_dns_label(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.chars().all(fits) && !name.starts_with('-') && !name.ends_with('-')
 }
 
-/// Whether the text is a UID as an API server makes them. Only such a one of a peer's is put into a command.
+/// Whether the text is a UID as an API server makes them. A peer's UID goes into a command only if it is.
 pub fn is_uuid(text: &str) -> bool {
     let is_hex = |part: &str| part.chars().all(|character| character.is_ascii_hexdigit());
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.split('-').all(is_hex)
@@ -61,10 +65,10 @@ pub fn is_uuid(text: &str) -> bool {
 pub fn enumerate<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 5;
     let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
-    match names.split_at_checked(SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => names.join(", "),
+    if names.len() <= SHOWN {
+        return names.join(", ");
     }
+    format!("{} and {} more", names[..SHOWN].join(", "), names.len() - SHOWN)
 }
 
 #[cfg(test)]
@@ -85,5 +89,16 @@ mod tests {
     #[test]
     fn long_lists_are_summed_up() {
         assert_eq!([enumerate(1..=5), enumerate(1..=7)], ["1, 2, 3, 4, 5", "1, 2, 3, 4, 5 and 2 more"]);
+    }
+
+    #[test]
+    fn a_digest_is_the_start_of_the_sha_256_of_sorted_json() {
+        #[derive(serde::Serialize)]
+        struct Unsorted {
+            b: u8,
+            a: Option<&'static str>,
+        }
+        assert_eq!(digest(&Unsorted { b: 1, a: Some("é") }), "aa58fba8483623be");
+        assert_eq!(digest_bytes(b"286"), "00328ce57bbc14b3");
     }
 }

@@ -20,9 +20,10 @@ pub fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
     (!list.is_empty()).then_some(list)
 }
 
+/// The namespace and name of an object.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
-    /// Empty for cluster-scoped objects.
+    /// The namespace is empty for a cluster-scoped object.
     pub namespace: String,
     pub name: String,
 }
@@ -32,6 +33,7 @@ impl Key {
         Self { namespace: namespace.into(), name: name.into() }
     }
 
+    /// The key of a cluster-scoped object.
     pub fn global(name: impl Into<String>) -> Self {
         Self::new("", name)
     }
@@ -55,22 +57,30 @@ pub fn named(name: &str) -> ObjectMeta {
     ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() }
 }
 
+/// Metadata that has only a name and labels.
 pub fn labelled(name: &str, labels: StringMap) -> ObjectMeta {
     ObjectMeta { labels: Some(labels), ..named(name) }
 }
 
 pub fn owner_reference<K: kube::Resource<DynamicType = ()>>(name: &str, uid: &str) -> OwnerReference {
-    let (api_version, kind) = (K::api_version(&()).into(), K::kind(&()).into());
-    OwnerReference { api_version, kind, name: name.to_owned(), uid: uid.to_owned(), ..OwnerReference::default() }
+    OwnerReference {
+        api_version: K::api_version(&()).into(),
+        kind: K::kind(&()).into(),
+        name: name.to_owned(),
+        uid: uid.to_owned(),
+        ..OwnerReference::default()
+    }
 }
 
-/// Borrows where kube's `ResourceExt` clones, and works on metadata that comes without its object.
+/// Reads metadata, with the empty string for a name or UID that is absent.
+///
+/// The trait borrows where kube's `ResourceExt` clones, and works on metadata that comes without its object.
 pub trait MetaExt {
     fn name(&self) -> &str;
     fn namespace(&self) -> &str;
     fn uid(&self) -> &str;
     fn key(&self) -> Key;
-    /// Zero if the resourceVersion is no number.
+    /// The resourceVersion as a number, or zero if it is none.
     fn version(&self) -> u64;
     fn is_deleting(&self) -> bool;
     fn label(&self, key: &str) -> Option<&str>;
@@ -116,7 +126,7 @@ impl MetaExt for ObjectMeta {
     }
 }
 
-/// The object as one of a list of manifests of several kinds.
+/// Erases an object's type, so that it can be in a list with objects of other kinds.
 pub fn manifest<K: kube::Resource<DynamicType = ()> + serde::Serialize>(object: &K) -> kube::core::DynamicObject {
     let mut data = serde_json::json!(object);
     if let Some(fields) = data.as_object_mut() {

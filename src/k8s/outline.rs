@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Container, EphemeralContainer, PodSchedulingGat
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
 
+/// The fields of a pod's spec that say where it is, what it requests and how long it may take.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodOutline {
@@ -30,21 +31,30 @@ struct ContainerOutline {
     restart_policy: Option<String>,
 }
 
+impl From<ContainerOutline> for Container {
+    fn from(outline: ContainerOutline) -> Self {
+        let ContainerOutline { name, image, resources, restart_policy } = outline;
+        Self { name, image, resources, restart_policy, ..Self::default() }
+    }
+}
+
+impl From<ContainerOutline> for EphemeralContainer {
+    fn from(outline: ContainerOutline) -> Self {
+        Self { name: outline.name, ..Self::default() }
+    }
+}
+
+fn convert_all<T: From<ContainerOutline>>(outlines: Vec<ContainerOutline>) -> Vec<T> {
+    outlines.into_iter().map(T::from).collect()
+}
+
 impl From<PodOutline> for PodSpec {
     fn from(outline: PodOutline) -> Self {
-        let container = |ContainerOutline { name, image, resources, restart_policy }| Container {
-            name,
-            image,
-            resources,
-            restart_policy,
-            ..Container::default()
-        };
-        let ephemeral = |outline: ContainerOutline| EphemeralContainer { name: outline.name, ..Default::default() };
         Self {
             node_name: outline.node_name,
-            containers: outline.containers.into_iter().flatten().map(container).collect(),
-            init_containers: outline.init_containers.map(|list| list.into_iter().map(container).collect()),
-            ephemeral_containers: outline.ephemeral_containers.map(|list| list.into_iter().map(ephemeral).collect()),
+            containers: convert_all(outline.containers.unwrap_or_default()),
+            init_containers: outline.init_containers.map(convert_all),
+            ephemeral_containers: outline.ephemeral_containers.map(convert_all),
             resources: outline.resources,
             overhead: outline.overhead,
             scheduling_gates: outline.scheduling_gates,

@@ -7,14 +7,19 @@ pub fn merge_patch(old: &Value, new: &Value) -> Option<Value> {
     let (Value::Object(old), Value::Object(new)) = (old, new) else {
         return (old != new).then(|| new.clone());
     };
-    let removed = old
-        .iter()
-        .filter(|(key, value)| !value.is_null() && !new.contains_key(*key))
-        .map(|(key, _)| (key.clone(), Value::Null));
-    let changed = new
-        .iter()
-        .filter_map(|(key, value)| Some((key.clone(), merge_patch(old.get(key).unwrap_or(&Value::Null), value)?)));
-    let patch: Map<_, _> = removed.chain(changed).collect();
+    let mut patch = Map::new();
+    for (key, old_value) in old {
+        let is_removed = !old_value.is_null() && !new.contains_key(key);
+        if is_removed {
+            patch.insert(key.clone(), Value::Null);
+        }
+    }
+    for (key, new_value) in new {
+        let old_value = old.get(key).unwrap_or(&Value::Null);
+        if let Some(difference) = merge_patch(old_value, new_value) {
+            patch.insert(key.clone(), difference);
+        }
+    }
     (!patch.is_empty()).then_some(Value::Object(patch))
 }
 
@@ -24,7 +29,7 @@ pub fn contains(live: &Value, wanted: &Value) -> bool {
         Value::Null => true,
         Value::Object(fields) => fields.iter().all(|(key, value)| contains(&live[key], value)),
         Value::Array(wanted) => {
-            let live = live.as_array().map_or(&[][..], Vec::as_slice);
+            let live = live.as_array().map(Vec::as_slice).unwrap_or_default();
             live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| contains(live, wanted))
         }
         scalar => live == scalar,

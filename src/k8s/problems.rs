@@ -12,16 +12,18 @@ use super::raw::Unreadable;
 use super::signal::Signal;
 use super::{Cluster, Failure};
 
+/// Something that one watch cannot read.
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub kind: String,
     /// The namespace under which the watch files its objects, if it serves only one.
     pub namespace: Option<String>,
     pub fault: Fault,
-    /// Names the fault and its fix, for a user.
+    /// The message names the fault and its fix, for a user. An interruption has none.
     pub message: String,
 }
 
+/// The way in which a watch falls short.
 #[derive(Clone, Debug)]
 pub enum Fault {
     /// The watch has just failed, which most often passes.
@@ -33,6 +35,7 @@ pub enum Fault {
 }
 
 impl Problem {
+    /// Whether the watch is on this kind.
     pub fn is_of<K: kube::Resource<DynamicType = ()>>(&self) -> bool {
         self.kind == K::kind(&())
     }
@@ -49,7 +52,7 @@ impl Problem {
         matches!(self.fault, Fault::Stale(_))
     }
 
-    /// Whether a user should know of it.
+    /// Whether the problem is more than an interruption, so that a user should know of it.
     pub fn is_lasting(&self) -> bool {
         !matches!(self.fault, Fault::Interrupted(_))
     }
@@ -61,12 +64,14 @@ pub fn describe_unreadable(kind: &str, key: &Key, why: &Unreadable) -> String {
     )
 }
 
+/// The present problems of the watches on one cluster.
 pub struct Problems {
     peer: String,
     /// Where the cluster is, as messages say it.
     place: String,
+    /// The keys rise with each report, so the oldest problem comes first.
     entries: RwLock<BTreeMap<u64, Problem>>,
-    /// Each problem, as it begins and as it ends.
+    /// Each problem is emitted as it begins and as it ends.
     pub changes: Signal<Problem>,
 }
 
@@ -79,8 +84,12 @@ pub(super) struct Reported {
 
 impl Problems {
     pub(super) fn new(cluster: &Cluster) -> Arc<Self> {
-        let (peer, place) = (cluster.peer().to_owned(), cluster.place());
-        Arc::new(Self { peer, place, entries: RwLock::default(), changes: Signal::default() })
+        Arc::new(Self {
+            peer: cluster.peer().to_owned(),
+            place: cluster.place(),
+            entries: RwLock::default(),
+            changes: Signal::default(),
+        })
     }
 
     pub(super) fn report(
@@ -89,34 +98,42 @@ impl Problems {
         namespace: Option<String>,
         fault: Fault,
     ) -> Reported {
-        let (gauges, message) = match &fault {
-            Fault::Interrupted(_) => (None, String::new()),
-            Fault::Unreadable(key, why) => (Some(&UNREADABLE_OBJECTS), describe_unreadable(&resource.kind, key, why)),
-            Fault::Stale(failure) => {
-                let within = namespace.as_ref().map(|name| format!(" for namespace {name}")).unwrap_or_default();
-                let fix = match failure {
-                    Failure::Status { code: 403, .. } => "Grant the right to list and watch them.",
-                    Failure::TooLarge => "One of them is that large by itself: remove it.",
-                    _ => "Check that cluster's API server.",
-                };
-                let (plural, place) = (&resource.plural, &self.place);
-                (Some(&FAILING_WATCHES), format!("The {plural}{within} cannot be watched {place}: {failure}. {fix}"))
-            }
+        let message = match &fault {
+            Fault::Interrupted(_) => String::new(),
+            Fault::Unreadable(key, why) => describe_unreadable(&resource.kind, key, why),
+            Fault::Stale(failure) => self.describe_stale(resource, namespace.as_deref(), failure),
         };
-        let gauge = gauges.map(|gauges| gauges.with_label_values(&[&self.peer, &resource.kind]));
+        let labels = [&self.peer, &resource.kind];
+        let gauge = match &fault {
+            Fault::Interrupted(_) => None,
+            Fault::Unreadable(..) => Some(UNREADABLE_OBJECTS.with_label_values(&labels)),
+            Fault::Stale(_) => Some(FAILING_WATCHES.with_label_values(&labels)),
+        };
         if let Some(gauge) = &gauge {
             gauge.inc();
             tracing::warn!("{message}");
         }
         let problem = Problem { kind: resource.kind.clone(), namespace, fault, message };
-        let id = {
-            let mut entries = self.entries.write();
-            let id = entries.last_key_value().map_or(0, |(last, _)| last + 1);
-            entries.insert(id, problem.clone());
-            id
-        };
+        let id = self.insert(problem.clone());
         self.changes.emit(&problem);
         Reported { problems: self.clone(), id, gauge }
+    }
+
+    fn describe_stale(&self, resource: &ApiResource, namespace: Option<&str>, failure: &Failure) -> String {
+        let within = namespace.map(|name| format!(" for namespace {name}")).unwrap_or_default();
+        let fix = match failure {
+            Failure::Status { code: 403, .. } => "Grant the right to list and watch them.",
+            Failure::TooLarge => "One of them is that large by itself: remove it.",
+            _ => "Check that cluster's API server.",
+        };
+        format!("The {}{within} cannot be watched {}: {failure}. {fix}", resource.plural, self.place)
+    }
+
+    fn insert(&self, problem: Problem) -> u64 {
+        let mut entries = self.entries.write();
+        let id = entries.last_key_value().map_or(0, |(last, _)| last + 1);
+        entries.insert(id, problem);
+        id
     }
 
     pub fn any(&self, test: impl Fn(&Problem) -> bool) -> bool {
@@ -128,7 +145,7 @@ impl Problems {
         self.entries.read().values().find(|problem| problem.is_lasting() && test(problem)).cloned().map(T::from)
     }
 
-    /// A watch that serves all namespaces and keeps failing.
+    /// The problem of a watch that serves all namespaces and keeps failing, if there is one.
     pub fn stale_everywhere<T: From<Problem>>(&self) -> Option<T> {
         self.find(|problem| problem.namespace.is_none() && problem.is_stale())
     }
@@ -141,7 +158,9 @@ impl Problems {
 
 impl Drop for Reported {
     fn drop(&mut self) {
-        self.gauge.iter().for_each(prometheus::IntGauge::dec);
+        if let Some(gauge) = &self.gauge {
+            gauge.dec();
+        }
         let ended = self.problems.entries.write().remove(&self.id);
         if let Some(problem) = ended {
             self.problems.changes.emit(&problem);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+/// A token bucket that holds `burst` tokens, and gains one in each `interval`.
 pub struct RateLimiter {
     interval: Duration,
     burst: u32,
@@ -17,16 +18,19 @@ impl RateLimiter {
         Self { interval, burst, full_at: Mutex::new(Instant::now()) }
     }
 
+    /// Takes a token, and waits for it if the bucket is empty.
     pub async fn acquire(&self) {
         self.acquire_at(self.interval).await;
     }
 
-    /// For a rate that may change.
+    /// Like `acquire`, for a rate that may change.
     pub async fn acquire_at(&self, interval: Duration) {
         let wait = {
-            let (mut full_at, now) = (self.full_at.lock(), Instant::now());
+            let mut full_at = self.full_at.lock();
+            let now = Instant::now();
             *full_at = (*full_at).max(now) + interval;
-            (*full_at - now).saturating_sub(interval * self.burst)
+            let time_to_fill = *full_at - now;
+            time_to_fill.saturating_sub(interval * self.burst)
         };
         if !wait.is_zero() {
             tokio::time::sleep(wait).await;

@@ -1,5 +1,7 @@
 //! Label selectors, node selectors and tolerations, as Kubernetes evaluates them.
 
+use std::cmp::Ordering;
+
 use k8s_openapi::api::core::v1::{
     Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration,
 };
@@ -8,21 +10,29 @@ use kube::core::{Selector, SelectorExt};
 
 use super::object::StringMap;
 
-/// One requirement of a node selector, which unlike a label selector also compares numbers.
-fn holds(operator: &str, values: Option<&Vec<String>>, actual: Option<&str>) -> bool {
-    let listed = || values.into_iter().flatten().any(|value| Some(value.as_str()) == actual);
-    let numbers = || Some((actual?.parse::<i64>().ok()?, values?.first()?.parse::<i64>().ok()?));
-    match operator {
-        "In" => listed(),
-        "NotIn" => !listed(),
+/// Whether a label's value meets one requirement of a node selector, which can also compare numbers.
+fn holds(rule: &NodeSelectorRequirement, actual: Option<&str>) -> bool {
+    let values = rule.values.as_deref().unwrap_or_default();
+    let is_listed = || values.iter().any(|value| Some(value.as_str()) == actual);
+    match rule.operator.as_str() {
+        "In" => is_listed(),
+        "NotIn" => !is_listed(),
         "Exists" => actual.is_some(),
         "DoesNotExist" => actual.is_none(),
-        "Gt" => numbers().is_some_and(|(actual, bound)| actual > bound),
-        "Lt" => numbers().is_some_and(|(actual, bound)| actual < bound),
+        "Gt" => compare_numbers(actual, values) == Some(Ordering::Greater),
+        "Lt" => compare_numbers(actual, values) == Some(Ordering::Less),
         _ => false,
     }
 }
 
+/// Compares a label's value with the first of a requirement's, if both are numbers.
+fn compare_numbers(actual: Option<&str>, values: &[String]) -> Option<Ordering> {
+    let actual: i64 = actual?.parse().ok()?;
+    let bound: i64 = values.first()?.parse().ok()?;
+    Some(actual.cmp(&bound))
+}
+
+/// Whether every wanted label is there, with its value.
 pub fn has_all(wanted: &StringMap, labels: &StringMap) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
@@ -32,11 +42,13 @@ pub fn selects(selector: Option<&LabelSelector>, labels: &StringMap) -> bool {
     selector.is_none_or(|selector| matcher(selector)(labels))
 }
 
-/// For many sets of labels, since the selector is parsed once.
+/// Parses the selector once, to test many sets of labels.
 pub fn matcher(selector: &LabelSelector) -> impl Fn(&StringMap) -> bool + use<> {
     let mut selector = selector.clone();
     // kube refuses In and NotIn without values, which our schemas accept as an empty list.
-    selector.match_expressions.iter_mut().flatten().for_each(|rule| _ = rule.values.get_or_insert_default());
+    for rule in selector.match_expressions.iter_mut().flatten() {
+        rule.values.get_or_insert_default();
+    }
     let parsed = Selector::try_from(selector).ok();
     move |labels| parsed.as_ref().is_some_and(|selector| selector.matches(labels))
 }
@@ -56,21 +68,26 @@ pub fn requiring(key: &str, operator: &str, value: Option<&str>) -> NodeSelector
     NodeSelector { node_selector_terms: vec![term] }
 }
 
+/// An affinity that requires a node which this selector selects.
 pub fn affinity(required: NodeSelector) -> Affinity {
     let nodes =
         NodeAffinity { required_during_scheduling_ignored_during_execution: Some(required), ..NodeAffinity::default() };
     Affinity { node_affinity: Some(nodes), ..Affinity::default() }
 }
 
+/// Whether the node with this name and these labels meets the term. An empty term matches no node.
 pub fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &StringMap) -> bool {
-    let check = |rule: &NodeSelectorRequirement, actual| holds(&rule.operator, rule.values.as_ref(), actual);
-    let (expressions, fields) =
-        (term.match_expressions.as_deref().unwrap_or_default(), term.match_fields.as_deref().unwrap_or_default());
-    expressions.len() + fields.len() > 0
-        && expressions.iter().all(|rule| check(rule, labels.get(&rule.key).map(String::as_str)))
-        && fields.iter().all(|rule| check(rule, Some(name)))
+    let expressions = term.match_expressions.as_deref().unwrap_or_default();
+    let fields = term.match_fields.as_deref().unwrap_or_default();
+    if expressions.is_empty() && fields.is_empty() {
+        return false;
+    }
+    // The only field that a term can name is the node's name.
+    expressions.iter().all(|rule| holds(rule, labels.get(&rule.key).map(String::as_str)))
+        && fields.iter().all(|rule| holds(rule, Some(name)))
 }
 
+/// The terms of the pod's required node affinity, of which a node must match one.
 pub fn required_terms(spec: &PodSpec) -> Option<&Vec<NodeSelectorTerm>> {
     let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
     Some(&affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms)
@@ -78,11 +95,11 @@ pub fn required_terms(spec: &PodSpec) -> Option<&Vec<NodeSelectorTerm>> {
 
 /// Whether the pod's nodeSelector and required node affinity allow this node.
 pub fn allows_node(spec: &PodSpec, name: &str, labels: &StringMap) -> bool {
-    spec.node_selector.iter().all(|wanted| has_all(wanted, labels))
+    spec.node_selector.as_ref().is_none_or(|wanted| has_all(wanted, labels))
         && required_terms(spec).is_none_or(|terms| terms.iter().any(|term| term_matches(term, name, labels)))
 }
 
-/// The weights of the pod's preferred node affinity that this node satisfies.
+/// The sum of the weights of the pod's preferred node affinity that this node satisfies.
 pub fn preference(spec: &PodSpec, name: &str, labels: &StringMap) -> i128 {
     let affinity = spec.affinity.iter().flat_map(|affinity| &affinity.node_affinity);
     let terms = affinity.flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution).flatten();
@@ -91,16 +108,17 @@ pub fn preference(spec: &PodSpec, name: &str, labels: &StringMap) -> i128 {
 
 /// Whether the taint lets a pod with these tolerations be scheduled.
 pub fn lets_in(taint: &Taint, tolerations: &[Toleration]) -> bool {
-    let same_or_any =
-        |given: &Option<String>, actual: &str| given.as_deref().is_none_or(|given| given.is_empty() || given == actual);
-    taint.effect == "PreferNoSchedule"
-        || tolerations.iter().any(|toleration| {
-            let same_value =
-                toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-            same_or_any(&toleration.effect, &taint.effect)
-                && same_or_any(&toleration.key, &taint.key)
-                && (toleration.operator.as_deref() == Some("Exists") || same_value)
-        })
+    taint.effect == "PreferNoSchedule" || tolerations.iter().any(|toleration| tolerates(toleration, taint))
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let effect = toleration.effect.as_deref().unwrap_or_default();
+    let key = toleration.key.as_deref().unwrap_or_default();
+    let value = toleration.value.as_deref().unwrap_or_default();
+    let takes_any_value = toleration.operator.as_deref() == Some("Exists");
+    (effect.is_empty() || effect == taint.effect)
+        && (key.is_empty() || key == taint.key)
+        && (takes_any_value || value == taint.value.as_deref().unwrap_or_default())
 }
 
 #[cfg(test)]

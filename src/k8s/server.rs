@@ -1,7 +1,7 @@
 //! The few pieces that our HTTP servers share.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,14 +15,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tower::BoxError;
 
+/// How long a client may take over its TLS handshake.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Response = http::Response<UnsyncBoxBody<Bytes, BoxError>>;
 
-pub fn reply(status: StatusCode, format: &'static str, body: impl Into<Bytes>) -> Response {
+pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()).map_err(BoxError::from).boxed_unsync());
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(format));
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
     response
 }
 
@@ -34,10 +35,12 @@ pub fn json(body: &impl serde::Serialize) -> Response {
     reply(StatusCode::OK, "application/json", serde_json::to_vec(body).unwrap_or_default())
 }
 
+/// An answer with metrics in Prometheus' text format.
 pub fn exposition(body: String) -> Response {
     reply(StatusCode::OK, prometheus::TEXT_FORMAT, body)
 }
 
+/// Waits for the next connection. An error, such as a lack of file descriptors, is logged and tried again.
 pub async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
@@ -53,11 +56,14 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-/// Listens on every address of the family of `like`.
-pub async fn listen(like: std::net::IpAddr, port: u16) -> std::io::Result<TcpListener> {
-    let any =
-        if like.is_ipv4() { std::net::Ipv4Addr::UNSPECIFIED.into() } else { std::net::Ipv6Addr::UNSPECIFIED.into() };
-    TcpListener::bind(SocketAddr::new(if like.is_loopback() { like } else { any }, port)).await
+/// Listens on every address of the family of `like`, or on `like` alone if that is a loopback address.
+pub async fn listen(like: IpAddr, port: u16) -> std::io::Result<TcpListener> {
+    let address = match like {
+        _ if like.is_loopback() => like,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    TcpListener::bind(SocketAddr::new(address, port)).await
 }
 
 /// Gives each connection a task, all of which end with this future.
@@ -68,7 +74,9 @@ pub async fn serve<F: Future<Output = ()> + Send + 'static>(
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            stream = accept(&listener) => drop(connections.spawn(connection(stream))),
+            stream = accept(&listener) => {
+                connections.spawn(connection(stream));
+            }
             Some(_) = connections.join_next() => {}
         }
     }

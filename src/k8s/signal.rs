@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 type Callback<T> = dyn Fn(&T) + Send + Sync;
 
+/// A source of events. It holds its callbacks weakly, so each ends with the `Handlers` that owns it.
 pub struct Signal<T> {
     callbacks: Mutex<Vec<Weak<Callback<T>>>>,
 }
@@ -18,6 +19,7 @@ impl<T> Default for Signal<T> {
 }
 
 impl<T> Signal<T> {
+    /// Runs every callback, before it returns.
     pub fn emit(&self, event: &T) {
         // Callbacks run outside the lock, so that they may emit in turn.
         let callbacks: Vec<_> = self.callbacks.lock().iter().filter_map(Weak::upgrade).collect();
@@ -32,6 +34,7 @@ impl<T> Signal<T> {
 #[must_use]
 pub struct Handlers<C> {
     controller: Arc<C>,
+    /// The callbacks are only kept alive here, so their types do not matter.
     callbacks: Vec<Box<dyn Any + Send + Sync>>,
 }
 
@@ -40,6 +43,7 @@ impl<C: Send + Sync + 'static> Handlers<C> {
         Self { controller: controller.clone(), callbacks: Vec::new() }
     }
 
+    /// Adds a handler for each event of this signal.
     pub fn on<T: 'static>(mut self, signal: &Signal<T>, handler: impl Fn(&C, &T) + Send + Sync + 'static) -> Self {
         let controller = self.controller.clone();
         let callback: Arc<Callback<T>> = Arc::new(move |event| handler(&controller, event));

@@ -12,8 +12,16 @@ use super::error::Error;
 /// Bounds the memory that a stream of distinct keys can take.
 const CAPACITY: usize = 1024;
 
-type Slot<V> = Arc<tokio::sync::Mutex<Option<(Instant, V)>>>;
+/// The latest answer for one key. Whoever makes the call holds the lock, so the others wait for its answer.
+type Slot<V> = Arc<tokio::sync::Mutex<Option<Answer<V>>>>;
 
+struct Answer<V> {
+    /// When the call began.
+    asked_at: Instant,
+    value: V,
+}
+
+/// A cache of answers by key, with at most one call under way for each key.
 pub struct SingleFlight<K, V> {
     slots: Mutex<HashMap<K, Slot<V>>>,
     lifetime: Duration,
@@ -31,25 +39,28 @@ impl<K: Eq + Hash, V: Clone> SingleFlight<K, V> {
         since: Option<Instant>,
         ask: impl Future<Output = Result<V, Error>>,
     ) -> Result<V, Error> {
-        let slot = {
-            let mut slots = self.slots.lock();
-            if slots.len() >= CAPACITY {
-                slots.retain(|_, slot| Arc::strong_count(slot) > 1);
-            }
-            slots.entry(key).or_default().clone()
-        };
-        let called = Instant::now();
-        let mut slot = slot.lock().await;
-        let serves = |asked: Instant| {
-            called.saturating_duration_since(asked) < self.lifetime && since.is_none_or(|since| asked >= since)
-        };
-        if let Some((_, answer)) = slot.as_ref().filter(|(asked, _)| serves(*asked)) {
-            return Ok(answer.clone());
+        let slot = self.slot(key);
+        let called_at = Instant::now();
+        let mut latest = slot.lock().await;
+        if let Some(answer) = &*latest
+            && called_at.saturating_duration_since(answer.asked_at) < self.lifetime
+            && since.is_none_or(|since| answer.asked_at >= since)
+        {
+            return Ok(answer.value.clone());
         }
-        let asked = Instant::now();
-        let answer = ask.await?;
-        *slot = Some((asked, answer.clone()));
-        Ok(answer)
+        let asked_at = Instant::now();
+        let value = ask.await?;
+        *latest = Some(Answer { asked_at, value: value.clone() });
+        Ok(value)
+    }
+
+    fn slot(&self, key: K) -> Slot<V> {
+        let mut slots = self.slots.lock();
+        if slots.len() >= CAPACITY {
+            // Only the slots that a caller holds at present are kept.
+            slots.retain(|_, slot| Arc::strong_count(slot) > 1);
+        }
+        slots.entry(key).or_default().clone()
     }
 }
 

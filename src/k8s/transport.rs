@@ -21,37 +21,42 @@ use super::Failure;
 use super::connector::{self, Connector, Connectors};
 
 /// API servers allow as few as 100 streams on a connection.
-const STREAMS_PER_LANE: usize = 90;
+const STREAMS_PER_CONNECTION: usize = 90;
 /// The most that we read of one answer or one watch event.
 const REPLY_LIMIT: usize = 32 << 20;
 /// What a server may send ahead of our reading, and so what we may have to buffer.
 const WINDOW: u32 = 4 << 20;
 
-/// One HTTP/2 connection.
-type Lane = Arc<Client<Connector, Body>>;
+/// A client that keeps one HTTP/2 connection.
+type Connection = Arc<Client<Connector, Body>>;
 
+/// Sends requests to one API server, whose address and credential may change.
 #[derive(Default)]
 pub struct Transport {
-    current: RwLock<Option<Arc<Connection>>>,
+    /// There is no endpoint while there is no usable kubeconfig.
+    current: RwLock<Option<Arc<Endpoint>>>,
     /// The shortest time in which the server has begun an answer.
     quickest: Mutex<Option<Duration>>,
 }
 
-struct Connection {
+/// The server and credential of one kubeconfig, and the connections that were opened with them.
+struct Endpoint {
     connector: Connector,
-    lanes: Mutex<Vec<Lane>>,
+    connections: Mutex<Vec<Connection>>,
+    /// This client opens an HTTP/1.1 connection for each request.
     exclusive: Client<Connector, Body>,
     base: BaseUriLayer,
     auth: Option<AuthLayer>,
     headers: ExtraHeadersLayer,
+    /// The token is cancelled when another endpoint takes this one's place.
     replaced: CancellationToken,
 }
 
 impl Transport {
     /// Uses `config` from now on, and ends the watches that use the one before.
     pub fn configure(&self, config: Option<&kube::Config>) -> Result<(), BoxError> {
-        let connection = config.map(Connection::new).transpose()?.map(Arc::new);
-        if let Some(old) = std::mem::replace(&mut *self.current.write(), connection) {
+        let endpoint = config.map(Endpoint::new).transpose()?.map(Arc::new);
+        if let Some(old) = std::mem::replace(&mut *self.current.write(), endpoint) {
             old.replaced.cancel();
         }
         Ok(())
@@ -61,45 +66,57 @@ impl Transport {
         self.quickest.lock().unwrap_or_default()
     }
 
-    fn connection(&self) -> Result<Arc<Connection>, Failure> {
+    fn endpoint(&self) -> Result<Arc<Endpoint>, Failure> {
         self.current.read().clone().ok_or_else(|| Failure::Unreachable("there is no usable kubeconfig".to_owned()))
     }
 
+    /// Sends over a shared connection. The answer is limited in bytes, and in JSON values if `most_values` is given.
     pub async fn send(
         &self,
         request: Request<Body>,
         is_watch: bool,
-        most_values: usize,
+        most_values: Option<usize>,
     ) -> Result<Response<Reply>, Failure> {
-        let connection = self.connection()?;
-        let (lane, asked) = (connection.lane(), Instant::now());
-        let response = connection.call(&lane, request).await?;
-        let (taken, mut quickest) = (asked.elapsed(), self.quickest.lock());
-        *quickest = Some(quickest.map_or(taken, |quickest| quickest.min(taken)));
-        let replaced = is_watch.then(|| Box::pin(connection.replaced.clone().cancelled_owned()));
-        Ok(response.map(|body| Reply { body, unbroken: 0, values: 0, most_values, replaced, _lane: lane }))
+        let endpoint = self.endpoint()?;
+        let connection = endpoint.connection_with_room();
+        let asked_at = Instant::now();
+        let response = endpoint.call(&connection, request).await?;
+        self.note_round_trip(asked_at.elapsed());
+        let replaced = is_watch.then(|| Box::pin(endpoint.replaced.clone().cancelled_owned()));
+        let size = ReplySize::new(is_watch, most_values);
+        Ok(response.map(|body| Reply { body, size, replaced, _connection: connection }))
+    }
+
+    fn note_round_trip(&self, taken: Duration) {
+        let mut quickest = self.quickest.lock();
+        if quickest.is_none_or(|quickest| taken < quickest) {
+            *quickest = Some(taken);
+        }
     }
 
     /// Sends over an HTTP/1.1 connection of its own, with no limit on the answer.
     pub async fn send_exclusive(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
-        let connection = self.connection()?;
-        connection.call(&connection.exclusive, request).await
+        let endpoint = self.endpoint()?;
+        endpoint.call(&endpoint.exclusive, request).await
     }
 }
 
-impl Connection {
+impl Endpoint {
     fn new(config: &kube::Config) -> Result<Self, BoxError> {
         // kube would panic on the first call.
         if config.cluster_url.scheme().is_none() {
             return Err("its server must start with https://".into());
         }
-        // A credential plugin may ask for a login. One that gave a token need not run again to be asked for a certificate.
-        let (auth, mut for_tls) = (config.auth_layer().map_err(Failure::from)?, config.clone());
-        for_tls.auth_info.exec.take_if(|_| auth.is_some());
+        let auth = config.auth_layer().map_err(Failure::from)?;
+        let mut for_tls = config.clone();
+        if auth.is_some() {
+            // A credential plugin may ask for a login. One that gave a token need not run again for a certificate.
+            for_tls.auth_info.exec = None;
+        }
         let Connectors { multiplexed, exclusive } = connector::build(&for_tls)?;
         Ok(Self {
             connector: multiplexed,
-            lanes: Mutex::default(),
+            connections: Mutex::default(),
             exclusive: Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(exclusive),
             base: config.base_uri_layer(),
             auth,
@@ -108,11 +125,12 @@ impl Connection {
         })
     }
 
-    /// Each open reply holds a reference to its lane, so the count of references is the count of streams.
-    fn lane(&self) -> Lane {
-        let mut lanes = self.lanes.lock();
-        if let Some(lane) = lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_LANE) {
-            return lane.clone();
+    /// Each open reply holds a reference to its connection, so the count of references is the count of streams.
+    fn connection_with_room(&self) -> Connection {
+        let mut connections = self.connections.lock();
+        let has_room = |connection: &&Connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION;
+        if let Some(connection) = connections.iter().find(has_room) {
+            return connection.clone();
         }
         let client = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -124,11 +142,12 @@ impl Connection {
             .http2_initial_connection_window_size(WINDOW)
             .http2_initial_stream_window_size(WINDOW / 4)
             .build(self.connector.clone());
-        let lane = Arc::new(client);
-        lanes.push(lane.clone());
-        lane
+        let connection = Arc::new(client);
+        connections.push(connection.clone());
+        connection
     }
 
+    /// Adds the server's address, the credential and our headers to the request, and sends it.
     async fn call(
         &self,
         client: &Client<Connector, Body>,
@@ -147,14 +166,13 @@ impl Connection {
     }
 }
 
+/// The body of an answer, which fails once it is too large.
 pub struct Reply {
     body: Incoming,
-    /// Bytes since the last newline. Watch events end in one; other answers are a single line.
-    unbroken: usize,
-    values: usize,
-    most_values: usize,
+    size: ReplySize,
+    /// A watch ends when this completes, so that it starts again with the new credential.
     replaced: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
-    _lane: Lane,
+    _connection: Connection,
 }
 
 impl hyper::body::Body for Reply {
@@ -162,16 +180,17 @@ impl hyper::body::Body for Reply {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if self.replaced.as_mut().is_some_and(|replaced| replaced.as_mut().poll(context).is_ready()) {
+        if let Some(replaced) = &mut self.replaced
+            && replaced.as_mut().poll(context).is_ready()
+        {
             return Poll::Ready(None);
         }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
-            let event_end = self.replaced.as_ref().and_then(|_| data.iter().rposition(|byte| *byte == b'\n'));
-            self.unbroken = event_end.map_or(self.unbroken + data.len(), |end| data.len() - end);
-            self.values =
-                separators(&data[event_end.unwrap_or(0)..]) + if event_end.is_some() { 0 } else { self.values };
-            if self.unbroken > REPLY_LIMIT || self.values > self.most_values {
+        if let Some(Ok(frame)) = &frame
+            && let Some(data) = frame.data_ref()
+        {
+            self.size.add(data);
+            if self.size.is_too_large() {
                 return Poll::Ready(Some(Err(Failure::TooLarge.into())));
             }
         }
@@ -179,10 +198,70 @@ impl hyper::body::Body for Reply {
     }
 }
 
-/// At least the number of values in this JSON. Counted in bytes, many of which fit one instruction.
-fn separators(json: &[u8]) -> usize {
+/// How much has come of one answer or, in a watch, of its latest event.
+struct ReplySize {
+    is_watch: bool,
+    bytes: usize,
+    /// Values are counted only where they are limited.
+    values: usize,
+    most_values: Option<usize>,
+}
+
+impl ReplySize {
+    fn new(is_watch: bool, most_values: Option<usize>) -> Self {
+        Self { is_watch, bytes: 0, values: 0, most_values }
+    }
+
+    fn add(&mut self, mut data: &[u8]) {
+        // Each event of a watch ends in a newline, from which the count starts again.
+        if self.is_watch
+            && let Some(newline) = data.iter().rposition(|byte| *byte == b'\n')
+        {
+            self.bytes = 0;
+            self.values = 0;
+            data = &data[newline..];
+        }
+        self.bytes += data.len();
+        if self.most_values.is_some() {
+            self.values += count_separators(data);
+        }
+    }
+
+    fn is_too_large(&self) -> bool {
+        self.bytes > REPLY_LIMIT || self.most_values.is_some_and(|most| self.values > most)
+    }
+}
+
+/// Counts the commas and opening brackets, which are at least as many as the values inside this JSON.
+fn count_separators(json: &[u8]) -> usize {
+    // The sum of 128 bytes fits a byte and has no branch, so the compiler counts many bytes with one instruction.
     let count = |chunk: &[u8]| {
         chunk.iter().map(|byte| u8::from(*byte == b',') | u8::from(*byte == b'{') | u8::from(*byte == b'[')).sum::<u8>()
     };
     json.chunks(128).map(|chunk| usize::from(count(chunk))).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_hold_for_a_whole_answer_and_for_each_event_of_a_watch() {
+        let long = "x".repeat(REPLY_LIMIT);
+        for (is_watch, most_values, frames, is_too_large) in [
+            (false, Some(3), ["[1,2", ",3]"], false),
+            (false, Some(3), ["[1,2]\n", "[3,4]\n"], true),
+            (true, Some(3), ["[1,2]\n", "[3,4]\n"], false),
+            (true, Some(3), ["[]\n[1,2", ",3,4"], true),
+            (false, None, ["[1,2", ",3,4]"], false),
+            (false, None, [&long, "\n"], true),
+            (true, None, [&long, "\n"], false),
+        ] {
+            let mut size = ReplySize::new(is_watch, most_values);
+            for frame in frames {
+                size.add(frame.as_bytes());
+            }
+            assert_eq!(size.is_too_large(), is_too_large, "{is_watch} {most_values:?} {:?}", frames[1]);
+        }
+    }
 }

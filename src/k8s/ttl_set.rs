@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+/// Holds each key for `lifetime` after it was last noted.
 pub struct TtlSet<K> {
     noted: Mutex<HashMap<K, Instant>>,
     lifetime: Duration,
@@ -18,6 +19,7 @@ impl<K: Eq + Hash> TtlSet<K> {
         Self { noted: Mutex::default(), lifetime }
     }
 
+    /// Adds the key, or starts its lifetime again.
     pub fn note(&self, key: K) {
         let mut noted = self.noted.lock();
         // Expired members are pruned only when the map would grow, so that a note takes constant time on average.

@@ -16,6 +16,7 @@ const MESSAGE_LIMIT: usize = 1 << 20;
 pub type WebSocket = WebSocketStream<TokioIo<hyper::upgrade::Upgraded>>;
 
 impl Cluster {
+    /// Opens a WebSocket to a path of the API server, with this subprotocol.
     pub async fn websocket(&self, path: &str, protocol: &str) -> Result<WebSocket, Error> {
         let request = http::Request::get(path)
             .header("connection", "Upgrade")
@@ -23,7 +24,8 @@ impl Cluster {
             .header("sec-websocket-version", "13")
             .header("sec-websocket-key", handshake::client::generate_key())
             .header("sec-websocket-protocol", protocol);
-        let response = self.relay(request.body(kube::client::Body::empty()).map_err(BoxError::from)?).await?;
+        let request = request.body(kube::client::Body::empty()).map_err(BoxError::from)?;
+        let response = self.relay(request).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             let (head, body) = response.into_parts();
             let body =

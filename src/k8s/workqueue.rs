@@ -22,94 +22,152 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(1);
 /// While other keys wait, routine ones get one turn in this many.
 const ROUTINE_SHARE: u32 = 8;
 
+/// This many conflicts in a row are neither counted as errors nor logged.
+const QUIET_CONFLICTS: u32 = 5;
+
 /// When to look at a key again if nothing changes.
 pub type RequeueAfter = Option<Duration>;
 
+/// The pause after so many failures in a row. It doubles with each, and is at least what the server asked for.
 pub fn backoff(failures: u32, error: &Failure) -> Duration {
-    let pause = (Duration::from_millis(25) * (1 << failures.min(10))).min(LONGEST_BACKOFF);
-    let jitter = 0.75 + (RandomState::new().hash_one(failures) % 256) as f64 / 1024.0;
-    pause.mul_f64(jitter).max(error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER))
+    let doubled = (Duration::from_millis(25) * 2_u32.pow(failures.min(10))).min(LONGEST_BACKOFF);
+    let asked = error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER);
+    doubled.mul_f64(jitter()).max(asked)
+}
+
+/// A random factor from 0.75 to 1, so that keys which failed together are not tried again together.
+fn jitter() -> f64 {
+    // Each `RandomState` has a seed of its own.
+    let random_byte = RandomState::new().hash_one(0) % 256;
+    0.75 + 0.25 * (random_byte as f64 / 256.0)
+}
+
+/// The keys that are to be added at a later time, each with one time.
+struct Timers<K> {
+    by_key: HashMap<K, Instant>,
+    by_time: BTreeSet<Timer<K>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Timer<K> {
+    at: Instant,
+    key: K,
+}
+
+impl<K: Clone + Hash + Ord> Timers<K> {
+    /// Replaces the key's timer, or only removes it if there is no delay.
+    fn set(&mut self, key: K, delay: RequeueAfter) {
+        if let Some((key, at)) = self.by_key.remove_entry(&key) {
+            self.by_time.remove(&Timer { at, key });
+        }
+        if let Some(at) = delay.and_then(|delay| Instant::now().checked_add(delay)) {
+            self.by_key.insert(key.clone(), at);
+            self.by_time.insert(Timer { at, key });
+        }
+    }
+
+    fn earliest(&self) -> Option<Instant> {
+        self.by_time.first().map(|timer| timer.at)
+    }
+
+    fn pop_due(&mut self, now: Instant) -> Option<K> {
+        if self.earliest()? > now {
+            return None;
+        }
+        let timer = self.by_time.pop_first()?;
+        self.by_key.remove(&timer.key);
+        Some(timer.key)
+    }
 }
 
 struct State<K> {
-    ready: VecDeque<K>,
+    /// The keys that were added since their last pass began.
     wanted: HashSet<K>,
-    /// Keys that most likely need nothing, or nothing soon. They give way to `ready`.
-    routine: BTreeSet<K>,
-    /// The last of those to be taken. The rest are taken in turn from there.
-    last_routine: Option<K>,
-    turns: u32,
+    /// The wanted keys that are not busy, in the order in which they will be taken.
+    ready: VecDeque<K>,
+    /// The keys that a worker has at present.
     busy: HashSet<K>,
-    timers: BTreeSet<(Instant, K)>,
-    due: HashMap<K, Instant>,
+    /// The keys that most likely need nothing, or nothing soon. They give way to `ready`.
+    routine: BTreeSet<K>,
+    /// The routine key that was taken last. The next is the one after it, so that each has its turn.
+    last_routine: Option<K>,
+    /// Counts the keys taken, modulo `ROUTINE_SHARE`.
+    turn: u32,
+    timers: Timers<K>,
+    /// How many passes in a row have failed, for each key whose last one did.
     failures: HashMap<K, u32>,
-    /// A server that asks us to wait means all our calls, not one.
+    /// No key is taken until then, since a server that asks us to wait means all our calls.
     paused_until: Option<Instant>,
 }
 
+/// The keys that one controller has yet to reconcile.
 pub struct WorkQueue<K> {
     state: Mutex<State<K>>,
     wake: Notify,
+    /// The peer and the name label the queue's metrics and logs.
     peer: String,
     name: &'static str,
 }
 
 impl<K: Clone + Debug + Hash + Ord> State<K> {
     fn add(&mut self, key: K) {
-        if self.wanted.insert(key.clone()) && !self.busy.contains(&key) {
-            self.ready.push_back(key);
+        if self.wanted.contains(&key) {
+            return;
         }
+        // A busy key becomes ready when its pass ends.
+        if !self.busy.contains(&key) {
+            self.ready.push_back(key.clone());
+        }
+        self.wanted.insert(key);
     }
 
-    fn set_timer(&mut self, key: K, delay: RequeueAfter) {
-        if let Some(old) = self.due.remove(&key) {
-            self.timers.remove(&(old, key.clone()));
-        }
-        if let Some(at) = delay.and_then(|delay| Instant::now().checked_add(delay)) {
-            self.due.insert(key.clone(), at);
-            self.timers.insert((at, key));
-        }
+    fn waiting(&self) -> usize {
+        self.ready.len() + self.routine.len()
     }
 
-    fn take_routine(&mut self) -> Option<K> {
-        let after = self.last_routine.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
-        let mut keys = self.routine.range((after, Bound::Unbounded)).chain(&self.routine);
-        self.last_routine = keys.find(|key| !self.busy.contains(key) && !self.wanted.contains(key)).cloned();
+    fn next_routine(&mut self) -> Option<K> {
+        let after_last = self.last_routine.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
+        let mut in_turn = self.routine.range((after_last, Bound::Unbounded)).chain(&self.routine);
+        self.last_routine = in_turn.find(|key| !self.busy.contains(key) && !self.wanted.contains(key)).cloned();
         self.last_routine.clone()
     }
 
+    /// Gives the key to work on next, which is then busy.
     fn take(&mut self) -> Option<K> {
         let now = Instant::now();
-        while let Some((_, key)) = self.timers.first().filter(|(at, _)| *at <= now).cloned() {
-            self.set_timer(key.clone(), None);
+        while let Some(key) = self.timers.pop_due(now) {
             self.add(key);
         }
-        self.paused_until = self.paused_until.filter(|until| *until > now);
-        if self.paused_until.is_some() {
+        if self.paused_until.is_some_and(|until| until > now) {
             return None;
         }
-        let turn = (self.turns + 1) % ROUTINE_SHARE;
-        let routine = (turn == 0 || self.ready.is_empty()).then(|| self.take_routine()).flatten();
-        let key = routine.or_else(|| self.ready.pop_front())?;
-        self.turns = turn;
+        self.paused_until = None;
+        let turn = (self.turn + 1) % ROUTINE_SHARE;
+        let is_routines_turn = turn == 0 || self.ready.is_empty();
+        let key = if is_routines_turn && let Some(key) = self.next_routine() { key } else { self.ready.pop_front()? };
+        self.turn = turn;
         self.wanted.remove(&key);
         self.routine.remove(&key);
         self.busy.insert(key.clone());
         Some(key)
+    }
+
+    /// When `take` may give a key although none was added.
+    fn next_alarm(&self) -> Option<Instant> {
+        self.paused_until.or(self.timers.earliest())
     }
 }
 
 impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
     pub fn new(peer: &str, name: &'static str) -> Self {
         let state = State {
+            wanted: HashSet::new(),
             ready: VecDeque::new(),
+            busy: HashSet::new(),
             routine: BTreeSet::new(),
             last_routine: None,
-            turns: 0,
-            wanted: HashSet::new(),
-            busy: HashSet::new(),
-            timers: BTreeSet::new(),
-            due: HashMap::new(),
+            turn: 0,
+            timers: Timers { by_key: HashMap::new(), by_time: BTreeSet::new() },
             failures: HashMap::new(),
             paused_until: None,
         };
@@ -121,15 +179,26 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
     }
 
     pub fn extend(&self, keys: impl IntoIterator<Item = K>) {
-        let mut state = self.state.lock();
-        keys.into_iter().for_each(|key| state.add(key));
-        self.wake.notify_one();
+        self.enqueue(|state| {
+            for key in keys {
+                state.add(key);
+            }
+        });
     }
 
     /// Adds keys that should not hold up the others.
     pub fn extend_routinely(&self, keys: impl IntoIterator<Item = K>) {
-        self.state.lock().routine.extend(keys);
-        self.wake.notify_one();
+        self.enqueue(|state| state.routine.extend(keys));
+    }
+
+    /// Wakes the queue's task only if more keys wait than before. Many events add none, or one that waits already.
+    fn enqueue(&self, add_keys: impl FnOnce(&mut State<K>)) {
+        let mut state = self.state.lock();
+        let waiting_before = state.waiting();
+        add_keys(&mut state);
+        if state.waiting() > waiting_before {
+            self.wake.notify_one();
+        }
     }
 
     /// Works on at most `workers` keys at a time, for as long as it is polled.
@@ -137,7 +206,7 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
         self.run_within(|| workers, work).await;
     }
 
-    /// The same, with a limit that may change.
+    /// Like `run`, with a number of workers that may change.
     pub async fn run_within<F: Future<Output = Result<RequeueAfter, Error>>>(
         &self,
         limit: impl Fn() -> usize,
@@ -149,22 +218,23 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
             let workers = limit();
             while running.len() < workers {
                 let Some(key) = self.state.lock().take() else { break };
-                // Boxed, so that an idle queue does not hold the memory of a worker.
                 let span = tracing::error_span!("reconcile", peer = self.peer, queue = self.name, ?key);
-                let job = Box::pin(work(key.clone()).instrument(span));
-                running.push(async move { (key, job.await) });
+                // The pass is boxed, so that an idle queue does not hold the memory of a worker.
+                let pass = Box::pin(work(key.clone()).instrument(span));
+                running.push(async move { (key, pass.await) });
             }
             let alarm = {
                 let state = self.state.lock();
-                depth.set((state.ready.len() + state.routine.len()) as i64);
-                state.paused_until.or(state.timers.first().map(|(at, _)| *at)).filter(|_| running.len() < workers)
+                depth.set(state.waiting() as i64);
+                let has_idle_worker = running.len() < workers;
+                if has_idle_worker { state.next_alarm() } else { None }
             };
             tokio::select! {
                 // An unbiased select would pick among ready branches at random, and so shuffle the keys.
                 biased;
                 Some((key, outcome)) = running.next() => self.finish(key, outcome),
                 () = self.wake.notified() => {}
-                () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
+                () = sleep_until(alarm) => {}
             }
             // Work that needs no I/O must not keep heartbeats from the thread.
             tokio::task::consume_budget().await;
@@ -178,31 +248,41 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
                 state.failures.remove(&key);
                 requeue_after
             }
-            Err(error) => {
-                let failures = *state
-                    .failures
-                    .entry(key.clone())
-                    .and_modify(|count| *count = count.saturating_add(1))
-                    .or_insert(1);
-                // A conflict is a race that we lost; the next pass sees the winner's write.
-                if !error.is_conflict() || failures > 5 {
-                    error.count(&self.peer);
-                    if failures.is_power_of_two() {
-                        tracing::warn!(queue = self.name, ?key, failures, %error, "will retry");
-                    }
-                }
-                let delay = backoff(failures, &error);
-                if let Some(asked) = error.retry_after().filter(|_| error.code() == Some(429)) {
-                    state.paused_until = Some(Instant::now() + asked.min(LONGEST_RETRY_AFTER));
-                }
-                Some(delay)
-            }
+            Err(error) => Some(self.note_failure(&mut state, &key, &error)),
         };
         state.busy.remove(&key);
         if state.wanted.contains(&key) {
             state.ready.push_back(key.clone());
         }
-        state.set_timer(key, delay);
+        state.timers.set(key, delay);
+    }
+
+    /// Counts and logs a failed pass, and gives the pause before the key's next one.
+    fn note_failure(&self, state: &mut State<K>, key: &K, error: &Error) -> Duration {
+        let count = state.failures.entry(key.clone()).or_default();
+        *count = count.saturating_add(1);
+        let failures = *count;
+        // A conflict is a race that we lost; the next pass sees the winner's write.
+        if !error.is_conflict() || failures > QUIET_CONFLICTS {
+            error.count(&self.peer);
+            if failures.is_power_of_two() {
+                tracing::warn!(queue = self.name, ?key, failures, %error, "will retry");
+            }
+        }
+        if error.code() == Some(429)
+            && let Some(asked) = error.retry_after()
+        {
+            state.paused_until = Some(Instant::now() + asked.min(LONGEST_RETRY_AFTER));
+        }
+        backoff(failures, error)
+    }
+}
+
+/// Sleeps for ever if there is no alarm.
+async fn sleep_until(alarm: Option<Instant>) {
+    match alarm {
+        Some(at) => tokio::time::sleep_until(at).await,
+        None => std::future::pending().await,
     }
 }
 
