@@ -5,9 +5,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::version;
 
 use crate::account::credential::{self, Credential};
-use crate::account::{self, Grant, Terms, rights};
+use crate::account::rights::{self, Right};
+use crate::account::{self, Grant, Terms};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
@@ -17,7 +19,11 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error, Failure};
 use crate::tls;
 
-/// The probe reads a real object, so it fails when the peer's storage or our credential does.
+/// The right that `cluster_id` needs, as a message says it.
+pub(super) const RIGHT_TO_PROBE: &str = "get namespaces";
+
+/// Reads the UID of the peer's kube-system namespace. That is a stored object, so the call fails when the peer's
+/// storage or our credential does.
 pub(super) async fn cluster_id(api: &Cluster) -> Result<String, Error> {
     let namespace = api.all::<Namespace>().metadata("kube-system").await?;
     let uid = namespace.and_then(|namespace| namespace.uid).filter(|uid| is_uuid(uid));
@@ -28,6 +34,7 @@ pub(super) async fn cluster_id(api: &Cluster) -> Result<String, Error> {
 pub(super) struct Statement {
     pub terms: Option<Terms>,
     pub grant: Option<Grant>,
+    /// When the admin will revoke the account.
     pub notice: Option<Timestamp>,
 }
 
@@ -41,98 +48,146 @@ pub(super) async fn statement(api: &Cluster, account: &str) -> Result<Statement,
     Ok(Statement { terms, grant: Grant::stored_in(&namespace), notice: account::notice_in(&namespace) })
 }
 
+/// The name under which the peer knows our credential.
 async fn user(api: &Cluster) -> Result<String, Error> {
     let review = api.all().review(&SelfSubjectReview::default()).await?;
     Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
 }
 
-/// Tells a right that we lack from a proxy that refuses everything.
+/// Whether the peer accepts our credential. This tells a right that we lack from a proxy that refuses everything.
 pub(super) async fn knows_us(api: &Cluster) -> bool {
     user(api).await.is_ok_and(|user| !user.is_empty() && user != "system:anonymous")
 }
 
-/// The version goes into statuses and to terminals.
+/// Lets through only what looks like a version, since it goes into statuses and to terminals.
 fn vetted_version(version: &str) -> &str {
     let fits = |character: char| character.is_ascii_alphanumeric() || ".-+_".contains(character);
     if version.len() <= 64 && version.chars().all(fits) { version } else { "unknown" }
 }
 
-/// Also gives the rights that we lack.
-pub(super) async fn identify(api: &Cluster, cluster_id: String) -> Result<(Identity, Vec<String>), Error> {
-    let (version, user) =
-        tokio::try_join!(api.read::<k8s_openapi::apimachinery::pkg::version::Info>("/version"), user(api))?;
+/// Who the peer is, and what our credential may not do there.
+pub(super) struct Identified {
+    pub identity: Identity,
+    /// The rights that we need and lack, as a message says them.
+    pub missing_rights: Vec<String>,
+}
+
+pub(super) async fn identify(api: &Cluster, cluster_id: String) -> Result<Identified, Error> {
+    let (version, user) = tokio::try_join!(api.read::<version::Info>("/version"), user(api))?;
     let terms = match account::account_of(&user) {
         Some(account) => statement(api, account).await?.terms,
         None => None,
     };
-    let mut needed = rights::cluster_wide(terms.as_ref().is_none_or(|terms| terms.reserved.is_empty()));
-    // A scoped account gets these in each namespace as it makes it.
-    needed.extend(rights::WORKLOAD.iter().filter(|_| terms.is_none()));
-    let reviews = &api.all::<SelfSubjectAccessReview>();
-    let ask = |(wording, question): (String, _)| async move {
-        Ok::<_, Error>(reviews.review(&question).await?.status.is_none_or(|status| !status.allowed).then_some(wording))
-    };
-    let missing = try_join_all(rights::questions(&needed).into_iter().map(ask)).await?;
-    let mut granted = Vec::new();
-    for (flag, stated, needed) in [
-        (rights::BUDGETS_FLAG, terms.as_ref().map(|terms| terms.disruption_budgets), &[rights::BUDGETS][..]),
-        (
-            rights::DEVICES_FLAG,
-            terms.as_ref().map(|terms| terms.devices),
-            &[rights::DEVICE_CLAIMS, rights::DEVICE_VIEW],
-        ),
-        (rights::READ_PODS_FLAG, None, &[rights::POD_VIEW]),
-    ] {
-        let questions = rights::questions(needed).into_iter().filter(|_| stated.is_none());
-        let is_allowed = try_join_all(questions.map(ask)).await?.iter().all(Option::is_none);
-        granted.extend(stated.unwrap_or(is_allowed).then_some(flag));
-    }
+    let missing_rights = missing_among(api, &needed_rights(terms.as_ref())).await?;
+    let granted = optional_rights(api, terms.as_ref()).await?;
     let version = vetted_version(&version.git_version).to_owned();
-    Ok((Identity { cluster_id, version, terms, granted }, missing.into_iter().flatten().collect()))
+    Ok(Identified { identity: Identity { cluster_id, version, terms, granted }, missing_rights })
 }
 
-pub(super) fn lacking(rights: &[String]) -> Cause {
-    let fix = "Grant that, or have the peer's admin run `spillway invite`, which also restores an account's rights.";
-    Cause::new(Reason::InsufficientRights, format!("The credential may not {} on the peer. {fix}", enumerate(rights)))
-}
-
-pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
-    if let Failure::Unreadable(why) = error {
-        return Cause::new(Reason::PeerUnhealthy, why);
+/// The rights that a credential needs across the whole peer. Only a scoped account has terms.
+fn needed_rights(terms: Option<&Terms>) -> Vec<Right> {
+    let makes_namespaces = terms.is_none_or(|terms| terms.reserved.is_empty());
+    let mut needed = rights::cluster_wide(makes_namespaces);
+    // A scoped account gets these in each namespace as it makes it.
+    if terms.is_none() {
+        needed.extend(rights::WORKLOAD);
     }
+    needed
+}
+
+/// The optional rights that the credential has, each by its flag of `spillway invite`. Where an account's terms
+/// state one, the peer is not asked.
+async fn optional_rights(api: &Cluster, terms: Option<&Terms>) -> Result<Vec<&'static str>, Error> {
+    let has_budgets = match terms {
+        Some(terms) => terms.disruption_budgets,
+        None => has_all(api, &[rights::BUDGETS]).await?,
+    };
+    let has_devices = match terms {
+        Some(terms) => terms.devices,
+        None => has_all(api, &[rights::DEVICE_CLAIMS, rights::DEVICE_VIEW]).await?,
+    };
+    let mut granted = Vec::new();
+    if has_budgets {
+        granted.push(rights::BUDGETS_FLAG);
+    }
+    if has_devices {
+        granted.push(rights::DEVICES_FLAG);
+    }
+    if has_all(api, &[rights::POD_VIEW]).await? {
+        granted.push(rights::READ_PODS_FLAG);
+    }
+    Ok(granted)
+}
+
+async fn has_all(api: &Cluster, wanted: &[Right]) -> Result<bool, Error> {
+    Ok(missing_among(api, wanted).await?.is_empty())
+}
+
+/// Asks the peer about all of these rights at once, and gives the wording of each that we lack.
+async fn missing_among(api: &Cluster, wanted: &[Right]) -> Result<Vec<String>, Error> {
+    let reviews = &api.all::<SelfSubjectAccessReview>();
+    let ask = |(wording, question): (String, SelfSubjectAccessReview)| async move {
+        let answer = reviews.review(&question).await?;
+        let is_allowed = answer.status.is_some_and(|status| status.allowed);
+        Ok::<_, Error>(if is_allowed { None } else { Some(wording) })
+    };
+    let missing = try_join_all(rights::questions(wanted).into_iter().map(ask)).await?;
+    Ok(missing.into_iter().flatten().collect())
+}
+
+pub(super) fn insufficient_rights(missing: &[String]) -> Cause {
+    let fix = "Grant that, or have the peer's admin run `spillway invite`, which also restores an account's rights.";
+    Cause::new(Reason::InsufficientRights, format!("The credential may not {} on the peer. {fix}", enumerate(missing)))
+}
+
+/// Says why a probe failed, and what to do about it.
+pub(super) fn explain(error: &Failure, credential: &Credential) -> Cause {
     let server = credential.server();
-    let expiry = credential
-        .token()
-        .and_then(credential::token_life)
-        .map(|(_, end)| end)
-        .or_else(|| tls::expiry_of(&credential.client_certificate()?));
-    let replace = "Put a new kubeconfig in the Secret, or run `spillway peer` again.";
-    match (error.reason(), expiry.filter(|end| *end <= Timestamp::now())) {
-        ("Unauthorized", Some(end)) => {
-            Cause::new(Reason::CredentialExpired, format!("The credential expired at {end:.0}. {replace}"))
+    match error {
+        Failure::Unreadable(why) => Cause::new(Reason::PeerUnhealthy, why),
+        Failure::Status { code: 401, .. } | Failure::CertificateRefused(_) | Failure::Credential => {
+            explain_rejection(credential)
         }
-        ("Unauthorized", None) => Cause::new(
-            Reason::CredentialRejected,
-            format!("{server} does not accept the credential; it may have been revoked or rotated. {replace}"),
-        ),
-        ("Forbidden", _) => lacking(&["get namespaces".to_owned()]),
-        ("Untrusted", _) => Cause::new(
+        Failure::Status { code: 403, .. } => insufficient_rights(&[RIGHT_TO_PROBE.to_owned()]),
+        Failure::Untrusted(_) => Cause::new(
             Reason::CertificateUntrusted,
             format!(
                 "At {server}, {error}. Check the kubeconfig's certificate-authority-data, and set tls-server-name if the address is not in the certificate."
             ),
         ),
-        ("Unreachable" | "Timeout", _) => Cause::new(
+        Failure::Unreachable(_) | Failure::Timeout(_) | Failure::Fenced => Cause::new(
             Reason::Unreachable,
             format!("{server} does not answer: {error}. Check the address, and that the operator's pod can reach it."),
         ),
-        _ => Cause::new(
+        Failure::Status { .. } | Failure::Malformed(_) | Failure::TooLarge | Failure::Local(_) => Cause::new(
             Reason::PeerUnhealthy,
             format!(
                 "{server} does not answer as a working API server does: {error}. Check the address and the peer's control plane."
             ),
         ),
     }
+}
+
+fn explain_rejection(credential: &Credential) -> Cause {
+    let server = credential.server();
+    let fix = "Put a new kubeconfig in the Secret, or run `spillway peer` again.";
+    match expiry(credential) {
+        Some(end) if end <= Timestamp::now() => {
+            Cause::new(Reason::CredentialExpired, format!("The credential expired at {end:.0}. {fix}"))
+        }
+        _ => Cause::new(
+            Reason::CredentialRejected,
+            format!("{server} does not accept the credential; it may have been revoked or rotated. {fix}"),
+        ),
+    }
+}
+
+/// When the credential's token ends, or else its client certificate.
+fn expiry(credential: &Credential) -> Option<Timestamp> {
+    if let Some((_start, end)) = credential.token().and_then(credential::token_life) {
+        return Some(end);
+    }
+    tls::expiry_of(&credential.client_certificate()?)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Says in a ForeignCluster's status if one of its settings can have no effect, as when a name in it is mistyped.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +14,15 @@ use kube::core::ApiResource;
 use crate::api::condition::{self, Cause};
 use crate::api::reason::Reason;
 use crate::cluster::{Config, Home, Peer, PeerNodes};
+use crate::k8s::names::is_dns_label;
 use crate::k8s::resources::{Resources, mistake_in};
 use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue};
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 
-/// What a setting names may yet come, and no watch of ours shows most of that.
+/// How often a mistake is checked again. A missing class or node may yet be made, and we do not watch classes.
 const RECHECK: Duration = Duration::from_secs(10);
 
+/// What the check of one peer's settings uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -31,40 +34,43 @@ impl Context {
     pub async fn run(self) {
         self.peer_nodes.nodes.listed("").await;
         let queue = WorkQueue::new(&self.peer.name, "settings");
-        let follow = async {
+        let follow_edits = async {
             let mut configs = self.peer.config.subscribe();
             loop {
                 queue.add(());
                 configs.changed().await.ok();
             }
         };
-        tokio::join!(follow, queue.run(1, |()| self.check()));
+        tokio::join!(follow_edits, queue.run(1, |()| self.check()));
     }
 
     async fn check(&self) -> Result<RequeueAfter, Error> {
         let config = self.peer.config();
-        let nodes = self.peer_nodes.nodes.values();
-        let of_nodes = config.nodes.iter().filter(|node| !node.retired).find_map(|node| node_mistake(node, &nodes));
-        let mistake = of_nodes.or(self.missing_class(&config).await?);
+        let real_nodes = self.peer_nodes.nodes.values();
+        let mut virtual_nodes = config.nodes.iter().filter(|node| !node.retired);
+        let mistake_in_nodes = virtual_nodes.find_map(|node| node_mistake(node, &real_nodes));
+        let mistake_in_classes = self.class_mistake(&config).await?;
+        let mistake = mistake_in_nodes.or(mistake_in_classes);
         let recheck = mistake.is_some().then_some(RECHECK);
         let cause = mistake.map(|message| Cause::new(Reason::InvalidSetting, message));
-        let record = self.home.change_status(&self.home_api, &self.peer, |status| {
+        let write = self.home.change_status(&self.home_api, &self.peer, |status| {
             condition::set_valid(&mut status.conditions, cause, config.generation(), Timestamp::now());
         });
-        record.await.map(|()| recheck)
+        write.await?;
+        Ok(recheck)
     }
 
-    async fn missing_class(&self, config: &Config) -> Result<Option<String>, Error> {
+    /// Describes the first key under `spec.classes` that names no class at home.
+    async fn class_mistake(&self, config: &Config) -> Result<Option<String>, Error> {
         let classes = &config.spec().classes;
-        for (field, kind, names) in [
-            ("runtime", ApiResource::erase::<RuntimeClass>(&()), &classes.runtime),
-            ("priority", ApiResource::erase::<PriorityClass>(&()), &classes.priority),
-            ("storage", ApiResource::erase::<StorageClass>(&()), &classes.storage),
-            ("ingress", ApiResource::erase::<IngressClass>(&()), &classes.ingress),
+        for ClassMap { field, kind, names } in [
+            ClassMap::of::<RuntimeClass>("runtime", &classes.runtime),
+            ClassMap::of::<PriorityClass>("priority", &classes.priority),
+            ClassMap::of::<StorageClass>("storage", &classes.storage),
+            ClassMap::of::<IngressClass>("ingress", &classes.ingress),
         ] {
             for name in names.keys() {
-                let is_a_name = name.split('.').all(crate::k8s::names::is_dns_label);
-                if !is_a_name || self.home_api.dynamic(&kind, None).metadata(name).await?.is_none() {
+                if !self.exists_at_home(&kind, name).await? {
                     let fix = "Each key is a class at home, and its value the class on the peer.";
                     return Ok(Some(format!(
                         "spec.classes.{field} has the key {name:?}, and home has no such {}. {fix}",
@@ -75,27 +81,50 @@ impl Context {
         }
         Ok(None)
     }
+
+    async fn exists_at_home(&self, kind: &ApiResource, name: &str) -> Result<bool, Error> {
+        let is_valid_name = name.split('.').all(is_dns_label);
+        Ok(is_valid_name && self.home_api.dynamic(kind, None).metadata(name).await?.is_some())
+    }
 }
 
-fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Option<String> {
-    let path = node.pool.as_ref().map_or("spec".to_owned(), |pool| format!("spec.pools[{pool}]"));
-    let to_come = node.autoscaling.as_ref().map(|autoscaling| &autoscaling.node_capacity);
-    for (field, amounts) in [
-        ("capacity.fixed", node.capacity.fixed.as_ref()),
-        ("capacity.max", node.capacity.max.as_ref()),
-        ("autoscaling.nodeCapacity", to_come),
-    ] {
-        if let Some(mistake) = amounts.and_then(mistake_in) {
-            return Some(format!("{path}.{field} {mistake}"));
-        }
+/// One field of `spec.classes`, which maps the names of home's classes of one kind to the peer's.
+struct ClassMap<'a> {
+    field: &'static str,
+    kind: ApiResource,
+    names: &'a BTreeMap<String, String>,
+}
+
+impl<'a> ClassMap<'a> {
+    fn of<K: kube::Resource<DynamicType = ()>>(field: &'static str, names: &'a BTreeMap<String, String>) -> Self {
+        Self { field, kind: ApiResource::erase::<K>(&()), names }
     }
-    let mut offered = Resources::parse(to_come.into_iter().chain(&node.capacity.fixed));
+}
+
+/// Describes the first setting of a virtual node that can have no effect.
+fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Option<String> {
+    let path = match &node.pool {
+        Some(pool) => format!("spec.pools[{pool}]"),
+        None => "spec".to_owned(),
+    };
+    let autoscaled = node.autoscaling.as_ref().map(|autoscaling| &autoscaling.node_capacity);
+    if let Some(mistake) = node.capacity.fixed.as_ref().and_then(mistake_in) {
+        return Some(format!("{path}.capacity.fixed {mistake}"));
+    }
+    if let Some(mistake) = node.capacity.max.as_ref().and_then(mistake_in) {
+        return Some(format!("{path}.capacity.max {mistake}"));
+    }
+    if let Some(mistake) = autoscaled.and_then(mistake_in) {
+        return Some(format!("{path}.autoscaling.nodeCapacity {mistake}"));
+    }
+    let mut offered = Resources::parse(autoscaled.into_iter().chain(&node.capacity.fixed));
     for real in real_nodes.iter().filter(|real| node.includes(real)) {
         offered.add(&real.allocatable);
     }
     if offered == Resources::default() {
+        // Without pools, a peer that has no nodes is no mistake in a setting.
         let fix = "Check its labels, or state the nodes to come in autoscaling.";
-        return node.pool.as_ref().map(|_| format!("{path}.nodeSelector selects no node of the peer. {fix}"));
+        return node.pool.is_some().then(|| format!("{path}.nodeSelector selects no node of the peer. {fix}"));
     }
     let most = Resources::parse(&node.capacity.max);
     let (name, _) = most.devices().find(|(name, _)| !offered.names(name))?;

@@ -12,7 +12,7 @@ use crate::api::condition;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
-use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
+use crate::cluster::{Config, ForeignObjects, Home, Identity, Peer, PeerState};
 use crate::k8s::events::{NewEvent, Recorder};
 use crate::k8s::names::digest;
 use crate::k8s::object::{Key, MetaExt};
@@ -26,11 +26,12 @@ use crate::tunnel::plan::Layout;
 
 const GAUGE_PERIOD: Duration = Duration::from_secs(5);
 
+/// What the writer of one peer's status uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
-    /// Those of every watch that serving this peer depends on.
+    /// The problems of every watch that serving this peer depends on.
     pub all_problems: [Arc<Problems>; 3],
     pub home_pods: Arc<Store<HomePod>>,
     pub foreign: Arc<ForeignObjects>,
@@ -38,100 +39,118 @@ pub struct Context {
 }
 
 impl Context {
-    /// `started` is when this process did.
+    /// `started` is when this process started.
     pub async fn run(self, started: Timestamp) {
-        let Self { home, peer, .. } = &self;
-        let (queue, name) = (Arc::new(WorkQueue::new(&peer.name, "status")), peer.name.clone());
-        let mut handlers = Handlers::of(&queue).on(&home.foreign_clusters.changes, move |queue, change| {
-            queue.extend((change.key.name == name).then_some(()));
+        let queue = Arc::new(WorkQueue::new(&self.peer.name, "status"));
+        let _handlers = self.handlers(&queue);
+        tokio::join!(self.follow_state(&queue), self.keep_gauges(), queue.run(1, |()| self.write(started)));
+    }
+
+    /// Asks for a pass when the ForeignCluster, a virtual node or the problems of a watch change.
+    fn handlers(&self, queue: &Arc<WorkQueue<()>>) -> Handlers<WorkQueue<()>> {
+        let name = self.peer.name.clone();
+        let mut handlers = Handlers::of(queue).on(&self.home.foreign_clusters.changes, move |queue, change| {
+            if change.key.name == name {
+                queue.add(());
+            }
         });
-        handlers = handlers.on(&home.nodes.changes, |queue, change| {
-            queue.extend(change.versions().any(|node| node.as_virtual().is_some()).then_some(()));
+        handlers = handlers.on(&self.home.nodes.changes, |queue, change| {
+            if change.versions().any(|node| node.as_virtual().is_some()) {
+                queue.add(());
+            }
         });
         for problems in &self.all_problems {
             handlers = handlers.on(&problems.changes, |queue, _| queue.add(()));
         }
-        let follow = async {
-            let (mut state, mut certificate) = (peer.state.subscribe(), home.kubelet_api.subscribe());
-            loop {
-                if let Some(status) = certificate.borrow_and_update().clone() {
-                    peer.set_condition(condition::KUBELET_API_READY, status, &peer.config());
-                }
-                queue.add(());
-                tokio::select! {
-                    _ = state.changed() => {}
-                    _ = certificate.changed() => {}
-                }
-            }
-        };
-        let gauges = async {
-            let mut meter = super::usage::Meter::new();
-            loop {
-                self.count();
-                meter.sample(home, &peer.name, &self.home_pods);
-                tokio::time::sleep(GAUGE_PERIOD).await;
-            }
-        };
-        tokio::join!(follow, gauges, queue.run(1, |()| self.write(started)));
+        handlers
     }
 
-    /// Ready means that pods can be offloaded; the other conditions say what else works.
+    /// Asks for a pass when the peer's state changes, and copies the kubelet API's condition into that state.
+    async fn follow_state(&self, queue: &WorkQueue<()>) {
+        let peer = &self.peer;
+        let mut state = peer.state.subscribe();
+        let mut kubelet_api = self.home.kubelet_api.subscribe();
+        loop {
+            if let Some(status) = kubelet_api.borrow_and_update().clone() {
+                peer.set_condition(condition::KUBELET_API_READY, status, &peer.config());
+            }
+            queue.add(());
+            tokio::select! {
+                _ = state.changed() => {}
+                _ = kubelet_api.changed() => {}
+            }
+        }
+    }
+
+    async fn keep_gauges(&self) {
+        let mut meter = super::usage::Meter::new();
+        loop {
+            self.count_pods_and_copies();
+            meter.sample(&self.home, &self.peer.name, &self.home_pods);
+            tokio::time::sleep(GAUGE_PERIOD).await;
+        }
+    }
+
+    /// The Ready condition, which means that pods can be offloaded; the other conditions say what else works.
     /// `None` until the controllers have seen this generation, so that the status never claims an edit too early.
     fn readiness(&self, state: &PeerState, generation: Option<i64>) -> Option<ConditionStatus> {
-        let current =
-            |kind| state.conditions.get(kind).filter(|(_, seen)| *seen == generation).map(|(status, _)| status.clone());
+        // Only a teardown sets Ready itself.
         if let Some(teardown) = state.condition(condition::READY) {
             return Some(teardown.clone());
         }
+        let current = |kind| {
+            let (status, observed_generation) = state.conditions.get(kind)?;
+            (*observed_generation == generation).then_some(status)
+        };
+        let connected = current(condition::CONNECTED)?;
         let schedulable = current(condition::SCHEDULABLE)?;
-        Some(match current(condition::CONNECTED)?.and(schedulable) {
-            Ok(_) if let Some(stale) = self.all_problems.iter().find_map(|problems| problems.stale_everywhere()) => {
-                Err(stale)
-            }
-            Ok(_) => {
-                let (_, nodes) = current(condition::NETWORK_READY).zip(current(condition::NODES_READY))?;
-                nodes.map(|nodes| Cause::new(Reason::Ready, nodes.message))
-            }
-            down => down,
-        })
+        if connected.is_err() {
+            return Some(connected.clone());
+        }
+        if schedulable.is_err() {
+            return Some(schedulable.clone());
+        }
+        if let Some(stale) = self.all_problems.iter().find_map(|problems| problems.stale_everywhere()) {
+            return Some(Err(stale));
+        }
+        // The network need not work, but its controller must have seen this generation too.
+        current(condition::NETWORK_READY)?;
+        let nodes = current(condition::NODES_READY)?.clone();
+        Some(nodes.map(|nodes| Cause::new(Reason::Ready, nodes.message)))
     }
 
+    /// The Synced condition.
     fn synced(&self) -> ConditionStatus {
         // An unreadable resource of ours has a condition of its own.
         let matters = |problem: &Problem| !Home::concerns_our_resources(problem) || problem.is_stale();
-        let problem = self.all_problems.iter().find_map(|problems| problems.find(matters));
-        problem.map_or_else(|| Ok(Cause::new(Reason::Synced, "Every watch works, and every object can be read.")), Err)
+        match self.all_problems.iter().find_map(|problems| problems.find(matters)) {
+            Some(cause) => Err(cause),
+            None => Ok(Cause::new(Reason::Synced, "Every watch works, and every object can be read.")),
+        }
     }
 
     async fn write(&self, started: Timestamp) -> Result<RequeueAfter, Error> {
         let Self { home, peer, .. } = self;
-        let (synced, config, state) = (self.synced(), peer.config(), peer.state.borrow().clone());
-        let stored =
-            home.foreign_clusters.get(&Key::global(&peer.name)).filter(|stored| stored.metadata.uid() == peer.uid);
-        let readable = stored.filter(|_| home.unreadable_peer(&peer.name).is_none());
-        let Some((old, ready)) = readable.zip(self.readiness(&state, config.generation())) else { return Ok(None) };
+        let synced = self.synced();
+        let config = peer.config();
+        let state = peer.state.borrow().clone();
+        let Some(old) = home.foreign_clusters.get(&Key::global(&peer.name)) else { return Ok(None) };
+        if old.metadata.uid() != peer.uid || home.unreadable_peer(&peer.name).is_some() {
+            return Ok(None);
+        }
+        let Some(ready) = self.readiness(&state, config.generation()) else { return Ok(None) };
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
-        if let Some(rest) = unattended::hold(&status.conditions, started, Timestamp::now()) {
-            return Ok(Some(rest));
+        if let Some(wait) = unattended::hold(&status.conditions, started, Timestamp::now()) {
+            return Ok(Some(wait));
         }
         status.observed_generation = config.generation();
-        let nodes = home.nodes.lookup(&peer.name);
-        let cordoned = nodes
-            .iter()
-            .filter_map(|(_, node)| Some(crate::nodes::plan::is_cordoned(&node.as_virtual()?.object.open())));
-        let scheduling = match state.condition(condition::SCHEDULABLE) {
-            Some(Err(_)) if !config.spec().suspend => "Disabled",
-            _ => crate::nodes::plan::scheduling(config.spec().suspend, &cordoned.collect::<Vec<_>>()),
-        };
-        status.scheduling = Some(scheduling.to_owned());
+        status.scheduling = Some(self.scheduling(&state, &config).to_owned());
         if let Some(identity) = &state.identity {
-            (status.cluster_id, status.version) = (Some(identity.cluster_id.clone()), Some(identity.version.clone()));
-            status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
-            status.granted_terms = identity.granted.iter().map(|flag| (*flag).to_owned()).collect();
-            status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
+            show_identity(status, identity);
             self.show_terms(status, state.grant.as_deref());
         }
+        // A tunnel keeps its stored layout until it has another.
         if let Some(addressing) = &state.addressing
             && (addressing.layout.is_some() || config.spec().network.mode != NetworkMode::Tunnel)
         {
@@ -142,19 +161,40 @@ impl Context {
         {
             self.recorder.record(peer.warning(cause));
         }
-        let known = state.conditions.iter().map(|(kind, (known, _))| (*kind, known));
-        for (kind, known) in known.chain([(condition::READY, &ready), (condition::SYNCED, &synced)]) {
-            condition::set(&mut status.conditions, kind, known, config.generation(), Timestamp::now());
-            METRICS.peer_condition.with_label_values(&[peer.name.as_str(), kind]).set(known.is_ok().into());
+        for (kind, (known, _generation)) in &state.conditions {
+            self.show_condition(status, kind, known);
         }
-        home.foreign_clusters.note("", self.home_api.all().change(Some("status"), &*old, &new).await?);
+        self.show_condition(status, condition::READY, &ready);
+        self.show_condition(status, condition::SYNCED, &synced);
+        let written = self.home_api.all().change(Some("status"), &*old, &new).await?;
+        home.foreign_clusters.note("", written);
         Ok(None)
     }
 
-    /// The condition is also our record of the terms, so a change that was made while no operator ran gets its Event.
+    /// Says in a word whether the peer's virtual nodes take new pods.
+    fn scheduling(&self, state: &PeerState, config: &Config) -> &'static str {
+        let is_suspended = config.spec().suspend;
+        if !is_suspended && state.condition(condition::SCHEDULABLE).is_some_and(Result::is_err) {
+            return "Disabled";
+        }
+        let nodes = self.home.nodes.lookup(&self.peer.name);
+        let virtual_nodes = nodes.iter().filter_map(|(_, node)| node.as_virtual());
+        let cordoned: Vec<_> = virtual_nodes.map(|node| crate::nodes::plan::is_cordoned(&node.object.open())).collect();
+        crate::nodes::plan::scheduling(is_suspended, &cordoned)
+    }
+
+    /// Sets a condition in the status, and its gauge.
+    fn show_condition(&self, status: &mut ForeignClusterStatus, kind: &'static str, known: &ConditionStatus) {
+        condition::set(&mut status.conditions, kind, known, status.observed_generation, Timestamp::now());
+        METRICS.peer_condition.with_label_values(&[self.peer.name.as_str(), kind]).set(known.is_ok().into());
+    }
+
+    /// Sets the TermsKnown condition. That is also our record of the terms, so a change that was made while no
+    /// operator ran gets its Event.
     fn show_terms(&self, status: &mut ForeignClusterStatus, grant: Option<&Grant>) {
         let Some(description) = grant.map(Grant::describe) else {
-            return status.conditions.retain(|condition| condition.type_ != condition::TERMS_KNOWN);
+            status.conditions.retain(|condition| condition.type_ != condition::TERMS_KNOWN);
+            return;
         };
         // A long message is cut, so the digest comes first.
         let terms = summary(&description);
@@ -162,22 +202,16 @@ impl Context {
         if let Some(old) = condition::find(&status.conditions, condition::TERMS_KNOWN)
             && old.message != known.message
         {
-            let changed: Vec<_> =
-                terms.split("; ").filter(|term| old.message.split("; ").all(|old| old != *term)).collect();
-            let message = if changed.is_empty() {
-                "The peer's admin has lifted a quota.".to_owned()
-            } else {
-                format!("The peer's admin has changed the account's terms to {}", changed.join("; "))
-            };
-            let event = self.peer.warning(&Cause::new(Reason::TermsChanged, message));
+            let event = self.peer.warning(&terms_changed(&old.message, &terms));
             self.recorder.record(NewEvent { is_warning: false, ..event });
         }
         let generation = status.observed_generation;
         condition::set(&mut status.conditions, condition::TERMS_KNOWN, &Ok(known), generation, Timestamp::now());
     }
 
-    fn count(&self) {
-        let (peer, phases) = (self.peer.name.as_str(), self.home_pods.select(|_, pod| Some(pod.phase)));
+    fn count_pods_and_copies(&self) {
+        let peer = self.peer.name.as_str();
+        let phases = self.home_pods.select(|_, pod| Some(pod.phase));
         for phase in Phase::ALL {
             let count = phases.iter().filter(|found| **found == phase).count();
             METRICS.pods.with_label_values(&[peer, phase.name()]).set(count as i64);
@@ -186,4 +220,24 @@ impl Context {
             METRICS.reflected.with_label_values(&[peer, kind]).set(self.foreign.copies[kind].len() as i64);
         }
     }
+}
+
+fn show_identity(status: &mut ForeignClusterStatus, identity: &Identity) {
+    status.cluster_id = Some(identity.cluster_id.clone());
+    status.version = Some(identity.version.clone());
+    status.reserved_namespaces = identity.terms.iter().flat_map(|terms| terms.reserved.clone()).collect();
+    status.granted_terms = identity.granted.iter().map(|flag| (*flag).to_owned()).collect();
+    status.account = identity.terms.as_ref().map(|terms| terms.account.clone());
+}
+
+/// Names the terms that the condition's old message did not have. Both texts separate terms by semicolons.
+fn terms_changed(old_message: &str, terms: &str) -> Cause {
+    let is_new = |term: &&str| old_message.split("; ").all(|old| old != *term);
+    let new_terms: Vec<_> = terms.split("; ").filter(is_new).collect();
+    let message = if new_terms.is_empty() {
+        "The peer's admin has lifted a quota.".to_owned()
+    } else {
+        format!("The peer's admin has changed the account's terms to {}", new_terms.join("; "))
+    };
+    Cause::new(Reason::TermsChanged, message)
 }

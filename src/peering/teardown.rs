@@ -22,8 +22,10 @@ use crate::pods::plan::lifecycle::{Ending, Observed};
 use crate::pods::plan::status;
 
 const RECHECK: Duration = Duration::from_millis(500);
+/// The reason that is logged with each forced delete.
 const FORCED: &str = "the peer is let go by force";
 
+/// What the teardown of one peer uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -44,24 +46,23 @@ impl Context {
     }
 
     async fn step(&self) -> Result<RequeueAfter, Error> {
-        let (Self { home, peer, home_api, .. }, latest) = (self, self.peer.latest());
+        let Self { home, peer, home_api, .. } = self;
+        let latest = peer.latest();
         let was_connected = latest.status.as_ref().is_some_and(|status| status.cluster_id.is_some());
-        match self.blocker(was_connected) {
-            Some(_) if latest.metadata.annotation(keys::FORCE).is_some_and(keys::is_yes) => {
-                // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
-                let is_clear = home.nodes_of(&peer.name).is_empty() && self.lingering_pods().is_empty();
-                self.abandon().await?;
-                if !is_clear {
-                    return Ok(Some(RECHECK));
-                }
-            }
-            Some(blocker) => {
+        if let Some(blocker) = self.blocker(was_connected) {
+            let is_forced = latest.metadata.annotation(keys::FORCE).is_some_and(keys::is_yes);
+            if !is_forced {
                 peer.set_condition(condition::READY, Err(blocker), &peer.config());
                 return Ok(Some(RECHECK));
             }
-            None => {}
+            // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
+            let was_clear = home.nodes_of(&peer.name).is_empty() && self.remaining_pods().is_empty();
+            self.abandon().await?;
+            if !was_clear {
+                return Ok(Some(RECHECK));
+            }
         }
-        // A test may have been under way. Its pods end by themselves, so a failure here holds nothing up.
+        // A canary test may have been under way. Its pods end by themselves, so a failure here holds nothing up.
         if peer.is_up() {
             crate::canary::remove_leftovers(home, peer, &self.peer_api).await.ok();
         }
@@ -72,40 +73,50 @@ impl Context {
         Ok(None)
     }
 
-    /// A pod that only someone's finalizer keeps is no longer ours to wait for.
-    fn lingering_pods(&self) -> Vec<Key> {
-        self.home_pods.select(|key, pod| (!(pod.is_deleting() && pod.phase.is_final())).then(|| key.clone()))
+    /// The pods that we still wait for. One that only someone's finalizer keeps is not among them.
+    fn remaining_pods(&self) -> Vec<Key> {
+        self.home_pods.select(|key, pod| {
+            let is_done = pod.is_deleting() && pod.phase.is_final();
+            (!is_done).then(|| key.clone())
+        })
     }
 
+    /// What the teardown is waiting for, if anything. We have nothing on a peer that was never connected.
     fn blocker(&self, was_connected: bool) -> Option<Cause> {
         let Self { home, peer, bindings, .. } = self;
-        let waiting = |message: String| Some(Cause::new(Reason::Draining, message));
-        let (namespaces, pods, health) = (
-            bindings.remaining(),
-            self.lingering_pods(),
-            peer.state.borrow().condition(condition::SCHEDULABLE).cloned(),
-        );
-        if let Some(Err(down)) = health.filter(|_| was_connected)
-            && down.reason != Reason::NoticeGiven
-        {
-            let force =
-                format!("run `spillway unpeer {} --force` or set the annotation {}=true", peer.name, keys::FORCE);
-            Some(Cause::new(Reason::PeerUnavailable, format!("{down} To let go without cleaning up there, {force}.")))
-        } else if was_connected && !bindings.is_complete() {
-            waiting("Reading the peer.".to_owned())
-        } else if !namespaces.is_empty() {
-            let explained = namespaces
-                .iter()
-                .filter_map(|(_, why)| why.clone())
-                .max_by_key(|why| why.reason == Reason::VolumesRemain);
-            explained.or_else(|| {
-                waiting(format!("Closing namespaces {}.", enumerate(namespaces.iter().map(|(name, _)| name))))
-            })
-        } else if !pods.is_empty() {
-            waiting(format!("Waiting for pods {}.", enumerate(pods)))
-        } else {
-            home.nodes_of(&peer.name).first().and_then(|(node, _)| waiting(format!("Removing node {node}.")))
+        let draining = |message: String| Cause::new(Reason::Draining, message);
+        let namespaces = bindings.remaining();
+        let pods = self.remaining_pods();
+        if was_connected && let Some(unavailable) = self.unavailability() {
+            return Some(unavailable);
         }
+        if was_connected && !bindings.is_complete() {
+            return Some(draining("Reading the peer.".to_owned()));
+        }
+        if !namespaces.is_empty() {
+            // Volumes that remain need the user to act, so they are named before any other cause.
+            let causes = namespaces.iter().filter_map(|(_, cause)| cause.as_ref());
+            if let Some(cause) = causes.max_by_key(|cause| cause.reason == Reason::VolumesRemain) {
+                return Some(cause.clone());
+            }
+            let names = namespaces.iter().map(|(name, _)| name);
+            return Some(draining(format!("Closing namespaces {}.", enumerate(names))));
+        }
+        if !pods.is_empty() {
+            return Some(draining(format!("Waiting for pods {}.", enumerate(pods))));
+        }
+        let nodes = home.nodes_of(&peer.name);
+        let (node, _uid) = nodes.first()?;
+        Some(draining(format!("Removing node {node}.")))
+    }
+
+    /// Why we cannot clean up on the peer, if we cannot. A notice stops only new pods.
+    fn unavailability(&self) -> Option<Cause> {
+        let schedulable = self.peer.state.borrow().condition(condition::SCHEDULABLE).cloned()?;
+        let down = schedulable.err().filter(|cause| cause.reason != Reason::NoticeGiven)?;
+        let force =
+            format!("run `spillway unpeer {} --force` or set the annotation {}=true", self.peer.name, keys::FORCE);
+        Some(Cause::new(Reason::PeerUnavailable, format!("{down} To let go without cleaning up there, {force}.")))
     }
 
     /// Clears home without the peer's help, and says what stays there.
@@ -115,10 +126,11 @@ impl Context {
             home_api.all::<Node>().delete(&name, &uid, FORCED).await?;
         }
         for (key, summary) in self.home_pods.entries(None) {
-            let (pods, pod, lost) =
-                (home_api.namespaced(&key.namespace), summary.object.open(), Observed::Ended(None, Ending::Disrupted));
-            pods.change(Some("status"), &pod, &status::report(&pod, &lost, None, &peer.addressing(), Timestamp::now()))
-                .await?;
+            let pods = home_api.namespaced(&key.namespace);
+            let pod = summary.object.open();
+            let lost = Observed::Ended(None, Ending::Disrupted);
+            let ended = status::report(&pod, &lost, None, &peer.addressing(), Timestamp::now());
+            pods.change(Some("status"), &pod, &ended).await?;
             pods.delete_within(&key.name, summary.uid(), Some(0), FORCED).await?;
         }
         let selector = peer_selector(peer.home_id(), &peer.name);

@@ -1,4 +1,5 @@
-//! Leaves at home the tolerations for which the account's policy would refuse a pod that has no use for them there.
+//! Drops from a foreign pod the tolerations that the account's policy forbids and that are of no use on the peer.
+//! The peer would otherwise refuse the pod for them.
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use crate::k8s::selector;
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 use crate::pods::dependency::{PodDependency, Subject, Unready};
 
+/// The step of a pod's translation that filters its tolerations.
 pub struct Tolerations {
     pub peer: Arc<Peer>,
     pub peer_nodes: Arc<PeerNodes>,
@@ -25,24 +27,31 @@ impl PodDependency for Tolerations {
                 is_allowed(&grant, toleration, &subject.home.requests)
                     || is_of_use(toleration, node_spec, &self.peer_nodes.nodes.values())
             });
+            if tolerations.is_empty() {
+                spec.tolerations = None;
+            }
         }
-        spec.tolerations.take_if(|tolerations| tolerations.is_empty());
         Ok(())
     }
 }
 
+/// Whether the account's policy lets a pod with these requests have the toleration.
 fn is_allowed(grant: &Grant, toleration: &Toleration, requests: &Resources) -> bool {
     let key = toleration.key.as_deref().unwrap_or_default();
     let is_listed = grant.limits.tolerations.as_ref().is_none_or(|keys| keys.iter().any(|listed| listed == key));
-    is_listed || (grant.resource_taints && key.contains('/') && requests.get(key) > 0)
+    let names_requested_device = key.contains('/') && requests.get(key) > 0;
+    is_listed || (grant.resource_taints && names_requested_device)
 }
 
-/// Placement may have counted on such a one. It is sent, so that the peer's refusal names the flag that allows it.
+/// Whether the toleration opens a node of the pool. Placement may have counted on that, so it is sent even if it is
+/// forbidden, and the peer's refusal then names the flag that allows it.
 fn is_of_use(toleration: &Toleration, node_spec: &VirtualNodeSpec, nodes: &[Arc<NodeSummary>]) -> bool {
-    let mut taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| &node.taints);
-    node_spec.tolerations.contains(toleration)
-        || taints
-            .any(|taint| !selector::lets_in(taint, &[]) && selector::lets_in(taint, std::slice::from_ref(toleration)))
+    if node_spec.tolerations.contains(toleration) {
+        return true;
+    }
+    let taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| &node.taints);
+    let mut barring = taints.filter(|taint| !selector::lets_in(taint, &[]));
+    barring.any(|taint| selector::lets_in(taint, std::slice::from_ref(toleration)))
 }
 
 #[cfg(test)]

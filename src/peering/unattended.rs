@@ -14,9 +14,10 @@ use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error};
 
-/// Helm takes the operator's rights as it stops the replicas, so its hook must speak while they still run.
-/// They leave its word alone for this long.
+/// Helm takes the operator's rights away as it stops the replicas, so its hook must mark the peers while they still
+/// run. The replicas leave that mark alone for this long.
 const TIME_TO_UNINSTALL: Duration = Duration::from_secs(30);
+/// How often a mark is written before a conflict counts as a failure.
 const ATTEMPTS: u32 = 5;
 
 pub fn stopped() -> Cause {
@@ -27,7 +28,7 @@ pub fn uninstalled() -> Cause {
     Cause::new(Reason::OperatorUninstalled, "Spillway is uninstalled, so the peer's state is not known.")
 }
 
-/// Makes Ready Unknown. The other conditions stay, since the next operator goes on from them.
+/// Sets the Ready condition to Unknown. The other conditions stay, since the next operator goes on from them.
 pub fn mark(conditions: &mut Vec<Condition>, cause: &Cause, generation: Option<i64>, now: Timestamp) {
     conditions.retain(|condition| condition.type_ != condition::READY);
     let ready = Condition {
@@ -41,7 +42,8 @@ pub fn mark(conditions: &mut Vec<Condition>, cause: &Cause, generation: Option<i
     conditions.insert(0, ready);
 }
 
-/// For how much longer an operator must leave these conditions as they are. One that started later is a new install.
+/// For how much longer an operator must leave these conditions as they are, after an uninstall marked them.
+/// An operator that started after the mark is a new install, and need not wait.
 pub fn hold(conditions: &[Condition], started: Timestamp, now: Timestamp) -> Option<Duration> {
     let ready = condition::find(conditions, condition::READY)?;
     let marked = ready.last_transition_time.0;
@@ -51,9 +53,11 @@ pub fn hold(conditions: &[Condition], started: Timestamp, now: Timestamp) -> Opt
     TIME_TO_UNINSTALL.checked_sub(now.duration_since(marked).unsigned_abs())
 }
 
+/// Marks every ForeignCluster, and then gives the first error, if there was one.
 pub async fn mark_all(api: &Cluster, cause: &Cause) -> Result<(), Error> {
     let peers = api.all::<ForeignCluster>().list_metadata().await?;
-    join_all(peers.iter().map(|peer| mark_one(api, peer.name(), cause))).await.into_iter().collect()
+    let outcomes = join_all(peers.iter().map(|peer| mark_one(api, peer.name(), cause))).await;
+    outcomes.into_iter().collect()
 }
 
 /// The object is handled as one of an unknown kind, since this version may be unable to read its spec.
@@ -68,7 +72,8 @@ async fn mark_one(api: &Cluster, name: &str, cause: &Cause) -> Result<(), Error>
         new.data["status"]["conditions"] = json!(conditions);
         match peers.change(Some("status"), &old, &new).await {
             Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-            written => return written.map(drop),
+            Err(error) => return Err(error),
+            Ok(_) => return Ok(()),
         }
     }
 }

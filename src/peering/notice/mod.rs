@@ -19,6 +19,7 @@ use crate::pods::plan::home::HomePod;
 
 const PERIOD: Duration = Duration::from_secs(2);
 
+/// What the response to one peer's notice uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -40,31 +41,37 @@ impl Context {
     async fn pass(&self) {
         let Some(deadline) = self.peer.state.borrow().notice else { return };
         let pods = self.home_pods.entries(None);
-        let is_time_used = pods.iter().any(|(_, pod)| plan::uses_the_time(pod));
+        let is_grace_needed = pods.iter().any(|(_, pod)| plan::needs_grace(pod));
         for (key, pod) in pods.iter().filter(|(_, pod)| !pod.is_ending()) {
             let fate = Fate::of(pod);
             if fate != Fate::Evicted {
                 self.recorder.record(plan::warning(&self.peer.name, deadline).about::<Pod>(key, pod.uid()));
             }
-            let is_due = fate == Fate::Evicted || (fate == Fate::EvictedLast && !is_time_used);
-            if is_due && self.is_closed_to(pod) {
+            let is_due = match fate {
+                Fate::Evicted => true,
+                Fate::EvictedLast => !is_grace_needed,
+                Fate::RunsOn => false,
+            };
+            if is_due && self.node_bars_successor(pod) {
                 self.evict(key, pod).await;
             }
         }
     }
 
-    /// Unless its node keeps such a pod off, its successor would come straight back.
-    fn is_closed_to(&self, pod: &HomePod) -> bool {
+    /// Whether the pod's virtual node has the taint that keeps a pod like it off. Otherwise the successor of an
+    /// evicted pod would come straight back.
+    fn node_bars_successor(&self, pod: &HomePod) -> bool {
         let Some(node) = self.home.nodes.get(&Key::global(&*pod.node)) else { return false };
         let tolerations = pod.object.open().spec.and_then(|spec| spec.tolerations).unwrap_or_default();
         let mut taints = node.summary().taints.iter();
         taints.any(|taint| taint.key == keys::SUSPENDED && !selector::lets_in(taint, &tolerations))
     }
 
-    /// The next pass tries again after a failure.
+    /// A failure is only reported, since the next pass tries again.
     async fn evict(&self, key: &Key, pod: &HomePod) {
         let Err(error) = crate::pods::evict(&self.home_api, key, pod.uid(), Reason::NoticeGiven).await else { return };
-        if error.code() == Some(429) {
+        let is_protected_by_budget = error.code() == Some(429);
+        if is_protected_by_budget {
             let message = format!("The pod must leave {}: {}", self.peer.name, error.failure);
             self.recorder.record(Cause::new(Reason::DrainBlocked, message).about::<Pod>(key, pod.uid()));
         } else {

@@ -1,4 +1,4 @@
-//! What becomes of each pod once the lender has given notice.
+//! What becomes of each pod once the peer's admin has given notice.
 
 use jiff::Timestamp;
 
@@ -7,14 +7,15 @@ use crate::api::reason::Reason;
 use crate::pods::plan::Phase;
 use crate::pods::plan::home::HomePod;
 
+/// Whether and when a pod is evicted before the account ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
-    /// Its controller makes another elsewhere, and nothing is lost.
+    /// The pod is evicted at once. Its controller makes another elsewhere, and nothing is lost.
     Evicted,
-    /// It may finish, or has data to fetch, or a controller whose ways we do not know.
+    /// The pod is left running, since it may finish, has data to fetch, or has a controller that we do not know.
     RunsOn,
-    /// It never ends, has no data, and nothing would make another. It only keeps the lender waiting, so it is
-    /// evicted once no other pod has a use for the time.
+    /// The pod never ends, has no data, and would not be replaced. It only keeps the peer's admin waiting, so it is
+    /// evicted once no other pod needs the time until the deadline.
     EvictedLast,
 }
 
@@ -32,11 +33,12 @@ impl Fate {
     }
 }
 
-pub fn uses_the_time(pod: &HomePod) -> bool {
+/// Whether the pod has a use for the time until the deadline.
+pub fn needs_grace(pod: &HomePod) -> bool {
     pod.phase == Phase::Running && Fate::of(pod) != Fate::EvictedLast
 }
 
-/// For the ForeignCluster.
+/// Announces the notice in the ForeignCluster's Schedulable condition.
 pub fn announcement(deadline: Timestamp) -> Cause {
     let message = format!(
         "The peer's admin revokes our account at {deadline:.0}, or sooner once no pod is left. Until then, only `spillway volume copy` can start pods there, to fetch data."
@@ -44,7 +46,7 @@ pub fn announcement(deadline: Timestamp) -> Cause {
     Cause::new(Reason::NoticeGiven, message)
 }
 
-/// For a pod that is not evicted at once.
+/// Warns a pod that is not evicted at once.
 pub fn warning(peer: &str, deadline: Timestamp) -> Cause {
     let message = format!(
         "The admin of {peer} revokes our account by {deadline:.0}, which ends this pod. Save its work, and fetch its volumes with `spillway volume copy`."
