@@ -182,8 +182,8 @@ fn alternatives(request: DeviceRequest) -> Vec<Request> {
 
 impl Projection for Claim {
     fn read(claim: &Raw) -> Result<Self, Unreadable> {
-        let ((spec, status), metadata): ((ResourceClaimSpec, ClaimStatusOutline), _) =
-            (claim.spec_and_status()?, &claim.metadata);
+        let (spec, status): (ResourceClaimSpec, ClaimStatusOutline) = claim.spec_and_status()?;
+        let metadata = &claim.metadata;
         Ok(Self {
             name: metadata.name().into(),
             uid: metadata.uid().into(),
@@ -289,7 +289,9 @@ impl Devices {
 
     /// Only devices that are local to one node count, and only those of each pool's newest generation.
     pub fn by_node(&self) -> HashMap<&str, Vec<Device<'_>>> {
-        let (mut newest, mut taken, mut nodes) = (HashMap::new(), HashMap::new(), HashMap::<_, Vec<_>>::new());
+        let mut newest = HashMap::new();
+        let mut taken = HashMap::new();
+        let mut nodes = HashMap::<_, Vec<_>>::new();
         for Slice { driver, pool, .. } in self.slices.iter().map(AsRef::as_ref) {
             newest
                 .entry((driver, &pool.name))
@@ -346,8 +348,8 @@ impl Devices {
             .filter(|index| selectors.clone().all(|expression| devices[*index].is_selected(expression)))
             .collect();
         let count = Some(request.count.unwrap_or(selected.len().max(1))).filter(|count| *count <= MOST)?;
-        let (mut matching, free): (_, Vec<_>) =
-            (matching.clone(), selected.into_iter().filter(|index| devices[*index].is_free).collect());
+        let mut matching = matching.clone();
+        let free: Vec<_> = selected.into_iter().filter(|index| devices[*index].is_free).collect();
         for _ in 0..count {
             matching.options.push(free.clone());
             matching.assign(matching.options.len() - 1, &mut vec![false; devices.len()]).then_some(())?;

@@ -75,17 +75,19 @@ impl<'a> Meter<'a> {
 
 /// Visits what is under `root` by name, each folder after its contents and `root` itself last, as ".".
 pub fn walk(root: &Path, path: &Path, visit: &mut dyn FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
-    let (full, is_root) = (root.join(path), path.as_os_str().is_empty());
+    let full = root.join(path);
+    let is_root = path.as_os_str().is_empty();
     let cannot = || format!("cannot read {}", path.display());
     let metadata = full.symlink_metadata().with_context(cannot)?;
     if metadata.is_dir() {
         let names = full.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let mut names: Vec<_> = names.with_context(cannot)?;
         names.sort_unstable();
-        names
-            .iter()
-            .filter(|name| !is_root || *name != LOST_AND_FOUND)
-            .try_for_each(|name| walk(root, &path.join(name), visit))?;
+        for name in names {
+            if !is_root || name != LOST_AND_FOUND {
+                walk(root, &path.join(name), visit)?;
+            }
+        }
     }
     visit(if is_root { Path::new(".") } else { path }, &metadata)
 }
@@ -104,11 +106,15 @@ pub fn read(
     meter: &mut Meter,
     mut visit: impl FnMut(&Path, &Piece, &[u8]) -> Result<()>,
 ) -> Result<Summary> {
-    let (mut digest, mut summary) = (ring::digest::Context::new(&ring::digest::SHA256), Summary::default());
-    let (mut linked, mut buffer, mut bytes) = (HashMap::<_, PathBuf>::new(), vec![0; LARGEST_PIECE], 0);
+    let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+    let mut summary = Summary::default();
+    let mut linked = HashMap::<_, PathBuf>::new();
+    let mut buffer = vec![0; LARGEST_PIECE];
+    let mut bytes = 0;
     walk(root, Path::new(""), &mut |path, metadata| {
         let mut emit = |kind, data: &[u8]| {
-            let (owner, modified) = ((metadata.uid(), metadata.gid()), (metadata.mtime(), metadata.mtime_nsec()));
+            let owner = (metadata.uid(), metadata.gid());
+            let modified = (metadata.mtime(), metadata.mtime_nsec());
             let piece = Piece { kind, mode: metadata.mode() & 0o7777, owner, modified };
             digest.update(&serde_json::to_vec(&(path.as_os_str().len(), &piece, data.len()))?);
             digest.update(path.as_os_str().as_encoded_bytes());
@@ -143,7 +149,8 @@ pub fn read(
 /// Passes on each run of blocks that are not all zeros.
 fn runs(path: &Path, size: u64, buffer: &mut [u8], mut emit: impl FnMut(Kind, &[u8]) -> Result<()>) -> Result<()> {
     let file = File::from(rustix::fs::open(path, OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK, Mode::empty())?);
-    let (mut window, mut has_data) = (0, false);
+    let mut window = 0;
+    let mut has_data = false;
     while window < size {
         if size > LARGEST_PIECE as u64 {
             match rustix::fs::seek(&file, SeekFrom::Data(window)) {

@@ -13,7 +13,8 @@ pub fn run(root: &Path, input: impl Read, report: &mut dyn FnMut(Report)) -> Res
     let mut staging = Staging::open(root)?;
     // A volume that has files and no staging folder is only checked: an earlier run may have ended just before it said so.
     report(Report::Ready { pieces: staging.as_ref().map_or(u64::MAX, Staging::count) });
-    let (mut archive, mut data) = (tar::Archive::new(lz4_flex::frame::FrameDecoder::new(input)), Vec::new());
+    let mut archive = tar::Archive::new(lz4_flex::frame::FrameDecoder::new(input));
+    let mut data = Vec::new();
     let mut entries = archive.entries()?;
     let checksum = loop {
         let mut entry = entries.next().context("the stream ended early")?.context("the stream is damaged")?;
@@ -30,7 +31,8 @@ pub fn run(root: &Path, input: impl Read, report: &mut dyn FnMut(Report)) -> Res
         ensure!(entry.size() <= LARGEST_PIECE as u64, "the stream has a piece that is too large");
         data.clear();
         ensure!(entry.read_to_end(&mut data)? as u64 == entry.size(), "the stream ended early");
-        let (path, staging) = (entry.path()?, staging.as_mut().context("the volume is not empty")?);
+        let path = entry.path()?;
+        let staging = staging.as_mut().context("the volume is not empty")?;
         staging.apply(&path, &piece, &data).with_context(|| format!("cannot write {}", path.display()))?;
     };
     let written = staging.as_ref().map_or_else(|| root.to_owned(), Staging::files);

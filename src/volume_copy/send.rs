@@ -13,14 +13,16 @@ use super::staging::STAGING;
 /// Leaves out the first `skip` pieces. They are still read, for the checksum.
 pub fn run(root: &Path, skip: u64, output: impl Write, report: &mut dyn FnMut(Report)) -> Result<()> {
     ensure!(!root.join(STAGING).exists(), "the source is itself a copy that is not finished");
-    let (mut meter, mut total) = (Meter::new(report), 0);
+    let mut meter = Meter::new(report);
+    let mut total = 0;
     pieces::walk(root, Path::new(""), &mut |_, metadata| {
         total += if metadata.is_file() { metadata.len().min(metadata.blocks() * 512) } else { 0 };
         meter.show(0);
         Ok(())
     })?;
     meter.total = total;
-    let (mut archive, mut count) = (tar::Builder::new(lz4_flex::frame::FrameEncoder::new(output)), 0);
+    let mut archive = tar::Builder::new(lz4_flex::frame::FrameEncoder::new(output));
+    let mut count = 0;
     let summary = pieces::read(root, &mut meter, |path, piece, data| {
         count += 1;
         if count > skip { append(&mut archive, path, &Record::Piece(piece.clone()), data) } else { Ok(()) }

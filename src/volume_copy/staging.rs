@@ -115,7 +115,8 @@ impl Staging {
     }
 
     pub fn publish(self) -> Result<()> {
-        let (top, folder) = (self.files().metadata()?, self.root.join(STAGING));
+        let top = self.files().metadata()?;
+        let folder = self.root.join(STAGING);
         let piece = Piece {
             kind: Kind::Folder,
             mode: top.mode(),
@@ -161,11 +162,14 @@ fn describe(folder: &OwnedFd, name: &OsStr, Piece { kind, mode, owner, modified 
 }
 
 fn move_into_place(root: &Path) -> Result<()> {
-    let (folder, top) = (root.join(STAGING), fs::open(root, FOLDER, Mode::empty())?);
+    let folder = root.join(STAGING);
+    let top = fs::open(root, FOLDER, Mode::empty())?;
     let piece: Piece = serde_json::from_slice(&std::fs::read(folder.join(VERIFIED))?)?;
     if folder.join(FILES).exists() {
         let names = folder.join(FILES).read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
-        names.iter().try_for_each(|name| std::fs::rename(folder.join(FILES).join(name), root.join(name)))?;
+        for name in &names {
+            std::fs::rename(folder.join(FILES).join(name), root.join(name))?;
+        }
         std::fs::remove_dir(folder.join(FILES))?;
     }
     std::fs::remove_dir_all(folder)?;

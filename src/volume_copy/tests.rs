@@ -16,9 +16,9 @@ struct Scratch(PathBuf);
 impl Scratch {
     fn new(name: &str) -> Self {
         let scratch = Self(std::env::temp_dir().join(format!("spillway-{name}-{}", std::process::id())));
-        ["source/deep/er", "source/empty", "target/lost+found"]
-            .iter()
-            .for_each(|folder| fs::create_dir_all(scratch.0.join(folder)).unwrap());
+        for folder in ["source/deep/er", "source/empty", "target/lost+found"] {
+            fs::create_dir_all(scratch.0.join(folder)).unwrap();
+        }
         let source = scratch.0.join("source");
         let noise: Vec<_> = (0..(3_u32 << 20)).map(|index| (index.wrapping_mul(index) >> 7) as u8).collect();
         fs::write(source.join("large"), noise).unwrap();
@@ -50,7 +50,8 @@ impl Scratch {
 
     fn listing(&self, side: &str) -> Vec<String> {
         fn list(root: &Path, path: &Path, lines: &mut Vec<String>) {
-            let (full, metadata) = (root.join(path), root.join(path).symlink_metadata().unwrap());
+            let full = root.join(path);
+            let metadata = root.join(path).symlink_metadata().unwrap();
             let content = (metadata.is_file() && metadata.len() < 1 << 24)
                 .then(|| crate::k8s::names::digest_bytes(&fs::read(&full).unwrap()));
             let size = metadata.is_file().then(|| (metadata.len(), metadata.nlink()));
@@ -67,7 +68,9 @@ impl Scratch {
                 .into_iter()
                 .flatten()
                 .map(|entry| entry.unwrap().file_name());
-            entries.filter(|name| name != "lost+found").for_each(|name| list(root, &path.join(name), lines));
+            for name in entries.filter(|name| name != "lost+found") {
+                list(root, &path.join(name), lines);
+            }
         }
         let mut lines = Vec::new();
         list(&self.0.join(side), Path::new(""), &mut lines);
@@ -85,7 +88,8 @@ impl Drop for Scratch {
 #[test]
 fn an_interrupted_copy_shows_no_file_and_goes_on_where_it_stopped() {
     let scratch = Scratch::new("resume");
-    let (before, whole) = (scratch.listing("source"), scratch.stream(0));
+    let before = scratch.listing("source");
+    let whole = scratch.stream(0);
     assert!(!scratch.receive(&whole[..whole.len() / 2]).1.starts_with("Verified"));
     let mut shown: Vec<_> =
         scratch.0.join("target").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
@@ -95,7 +99,8 @@ fn an_interrupted_copy_shows_no_file_and_goes_on_where_it_stopped() {
     assert!(rest.len() < whole.len() * 3 / 4, "{} of {} bytes were sent again", rest.len(), whole.len());
     assert!(scratch.receive(&rest).1.starts_with("Verified"));
     assert_eq!((scratch.listing("source"), scratch.listing("target")), (before.clone(), before));
-    let (sparse, mut middle) = (File::open(scratch.0.join("target/sparse")).unwrap(), [0; 6]);
+    let sparse = File::open(scratch.0.join("target/sparse")).unwrap();
+    let mut middle = [0; 6];
     sparse.read_exact_at(&mut middle, 1 << 29).unwrap();
     assert!(&middle == b"middle" && sparse.metadata().unwrap().blocks() < 4096);
 
@@ -119,9 +124,11 @@ fn a_source_that_changed_meanwhile_is_copied_afresh() {
 #[test]
 fn no_stream_reaches_outside_the_target() {
     let scratch = Scratch::new("hostile");
-    let (before, outside) = (scratch.listing("source"), scratch.0.join("source"));
+    let before = scratch.listing("source");
+    let outside = scratch.0.join("source");
     let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec();
-    let (file, own) = (|| Kind::File { size: 4, offset: 0 }, outside.metadata().unwrap());
+    let file = || Kind::File { size: 4, offset: 0 };
+    let own = outside.metadata().unwrap();
     let to_folder = || ("a", Kind::Symlink(bytes(&outside)));
     let to_file = || ("a", Kind::Symlink(bytes(&outside.join("nothing"))));
     for pieces in [

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::hosts::{self, Resident};
 use super::pod_info::{PodInfo, Shape};
-use super::snapshot::{Access, Snapshot, Tenant, VirtualNodeInfo};
+use super::snapshot::{Access, NamespaceRules, Snapshot, VirtualNodeInfo};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy};
@@ -26,7 +26,7 @@ pub struct Candidate<'a> {
     pub snapshot: &'a Snapshot,
     pub pod: &'a Arc<PodInfo>,
     pub shape: &'a Shape,
-    pub tenant: &'a Tenant,
+    pub rules: &'a NamespaceRules,
     pub strategy: Strategy,
     pub purpose: Purpose,
     /// Each of its claims, and where its data is.
@@ -38,14 +38,13 @@ pub struct Candidate<'a> {
 
 impl<'a> Candidate<'a> {
     pub fn without_claims(snapshot: &'a Snapshot, pod: &'a Arc<PodInfo>, purpose: Purpose) -> Self {
-        let tenant = snapshot.tenant(pod);
-        let strategy =
-            if pod.places_itself || !tenant.selects(pod) { Strategy::Manual } else { tenant.spec().strategy };
+        let rules = snapshot.rules_for(pod);
+        let strategy = if pod.places_itself || !rules.selects(pod) { Strategy::Manual } else { rules.spec().strategy };
         Self {
             snapshot,
             pod,
             shape: &pod.shape,
-            tenant,
+            rules,
             strategy,
             purpose,
             data: Vec::new(),
@@ -69,7 +68,7 @@ impl<'a> Candidate<'a> {
     }
 
     pub fn access(&self) -> &'a [Access] {
-        self.tenant.access(self.snapshot)
+        self.rules.access(self.snapshot)
     }
 
     /// Why no strategy sends the pod to any peer.

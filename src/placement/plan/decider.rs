@@ -11,7 +11,7 @@ use super::pod_info::{PodInfo, Shape};
 use super::room::{self, HOME};
 use super::site::{Site, Spot, best};
 use super::snapshot::{Access, Sight, Snapshot, VirtualNodeInfo};
-use super::{Change, Decision, Notice, Verdict};
+use super::{Decision, Notice, PodChange, Verdict};
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -71,7 +71,7 @@ impl<'a> Decider<'a> {
         moment <= self.snapshot.now
     }
 
-    pub fn commit(&mut self, changes: Vec<Change>) {
+    pub fn commit(&mut self, changes: Vec<PodChange>) {
         self.changes += changes.len();
         self.decision.changes.extend(Some(changes).filter(|changes| !changes.is_empty()));
     }
@@ -84,7 +84,7 @@ impl<'a> Decider<'a> {
     pub fn pass_over(&mut self, pod: &Arc<PodInfo>, is_remote: bool, verdict: &Arc<Verdict>) {
         if pod.is_gated() {
             let release = Release { is_remote, avoided_peers: self.avoided_peers(pod), ..Release::plain(pod) };
-            self.commit(vec![Change::Release(Box::new(release))]);
+            self.commit(vec![PodChange::Release(Box::new(release))]);
         }
         self.tell(pod, verdict);
     }
@@ -146,7 +146,7 @@ impl<'a> Decider<'a> {
     /// Why the pod must wait for home's autoscaler, if it must.
     pub fn overflow_delay(&mut self, candidate: &Candidate) -> Option<Arc<Verdict>> {
         let seconds = candidate
-            .tenant
+            .rules
             .spec()
             .overflow_after_seconds
             .filter(|seconds| *seconds > 0 && candidate.strategy == Strategy::Overflow)?;
@@ -181,10 +181,12 @@ impl<'a> Decider<'a> {
         candidate: &Candidate<'a>,
         (site, spot): (usize, Spot),
         group: Option<PlacedGroup>,
-    ) -> Change {
-        let (Candidate { pod, strategy, .. }, at) = (candidate, self.snapshot.now);
+    ) -> PodChange {
+        let Candidate { pod, strategy, .. } = candidate;
+        let at = self.snapshot.now;
         let room = &self.sites()[site].nodes[spot.node];
-        let (shown, host) = (room.shown, spot.host.map(|host| &room.hosts[host]).filter(|host| host.is_real()));
+        let shown = room.shown;
+        let host = spot.host.map(|host| &room.hosts[host]).filter(|host| host.is_real());
         let is_manual = *strategy == Strategy::Manual;
         let owns_cost = shown.is_some()
             && !is_manual
@@ -205,7 +207,7 @@ impl<'a> Decider<'a> {
         self.tell(pod, &on_its_way(&offer));
         // Under Anywhere the pod may yet stay home, so its cost is set once it is bound.
         let priced = shown.filter(|_| owns_cost && *strategy != Strategy::Anywhere);
-        Change::Release(Box::new(Release {
+        PodChange::Release(Box::new(Release {
             pod: (*pod).clone(),
             offer: Some(offer),
             is_remote: shown.is_some() && *strategy == Strategy::Remote,
@@ -219,7 +221,7 @@ impl<'a> Decider<'a> {
     pub fn await_binding(&mut self, pod: &Arc<PodInfo>, offer: &Offer) {
         let is_free = pod.gates.is_empty() && !self.snapshot.paused.contains(&pod.uid);
         if offer.bind && is_free && self.has_passed(offer.at, BINDING_TIMEOUT) {
-            self.commit(vec![Change::Bind(pod.clone())]);
+            self.commit(vec![PodChange::Bind(pod.clone())]);
         }
         // The next node is tried as soon as this offer ends.
         self.has_passed(offer.at, super::offer::TIMEOUT);
@@ -229,7 +231,8 @@ impl<'a> Decider<'a> {
 
     /// Evicts this home's pods of lower priority from one peer, and holds their room. Gives the verdict if that helps.
     pub fn preempt(&mut self, members: &[Candidate<'a>], sites: &[usize]) -> Option<Arc<Verdict>> {
-        let (first, paused) = (members.first()?, &self.snapshot.paused);
+        let first = members.first()?;
+        let paused = &self.snapshot.paused;
         let priority = members.iter().map(|member| member.shape.priority).min().filter(|_| first.shape.may_preempt)?;
         let group = first.pod.membership.as_ref().map(|own| (&first.pod.key.namespace, &own.group));
         let is_fellow = |pod: &PodInfo| {
@@ -259,7 +262,7 @@ impl<'a> Decider<'a> {
         );
         for victim in victims {
             if !victim.is_deleting && self.evicted.insert(&victim.uid) {
-                self.commit(vec![Change::Evict(victim.clone(), why.clone())]);
+                self.commit(vec![PodChange::Evict(victim.clone(), why.clone())]);
             }
         }
         let message = format!("No site has room, so pods of lower priority are leaving {peer}.");
@@ -278,7 +281,8 @@ impl<'a> Decider<'a> {
 
     /// Keeps the costs that we set in step with the priorities, so that the dearest place empties first.
     pub fn update_deletion_costs(&mut self) {
-        let (snapshot, mut costs) = (self.snapshot, HashMap::new());
+        let snapshot = self.snapshot;
+        let mut costs = HashMap::new();
         for pod in snapshot
             .pods
             .iter()
@@ -292,11 +296,11 @@ impl<'a> Decider<'a> {
                 let (peer, node) = snapshot.locate(node)?;
                 Some(self.deletion_cost(
                     &snapshot.peers[peer].nodes[node],
-                    snapshot.tenant(pod).offloading.as_ref()?.spec.strategy,
+                    snapshot.rules_for(pod).offloading.as_ref()?.spec.strategy,
                 ))
             });
             if let Some(cost) = cost.filter(|cost| *cost != pod.deletion_cost.unwrap_or(0) && !self.is_full()) {
-                self.commit(vec![Change::SetDeletionCost(pod.clone(), cost)]);
+                self.commit(vec![PodChange::SetDeletionCost(pod.clone(), cost)]);
             }
         }
     }

@@ -29,10 +29,14 @@ impl<'a> Site<'a> {
             return None;
         }
         let mut emptied = self.clone();
-        movable.iter().for_each(|placed| emptied.shift(placed, 1));
+        for placed in &movable {
+            emptied.shift(placed, 1);
+        }
         let mut packing = emptied.pack(members).ok()?;
         let mut wanted = Resources::default();
-        members.iter().for_each(|member| wanted.add(&member.shape.requests));
+        for member in members {
+            wanted.add(&member.shape.requests);
+        }
         // The most important are the first to be spared, and one that is leaving anyway is the last.
         movable.sort_by_key(|(resident, ..)| (resident.pod.is_deleting, resident.pod.turn()));
         movable.retain(|placed| {
@@ -42,14 +46,19 @@ impl<'a> Site<'a> {
             }
             is_in_the_way
         });
-        movable.iter().for_each(|placed| packing.site.shift(placed, -1));
-        packing.site.nodes.iter_mut().flat_map(|node| &mut node.hosts).for_each(|host| host.displaced = None);
+        for placed in &movable {
+            packing.site.shift(placed, -1);
+        }
+        for host in packing.site.nodes.iter_mut().flat_map(|node| &mut node.hosts) {
+            host.displaced = None;
+        }
         (!movable.is_empty()).then(|| (packing, movable.into_iter().map(|(resident, ..)| resident.pod).collect()))
     }
 
     /// Frees a pod's room with the sign 1, and takes it again with -1.
     fn shift(&mut self, (resident, node, host): &Placed<'a>, sign: i128) {
-        let (requests, node) = (&resident.pod.shape.requests, &mut self.nodes[*node]);
+        let requests = &resident.pod.shape.requests;
+        let node = &mut self.nodes[*node];
         node.free.adjust(requests, sign);
         if let Some(host) = host.map(|host| &mut node.hosts[host]) {
             host.free.adjust(requests, sign);
@@ -63,7 +72,8 @@ impl<'a> Site<'a> {
 
 impl Packing<'_> {
     fn is_in_the_way(&self, (resident, node, host): &Placed, wanted: &Resources, member: &Candidate) -> bool {
-        let (pod, room) = (resident.pod, &self.site.nodes[*node]);
+        let pod = resident.pod;
+        let room = &self.site.nodes[*node];
         let contested = || pod.shape.requests.iter().filter(|(name, amount)| *amount > 0 && wanted.get(name) > 0);
         let overfills = |free: &Resources| contested().any(|(name, amount)| amount > free.get(name));
         let mut spots = self.spots.iter().filter(|spot| spot.node == *node).peekable();

@@ -9,7 +9,7 @@ use super::site::Site;
 use super::snapshot::{PeerInfo, VirtualNodeInfo};
 use crate::account::rights::DEVICES_FLAG;
 use crate::api::{Strategy, keys};
-use crate::k8s::resources::format_quantity;
+use crate::k8s::resources::{Shortfall, format_quantity};
 use crate::k8s::selector;
 use crate::storage::plan::{ClaimState, Source};
 
@@ -77,8 +77,7 @@ fn lacking_data(Trial { candidate, peer, .. }: &Trial) -> Option<String> {
     candidate.data.iter().find_map(|(claim, data)| match data.on(peer.name()) {
         None => Some(format!("does not have the data of claim {claim}")),
         Some(Source::SameData(name)) => {
-            let status =
-                candidate.tenant.offloading.as_ref().and_then(|offloading| offloading.peer_status(peer.name()));
+            let status = candidate.rules.offloading.as_ref().and_then(|offloading| offloading.peer_status(peer.name()));
             ClaimState::parse(status.and_then(|status| status.claims.get(name))).fault(claim, name)
         }
         Some(Source::Own | Source::Cache) => None,
@@ -134,15 +133,17 @@ fn is_within_quota(Trial { candidate, site, .. }: &Trial) -> bool {
 }
 
 fn excess(Trial { candidate, site, .. }: &Trial) -> Option<String> {
-    let (name, wanted, left) = site.allowance(candidate)?.shortfall(&candidate.shape.requests)?;
-    let [wanted, left] = [wanted, left.max(0)].map(|amount| format_quantity(name, amount));
+    let Shortfall { name, wanted, left } = site.allowance(candidate)?.shortfall(&candidate.shape.requests)?;
+    let wanted = format_quantity(name, wanted);
+    let left = format_quantity(name, left.max(0));
     Some(format!("the pod wants {wanted} {name}, and the namespace's limits leave {left}"))
 }
 
 fn shortfall(Trial { candidate, room, .. }: &Trial) -> String {
     let short = candidate.shape.requests.iter().filter(|(name, amount)| *amount > room.free.get(name).max(0));
     let short = short.map(|(name, wanted)| {
-        let [wanted, free] = [wanted, room.free.get(name).max(0)].map(|amount| format_quantity(name, amount));
+        let wanted = format_quantity(name, wanted);
+        let free = format_quantity(name, room.free.get(name).max(0));
         format!("wants {wanted} {name}, and {free} is left of its capacity")
     });
     format!("the pod {}", short.collect::<Vec<_>>().join(", and "))

@@ -15,7 +15,7 @@ use super::pod_info::PodInfo;
 use super::room::HOME;
 use super::single::{SCHEDULERS_TURN, other_gates};
 use super::site::{Packing, best};
-use super::snapshot::{Snapshot, Tenant};
+use super::snapshot::{NamespaceRules, Snapshot};
 use super::{Notice, Verdict};
 use crate::api::condition::Cause;
 use crate::api::offloading::WhenNoneFits;
@@ -33,7 +33,7 @@ const PATIENCE: SignedDuration = SignedDuration::from_secs(10);
 
 pub struct Group<'a> {
     name: &'a str,
-    tenant: &'a Tenant,
+    rules: &'a NamespaceRules,
     is_detected: bool,
     /// The members that have a site, the oldest first.
     placed: Vec<&'a Arc<PodInfo>>,
@@ -53,19 +53,24 @@ enum Extent {
 
 /// The groups that need attention, and the unbound pods that belong to none.
 pub fn gather(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<&Arc<PodInfo>>) {
-    let (mut groups, mut singles) = (BTreeMap::new(), Vec::new());
+    let mut groups = BTreeMap::new();
+    let mut singles = Vec::new();
     for pod in snapshot.pods.iter().filter(|pod| !pod.is_deleting && !pod.is_handed_back) {
-        let Some((membership, tenant)) = membership(snapshot, pod) else {
-            singles.extend(pod.is_waiting().then_some(pod));
+        let Some((membership, rules)) = membership(snapshot, pod) else {
+            if pod.is_waiting() {
+                singles.push(pod);
+            }
             continue;
         };
         let Membership { group: name, is_detected, .. } = membership;
         let new =
-            || Group { name, tenant, is_detected: *is_detected, placed: Vec::new(), waiting: Vec::new(), excluded: 0 };
+            || Group { name, rules, is_detected: *is_detected, placed: Vec::new(), waiting: Vec::new(), excluded: 0 };
         let group = groups.entry((&pod.key.namespace, name)).or_insert_with(new);
-        if pod.places_itself || !tenant.selects(pod) {
+        if pod.places_itself || !rules.selects(pod) {
             group.excluded += 1;
-            singles.extend(pod.is_waiting().then_some(pod));
+            if pod.is_waiting() {
+                singles.push(pod);
+            }
         } else if pod.node.is_some() || pod.nominated.is_some() || record(pod).is_some() {
             group.placed.push(pod);
         } else {
@@ -81,16 +86,17 @@ pub fn gather(snapshot: &Snapshot) -> (Vec<Group<'_>>, Vec<&Arc<PodInfo>>) {
 }
 
 /// `None` if the pod's namespace does not take it for a member. A detected group of one is none.
-fn membership<'a>(snapshot: &'a Snapshot, pod: &'a PodInfo) -> Option<(&'a Membership, &'a Tenant)> {
-    let (membership, tenant) = (pod.membership.as_deref()?, snapshot.tenant(pod));
-    let spec = &tenant.offloading.as_ref()?.spec;
+fn membership<'a>(snapshot: &'a Snapshot, pod: &'a PodInfo) -> Option<(&'a Membership, &'a NamespaceRules)> {
+    let membership = pod.membership.as_deref()?;
+    let rules = snapshot.rules_for(pod);
+    let spec = &rules.offloading.as_ref()?.spec;
     let is_alone = match &membership.size {
         Size::Stated(size) => size == "1",
         Size::Of(parent) => snapshot.sizes.get(parent).is_some_and(|size| *size <= 1),
         Size::Unstated => false,
     };
     (spec.strategy != Strategy::Manual && (!membership.is_detected || (spec.groups.detect && !is_alone)))
-        .then_some((membership, tenant))
+        .then_some((membership, rules))
 }
 
 fn record(pod: &PodInfo) -> Option<(&Offer, &PlacedGroup)> {
@@ -110,7 +116,7 @@ impl<'a> Group<'a> {
     }
 
     fn falls_back_home(&self) -> bool {
-        let spec = self.tenant.spec();
+        let spec = self.rules.spec();
         spec.strategy != Strategy::Remote
             && spec.groups.when_none_fits.map_or(self.is_detected, |stated| stated == WhenNoneFits::Home)
     }
@@ -124,7 +130,8 @@ impl<'a> Group<'a> {
                 keys::GROUP
             ));
         }
-        let (mut stated, mut unstated) = (Vec::new(), Extent::Open);
+        let mut stated = Vec::new();
+        let mut unstated = Extent::Open;
         for membership in self.waiting.iter().filter_map(|pod| pod.membership.as_ref()) {
             match &membership.size {
                 Size::Stated(size) => stated.push(size.trim().to_owned()),
@@ -164,7 +171,9 @@ fn padded<'a>(members: &[Candidate<'a>], count: usize) -> Vec<Candidate<'a>> {
 impl<'a> Decider<'a> {
     fn tell_all(&mut self, pods: &[&Arc<PodInfo>], verdict: &Arc<Verdict>) {
         self.decision.watches_room = true;
-        pods.iter().for_each(|pod| self.tell(pod, verdict));
+        for pod in pods {
+            self.tell(pod, verdict);
+        }
     }
 
     /// Gives what keeps any of the pods from being placed now, if something does.
@@ -192,7 +201,9 @@ impl<'a> Decider<'a> {
         let is_hopeless = matches!(verdict.cause.reason, Reason::NoPeerFits | Reason::InvalidGroup);
         if is_hopeless && group.falls_back_home() {
             self.decision.watches_room = true;
-            group.waiting.iter().for_each(|pod| self.pass_over(pod, false, &verdict));
+            for pod in &group.waiting {
+                self.pass_over(pod, false, &verdict);
+            }
         } else {
             self.tell_all(&group.waiting, &verdict);
         }
@@ -201,7 +212,8 @@ impl<'a> Decider<'a> {
 
     fn try_group(&mut self, group: &Group<'a>) -> Result<(), Arc<Verdict>> {
         let invalid = |message| Verdict::new(Cause::new(Reason::InvalidGroup, message), Notice::Warning);
-        let (extent, present) = (group.extent(self.snapshot).map_err(invalid)?, group.waiting.len());
+        let extent = group.extent(self.snapshot).map_err(invalid)?;
+        let present = group.waiting.len();
         let size = match extent {
             Extent::Sized(size) => Some(size),
             Extent::Unknown => Some(present as u32),
@@ -246,7 +258,8 @@ impl<'a> Decider<'a> {
         let mut sites = if tie.is_some() { vec![HOME] } else { self.sites_to_survey(first) };
         // Home's scheduler has refused the members that are not gated.
         sites.retain(|site| *site != HOME || members.iter().all(|member| member.pod.is_gated()));
-        let (mut fitting, mut misfits) = (Vec::new(), Vec::new());
+        let mut fitting = Vec::new();
+        let mut misfits = Vec::new();
         for site in sites.iter().copied() {
             if site != HOME
                 && let Some(wait) =
@@ -284,7 +297,8 @@ impl<'a> Decider<'a> {
             return preempting;
         }
         if self.has_passed(members[0].pod.created, PATIENCE) {
-            let (all, ends) = (self.sites(), |pod: &PodInfo| pod.shape.runs_once || pod.is_deleting);
+            let all = self.sites();
+            let ends = |pod: &PodInfo| pod.shape.runs_once || pod.is_deleting;
             let peers = sites.iter().filter(|site| **site != HOME);
             let options = peers.filter_map(|site| Some((*site, all[*site].pack_displacing(members, ends)?)));
             if let Some((site, (packing, _))) =
@@ -303,7 +317,9 @@ impl<'a> Decider<'a> {
             first.node.as_deref().or(first.nominated.as_deref()).or_else(|| first.offer.as_ref()?.node.as_deref());
         let chosen = node.and_then(|node| self.snapshot.locate(node)).map_or(HOME, |(peer, _)| peer + 1);
         for pod in group.placed.iter().filter(|pod| pod.is_unbound()) {
-            pod.offer.iter().for_each(|offer| self.await_binding(pod, offer));
+            if let Some(offer) = &pod.offer {
+                self.await_binding(pod, offer);
+            }
         }
         let size = match group.extent(self.snapshot) {
             Ok(Extent::Sized(size)) => Some(size),
@@ -335,7 +351,8 @@ impl<'a> Decider<'a> {
 
     fn join(&mut self, pod: &'a Arc<PodInfo>, site: usize, record: PlacedGroup) -> Result<(), Arc<Verdict>> {
         let members = self.candidates(&[pod])?;
-        let (member, place) = (&members[0], self.sites()[site].name());
+        let member = &members[0];
+        let place = self.sites()[site].name();
         if site == HOME && !pod.is_gated() {
             let why = Cause::new(Reason::StaysHome, format!("The other members of group {} are at home.", record.name));
             return Err(Verdict::new(why, if pod.is_unschedulable { Notice::Warning } else { Notice::None }));
@@ -350,9 +367,13 @@ impl<'a> Decider<'a> {
             if let Some(wait) = self.delay(member) {
                 return Err(wait);
             }
-            let lines = tie.as_ref().map_or_else(|| self.sites()[site].survey(member), |tie| vec![tie.message.clone()]);
             let message = format!("The pod must join the other members of group {} on {place}.", record.name);
-            return Err(self.make_room(&members, &[site][..usize::from(tie.is_none())], message, lines));
+            if let Some(tie) = tie {
+                // More room would not help a pod that cannot leave home, so no site is asked to make any.
+                return Err(self.make_room(&members, &[], message, vec![tie.message]));
+            }
+            let lines = self.sites()[site].survey(member);
+            return Err(self.make_room(&members, &[site], message, lines));
         };
         self.sites()[site].take(member, spot);
         let change = self.offer(member, (site, spot), Some(record));

@@ -85,7 +85,8 @@ pub(super) fn rules<'a>(
         move |spread, host: &Host<'a>| host.residents.iter().filter(|other| pod.counts_in(spread, other)).count();
     let most_on_a_host = |spread: &'a TopologySpreadConstraint| {
         let is_domain = |Host { node, .. }: &&Host| {
-            let (affinity, taints) = (spread.node_affinity_policy.as_deref(), spread.node_taints_policy.as_deref());
+            let affinity = spread.node_affinity_policy.as_deref();
+            let taints = spread.node_taints_policy.as_deref();
             (affinity == Some("Ignore") || selector::allows_node(abroad, &node.name, &node.labels))
                 && (taints != Some("Honor")
                     || (node.schedulable

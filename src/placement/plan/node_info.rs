@@ -1,5 +1,7 @@
 //! What is left on a virtual node and on each real node behind it. Home's real nodes are counted in the same way.
 
+use std::cmp::Reverse;
+
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::candidate::Candidate;
@@ -56,15 +58,37 @@ impl<'a> Host<'a> {
         })
     }
 
-    /// Higher is better. Devices are packed tightly. Other pods take the emptiest node, as a scheduler would have them.
-    fn rank(&self, pod: Resident, wants_devices: bool) -> (bool, bool, i128, i128) {
-        let (fit, room) = if wants_devices {
-            (-self.spare_devices(pod), 0)
+    /// Devices are packed tightly. Other pods take the emptiest node, as a scheduler would have them.
+    fn rank(&self, pod: Resident, spec: &PodSpec, wants_devices: bool) -> HostRank {
+        let fit = if wants_devices {
+            Fit::WithDevices { spare_devices: Reverse(self.spare_devices(pod)) }
         } else {
-            (-i128::from(self.has_devices), self.free.get("cpu"))
+            Fit::WithoutDevices { has_no_devices: !self.has_devices, free_cpu: self.free.get("cpu") }
         };
-        (!self.displaces(&pod.pod.shape.requests), self.is_real(), fit, room)
+        HostRank {
+            displaces_nobody: !self.displaces(&pod.pod.shape.requests),
+            is_real: self.is_real(),
+            preference: selector::preference(spec, &self.node.name, &self.node.labels),
+            fit,
+        }
     }
+}
+
+/// How good a host is for one pod. Higher is better, and a later field only breaks the ties of those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct HostRank {
+    displaces_nobody: bool,
+    is_real: bool,
+    /// The weights of the pod's preferred node affinity that the host satisfies.
+    preference: i128,
+    fit: Fit,
+}
+
+/// How well a pod uses a host's room. The variant depends on the pod, so only like ones are compared.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    WithDevices { spare_devices: Reverse<i128> },
+    WithoutDevices { has_no_devices: bool, free_cpu: i128 },
 }
 
 #[derive(Clone, Default)]
@@ -90,7 +114,8 @@ impl<'a> NodeInfo<'a> {
         let abroad = self
             .shown
             .map(|node| scheduling::abroad(&shape.spec, &node.spec, &node.summary.labels, &|_| Vec::new(), &[]));
-        let (spec, none) = (abroad.as_ref().unwrap_or(&shape.spec), Resources::default());
+        let spec = abroad.as_ref().unwrap_or(&shape.spec);
+        let none = Resources::default();
         // Only a foreign pod is given tolerations for the taints that are named after its resources.
         let tolerated = if abroad.is_some() { &shape.requests } else { &none };
         let admits = |node: &NodeSummary| {
@@ -106,7 +131,8 @@ impl<'a> NodeInfo<'a> {
         if pod.claims.is_empty() {
             return Some(Vec::new());
         }
-        let (devices, claims) = (self.devices?, pod.claims.iter().map(AsRef::as_ref));
+        let devices = self.devices?;
+        let claims = pod.claims.iter().map(AsRef::as_ref);
         let is_held = |claim: &Claim| {
             pod.pod.shares_devices
                 && host.residents.iter().flat_map(|other| other.claims).any(|held| held.uid == claim.uid)
@@ -120,12 +146,11 @@ impl<'a> NodeInfo<'a> {
         let mut roomy = self.hosts.iter().enumerate().filter(|(_, host)| host.free.covers(requests)).peekable();
         roomy.peek()?;
         self.with_admission(pod, |admits, spec| {
-            let (keeps_rules, wants_devices) = (hosts::rules(pod, spec, &self.hosts), pod.wants_devices());
+            let keeps_rules = hosts::rules(pod, spec, &self.hosts);
+            let wants_devices = pod.wants_devices();
             let mut best = None;
             for (index, host) in roomy {
-                let rank =
-                    (selector::preference(spec, &host.node.name, &host.node.labels), host.rank(pod, wants_devices));
-                let rank = (rank.1.0, rank.1.1, rank);
+                let rank = host.rank(pod, spec, wants_devices);
                 if best.is_none_or(|(best, _)| rank > best)
                     && admits(host.node)
                     && is_allowed(host.node)
@@ -147,7 +172,8 @@ impl<'a> NodeInfo<'a> {
         });
         let most = |name: &str| open.iter().map(|host| host.free.get(name)).max().unwrap_or(0).max(0);
         let short = requests.iter().filter(|(name, amount)| *amount > most(name)).map(|(name, amount)| {
-            let [wanted, most] = [amount, most(name)].map(|amount| format_quantity(name, amount));
+            let wanted = format_quantity(name, amount);
+            let most = format_quantity(name, most(name));
             format!("wants {wanted} {name}, and the most that one node has free is {most}")
         });
         let short: Vec<_> = short.collect();
@@ -192,7 +218,9 @@ impl<'a> NodeInfo<'a> {
     pub fn settle(&mut self, pod: Resident<'a>, host: usize) {
         let allocation = self.allocation(pod, &self.hosts[host]).unwrap_or_default();
         let host = &mut self.hosts[host];
-        allocation.into_iter().for_each(|device| host.devices[device].take());
+        for device in allocation {
+            host.devices[device].take();
+        }
         host.free.deduct(&pod.pod.shape.requests);
         host.has_rules |= pod.pod.shape.has_host_rules;
         host.residents.push(pod);

@@ -112,16 +112,20 @@ impl Release {
             patch["spec"]["schedulingGates"] =
                 json!(non_empty(pod.other_gates().map(|name| json!({"name": name})).collect()));
         }
-        self.deletion_cost
-            .iter()
-            .for_each(|cost| patch["metadata"]["annotations"][DELETION_COST] = cost.to_string().into());
+        if let Some(cost) = self.deletion_cost {
+            patch["metadata"]["annotations"][DELETION_COST] = cost.to_string().into();
+        }
         let Some(offer) = offer else { return patch };
         patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
         if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
             patch["metadata"]["annotations"][keys::OFFERED_AT] = format!("{:.0}", offer.at).into();
-            let [key, operator, value, effect] =
-                [keys::VIRTUAL_NODE, "Equal", node, "NoSchedule"].map(|text| Some(text.to_owned()));
-            let added = Toleration { key, operator, value, effect, toleration_seconds: None };
+            let added = Toleration {
+                key: Some(keys::VIRTUAL_NODE.to_owned()),
+                operator: Some("Equal".to_owned()),
+                value: Some(node.to_owned()),
+                effect: Some("NoSchedule".to_owned()),
+                toleration_seconds: None,
+            };
             let own = pod.shape.spec.tolerations.as_deref().unwrap_or_default();
             if !own.contains(&added) {
                 patch["spec"]["tolerations"] = json!([own, &[added]].concat());

@@ -66,11 +66,14 @@ fn check(world: &World, is_decision_whole: bool) -> Result<(), TestCaseError> {
             world.places()
         );
     }
-    let (pods, mut groups) = (pods(world), BTreeMap::<_, Vec<_>>::new());
+    let pods = pods(world);
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
     let on_a = pods.iter().filter(|pod| site(pod) == Some("a")).map(|pod| pod.shape.requests.get(GPU));
     prop_assert!(on_a.sum::<i128>() <= LIMIT * 1000, "the limit is passed: {}", world.places());
     for pod in &pods {
-        pod.membership.iter().for_each(|membership| groups.entry(&membership.group).or_default().push(pod));
+        if let Some(membership) = &pod.membership {
+            groups.entry(&membership.group).or_default().push(pod);
+        }
     }
     for (name, members) in groups {
         prop_assert!(members.iter().filter_map(|pod| site(pod)).collect::<BTreeSet<_>>().len() <= 1, "{name} is split");
@@ -91,17 +94,18 @@ fn add(world: &mut World, number: usize, event: &Event) {
         }
         Event::Group(members) => {
             let patch = member(&format!("w{number}"), members.len());
-            members
-                .iter()
-                .enumerate()
-                .for_each(|(index, gpus)| world.add(&format!("w{number}-{index}"), *gpus, &patch));
+            for (index, gpus) in members.iter().enumerate() {
+                world.add(&format!("w{number}-{index}"), *gpus, &patch);
+            }
         }
         _ => {}
     }
 }
 
 fn end(world: &mut World, prefix: &str) {
-    world.pods.clone().into_keys().filter(|name| name.starts_with(prefix)).for_each(|name| world.end(&name));
+    for name in world.pods.clone().into_keys().filter(|name| name.starts_with(prefix)) {
+        world.end(&name);
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Change;
+use super::PodChange;
 use super::decider::Decider;
 use super::pod_info::PodInfo;
 use crate::ties::plan::Certainty;
@@ -22,7 +22,7 @@ impl Decider<'_> {
             // The rest follow as each one goes.
             self.decision.watches_room = true;
             if moving.insert(pod.template()) && !self.is_full() {
-                self.commit(vec![Change::Evict(pod.clone(), tie.cause(snapshot.peers[peer].name()))]);
+                self.commit(vec![PodChange::Evict(pod.clone(), tie.cause(snapshot.peers[peer].name()))]);
             }
         }
     }

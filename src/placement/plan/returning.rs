@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::PodChange;
 use super::candidate::{Candidate, Purpose};
 use super::decider::Decider;
 use super::pod_info::PodInfo;
 use super::room::HOME;
-use super::{Change, score};
+use super::score::StatedRank;
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -28,8 +29,22 @@ pub type Returns = BTreeMap<Box<str>, Return>;
 pub struct Return {
     fits_since: Option<Timestamp>,
     last: Option<Move>,
-    /// How many moves in a row did not help, and when the last one ended.
-    failures: Option<(u32, Timestamp)>,
+    backoff: Option<Backoff>,
+}
+
+/// The pause after one or more moves in a row that did not help.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Backoff {
+    /// How many such moves came before the last one.
+    doublings: u32,
+    /// When the last one ended.
+    since: Timestamp,
+}
+
+impl Backoff {
+    fn pause(self) -> SignedDuration {
+        FIRST_PAUSE * 2_i32.pow(self.doublings.min(MOST_DOUBLINGS))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +52,7 @@ struct Move {
     pod: Box<str>,
     at: Timestamp,
     /// The stated scores of the place that the pod left.
-    from: [i128; 2],
+    from: StatedRank,
     replicas: usize,
     /// How many of the replicas were in places that are no better.
     no_better: usize,
@@ -47,11 +62,11 @@ impl<'a> Decider<'a> {
     pub fn bring_home(&mut self) {
         let snapshot = self.snapshot;
         let mut sets = BTreeMap::<_, Vec<_>>::new();
-        if snapshot.tenants.values().any(|tenant| tenant.spec().return_home.is_some()) {
+        if snapshot.namespaces.values().any(|rules| rules.spec().return_home.is_some()) {
             for pod in snapshot
                 .pods
                 .iter()
-                .filter(|pod| pod.is_of_replica_set && snapshot.tenant(pod).spec().return_home.is_some())
+                .filter(|pod| pod.is_of_replica_set && snapshot.rules_for(pod).spec().return_home.is_some())
             {
                 sets.entry(pod.template()).or_default().push(pod);
             }
@@ -68,27 +83,29 @@ impl<'a> Decider<'a> {
     }
 
     /// The stated scores of the virtual node that a pod is on.
-    fn standing(&self, pod: &PodInfo) -> Option<[i128; 2]> {
+    fn standing(&self, pod: &PodInfo) -> Option<StatedRank> {
         let (peer, node) = self.snapshot.locate(pod.node.as_deref()?)?;
         let node = &self.snapshot.peers[peer].nodes[node];
-        Some([
-            selector::preference(&pod.shape.spec, &node.summary.name, &node.summary.labels),
-            node.spec.priority.into(),
-        ])
+        Some(StatedRank {
+            preference: selector::preference(&pod.shape.spec, &node.summary.name, &node.summary.labels),
+            priority: node.spec.priority.into(),
+        })
     }
 
     fn advance(&mut self, pods: &[&'a Arc<PodInfo>], state: &mut Return) {
         let now = self.snapshot.now;
         let abroad: Vec<_> =
             pods.iter().filter(|pod| !pod.is_deleting).filter_map(|pod| Some((self.standing(pod)?, *pod))).collect();
-        let no_better = |than: [i128; 2]| abroad.iter().filter(|(standing, _)| *standing <= than).count();
+        let no_better = |than: StatedRank| abroad.iter().filter(|(standing, _)| *standing <= than).count();
         let mut is_settled = pods.iter().all(|pod| pod.is_ready && !pod.is_deleting);
         if let Some(last) = &state.last {
             let has_shown = pods.len() >= last.replicas && pods.iter().all(|pod| pod.uid != last.pod);
             is_settled &= has_shown || self.has_passed(last.at, MOVE_TIMEOUT);
             if is_settled {
-                let count = state.failures.map_or(0, |(count, _)| count + 1);
-                (state.failures, state.last) = ((no_better(last.from) >= last.no_better).then_some((count, now)), None);
+                let has_helped = no_better(last.from) < last.no_better;
+                let doublings = state.backoff.map_or(0, |backoff| backoff.doublings + 1);
+                state.backoff = if has_helped { None } else { Some(Backoff { doublings, since: now }) };
+                state.last = None;
             }
         }
         let movable = abroad.iter().filter(|(_, pod)| pod.is_stateless());
@@ -96,11 +113,11 @@ impl<'a> Decider<'a> {
         let better = worst.and_then(|(standing, pod)| self.better_site(pod, *standing));
         self.decision.watches_room |= worst.is_some();
         state.fits_since = better.map(|_| state.fits_since.unwrap_or(now));
-        let (Some((from, pod)), Some(site), Some(since)) = (worst, better, state.fits_since) else { return };
-        let after = self.snapshot.tenant(pod).spec().return_home.as_ref().map_or(0, |stated| stated.after_seconds);
-        let is_rested = state
-            .failures
-            .is_none_or(|(count, at)| self.has_passed(at, FIRST_PAUSE * (1 << count.min(MOST_DOUBLINGS))));
+        let Some((from, pod)) = worst else { return };
+        let Some(site) = better else { return };
+        let Some(since) = state.fits_since else { return };
+        let after = self.snapshot.rules_for(pod).spec().return_home.as_ref().map_or(0, |stated| stated.after_seconds);
+        let is_rested = state.backoff.is_none_or(|backoff| self.has_passed(backoff.since, backoff.pause()));
         if self.has_passed(since, SignedDuration::from_secs(after)) && is_settled && is_rested {
             state.last = Some(Move {
                 pod: pod.uid.clone(),
@@ -113,16 +130,16 @@ impl<'a> Decider<'a> {
                 Reason::ReturningHome,
                 format!("Evicted, so that its replacement can run on {site}, which has room."),
             );
-            self.commit(vec![Change::Evict((*pod).clone(), why)]);
+            self.commit(vec![PodChange::Evict((*pod).clone(), why)]);
         }
     }
 
     /// Takes room there, so that the pods of two controllers are not evicted for one place.
-    fn better_site(&mut self, pod: &'a Arc<PodInfo>, standing: [i128; 2]) -> Option<&'a str> {
+    fn better_site(&mut self, pod: &'a Arc<PodInfo>, standing: StatedRank) -> Option<&'a str> {
         let candidate = Candidate::without_claims(self.snapshot, pod, Purpose::Move);
         let at_home =
             (candidate.strategy == Strategy::Overflow).then(|| self.sites()[HOME].spot_for(&candidate)).flatten();
-        let abroad = || self.spot_abroad(&candidate).filter(|(_, spot)| score::stated(&spot.rank) > standing);
+        let abroad = || self.spot_abroad(&candidate).filter(|(_, spot)| spot.rank.stated > standing);
         let (site, spot) =
             at_home.map(|spot| (HOME, spot)).or_else(abroad).filter(|_| candidate.strategy != Strategy::Manual)?;
         let site = &mut self.sites()[site];

@@ -42,7 +42,8 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
     let bound: Vec<_> = snapshot.peers.iter().map(hosts_of_our_pods).collect();
     let mut on_their_way = Vec::new();
     for pod in &snapshot.pods {
-        let (tenant, destination) = (snapshot.tenant(pod), destination(snapshot, pod));
+        let rules = snapshot.rules_for(pod);
+        let destination = destination(snapshot, pod);
         let resident = snapshot.resident(pod);
         let place = destination.and_then(|(node, _)| snapshot.locate(node?));
         // A toleration cannot be taken back, so home's scheduler may take up an old offer at any time.
@@ -50,18 +51,21 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
             let mut peers: Vec<_> = pod.shape.offers().filter_map(|node| Some(snapshot.locate(node)?.0)).collect();
             peers.sort_unstable();
             peers.dedup();
-            peers
-                .into_iter()
-                .filter(|peer| place.is_none_or(|(own, _)| own != *peer))
-                .for_each(|peer| sites[peer + 1].charge(pod, tenant));
+            for peer in peers {
+                if place.is_none_or(|(own, _)| own != peer) {
+                    sites[peer + 1].charge(pod, rules);
+                }
+            }
         }
         let Some((peer, node)) = place else {
             let host = destination.filter(|(node, _)| node.is_none()).and_then(|(_, host)| hosts[HOME].get(host?));
-            host.into_iter().for_each(|(_, host)| sites[HOME].nodes[0].add(resident, Some(*host)));
+            if let Some((_, host)) = host {
+                sites[HOME].nodes[0].add(resident, Some(*host));
+            }
             continue;
         };
         let site = &mut sites[peer + 1];
-        site.charge(pod, tenant);
+        site.charge(pod, rules);
         if pod.is_over_quota
             && snapshot.now.duration_since(pod.offer.as_ref().map_or(pod.created, |offer| offer.at)) > LASTING_REFUSAL
         {
@@ -72,7 +76,9 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
             // Its host has since moved to another pool, or is gone.
             Some(elsewhere) => {
                 site.nodes[node].add(resident, None);
-                elsewhere.into_iter().for_each(|(other, host)| site.nodes[*other].settle(resident, *host));
+                if let Some((other, host)) = elsewhere {
+                    site.nodes[*other].settle(resident, *host);
+                }
             }
             None if pod.shape.obstacles.on(&snapshot.peers[peer].resource.spec).is_some() => {
                 site.nodes[node].add(resident, None);
@@ -94,10 +100,15 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
 
 /// A peer without our pods. Those are counted from home's side, so that none is missed or counted twice between watches.
 fn unused((index, peer): (usize, &PeerInfo)) -> Site<'_> {
-    let (mut usage, mut real, mut visible) = (Usage::default(), &[][..], None);
+    let mut usage = Usage::default();
+    let mut real = &[][..];
+    let mut visible = None;
     if let Sight::Read { nodes, others, devices, .. } = &peer.sight {
-        others.iter().for_each(|pod| usage.add(&pod.usage));
-        (real, visible) = (nodes, devices.as_deref());
+        for pod in others {
+            usage.add(&pod.usage);
+        }
+        real = nodes;
+        visible = devices.as_deref();
     }
     let mut devices = visible.map(crate::devices::plan::Devices::by_node).unwrap_or_default();
     let nodes = peer.nodes.iter().map(|shown| {

@@ -25,7 +25,7 @@ impl<'a> Decider<'a> {
             self.decision.watches_room = true;
             return self.tell(pod, &Verdict::pending("The last change to the pod failed, and will be tried again."));
         }
-        if self.snapshot.tenant(pod).offloading.is_none() {
+        if self.snapshot.rules_for(pod).offloading.is_none() {
             return self.place_unoffloaded(pod);
         }
         if let Some(offer) = pod.offer.as_ref().filter(|offer| offer.stands(self.snapshot.now)) {
@@ -35,12 +35,14 @@ impl<'a> Decider<'a> {
             Ok(candidate) => self.weigh(candidate),
             Err(missing) => Some(self.missing_claim(pod, missing)),
         };
-        verdict.iter().for_each(|verdict| self.tell(pod, verdict));
+        if let Some(verdict) = verdict {
+            self.tell(pod, &verdict);
+        }
     }
 
     fn place_unoffloaded(&mut self, pod: &'a Arc<PodInfo>) {
         // The label is there before the NamespaceOffloading if both come from one file, and it goes first.
-        let label = self.snapshot.tenant(pod).namespace.labels.get(keys::PLACEMENT);
+        let label = self.snapshot.rules_for(pod).namespace.labels.get(keys::PLACEMENT);
         if pod.is_gated() && label.is_some() && !self.has_passed(pod.created, SET_UP_TIMEOUT) {
             return self.tell(pod, &Verdict::pending("Waiting a moment for the namespace's NamespaceOffloading."));
         }
@@ -55,7 +57,7 @@ impl<'a> Decider<'a> {
 
     /// Gives the verdict if the pod goes on waiting as it is.
     fn weigh(&mut self, mut candidate: Candidate<'a>) -> Option<Arc<Verdict>> {
-        let Candidate { pod, strategy, tenant, .. } = candidate;
+        let Candidate { pod, strategy, rules, .. } = candidate;
         if let Some(verdict) = left_alone(&candidate) {
             self.pass_over(pod, false, &verdict);
             return None;
@@ -70,7 +72,7 @@ impl<'a> Decider<'a> {
         self.find_company(&mut candidate);
         // Home's scheduler does not know that a claim has its devices on a peer, and would give it others.
         let must_follow = pod.shares_devices && candidate.has_company;
-        if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, tenant) && !must_follow {
+        if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, rules) && !must_follow {
             self.pass_over(pod, false, &Verdict::pending(SCHEDULERS_TURN));
             return None;
         }
@@ -87,7 +89,7 @@ impl<'a> Decider<'a> {
         let known = self
             .misfits
             .get(&template)
-            .filter(|_| is_alike && tenant.spec().pod_selector.is_none() && !pod.places_itself)
+            .filter(|_| is_alike && rules.spec().pod_selector.is_none() && !pod.places_itself)
             .cloned();
         let verdict = if let Some(known) = known {
             known
@@ -149,14 +151,14 @@ impl<'a> Decider<'a> {
 
 /// The verdict on a pod that no strategy places, unless it has chosen a virtual node that only we can bind it to.
 fn left_alone(candidate: &Candidate) -> Option<Arc<Verdict>> {
-    let Candidate { pod, shape, tenant, snapshot, .. } = candidate;
+    let Candidate { pod, shape, rules, snapshot, .. } = candidate;
     let mut nodes = snapshot.peers.iter().flat_map(|peer| &peer.nodes);
     if candidate.strategy != Strategy::Manual
         || (pod.is_unschedulable && shape.may_go_abroad() && nodes.any(|node| candidate.needs_our_binding(node)))
     {
         return None;
     }
-    let why = match tenant.spec().strategy {
+    let why = match rules.spec().strategy {
         _ if shape.may_go_abroad() => {
             return Some(Verdict::pending(
                 "The pod places itself by its own toleration, so only home's scheduler decides.",
@@ -168,7 +170,7 @@ fn left_alone(candidate: &Candidate) -> Option<Arc<Verdict>> {
         _ if pod.places_itself => format!("It has the annotation {}", keys::OWN_PLACEMENT),
         _ => "The podSelector of its namespace's NamespaceOffloading does not select it".to_owned(),
     };
-    let is_news = pod.is_unschedulable && tenant.spec().strategy != Strategy::Manual;
+    let is_news = pod.is_unschedulable && rules.spec().strategy != Strategy::Manual;
     let cause = Cause::new(Reason::StaysHome, format!("This pod is not offered to peers. {why}."));
     Some(Verdict::new(cause, if is_news { Notice::Warning } else { Notice::None }))
 }

@@ -9,7 +9,7 @@ use super::hosts::Resident;
 use super::node_info::NodeInfo;
 use super::pod_info::PodInfo;
 use super::score::{self, Rank};
-use super::snapshot::{Access, PeerInfo, Sight, Tenant};
+use super::snapshot::{Access, NamespaceRules, PeerInfo, Sight};
 use crate::api::Strategy;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
@@ -51,22 +51,22 @@ impl<'a> Site<'a> {
     pub fn allowance(&self, candidate: &Candidate) -> Option<std::borrow::Cow<'_, Resources>> {
         let (_, peer) = self.peer?;
         let counted = self.allowances.get(candidate.pod.key.namespace.as_str()).map(std::borrow::Cow::Borrowed);
-        counted.or_else(|| candidate.tenant.limits(peer.name()).map(std::borrow::Cow::Owned))
+        counted.or_else(|| candidate.rules.limits(peer.name()).map(std::borrow::Cow::Owned))
     }
 
     /// Counts a pod against its namespace's limits.
-    pub fn charge(&mut self, pod: &'a PodInfo, tenant: &Tenant) {
-        let Some((_, peer)) = self.peer.filter(|(_, peer)| tenant.spec().limits.contains_key(peer.name())) else {
+    pub fn charge(&mut self, pod: &'a PodInfo, rules: &NamespaceRules) {
+        let Some((_, peer)) = self.peer.filter(|(_, peer)| rules.spec().limits.contains_key(peer.name())) else {
             return;
         };
         let allowance =
-            self.allowances.entry(&pod.key.namespace).or_insert_with(|| tenant.limits(peer.name()).unwrap_or_default());
+            self.allowances.entry(&pod.key.namespace).or_insert_with(|| rules.limits(peer.name()).unwrap_or_default());
         allowance.adjust_named(&pod.shape.requests, -1);
     }
 
     pub fn take(&mut self, candidate: &Candidate<'a>, spot: Spot) {
         self.nodes[spot.node].add(candidate.resident(), spot.host);
-        self.charge(candidate.pod, candidate.tenant);
+        self.charge(candidate.pod, candidate.rules);
     }
 
     pub fn has_company_for(&self, pod: Resident<'a>) -> bool {
@@ -155,13 +155,14 @@ impl<'a> Site<'a> {
         };
         let mut order: Vec<_> = members.iter().enumerate().collect();
         order.sort_by_cached_key(|(_, member)| std::cmp::Reverse(size(member)));
-        let (mut spots, mut rank) = (Vec::new(), Rank::default());
+        let mut spots = Vec::new();
+        let mut rank = Rank::default();
         for (index, member) in order {
             let Some(spot) = self.spot_for(member) else {
                 return Err(Misfit { site: Box::new(self), member, fitted: spots.len() });
             };
             self.take(member, spot);
-            rank.iter_mut().zip(spot.rank).for_each(|(sum, score)| *sum += score);
+            rank.add(&spot.rank);
             spots.push((index, spot));
         }
         spots.sort_by_key(|(index, _)| *index);

@@ -31,7 +31,7 @@ pub struct Snapshot {
     pub home_nodes: Vec<Arc<NodeSummary>>,
     pub peers: Vec<PeerInfo>,
     /// One for the namespace of each pod.
-    pub tenants: HashMap<String, Tenant>,
+    pub namespaces: HashMap<String, NamespaceRules>,
     pub operator_namespace: String,
     /// Where the data of each unbound pod's claims is. One that does not exist is absent.
     pub claims: BTreeMap<Key, Location>,
@@ -58,17 +58,17 @@ impl Snapshot {
     /// What keeps the pod off the peer with this index. A pod that no strategy places has no ties.
     pub(super) fn tie(&self, pod: &PodInfo, peer: usize) -> Option<&Tie> {
         let tie = self.ties.get(&pod.uid)?[peer].as_ref();
-        tie.filter(|_| !pod.places_itself && self.tenant(pod).selects(pod))
+        tie.filter(|_| !pod.places_itself && self.rules_for(pod).selects(pod))
     }
 
-    pub(super) fn tenant(&self, pod: &PodInfo) -> &Tenant {
-        static UNKNOWN: LazyLock<Tenant> = LazyLock::new(Tenant::default);
-        self.tenants.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
+    pub(super) fn rules_for(&self, pod: &PodInfo) -> &NamespaceRules {
+        static UNKNOWN: LazyLock<NamespaceRules> = LazyLock::new(NamespaceRules::default);
+        self.namespaces.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
     }
 
     pub(super) fn resident<'a>(&'a self, pod: &'a Arc<PodInfo>) -> Resident<'a> {
         let claims = pod.has_device_claims().then(|| self.device_claims.get(&pod.uid)).flatten();
-        Resident { namespace: &self.tenant(pod).namespace, pod, claims: claims.map_or(&[], Vec::as_slice) }
+        Resident { namespace: &self.rules_for(pod).namespace, pod, claims: claims.map_or(&[], Vec::as_slice) }
     }
 
     /// The index of a virtual node's peer, and its own among that peer's.
@@ -150,7 +150,7 @@ impl VirtualNodeInfo {
 
 /// A namespace, and the rules for its pods.
 #[derive(Default)]
-pub struct Tenant {
+pub struct NamespaceRules {
     pub namespace: Arc<NamespaceInfo>,
     /// `None` also while it is being deleted.
     pub offloading: Option<Arc<NamespaceOffloading>>,
@@ -166,7 +166,7 @@ pub(super) enum Access {
     Unselected(Cause),
 }
 
-impl Tenant {
+impl NamespaceRules {
     pub fn new(namespace: Arc<NamespaceInfo>, offloading: Option<Arc<NamespaceOffloading>>) -> Self {
         let offloading = offloading.filter(|offloading| !offloading.metadata.is_deleting());
         Self { namespace, offloading, access: OnceLock::new() }

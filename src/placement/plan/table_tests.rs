@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::offer::DELETION_COST;
 use super::world::{GPU, World, member, nodes, told};
-use super::{Change, decide};
+use super::{PodChange, decide};
 use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
 use crate::storage::plan::Site;
@@ -215,7 +215,7 @@ fn a_binding_that_a_restart_lost_is_made_again() {
     world.add("p", 1, &spread(""));
     world.write(1);
     world.now += 2;
-    assert!(matches!(decide(&world.snapshot()).changes[0][..], [Change::Bind(_)]));
+    assert!(matches!(decide(&world.snapshot()).changes[0][..], [PodChange::Bind(_)]));
 }
 
 #[test]
@@ -244,7 +244,8 @@ fn the_dearest_place_has_the_lowest_deletion_cost_also_after_an_edit() {
 #[test]
 fn a_group_goes_whole_to_one_site_or_holds_nothing() {
     let kueue = "metadata: {labels: {kueue.x-k8s.io/pod-group-name: g}, annotations: {kueue.x-k8s.io/pod-group-total-count: '3'}}";
-    let (sized, open) = (&*member("g", 3), "metadata: {labels: {spillway.dev/group: g}}");
+    let sized = &*member("g", 3);
+    let open = "metadata: {labels: {spillway.dev/group: g}}";
     let cases: [(&str, u32, Peers, &str, &str); 11] = [
         ("", 3, &[("priority: 9", &[8])], sized, "home0 home0 home0"),
         ("", 2, &[("priority: 9", &[2]), ("", &[2, 1])], sized, "b1 b0 b0"),
@@ -550,7 +551,7 @@ fn a_tie_that_comes_later_takes_back_the_replicas_that_were_checked_one_at_a_tim
     let offer = &mut world.pods.get_mut("r2").unwrap()["metadata"]["annotations"]["spillway.dev/offer"];
     *offer = text(offer).replace(",\"untied\":true", "").into();
     world.ties.insert('r', vec![Some(Precaution)]);
-    assert_eq!(world.settle().changes, Vec::<Vec<Change>>::new());
+    assert_eq!(world.settle().changes, Vec::<Vec<PodChange>>::new());
     world.ties.insert('r', vec![Some(Certain)]);
     world.write(usize::MAX);
     assert_eq!(world.evicted, ["r0"]);

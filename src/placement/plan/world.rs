@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::pod_info::PodInfo;
 use super::returning::Returns;
-use super::snapshot::{PeerInfo, PeerPod, Sight, Snapshot, Tenant, VirtualNodeInfo};
-use super::{Change, Decision, decide, needs_gate};
+use super::snapshot::{NamespaceRules, PeerInfo, PeerPod, Sight, Snapshot, VirtualNodeInfo};
+use super::{Decision, PodChange, decide, needs_gate};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::devices::plan::Claim;
 use crate::devices::plan::tests::{cluster, slice};
@@ -46,7 +46,8 @@ pub struct World {
 /// Nodes with 8 CPUs and so many GPUs each.
 pub fn nodes(site: &str, gpus: &[u32]) -> Vec<Arc<NodeSummary>> {
     let node = |(index, gpus)| {
-        let (name, room) = (format!("{site}{index}"), format!("{{cpu: 8, pods: 99, {GPU}: {gpus}}}"));
+        let name = format!("{site}{index}");
+        let room = format!("{{cpu: 8, pods: 99, {GPU}: {gpus}}}");
         Arc::new(real_node(&name, &format!("{{kubernetes.io/hostname: {name}}}"), "[]", &room))
     };
     gpus.iter().enumerate().map(node).collect()
@@ -104,7 +105,9 @@ impl World {
 
     /// Makes pods named PREFIX0, PREFIX1 and so on.
     pub fn add_many(&mut self, prefix: &str, count: u32, gpus: u32, patch: &str) {
-        (0..count).for_each(|index| self.add(&format!("{prefix}{index}"), gpus, patch));
+        for index in 0..count {
+            self.add(&format!("{prefix}{index}"), gpus, patch);
+        }
     }
 
     pub fn add_claim(&mut self, name: &str, site: Site, annotations: &str) {
@@ -165,7 +168,7 @@ impl World {
             pods,
             home_nodes: self.home.clone(),
             peers: self.peers.iter().map(peer).collect(),
-            tenants: [("shop".to_owned(), Tenant::new(Arc::new(namespace), self.offloading.clone()))].into(),
+            namespaces: [("shop".to_owned(), NamespaceRules::new(Arc::new(namespace), self.offloading.clone()))].into(),
             claims: self.claims.clone(),
             returns: self.returns.clone(),
             most_changes: 100,
@@ -181,12 +184,12 @@ impl World {
         for change in decision.changes.iter().flatten().take(budget) {
             let name = &change.pod().key.name;
             let patch = match change {
-                Change::Release(release) => release.patch(),
-                Change::SetDeletionCost(_, cost) => {
+                PodChange::Release(release) => release.patch(),
+                PodChange::SetDeletionCost(_, cost) => {
                     json!({"metadata": {"annotations": {super::offer::DELETION_COST: cost.to_string()}}})
                 }
-                Change::Bind(_) => continue,
-                Change::Evict(..) => {
+                PodChange::Bind(_) => continue,
+                PodChange::Evict(..) => {
                     self.evicted.push(name.clone());
                     self.end(name);
                     continue;
@@ -203,7 +206,9 @@ impl World {
         let here = self.pods.iter().filter(|(name, pod)| {
             pod["spec"]["nodeName"] == host || self.hosts.get(*name).is_some_and(|own| own == host)
         });
-        here.for_each(|(_, pod)| sum.add(&project::<PodInfo>(pod).shape.requests));
+        for (_, pod) in here {
+            sum.add(&project::<PodInfo>(pod).shape.requests);
+        }
         sum
     }
 
@@ -213,7 +218,8 @@ impl World {
             self.pods.values().map(project).filter(|pod: &PodInfo| pod.is_unbound() && pod.gates.is_empty()).collect();
         waiting.sort_by_key(|pod| pod.offer.is_none());
         for pod in waiting {
-            let (offer, spec) = (pod.offer.clone().unwrap_or_default(), &pod.shape.spec);
+            let offer = pod.offer.clone().unwrap_or_default();
+            let spec = &pod.shape.spec;
             let fits = |node: &&Arc<NodeSummary>| {
                 let mut wanted = self.load(&node.name);
                 wanted.add(&pod.shape.requests);
