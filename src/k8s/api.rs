@@ -5,12 +5,13 @@ use std::marker::PhantomData;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, ObjectList, Patch, PostParams, Preconditions};
 use kube::core::{ApiResource, DynamicObject, Status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::call::{Call, Expected};
 use super::names::is_dns_label;
 use super::object::{Key, MetaExt};
 use super::patch::merge_patch;
@@ -21,8 +22,6 @@ use super::{Absence, Cluster, Error, Failure};
 /// A list fails once this many objects were asked for or received, since a server could send pages for ever.
 const LIST_LIMIT: usize = 100_000;
 const PAGE_SIZE: u32 = 500;
-/// The name under which server-side apply records our fields.
-const FIELD_MANAGER: &str = "spillway";
 
 /// An `Api` with this access may read and delete.
 #[derive(Clone)]
@@ -55,96 +54,6 @@ struct Objects {
     resource: ApiResource,
     namespace: Option<String>,
     selectors: ListParams,
-}
-
-/// A call on one object. A `Vec<u8>` is the request's body, as JSON.
-enum Call {
-    Get,
-    GetMetadata,
-    Create(Vec<u8>, PostParams),
-    /// Creates a subresource, such as an eviction.
-    Post(Vec<u8>),
-    Replace(Vec<u8>),
-    Patch(Patch<Value>),
-    Apply(Value),
-    Delete(DeleteParams),
-}
-
-/// What a successful answer to a call looks like.
-#[derive(Clone, Copy, PartialEq)]
-enum Expected {
-    /// The answer is the object that was named, with a resourceVersion.
-    StoredObject,
-    /// The answer is an object of the kind that was sent. The server may have chosen its name.
-    NewObject,
-    /// The answer is of any kind, since a subresource has a kind of its own.
-    AnyKind,
-    /// The answer is the object that was named. It has no version if someone else's delete came first.
-    DeletedObject,
-}
-
-impl Call {
-    fn verb(&self) -> &'static str {
-        match self {
-            Self::Get | Self::GetMetadata => "get",
-            Self::Create(..) | Self::Post(_) => "create",
-            Self::Replace(_) => "update",
-            Self::Patch(_) | Self::Apply(_) => "patch",
-            Self::Delete(_) => "delete",
-        }
-    }
-
-    fn expected(&self) -> Expected {
-        match self {
-            Self::Create(..) => Expected::NewObject,
-            Self::Post(_) => Expected::AnyKind,
-            Self::Delete(_) => Expected::DeletedObject,
-            Self::Get | Self::GetMetadata | Self::Replace(_) | Self::Patch(_) | Self::Apply(_) => {
-                Expected::StoredObject
-            }
-        }
-    }
-
-    fn into_request(
-        self,
-        builder: &kube::core::Request,
-        name: &str,
-        subresource: Option<&str>,
-    ) -> Result<http::Request<Vec<u8>>, Failure> {
-        let request = match (self, subresource) {
-            (Self::Get, _) => builder.get(name, &GetParams::default()),
-            (Self::GetMetadata, _) => builder.get_metadata(name, &GetParams::default()),
-            (Self::Create(body, options), _) => builder.create(&options, body),
-            (Self::Post(body), subresource) => {
-                builder.create_subresource(subresource.unwrap_or_default(), name, &PostParams::default(), body)
-            }
-            (Self::Replace(body), None) => builder.replace(name, &PostParams::default(), body),
-            (Self::Replace(body), Some(subresource)) => {
-                builder.replace_subresource(subresource, name, &PostParams::default(), body)
-            }
-            (Self::Patch(patch), None) => builder.patch(name, &PatchParams::default(), &patch),
-            (Self::Patch(patch), Some(subresource)) => {
-                builder.patch_subresource(subresource, name, &PatchParams::default(), &patch)
-            }
-            (Self::Apply(object), _) => {
-                builder.patch(name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object))
-            }
-            (Self::Delete(options), _) => builder.delete(name, &options),
-        };
-        Ok(request.map_err(kube::Error::BuildRequest)?)
-    }
-}
-
-impl Expected {
-    /// Any proxy on the way can say 200, which proves nothing unless the answer is about this call.
-    fn is_met_by(self, kind: &str, name: &str, answer: &Raw) -> bool {
-        match self {
-            Self::StoredObject => answer.metadata.name() == name && answer.metadata.resource_version.is_some(),
-            Self::NewObject => answer.kind == kind,
-            Self::AnyKind => !answer.kind.is_empty(),
-            Self::DeletedObject => answer.metadata.name() == name,
-        }
-    }
 }
 
 /// The size to ask for after a page was too large, unless it held only one object.

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod budget;
+mod call;
 pub mod client;
 mod connector;
 pub mod contention;
