@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Controller;
 use super::plan::offer::{DELETION_COST, Offer};
 use super::plan::pod_info::PodInfo;
-use super::plan::{Change, Verdict};
+use super::plan::{PodChange, Verdict};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
@@ -29,7 +29,7 @@ const BUDGET_PAUSE: Duration = Duration::from_secs(30);
 
 impl Controller {
     /// Tells when to try again, if anything failed.
-    pub(super) async fn commit(&self, changes: &[Change]) -> RequeueAfter {
+    pub(super) async fn commit(&self, changes: &[PodChange]) -> RequeueAfter {
         let (first, rest) = changes.split_first()?;
         if let Some(pause) = self.attempt(first).await {
             return Some(pause);
@@ -40,12 +40,12 @@ impl Controller {
     }
 
     /// One pod that cannot be changed must not hold up the rest, so its failure only pauses that pod.
-    async fn attempt(&self, change: &Change) -> RequeueAfter {
+    async fn attempt(&self, change: &PodChange) -> RequeueAfter {
         let (error, pod) = (self.write(change).await.err()?, change.pod());
         if error.is_conflict() || error.is_not_found() {
             return Some(CONFLICT_PAUSE);
         }
-        let is_protected = matches!(change, Change::Evict(..)) && error.code() == Some(429);
+        let is_protected = matches!(change, PodChange::Evict(..)) && error.code() == Some(429);
         let pause = if is_protected {
             BUDGET_PAUSE
         } else {
@@ -74,10 +74,10 @@ impl Controller {
         self.patch(pod, json!({"metadata": {"uid": pod.uid, "annotations": {key: value}}})).await
     }
 
-    async fn write(&self, change: &Change) -> Result<(), Error> {
+    async fn write(&self, change: &PodChange) -> Result<(), Error> {
         let pod = change.pod();
         match change {
-            Change::Release(release) => {
+            PodChange::Release(release) => {
                 self.patch(pod, release.patch()).await?;
                 if let Some(peer) = release.offer.as_ref().and_then(|offer| partition::peer_of(offer.node.as_deref()?))
                 {
@@ -85,9 +85,9 @@ impl Controller {
                 }
                 self.bind(pod, release.offer.as_ref()).await
             }
-            Change::Bind(_) => self.bind(pod, pod.offer.as_deref()).await,
-            Change::SetDeletionCost(_, cost) => self.annotate(pod, DELETION_COST, cost.to_string()).await,
-            Change::Evict(_, why) => {
+            PodChange::Bind(_) => self.bind(pod, pod.offer.as_deref()).await,
+            PodChange::SetDeletionCost(_, cost) => self.annotate(pod, DELETION_COST, cost.to_string()).await,
+            PodChange::Evict(_, why) => {
                 crate::pods::evict(&self.api, &pod.key, &pod.uid, why.reason).await?;
                 self.recorder.record(NewEvent {
                     is_warning: why.reason != Reason::ReturningHome,

@@ -10,7 +10,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Store;
-use crate::k8s::resources::{Resources, format_quantity};
+use crate::k8s::resources::{Resources, Shortfall, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
 use crate::namespaces::plan::settings::void_limit;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
@@ -46,7 +46,7 @@ impl Limits {
                 left.adjust_named(&other.requests, -1);
             }
         }
-        let Some((name, wanted, left)) = left.shortfall(&home.requests) else {
+        let Some(Shortfall { name, wanted, left }) = left.shortfall(&home.requests) else {
             admitted.note(home.uid().into());
             return None;
         };

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::Controller;
 use super::plan::membership::Parent;
 use super::plan::pod_info::PodInfo;
-use super::plan::snapshot::{PeerInfo, Snapshot, Tenant, VirtualNodeInfo};
+use super::plan::snapshot::{NamespaceRules, PeerInfo, Snapshot, VirtualNodeInfo};
 use super::ties::Alike;
 use crate::api::ForeignCluster;
 use crate::k8s::object::{Key, MetaExt};
@@ -19,10 +19,11 @@ const MOST_CHANGES: usize = 256;
 
 impl Controller {
     pub(super) fn snapshot(&self, pods: Vec<Arc<PodInfo>>, alike: &[Alike], sizes: BTreeMap<Parent, u64>) -> Snapshot {
-        let (home, now, mut tenants) = (&self.home, Instant::now(), HashMap::new());
+        let (home, now, mut namespaces) = (&self.home, Instant::now(), HashMap::new());
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let namespace = &beside[0].key.namespace;
-            tenants.insert(namespace.clone(), Tenant::new(home.namespace(namespace), home.offloading(namespace)));
+            namespaces
+                .insert(namespace.clone(), NamespaceRules::new(home.namespace(namespace), home.offloading(namespace)));
         }
         let unbound = pods.iter().filter(|pod| pod.is_unbound());
         let claims = unbound.flat_map(|pod| pod.claims.iter().map(|claim| Key::new(&pod.key.namespace, &**claim)));
@@ -51,7 +52,7 @@ impl Controller {
             device_claims: pods.iter().filter(|pod| pod.has_device_claims()).filter_map(device_claims).collect(),
             ties: self.ties(alike, &peers),
             peers,
-            tenants,
+            namespaces,
             operator_namespace: home.settings.namespace.clone(),
             claims: claims
                 .into_iter()
