@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod budget;
+mod call;
 pub mod client;
 mod connector;
 pub mod contention;
@@ -16,6 +17,7 @@ pub mod object;
 pub mod outline;
 pub mod patch;
 pub mod problems;
+mod quantity;
 pub mod rate_limiter;
 pub mod raw;
 pub mod resources;
