@@ -21,6 +21,11 @@ use crate::k8s::resources::Resources;
 /// A test that fails takes some 20 s.
 const TEST_PATIENCE: Duration = Duration::from_secs(30);
 
+/// A timeout of zero means no limit.
+fn patience(timeout: Duration) -> Duration {
+    if timeout.is_zero() { TEST_PATIENCE } else { TEST_PATIENCE.min(timeout) }
+}
+
 pub fn note_foreign_names(offloading: &NamespaceOffloading) {
     let namespace = offloading.metadata.namespace();
     let Some(status) = &offloading.status else { return };
@@ -41,7 +46,7 @@ pub fn note_foreign_names(offloading: &NamespaceOffloading) {
 
 /// Says which workloads would stay home, and why.
 pub async fn warn_of_ties(access: &Access, api: &Cluster, offloading: &NamespaceOffloading) -> Result<()> {
-    let peers = await_tests(api, offloading, TEST_PATIENCE.min(access.timeout)).await?;
+    let peers = await_tests(api, offloading, patience(access.timeout)).await?;
     for peer in &peers {
         let why = match proof(peer, PODS_REACHABLE) {
             Proof::Passed => continue,

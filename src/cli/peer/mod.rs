@@ -39,7 +39,7 @@ pub struct Options {
     #[arg(value_parser = parsers::peer_name)]
     name: String,
     /// The file that `spillway invite` printed, or - for standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms", "home_prefixes"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms", "home_prefixes", "peer_pull_secret"])]
     invitation: Option<PathBuf>,
     #[command(flatten)]
     admin: PeerAccess,
