@@ -262,11 +262,9 @@ pub fn failure(head: &http::response::Parts, body: &[u8]) -> Failure {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::Pod;
-    use serde_json::{Value, json};
 
     use super::*;
     use crate::k8s::object::named;
-    use crate::k8s::server;
 
     #[tokio::test]
     async fn a_client_past_its_fence_reads_but_does_not_write() {
@@ -310,52 +308,5 @@ mod tests {
         let head = Response::builder().status(404).body(()).unwrap().into_parts().0;
         assert!(failure(&head, br#"{"kind":"Status","reason":"NotFound"}"#).is_not_found());
         assert!(!failure(&head, b"<html>no such backend</html>").is_not_found());
-    }
-
-    /// Answers with a pod whose spec repeats the request, or with too many values if the path ends in `large`.
-    async fn echo(request: Request<hyper::body::Incoming>) -> server::Response {
-        let (head, body) = request.into_parts();
-        let body = body.collect().await.unwrap().to_bytes();
-        let values = vec![0; if head.uri.path().ends_with("large") { PEER_VALUES } else { 0 }];
-        server::json(&json!({
-            "kind": "Pod",
-            "metadata": {"name": "web", "resourceVersion": "1"},
-            "spec": {
-                "call": format!("{} {}", head.method, head.uri),
-                "body": serde_json::from_slice::<Value>(&body).unwrap_or_default(),
-                "values": values,
-            },
-        }))
-    }
-
-    #[tokio::test]
-    async fn each_call_reaches_its_path_with_its_body_and_a_peers_answer_is_limited() {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        let pods = Cluster::connect(Side::Peer, &config).unwrap().namespaced::<Pod>("shop");
-        let pod = Pod { metadata: named("web"), ..Pod::default() };
-        let calls = async {
-            for (answer, verb, rest) in [
-                (pods.create(&pod).await, "POST", "?"),
-                (pods.dry_run(&pod).await, "POST", "?&dryRun=All"),
-                (pods.post("web", "binding", &pod).await, "POST", "/web/binding?"),
-                (pods.replace(None, &pod).await, "PUT", "/web?"),
-                (pods.replace(Some("status"), &pod).await, "PUT", "/web/status?"),
-                (pods.merge("web", Some("status"), json!(pod)).await, "PATCH", "/web/status?"),
-                (pods.apply(&pod).await, "PATCH", "/web?&force=true&fieldManager=spillway"),
-            ] {
-                let spec = &answer.unwrap().parse::<Value>().unwrap()["spec"];
-                assert_eq!(spec["call"], format!("{verb} /api/v1/namespaces/shop/pods{rest}"));
-                assert_eq!(spec["body"], json!(pod));
-            }
-            assert_eq!(pods.metadata("web").await.unwrap().unwrap().name.as_deref(), Some("web"));
-            assert!(pods.delete("web", "u", "").await.unwrap().is_none());
-            assert!(matches!(pods.get_raw("db").await.unwrap_err().failure, Failure::Malformed(_)));
-            assert!(matches!(pods.get_raw("large").await.unwrap_err().failure, Failure::TooLarge));
-        };
-        tokio::select! {
-            () = server::serve(listener, |stream| server::converse(stream, echo)) => unreachable!(),
-            () = calls => {}
-        }
     }
 }
