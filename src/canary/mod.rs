@@ -30,6 +30,7 @@ const FIRST_PAUSE: Duration = Duration::from_mins(1);
 const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 const WRITE_RETRY: Duration = Duration::from_millis(200);
 
+/// What the tests of one peer use.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -52,24 +53,26 @@ impl Context {
         let _handlers = Handlers::of(&changed)
             .on(&home.offloadings.changes, |changed, _| changed.notify_one())
             .on(&home.foreign_clusters.changes, |changed, _| changed.notify_one());
-        let mut tried = None;
+        let mut last_tested = None;
         let mut pause = FIRST_PAUSE;
         let mut retry_at = Instant::now();
         loop {
             let resource = peer.latest();
-            let now = Circumstances { generation: resource.metadata.generation, has_path: peer.addressing().has_path };
+            let circumstances =
+                Circumstances { generation: resource.metadata.generation, has_path: peer.addressing().has_path };
             let is_asked = resource.metadata.annotation(keys::RETEST).is_some();
-            if tried.as_ref() != Some(&now) {
+            if last_tested.as_ref() != Some(&circumstances) {
                 pause = FIRST_PAUSE;
                 retry_at = Instant::now();
             }
-            if self.is_ready(&resource) && (is_asked || (retry_at <= Instant::now() && self.is_needed())) {
+            let is_due = || retry_at <= Instant::now() && self.is_needed();
+            if self.is_ready(&resource) && (is_asked || is_due()) {
                 tokio::select! {
                     () = self.test(&resource, is_asked) => {}
                     // The result would be out of date.
                     () = peer.until_config(|config| is_superseded(&resource, config)) => {}
                 }
-                tried = Some(now);
+                last_tested = Some(circumstances);
                 retry_at = Instant::now() + pause;
                 pause = LONGEST_PAUSE.min(2 * pause);
                 continue;
@@ -88,44 +91,52 @@ impl Context {
         is_current && self.peer.is_up() && self.peer_nodes.nodes.is_listed("") && !resource.metadata.is_deleting()
     }
 
+    /// Whether a strategy may send pods to this peer.
     fn is_needed(&self) -> bool {
-        let offloadings = self.home.offloadings.values();
-        let mut placing = offloadings.iter().filter(|offloading| offloading.spec.strategy != Strategy::Manual);
-        placing.any(|offloading| offloading.foreign_namespace(&self.peer.name).is_some())
+        self.home.offloadings.values().iter().any(|offloading| {
+            offloading.spec.strategy != Strategy::Manual && offloading.foreign_namespace(&self.peer.name).is_some()
+        })
     }
 
+    /// Runs the tests that have not passed. `is_asked` says that a person asked for them, by the annotation.
     async fn test(&self, resource: &ForeignCluster, is_asked: bool) {
-        let mut tests_path = proof(resource, PODS_REACHABLE) != Proof::Passed;
+        let mut due_conditions = Vec::new();
+        if proof(resource, PODS_REACHABLE) != Proof::Passed {
+            match self.lack_of_path(resource) {
+                Some(lack) => self.record(resource, PODS_REACHABLE, Err(lack)).await,
+                None => due_conditions.push(PODS_REACHABLE),
+            }
+        }
         let tests_policies = match proof(resource, POLICIES_ENFORCED) {
             Proof::Passed => false,
             // A cluster's CNI seldom changes.
             Proof::Failed(_) => is_asked,
             Proof::Pending | Proof::Inconclusive(_) => true,
         };
-        if let Some(lack) = self.lack_of_path(resource).filter(|_| tests_path) {
-            self.record(resource, PODS_REACHABLE, Err(lack)).await;
-            tests_path = false;
+        if tests_policies {
+            due_conditions.push(POLICIES_ENFORCED);
         }
-        let due: Vec<_> = [(PODS_REACHABLE, tests_path), (POLICIES_ENFORCED, tests_policies)]
-            .into_iter()
-            .filter_map(|(kind, is_due)| is_due.then_some(kind))
-            .collect();
-        if !due.is_empty() {
-            let trial = Trial::start(self, resource).await;
-            for kind in due {
-                let result = match &trial {
-                    Ok(trial) if kind == PODS_REACHABLE => trial.test_path(resource).await,
-                    Ok(trial) => trial.test_policies().await,
-                    Err(why) => Err(not_tested(&self.peer.name, why)),
-                };
-                self.record(resource, kind, result).await;
-            }
-            if let Err(error) = remove_leftovers(&self.home, &self.peer, &self.peer_api).await {
-                tracing::warn!(%error, "cannot remove the pods that tested the peer");
-            }
+        if !due_conditions.is_empty() {
+            self.run_trial(resource, &due_conditions).await;
         }
         if is_asked {
-            self.retrying(|| self.take_request()).await;
+            self.retrying(|| self.remove_retest_annotation()).await;
+        }
+    }
+
+    /// Starts the test pods, records a result for each of these conditions, and removes the pods.
+    async fn run_trial(&self, resource: &ForeignCluster, conditions: &[&str]) {
+        let trial = Trial::start(self, resource).await;
+        for &condition_type in conditions {
+            let result = match &trial {
+                Ok(trial) if condition_type == PODS_REACHABLE => trial.test_path(resource).await,
+                Ok(trial) => trial.test_policies().await,
+                Err(why) => Err(not_tested(&self.peer.name, why)),
+            };
+            self.record(resource, condition_type, result).await;
+        }
+        if let Err(error) = remove_leftovers(&self.home, &self.peer, &self.peer_api).await {
+            tracing::warn!(%error, "cannot remove the pods that tested the peer");
         }
     }
 
@@ -142,27 +153,29 @@ impl Context {
         Some(Cause::new(Reason::NoNetwork, format!("{why} {}", plan::tunnel_advice(resource))))
     }
 
-    async fn record(&self, resource: &ForeignCluster, kind: &str, result: ConditionStatus) {
-        let tested = Some(plan::subject(resource));
+    /// Writes a result into the ForeignCluster's status.
+    async fn record(&self, resource: &ForeignCluster, condition_type: &str, result: ConditionStatus) {
+        let tested = Some(plan::setup_digest(resource));
+        let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
         let write = || {
             self.home.change_status(&self.home_api, &self.peer, |status| {
                 if status.tested != tested {
                     status.conditions.retain(|old| ![PODS_REACHABLE, POLICIES_ENFORCED].contains(&old.type_.as_str()));
                     status.tested.clone_from(&tested);
                 }
+                let earlier = condition::find(&status.conditions, condition_type);
+                let was_conclusive = earlier.is_some_and(|earlier| earlier.reason != Reason::NotTested);
                 // A test that could not be run again does not undo what an earlier one found.
-                let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
-                if !is_inconclusive
-                    || condition::find(&status.conditions, kind).is_none_or(|old| old.reason == Reason::NotTested)
-                {
-                    condition::set(&mut status.conditions, kind, &result, None, Timestamp::now());
+                if is_inconclusive && was_conclusive {
+                    return;
                 }
+                condition::set(&mut status.conditions, condition_type, &result, None, Timestamp::now());
             })
         };
         self.retrying(write).await;
     }
 
-    async fn take_request(&self) -> Result<(), Error> {
+    async fn remove_retest_annotation(&self) -> Result<(), Error> {
         let patch = json!({"metadata": {"annotations": {keys::RETEST: null}}});
         let written = self.home_api.all::<ForeignCluster>().merge(&self.peer.name, None, patch).await?;
         self.home.foreign_clusters.note("", written);
@@ -179,9 +192,11 @@ impl Context {
     }
 }
 
+/// Whether a later edit of the ForeignCluster makes a running test pointless.
 fn is_superseded(tested: &ForeignCluster, config: &Config) -> bool {
-    let is_newer = config.generation() > tested.metadata.generation;
+    if config.generation() <= tested.metadata.generation {
+        return false;
+    }
     let spec = config.spec();
-    is_newer
-        && (config.is_leaving() || spec.network != tested.spec.network || spec.canary_image != tested.spec.canary_image)
+    config.is_leaving() || spec.network != tested.spec.network || spec.canary_image != tested.spec.canary_image
 }

@@ -24,11 +24,13 @@ use crate::pods::plan::platform::OPENSHIFT_NODE;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1";
 pub const PORT: u16 = 8080;
-/// On every object of a test. Its value tells one peering's from another's.
+/// Every object of a test has this label. Its value tells one peering's from another's.
 pub const LABEL: &str = "spillway.dev/canary";
 /// If nobody removes a test's pod, its kubelet ends it after this long.
 const LIFE_SECONDS: i64 = 300;
+const NON_ROOT_USER: i64 = 65532;
 
+/// What is known from one test of a peer.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Proof {
     Passed,
@@ -36,18 +38,20 @@ pub enum Proof {
     Pending,
     /// The test could not be run, for this reason.
     Inconclusive(String),
+    /// The test failed, and this says what to do.
     Failed(String),
 }
 
-/// What a result holds for. With another cluster or other network settings, it is tested again.
-pub fn subject(peer: &ForeignCluster) -> String {
-    names::digest(&(peer.status.as_ref().and_then(|status| status.cluster_id.as_ref()), &peer.spec.network))
+/// Identifies the cluster and the network settings for which a result holds. With others, the tests run again.
+pub fn setup_digest(peer: &ForeignCluster) -> String {
+    let cluster_id = peer.status.as_ref().and_then(|status| status.cluster_id.as_ref());
+    names::digest(&(cluster_id, &peer.spec.network))
 }
 
 /// What the condition `PodsReachable` or `PoliciesEnforced` says of the peer as it is now.
-pub fn proof(peer: &ForeignCluster, kind: &str) -> Proof {
-    let status = peer.status.as_ref().filter(|status| status.tested == Some(subject(peer)));
-    match status.and_then(|status| condition::find(&status.conditions, kind)) {
+pub fn proof(peer: &ForeignCluster, condition_type: &str) -> Proof {
+    let status = peer.status.as_ref().filter(|status| status.tested == Some(setup_digest(peer)));
+    match status.and_then(|status| condition::find(&status.conditions, condition_type)) {
         Some(result) if result.status == "True" => Proof::Passed,
         Some(result) if result.reason == Reason::NotTested => Proof::Inconclusive(result.message.clone()),
         Some(result) => Proof::Failed(result.message.clone()),
@@ -66,16 +70,26 @@ pub fn tunnel_advice(peer: &ForeignCluster) -> String {
     }
 }
 
+/// The result of a test that could not be run.
 pub fn not_tested(peer: &str, why: impl std::fmt::Display) -> Cause {
     let why = why.to_string();
     let fix = format!("It is tried again later, or now by: spillway doctor {peer}");
     Cause::new(Reason::NotTested, format!("The test could not be run: {}. {fix}", names::cut(&why, 500)))
 }
 
+/// Whether a run's NetworkPolicy lets connections reach its pods.
+#[derive(Clone, Copy)]
+pub enum Ingress {
+    /// Every connection is let in, even if another policy isolates the namespace.
+    Allowed,
+    Denied,
+}
+
 /// The objects of one run of the tests.
 pub struct Run {
     /// No earlier run had this name, so an answer that has it comes from this run's server.
     name: String,
+    /// The value of `LABEL`.
     label: String,
     image: String,
     /// The virtual node whose selector and tolerations the pods get.
@@ -85,7 +99,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// `None` if no real node would take the pods, which must not make an autoscaler add one.
+    /// Gives `None` if no real node would take the pods, which must not make an autoscaler add one.
     pub fn new(
         name: String,
         label: String,
@@ -105,13 +119,13 @@ impl Run {
         format!("{}-server", self.name)
     }
 
-    /// It serves /etc, whose file `hosts` has the pod's name.
+    /// The server pod serves /etc, whose file `hosts` has the pod's name.
     pub fn server(&self) -> Pod {
         let serve = format!("httpd -p {PORT} -h /etc");
         self.pod(&self.server_name(), container("main", &self.image, &serve, "true"))
     }
 
-    /// It is Ready for as long as the server answers it.
+    /// The client pod is Ready for as long as the server answers it.
     pub fn client(&self, server: SocketAddr) -> Pod {
         let mut main = container("main", &self.image, "true", &format!("timeout 1 wget -qO- http://{server}/hosts"));
         main.readiness_probe.get_or_insert_default().failure_threshold = Some(3);
@@ -119,7 +133,7 @@ impl Run {
     }
 
     fn pod(&self, name: &str, main: Container) -> Pod {
-        let user = (!self.assigns_users).then_some(65532);
+        let user = if self.assigns_users { None } else { Some(NON_ROOT_USER) };
         let mut pod = restricted_pod(self.metadata(name), vec![main], user);
         let spec = pod.spec.get_or_insert_default();
         spec.restart_policy = Some("Never".to_owned());
@@ -130,13 +144,17 @@ impl Run {
         pod
     }
 
-    /// An open policy overrides any that isolates the namespace. A closed one lets nothing in.
-    pub fn policy(&self, is_open: bool) -> NetworkPolicy {
+    /// The NetworkPolicy of the run's pods.
+    pub fn policy(&self, ingress: Ingress) -> NetworkPolicy {
+        let ingress = match ingress {
+            Ingress::Allowed => Some(vec![NetworkPolicyIngressRule::default()]),
+            Ingress::Denied => None,
+        };
         let metadata = self.metadata(&self.name);
         let spec = NetworkPolicySpec {
             pod_selector: Some(LabelSelector { match_labels: metadata.labels.clone(), match_expressions: None }),
             policy_types: Some(vec!["Ingress".to_owned(), "Egress".to_owned()]),
-            ingress: is_open.then(|| vec![NetworkPolicyIngressRule::default()]),
+            ingress,
             egress: Some(vec![NetworkPolicyEgressRule::default()]),
         };
         NetworkPolicy { metadata, spec: Some(spec) }

@@ -1,4 +1,4 @@
-//! One run of the tests: a server pod on the peer, which the operator calls, and then a client beside it.
+//! Runs the tests once: starts a server pod on the peer, which the operator calls, and then a client beside it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Context;
-use super::plan::{DEFAULT_IMAGE, LABEL, PORT, Run, not_tested, tunnel_advice};
+use super::plan::{DEFAULT_IMAGE, Ingress, LABEL, PORT, Run, not_tested, tunnel_advice};
 use crate::api::ForeignCluster;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;
@@ -21,15 +21,17 @@ use crate::k8s::object::{MetaExt, labelled};
 use crate::k8s::{Api, Cluster, Error};
 use crate::pods::plan::{addresses, condition, holds};
 
-/// Long enough for a node to pull busybox.
+/// This is long enough for a node to pull busybox.
 const START_TIMEOUT: Duration = Duration::from_mins(1);
 /// How long routes and policies get to take effect.
 const SETTLING: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_LIMIT: u64 = 4096;
-const WHY: &str = "its test is over";
+/// The log gives this reason for each deletion.
+const WHY_DELETED: &str = "its test is over";
 
+/// The value of `LABEL` for this peering.
 fn label(peer: &Peer) -> String {
     digest_bytes(peer.uid.as_bytes())
 }
@@ -41,31 +43,34 @@ fn own_namespace(peer: &Peer) -> String {
 
 /// The namespaces that the tests may use, if the peer's admin named all in advance.
 fn reserved_namespaces(home: &Home, peer: &Peer) -> Option<Vec<String>> {
-    peer.terms().filter(|terms| !terms.reserved.is_empty())?;
+    if peer.terms()?.reserved.is_empty() {
+        return None;
+    }
     Some(home.foreign_namespaces(&peer.name, &|_| true))
 }
 
 /// Deletes what any run for this peering has made.
 pub async fn remove_leftovers(home: &Home, peer: &Peer, api: &Cluster) -> Result<(), Error> {
     let Some(namespaces) = reserved_namespaces(home, peer) else {
-        return api.all::<Namespace>().delete_if(&own_namespace(peer), WHY, |own| !own.is_deleting()).await.map(drop);
+        api.all::<Namespace>().delete_if(&own_namespace(peer), WHY_DELETED, |own| !own.is_deleting()).await?;
+        return Ok(());
     };
     let selector = format!("{LABEL}={}", label(peer));
     for namespace in namespaces {
         let pods = api.namespaced::<Pod>(&namespace).labels(&selector);
         for pod in pods.list_metadata().await? {
-            pods.delete(pod.name(), pod.uid(), WHY).await?;
+            pods.delete(pod.name(), pod.uid(), WHY_DELETED).await?;
         }
         let policies = api.namespaced::<NetworkPolicy>(&namespace).labels(&selector);
         for policy in policies.list_metadata().await? {
-            policies.delete(policy.name(), policy.uid(), WHY).await?;
+            policies.delete(policy.name(), policy.uid(), WHY_DELETED).await?;
         }
     }
     Ok(())
 }
 
-/// Tries until `attempt` succeeds, and otherwise gives its last words.
-async fn within<T, F: Future<Output = Result<T, String>>>(
+/// Repeats `attempt` until it succeeds or the time is up, and gives its last result.
+async fn retry_for<T, F: Future<Output = Result<T, String>>>(
     limit: Duration,
     attempt: impl Fn() -> F,
 ) -> Result<T, String> {
@@ -78,12 +83,13 @@ async fn within<T, F: Future<Output = Result<T, String>>>(
     }
 }
 
+/// A run of the tests whose server pod is Ready.
 pub(super) struct Trial<'a> {
     cx: &'a Context,
     run: Run,
     pods: Api<Pod>,
     policies: Api<NetworkPolicy>,
-    /// As the peer knows it.
+    /// The server pod's address, as the peer knows it.
     server: IpAddr,
 }
 
@@ -102,16 +108,17 @@ impl<'a> Trial<'a> {
         };
         let pods = peer_api.namespaced(&namespace);
         let policies = peer_api.namespaced(&namespace);
-        create(&policies, &run.policy(true)).await?;
+        create(&policies, &run.policy(Ingress::Allowed)).await?;
         let server = start_pod(&pods, &run.server()).await?;
         let server = addresses(&server).into_iter().next().ok_or("the server pod has no address")?;
         Ok(Self { cx, run, pods, policies, server })
     }
 
+    /// Tests whether the operator reaches the server pod.
     pub async fn test_path(&self, resource: &ForeignCluster) -> ConditionStatus {
         let Context { home, peer, .. } = self.cx;
-        let address = peer.addressing().to_test(&self.server.to_string()).filter(|own| !home.has_address(*own));
-        let Some(address) = address else {
+        let seen_from_home = peer.addressing().to_test(&self.server.to_string());
+        let Some(address) = seen_from_home.filter(|address| !home.has_address(*address)) else {
             let fix = "State the peer's pod ranges in spec.network.foreignPodRanges.";
             return Err(not_tested(
                 &peer.name,
@@ -119,7 +126,7 @@ impl<'a> Trial<'a> {
             ));
         };
         let name = self.run.server_name();
-        if within(SETTLING, || call(SocketAddr::new(address, PORT), &name)).await.is_ok() {
+        if retry_for(SETTLING, || call(SocketAddr::new(address, PORT), &name)).await.is_ok() {
             return Ok(Cause::new(Reason::Reachable, "A pod on the peer answered the operator."));
         }
         if home.settings.credential_rules.allow_loopback {
@@ -138,6 +145,7 @@ impl<'a> Trial<'a> {
         Err(Cause::new(Reason::Unreachable, format!("A pod on the peer did not answer the operator. {fix}")))
     }
 
+    /// Tests whether the peer enforces NetworkPolicies.
     pub async fn test_policies(&self) -> ConditionStatus {
         let peer = &self.cx.peer.name;
         if self.policy_stops_the_client().await.map_err(|why| not_tested(peer, why))? {
@@ -150,21 +158,25 @@ impl<'a> Trial<'a> {
         Err(Cause::new(Reason::NotEnforced, format!("On the peer, a pod answered despite a NetworkPolicy. {fix}")))
     }
 
-    async fn set_policy(&self, is_open: bool) -> Result<(), String> {
-        self.policies.replace(None, &self.run.policy(is_open)).await.map(drop).map_err(|error| error.to_string())
+    async fn set_policy(&self, ingress: Ingress) -> Result<(), String> {
+        self.policies.replace(None, &self.run.policy(ingress)).await.map_err(|error| error.to_string())?;
+        Ok(())
     }
 
     async fn policy_stops_the_client(&self) -> Result<bool, String> {
         let client = self.run.client(SocketAddr::new(self.server, PORT));
         let name = client.metadata.name();
         start_pod(&self.pods, &client).await?;
-        self.set_policy(false).await?;
-        if within(SETTLING, || has_readiness(&self.pods, name, false)).await.is_err() {
-            return has_readiness(&self.pods, name, true).await.map(|_| false);
+        self.set_policy(Ingress::Denied).await?;
+        if retry_for(SETTLING, || has_readiness(&self.pods, name, false)).await.is_err() {
+            // The policy is shown to have no effect only if the client is known to be Ready still.
+            has_readiness(&self.pods, name, true).await?;
+            return Ok(false);
         }
         // Only if the client gets through again was it the policy that stopped it.
-        self.set_policy(true).await?;
-        within(SETTLING, || has_readiness(&self.pods, name, true)).await.map(|_| true)
+        self.set_policy(Ingress::Allowed).await?;
+        retry_for(SETTLING, || has_readiness(&self.pods, name, true)).await?;
+        Ok(true)
     }
 }
 
@@ -173,15 +185,16 @@ async fn make_namespace(peer: &Peer, api: &Cluster) -> Result<String, String> {
     let terms = peer.terms();
     let labels = terms.as_ref().map(crate::account::Terms::namespace_labels).unwrap_or_default();
     let namespace = Namespace { metadata: labelled(&name, labels), ..Namespace::default() };
-    // That of the last run may still be terminating.
-    within(START_TIMEOUT, || async { api.all().create(&namespace).await.map_err(|error| error.to_string()) }).await?;
+    // The namespace of the last run may still be terminating.
+    retry_for(START_TIMEOUT, || async { api.all().create(&namespace).await.map_err(|error| error.to_string()) })
+        .await?;
     if let Some(terms) = terms {
         create(&api.namespaced(&name), &terms.workload_binding(&name)).await?;
     }
     Ok(name)
 }
 
-/// A new namespace refuses pods until it has its service account, and us until our binding is known.
+/// Retries, since a new namespace refuses pods until it has its service account, and us until our binding is known.
 async fn create<K>(objects: &Api<K>, object: &K) -> Result<(), String>
 where
     K: kube::Resource + serde::Serialize + serde::de::DeserializeOwned,
@@ -192,29 +205,33 @@ where
             _ => Ok(()),
         }
     };
-    within(SETTLING, attempt).await
+    retry_for(SETTLING, attempt).await
 }
 
 async fn start_pod(pods: &Api<Pod>, pod: &Pod) -> Result<Pod, String> {
     create(pods, pod).await?;
-    within(START_TIMEOUT, || has_readiness(pods, pod.metadata.name(), true)).await
+    retry_for(START_TIMEOUT, || has_readiness(pods, pod.metadata.name(), true)).await
 }
 
-/// The error says how the pod stands instead.
+/// Gives the pod if its readiness is as expected. Otherwise the error says what holds the pod up.
 async fn has_readiness(pods: &Api<Pod>, name: &str, is_ready: bool) -> Result<Pod, String> {
     let pod = pods.get(name).await.map_err(|error| error.to_string())?.ok_or("a test pod was deleted")?;
     if holds(&pod, "Ready") == is_ready {
         return Ok(pod);
     }
+    Err(why_not_ready(&pod))
+}
+
+fn why_not_ready(pod: &Pod) -> String {
     let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
     let waiting = containers.find_map(|status| status.state.as_ref()?.waiting.as_ref()?.reason.clone());
-    Err(match waiting.or_else(|| condition(&pod, "PodScheduled")?.message.clone()) {
+    match waiting.or_else(|| condition(pod, "PodScheduled")?.message.clone()) {
         Some(why) if why.contains("Image") => {
             format!("a test pod has {why}. Set spec.canaryImage to a busybox that the peer can pull")
         }
         Some(why) => format!("a test pod did not start: {why}"),
         None => "a test pod did not become Ready".to_owned(),
-    })
+    }
 }
 
 /// Fetches the server's hosts file, which must have its name: at home, the address could be another pod's.

@@ -1,4 +1,4 @@
-//! The kubelet API of the virtual nodes: logs, exec, attach, port-forward and usage.
+//! Serves the kubelet API of the virtual nodes: logs, exec, attach, port-forward and usage.
 //!
 //! Requests do not name their node, so each node has a port of its own.
 
@@ -10,6 +10,7 @@ mod routes;
 pub mod usage;
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::sync::{Arc, Weak};
 
 pub use auth::ClientTrust;
@@ -25,7 +26,8 @@ use crate::namespaces::bindings::Bindings;
 use crate::pods::plan::home::HomePod;
 use crate::tls::Serving;
 
-const PORT_RANGE: u16 = 1024;
+/// The virtual nodes take their ports from this many, starting at the first.
+const PORT_COUNT: u16 = 1024;
 const RECONNECTING: &str = "the peer is being reconnected; try again";
 
 /// What the kubelet API answers from, for the virtual nodes of one peer.
@@ -43,68 +45,83 @@ struct ServedNode {
     meter: Mutex<plan::usage::Meter>,
 }
 
+/// The one server behind the ports of all virtual nodes.
 pub struct Kubelet {
     home: Arc<Home>,
-    nodes: Mutex<HashMap<u16, Weak<ServedNode>>>,
+    nodes_by_port: Mutex<HashMap<u16, Weak<ServedNode>>>,
     first_port: u16,
+    /// The certificate that all ports serve with.
     pub serving: Arc<Serving>,
     authorizer: auth::Authorizer,
+    /// Each node's listener hands its connections over through this channel.
     arrivals: mpsc::Sender<TcpStream>,
 }
 
 impl Kubelet {
     /// The future serves the connections. They outlive a peer's session, so reconnecting cuts no stream.
     pub fn new(home: Arc<Home>, first_port: u16, trust: ClientTrust) -> (Arc<Self>, impl Future<Output = ()>) {
-        let (arrivals, mut arrived) = mpsc::channel::<TcpStream>(16);
+        let (arrivals, arrived) = mpsc::channel::<TcpStream>(16);
         let kubelet = Arc::new(Self {
             authorizer: auth::Authorizer::new(home.clone(), trust),
             home,
-            nodes: Mutex::default(),
+            nodes_by_port: Mutex::default(),
             first_port,
             serving: Arc::default(),
-
             arrivals,
         });
-        let server = kubelet.clone();
-        (kubelet, async move {
-            let (acceptor, mut connections) = (server.serving.acceptor(), JoinSet::new());
-            loop {
-                tokio::select! {
-                    Some(stream) = arrived.recv() => drop(connections.spawn(server.clone().connection(acceptor.accept(stream)))),
-                    Some(_) = connections.join_next() => {}
+        let connections = kubelet.clone().serve_connections(arrived);
+        (kubelet, connections)
+    }
+
+    async fn serve_connections(self: Arc<Self>, mut arrived: mpsc::Receiver<TcpStream>) {
+        let acceptor = self.serving.acceptor();
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                Some(stream) = arrived.recv() => {
+                    connections.spawn(self.clone().serve_connection(acceptor.accept(stream)));
                 }
+                Some(_) = connections.join_next() => {}
             }
-        })
+        }
     }
 
     /// Takes the port that the node already advertises if it is free, and otherwise the first that is.
     pub async fn listen(&self, advertised: Option<u16>) -> std::io::Result<(TcpListener, u16)> {
-        let (ports, mut outcome) =
-            (self.first_port..self.first_port.saturating_add(PORT_RANGE), Err(std::io::ErrorKind::AddrInUse.into()));
-        for port in advertised.filter(|port| ports.contains(port)).into_iter().chain(ports) {
-            outcome = server::listen(self.home.settings.address, port).await.map(|listener| (listener, port));
-            if !outcome.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse) {
-                break;
+        let ports = self.first_port..self.first_port.saturating_add(PORT_COUNT);
+        let preferred = advertised.filter(|port| ports.contains(port));
+        let mut last_error = ErrorKind::AddrInUse.into();
+        for port in preferred.into_iter().chain(ports) {
+            match server::listen(self.home.settings.address, port).await {
+                Ok(listener) => return Ok((listener, port)),
+                Err(error) if error.kind() == ErrorKind::AddrInUse => last_error = error,
+                Err(error) => return Err(error),
             }
         }
-        outcome
+        Err(last_error)
     }
 
     /// Serves one virtual node on its port, for as long as it is polled.
     pub async fn serve(&self, listener: TcpListener, port: u16, backend: &Arc<Backend>, name: &str) {
         let node = Arc::new(ServedNode { name: name.to_owned(), backend: backend.clone(), meter: Mutex::default() });
-        self.nodes.lock().insert(port, Arc::downgrade(&node));
-        while self.arrivals.send(server::accept(&listener).await).await.is_ok() {}
+        self.nodes_by_port.lock().insert(port, Arc::downgrade(&node));
+        loop {
+            let stream = server::accept(&listener).await;
+            if self.arrivals.send(stream).await.is_err() {
+                return;
+            }
+        }
     }
 
-    async fn connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>) {
+    async fn serve_connection(self: Arc<Self>, handshake: tokio_rustls::Accept<TcpStream>) {
         let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
-        let Ok(local) = stream.get_ref().0.local_addr() else { return };
-        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let exchange =
-            routes::Exchange { kubelet: &self, port: local.port(), chain: &chain, upgraded: Mutex::default() };
-        server::converse(stream, |request| exchange.answer(request)).await;
-        if let Some(splice) = exchange.upgraded.into_inner() {
+        let (socket, session) = stream.get_ref();
+        let Ok(local) = socket.local_addr() else { return };
+        let chain = session.peer_certificates().unwrap_or_default().to_vec();
+        let connection =
+            routes::Connection { kubelet: &self, port: local.port(), chain: &chain, splice: Mutex::default() };
+        server::converse(stream, |request| connection.answer(request)).await;
+        if let Some(splice) = connection.splice.into_inner() {
             splice.await;
         }
     }

@@ -1,5 +1,7 @@
 //! Relays a stream to the foreign pod's subresource, byte for byte, so SPDY and WebSocket both work.
 
+use std::time::Duration;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::{HeaderMap, Request, StatusCode};
@@ -15,31 +17,58 @@ use super::{Backend, RECONNECTING};
 use crate::k8s::Error;
 use crate::k8s::client::failure;
 use crate::k8s::server::{Response, text};
+use crate::namespaces::bindings::Binding;
 use crate::namespaces::plan::lifecycle::State;
 use crate::pods::plan::record::was_started;
 use crate::telemetry::metrics::METRICS;
 
+/// No more than this is read of the peer's error message.
 const ERROR_LIMIT: usize = 64 << 10;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Counts a stream for as long as it lives.
-struct Counted(prometheus::IntGauge);
+/// Copies bytes both ways once a connection has been upgraded.
+pub(super) type Splice = BoxFuture<'static, ()>;
+
+/// The answer to a request for a stream.
+pub(super) struct Opened {
+    pub response: Response,
+    /// This is set if the response upgrades the connection.
+    pub splice: Option<Splice>,
+}
+
+impl From<Response> for Opened {
+    fn from(response: Response) -> Self {
+        Self { response, splice: None }
+    }
+}
+
+/// The pod on the peer that a stream leads to.
+struct Destination {
+    binding: Binding,
+    pod_name: String,
+}
+
+/// Counts a stream in the metrics for as long as it lives.
+struct Counted {
+    gauge: prometheus::IntGauge,
+}
 
 impl Counted {
     fn new(peer: &str) -> Self {
         let gauge = METRICS.streams.with_label_values(&[peer]);
         gauge.inc();
-        Self(gauge)
+        Self { gauge }
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.dec();
+        self.gauge.dec();
     }
 }
 
-/// Only what negotiates the stream: no credential of the caller's reaches the peer.
-fn negotiation(headers: &HeaderMap) -> HeaderMap {
+/// Keeps only the headers that negotiate the stream, so that no credential of the caller's reaches the peer.
+fn negotiation_headers(headers: &HeaderMap) -> HeaderMap {
     let negotiates = |name: &str| {
         matches!(name, "connection" | "upgrade" | "x-stream-protocol-version" | "x-accepted-stream-protocol-versions")
             || name.starts_with("sec-websocket-")
@@ -52,73 +81,87 @@ fn negotiation(headers: &HeaderMap) -> HeaderMap {
 }
 
 pub(super) async fn open(
-    Backend { peer, home_pods, foreign, bindings }: &Backend,
+    backend: &Backend,
     node: &str,
     stream: &Stream,
     mut request: Request<Incoming>,
-) -> Result<(Response, Option<BoxFuture<'static, ()>>), Error> {
-    if !home_pods.is_listed(node) {
-        return Ok((text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING.to_owned()), None));
+) -> Result<Opened, Error> {
+    if !backend.home_pods.is_listed(node) {
+        return Ok(text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING).into());
     }
-    // What a user types must not reach a pod that the peer made up for one that never left home.
-    let home = home_pods.get(&stream.pod).filter(|home| *home.node == *node && was_started(&home.object.open()));
-    let binding = bindings.get(&stream.pod.namespace).filter(|binding| !matches!(binding.state(), State::Orphaned(_)));
-    let Some((foreign, binding)) = home.and_then(|home| foreign.current_pod(&stream.pod, &home)).zip(binding) else {
-        if let Some(State::Syncing(why)) = bindings.state(&stream.pod.namespace) {
-            return Ok((
-                text(StatusCode::SERVICE_UNAVAILABLE, why.map_or(RECONNECTING.to_owned(), |why| why.message)),
-                None,
-            ));
-        }
-        return Ok((
-            text(
-                StatusCode::BAD_REQUEST,
-                format!("pod {} has no pod on {} at present; `kubectl describe pod` says why", stream.pod, peer.name),
-            ),
-            None,
-        ));
+    let Some(Destination { binding, pod_name }) = destination(backend, node, stream) else {
+        return Ok(no_destination(backend, stream).into());
     };
     let mut outgoing = Request::builder().method(request.method());
-    outgoing.headers_mut().into_iter().for_each(|headers| *headers = negotiation(request.headers()));
-    let mut answer = binding.relay((&foreign.name, stream.subresource, &stream.query), outgoing).await?;
-    let counted = Counted::new(&peer.name);
+    if let Some(headers) = outgoing.headers_mut() {
+        *headers = negotiation_headers(request.headers());
+    }
+    let mut answer = binding.relay((&pod_name, stream.subresource, &stream.query), outgoing).await?;
+    let counted = Counted::new(&backend.peer.name);
 
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         let mut response = text(answer.status(), "");
-        *response.headers_mut() = negotiation(answer.headers());
-        return Ok((
-            response,
-            Some(splice(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut answer), counted).boxed()),
-        ));
+        *response.headers_mut() = negotiation_headers(answer.headers());
+        let splice = splice(hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut answer), counted);
+        return Ok(Opened { response, splice: Some(splice.boxed()) });
     }
     let (head, body) = answer.into_parts();
     if !head.status.is_success() {
         // Home's API server shows the body to the user as it is, and would take a 401 or a redirect as its own.
-        let error = failure(&head, &Limited::new(body, ERROR_LIMIT).collect().await?.to_bytes());
         let status = if matches!(head.status.as_u16(), 400 | 403) { head.status } else { StatusCode::BAD_GATEWAY };
-        let message = error.to_string().replace(&format!("\"{}\"", foreign.name), &format!("\"{}\"", stream.pod.name));
-        return Ok((text(status, message), None));
+        let body = Limited::new(body, ERROR_LIMIT).collect().await?.to_bytes();
+        let message = failure(&head, &body).to_string();
+        let with_home_name = message.replace(&format!("\"{pod_name}\""), &format!("\"{}\"", stream.pod.name));
+        return Ok(text(status, with_home_name).into());
     }
     let body = body.map_err(move |error| {
         let _lives_as_long_as_the_body = &counted;
         BoxError::from(error)
     });
-    Ok((text(StatusCode::OK, "").map(|_| body.boxed_unsync()), None))
+    Ok(text(StatusCode::OK, "").map(|_| body.boxed_unsync()).into())
+}
+
+fn destination(backend: &Backend, node: &str, stream: &Stream) -> Option<Destination> {
+    let home = backend.home_pods.get(&stream.pod)?;
+    // What a user types must not reach a pod that the peer made up for one that never left home.
+    if *home.node != *node || !was_started(&home.object.open()) {
+        return None;
+    }
+    let binding = backend.bindings.get(&stream.pod.namespace)?;
+    if matches!(binding.state(), State::Orphaned(_)) {
+        return None;
+    }
+    let foreign = backend.foreign.current_pod(&stream.pod, &home)?;
+    Some(Destination { binding, pod_name: String::from(&*foreign.name) })
+}
+
+/// Says why the pod cannot be reached.
+fn no_destination(backend: &Backend, stream: &Stream) -> Response {
+    match backend.bindings.state(&stream.pod.namespace) {
+        Some(State::Syncing(Some(why))) => text(StatusCode::SERVICE_UNAVAILABLE, why.message),
+        Some(State::Syncing(None)) => text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING),
+        _ => {
+            let peer = &backend.peer.name;
+            let message =
+                format!("pod {} has no pod on {peer} at present; `kubectl describe pod` says why", stream.pod);
+            text(StatusCode::BAD_REQUEST, message)
+        }
+    }
 }
 
 /// Neither protocol half-closes, so the end of one direction ends both, and an abandoned stream leaves nothing open.
 async fn splice(home: OnUpgrade, foreign: OnUpgrade, _counted: Counted) {
     let Ok((home, foreign)) = tokio::try_join!(home, foreign) else { return };
-    let ((mut from_home, mut to_home), (mut from_peer, mut to_peer)) =
-        (tokio::io::split(TokioIo::new(home)), tokio::io::split(TokioIo::new(foreign)));
+    let (mut from_home, mut to_home) = tokio::io::split(TokioIo::new(home));
+    let (mut from_peer, mut to_peer) = tokio::io::split(TokioIo::new(foreign));
     tokio::select! {
         _ = tokio::io::copy(&mut from_home, &mut to_peer) => {}
         _ = tokio::io::copy(&mut from_peer, &mut to_home) => {}
     }
     // Closing with input unread would reset the connection, and lose the last of the output.
-    let farewell = async {
+    let close = async {
         let _ = tokio::join!(to_home.shutdown(), to_peer.shutdown());
         tokio::io::copy(&mut from_home, &mut tokio::io::sink()).await
     };
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(10), farewell).await;
+    let _ = tokio::time::timeout(CLOSE_TIMEOUT, close).await;
 }

@@ -2,30 +2,33 @@
 
 use std::sync::Weak;
 
-use futures::future::BoxFuture;
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::Incoming;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 
-use super::plan::Route;
-use super::{Kubelet, RECONNECTING, relay};
+use super::plan::usage::Meter;
+use super::plan::{Permission, Route};
+use super::relay::{self, Splice};
+use super::{Kubelet, RECONNECTING, ServedNode, usage};
 use crate::k8s::Error;
 use crate::k8s::server::{self, Response, text};
 
-pub(super) struct Exchange<'a> {
+/// One TLS connection to the port of a virtual node.
+pub(super) struct Connection<'a> {
     pub kubelet: &'a Kubelet,
     /// A connection can outlive a node, whose port then passes to another. So each request looks its node up.
     pub port: u16,
+    /// The client's certificates.
     pub chain: &'a [CertificateDer<'static>],
     /// What is to become of the connection once it has been upgraded.
-    pub upgraded: Mutex<Option<BoxFuture<'static, ()>>>,
+    pub splice: Mutex<Option<Splice>>,
 }
 
-impl Exchange<'_> {
+impl Connection<'_> {
     pub async fn answer(&self, request: Request<Incoming>) -> Response {
-        let node = self.kubelet.nodes.lock().get(&self.port).and_then(Weak::upgrade);
+        let node = self.kubelet.nodes_by_port.lock().get(&self.port).and_then(Weak::upgrade);
         let Some(node) = node else {
             let mut response = text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING);
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -37,43 +40,39 @@ impl Exchange<'_> {
         })
     }
 
-    async fn try_answer(&self, served: &super::ServedNode, request: Request<Incoming>) -> Result<Response, Error> {
-        let (authorizer, node) = (&self.kubelet.authorizer, served.name.as_str());
+    async fn try_answer(&self, node: &ServedNode, request: Request<Incoming>) -> Result<Response, Error> {
+        let authorizer = &self.kubelet.authorizer;
         let Some(caller) = authorizer.authenticate(self.chain, request.headers()).await? else {
             return Ok(text(StatusCode::UNAUTHORIZED, "Unauthorized"));
         };
         let route = Route::parse(request.uri().path(), request.uri().query().unwrap_or_default());
-        let (verb, subresources) = route.permission();
-        if !authorizer.authorise(&caller, node, verb, subresources).await? {
-            return Ok(text(
-                StatusCode::FORBIDDEN,
-                format!(
-                    "Forbidden (user={}, verb={verb}, resource=nodes, subresource(s)={subresources:?})",
-                    caller.user
-                ),
-            ));
+        let permission = route.permission();
+        if !authorizer.authorise(&caller, &node.name, &permission).await? {
+            let Permission { verb, subresources } = permission;
+            let user = caller.user;
+            let message =
+                format!("Forbidden (user={user}, verb={verb}, resource=nodes, subresource(s)={subresources:?})");
+            return Ok(text(StatusCode::FORBIDDEN, message));
         }
-
         Ok(match route {
             Route::Stream(stream) => {
-                let (response, splice) = relay::open(&served.backend, node, &stream, request).await?;
-                *self.upgraded.lock() = splice;
-                response
+                let opened = relay::open(&node.backend, &node.name, &stream, request).await?;
+                *self.splice.lock() = opened.splice;
+                opened.response
             }
             Route::Health => text(StatusCode::OK, "ok"),
-            Route::Pods => {
-                let items = served.backend.home_pods.select(|_, pod| (*pod.node == *node).then(|| pod.object.open()));
-                server::json(&k8s_openapi::List { items, metadata: ListMeta::default() })
-            }
-            Route::Summary => server::json(&super::usage::read(served, |meter| meter.summary(node)).await),
-            Route::ResourceMetrics => {
-                server::exposition(super::usage::read(served, super::plan::usage::Meter::exposition).await)
-            }
-            Route::Cadvisor => {
-                server::exposition(super::usage::read(served, super::plan::usage::Meter::cadvisor).await)
-            }
+            Route::Pods => pod_list(node),
+            Route::Summary => server::json(&usage::read(node, |meter| meter.summary(&node.name)).await),
+            Route::ResourceMetrics => server::exposition(usage::read(node, Meter::exposition).await),
+            Route::Cadvisor => server::exposition(usage::read(node, Meter::cadvisor).await),
             Route::NoMetrics => server::exposition(String::new()),
             Route::Unknown => text(StatusCode::NOT_FOUND, "a virtual node does not serve this path"),
         })
     }
+}
+
+fn pod_list(node: &ServedNode) -> Response {
+    let pods = node.backend.home_pods.select(|_, pod| (*pod.node == *node.name).then(|| pod.clone()));
+    let items = pods.iter().map(|pod| pod.object.open()).collect();
+    server::json(&k8s_openapi::List { items, metadata: ListMeta::default() })
 }

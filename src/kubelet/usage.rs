@@ -18,53 +18,74 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::Raw;
 use crate::namespaces::bindings::Binding;
 
-/// metrics-server itself waits 10 s.
+/// We answer with what we have by then, since metrics-server itself waits only 10 s.
 const TIMEOUT: Duration = Duration::from_secs(7);
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(20);
+const CONCURRENT_READS: usize = 8;
 
+/// Brings the node's meter up to date, and renders it.
 pub(super) async fn read<T>(node: &ServedNode, render: impl FnOnce(&Meter) -> T) -> T {
     let Backend { peer, home_pods, bindings, .. } = &*node.backend;
-    let is_offered =
-        peer.is_up() && !matches!(peer.state.borrow().condition(condition::METRICS_AVAILABLE), Some(Err(_)));
-    let has_pods = |namespace: &String| {
-        is_offered && home_pods.any(namespace, |pod| *pod.node == node.name && !pod.phase.is_final())
-    };
-    let bindings = bindings.all_open().into_iter().filter(has_pods).filter_map(|namespace| bindings.get(&namespace));
-    let reads: Vec<_> = bindings.map(|binding| samples(node, binding)).collect();
-    let samples: Vec<_> =
-        stream::iter(reads).buffer_unordered(8).take_until(tokio::time::sleep(TIMEOUT)).collect().await;
+    let lacks_metrics_api = matches!(peer.state.borrow().condition(condition::METRICS_AVAILABLE), Some(Err(_)));
+    let mut reads = Vec::new();
+    if peer.is_up() && !lacks_metrics_api {
+        for namespace in bindings.all_open() {
+            let has_pods = home_pods.any(&namespace, |pod| *pod.node == node.name && !pod.phase.is_final());
+            if has_pods && let Some(binding) = bindings.get(&namespace) {
+                reads.push(read_namespace(node, binding));
+            }
+        }
+    }
+    let answers = stream::iter(reads).buffer_unordered(CONCURRENT_READS);
+    let samples = answers.take_until(tokio::time::sleep(TIMEOUT)).concat().await;
     let mut meter = node.meter.lock();
-    meter.update(samples.concat(), Timestamp::now());
+    meter.update(samples, Timestamp::now());
     render(&meter)
 }
 
-async fn samples(node: &ServedNode, binding: Binding) -> Vec<Sample> {
-    let (Backend { peer, home_pods, foreign, .. }, namespace) = (&*node.backend, &binding.owner.namespace);
-    let kind =
-        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk("metrics.k8s.io", "v1beta1", "PodMetrics"), "pods");
-    let listed = binding.dynamic(&kind).cleaner().list_raw().await.inspect_err(|error| error.count(&peer.name));
-    let of_home = |metrics: &Raw| {
-        let pod = foreign.pods.get(&Key::new(namespace, metrics.metadata.name())).filter(|pod| pod.may_be_running())?;
-        let home = home_pods.get(&Key::new(namespace, pod.home_name()))?;
-        let is_its_own = home.uid() == pod.source() && *home.node == node.name;
-        Some(usage::samples(&home.object.open(), &metrics.parse().ok().filter(|_| is_its_own)?))
-    };
-    listed.iter().flatten().filter_map(of_home).flatten().collect()
+/// The samples of the node's pods in one namespace. There are none if the peer does not answer.
+async fn read_namespace(node: &ServedNode, binding: Binding) -> Vec<Sample> {
+    let kind = GroupVersionKind::gvk("metrics.k8s.io", "v1beta1", "PodMetrics");
+    let resource = ApiResource::from_gvk_with_plural(&kind, "pods");
+    match binding.dynamic(&resource).cleaner().list_raw().await {
+        Ok(listed) => {
+            let namespace = &binding.owner.namespace;
+            listed.iter().filter_map(|metrics| samples_of_pod(node, namespace, metrics)).flatten().collect()
+        }
+        Err(error) => {
+            error.count(&node.backend.peer.name);
+            Vec::new()
+        }
+    }
+}
+
+/// Gives `None` unless the PodMetrics is of the running foreign pod of one of this node's pods.
+fn samples_of_pod(node: &ServedNode, namespace: &str, metrics: &Raw) -> Option<Vec<Sample>> {
+    let Backend { home_pods, foreign, .. } = &*node.backend;
+    let foreign_pod = foreign.pods.get(&Key::new(namespace, metrics.metadata.name()))?;
+    let home_pod = home_pods.get(&Key::new(namespace, foreign_pod.home_name()))?;
+    if !foreign_pod.may_be_running() || home_pod.uid() != foreign_pod.source() || *home_pod.node != node.name {
+        return None;
+    }
+    let metrics = metrics.parse().ok()?;
+    Some(usage::samples(&home_pod.object.open(), &metrics))
 }
 
 /// Keeps the MetricsAvailable condition.
 pub async fn discover(peer: Arc<Peer>, peer_api: Cluster) {
+    let set_condition = |status| peer.set_condition(condition::METRICS_AVAILABLE, status, &peer.config());
     loop {
         peer.until(PeerState::is_up).await;
-        let fault = "The peer does not serve metrics.k8s.io, so `kubectl top` and autoscalers see no usage for its pods. Install metrics-server there.";
-        let status = match peer_api.read::<APIResourceList>("/apis/metrics.k8s.io/v1beta1").await {
-            Ok(_) => Some(Ok(Cause::new(Reason::Available, "Usage comes from the peer's metrics.k8s.io."))),
-            Err(error) => {
-                matches!(error.code(), Some(403 | 404 | 503)).then(|| Err(Cause::new(Reason::NoMetricsAPI, fault)))
+        match peer_api.read::<APIResourceList>("/apis/metrics.k8s.io/v1beta1").await {
+            Ok(_) => {
+                set_condition(Ok(Cause::new(Reason::Available, "Usage comes from the peer's metrics.k8s.io.")));
             }
-        };
-        if let Some(status) = status {
-            peer.set_condition(condition::METRICS_AVAILABLE, status, &peer.config());
+            Err(error) if matches!(error.code(), Some(403 | 404 | 503)) => {
+                let message = "The peer does not serve metrics.k8s.io, so `kubectl top` and autoscalers see no usage for its pods. Install metrics-server there.";
+                set_condition(Err(Cause::new(Reason::NoMetricsAPI, message)));
+            }
+            // Any other failure says nothing about the metrics API.
+            Err(_) => {}
         }
         tokio::time::sleep(DISCOVERY_PERIOD).await;
     }

@@ -1,6 +1,6 @@
-//! Copies as a pod dependency: a pod waits until those that it relies on are on the peer.
+//! Makes a pod wait until the copies that it relies on are on the peer, and points it at them.
 //!
-//! Watches lag one another, so what exists for a pod is asked of home's API after the pod arrived.
+//! Watches lag one another, so home's API is asked which objects exist after the pod has arrived.
 //! Pods that arrive together share each answer.
 
 use std::net::IpAddr;
@@ -12,35 +12,50 @@ use futures::future::try_join_all;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use serde::Deserialize;
 
-use super::further::Standing;
+use super::further::KindState;
 use super::plan::addresses::{self, Directory};
 use super::plan::{self, Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated};
 use super::sync_status::{Item, Outcome, SyncStatus};
 use crate::api::condition::Cause;
+use crate::api::foreign_cluster::FurtherKind;
 use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer};
-use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::object::{Key, MetaExt, non_empty};
 use crate::k8s::single_flight::SingleFlight;
 use crate::k8s::{Cluster, Error, Handlers};
-use crate::ownership::plan::{Owner, PartialMetadata};
+use crate::ownership::plan::PartialMetadata;
 use crate::pods::Controller;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
-use crate::pods::plan::references::VOLUME_ATTRIBUTE;
+use crate::pods::plan::references::{Reference, VOLUME_ATTRIBUTE};
 
-/// The names and metadata of some objects at home.
-type Existing = Arc<[(String, PartialMetadata)]>;
+/// A lookup of this name asks for all objects of a kind in the namespace.
+const ALL_NAMES: &str = "";
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(2);
 
+/// An object that exists at home.
+struct Source {
+    name: String,
+    metadata: PartialMetadata,
+}
+
+/// What one lookup found at home.
+struct Found {
+    reflector: &'static Reflector,
+    sources: Arc<[Source]>,
+}
+
+/// The dependency of pods on the copies of their Secrets, ConfigMaps, Services and the other kinds.
 pub struct Copies {
     home: Arc<Home>,
     peer: Arc<Peer>,
     home_api: Cluster,
     foreign: Arc<ForeignObjects>,
     sync_status: Arc<SyncStatus>,
-    /// An empty name asks for all of a kind in the namespace.
-    lookups: SingleFlight<Item, Existing>,
+    lookups: SingleFlight<Item, Arc<[Source]>>,
 }
 
 impl Copies {
@@ -51,119 +66,173 @@ impl Copies {
         foreign: &Arc<ForeignObjects>,
         sync_status: &Arc<SyncStatus>,
     ) -> Self {
-        let (home, home_api, foreign, sync_status) =
-            (home.clone(), home_api.clone(), foreign.clone(), sync_status.clone());
         Self {
-            home,
+            home: home.clone(),
             peer: peer.clone(),
-            home_api,
-            foreign,
-            sync_status,
-            lookups: SingleFlight::new(Duration::from_secs(2)),
+            home_api: home_api.clone(),
+            foreign: foreign.clone(),
+            sync_status: sync_status.clone(),
+            lookups: SingleFlight::new(LOOKUP_LIFETIME),
         }
     }
 
-    async fn look_up(
-        &self,
-        reflector: &'static Reflector,
-        key: Key,
-        since: Option<Instant>,
-    ) -> Result<(&'static Reflector, Existing), Error> {
-        let (objects, name) = (self.home_api.dynamic(&reflector.resource, Some(&key.namespace)), key.name.clone());
+    /// Asks home for the objects that the pod names, and for all of the kinds that every pod waits for.
+    async fn look_up_sources(&self, subject: Subject<'_>) -> Result<Vec<Found>, Error> {
+        let namespace = &subject.binding.owner.namespace;
+        let mut lookups = Vec::new();
+        for reference in &subject.home.references {
+            // Home's CA is copied for every pod, and `check` always waits for it.
+            let is_root_ca = reference.kind == ConfigMap::KIND && &*reference.name == ROOT_CA;
+            if !is_root_ca && let Some(reflector) = KINDS.get(reference.kind) {
+                lookups.push(self.look_up(reflector, Key::new(namespace, &*reference.name), subject.arrived));
+            }
+        }
+        for reflector in KINDS.values() {
+            if matches!(reflector.role, Role::Awaited | Role::Required) {
+                lookups.push(self.look_up(reflector, Key::new(namespace, ALL_NAMES), subject.arrived));
+            }
+        }
+        try_join_all(lookups).await
+    }
+
+    async fn look_up(&self, reflector: &'static Reflector, key: Key, since: Option<Instant>) -> Result<Found, Error> {
+        let objects = self.home_api.dynamic(&reflector.resource, Some(&key.namespace));
+        let name = key.name.clone();
         let ask = async {
-            let found = if name.is_empty() {
+            let found = if name == ALL_NAMES {
                 objects.list_metadata().await?
             } else {
                 objects.metadata(&name).await?.into_iter().collect()
             };
-            Ok(found.iter().map(|object| (object.name().to_owned(), PartialMetadata::of(object))).collect())
+            let sources = found
+                .iter()
+                .map(|object| Source { name: object.name().to_owned(), metadata: PartialMetadata::of(object) });
+            Ok(sources.collect())
         };
-        Ok((reflector, self.lookups.get((reflector.kind, key), since, ask).await?))
+        let sources = self.lookups.get(Item::of(reflector, key), since, ask).await?;
+        Ok(Found { reflector, sources })
     }
 
-    /// Gives the logical clock's value when this version of the source, or a later one, was settled.
-    fn settled(&self, subject: Subject, kind: &'static str, name: &str, source: u64) -> Result<u64, Unready> {
-        let known = self.sync_status.get(&(kind, Key::new(&subject.binding.owner.namespace, name)));
-        let current = known.filter(|(entry, _)| {
-            entry.source >= source && entry.translation_generation >= subject.config.translation_generation
-        });
-        let (entry, time) = current.ok_or(Unready::Waiting(None))?;
-        // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
-        let is_essential = KINDS.get(kind).is_none_or(|reflector| reflector.role != Role::Awaited)
-            || generated::find(kind, name).is_some();
-        // Only resolvers that skip the hosts file need this one, so a full quota of Services stops no pod.
-        let is_essential =
-            is_essential && !matches!((kind, name), (Service::KIND | EndpointSlice::KIND, keys::API_NAME));
+    /// Gives the logical time at which this version of a source, or a later one, was synced. Until then the pod waits.
+    fn synced_at(&self, subject: Subject, reflector: &Reflector, name: &str, version: u64) -> Result<u64, Unready> {
+        let item = Item::of(reflector, Key::new(&subject.binding.owner.namespace, name));
+        let recorded = self.sync_status.get(&item).ok_or(Unready::Waiting(None))?;
+        let entry = recorded.entry;
+        if entry.source_version < version || entry.translation_generation < subject.config.translation_generation {
+            return Err(Unready::Waiting(None));
+        }
         match entry.outcome {
-            Outcome::Taken(cause) | Outcome::Refused(cause) if is_essential => Err(Unready::Waiting(Some(cause))),
-            _ => Ok(time),
-        }
-    }
-
-    /// On success, gives what the pod refers to but will not find copied.
-    fn check(&self, subject: Subject, existing: &[(&Reflector, Existing)]) -> Result<Vec<Cause>, Unready> {
-        let Owner { namespace, peer, .. } = &*subject.binding.owner;
-        let (mut withheld, mut services_settled) = (Vec::new(), 0);
-        for (reflector, (name, source)) in
-            existing.iter().flat_map(|(reflector, found)| found.iter().map(move |one| (reflector, one)))
-        {
-            let query = Query {
-                key: &Key::new(namespace, name),
-                annotation: source.reflect,
-                policy: Reflection::ALL,
-                is_referenced: &|| true,
-            };
-            if (reflector.demand)(&query) != Demand::None
-                && let Some(copy) = reflector.foreign_name(name)
-            {
-                let time = self.settled(subject, reflector.kind, copy, source.version)?;
-                services_settled = services_settled.max(if reflector.kind == Service::KIND { time } else { 0 });
-            } else if reflector.role == Role::Referenced {
-                let why = format!("its annotation {} says so, or its name is reserved", keys::REFLECT);
-                withheld.push(Cause::new(
-                    Reason::NotReflected,
-                    format!("{} {name} is not copied to {peer}: {why}.", reflector.kind),
-                ));
+            Outcome::Taken(cause) | Outcome::Refused(cause) if is_essential(reflector, name) => {
+                Err(Unready::Waiting(Some(cause)))
             }
+            _ => Ok(recorded.time),
         }
-        for (kind, name, _) in generated::ALL {
-            match name {
-                keys::SERVICE_VARIABLES if !plan::pod::has_service_links(subject.pod) => continue,
-                keys::SERVICE_VARIABLES => self.settled(subject, kind, name, services_settled)?,
-                _ => self.settled(subject, kind, name, 0)?,
-            };
-        }
-        self.check_further_kinds(subject)?;
-        self.settled(subject, ConfigMap::KIND, keys::HOME_CA, 0).map(|_| withheld)
     }
 
-    fn check_further_kinds(&self, subject: Subject) -> Result<(), Unready> {
-        let attributes = subject.home.references.iter().filter(|reference| reference.kind == VOLUME_ATTRIBUTE);
-        for (kind, reference) in subject
-            .config
-            .spec()
-            .reflect
-            .iter()
-            .flat_map(|kind| attributes.clone().map(move |reference| (kind, reference)))
-        {
-            let (running, problem) = match self.foreign.further.get(kind) {
-                Standing::Starting(why) if may_name(&reference.name, &kind.resource) => {
-                    return Err(Unready::Waiting(why));
+    /// Checks that everything is synced. On success, gives a warning for each named object that is not copied.
+    fn check(&self, subject: Subject, found: &[Found]) -> Result<Vec<Cause>, Unready> {
+        let owner = &subject.binding.owner;
+        let mut warnings = Vec::new();
+        let mut services_synced_at = 0;
+        for Found { reflector, sources } in found {
+            for source in sources.iter() {
+                if let Some(copy) = name_of_copy(reflector, &owner.namespace, source) {
+                    let time = self.synced_at(subject, reflector, copy, source.metadata.version)?;
+                    if reflector.kind == Service::KIND {
+                        services_synced_at = services_synced_at.max(time);
+                    }
+                } else if reflector.role == Role::Referenced {
+                    let why = format!("its annotation {} says so, or its name is reserved", keys::REFLECT);
+                    let message = format!("{} {} is not copied to {}: {why}.", reflector.kind, source.name, owner.peer);
+                    warnings.push(Cause::new(Reason::NotReflected, message));
                 }
-                Standing::Starting(_) | Standing::Absent(_) => continue,
-                Standing::Running(running, problem) => (running, problem),
-            };
-            let Some(name) = running.reflector.named_by(reference) else { continue };
-            if !running.sources.is_listed("") {
-                return Err(Unready::Waiting(problem));
-            }
-            let source = running.sources.get(&Key::new(&subject.binding.owner.namespace, name));
-            if let Some(source) = source.filter(|source| source.meta.reflect != Some(false)) {
-                self.settled(subject, running.reflector.kind, name, source.meta.version)?;
             }
         }
-        Ok(())
+        for object in &generated::ALL {
+            let reflector = &KINDS[object.kind];
+            if object.name != keys::SERVICE_VARIABLES {
+                self.synced_at(subject, reflector, object.name, 0)?;
+            } else if plan::pod::has_service_links(subject.pod) {
+                self.synced_at(subject, reflector, object.name, services_synced_at)?;
+            }
+        }
+        for kind in &subject.config.spec().reflect {
+            for reference in subject.home.references.iter().filter(|reference| reference.kind == VOLUME_ATTRIBUTE) {
+                self.check_volume_attribute(subject, kind, reference)?;
+            }
+        }
+        self.synced_at(subject, &KINDS[ConfigMap::KIND], keys::HOME_CA, 0)?;
+        Ok(warnings)
     }
+
+    /// If the attribute of a CSI volume names an object of this further kind, checks that the object is synced.
+    fn check_volume_attribute(
+        &self,
+        subject: Subject,
+        kind: &FurtherKind,
+        attribute: &Reference,
+    ) -> Result<(), Unready> {
+        match self.foreign.further.get(kind) {
+            KindState::Starting(why) if may_name(&attribute.name, &kind.resource) => Err(Unready::Waiting(why)),
+            KindState::Starting(_) | KindState::Absent(_) => Ok(()),
+            KindState::Running { running, problem } => {
+                let Some(name) = running.reflector.named_by(attribute) else { return Ok(()) };
+                if !running.sources.is_listed("") {
+                    return Err(Unready::Waiting(problem));
+                }
+                let source = running.sources.get(&Key::new(&subject.binding.owner.namespace, name));
+                if let Some(source) = source.filter(|source| source.meta.reflect != Some(false)) {
+                    self.synced_at(subject, &running.reflector, name, source.meta.version)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Reads nothing else of the copy, since this runs for each translation of a pod.
+    fn cluster_ip_of_copy(&self, service: &Key) -> Option<String> {
+        #[derive(Deserialize)]
+        struct Outline {
+            spec: SpecOutline,
+        }
+        #[derive(Deserialize)]
+        struct SpecOutline {
+            #[serde(rename = "clusterIP")]
+            cluster_ip: String,
+        }
+        let copy: Outline = self.foreign.copies.of::<Service>().get(service)?.open_as()?;
+        Some(copy.spec.cluster_ip)
+    }
+}
+
+/// The name of the copy of a source that a pod relies on. `None` if that source is not copied.
+fn name_of_copy<'a>(reflector: &Reflector, namespace: &str, source: &'a Source) -> Option<&'a str> {
+    let query = Query {
+        key: &Key::new(namespace, &source.name),
+        annotation: source.metadata.reflect,
+        policy: Reflection::ALL,
+        is_referenced: &|| true,
+    };
+    if (reflector.demand)(&query) == Demand::None {
+        return None;
+    }
+    reflector.foreign_name(&source.name)
+}
+
+/// Whether a pod keeps waiting if the copy cannot be made.
+fn is_essential(reflector: &Reflector, name: &str) -> bool {
+    // Only resolvers that skip the hosts file need this one, so a full quota of Services stops no pod.
+    if name == keys::API_NAME && matches!(&*reflector.kind, Service::KIND | EndpointSlice::KIND) {
+        return false;
+    }
+    // A pod can do without a Service. It must not read someone else's configuration, or run without its policy.
+    reflector.role != Role::Awaited || generated::find(&reflector.kind, name).is_some()
+}
+
+/// Whether any pod may wait for this copy. The slices and budgets that change with each pod's health hold up none.
+fn may_hold_up_pods(item: &Item) -> bool {
+    let is_independent = KINDS.get(&*item.kind).is_some_and(|reflector| reflector.role == Role::Independent);
+    !is_independent || generated::find(&item.kind, &item.key.name).is_some()
 }
 
 /// Whether a volume's attribute, as `key=value`, may be called after a kind of which only the plural is known yet.
@@ -183,68 +252,53 @@ impl Directory for Copies {
     }
 
     fn address_of_copy(&self, service: &Key) -> Option<IpAddr> {
-        self.home
-            .sources
-            .of::<Service>()
-            .get(service)
-            .filter(|_| generated::find(Service::KIND, &service.name).is_none())?;
-        self.foreign.copies.object::<Service>(service)?.spec?.cluster_ip?.parse().ok()
+        let exists_at_home = self.home.sources.of::<Service>().get(service).is_some();
+        if !exists_at_home || generated::find(Service::KIND, &service.name).is_some() {
+            return None;
+        }
+        self.cluster_ip_of_copy(service)?.parse().ok()
     }
 
     fn service_at(&self, address: IpAddr) -> Option<Key> {
-        let field = format!("\"clusterIP\":\"{address}\"");
-        self.home
-            .sources
-            .of::<Service>()
-            .select(|key, service| service.json().contains(&field).then(|| key.clone()))
-            .pop()
+        self.home.sources.service_at(address)
     }
 }
 
 impl PodDependency for Copies {
     fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
-        let references = subject
-            .home
-            .references
-            .iter()
-            .filter(|reference| (reference.kind, &*reference.name) != (ConfigMap::KIND, ROOT_CA));
-        let named = references.filter_map(|reference| Some((KINDS.get(reference.kind)?, &*reference.name)));
-        let whole = KINDS
-            .values()
-            .filter(|reflector| matches!(reflector.role, Role::Awaited | Role::Required))
-            .map(|reflector| (reflector, ""));
-        let look_up = |(reflector, name)| {
-            self.look_up(reflector, Key::new(&subject.binding.owner.namespace, name), subject.arrived)
-        };
-        let existing = try_join_all(named.chain(whole).map(look_up).collect::<Vec<_>>());
         async move {
-            let (mut warnings, domain) = (self.check(subject, &existing.await?)?, &self.home.settings.cluster_domain);
-            warnings.extend(
-                subject
-                    .pod
-                    .spec
-                    .as_ref()
-                    .and_then(|spec| addresses::warning(spec, domain, &self.peer.addressing(), self)),
-            );
+            let found = self.look_up_sources(subject).await?;
+            let mut warnings = self.check(subject, &found)?;
+            let domain = &self.home.settings.cluster_domain;
+            if let Some(spec) = &subject.pod.spec
+                && let Some(warning) = addresses::warning(spec, domain, &self.peer.addressing(), self)
+            {
+                warnings.push(warning);
+            }
             Ok(Ready { warnings, write: None })
         }
         .boxed()
     }
 
-    fn rewrite(&self, Subject { pod, binding, .. }: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
-        let service = self.foreign.copies.object::<Service>(&Key::new(&binding.owner.namespace, keys::HOME_API));
-        let address = service.and_then(|service| service.spec?.cluster_ip).ok_or(Unready::Waiting(None))?;
+    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+        let owner = &subject.binding.owner;
         let domain = &self.home.settings.cluster_domain;
-        plan::pod::rewrite(pod, &address, domain, spec);
-        crate::devices::plan::rewrite(pod, spec).ok_or(Unready::Waiting(None))?;
-        let aliases = addresses::host_aliases(spec, &binding.owner, domain, self);
-        spec.host_aliases =
-            crate::k8s::object::non_empty([spec.host_aliases.take().unwrap_or_default(), aliases].concat());
+        let api_service = Key::new(&owner.namespace, keys::HOME_API);
+        let api_address = self.cluster_ip_of_copy(&api_service).ok_or(Unready::Waiting(None))?;
+        plan::pod::rewrite(subject.pod, &api_address, domain, spec);
+        crate::devices::plan::rewrite(subject.pod, spec).ok_or(Unready::Waiting(None))?;
+        let mut aliases = spec.host_aliases.take().unwrap_or_default();
+        aliases.extend(addresses::host_aliases(spec, owner, domain, self));
+        spec.host_aliases = non_empty(aliases);
         Ok(())
     }
 
     fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
-        handlers.on(&self.sync_status.changes, |pods, (_, key)| pods.wake_waiting(Some(&key.namespace)))
+        handlers.on(&self.sync_status.changes, |pods, item| {
+            if may_hold_up_pods(item) {
+                pods.wake_waiting(Some(&item.key.namespace));
+            }
+        })
     }
 }
 
@@ -263,6 +317,21 @@ mod tests {
             ("size=widgets", "widgets", false),
         ] {
             assert_eq!(may_name(attribute, plural), expected, "{attribute}");
+        }
+    }
+
+    #[test]
+    fn only_copies_that_pods_wait_for_wake_them() {
+        for (kind, name, wakes) in [
+            ("Secret", "web", true),
+            ("Service", "web", true),
+            ("NetworkPolicy", "web", true),
+            ("Widget.example.org", "web", true),
+            ("EndpointSlice", keys::HOME_API, true),
+            ("EndpointSlice", "web-x7k2p", false),
+            ("PodDisruptionBudget", "web", false),
+        ] {
+            assert_eq!(may_hold_up_pods(&Item::new(kind, Key::new("shop", name))), wakes, "{kind} {name}");
         }
     }
 }

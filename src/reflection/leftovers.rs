@@ -10,11 +10,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::core::{ApiResource, DynamicObject};
 use serde_json::json;
 
-use super::further::{is_further, served};
+use super::further::discovery::{is_further, served};
 use crate::api::foreign_cluster::FurtherKind;
 use crate::api::{ForeignCluster, keys};
 use crate::cluster::Peer;
 use crate::k8s::api::Deletes;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Absence, Api, Cluster, Error};
 use crate::ownership::plan::Owner;
@@ -23,36 +24,40 @@ const RETRY: Duration = Duration::from_secs(5);
 /// A right that was taken away seldom comes back.
 const RETRY_REFUSED: Duration = Duration::from_mins(5);
 
-fn named(peer: &Peer) -> BTreeSet<String> {
+fn kinds_in_spec(peer: &Peer) -> BTreeSet<String> {
     peer.config().spec().reflect.iter().map(FurtherKind::name).collect()
 }
 
-fn recorded(peer: &Peer) -> BTreeSet<String> {
-    let latest = peer.latest();
-    latest
-        .metadata
-        .annotation(keys::COPIED_KINDS)
-        .into_iter()
-        .flat_map(|list| list.split(','))
-        .map(str::to_owned)
-        .collect()
+fn kinds_in_annotation(peer: &Peer) -> BTreeSet<String> {
+    match peer.latest().metadata.annotation(keys::COPIED_KINDS) {
+        Some(list) => list.split(',').map(str::to_owned).collect(),
+        None => BTreeSet::new(),
+    }
 }
 
-/// The kinds of which there may be copies. Those that the account is granted cover a record that was lost.
+/// The kinds of which there may be copies.
 pub fn kinds_with_copies(peer: &Peer) -> BTreeSet<String> {
-    let granted = peer.terms().map(|terms| terms.reflect).unwrap_or_default();
-    named(peer).into_iter().chain(recorded(peer)).chain(granted).filter(|kind| is_further(kind)).collect()
+    let mut kinds = kinds_in_spec(peer);
+    kinds.extend(kinds_in_annotation(peer));
+    // The kinds that the account is granted make up for an annotation that was lost.
+    if let Some(terms) = peer.terms() {
+        kinds.extend(terms.reflect);
+    }
+    kinds.retain(|kind| is_further(kind));
+    kinds
 }
 
-/// `None` if the peer does not serve the kind. Any version shows all of its objects.
+/// Finds any version of the kind that the peer serves, since each version shows all of its objects.
 pub async fn on_peer(peer_api: &Cluster, kind: &str) -> Result<Option<ApiResource>, Error> {
     let Some((resource, group)) = kind.split_once('.') else { return Ok(None) };
     let kind = FurtherKind { group: group.to_owned(), resource: resource.to_owned(), status_back: false };
     let group = peer_api.read::<APIGroup>(&format!("/apis/{group}")).await.found()?.unwrap_or_default();
-    // The peer chooses these names, which go into a URL.
-    for version in group.versions.iter().filter(|version| crate::k8s::names::is_dns_label(&version.version)) {
-        if let Some((resource, _)) = served(peer_api, &kind, &version.version).await? {
-            return Ok(Some(resource));
+    for listed in &group.versions {
+        // The peer chooses these names, which go into a URL.
+        if is_dns_label(&listed.version)
+            && let Some(served) = served(peer_api, &kind, &listed.version).await?
+        {
+            return Ok(Some(served.resource));
         }
     }
     Ok(None)
@@ -70,10 +75,11 @@ pub async fn remove(objects: Api<DynamicObject, Deletes>, owner: &Owner, why: &s
     Ok(())
 }
 
+/// Deletes the copies of kinds that have left the spec, and keeps the annotation.
 pub(super) struct Sweeper<'a> {
     cx: &'a super::Context,
     peer_api: &'a Cluster,
-    /// The kinds that are named, or not yet swept.
+    /// The kinds that the spec names, and the others whose copies are not known to be gone.
     kinds: BTreeSet<String>,
 }
 
@@ -82,9 +88,10 @@ impl<'a> Sweeper<'a> {
         Self { cx, peer_api, kinds: kinds_with_copies(&cx.peer) }
     }
 
-    /// Returns once the record lists just the kinds that the spec names.
+    /// Returns once the annotation lists just the kinds that the spec names.
     pub async fn run(&mut self) {
-        let named: BTreeSet<_> = named(&self.cx.peer).into_iter().filter(|kind| is_further(kind)).collect();
+        let mut named = kinds_in_spec(&self.cx.peer);
+        named.retain(|kind| is_further(kind));
         self.kinds.extend(named.iter().cloned());
         loop {
             let pause = match self.pass(&named).await {
@@ -99,51 +106,55 @@ impl<'a> Sweeper<'a> {
         }
     }
 
+    /// A kind that fails holds up no other. The last failure is returned.
     async fn pass(&mut self, named: &BTreeSet<String>) -> Result<(), Error> {
-        let earlier = recorded(&self.cx.peer);
-        let mut record = &earlier | named;
-        if record != earlier {
-            self.record(&record).await?;
+        let mut annotated = kinds_in_annotation(&self.cx.peer);
+        if !named.is_subset(&annotated) {
+            annotated.extend(named.iter().cloned());
+            self.annotate(&annotated).await?;
         }
+        let unwanted: Vec<_> = self.kinds.difference(named).cloned().collect();
         let mut outcome = Ok(());
-        for kind in &self.kinds - named {
+        for kind in unwanted {
             match self.sweep(&kind).await {
-                Ok(true) => _ = self.kinds.remove(&kind),
+                Ok(true) => {
+                    self.kinds.remove(&kind);
+                }
                 Ok(false) => {}
                 Err(error) => outcome = Err(error),
             }
         }
-        if !record.is_subset(&self.kinds) {
-            record.retain(|kind| self.kinds.contains(kind));
-            self.record(&record).await?;
+        if !annotated.is_subset(&self.kinds) {
+            annotated.retain(|kind| self.kinds.contains(kind));
+            self.annotate(&annotated).await?;
         }
         outcome
     }
 
-    async fn record(&self, kinds: &BTreeSet<String>) -> Result<(), Error> {
+    async fn annotate(&self, kinds: &BTreeSet<String>) -> Result<(), Error> {
         let super::Context { peer, home_api, .. } = self.cx;
-        let list = (!kinds.is_empty()).then(|| kinds.iter().cloned().collect::<Vec<_>>().join(","));
+        let names: Vec<_> = kinds.iter().map(String::as_str).collect();
+        let list = if names.is_empty() { None } else { Some(names.join(",")) };
         let patch = json!({"metadata": {"uid": peer.uid, "annotations": {keys::COPIED_KINDS: list}}});
-        home_api.all::<ForeignCluster>().merge(&peer.name, None, patch).await.found().map(drop)
+        home_api.all::<ForeignCluster>().merge(&peer.name, None, patch).await.found()?;
+        Ok(())
     }
 
-    /// Tells whether every foreign namespace could be seen.
+    /// Deletes the kind's copies, and tells whether every foreign namespace could be seen.
     async fn sweep(&self, kind: &str) -> Result<bool, Error> {
         let super::Context { peer, bindings, .. } = self.cx;
         if !peer.is_up() || !bindings.is_complete() {
             return Ok(false);
         }
         let Some(resource) = on_peer(self.peer_api, kind).await? else { return Ok(true) };
-        let mut is_whole = true;
+        let mut saw_all = true;
         for (namespace, _) in bindings.remaining() {
-            match bindings.get(&namespace) {
-                Some(binding) => {
-                    remove(binding.dynamic(&resource).cleaner(), &binding.owner, "its kind is no longer copied")
-                        .await?;
-                }
-                None => is_whole = false,
-            }
+            let Some(binding) = bindings.get(&namespace) else {
+                saw_all = false;
+                continue;
+            };
+            remove(binding.dynamic(&resource).cleaner(), &binding.owner, "its kind is no longer copied").await?;
         }
-        Ok(is_whole)
+        Ok(saw_all)
     }
 }

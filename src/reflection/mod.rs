@@ -1,4 +1,6 @@
-//! Keeps the copies on one peer in step with home. Every kind goes through the same engine, in `sync`.
+//! Keeps the copies on one peer in step with their sources at home.
+//!
+//! This file queues the copies that each change may affect. `sync` then handles one copy, of whichever kind.
 
 mod dependency;
 pub mod further;
@@ -9,6 +11,7 @@ mod sync;
 mod sync_status;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use dependency::Copies;
 use k8s_openapi::Resource;
@@ -16,24 +19,30 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use plan::pod_address::PodAddress;
-use plan::{KINDS, generated};
+use plan::{KINDS, NamespaceSet, generated};
 pub use stores::ReflectedStores;
 use sync_status::Item;
 pub use sync_status::SyncStatus;
 
-use crate::api::{NamespaceOffloading, keys};
+use crate::api::{ForeignClusterSpec, NamespaceOffloading, keys};
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
+use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::namespaces::plan::NamespaceInfo;
+use crate::ownership::plan::Serialized;
 use crate::pods::plan::home::HomePod;
+use crate::pods::plan::references::Reference;
 
 const WORKERS: usize = 8;
+/// The least time between two passes that count a namespace's pods for one copy. In a rollout, many changes share a pass.
+const RECOUNT_SPACING: Duration = Duration::from_millis(200);
 
+/// What the reflection to one peer uses.
 #[derive(Clone)]
 pub struct Context {
     pub home: Arc<Home>,
@@ -46,10 +55,13 @@ pub struct Context {
     pub sync_status: Arc<SyncStatus>,
 }
 
+/// Syncs the copies of the built-in kinds.
 struct Controller {
     cx: Context,
     queue: WorkQueue<Item>,
     contention: Contention,
+    /// The copies for which pods were counted within the last `RECOUNT_SPACING`.
+    just_counted: TtlSet<Item>,
 }
 
 impl Context {
@@ -58,26 +70,21 @@ impl Context {
         let this = Arc::new(Controller {
             queue: WorkQueue::new(&self.peer.name, "reflect"),
             contention: Contention::default(),
+            just_counted: TtlSet::new(RECOUNT_SPACING),
             cx: self,
         });
         let Self { home, peer, home_pods, foreign, sync_status, .. } = &this.cx;
         let mut handlers = Handlers::of(&this)
             .on(&home_pods.changes, Controller::pod_changed)
-            .on(&sync_status.changes, |this, (kind, key)| this.settled(kind, key))
+            .on(&sync_status.changes, |this, item| this.queue_dependents(&item.kind, &item.key))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
             .on(&home.namespaces.changes, Controller::namespace_changed)
             .on(&home.pod_addresses.changes, Controller::address_changed)
             .on(&home.offloadings.changes, Controller::offloading_changed);
         for kind in KINDS.keys().copied() {
             handlers = handlers
-                .on(&home.sources[kind].changes, move |this, change| this.source_changed(kind, &change.key))
-                .on(&foreign.copies[kind].changes, move |this, change| {
-                    this.queue.add((kind, change.key.clone()));
-                    // An object may be settled before the watch shows that its copy is gone.
-                    if change.new.is_none() {
-                        this.settled(kind, &change.key);
-                    }
-                });
+                .on(&home.sources[kind].changes, move |this, change| this.queue_copy_of(kind, &change.key))
+                .on(&foreign.copies[kind].changes, move |this, change| this.copy_changed(kind, change));
         }
         this.resync(None);
         this.queue.run(WORKERS, |item| this.reconcile(item)).await;
@@ -85,111 +92,181 @@ impl Context {
 }
 
 impl Controller {
-    async fn reconcile(&self, (kind, key): Item) -> Result<RequeueAfter, Error> {
-        let (Context { home, peer, foreign, .. }, reflector) = (&self.cx, &KINDS[kind]);
+    async fn reconcile(&self, item: Item) -> Result<RequeueAfter, Error> {
+        let Context { home, peer, foreign, .. } = &self.cx;
+        let reflector = &KINDS[&*item.kind];
+        if reflector.reads_pods && self.just_counted.has(&item) {
+            return Ok(Some(RECOUNT_SPACING));
+        }
         let fault = peer.missing_term(reflector).map(|flag| peer.lacking_term(&reflector.resource.plural, flag));
-        let of = sync::Kind {
+        let kind = sync::Kind {
             reflector,
-            sources: &home.sources[kind],
-            copies: &foreign.copies[kind],
+            sources: &home.sources[&*item.kind],
+            copies: &foreign.copies[&*item.kind],
             fault: fault.as_ref(),
         };
-        sync::reconcile(&self.cx, &self.contention, of, key).await
-    }
-}
-
-/// Which copies each change calls into question.
-impl Controller {
-    fn source_changed(&self, kind: &'static str, key: &Key) {
-        let bindings = &self.cx.bindings;
-        if (kind, key.namespace.as_str(), key.name.as_str()) == (EndpointSlice::KIND, "default", "kubernetes") {
-            for namespace in bindings.all_open() {
-                self.queue.extend([keys::HOME_API, keys::API_NAME].map(|name| (kind, Key::new(&namespace, name))));
-            }
+        let requeue_after = sync::reconcile(&self.cx, &self.contention, kind, &item).await?;
+        // A failed pass is not noted, since putting its retry off would reset the queue's backoff.
+        if reflector.reads_pods {
+            self.just_counted.note(item);
         }
-        if let Some(reflector) = KINDS.get(kind).filter(|_| bindings.is_open(&key.namespace)) {
-            self.queue.add((kind, Key::new(&key.namespace, reflector.foreign_name(&key.name).unwrap_or(&key.name))));
+        Ok(requeue_after)
+    }
+
+    fn copy_changed(&self, kind: &'static str, change: &Change<Serialized>) {
+        self.queue.add(Item::new(kind, change.key.clone()));
+        // An object may be synced before the watch shows that its copy is gone.
+        if change.new.is_none() {
+            self.queue_dependents(kind, &change.key);
         }
     }
 
     fn pod_changed(&self, change: &Change<HomePod>) {
-        let [before, after] =
-            [&change.old, &change.new].map(|pod| pod.as_ref().map(|pod| (pod.is_healthy(), pod.phase.is_final())));
-        for reflector in KINDS.values().filter(|reflector| reflector.reads_pods && before != after) {
-            let sources = self.cx.home.sources[reflector.kind].keys(Some(&change.key.namespace));
-            sources.iter().for_each(|key| self.source_changed(reflector.kind, key));
-        }
-        let config = self.cx.peer.config();
-        let [old, new] = [&change.old, &change.new].map(|pod| {
-            pod.as_ref().filter(|pod| pod.needs_copies(config.spec())).map_or(&[][..], |pod| &pod.references)
-        });
-        if old != new {
-            for reference in old.iter().chain(new) {
-                self.source_changed(reference.kind, &Key::new(&change.key.namespace, &*reference.name));
+        let old = change.old.as_deref();
+        let new = change.new.as_deref();
+        let namespace = &change.key.namespace;
+        if !counts_the_same(old, new) {
+            for (kind, _) in KINDS.iter().filter(|(_, reflector)| reflector.reads_pods) {
+                self.queue_copies_in(kind, namespace);
             }
         }
-    }
-
-    fn settled(&self, kind: &str, key: &Key) {
-        for child in KINDS.values().filter(|child| child.parent.is_some_and(|(parent, _)| parent == kind)) {
-            self.queue.extend(
-                self.cx.home.sources[child.kind].lookup(&key.to_string()).into_iter().map(|(key, _)| (child.kind, key)),
-            );
-        }
-        if kind == Service::KIND {
-            self.queue.add((ConfigMap::KIND, Key::new(&key.namespace, keys::SERVICE_VARIABLES)));
+        let config = self.cx.peer.config();
+        let needed_before = needed_references(old, config.spec());
+        let needed_now = needed_references(new, config.spec());
+        if needed_before != needed_now {
+            for reference in needed_before.iter().chain(needed_now) {
+                self.queue_copy_of(reference.kind, &Key::new(namespace, &*reference.name));
+            }
         }
     }
 
     fn namespace_changed(&self, change: &Change<NamespaceInfo>) {
-        let [old, new] =
-            [&change.old, &change.new].map(|namespace| namespace.as_ref().map(|namespace| &namespace.labels));
-        if old != new {
-            change.versions().for_each(|namespace| self.requeue_readers_of(namespace));
+        let old_labels = change.old.as_ref().map(|namespace| &namespace.labels);
+        let new_labels = change.new.as_ref().map(|namespace| &namespace.labels);
+        if old_labels != new_labels {
+            for namespace in change.versions() {
+                self.queue_readers_of(namespace);
+            }
         }
     }
 
+    /// The copies of NetworkPolicies name the pods that do not run on this peer by their addresses.
     fn address_changed(&self, change: &Change<PodAddress>) {
         let config = self.cx.peer.config();
-        let matters = |pod: &PodAddress| !pod.addresses.is_empty() && config.node(&pod.node).is_none();
-        if change.old == change.new || !change.versions().any(matters) {
+        let runs_elsewhere = |pod: &PodAddress| !pod.addresses.is_empty() && config.node(&pod.node).is_none();
+        if change.old == change.new || !change.versions().any(runs_elsewhere) {
             return;
         }
         let namespace = &change.key.namespace;
-        for key in self.cx.home.sources.of::<NetworkPolicy>().keys(Some(namespace)) {
-            self.source_changed(NetworkPolicy::KIND, &key);
-        }
-        self.requeue_readers_of(&self.cx.home.namespace(namespace));
+        self.queue_copies_in(NetworkPolicy::KIND, namespace);
+        self.queue_readers_of(&self.cx.home.namespace(namespace));
     }
 
     fn offloading_changed(&self, change: &Change<NamespaceOffloading>) {
-        let [old, new] =
-            [&change.old, &change.new].map(|offloading| offloading.as_ref()?.foreign_namespace(&self.cx.peer.name));
-        if old != new {
-            self.requeue_readers_of(&self.cx.home.namespace(&change.key.namespace));
+        let peer = &self.cx.peer.name;
+        let old_name = change.old.as_ref().and_then(|offloading| offloading.foreign_namespace(peer));
+        let new_name = change.new.as_ref().and_then(|offloading| offloading.foreign_namespace(peer));
+        if old_name != new_name {
+            self.queue_readers_of(&self.cx.home.namespace(&change.key.namespace));
         }
     }
 
-    fn requeue_readers_of(&self, namespace: &NamespaceInfo) {
-        for term in namespace.labels.iter().map(Some).chain([None]).map(stores::reader_term) {
-            for kind in KINDS.keys() {
-                self.cx.home.sources[kind].lookup(&term).iter().for_each(|(key, _)| self.source_changed(kind, key));
+    /// Queues everything in one namespace, or in all that are open.
+    fn resync(&self, only: Option<&str>) {
+        match only {
+            Some(namespace) => self.resync_namespace(namespace),
+            None => {
+                for namespace in self.cx.bindings.all_open() {
+                    self.resync_namespace(&namespace);
+                }
             }
         }
     }
 
-    fn resync(&self, namespace: Option<&str>) {
-        let Context { home, foreign, bindings, sync_status, .. } = &self.cx;
-        for namespace in namespace.map_or_else(|| bindings.all_open(), |namespace| vec![namespace.to_owned()]) {
-            if !bindings.is_open(&namespace) {
-                sync_status.forget(&namespace);
-                continue;
-            }
-            self.queue.extend(generated::ALL.map(|(kind, name, _)| (kind, Key::new(&namespace, name))));
-            for kind in KINDS.keys().copied() {
-                home.sources[kind].keys(Some(&namespace)).iter().for_each(|key| self.source_changed(kind, key));
-                self.queue.extend(foreign.copies[kind].keys(Some(&namespace)).into_iter().map(|key| (kind, key)));
+    fn resync_namespace(&self, namespace: &str) {
+        if !self.cx.bindings.is_open(namespace) {
+            self.cx.sync_status.forget(namespace);
+            return;
+        }
+        for object in &generated::ALL {
+            self.queue.add(Item::new(object.kind, Key::new(namespace, object.name)));
+        }
+        for kind in KINDS.keys().copied() {
+            self.queue_copies_in(kind, namespace);
+            for key in self.cx.foreign.copies[kind].keys(Some(namespace)) {
+                self.queue.add(Item::new(kind, key));
             }
         }
+    }
+
+    /// Queues what is made from one object at home.
+    fn queue_copy_of(&self, kind: &'static str, source: &Key) {
+        let bindings = &self.cx.bindings;
+        if kind == EndpointSlice::KIND && generated::is_api_service(source) {
+            for namespace in bindings.all_open() {
+                self.queue.add(Item::new(kind, Key::new(&namespace, keys::HOME_API)));
+                self.queue.add(Item::new(kind, Key::new(&namespace, keys::API_NAME)));
+            }
+        }
+        if let Some(reflector) = KINDS.get(kind)
+            && bindings.is_open(&source.namespace)
+        {
+            // A source with a reserved name has no copy, and is queued for its Warning.
+            let name = reflector.foreign_name(&source.name).unwrap_or(&source.name);
+            self.queue.add(Item::new(kind, Key::new(&source.namespace, name)));
+        }
+    }
+
+    /// Queues the copy of each source of this kind in the namespace.
+    fn queue_copies_in(&self, kind: &'static str, namespace: &str) {
+        for source in self.cx.home.sources[kind].keys(Some(namespace)) {
+            self.queue_copy_of(kind, &source);
+        }
+    }
+
+    /// Queues the copies that depend on this one: its children, and for a Service the service variables.
+    fn queue_dependents(&self, kind: &str, key: &Key) {
+        for (child_kind, reflector) in KINDS.iter() {
+            if reflector.parent.is_some_and(|parent| parent.kind == kind) {
+                for child in self.cx.home.sources.children_of(key, child_kind) {
+                    self.queue.add(Item::new(child_kind, child));
+                }
+            }
+        }
+        if kind == Service::KIND {
+            self.queue.add(Item::new(ConfigMap::KIND, Key::new(&key.namespace, keys::SERVICE_VARIABLES)));
+        }
+    }
+
+    /// Queues the copies, in any namespace, whose translation may look at this namespace.
+    fn queue_readers_of(&self, namespace: &NamespaceInfo) {
+        for (key, value) in &namespace.labels {
+            self.queue_readers_of_set(&NamespaceSet::Labelled { key: key.clone(), value: value.clone() });
+        }
+        self.queue_readers_of_set(&NamespaceSet::All);
+    }
+
+    fn queue_readers_of_set(&self, namespaces: &NamespaceSet) {
+        let term = stores::reader_term(namespaces);
+        for kind in KINDS.keys() {
+            for (source, _) in self.cx.home.sources[kind].lookup(&term) {
+                self.queue_copy_of(kind, &source);
+            }
+        }
+    }
+}
+
+/// Whether a disruption budget counts a pod the same before and after a change.
+fn counts_the_same(old: Option<&HomePod>, new: Option<&HomePod>) -> bool {
+    let Some(old) = old else { return false };
+    let Some(new) = new else { return false };
+    old.is_healthy() == new.is_healthy() && old.phase.is_final() == new.phase.is_final()
+}
+
+/// The objects of which the pod needs copies on this peer.
+fn needed_references<'a>(pod: Option<&'a HomePod>, peer: &ForeignClusterSpec) -> &'a [Reference] {
+    match pod {
+        Some(pod) if pod.needs_copies(peer) => &pod.references,
+        _ => &[],
     }
 }

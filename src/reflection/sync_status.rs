@@ -1,9 +1,10 @@
 //! What reflection last did about each object, which is what a new pod waits on.
 //!
-//! An entry says which version of its source was settled, and how. It exists only while the object is in demand and
-//! its namespace is open. Entries are stamped by one logical clock, so a pod can tell that the service variables
-//! were generated after the last of its Services was settled.
+//! An entry says which version of its source was synced, and with what outcome. It exists only while the object is in
+//! demand and its namespace is open. Entries are stamped by one logical clock, so a pod can tell that the service
+//! variables were generated after the last of its Services was synced.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,59 +13,87 @@ use parking_lot::RwLock;
 use crate::api::condition::Cause;
 use crate::k8s::object::Key;
 use crate::k8s::signal::Signal;
-use crate::reflection::plan::Demand;
+use crate::reflection::plan::{Demand, Reflector};
 
-/// A kind, and the copy's name in the home namespace's terms.
-pub type Item = (&'static str, Key);
+/// Names one copy.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Item {
+    /// The kind, as `Reflector::kind` spells it.
+    pub kind: Cow<'static, str>,
+    /// The namespace at home, and the name on the peer.
+    pub key: Key,
+}
 
+impl Item {
+    pub fn new(built_in_kind: &'static str, key: Key) -> Self {
+        Self { kind: built_in_kind.into(), key }
+    }
+
+    pub fn of(reflector: &Reflector, key: Key) -> Self {
+        Self { kind: reflector.kind.clone(), key }
+    }
+}
+
+/// How a sync ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// The version of the copy that was found or made right.
+    /// The copy was found or made right, and has this version.
     Copied(u64),
+    /// There is to be no copy.
     Withheld,
     /// The name belongs to someone else on the peer.
     Taken(Cause),
     Refused(Cause),
 }
 
+/// The inputs and the outcome of the last sync of one copy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// The source's version. For a generated object, the logical clock's value when its inputs were read.
-    pub source: u64,
-    /// The `Config::translation_generation` under which it was settled.
+    /// For a generated object, which has no source, this is the logical time at which its inputs were read.
+    pub source_version: u64,
+    /// The `Config::translation_generation` under which the copy was synced.
     pub translation_generation: Option<i64>,
     pub demand: Demand,
+    /// The digest of the copy that was wanted.
     pub digest: Option<String>,
     pub outcome: Outcome,
 }
 
+/// An entry, and the logical time at which it last changed.
+#[derive(Clone)]
+pub struct Recorded {
+    pub entry: Entry,
+    pub time: u64,
+}
+
+/// The entries of all copies on one peer.
 #[derive(Default)]
 pub struct SyncStatus {
-    entries: RwLock<HashMap<Item, (Entry, u64)>>,
+    entries: RwLock<HashMap<Item, Recorded>>,
     clock: AtomicU64,
     pub changes: Signal<Item>,
 }
 
 impl SyncStatus {
-    /// The logical clock.
+    /// Reads the logical clock.
     pub fn time(&self) -> u64 {
         self.clock.load(Ordering::SeqCst)
     }
 
-    /// The entry, and the time when it was made.
-    pub fn get(&self, item: &Item) -> Option<(Entry, u64)> {
+    pub fn get(&self, item: &Item) -> Option<Recorded> {
         self.entries.read().get(item).cloned()
     }
 
+    /// Sets or removes an entry. Only a change advances the clock and tells the handlers.
     pub fn set(&self, item: &Item, entry: Option<Entry>) {
         {
             let mut entries = self.entries.write();
-            if entries.get(item).map(|(old, _)| old) == entry.as_ref() {
+            if entries.get(item).map(|old| &old.entry) == entry.as_ref() {
                 return;
             }
             let time = self.clock.fetch_add(1, Ordering::SeqCst) + 1;
             match entry {
-                Some(entry) => entries.insert(item.clone(), (entry, time)),
+                Some(entry) => entries.insert(item.clone(), Recorded { entry, time }),
                 None => entries.remove(item),
             };
         }
@@ -72,6 +101,6 @@ impl SyncStatus {
     }
 
     pub fn forget(&self, namespace: &str) {
-        self.entries.write().retain(|(_, key), _| key.namespace != namespace);
+        self.entries.write().retain(|item, _| item.key.namespace != namespace);
     }
 }

@@ -15,7 +15,7 @@ use crate::k8s::{Cluster, Error};
 use crate::pods::plan::references::Reference;
 use crate::reflection::ReflectedStores;
 
-/// Every other pod waits for these calls.
+/// The placement of every other pod waits for these calls, so they must be brief.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const READERS: usize = 8;
 
@@ -32,43 +32,53 @@ impl Source {
     }
 }
 
+/// What was read of one object.
 struct Reading {
-    /// Zero if the object did not exist.
+    /// The version is zero if the object did not exist.
     version: u64,
     contents: Arc<Contents>,
 }
 
+/// What is known of the ConfigMaps and Secrets that pods use.
 #[derive(Default)]
-pub struct Configuration(Mutex<BTreeMap<Source, Reading>>);
+pub struct Configuration {
+    readings: Mutex<BTreeMap<Source, Reading>>,
+}
 
 impl Configuration {
     pub fn get(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>> {
-        Some(self.0.lock().get(&Source::new(namespace, reference))?.contents.clone())
+        Some(self.readings.lock().get(&Source::new(namespace, reference))?.contents.clone())
     }
 
     pub fn has(&self, source: &Source) -> bool {
-        self.0.lock().contains_key(source)
+        self.readings.lock().contains_key(source)
     }
 
     pub fn insert(&self, source: Source, version: u64, contents: Contents) {
-        self.0.lock().insert(source, Reading { version, contents: Arc::new(contents) });
+        self.readings.lock().insert(source, Reading { version, contents: Arc::new(contents) });
     }
 
-    /// Forgets all but the wanted objects, and reads those that are new or have changed. Gives the last failure.
+    /// Forgets all but the wanted objects, and reads those that are new or have changed. Gives the first failure.
     pub async fn refresh(
         &self,
         api: &Cluster,
         sources: &ReflectedStores,
         mut wanted: BTreeSet<Source>,
     ) -> Result<(), Error> {
-        self.0.lock().retain(|source, reading| {
+        self.readings.lock().retain(|source, reading| {
             let watched = sources[source.kind].get(&source.key);
             let is_current = watched.is_none_or(|object| object.meta.version <= reading.version);
-            is_current && wanted.remove(source)
+            if !is_current {
+                return false;
+            }
+            // A reading that is kept need not be made again.
+            wanted.remove(source)
         });
         let api = &api.within(TIMEOUT);
         let reads: Vec<_> = wanted.into_iter().map(|source| self.read(api, source)).collect();
-        stream::iter(reads).buffer_unordered(READERS).collect::<Vec<_>>().await.into_iter().collect()
+        // Every read runs to its end, even after one has failed.
+        let outcomes: Vec<_> = stream::iter(reads).buffer_unordered(READERS).collect().await;
+        outcomes.into_iter().collect()
     }
 
     async fn read(&self, api: &Cluster, source: Source) -> Result<(), Error> {

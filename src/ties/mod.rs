@@ -1,4 +1,6 @@
-//! Finds what ties a pod to home, for placement and for the lists that `offload` and `doctor` print.
+//! Finds what ties a pod to home: the reasons why it would go wrong on a peer, or leak something to it.
+//!
+//! Placement asks, and so do `offload` and `doctor` for the lists that they print.
 
 pub mod configuration;
 pub mod plan;
@@ -14,7 +16,7 @@ use configuration::Configuration;
 use k8s_openapi::api::core::v1::{Service, ServiceAccount};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
-use plan::accounts::{Account, Binding, subjects_of};
+use plan::accounts::{Account, Binding, group_of, user_of};
 use plan::hosts::Contents;
 use plan::{Directory, ServiceInfo};
 
@@ -72,10 +74,12 @@ pub struct Stores<'a> {
     pub operator_namespace: &'a str,
 }
 
-/// Serves for one pass over many pods, in which each namespace's Services and policies are parsed once.
+/// Answers from the stores during one pass over many pods, in which each namespace's Services and policies are parsed once.
 pub struct Lookup<'a> {
     stores: Stores<'a>,
+    /// The Services, by namespace.
     services: RefCell<HashMap<String, Arc<[ServiceInfo]>>>,
+    /// The NetworkPolicies, by namespace.
     policies: RefCell<HashMap<String, Vec<NetworkPolicy>>>,
 }
 
@@ -106,7 +110,8 @@ impl Directory for Lookup<'_> {
 
     fn foreign_name(&self, namespace: &str, peer: &ForeignCluster) -> Option<String> {
         let offloading = self.stores.offloadings.get(&Key::new(namespace, keys::OFFLOADING_NAME))?;
-        match eligibility(&offloading, Some(&self.namespace(namespace)?.labels), peer, self.stores.operator_namespace) {
+        let namespace = self.namespace(namespace)?;
+        match eligibility(&offloading, Some(&namespace.labels), peer, self.stores.operator_namespace) {
             Eligibility::Granted(offloaded) => Some(offloaded.foreign_name),
             Eligibility::Refused(_) | Eligibility::Unknown(_) => None,
         }
@@ -145,11 +150,14 @@ impl Directory for Lookup<'_> {
 
     fn binding_of(&self, account: &Key) -> Option<String> {
         let Identities { role_bindings, cluster_role_bindings, .. } = self.stores.identities;
-        subjects_of(account).iter().find_map(|subject| {
-            let (key, _) =
-                cluster_role_bindings.lookup(subject).pop().or_else(|| role_bindings.lookup(subject).pop())?;
-            Some(key.to_string())
-        })
+        for subject in [user_of(account), group_of(&account.namespace)] {
+            for bindings in [cluster_role_bindings, role_bindings] {
+                if let Some((key, _)) = bindings.lookup(&subject).pop() {
+                    return Some(key.to_string());
+                }
+            }
+        }
+        None
     }
 
     fn contents(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>> {

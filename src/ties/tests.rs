@@ -30,7 +30,7 @@ fn peer(patch: &str, [network, policies]: [&str; 2]) -> ForeignCluster {
     ];
     let base = json!({"metadata": {"name": "farm"}, "spec": {"kubeconfigSecretRef": {"name": "s"}}, "status": {"version": "v1.34.3", "conditions": conditions}});
     let mut peer: ForeignCluster = project(&patched(base, &yaml(patch)));
-    let subject = crate::canary::plan::subject(&peer);
+    let subject = crate::canary::plan::setup_digest(&peer);
     peer.status.as_mut().unwrap().tested.get_or_insert(subject);
     peer
 }

@@ -1,4 +1,4 @@
-//! Home's service account tokens for foreign pods: a pod dependency that keeps one Secret for each pod.
+//! Gets home's service account tokens for foreign pods, and keeps them in one Secret on the peer for each pod.
 
 pub mod plan;
 
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{OptionFuture, try_join_all};
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
-use k8s_openapi::api::core::v1::{PodSpec, Secret, ServiceAccount};
+use k8s_openapi::api::core::v1::{Pod, PodSpec, Secret, ServiceAccount};
 use kube::core::ApiResource;
 
 use crate::api::condition::Cause;
@@ -25,31 +25,41 @@ use crate::pods::dependency::{Pending, PerPod, PodDependency, Ready, Subject, Un
 /// A pod this new most likely need not wait, so its tokens are asked for while its other dependencies are checked.
 const JUST_ARRIVED: Duration = Duration::from_millis(50);
 
+/// The dependency of pods on their tokens.
 pub struct Tokens {
     home_api: Cluster,
     foreign: Arc<ForeignObjects>,
-    /// The controllers, or bare pods, that were told of their token files' owner. One pod of each is enough.
+    /// The UIDs of the controllers, or bare pods, that were warned of their token files' owner. One pod of each is enough.
     warned: TtlSet<Box<str>>,
 }
 
+/// A token that an API server has issued.
+pub struct Token {
+    pub text: String,
+    pub expires: Timestamp,
+}
+
+/// Asks for a token that lasts this long.
 pub fn lasting(seconds: i64) -> TokenRequestSpec {
     TokenRequestSpec { expiration_seconds: Some(seconds), ..TokenRequestSpec::default() }
 }
 
-/// Gives a new token of a service account, and when it expires.
-pub async fn request(
-    api: &Cluster,
-    namespace: &str,
-    account: &str,
-    spec: TokenRequestSpec,
-) -> Result<(String, Timestamp), Error> {
+/// Gets a new token of a service account.
+pub async fn request(api: &Cluster, namespace: &str, account: &str, spec: TokenRequestSpec) -> Result<Token, Error> {
     let accounts = api.namespaced::<ServiceAccount>(namespace);
     let answer = accounts.post(account, "token", &TokenRequest { spec: Some(spec), ..TokenRequest::default() }).await?;
-    let issued = accounts
-        .parse::<TokenRequest>(&answer)?
-        .status
-        .and_then(|status| Some((status.token?, status.expiration_timestamp?.0)));
-    Ok(issued.ok_or(Failure::Malformed("TokenRequest".into()))?)
+    let status = accounts.parse::<TokenRequest>(&answer)?.status;
+    let token = status.and_then(|status| Some(Token { text: status.token?, expires: status.expiration_timestamp?.0 }));
+    Ok(token.ok_or(Failure::Malformed("TokenRequest".into()))?)
+}
+
+/// Only a refusal, or a missing account, is worth showing on the pod. Other failures pass.
+fn unready(pod: &Pod, error: Error) -> Unready {
+    if !error.is_refusal() && !error.is_not_found() {
+        return Unready::Failed(error, None);
+    }
+    let message = format!("Home gives no token for service account {}: {}", plan::account(pod), error.failure);
+    Unready::Failed(error, Some(Cause::new(Reason::TokenUnavailable, message)))
 }
 
 impl Tokens {
@@ -61,66 +71,85 @@ impl Tokens {
         self.foreign.copies.of::<Secret>()
     }
 
-    async fn issue(&self, Subject { pod, config, .. }: Subject<'_>) -> Result<Vec<plan::Issued>, Unready> {
-        let issue = |wanted: plan::TokenSpec| async move {
-            let (token, expires) =
-                request(&self.home_api, pod.metadata.namespace(), plan::account(pod), wanted.request(pod)).await?;
-            Ok(plan::Issued { key: wanted.key(), token, expires })
-        };
-        try_join_all(plan::wanted(pod, config.spec()).into_iter().map(issue)).await.map_err(|error: Error| {
-            let message = format!("Home gives no token for service account {}: {}", plan::account(pod), error.failure);
-            let cause =
-                (error.is_refusal() || error.is_not_found()).then(|| Cause::new(Reason::TokenUnavailable, message));
-            Unready::Failed(error, cause)
-        })
+    /// Gets from home every token that the pod mounts.
+    async fn issue(&self, subject: Subject<'_>) -> Result<Vec<plan::Issued>, Unready> {
+        let wanted = plan::wanted(subject.pod, subject.config.spec());
+        let requests = wanted.into_iter().map(|spec| self.issue_one(subject.pod, spec));
+        try_join_all(requests).await.map_err(|error| unready(subject.pod, error))
     }
 
-    async fn send(&self, Subject { pod, binding, .. }: Subject<'_>, issued: Vec<plan::Issued>) -> Result<(), Unready> {
-        let (secret, owner) =
-            (seal(plan::secret(&binding.owner, pod, &issued, Timestamp::now())), binding.owner.labels());
-        let cached = self.secrets().get(&Key::new(&binding.owner.namespace, secret.metadata.name()));
-        let synced = match (binding.of::<Secret>().writer(), binding.of::<Secret>().updater()) {
-            (Some(secrets), _) => Some(converge(&secrets, &owner, &secret, cached.as_deref().into()).await?),
-            (None, Some(secrets)) => refresh(&secrets, &owner, &secret).await?,
-            (None, None) => None,
+    async fn issue_one(&self, pod: &Pod, spec: plan::TokenSpec) -> Result<plan::Issued, Error> {
+        let token = request(&self.home_api, pod.metadata.namespace(), plan::account(pod), spec.request(pod)).await?;
+        Ok(plan::Issued { key: spec.key(), token: token.text, expires: token.expires })
+    }
+
+    /// Writes the pod's Secret, as far as the binding allows.
+    async fn send(&self, subject: Subject<'_>, issued: Vec<plan::Issued>) -> Result<(), Unready> {
+        let binding = subject.binding;
+        let secret = seal(plan::secret(&binding.owner, subject.pod, &issued, Timestamp::now()));
+        let owner_labels = binding.owner.labels();
+        let stored = self.secrets().get(&Key::new(&binding.owner.namespace, secret.metadata.name()));
+        let synced = if let Some(secrets) = binding.of::<Secret>().writer() {
+            Some(converge(&secrets, &owner_labels, &secret, stored.as_deref().into()).await?)
+        } else if let Some(secrets) = binding.of::<Secret>().updater() {
+            refresh(&secrets, &owner_labels, &secret).await?
+        } else {
+            None
         };
         binding.note(self.secrets(), synced.and_then(Synced::current));
         Ok(())
+    }
+
+    /// Gives the write that makes the pod's Secret, if the pod needs one and has none.
+    async fn prepare_secret<'a>(&'a self, subject: Subject<'a>) -> Result<Option<Pending<'a, ()>>, Unready> {
+        let pod = subject.pod;
+        if !plan::are_needed(pod, subject.config.spec()) {
+            return Ok(None);
+        }
+        if self.secrets().get(&Key::new(pod.metadata.namespace(), plan::secret_name(pod))).is_some() {
+            return Ok(None);
+        }
+        if subject.arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED) {
+            let issued = self.issue(subject).await?;
+            return Ok(Some(self.send(subject, issued).boxed()));
+        }
+        Ok(Some(self.renew(subject)))
     }
 }
 
 impl PodDependency for Tokens {
     fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
-        let Subject { home, pod, config, arrived, .. } = subject;
+        let Subject { home, pod, config, .. } = subject;
         async move {
-            let exists = self.secrets().get(&Key::new(pod.metadata.namespace(), plan::secret_name(pod))).is_some();
-            let write = if exists || !plan::are_needed(pod, config.spec()) {
-                None
-            } else if arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED) {
-                Some(self.send(subject, self.issue(subject).await?).boxed())
-            } else {
-                Some(self.renew(subject))
-            };
+            let write_secret = self.prepare_secret(subject).await?;
+            let mut warnings = Vec::new();
+            if let Some(warning) = plan::withheld(pod, config.spec()) {
+                warnings.push(warning);
+            }
             let workload = home.controller.as_ref().map_or(home.uid(), |(_, uid)| uid);
-            let owner = plan::owner_warning(pod, config.spec()).filter(|_| !self.warned.has(workload));
-            let is_warned = owner.is_some();
+            let mut warns_of_owner = false;
+            if let Some(warning) = plan::owner_warning(pod, config.spec())
+                && !self.warned.has(workload)
+            {
+                warnings.push(warning);
+                warns_of_owner = true;
+            }
             let write = async move {
-                OptionFuture::from(write).await.transpose()?;
-                if is_warned {
+                if let Some(write_secret) = write_secret {
+                    write_secret.await?;
+                }
+                if warns_of_owner {
                     self.warned.note(workload.into());
                 }
                 Ok(())
             };
-            Ok(Ready {
-                warnings: plan::withheld(pod, config.spec()).into_iter().chain(owner).collect(),
-                write: Some(write.boxed()),
-            })
+            Ok(Ready { warnings, write: Some(write.boxed()) })
         }
         .boxed()
     }
 
-    fn rewrite(&self, Subject { pod, config, .. }: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
-        plan::rewrite(pod, config.spec(), spec);
+    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+        plan::rewrite(subject.pod, subject.config.spec(), spec);
         Ok(())
     }
 
@@ -135,6 +164,10 @@ impl PodDependency for Tokens {
     }
 
     fn renew<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, ()> {
-        async move { self.send(subject, self.issue(subject).await?).await }.boxed()
+        async move {
+            let issued = self.issue(subject).await?;
+            self.send(subject, issued).await
+        }
+        .boxed()
     }
 }

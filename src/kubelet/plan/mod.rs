@@ -4,6 +4,7 @@ pub mod usage;
 
 use crate::k8s::object::Key;
 
+/// What a request asks for.
 #[derive(Debug, PartialEq)]
 pub enum Route {
     Stream(Stream),
@@ -12,11 +13,12 @@ pub enum Route {
     Summary,
     ResourceMetrics,
     Cadvisor,
-    /// Series that only a real kubelet has. They answer, so that no scrape fails.
+    /// These paths have series that only a real kubelet has. They answer with none, so that no scrape fails.
     NoMetrics,
     Unknown,
 }
 
+/// A request for logs, exec, attach or port-forward, in the terms of an API server.
 #[derive(Debug, PartialEq)]
 pub struct Stream {
     pub pod: Key,
@@ -27,52 +29,72 @@ pub struct Stream {
 const LOG_OPTIONS: [&str; 8] =
     ["follow", "previous", "timestamps", "sinceSeconds", "sinceTime", "tailLines", "limitBytes", "stream"];
 
+/// What a caller must be allowed on a node.
+pub struct Permission {
+    pub verb: &'static str,
+    /// Any one of these subresources is enough.
+    pub subresources: &'static [&'static str],
+}
+
 impl Route {
     pub fn parse(path: &str, query: &str) -> Self {
-        let (subresource, namespace, pod, container) = match path.trim_matches('/').split('/').collect::<Vec<_>>()[..] {
-            ["containerLogs", namespace, pod, container] => ("log", namespace, pod, Some(container)),
-            ["exec", namespace, pod, container] => ("exec", namespace, pod, Some(container)),
-            ["attach", namespace, pod, container] => ("attach", namespace, pod, Some(container)),
-            ["portForward", namespace, pod] => ("portforward", namespace, pod, None),
-            ["healthz"] => return Self::Health,
-            ["pods"] => return Self::Pods,
-            ["stats", "summary"] => return Self::Summary,
-            ["metrics", "resource"] => return Self::ResourceMetrics,
-            ["metrics", "cadvisor"] => return Self::Cadvisor,
-            ["metrics"] | ["metrics", "probes" | "slis"] => return Self::NoMetrics,
-            _ => return Self::Unknown,
+        let stream = |subresource, namespace: &str, pod: &str, container| {
+            let query = api_server_query(subresource, container, query);
+            Self::Stream(Stream { pod: Key::new(namespace, pod), subresource, query })
         };
-        let mut foreign = form_urlencoded::Serializer::new(String::new());
-        foreign.extend_pairs(container.map(|container| ("container", container)));
-        for (name, value) in form_urlencoded::parse(query.as_bytes()) {
-            // A kubelet takes only "1" as true; an API server takes nearly anything.
-            let renamed = match (subresource, &*name, &*value) {
-                ("log", name, _) if LOG_OPTIONS.contains(&name) => name,
-                ("exec", "command", _) => "command",
-                ("exec" | "attach", "input", "1") => "stdin",
-                ("exec" | "attach", "output", "1") => "stdout",
-                ("exec" | "attach", "error", "1") => "stderr",
-                ("exec" | "attach", "tty", "1") => "tty",
-                ("portforward", "port", _) => "ports",
-                _ => continue,
-            };
-            foreign.append_pair(renamed, &value);
+        let segments: Vec<_> = path.trim_matches('/').split('/').collect();
+        match segments[..] {
+            ["containerLogs", namespace, pod, container] => stream("log", namespace, pod, Some(container)),
+            ["exec", namespace, pod, container] => stream("exec", namespace, pod, Some(container)),
+            ["attach", namespace, pod, container] => stream("attach", namespace, pod, Some(container)),
+            ["portForward", namespace, pod] => stream("portforward", namespace, pod, None),
+            ["healthz"] => Self::Health,
+            ["pods"] => Self::Pods,
+            ["stats", "summary"] => Self::Summary,
+            ["metrics", "resource"] => Self::ResourceMetrics,
+            ["metrics", "cadvisor"] => Self::Cadvisor,
+            ["metrics"] | ["metrics", "probes" | "slis"] => Self::NoMetrics,
+            _ => Self::Unknown,
         }
-        Self::Stream(Stream { pod: Key::new(namespace, pod), subresource, query: foreign.finish() })
     }
 
-    /// The verb, and the node's subresources of which the caller needs one.
-    pub fn permission(&self) -> (&'static str, &'static [&'static str]) {
+    pub fn permission(&self) -> Permission {
+        let get = |subresources| Permission { verb: "get", subresources };
         match self {
-            // Whatever the method: a WebSocket opens with GET, and still runs commands.
-            Self::Stream(stream) if stream.subresource != "log" => ("create", &["proxy"]),
-            Self::Stream(_) | Self::Unknown => ("get", &["proxy"]),
-            Self::Health => ("get", &["healthz", "proxy"]),
-            Self::Pods => ("get", &["pods", "proxy"]),
-            Self::Summary => ("get", &["stats"]),
-            Self::ResourceMetrics | Self::Cadvisor | Self::NoMetrics => ("get", &["metrics"]),
+            // The method plays no part: a WebSocket opens with GET, and still runs commands.
+            Self::Stream(stream) if stream.subresource != "log" => {
+                Permission { verb: "create", subresources: &["proxy"] }
+            }
+            Self::Stream(_) | Self::Unknown => get(&["proxy"]),
+            Self::Health => get(&["healthz", "proxy"]),
+            Self::Pods => get(&["pods", "proxy"]),
+            Self::Summary => get(&["stats"]),
+            Self::ResourceMetrics | Self::Cadvisor | Self::NoMetrics => get(&["metrics"]),
         }
     }
+}
+
+/// Renames a kubelet's query parameters to an API server's, and drops all that it does not know.
+fn api_server_query(subresource: &str, container: Option<&str>, kubelet_query: &str) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    if let Some(container) = container {
+        query.append_pair("container", container);
+    }
+    for (name, value) in form_urlencoded::parse(kubelet_query.as_bytes()) {
+        // A kubelet takes only "1" as true; an API server takes nearly anything.
+        let renamed = match (subresource, &*name, &*value) {
+            ("log", name, _) if LOG_OPTIONS.contains(&name) => name,
+            ("exec", "command", _) => "command",
+            ("exec" | "attach", "input", "1") => "stdin",
+            ("exec" | "attach", "output", "1") => "stdout",
+            ("exec" | "attach", "error", "1") => "stderr",
+            ("exec" | "attach", "tty", "1") => "tty",
+            ("portforward", "port", _) => "ports",
+            _ => continue,
+        };
+        query.append_pair(renamed, &value);
+    }
+    query.finish()
 }
 
 #[cfg(test)]
@@ -100,7 +122,7 @@ mod tests {
             ("/portForward/shop/web", "port=80,81", "portforward", "ports=80%2C81", "create"),
         ] {
             let route = Route::parse(path, query);
-            assert_eq!(route.permission().0, verb);
+            assert_eq!(route.permission().verb, verb);
             assert_eq!(
                 route,
                 Route::Stream(Stream { pod: Key::new("shop", "web"), subresource, query: foreign.to_owned() })

@@ -5,14 +5,16 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{HostAlias, PodSpec};
 
+use super::generated::is_api_service;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::Key;
 use crate::network::plan::Addressing;
 use crate::ownership::plan::Owner;
 
-/// Each alias is a line in every pod's spec.
+/// Each alias is a line in every pod's spec, so their number is limited.
 const MOST_ALIASES: usize = 100;
+const MOST_FAULTS_IN_A_WARNING: usize = 3;
 
 /// What is known of home's Services on one peer.
 pub trait Directory {
@@ -25,73 +27,117 @@ pub trait Directory {
     fn service_at(&self, address: IpAddr) -> Option<Key>;
 }
 
-/// Whatever looks like a host in the pod's commands and variables.
-fn mentioned(spec: &PodSpec) -> BTreeSet<&str> {
-    let containers = || spec.init_containers.iter().flatten().chain(&spec.containers);
-    let arguments = containers().flat_map(|container| container.command.iter().chain(&container.args).flatten());
-    let variables = containers().flat_map(|container| container.env.iter().flatten());
-    let values = variables
-        .filter(|variable| !variable.name.eq_ignore_ascii_case("no_proxy"))
-        .flat_map(|variable| &variable.value);
-    let words = arguments
-        .chain(values)
-        .flat_map(|text| text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"-.".contains(letter)));
-    words.filter(|word| word.contains('.')).collect()
+/// The words in the pod's commands and variables that look like hosts.
+fn mentioned_hosts(spec: &PodSpec) -> BTreeSet<&str> {
+    let mut hosts = BTreeSet::new();
+    for container in spec.init_containers.iter().flatten().chain(&spec.containers) {
+        for argument in container.command.iter().chain(&container.args).flatten() {
+            hosts.extend(dotted_words(argument));
+        }
+        for variable in container.env.iter().flatten() {
+            if let Some(value) = &variable.value
+                && !variable.name.eq_ignore_ascii_case("no_proxy")
+            {
+                hosts.extend(dotted_words(value));
+            }
+        }
+    }
+    hosts
 }
 
-/// The Service that a name is of, and whether a hosts file can hold the name: it is neither absolute nor a member's.
-fn service_named(host: &str, domain: &str) -> Option<(Key, bool)> {
-    let relative = host.trim_end_matches('.');
-    let short = relative.strip_suffix(&format!(".svc.{domain}")).or(relative.strip_suffix(".svc")).unwrap_or(relative);
-    let (rest, namespace) = short.rsplit_once('.')?;
-    let service = rest.rsplit('.').next()?;
-    Some((Key::new(namespace, service), relative == host && service == rest))
+fn dotted_words(text: &str) -> impl Iterator<Item = &str> {
+    let is_separator = |character: char| !character.is_ascii_alphanumeric() && !"-.".contains(character);
+    text.split(is_separator).filter(|word| word.contains('.'))
+}
+
+/// A host name, read as that of a Service.
+struct ServiceName {
+    service: Key,
+    /// A hosts file cannot hold a name that ends in a dot, or that of one pod of a headless Service.
+    fits_hosts_file: bool,
+}
+
+impl ServiceName {
+    /// Reads `[POD.]SERVICE.NAMESPACE[.svc[.DOMAIN]][.]`.
+    fn parse(host: &str, domain: &str) -> Option<Self> {
+        let relative = host.trim_end_matches('.');
+        let full_suffix = format!(".svc.{domain}");
+        let short = relative.strip_suffix(&full_suffix).or(relative.strip_suffix(".svc")).unwrap_or(relative);
+        let (pod_and_service, namespace) = short.rsplit_once('.')?;
+        let service = pod_and_service.rsplit('.').next()?;
+        let is_absolute = relative != host;
+        let names_a_pod = service != pod_and_service;
+        Some(Self { service: Key::new(namespace, service), fits_hosts_file: !is_absolute && !names_a_pod })
+    }
 }
 
 /// Aliases for the Services of renamed namespaces: those that the pod mentions, then all of its own namespace.
 pub fn host_aliases(spec: &PodSpec, owner: &Owner, domain: &str, directory: &dyn Directory) -> Vec<HostAlias> {
-    let named = mentioned(spec).into_iter().filter_map(|host| Some(service_named(host, domain)?.0));
-    let named: BTreeSet<_> = named.filter(|service| directory.is_renamed(&service.namespace)).collect();
-    let own =
-        if owner.namespace == owner.foreign_namespace { Vec::new() } else { directory.services_in(&owner.namespace) };
-    let alias = |service: &Key| {
-        let short = format!("{}.{}", service.name, service.namespace);
-        let hostnames = Some(vec![format!("{short}.svc.{domain}"), format!("{short}.svc"), short]);
-        Some(HostAlias { ip: directory.address_of_copy(service)?.to_string(), hostnames })
-    };
-    named
-        .iter()
-        .chain(own.iter().filter(|service| !named.contains(service)))
-        .filter_map(alias)
-        .take(MOST_ALIASES)
-        .collect()
+    let mut mentioned = BTreeSet::new();
+    for host in mentioned_hosts(spec) {
+        if let Some(name) = ServiceName::parse(host, domain)
+            && directory.is_renamed(&name.service.namespace)
+        {
+            mentioned.insert(name.service);
+        }
+    }
+    let mut neighbours = Vec::new();
+    if owner.namespace != owner.foreign_namespace {
+        neighbours = directory.services_in(&owner.namespace);
+        neighbours.retain(|service| !mentioned.contains(service));
+    }
+    let services = mentioned.iter().chain(&neighbours);
+    services.filter_map(|service| host_alias(service, domain, directory)).take(MOST_ALIASES).collect()
+}
+
+fn host_alias(service: &Key, domain: &str, directory: &dyn Directory) -> Option<HostAlias> {
+    let address = directory.address_of_copy(service)?;
+    let short = format!("{}.{}", service.name, service.namespace);
+    let hostnames = vec![format!("{short}.svc.{domain}"), format!("{short}.svc"), short];
+    Some(HostAlias { ip: address.to_string(), hostnames: Some(hostnames) })
 }
 
 /// The Warning for what the pod mentions and will not reach.
 pub fn warning(spec: &PodSpec, domain: &str, addressing: &Addressing, directory: &dyn Directory) -> Option<Cause> {
-    let fault = |host: &str| {
-        if let Ok(address) = host.parse() {
-            return match directory.service_at(address) {
-                Some(service) => {
-                    Some(format!("{host} is the cluster IP of Service {service} only at home; use its DNS name"))
-                }
-                None => addressing.misleads(address).then(|| {
-                    format!("the pod address {host} is home's, and the clusters' ranges overlap; use a DNS name")
-                }),
-            };
-        }
-        let (service, fits_hosts_file) = service_named(host, domain)?;
-        if service == Key::new("default", "kubernetes") {
-            return (!fits_hosts_file)
-                .then(|| format!("{host} leads to the peer's API; drop its last dot, or use KUBERNETES_SERVICE_HOST"));
-        }
-        let is_aliased = || fits_hosts_file && directory.address_of_copy(&service).is_some();
-        (directory.is_renamed(&service.namespace) && !is_aliased())
-            .then(|| format!("DNS does not know {host}, since namespace {} has another name; leave the namespace out, or use that name", service.namespace))
+    let fault_of = |host: &str| match host.parse() {
+        Ok(address) => fault_of_address(address, addressing, directory),
+        Err(_) => fault_of_name(host, domain, directory),
     };
-    let faults: Vec<_> = mentioned(spec).into_iter().filter_map(fault).take(3).collect();
-    (!faults.is_empty())
-        .then(|| Cause::new(Reason::AddressNotTranslated, format!("On the peer, {}.", faults.join(". Also, "))))
+    let faults: Vec<_> =
+        mentioned_hosts(spec).into_iter().filter_map(fault_of).take(MOST_FAULTS_IN_A_WARNING).collect();
+    if faults.is_empty() {
+        return None;
+    }
+    Some(Cause::new(Reason::AddressNotTranslated, format!("On the peer, {}.", faults.join(". Also, "))))
+}
+
+fn fault_of_address(address: IpAddr, addressing: &Addressing, directory: &dyn Directory) -> Option<String> {
+    if let Some(service) = directory.service_at(address) {
+        Some(format!("{address} is the cluster IP of Service {service} only at home; use its DNS name"))
+    } else if addressing.misleads(address) {
+        Some(format!("the pod address {address} is home's, and the clusters' ranges overlap; use a DNS name"))
+    } else {
+        None
+    }
+}
+
+fn fault_of_name(host: &str, domain: &str, directory: &dyn Directory) -> Option<String> {
+    let ServiceName { service, fits_hosts_file } = ServiceName::parse(host, domain)?;
+    if is_api_service(&service) {
+        if fits_hosts_file {
+            return None;
+        }
+        return Some(format!("{host} leads to the peer's API; drop its last dot, or use KUBERNETES_SERVICE_HOST"));
+    }
+    if !directory.is_renamed(&service.namespace) {
+        return None;
+    }
+    let has_alias = fits_hosts_file && directory.address_of_copy(&service).is_some();
+    if has_alias {
+        return None;
+    }
+    let fix = "leave the namespace out, or use that name";
+    Some(format!("DNS does not know {host}, since namespace {} has another name; {fix}", service.namespace))
 }
 
 #[cfg(test)]

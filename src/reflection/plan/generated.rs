@@ -7,17 +7,19 @@ use k8s_openapi::api::core::v1::{ConfigMap, Service, ServicePort, ServiceSpec};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice};
 use kube::core::DynamicObject;
 
-use super::kinds::endpoint_slice::{MANAGED_BY_US, SERVICE_NAME};
+use super::kinds::endpoint_slice::{MANAGED_BY, OUR_MANAGER, SERVICE_NAME};
 use super::reflector::sealed;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::names::host_and_port;
-use crate::k8s::object::{MetaExt, StringMap, string_map};
+use crate::k8s::object::{Key, MetaExt, StringMap, string_map};
 use crate::ownership::plan::Owner;
 
 const CONFIG_MAP_LIMIT: usize = 1 << 20;
+const HTTPS_PORT: u16 = 443;
 
+/// What the generated objects of one namespace are made from.
 pub struct Inputs<'a> {
     pub owner: &'a Owner,
     /// The home API's address, if a person stated it.
@@ -30,24 +32,61 @@ pub struct Inputs<'a> {
     pub services: &'a dyn Fn() -> Vec<Service>,
 }
 
+/// Makes one object. It gives `None` if there is nothing to make, and an error if the object cannot be made.
 pub type Generator = fn(&Inputs) -> Result<Option<DynamicObject>, Cause>;
 
-/// The kind and the name of each generated object.
-pub const ALL: [(&str, &str, Generator); 6] = [
-    (Service::KIND, keys::HOME_API, |inputs| Ok(Some(api_service(inputs.owner, keys::HOME_API)))),
-    (EndpointSlice::KIND, keys::HOME_API, |inputs| Ok(api_slice(inputs, keys::HOME_API))),
-    (Service::KIND, keys::API_NAME, |inputs| Ok(Some(api_service(inputs.owner, keys::API_NAME)))),
-    (EndpointSlice::KIND, keys::API_NAME, |inputs| Ok(api_slice(inputs, keys::API_NAME))),
-    (ConfigMap::KIND, keys::HOME_API, |inputs| Ok(Some(api_variables(inputs.owner, inputs.server)))),
-    (ConfigMap::KIND, keys::SERVICE_VARIABLES, |inputs| service_variables(inputs.owner, (inputs.services)()).map(Some)),
+/// An object that every foreign namespace gets.
+pub struct Generated {
+    pub kind: &'static str,
+    pub name: &'static str,
+    generator: Generator,
+}
+
+pub static ALL: [Generated; 6] = [
+    Generated {
+        kind: Service::KIND,
+        name: keys::HOME_API,
+        generator: |inputs| Ok(Some(api_service(inputs.owner, keys::HOME_API))),
+    },
+    Generated {
+        kind: EndpointSlice::KIND,
+        name: keys::HOME_API,
+        generator: |inputs| Ok(api_slice(inputs, keys::HOME_API)),
+    },
+    Generated {
+        kind: Service::KIND,
+        name: keys::API_NAME,
+        generator: |inputs| Ok(Some(api_service(inputs.owner, keys::API_NAME))),
+    },
+    Generated {
+        kind: EndpointSlice::KIND,
+        name: keys::API_NAME,
+        generator: |inputs| Ok(api_slice(inputs, keys::API_NAME)),
+    },
+    Generated {
+        kind: ConfigMap::KIND,
+        name: keys::HOME_API,
+        generator: |inputs| Ok(Some(api_variables(inputs.owner, inputs.server))),
+    },
+    Generated {
+        kind: ConfigMap::KIND,
+        name: keys::SERVICE_VARIABLES,
+        generator: |inputs| service_variables(inputs.owner, (inputs.services)()).map(Some),
+    },
 ];
 
 pub fn find(kind: &str, name: &str) -> Option<Generator> {
-    ALL.into_iter()
-        .find_map(|(own_kind, own_name, generator)| ((own_kind, own_name) == (kind, name)).then_some(generator))
+    let object = ALL.iter().find(|object| object.kind == kind && object.name == name)?;
+    Some(object.generator)
 }
 
-fn finish(
+/// Whether this is the key of the Service, or of its slice, through which pods reach their cluster's API.
+pub fn is_api_service(key: &Key) -> bool {
+    key.namespace == "default" && key.name == keys::API_NAME
+}
+
+/// Gives a generated object our metadata and its digest.
+fn with_metadata(
     owner: &Owner,
     name: &str,
     labels: StringMap,
@@ -56,8 +95,8 @@ fn finish(
     sealed(object, owner.metadata(name, &owner.home, labels, StringMap::new()))
 }
 
-fn variables(owner: &Owner, name: &str, data: StringMap) -> DynamicObject {
-    finish(owner, name, StringMap::new(), &ConfigMap { data: Some(data), ..ConfigMap::default() })
+fn config_map(owner: &Owner, name: &str, data: StringMap) -> DynamicObject {
+    with_metadata(owner, name, StringMap::new(), &ConfigMap { data: Some(data), ..ConfigMap::default() })
 }
 
 fn https(port: u16) -> ServicePort {
@@ -65,85 +104,116 @@ fn https(port: u16) -> ServicePort {
 }
 
 fn api_service(owner: &Owner, name: &str) -> DynamicObject {
-    let spec =
-        ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: Some(vec![https(443)]), ..ServiceSpec::default() };
-    finish(owner, name, StringMap::new(), &Service { spec: Some(spec), ..Service::default() })
+    let spec = ServiceSpec {
+        type_: Some("ClusterIP".to_owned()),
+        ports: Some(vec![https(HTTPS_PORT)]),
+        ..ServiceSpec::default()
+    };
+    with_metadata(owner, name, StringMap::new(), &Service { spec: Some(spec), ..Service::default() })
 }
 
 pub fn addresses_of(slice: &EndpointSlice) -> Vec<IpAddr> {
     slice.endpoints.iter().flatten().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect()
 }
 
+/// Where a pod on the peer reaches the home API.
+struct ApiBackends {
+    addresses: Vec<IpAddr>,
+    port: i32,
+}
+
 /// Leads into the tunnel, or to the stated server if that is an address, or else to those of the kubernetes Service.
+fn api_backends(inputs: &Inputs) -> Option<ApiBackends> {
+    if inputs.server.is_none()
+        && let Some(transit) = inputs.transit
+    {
+        return Some(ApiBackends { addresses: vec![transit], port: HTTPS_PORT.into() });
+    }
+    if let Some((host, port)) = inputs.server.and_then(host_and_port)
+        && let Ok(address) = host.parse()
+    {
+        return Some(ApiBackends { addresses: vec![address], port: port.into() });
+    }
+    let slice = (inputs.api_slice)()?;
+    Some(ApiBackends { addresses: addresses_of(&slice), port: slice.ports?.first()?.port? })
+}
+
 fn api_slice(inputs: &Inputs, name: &str) -> Option<DynamicObject> {
-    let tunnelled = inputs.transit.filter(|_| inputs.server.is_none()).map(|transit| (vec![transit], 443));
-    let stated =
-        || inputs.server.and_then(host_and_port).and_then(|(host, port)| Some((vec![host.parse().ok()?], port.into())));
-    let discovered =
-        || (inputs.api_slice)().and_then(|slice| Some((addresses_of(&slice), slice.ports?.first()?.port?)));
-    let (addresses, port) = tunnelled.or_else(stated).or_else(discovered)?;
-    let conditions = Some(EndpointConditions { ready: Some(true), ..EndpointConditions::default() });
+    let ApiBackends { addresses, port } = api_backends(inputs)?;
+    let address_type = if addresses.first()?.is_ipv4() { "IPv4" } else { "IPv6" };
     let endpoint = |address: &IpAddr| Endpoint {
         addresses: vec![address.to_string()],
-        conditions: conditions.clone(),
+        conditions: Some(EndpointConditions { ready: Some(true), ..EndpointConditions::default() }),
         ..Endpoint::default()
     };
     let slice = EndpointSlice {
-        address_type: if addresses.first()?.is_ipv4() { "IPv4" } else { "IPv6" }.to_owned(),
+        address_type: address_type.to_owned(),
         ports: Some(vec![EndpointPort { name: Some("https".to_owned()), port: Some(port), ..EndpointPort::default() }]),
         endpoints: Some(addresses.iter().map(endpoint).collect()),
         ..EndpointSlice::default()
     };
-    Some(finish(inputs.owner, name, string_map([(SERVICE_NAME, name), MANAGED_BY_US]), &slice))
+    let labels = string_map([(SERVICE_NAME, name), (MANAGED_BY, OUR_MANAGER)]);
+    Some(with_metadata(inputs.owner, name, labels, &slice))
 }
 
 /// Overrides each of the variables that the peer's kubelet sets for its own API.
 fn api_variables(owner: &Owner, server: Option<&str>) -> DynamicObject {
-    let (host, port) = server.and_then(host_and_port).unwrap_or((keys::API_NAME.to_owned(), 443));
+    let (host, port) = server.and_then(host_and_port).unwrap_or((keys::API_NAME.to_owned(), HTTPS_PORT));
     let mut data = StringMap::new();
-    for port in [443, port] {
-        add_variables(&mut data, "kubernetes", &host, &[https(port)]);
-    }
+    // The kubelet's variables have 443 in their names. They must lead home too, whichever port that has.
+    add_variables(&mut data, "kubernetes", &host, &[https(HTTPS_PORT)]);
+    add_variables(&mut data, "kubernetes", &host, &[https(port)]);
     data.insert("KUBERNETES_PORT_443_TCP".to_owned(), data["KUBERNETES_PORT"].clone());
     data.insert("KUBERNETES_PORT_443_TCP_PORT".to_owned(), port.to_string());
-    variables(owner, keys::HOME_API, data)
+    config_map(owner, keys::HOME_API, data)
 }
 
 fn service_variables(owner: &Owner, copies: impl IntoIterator<Item = Service>) -> Result<DynamicObject, Cause> {
     let mut data = StringMap::new();
-    for Service { metadata, spec, .. } in
-        copies.into_iter().filter(|copy| find(Service::KIND, copy.metadata.name()).is_none())
-    {
-        let ServiceSpec { cluster_ip, ports, .. } = spec.unwrap_or_default();
-        if let Some(address) = cluster_ip.and_then(|address| address.parse::<IpAddr>().ok()) {
-            add_variables(&mut data, metadata.name(), &address.to_string(), &ports.unwrap_or_default());
+    for copy in copies {
+        let name = copy.metadata.name();
+        let is_generated = find(Service::KIND, name).is_some();
+        let spec = copy.spec.unwrap_or_default();
+        let address = spec.cluster_ip.and_then(|address| address.parse::<IpAddr>().ok());
+        if !is_generated && let Some(address) = address {
+            add_variables(&mut data, name, &address.to_string(), &spec.ports.unwrap_or_default());
         }
     }
-    if data.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > CONFIG_MAP_LIMIT {
+    let size: usize = data.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if size > CONFIG_MAP_LIMIT {
         let message = "This namespace's service variables exceed 1 MiB. Set enableServiceLinks: false on the pod.";
         return Err(Cause::new(Reason::TooManyServices, message));
     }
-    Ok(variables(owner, keys::SERVICE_VARIABLES, data))
+    Ok(config_map(owner, keys::SERVICE_VARIABLES, data))
 }
 
+/// Spells a name as a kubelet does in the name of a variable.
+fn variable_name(name: &str) -> String {
+    name.to_uppercase().replace('-', "_")
+}
+
+/// Adds the variables that a kubelet sets for one Service.
 fn add_variables(data: &mut StringMap, service: &str, host: &str, ports: &[ServicePort]) {
-    let shout = |name: &str| name.to_uppercase().replace('-', "_");
-    let mut set = |suffix: &str, value: &str| data.insert(format!("{}_{suffix}", shout(service)), value.to_owned());
-    let in_url = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+    let prefix = variable_name(service);
+    let mut set = |suffix: &str, value: &str| data.insert(format!("{prefix}_{suffix}"), value.to_owned());
+    let host_in_url = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     set("SERVICE_HOST", host);
     for (index, port) in ports.iter().enumerate() {
-        let (number, protocol) = (port.port.to_string(), port.protocol.as_deref().unwrap_or("TCP").to_lowercase());
-        let (url, link) = (format!("{protocol}://{in_url}:{number}"), format!("PORT_{number}_{}", shout(&protocol)));
+        let number = port.port.to_string();
+        let protocol = port.protocol.as_deref().unwrap_or("TCP").to_lowercase();
+        let url = format!("{protocol}://{host_in_url}:{number}");
         if index == 0 {
             set("SERVICE_PORT", &number);
             set("PORT", &url);
         }
         if let Some(name) = port.name.as_ref().filter(|name| !name.is_empty()) {
-            set(&format!("SERVICE_PORT_{}", shout(name)), &number);
+            set(&format!("SERVICE_PORT_{}", variable_name(name)), &number);
         }
-        for (suffix, value) in [("", url.as_str()), ("_PROTO", &protocol), ("_PORT", &number), ("_ADDR", host)] {
-            set(&format!("{link}{suffix}"), value);
-        }
+        let link = format!("PORT_{number}_{}", variable_name(&protocol));
+        set(&link, &url);
+        set(&format!("{link}_PROTO"), &protocol);
+        set(&format!("{link}_PORT"), &number);
+        set(&format!("{link}_ADDR"), host);
     }
 }
 

@@ -9,24 +9,29 @@ mod reflector;
 pub mod status_back;
 
 pub use kinds::KINDS;
-pub use reflector::{Demand, Draft, PeerSettings, Query, Reflector, Role, Target};
+use reflector::Rename;
+pub use reflector::{Demand, Draft, NamespaceSet, PeerSettings, Query, Reflector, Role, Target};
 
 use crate::namespaces::plan::lifecycle::State;
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 /// A cluster overwrites these ConfigMaps in every namespace, so home's travel under other names.
-const PUBLISHED: [(&str, &str); 2] =
-    [(ROOT_CA, crate::api::keys::HOME_CA), ("openshift-service-ca.crt", "spillway-home-service-ca")];
+const PUBLISHED: [Rename; 2] = [
+    Rename { at_home: ROOT_CA, on_peer: crate::api::keys::HOME_CA },
+    Rename { at_home: "openshift-service-ca.crt", on_peer: "spillway-home-service-ca" },
+];
 
 /// Whether the home pods on the peer have any use for a copy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Use {
     None,
-    /// Only pods that are being deleted or have not started.
+    /// Only pods that are being deleted, or have not started, use the copy.
     Passing,
+    /// A pod that has started, and is not being deleted, uses the copy.
     Live,
 }
 
+/// What a pass does about a copy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Treatment {
     /// Create or update the copy, as far as the binding allows.
@@ -35,6 +40,7 @@ pub enum Treatment {
     Remove,
 }
 
+/// Decides by the state of the namespace. `used` searches its pods, and is called only where the answer matters.
 pub fn treatment(state: &State, role: Role, demand: Demand, used: impl FnOnce() -> Use) -> Treatment {
     match state {
         // Pods may still be stopping there.
@@ -143,5 +149,16 @@ mod tests {
     fn a_copy_names_its_owner_and_brings_no_ties_to_home() {
         let source = "{metadata: {name: kube-root-ca.crt, uid: u, finalizers: [f], ownerReferences: [{}], labels: {a: b, app.kubernetes.io/managed-by: Helm}}, data: {k: v}}";
         insta::assert_yaml_snapshot!(copy("ConfigMap", source));
+    }
+
+    #[test]
+    fn a_published_config_map_is_written_only_under_its_other_name() {
+        let reflector = &KINDS["ConfigMap"];
+        for Rename { at_home, on_peer } in PUBLISHED {
+            assert!(reflector.is_renamed(at_home) && !reflector.is_renamed(on_peer));
+            assert_eq!(reflector.foreign_name(at_home), Some(on_peer));
+            assert_eq!(reflector.foreign_name(on_peer), None);
+            assert_eq!(reflector.home_name(on_peer), at_home);
+        }
     }
 }

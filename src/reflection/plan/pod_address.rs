@@ -8,11 +8,12 @@ use serde::Deserialize;
 use crate::k8s::object::StringMap;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 
+/// The labels, node and addresses of one pod at home.
 #[derive(Debug, PartialEq)]
 pub struct PodAddress {
     pub labels: StringMap,
     pub node: String,
-    /// None for a pod on the host's network, whose address is that of everything on its node.
+    /// This is empty for a pod on the host's network, whose address is that of everything on its node.
     pub addresses: Vec<IpAddr>,
 }
 
@@ -32,11 +33,11 @@ struct StatusOutline {
 impl Projection for PodAddress {
     fn read(pod: &Raw) -> Result<Self, Unreadable> {
         let (spec, status): (SpecOutline, StatusOutline) = pod.spec_and_status()?;
-        let own = status.addresses.iter().filter(|_| !spec.host_network);
-        Ok(Self {
-            labels: pod.metadata.labels.clone().unwrap_or_default(),
-            addresses: own.filter_map(|address| address.ip.parse().ok()).collect(),
-            node: spec.node_name,
-        })
+        let addresses = if spec.host_network {
+            Vec::new()
+        } else {
+            status.addresses.iter().filter_map(|address| address.ip.parse().ok()).collect()
+        };
+        Ok(Self { labels: pod.metadata.labels.clone().unwrap_or_default(), node: spec.node_name, addresses })
     }
 }

@@ -1,11 +1,12 @@
-//! The seam for a copied kind: all that the one sync engine must know about it.
+//! Describes a copied kind: all that the code which syncs every kind must know about it.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::Resource;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
-use kube::core::{ApiResource, DynamicObject};
+use kube::core::{ApiResource, DynamicObject, TypeMeta};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,10 +22,33 @@ use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner, Serialized, seal};
 use crate::pods::plan::home::HomePod;
 use crate::pods::plan::references::{Reference, VOLUME_ATTRIBUTE};
-use crate::reflection::plan::KINDS;
+use crate::reflection::plan::{KINDS, generated};
 
-/// A label that all of some namespaces have, if there is one.
-pub type CommonLabel = Option<(String, String)>;
+/// The namespaces that a translation may look at. The set may be wider than what it does look at.
+pub enum NamespaceSet {
+    All,
+    Labelled { key: String, value: String },
+}
+
+/// An object whose copy has another name.
+#[derive(Clone, Copy)]
+pub struct Rename {
+    pub at_home: &'static str,
+    pub on_peer: &'static str,
+}
+
+/// Says of a kind that each of its objects belongs to an object of another kind, and is copied only if that one is.
+#[derive(Clone, Copy)]
+pub struct Parent {
+    pub kind: &'static str,
+    /// The label of the child that has the parent's name.
+    pub label: &'static str,
+}
+
+pub struct Label {
+    pub key: &'static str,
+    pub value: &'static str,
+}
 
 /// What pods have to do with a kind's copies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,23 +67,24 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Demand {
     None,
-    /// Along with all of its kind.
+    /// The object is copied along with all of its kind.
     Blanket,
-    /// A pod refers to it, or its annotation asks.
+    /// A pod refers to the object, or its annotation asks for a copy.
     Specific,
 }
 
 /// What decides whether a home object is copied.
 pub struct Query<'a> {
     pub key: &'a Key,
-    /// What its annotation spillway.dev/reflect says.
+    /// What the object's annotation spillway.dev/reflect says.
     pub annotation: Option<bool>,
     pub policy: Reflection,
+    /// Tells whether a pod on the peer names the object. It searches the pods, so it is called only if needed.
     pub is_referenced: &'a dyn Fn() -> bool,
 }
 
 impl Query<'_> {
-    /// The annotation overrides the extent.
+    /// The demand where the kind is copied to this extent. The annotation overrides the extent.
     pub fn under(&self, extent: Extent) -> Demand {
         match self.annotation {
             Some(true) => Demand::Specific,
@@ -75,6 +100,7 @@ impl Query<'_> {
 pub struct PeerSettings<'a> {
     pub home_api: &'a HomeApi,
     pub classes: &'a Classes,
+    /// `spec.sameAsHome` says that a Service's name leads to the same there.
     pub has_same_services: bool,
 }
 
@@ -89,7 +115,7 @@ impl<'a> PeerSettings<'a> {
 /// Without the first, it looks in the source's namespace.
 pub type PodsElsewhere<'a> = &'a dyn Fn(Option<&LabelSelector>, Option<&LabelSelector>) -> Vec<IpAddr>;
 
-/// Where a copy is going.
+/// Where a copy is going, and all else that its translation may look at.
 pub struct Target<'a> {
     pub owner: &'a Owner,
     pub peer: PeerSettings<'a>,
@@ -99,13 +125,14 @@ pub struct Target<'a> {
     pub virtual_nodes: &'a [VirtualNodeSpec],
     /// A kind that uses this must say so in `reads_namespaces`.
     pub namespaces: Namespaces<'a>,
+    /// Tells whether home has a namespace of this name.
     pub has_namespace: &'a dyn Fn(&str) -> bool,
     /// A kind that uses this must say so in `reads_addresses`.
     pub pods_elsewhere: PodsElsewhere<'a>,
     /// The source's parent, for a kind that has one.
     pub parent: Option<&'a Serialized>,
     pub cluster_domain: &'a str,
-    /// With `reads_pods`: the namespace's home pods that are bound to this peer.
+    /// The namespace's home pods that are bound to this peer. This is empty unless the kind has `reads_pods`.
     pub pods: &'a [Arc<HomePod>],
     /// The scoped account, if one is in use.
     pub tenant: Option<&'a str>,
@@ -118,98 +145,109 @@ pub struct Draft {
     pub warnings: Vec<Cause>,
 }
 
+/// A copy, and what its source's owner should be told.
 pub struct Translation {
-    /// `None` if there is nothing to copy after all.
+    /// This is `None` if there is nothing to copy after all.
     pub object: Option<DynamicObject>,
     pub warnings: Vec<Cause>,
 }
 
+impl Draft {
+    /// Starts with the source's labels and annotations that may travel.
+    fn of(source: &ObjectMeta, filter: &Filter) -> Self {
+        Self {
+            labels: filter.apply(source.labels.clone().unwrap_or_default()),
+            annotations: filter.apply(source.annotations.clone().unwrap_or_default()),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+/// Turns the JSON of a source into its copy.
 type Translate = dyn Fn(&str, &Target) -> Result<Translation, Unreadable> + Send + Sync;
 
+/// How the objects of one kind are copied.
 pub struct Reflector {
-    pub kind: &'static str,
+    /// The kind's name. That of a further kind is KIND.GROUP, so that it differs from every built-in one.
+    pub kind: Cow<'static, str>,
     pub resource: ApiResource,
     pub role: Role,
     pub demand: fn(&Query) -> Demand,
-    /// Home names, each with the other name that its copy has.
-    pub renamed: &'static [(&'static str, &'static str)],
+    pub renamed: &'static [Rename],
     /// The flag of `spillway invite` without which an account may not write this kind.
     pub term: Option<&'static str>,
     /// A cluster may lack the kind.
     pub is_optional: bool,
-    /// Whether another controller of ours keeps the objects of this name on the peer.
+    /// Tells whether another controller of ours keeps the objects of this name on the peer.
     pub is_managed_elsewhere: fn(&str) -> bool,
-    /// A kind, and the label that names the object of that kind without whose copy this one is not made.
-    pub parent: Option<(&'static str, &'static str)>,
+    pub parent: Option<Parent>,
     /// A label that tells our copies from objects to which the peer's controllers pass our other labels on.
-    pub marker: Option<(&'static str, &'static str)>,
-    /// Its objects may be large, so only their metadata is watched, and each is read when a copy needs it.
+    pub marker: Option<Label>,
+    /// The sources may be large, so only their metadata is watched, and each is read when a copy needs it.
     pub is_bulky: bool,
-    /// Its copies are kept whole, since what the peer fills in is needed.
+    /// The copies are stored whole, since what the peer fills in is needed.
     pub reads_copies: bool,
-    /// The sets of namespaces that the translation of the object with this JSON looks at. It is made anew when one changes.
-    pub reads_namespaces: fn(&str) -> Vec<CommonLabel>,
-    /// Whether the translation of the object with this JSON looks at the addresses of pods.
+    /// Gives the namespaces that the translation of this JSON looks at. The copy is made anew when one changes.
+    pub reads_namespaces: fn(&str) -> Vec<NamespaceSet>,
+    /// Tells whether the translation of this JSON looks at the addresses of pods.
     pub reads_addresses: fn(&str) -> bool,
-    /// Its translation looks at the namespace's pods on this peer, and so is made anew when their health changes.
+    /// The translation counts the namespace's pods on this peer, so the copy is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
 }
 
 impl Reflector {
-    /// Copies every object of a kind that does not opt out. `translate` gives a copy without its metadata.
+    /// Copies every object of a built-in kind that does not opt out. `translate` gives a copy without its metadata.
     pub fn of<K>(translate: fn(K, &Target, &mut Draft) -> Option<K>) -> Self
     where
         K: Resource + kube::Resource<DynamicType = ()> + Serialize + DeserializeOwned + 'static,
     {
-        let erased = move |json: &str, target: &Target| {
+        let translate_json = move |json: &str, target: &Target| {
             let source: K = serde_json::from_str(json)?;
-            let (home, travelling) =
-                (source.meta().clone(), |map: Option<_>| target.filter.apply(map.unwrap_or_default()));
-            let mut draft = Draft {
-                labels: travelling(home.labels.clone()),
-                annotations: travelling(home.annotations.clone()),
-                warnings: Vec::new(),
-            };
-            let copy = translate(source, target, &mut draft).zip(KINDS[K::KIND].foreign_name(home.name()));
-            let object = copy.map(|(copy, name)| {
-                sealed(&copy, target.owner.metadata(name, home.uid(), draft.labels, draft.annotations))
-            });
+            let home_name = source.meta().name().to_owned();
+            let home_uid = source.meta().uid().to_owned();
+            let mut draft = Draft::of(source.meta(), target.filter);
+            let mut object = None;
+            if let Some(copy) = translate(source, target, &mut draft)
+                && let Some(name) = KINDS[K::KIND].foreign_name(&home_name)
+            {
+                object = Some(sealed(&copy, target.owner.metadata(name, &home_uid, draft.labels, draft.annotations)));
+            }
             Ok(Translation { object, warnings: draft.warnings })
         };
-        Self::with(K::KIND, ApiResource::erase::<K>(&()), Box::new(erased))
+        Self::with_defaults(K::KIND.into(), ApiResource::erase::<K>(&()), Box::new(translate_json))
     }
 
-    /// For a kind that a ForeignCluster names. All of an object travels but its status.
-    pub fn further(kind: &'static str, resource: ApiResource) -> Self {
-        let types = kube::core::TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() };
-        let translate = move |json: &str, Target { owner, filter, .. }: &Target| {
+    /// Copies the objects that pods name, of a kind that a ForeignCluster names. All of each travels but its status.
+    pub fn further(resource: ApiResource) -> Self {
+        let kind = format!("{}.{}", resource.kind, resource.group);
+        let types = TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() };
+        let translate_json = move |json: &str, target: &Target| {
             let DynamicObject { metadata: home, mut data, .. } = serde_json::from_str(json)?;
-            data.as_object_mut()
-                .into_iter()
-                .for_each(|fields| fields.retain(|field, _| !matches!(&**field, "apiVersion" | "kind" | "status")));
-            let [labels, annotations] =
-                [&home.labels, &home.annotations].map(|map| filter.apply(map.clone().unwrap_or_default()));
-            let metadata = owner.metadata(home.name(), home.uid(), labels, annotations);
-            Ok(Translation {
-                object: Some(seal(DynamicObject { types: Some(types.clone()), metadata, data })),
-                warnings: Vec::new(),
-            })
+            if let Some(fields) = data.as_object_mut() {
+                fields.retain(|field, _| !matches!(field.as_str(), "apiVersion" | "kind" | "status"));
+            }
+            let draft = Draft::of(&home, target.filter);
+            let metadata = target.owner.metadata(home.name(), home.uid(), draft.labels, draft.annotations);
+            let object = seal(DynamicObject { types: Some(types.clone()), metadata, data });
+            Ok(Translation { object: Some(object), warnings: Vec::new() })
         };
-        let demand = |query: &Query| query.under(Extent::Referenced);
-        Self { role: Role::Referenced, demand, ..Self::with(kind, resource, Box::new(translate)) }
+        Self {
+            role: Role::Referenced,
+            demand: |query| query.under(Extent::Referenced),
+            ..Self::with_defaults(kind.into(), resource, Box::new(translate_json))
+        }
     }
 
-    fn with(kind: &'static str, resource: ApiResource, translate: Box<Translate>) -> Self {
+    fn with_defaults(kind: Cow<'static, str>, resource: ApiResource, translate: Box<Translate>) -> Self {
         Self {
             kind,
             resource,
-            is_optional: false,
             role: Role::Independent,
             demand: |query| query.under(Extent::All),
             renamed: &[],
             term: None,
-            reads_pods: false,
+            is_optional: false,
             is_managed_elsewhere: |_| false,
             parent: None,
             marker: None,
@@ -217,47 +255,61 @@ impl Reflector {
             reads_copies: false,
             reads_namespaces: |_| Vec::new(),
             reads_addresses: |_| false,
+            reads_pods: false,
             translate,
         }
     }
 
-    /// The name of the object of this kind that a pod refers to, if it is of this kind.
+    /// The name of the object that a pod refers to, if it is of this kind.
     pub fn named_by<'a>(&self, reference: &'a Reference) -> Option<&'a str> {
-        let is_further = self.kind != self.resource.kind;
-        match reference.name.split_once('=') {
-            Some((key, name)) if is_further && reference.kind == VOLUME_ATTRIBUTE => {
-                key.eq_ignore_ascii_case(&self.resource.kind).then_some(name)
-            }
-            _ => (reference.kind == self.kind).then_some(&reference.name),
+        if reference.kind == self.kind {
+            return Some(&reference.name);
         }
+        // A pod names an object of a further kind by a CSI volume's attribute that is called after the kind.
+        let is_further = self.kind != self.resource.kind;
+        if !is_further || reference.kind != VOLUME_ATTRIBUTE {
+            return None;
+        }
+        let (attribute, name) = reference.name.split_once('=')?;
+        attribute.eq_ignore_ascii_case(&self.resource.kind).then_some(name)
     }
 
     pub fn translate(&self, source_json: &str, target: &Target) -> Result<Translation, Unreadable> {
         (self.translate)(source_json, target)
     }
 
-    /// The name of a home object's copy, or `None` if we need that name for an object of our own.
-    pub fn foreign_name<'a>(&self, home_name: &'a str) -> Option<&'a str> {
-        match self.renamed.iter().find(|(from, to)| [*from, *to].contains(&home_name)) {
-            Some((from, to)) => (home_name == *from).then_some(to),
-            _ if super::generated::find(self.kind, home_name).is_some() || (self.is_managed_elsewhere)(home_name) => {
-                None
-            }
-            _ => Some(home_name),
-        }
+    /// Whether the copy of the home object with this name has another name.
+    pub fn is_renamed(&self, home_name: &str) -> bool {
+        self.renamed.iter().any(|rename| rename.at_home == home_name)
     }
 
+    /// The name of a home object's copy, or `None` if we need that name for an object of our own.
+    pub fn foreign_name<'a>(&self, home_name: &'a str) -> Option<&'a str> {
+        if let Some(rename) = self.renamed.iter().find(|rename| rename.at_home == home_name) {
+            return Some(rename.on_peer);
+        }
+        let is_reserved = self.renamed.iter().any(|rename| rename.on_peer == home_name)
+            || generated::find(&self.kind, home_name).is_some()
+            || (self.is_managed_elsewhere)(home_name);
+        if is_reserved { None } else { Some(home_name) }
+    }
+
+    /// The name of a copy's source.
     pub fn home_name<'a>(&self, foreign_name: &'a str) -> &'a str {
-        self.renamed.iter().find(|(_, to)| *to == foreign_name).map_or(foreign_name, |(from, _)| from)
+        let rename = self.renamed.iter().find(|rename| rename.on_peer == foreign_name);
+        rename.map_or(foreign_name, |rename| rename.at_home)
     }
 
     /// Selects our copies in a foreign namespace.
     pub fn selector(&self, owner: &Owner) -> String {
-        owner.selector() + &self.marker.map(|(key, value)| format!(",{key}={value}")).unwrap_or_default()
+        match &self.marker {
+            Some(Label { key, value }) => format!("{},{key}={value}", owner.selector()),
+            None => owner.selector(),
+        }
     }
 }
 
-/// The object as the engine takes it: of any kind, with this metadata and its digest.
+/// Turns a typed object into one of any kind, with this metadata and a digest of itself.
 pub(super) fn sealed(
     object: &(impl kube::Resource<DynamicType = ()> + Serialize),
     metadata: ObjectMeta,

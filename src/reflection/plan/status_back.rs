@@ -13,23 +13,26 @@ const LIMIT: usize = 64 << 10;
 /// The patch of the source's status, if one is due. The copy is taken to be current.
 pub fn patch(source: &DynamicObject, copy: &DynamicObject) -> Option<Value> {
     let mut status = copy.data["status"].clone();
-    if copy.metadata.label(keys::SOURCE_UID) != Some(source.metadata.uid())
-        || !status.is_object()
-        || status.to_string().len() > LIMIT
-    {
+    let is_of_this_source = copy.metadata.label(keys::SOURCE_UID) == Some(source.metadata.uid());
+    if !is_of_this_source || !status.is_object() || status.to_string().len() > LIMIT {
         return None;
     }
-    // The two count their generations apart, so only "the latest" and "an earlier one" carry over.
-    let translate = |holder: &mut Value| {
-        if let Some(seen) = holder.get_mut("observedGeneration") {
-            *seen =
-                json!(source.metadata.generation.unwrap_or(1) - i64::from(seen.as_i64() != copy.metadata.generation));
+    translate_generation(&mut status, source, copy);
+    if let Some(conditions) = status.get_mut("conditions").and_then(Value::as_array_mut) {
+        for condition in conditions {
+            translate_generation(condition, source, copy);
         }
-    };
-    translate(&mut status);
-    status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten().for_each(translate);
+    }
     let status = merge_patch(&source.data["status"], &status)?;
     Some(json!({"metadata": {"resourceVersion": source.metadata.resource_version}, "status": status}))
+}
+
+/// A source and its copy count their generations apart, so only "the latest" and "an earlier one" carry over.
+fn translate_generation(status_or_condition: &mut Value, source: &DynamicObject, copy: &DynamicObject) {
+    let Some(observed) = status_or_condition.get_mut("observedGeneration") else { return };
+    let latest = source.metadata.generation.unwrap_or(1);
+    let is_latest = observed.as_i64() == copy.metadata.generation;
+    *observed = json!(if is_latest { latest } else { latest - 1 });
 }
 
 #[cfg(test)]

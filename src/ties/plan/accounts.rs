@@ -11,9 +11,10 @@ use crate::k8s::raw::{Projection, Raw, Unreadable};
 /// OpenShift binds this role to the accounts of every namespace. It only lets them pull that namespace's images.
 const IMAGE_PULLER: &str = "system:image-puller";
 
+/// What matters of a service account.
 #[derive(Debug, Default, PartialEq)]
 pub struct Account {
-    /// The peers in its annotation, or `*`.
+    /// The peers that may have the account's tokens, as its annotation lists them. `*` stands for all.
     pub allowed_peers: Vec<String>,
     pub has_gke_identity: bool,
 }
@@ -39,14 +40,18 @@ impl Projection for Account {
 /// A RoleBinding or a ClusterRoleBinding.
 #[derive(Debug, PartialEq)]
 pub struct Binding {
-    /// The user names of the service accounts that it names, and the groups of whole namespaces.
+    /// The user names of the service accounts that the binding names, and the groups of whole namespaces.
     pub subjects: Vec<String>,
 }
 
-/// The subjects under which a binding gives rights to this account in particular.
-pub fn subjects_of(account: &Key) -> [String; 2] {
-    let Key { namespace, name } = account;
-    [format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}")]
+/// The user name of a service account.
+pub fn user_of(account: &Key) -> String {
+    format!("system:serviceaccount:{}:{}", account.namespace, account.name)
+}
+
+/// The group of all service accounts of a namespace.
+pub fn group_of(namespace: &str) -> String {
+    format!("system:serviceaccounts:{namespace}")
 }
 
 impl Projection for Binding {
@@ -59,11 +64,14 @@ impl Projection for Binding {
         }
         let body: Body = binding.parse()?;
         let mut subjects = Vec::new();
-        for subject in body.subjects.into_iter().flatten().filter(|_| body.role_ref.name != IMAGE_PULLER) {
+        if body.role_ref.name == IMAGE_PULLER {
+            return Ok(Self { subjects });
+        }
+        for subject in body.subjects.unwrap_or_default() {
             if subject.kind == "ServiceAccount" {
                 let stated = subject.namespace.as_deref().filter(|namespace| !namespace.is_empty());
-                let [user, _] = subjects_of(&Key::new(stated.unwrap_or(binding.metadata.namespace()), subject.name));
-                subjects.push(user);
+                let namespace = stated.unwrap_or(binding.metadata.namespace());
+                subjects.push(user_of(&Key::new(namespace, subject.name)));
             } else if subject.name.starts_with("system:serviceaccount") {
                 subjects.push(subject.name);
             }

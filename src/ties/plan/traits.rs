@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::Resource;
-use k8s_openapi::api::core::v1::{ConfigMap, Container, NodeSelectorTerm, Pod, PodSpec, Secret, Volume};
+use k8s_openapi::api::core::v1::{ConfigMap, Container, NodeSelectorTerm, Pod, PodSpec, Secret, Toleration, Volume};
 
 use super::hosts::{Host, hosts_in};
 use crate::api::keys;
@@ -18,23 +18,26 @@ use crate::tokens::plan as tokens;
 const SIDECARS: [&str; 4] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"];
 const GKE_METADATA_SERVER: &str = "iam.gke.io/gke-metadata-server-enabled";
 
+/// The facts about a pod from which its ties are found.
 #[derive(Debug, Default, PartialEq)]
 pub struct Traits {
-    /// It selects a peer or a pool, or tolerates the taint of all virtual nodes by name.
-    pub has_chosen: bool,
-    /// Its service account at home. `None` if it runs as an account of the peer's.
+    /// The pod's author asked for a peer: the pod selects a peer or a pool, or tolerates the virtual nodes' taint by name.
+    pub asks_for_a_peer: bool,
+    /// The pod's service account at home, or `None` if it runs as an account of the peer's.
     pub account: Option<String>,
     pub mounts_token: bool,
     /// The audience of a token that is not for home's API.
     pub audience: Option<String>,
     pub inline_volumes: Vec<InlineVolume>,
     pub reads_host_address: bool,
+    /// The name of a service mesh's container.
     pub sidecar: Option<&'static str>,
     pub wants_gke_metadata: bool,
-    /// Those in its commands and variables.
+    /// The hosts in the pod's commands and variables.
     pub hosts: BTreeSet<Host>,
-    /// The ConfigMaps and Secrets that it uses.
+    /// The ConfigMaps and Secrets that the pod uses.
     pub configuration: Vec<Reference>,
+    /// The pod's fields that older versions of Kubernetes drop.
     pub versioned_fields: Vec<&'static Field>,
 }
 
@@ -42,6 +45,7 @@ pub struct Traits {
 #[derive(Debug, PartialEq)]
 pub struct InlineVolume {
     pub name: String,
+    /// The volume's type, as its field is named.
     pub source: &'static str,
     /// The keys of a CSI volume's attributes, one of which may name an object of a copied kind.
     pub attributes: Vec<String>,
@@ -65,24 +69,30 @@ fn inline_volume(volume: &Volume) -> Option<InlineVolume> {
         ("vsphereVolume", volume.vsphere_volume.is_some()),
     ];
     let (source, _) = sources.into_iter().find(|(_, is_used)| *is_used)?;
-    let attributes = volume.csi.iter().flat_map(|csi| &csi.volume_attributes).flat_map(|all| all.keys().cloned());
-    Some(InlineVolume { name: volume.name.clone(), source, attributes: attributes.collect() })
+    let attributes = match volume.csi.as_ref().and_then(|csi| csi.volume_attributes.as_ref()) {
+        Some(attributes) => attributes.keys().cloned().collect(),
+        None => Vec::new(),
+    };
+    Some(InlineVolume { name: volume.name.clone(), source, attributes })
 }
 
 fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.init_containers.iter().flatten().chain(&spec.containers)
 }
 
-fn has_chosen(spec: &PodSpec) -> bool {
+fn asks_for_a_peer(spec: &PodSpec) -> bool {
     let names_a_peer = |key: &String| [keys::PEER, keys::POOL].contains(&key.as_str());
     let requires_a_peer = |term: &NodeSelectorTerm| {
         term.match_expressions.iter().flatten().any(|rule| rule.operator == "In" && names_a_peer(&rule.key))
     };
-    let mut tolerations = spec.tolerations.iter().flatten();
-    spec.node_selector.iter().any(|selector| selector.keys().any(names_a_peer))
-        || selector::required_terms(spec).is_some_and(|terms| !terms.is_empty() && terms.iter().all(requires_a_peer))
-        || tolerations
-            .any(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE) && own.operator.as_deref() == Some("Exists"))
+    let tolerates_virtual_nodes = |toleration: &Toleration| {
+        toleration.key.as_deref() == Some(keys::VIRTUAL_NODE) && toleration.operator.as_deref() == Some("Exists")
+    };
+    let by_selector = spec.node_selector.iter().any(|selector| selector.keys().any(names_a_peer));
+    let by_affinity =
+        selector::required_terms(spec).is_some_and(|terms| !terms.is_empty() && terms.iter().all(requires_a_peer));
+    let by_toleration = spec.tolerations.iter().flatten().any(tolerates_virtual_nodes);
+    by_selector || by_affinity || by_toleration
 }
 
 fn mentioned_hosts(spec: &PodSpec) -> BTreeSet<Host> {
@@ -102,12 +112,12 @@ fn reads_host_address(spec: &PodSpec) -> bool {
 
 impl Traits {
     pub fn of(pod: &Pod, spec: &PodSpec) -> Self {
-        let tokens = tokens::wanted(pod, &crate::api::ForeignClusterSpec::default());
+        let tokens = tokens::asked_for(pod);
         let is_configuration = |reference: &Reference| {
             reference.kind == Secret::KIND || (reference.kind == ConfigMap::KIND && &*reference.name != ROOT_CA)
         };
         Self {
-            has_chosen: has_chosen(spec),
+            asks_for_a_peer: asks_for_a_peer(spec),
             account: tokens::foreign_account(pod).is_none().then(|| tokens::account(pod).to_owned()),
             mounts_token: !tokens.is_empty(),
             audience: tokens.into_iter().find_map(|token| token.audience),

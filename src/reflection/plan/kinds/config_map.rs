@@ -1,9 +1,9 @@
-//! ConfigMaps.
+//! Copies ConfigMaps as they are. Home's CA is always copied, since every pod may need it.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use crate::api::keys;
-use crate::reflection::plan::{Demand, ROOT_CA, Reflector, Role};
+use crate::reflection::plan::{Demand, PUBLISHED, ROOT_CA, Reflector, Role};
 
 pub(super) fn reflector() -> Reflector {
     Reflector {
@@ -11,7 +11,7 @@ pub(super) fn reflector() -> Reflector {
         demand: |query| {
             if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
         },
-        renamed: &crate::reflection::plan::PUBLISHED,
+        renamed: &PUBLISHED,
         is_managed_elsewhere: |name| name == keys::NAMESPACE_MARKER,
         is_bulky: true,
         ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))

@@ -1,36 +1,62 @@
-//! PodDisruptionBudgets. The peer has only some of the pods, so a copy asks for those that home cannot do without.
+//! Copies PodDisruptionBudgets. The peer has only some of the pods, so a copy asks for those that home cannot do without.
 
-use std::sync::Arc;
-
-use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
+use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec, PodDisruptionBudgetStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::account::rights::BUDGETS_FLAG;
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
-use crate::k8s::selector::selects;
-use crate::pods::plan::home::HomePod;
 use crate::reflection::plan::{Draft, Reflector, Target};
 
 pub(super) fn reflector() -> Reflector {
     Reflector { term: Some(BUDGETS_FLAG), reads_pods: true, ..Reflector::of(translate) }
 }
 
-fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Option<PodDisruptionBudget> {
-    let (spec, status) = (budget.spec?, budget.status?);
-    let mut selector = spec.selector?;
-    let is_selected =
-        |pod: &&Arc<HomePod>| selects(Some(&selector), &pod.object.open().metadata.labels.unwrap_or_default());
-    let here: Vec<_> = target.pods.iter().filter(is_selected).collect();
-    let unfinished = Some(here.iter().filter(|pod| !pod.phase.is_final()).count()).filter(|count| *count > 0)?;
-    // Home's count lags our pods. One that has just gone down here must not pass for a healthy one elsewhere.
-    let healthy_here = here.iter().filter(|pod| pod.was_healthy_at(budget.metadata.version())).count();
-    let healthy_elsewhere = (status.current_healthy.unwrap_or(0) - healthy_here as i32).max(0);
-    // Home allows no eviction while it has not counted.
+/// How many of a budget's pods are bound to this peer.
+#[derive(Default)]
+struct PodsOnPeer {
+    unfinished: i32,
+    /// The pods that home may have counted as healthy when it wrote the budget's status.
+    counted_healthy: i32,
+}
+
+impl PodsOnPeer {
+    fn count(selector: &LabelSelector, budget_version: u64, target: &Target) -> Self {
+        let mut counts = Self::default();
+        for pod in target.pods.iter().filter(|pod| pod.has_labels_of(selector)) {
+            if !pod.phase.is_final() {
+                counts.unfinished += 1;
+            }
+            // Home's count lags our pods. One that has just gone down here must not pass for a healthy one elsewhere.
+            if pod.was_healthy_at(budget_version) {
+                counts.counted_healthy += 1;
+            }
+        }
+        counts
+    }
+}
+
+/// How many pods must stay healthy on the peer.
+fn min_available(budget: &ObjectMeta, status: &PodDisruptionBudgetStatus, on_peer: &PodsOnPeer) -> i32 {
     let has_failed = status.conditions.iter().flatten().any(|condition| condition.reason == "SyncFailed");
-    let is_counted = status.observed_generation == budget.metadata.generation && !has_failed;
-    let needed =
-        if is_counted { (status.desired_healthy.unwrap_or(0) - healthy_elsewhere).max(0) } else { unfinished as i32 };
+    // Home allows no eviction while it has not counted.
+    if has_failed || status.observed_generation != budget.generation {
+        return on_peer.unfinished;
+    }
+    let healthy_elsewhere = (status.current_healthy.unwrap_or(0) - on_peer.counted_healthy).max(0);
+    (status.desired_healthy.unwrap_or(0) - healthy_elsewhere).max(0)
+}
+
+fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Option<PodDisruptionBudget> {
+    let spec = budget.spec?;
+    let status = budget.status?;
+    let mut selector = spec.selector?;
+    let on_peer = PodsOnPeer::count(&selector, budget.metadata.version(), target);
+    if on_peer.unfinished == 0 {
+        return None;
+    }
+    let needed = min_available(&budget.metadata, &status, &on_peer);
     // A reserved namespace may also hold pods of the peer's own.
     selector.match_labels.get_or_insert_default().insert(keys::HOME.to_owned(), target.owner.home.clone());
     let spec = PodDisruptionBudgetSpec {
@@ -44,12 +70,14 @@ fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Opt
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
 
     use serde_json::json;
 
     use super::*;
     use crate::fixtures::project;
     use crate::k8s::raw::Projection;
+    use crate::pods::plan::home::HomePod;
     use crate::reflection::plan::tests::copy_among;
 
     /// A pod that was Ready, and is still so unless it went down at this version.

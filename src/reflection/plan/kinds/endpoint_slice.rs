@@ -1,55 +1,78 @@
-//! EndpointSlices. The peer publishes the backends that run there, so copies carry only those that run elsewhere.
+//! Copies EndpointSlices. The peer publishes the backends that run there, so copies carry only those that run elsewhere.
 
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
-use crate::k8s::object::{MetaExt, non_empty, string_map};
+use crate::k8s::object::{MetaExt, non_empty};
+use crate::network::plan::Addressing;
+use crate::reflection::plan::reflector::{Label, Parent};
 use crate::reflection::plan::{Draft, Reflector, Target};
 
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
-pub const MANAGED_BY_US: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "spillway.dev");
+pub const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+/// The value of `MANAGED_BY` on our slices.
+pub const OUR_MANAGER: &str = "spillway.dev";
+/// The value of `MANAGED_BY` on the slices that Kubernetes makes from a Service's selector.
+const SELECTOR_MANAGER: &str = "endpointslice-controller.k8s.io";
 
 pub(super) fn reflector() -> Reflector {
     Reflector {
         // Where the Service's name is someone else's, our slices would add backends to their Service.
-        parent: Some((Service::KIND, SERVICE_NAME)),
-        marker: Some(MANAGED_BY_US),
+        parent: Some(Parent { kind: Service::KIND, label: SERVICE_NAME }),
+        marker: Some(Label { key: MANAGED_BY, value: OUR_MANAGER }),
         ..Reflector::of(translate)
     }
 }
 
 fn translate(slice: EndpointSlice, target: &Target, draft: &mut Draft) -> Option<EndpointSlice> {
-    let from_selector = slice.metadata.label(MANAGED_BY_US.0) == Some("endpointslice-controller.k8s.io");
-    let is_on_peer = |endpoint: &Endpoint| {
-        from_selector && target.virtual_nodes.iter().any(|node| endpoint.node_name.as_ref() == Some(&node.name))
-    };
+    let is_from_selector = slice.metadata.label(MANAGED_BY) == Some(SELECTOR_MANAGER);
+    let mut has_ready_backend_on_peer = false;
+    let mut elsewhere = Vec::new();
+    for endpoint in slice.endpoints.into_iter().flatten() {
+        if is_from_selector && runs_on_peer(&endpoint, target) {
+            if is_ready(&endpoint) {
+                has_ready_backend_on_peer = true;
+            }
+        } else if let Some(translated) = translate_endpoint(endpoint, is_from_selector, target.addressing) {
+            elsewhere.push(translated);
+        }
+    }
     // To a node-local Service the peer is one node, so its backends there are the only ones.
-    let is_ready = |endpoint: &Endpoint| endpoint.conditions.as_ref().is_none_or(|state| state.ready != Some(false));
-    let service = || target.parent?.open_as::<Service>()?.spec;
-    if slice.endpoints.iter().flatten().any(|endpoint| is_on_peer(endpoint) && is_ready(endpoint))
-        && service().is_some_and(|spec| super::service::is_node_local(&spec))
-    {
+    if has_ready_backend_on_peer && is_of_a_node_local_service(target) {
         return None;
     }
-    let translate = |Endpoint { addresses, conditions, hostname, .. }| {
-        let address = addresses.into_iter().next()?;
-        // A backend that is no pod, such as a managed database, has one address wherever it is used.
-        let is_pod = from_selector || address.parse().is_ok_and(|address| target.addressing.is_of_a_pod(address));
-        let address = if is_pod { target.addressing.on_peer(&address)?.to_string() } else { address };
-        // Node names, zones and hints describe home, and would steer the peer's kube-proxy wrongly.
-        Some(Endpoint { addresses: vec![address], conditions, hostname, ..Endpoint::default() })
-    };
-    let endpoints =
-        slice.endpoints.into_iter().flatten().filter(|endpoint| !is_on_peer(endpoint)).filter_map(translate);
     draft.labels.retain(|key, _| key == SERVICE_NAME || key.starts_with("service.kubernetes.io/"));
-    draft.labels.extend(string_map([MANAGED_BY_US]));
-    Some(EndpointSlice { endpoints: Some(non_empty(endpoints.collect())?), ..slice })
+    draft.labels.insert(MANAGED_BY.to_owned(), OUR_MANAGER.to_owned());
+    Some(EndpointSlice { endpoints: Some(non_empty(elsewhere)?), ..slice })
+}
+
+fn runs_on_peer(endpoint: &Endpoint, target: &Target) -> bool {
+    target.virtual_nodes.iter().any(|node| endpoint.node_name.as_ref() == Some(&node.name))
+}
+
+fn is_ready(endpoint: &Endpoint) -> bool {
+    endpoint.conditions.as_ref().is_none_or(|conditions| conditions.ready != Some(false))
+}
+
+fn is_of_a_node_local_service(target: &Target) -> bool {
+    let spec = target.parent.and_then(|service| service.open_as::<Service>()?.spec);
+    spec.is_some_and(|spec| super::service::is_node_local(&spec))
+}
+
+/// Gives `None` for a backend that the peer cannot reach.
+fn translate_endpoint(endpoint: Endpoint, is_from_selector: bool, addressing: &Addressing) -> Option<Endpoint> {
+    let Endpoint { addresses, conditions, hostname, .. } = endpoint;
+    let address = addresses.into_iter().next()?;
+    // A backend that is no pod, such as a managed database, has one address wherever it is used.
+    let is_pod = is_from_selector || address.parse().is_ok_and(|address| addressing.is_of_a_pod(address));
+    let address = if is_pod { addressing.on_peer(&address)?.to_string() } else { address };
+    // Node names, zones and hints describe home, and would steer the peer's kube-proxy wrongly.
+    Some(Endpoint { addresses: vec![address], conditions, hostname, ..Endpoint::default() })
 }
 
 #[cfg(test)]
 mod tests {
-
     use crate::fixtures::yaml;
     use crate::network::plan::Addressing;
     use crate::reflection::plan::Demand;

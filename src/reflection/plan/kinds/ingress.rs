@@ -1,4 +1,4 @@
-//! Ingresses. A copy could claim a public name, so one is made only where the annotation asks.
+//! Copies Ingresses. A copy could claim a public name, so one is made only where the annotation asks.
 
 use k8s_openapi::api::networking::v1::Ingress;
 
@@ -10,18 +10,17 @@ pub(super) fn reflector() -> Reflector {
 }
 
 fn translate(ingress: Ingress, target: &Target, draft: &mut Draft) -> Option<Ingress> {
-    let (mut spec, legacy) = (ingress.spec?, draft.annotations.remove("kubernetes.io/ingress.class"));
-    let class = spec
-        .ingress_class_name
-        .or(legacy)
-        .map(|class| target.peer.classes.ingress.get(&class).cloned().unwrap_or(class));
-    spec.ingress_class_name = class.filter(|class| !class.is_empty());
+    let mut spec = ingress.spec?;
+    let annotated_class = draft.annotations.remove("kubernetes.io/ingress.class");
+    let home_class = spec.ingress_class_name.or(annotated_class);
+    let foreign_class = home_class.map(|class| target.peer.classes.ingress.get(&class).cloned().unwrap_or(class));
+    // A class that is mapped to the empty name stands for the peer's default.
+    spec.ingress_class_name = foreign_class.filter(|class| !class.is_empty());
     Some(Ingress { spec: Some(spec), ..Ingress::default() })
 }
 
 #[cfg(test)]
 mod tests {
-
     use crate::fixtures::direct;
     use crate::reflection::plan::Demand;
     use crate::reflection::plan::tests::copy_with;

@@ -1,9 +1,10 @@
-//! NetworkPolicies. Apart from the peer's DNS, a copy never admits more than its source.
+//! Copies NetworkPolicies. Apart from the peer's DNS, a copy never admits more than its source.
 //!
+//! Kubernetes calls an entry of a rule's `from` or `to` a peer. Here it is an *entry*, since the peer is the other cluster.
 //! A selector matches only pods on the peer, so a copy names the selected pods that run elsewhere by their addresses.
 
 use ipnet::IpNet;
-use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyPeer};
+use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyPeer};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
@@ -15,72 +16,101 @@ use crate::k8s::object::{non_empty, string_map};
 use crate::k8s::selector::{matcher, selects};
 use crate::namespaces::plan::NAME_LABEL;
 use crate::network::plan::Addressing;
-use crate::reflection::plan::reflector::CommonLabel;
-use crate::reflection::plan::{Draft, Reflector, Role, Target};
+use crate::reflection::plan::{Draft, NamespaceSet, Reflector, Role, Target};
 
 pub(super) fn reflector() -> Reflector {
     Reflector { role: Role::Required, reads_namespaces, reads_addresses, ..Reflector::of(translate) }
 }
 
-/// The ends of all the rules of a policy.
-fn ends_of(json: &str) -> impl Iterator<Item = NetworkPolicyPeer> {
-    let spec = serde_json::from_str::<NetworkPolicy>(json).ok().and_then(|policy| policy.spec).unwrap_or_default();
-    let from = spec.ingress.into_iter().flatten().map(|rule| rule.from);
-    from.chain(spec.egress.into_iter().flatten().map(|rule| rule.to)).flatten().flatten()
+/// The entries of all the rules of a policy.
+fn entries_of(json: &str) -> Vec<NetworkPolicyPeer> {
+    let policy = serde_json::from_str::<NetworkPolicy>(json).unwrap_or_default();
+    let spec = policy.spec.unwrap_or_default();
+    let mut entries = Vec::new();
+    for rule in spec.ingress.unwrap_or_default() {
+        entries.extend(rule.from.unwrap_or_default());
+    }
+    for rule in spec.egress.unwrap_or_default() {
+        entries.extend(rule.to.unwrap_or_default());
+    }
+    entries
 }
 
-fn reads_namespaces(json: &str) -> Vec<CommonLabel> {
-    ends_of(json)
-        .filter_map(|end| Some(end.namespace_selector?.match_labels.and_then(|mut labels| labels.pop_first())))
-        .collect()
+fn reads_namespaces(json: &str) -> Vec<NamespaceSet> {
+    let selectors = entries_of(json).into_iter().filter_map(|entry| entry.namespace_selector);
+    // Every selected namespace has each of the selector's labels, so any one label finds them all.
+    let covering_set = |selector: LabelSelector| match selector.match_labels.unwrap_or_default().pop_first() {
+        Some((key, value)) => NamespaceSet::Labelled { key, value },
+        None => NamespaceSet::All,
+    };
+    selectors.map(covering_set).collect()
 }
 
 fn reads_addresses(json: &str) -> bool {
-    ends_of(json).any(|end| end.ip_block.is_none())
+    entries_of(json).iter().any(|entry| entry.ip_block.is_none())
 }
 
 fn translate(policy: NetworkPolicy, target: &Target, draft: &mut Draft) -> Option<NetworkPolicy> {
-    let (mut spec, mut narrowed) = (policy.spec?, Vec::new());
-    // Tells whether the rule stays. With nobody left to name, it would admit everybody.
-    let mut translate_rule = |field: String, ends: &mut Option<Vec<NetworkPolicyPeer>>, dns_only: bool| {
-        let Some(ends) = ends.as_mut().filter(|ends| !ends.is_empty()) else { return true };
-        let mut translated = Vec::new();
-        for end in ends.iter() {
-            if let Some(block) = &end.ip_block {
-                let blocks = translate_block(block, target.addressing);
-                if blocks.is_empty() {
-                    narrowed.push(field.clone());
-                }
-                translated.extend(blocks);
-            } else {
-                translated.extend(translate_selectors(end, dns_only, target));
-                if !dns_only {
-                    translated.extend(addresses_of_selected(end, target));
-                }
+    let mut spec = policy.spec?;
+    let mut translator = RuleTranslator { target, narrowed: Vec::new() };
+    if let Some(rules) = &mut spec.ingress {
+        for (index, mut rule) in std::mem::take(rules).into_iter().enumerate() {
+            if translator.translate(&format!("spec.ingress[{index}]"), &mut rule.from, false) {
+                rules.push(rule);
             }
         }
-        *ends = translated;
-        !ends.is_empty()
-    };
-    let (mut ingress, mut egress) = (0.., 0..);
-    if let Some(rules) = &mut spec.ingress {
-        rules.retain_mut(|rule| {
-            translate_rule(format!("spec.ingress[{}]", ingress.next().unwrap_or(0)), &mut rule.from, false)
-        });
     }
     if let Some(rules) = &mut spec.egress {
-        rules.retain_mut(|rule| {
-            let ports = rule.ports.as_deref().unwrap_or_default();
-            let dns_only = !ports.is_empty() && ports.iter().all(|port| port.port == Some(IntOrString::Int(53)));
-            translate_rule(format!("spec.egress[{}]", egress.next().unwrap_or(0)), &mut rule.to, dns_only)
-        });
+        for (index, mut rule) in std::mem::take(rules).into_iter().enumerate() {
+            let dns_only = is_only_for_dns(&rule);
+            if translator.translate(&format!("spec.egress[{index}]"), &mut rule.to, dns_only) {
+                rules.push(rule);
+            }
+        }
     }
-    if !narrowed.is_empty() {
-        let fault = format!("On {}, {} lacks an ipBlock of home's pods", target.owner.peer, enumerate(narrowed));
+    if !translator.narrowed.is_empty() {
+        let rules = enumerate(translator.narrowed);
+        let fault = format!("On {}, {rules} lacks an ipBlock of home's pods", target.owner.peer);
         let why = "no network leads from there to them, and their addresses may be those of other pods.";
         draft.warnings.push(Cause::new(Reason::PolicyNarrowed, format!("{fault}: {why}")));
     }
     Some(NetworkPolicy { spec: Some(spec), ..NetworkPolicy::default() })
+}
+
+fn is_only_for_dns(rule: &NetworkPolicyEgressRule) -> bool {
+    let ports = rule.ports.as_deref().unwrap_or_default();
+    !ports.is_empty() && ports.iter().all(|port| port.port == Some(IntOrString::Int(53)))
+}
+
+/// Translates the rules of one policy.
+struct RuleTranslator<'a> {
+    target: &'a Target<'a>,
+    /// The field of each rule that lost an ipBlock.
+    narrowed: Vec<String>,
+}
+
+impl RuleTranslator<'_> {
+    /// Translates a rule's entries, and tells whether the rule stays. With no entry left, it would admit everybody.
+    fn translate(&mut self, field: &str, entries: &mut Option<Vec<NetworkPolicyPeer>>, dns_only: bool) -> bool {
+        let Some(entries) = entries.as_mut().filter(|entries| !entries.is_empty()) else { return true };
+        for entry in std::mem::take(entries) {
+            if let Some(block) = &entry.ip_block {
+                let blocks = translate_block(block, self.target.addressing);
+                if blocks.is_empty() {
+                    self.narrowed.push(field.to_owned());
+                }
+                entries.extend(blocks);
+                continue;
+            }
+            if let Some(selectors) = translate_selectors(&entry, dns_only, self.target) {
+                entries.push(selectors);
+            }
+            if !dns_only {
+                entries.extend(addresses_of_selected(&entry, self.target));
+            }
+        }
+        !entries.is_empty()
+    }
 }
 
 fn block(range: IpNet, except: Vec<String>) -> NetworkPolicyPeer {
@@ -88,10 +118,12 @@ fn block(range: IpNet, except: Vec<String>) -> NetworkPolicyPeer {
     NetworkPolicyPeer { ip_block, ..NetworkPolicyPeer::default() }
 }
 
-fn addresses_of_selected(end: &NetworkPolicyPeer, target: &Target) -> Vec<NetworkPolicyPeer> {
-    let at_home = (target.pods_elsewhere)(end.namespace_selector.as_ref(), end.pod_selector.as_ref());
+/// The blocks that admit the pods which the entry selects and which do not run on this peer.
+fn addresses_of_selected(entry: &NetworkPolicyPeer, target: &Target) -> Vec<NetworkPolicyPeer> {
+    let at_home = (target.pods_elsewhere)(entry.namespace_selector.as_ref(), entry.pod_selector.as_ref());
     let on_peer = at_home.iter().filter_map(|address| target.addressing.on_peer(&address.to_string()));
-    IpNet::aggregate(&on_peer.map(IpNet::from).collect()).into_iter().map(|range| block(range, Vec::new())).collect()
+    let ranges = IpNet::aggregate(&on_peer.map(IpNet::from).collect());
+    ranges.into_iter().map(|range| block(range, Vec::new())).collect()
 }
 
 /// The blocks that admit, on the peer, what this one does at home.
@@ -100,23 +132,18 @@ fn translate_block(source: &IPBlock, addressing: &Addressing) -> Vec<NetworkPoli
         return vec![NetworkPolicyPeer { ip_block: Some(source.clone()), ..NetworkPolicyPeer::default() }];
     };
     let mut except = source.except.clone().unwrap_or_default();
-    let excepted = crate::network::plan::stated(&except);
-    let aliases = addressing.layout.iter().flat_map(|layout| &layout.home.ranges).filter(|own| own.range != own.alias);
+    let exceptions = crate::network::plan::stated(&except);
+    let home_ranges = addressing.layout.iter().flat_map(|layout| &layout.home.ranges);
     let mut blocks = Vec::new();
-    for alias in aliases {
-        let real = IpNet::V4(alias.range);
-        let shown = IpNet::V4(alias.alias);
+    for pods in home_ranges.filter(|pods| pods.range != pods.alias) {
+        let alias = IpNet::V4(pods.alias);
         // A block such as 0.0.0.0/0 would otherwise admit home's pods although it excepts them.
-        if range.contains(&shown) && range != shown {
-            except.push(shown.to_string());
+        if range.contains(&alias) && range != alias {
+            except.push(alias.to_string());
         }
-        let shared = if real.contains(&range) { range } else { real };
-        if !range.contains(&shared) || excepted.iter().any(|excepted| excepted.contains(&shared)) {
-            continue;
+        if let Some(aliased) = aliased_block(range, &exceptions, IpNet::V4(pods.range), addressing) {
+            blocks.push(aliased);
         }
-        let shift = |part: &IpNet| IpNet::new(addressing.on_peer(&part.network().to_string())?, part.prefix_len()).ok();
-        let inner = excepted.iter().filter(|excepted| shared.contains(*excepted)).filter_map(shift);
-        blocks.extend(shift(&shared).map(|shifted| block(shifted, inner.map(|part| part.to_string()).collect())));
     }
     // Where home's addresses are not routed, they may be those of the peer's own pods.
     let means_home_pods = addressing.home_ranges.iter().any(|home| home.contains(&range));
@@ -126,29 +153,53 @@ fn translate_block(source: &IPBlock, addressing: &Addressing) -> Vec<NetworkPoli
     blocks
 }
 
-fn translate_selectors(end: &NetworkPolicyPeer, dns_only: bool, target: &Target) -> Option<NetworkPolicyPeer> {
-    let Some(selector) = &end.namespace_selector else { return Some(end.clone()) };
-    let system = string_map([(NAME_LABEL, "kube-system")]);
-    let translated = if dns_only && selects(Some(selector), &system) {
-        LabelSelector { match_labels: Some(system), match_expressions: None }
+/// The part of one of home's pod ranges that a block admits, under the addresses that the peer sees.
+fn aliased_block(
+    range: IpNet,
+    exceptions: &[IpNet],
+    pod_range: IpNet,
+    addressing: &Addressing,
+) -> Option<NetworkPolicyPeer> {
+    let overlap = if pod_range.contains(&range) {
+        range
+    } else if range.contains(&pod_range) {
+        pod_range
+    } else {
+        return None;
+    };
+    if exceptions.iter().any(|exception| exception.contains(&overlap)) {
+        return None;
+    }
+    let on_peer = |part: &IpNet| IpNet::new(addressing.on_peer(&part.network().to_string())?, part.prefix_len()).ok();
+    let inner_exceptions = exceptions.iter().filter(|exception| overlap.contains(*exception));
+    let except = inner_exceptions.filter_map(on_peer).map(|exception| exception.to_string()).collect();
+    Some(block(on_peer(&overlap)?, except))
+}
+
+/// Gives `None` if the entry selects no namespace that is offloaded to this peer.
+fn translate_selectors(entry: &NetworkPolicyPeer, dns_only: bool, target: &Target) -> Option<NetworkPolicyPeer> {
+    let Some(selector) = &entry.namespace_selector else { return Some(entry.clone()) };
+    let kube_system = string_map([(NAME_LABEL, "kube-system")]);
+    let translated = if dns_only && selects(Some(selector), &kube_system) {
+        LabelSelector { match_labels: Some(kube_system), match_expressions: None }
     } else {
         // Anyone's namespace may carry our labels. The API server sets the name's label, and admission guards the tenant's.
-        let values = Some(non_empty((target.namespaces)(&matcher(selector)))?);
+        let foreign_names = non_empty((target.namespaces)(&matcher(selector)))?;
+        let by_name = LabelSelectorRequirement {
+            key: NAME_LABEL.to_owned(),
+            operator: "In".to_owned(),
+            values: Some(foreign_names),
+        };
         LabelSelector {
-            match_expressions: Some(vec![LabelSelectorRequirement {
-                key: NAME_LABEL.to_owned(),
-                operator: "In".to_owned(),
-                values,
-            }]),
+            match_expressions: Some(vec![by_name]),
             match_labels: target.tenant.map(|tenant| string_map([(keys::TENANT, tenant)])),
         }
     };
-    Some(NetworkPolicyPeer { namespace_selector: Some(translated), ..end.clone() })
+    Some(NetworkPolicyPeer { namespace_selector: Some(translated), ..entry.clone() })
 }
 
 #[cfg(test)]
 mod tests {
-
     use crate::fixtures::{typed, yaml};
     use crate::network;
     use crate::reflection::plan::Demand;

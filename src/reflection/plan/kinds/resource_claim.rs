@@ -1,4 +1,4 @@
-//! ResourceClaims. Only the spec is copied, and the peer's scheduler allocates its own devices.
+//! Copies ResourceClaims. Only the spec travels, and the peer's scheduler allocates its own devices.
 
 use k8s_openapi::api::resource::v1::ResourceClaim;
 

@@ -1,4 +1,4 @@
-//! Secrets.
+//! Copies Secrets. Service account tokens and Helm's releases travel only if a pod or their annotation asks.
 
 use k8s_openapi::api::core::v1::Secret;
 
@@ -6,21 +6,25 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::offloading::Extent;
 use crate::api::reason::Reason;
-use crate::reflection::plan::{Demand, Draft, Reflector, Role, Target};
+use crate::reflection::plan::{Demand, Draft, Query, Reflector, Role, Target};
 
 const TOKEN: &str = "kubernetes.io/service-account-token";
 
 pub(super) fn reflector() -> Reflector {
     Reflector {
         role: Role::Referenced,
-        // Some types go only where a pod names them, so references count even where all are copied.
-        demand: |query| match query.under(Extent::Referenced) {
-            Demand::None if query.policy.secrets == Extent::All => query.under(Extent::All),
-            demand => demand,
-        },
+        demand,
         is_managed_elsewhere: |name| name.starts_with(keys::TOKEN_PREFIX),
         is_bulky: true,
         ..Reflector::of(translate)
+    }
+}
+
+/// Some types go only where a pod names them, so a reference counts even where all Secrets are copied.
+fn demand(query: &Query) -> Demand {
+    match query.under(Extent::Referenced) {
+        Demand::None if query.policy.secrets == Extent::All => query.under(Extent::All),
+        demand => demand,
     }
 }
 

@@ -1,4 +1,6 @@
-//! Services. A copy keeps its selector, so the peer itself publishes the backends that run there, even while home is away.
+//! Copies Services.
+//!
+//! A copy keeps its selector, so the peer itself publishes the backends that run there, even while home is away.
 
 use k8s_openapi::api::core::v1::{Service, ServiceSpec};
 
@@ -8,8 +10,9 @@ use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::namespaces::plan::NAME_LABEL;
 use crate::ownership::plan::falls_under;
-use crate::reflection::plan::{Draft, Reflector, Role, Target};
+use crate::reflection::plan::{Draft, NamespaceSet, Reflector, Role, Target};
 
+/// These annotations make a cloud build something, so only the copy that is a LoadBalancer keeps them.
 const CLOUD_ANNOTATIONS: [&str; 7] = [
     "service.beta.kubernetes.io/",
     "service.kubernetes.io/load-balancer",
@@ -21,38 +24,53 @@ const CLOUD_ANNOTATIONS: [&str; 7] = [
 ];
 
 pub(super) fn reflector() -> Reflector {
-    Reflector {
-        role: Role::Awaited,
-        reads_copies: true,
-        reads_namespaces: |json| Vec::from_iter(json.contains("\"externalName\"").then_some(None)),
-        ..Reflector::of(translate)
-    }
+    Reflector { role: Role::Awaited, reads_copies: true, reads_namespaces, ..Reflector::of(translate) }
 }
 
-fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &mut Draft) -> Option<Service> {
-    let home = spec?;
-    let is_headless = home.cluster_ip.as_deref() == Some("None");
-    let keeps_node_ports = metadata.annotation(keys::KEEP_NODE_PORTS).is_some_and(keys::is_yes);
-    let kind = match (home.type_.as_deref(), metadata.annotation(keys::FOREIGN_TYPE)) {
-        (Some("ExternalName"), _) => "ExternalName",
-        (_, Some(asked @ ("ClusterIP" | "NodePort" | "LoadBalancer"))) if !is_headless => asked,
-        // A node port that is private at home may be public there, so it is opened only if someone asks.
-        (kind, asked) => {
-            let fix = "Use ClusterIP, NodePort or LoadBalancer, on a Service that is not headless.";
-            let ignored = |asked| {
-                Cause::new(Reason::InvalidAnnotation, format!("{}: {asked} is ignored. {fix}", keys::FOREIGN_TYPE))
-            };
-            draft.warnings.extend(asked.map(ignored));
-            if kind == Some("NodePort") && keeps_node_ports { "NodePort" } else { "ClusterIP" }
+/// An ExternalName may lead into any namespace.
+fn reads_namespaces(json: &str) -> Vec<NamespaceSet> {
+    if json.contains("\"externalName\"") { vec![NamespaceSet::All] } else { Vec::new() }
+}
+
+fn is_headless(spec: &ServiceSpec) -> bool {
+    spec.cluster_ip.as_deref() == Some("None")
+}
+
+/// Chooses the copy's type. `asked` is the type that the source's annotation asks for.
+fn foreign_type<'a>(home: &ServiceSpec, asked: Option<&'a str>, keeps_node_ports: bool, draft: &mut Draft) -> &'a str {
+    let home_type = home.type_.as_deref();
+    if home_type == Some("ExternalName") {
+        return "ExternalName";
+    }
+    if let Some(asked) = asked {
+        if matches!(asked, "ClusterIP" | "NodePort" | "LoadBalancer") && !is_headless(home) {
+            return asked;
         }
-    };
-    let (is_balanced, is_outward) = (kind == "LoadBalancer", matches!(kind, "LoadBalancer" | "NodePort"));
+        let fix = "Use ClusterIP, NodePort or LoadBalancer, on a Service that is not headless.";
+        let message = format!("{}: {asked} is ignored. {fix}", keys::FOREIGN_TYPE);
+        draft.warnings.push(Cause::new(Reason::InvalidAnnotation, message));
+    }
+    // A node port that is private at home may be public there, so it is opened only if someone asks.
+    if home_type == Some("NodePort") && keeps_node_ports { "NodePort" } else { "ClusterIP" }
+}
+
+fn translate(service: Service, target: &Target, draft: &mut Draft) -> Option<Service> {
+    let home = service.spec?;
+    let keeps_node_ports = service.metadata.annotation(keys::KEEP_NODE_PORTS).is_some_and(keys::is_yes);
+    let type_ = foreign_type(&home, service.metadata.annotation(keys::FOREIGN_TYPE), keeps_node_ports, draft);
+    let is_load_balancer = type_ == "LoadBalancer";
+    let has_node_ports = is_load_balancer || type_ == "NodePort";
+    let is_headless = is_headless(&home);
     let is_local = is_node_local(&home);
-    let message = format!(
-        "internalTrafficPolicy Local treats all of {} as one node. While no backend is ready there, its pods reach those elsewhere.",
-        target.owner.peer
-    );
-    draft.warnings.extend(is_local.then(|| Cause::new(Reason::TrafficNotLocal, message)));
+    if is_local {
+        let message = format!(
+            "internalTrafficPolicy Local treats all of {} as one node. While no backend is ready there, its pods reach those elsewhere.",
+            target.owner.peer
+        );
+        draft.warnings.push(Cause::new(Reason::TrafficNotLocal, message));
+    }
+    // The peer may have only one family of addresses.
+    let is_dual_stack = home.ip_family_policy.as_ref().is_some_and(|policy| policy != "SingleStack");
     let external_name = match home.external_name {
         Some(name) => Some(external_name(name, target, draft)?),
         None => None,
@@ -60,16 +78,13 @@ fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &m
     let mut spec = ServiceSpec {
         internal_traffic_policy: home.internal_traffic_policy.filter(|_| !is_local),
         external_name,
-        type_: Some(kind.to_owned()),
+        type_: Some(type_.to_owned()),
         cluster_ip: home.cluster_ip.filter(|_| is_headless),
-        ip_family_policy: home
-            .ip_family_policy
-            .filter(|policy| policy != "SingleStack")
-            .map(|_| "PreferDualStack".to_owned()),
-        external_traffic_policy: home.external_traffic_policy.filter(|_| is_outward),
-        load_balancer_source_ranges: home.load_balancer_source_ranges.filter(|_| is_balanced),
-        load_balancer_class: home.load_balancer_class.filter(|_| is_balanced),
-        allocate_load_balancer_node_ports: home.allocate_load_balancer_node_ports.filter(|_| is_balanced),
+        ip_family_policy: is_dual_stack.then(|| "PreferDualStack".to_owned()),
+        external_traffic_policy: home.external_traffic_policy.filter(|_| has_node_ports),
+        load_balancer_source_ranges: home.load_balancer_source_ranges.filter(|_| is_load_balancer),
+        load_balancer_class: home.load_balancer_class.filter(|_| is_load_balancer),
+        allocate_load_balancer_node_ports: home.allocate_load_balancer_node_ports.filter(|_| is_load_balancer),
         // These are addresses and ports that home allocated.
         cluster_ips: None,
         external_ips: None,
@@ -78,10 +93,12 @@ fn translate(Service { metadata, spec, .. }: Service, target: &Target, draft: &m
         load_balancer_ip: None,
         ..home
     };
-    if !is_outward || !keeps_node_ports {
-        spec.ports.iter_mut().flatten().for_each(|port| port.node_port = None);
+    if !has_node_ports || !keeps_node_ports {
+        for port in spec.ports.iter_mut().flatten() {
+            port.node_port = None;
+        }
     }
-    if !is_balanced {
+    if !is_load_balancer {
         draft.annotations.retain(|key, _| !CLOUD_ANNOTATIONS.iter().any(|pattern| falls_under(key, pattern)));
     }
     Some(Service { spec: Some(spec), ..Service::default() })
@@ -91,12 +108,15 @@ pub(super) fn is_node_local(spec: &ServiceSpec) -> bool {
     spec.internal_traffic_policy.as_deref() == Some("Local")
 }
 
-/// A name of one of home's Services becomes that of its copy. Without a copy it could lead to a stranger, and gives `None`.
+/// Turns the name of one of home's Services into that of its copy. Gives `None` where it could lead to a stranger.
 fn external_name(name: String, target: &Target, draft: &mut Draft) -> Option<String> {
-    let Target { owner, cluster_domain: domain, .. } = target;
-    let local = name.trim_end_matches('.').strip_suffix(&format!(".svc.{domain}"));
-    let Some((service, namespace)) = local.and_then(|local| local.rsplit_once('.')) else { return Some(name) };
-    let foreign = if namespace == owner.namespace || (service, namespace) == (keys::API_NAME, "default") {
+    let owner = target.owner;
+    let domain = target.cluster_domain;
+    let in_cluster = name.trim_end_matches('.').strip_suffix(&format!(".svc.{domain}"));
+    let Some((service, namespace)) = in_cluster.and_then(|short| short.rsplit_once('.')) else { return Some(name) };
+    // Each foreign namespace has a Service of its own that leads to the home API.
+    let is_home_api = service == keys::API_NAME && namespace == "default";
+    let foreign = if namespace == owner.namespace || is_home_api {
         Some(owner.foreign_namespace.clone())
     } else {
         (target.namespaces)(&|labels| labels.get(NAME_LABEL).is_some_and(|name| name == namespace)).pop()
@@ -117,7 +137,6 @@ fn external_name(name: String, target: &Target, draft: &mut Draft) -> Option<Str
 
 #[cfg(test)]
 mod tests {
-
     use crate::fixtures::{direct, yaml};
     use crate::reflection::plan::Demand;
     use crate::reflection::plan::tests::{copy, copy_with};
