@@ -101,8 +101,8 @@ pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Resu
     if loaded.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
         return Ok(None);
     }
-    let (token, _) =
-        crate::tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?;
+    let token =
+        crate::tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?.text;
     credential::token_life(&token).ok_or(Failure::Malformed("TokenRequest".into()))?;
     Ok(Some(Loaded { credential: loaded.credential.with_token(&token), origin: loaded.origin.clone(), renewed: true }))
 }
