@@ -23,14 +23,14 @@ pub async fn create(api: &Cluster, grant: &Grant, valid_for: Duration, timeout: 
     }
     warn_if_capped(api, &grant.terms).await?;
     let seconds = grant.terms.token_seconds.min(valid_for.as_secs().cast_signed());
-    let (token, _expires) = tokens::request(api, &namespace, SERVICE_ACCOUNT, lasting(seconds)).await?;
+    let token = tokens::request(api, &namespace, SERVICE_ACCOUNT, lasting(seconds)).await?.text;
     Ok(token)
 }
 
 /// Asks for a token of the full lifetime, only to see how long the peer lets it last.
 async fn warn_if_capped(api: &Cluster, terms: &Terms) -> Result<()> {
-    let (_token, expires) =
-        tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?;
+    let expires =
+        tokens::request(api, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds)).await?.expires;
     let seconds = expires.duration_since(jiff::Timestamp::now()).as_secs();
     let hours = (seconds + SECONDS_PER_HOUR / 2) / SECONDS_PER_HOUR;
     let wanted_hours = terms.token_seconds / SECONDS_PER_HOUR;
