@@ -51,15 +51,23 @@ impl Cause {
         self.about_any(&ApiResource::erase::<K>(&()), key, uid)
     }
 
+    /// A Warning on an object of a kind that is not known at compile time.
     pub fn about_any(&self, kind: &ApiResource, key: &Key, uid: &str) -> NewEvent {
-        let (reason, message) = (self.reason.name().to_owned(), self.message.clone());
-        NewEvent { about: reference(kind, key, uid), is_warning: true, reason, message, count: 1, kubelet: None }
+        NewEvent {
+            about: reference(kind, key, uid),
+            is_warning: true,
+            reason: self.reason.name().to_owned(),
+            message: self.message.clone(),
+            count: 1,
+            kubelet: None,
+        }
     }
 }
 
 impl From<Problem> for Cause {
     fn from(problem: Problem) -> Self {
-        Self::new(if problem.is_stale() { Reason::WatchFailing } else { Reason::ObjectUnreadable }, problem.message)
+        let reason = if problem.is_stale() { Reason::WatchFailing } else { Reason::ObjectUnreadable };
+        Self::new(reason, problem.message)
     }
 }
 
@@ -80,6 +88,7 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
     conditions.iter().find(|condition| condition.type_ == kind)
 }
 
+/// Whether the condition of this type is present and True.
 pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
 }
@@ -102,7 +111,10 @@ pub fn set(
 ) {
     let (Ok(cause) | Err(cause)) = condition_status;
     let status = status_text(condition_status.is_ok());
-    let since = find(conditions, kind).filter(|old| old.status == status).map(|old| old.last_transition_time.clone());
+    let since = match find(conditions, kind) {
+        Some(old) if old.status == status => old.last_transition_time.clone(),
+        _ => Time(now),
+    };
     conditions.retain(|condition| condition.type_ != kind);
     conditions.push(Condition {
         type_: kind.to_owned(),
@@ -110,7 +122,7 @@ pub fn set(
         reason: cause.reason.name().to_owned(),
         message: cause.message.clone(),
         observed_generation: generation,
-        last_transition_time: since.unwrap_or(Time(now)),
+        last_transition_time: since,
     });
     conditions.sort_by_key(|condition| (condition.type_ != READY, condition.type_.clone()));
 }

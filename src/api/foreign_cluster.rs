@@ -145,6 +145,7 @@ const DNS_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 const LABEL_KEY: &str = r"^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$";
 const LABEL_VALUE: &str = r"^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$";
 
+/// The schema of the labels that are added to a virtual node.
 fn node_labels(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "object",
@@ -232,6 +233,7 @@ pub struct Queue {
     pub name: String,
 }
 
+/// The schema of a map from resource names to amounts.
 pub(super) fn quantities(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "object",
@@ -294,6 +296,7 @@ pub struct Network {
     pub foreign_pod_ranges: Vec<String>,
 }
 
+/// The schema of a list of CIDRs.
 fn ranges(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "array",

@@ -15,7 +15,9 @@ pub const SUSPENDED: &str = "spillway.dev/suspended";
 pub const REFUSING: &str = "spillway.dev/refusing";
 pub(crate) const TUNNEL: &str = "spillway.dev/tunnel";
 pub(crate) const LATENCY: &str = "spillway.dev/latency-ms";
-pub(crate) const NODE_TYPE: (&str, &str) = ("type", "virtual-kubelet");
+/// The label by which other software knows a virtual node, with the value `VIRTUAL_KUBELET`.
+pub(crate) const NODE_TYPE: &str = "type";
+pub(crate) const VIRTUAL_KUBELET: &str = "virtual-kubelet";
 
 // Set by users.
 pub const REFLECT: &str = "spillway.dev/reflect";
@@ -37,11 +39,14 @@ pub const RETEST: &str = "spillway.dev/retest";
 
 // Our own bookkeeping.
 pub const FINALIZER: &str = "spillway.dev/drain";
+/// A digest of an object as we wrote it.
 pub(crate) const DIGEST: &str = "spillway.dev/digest";
+/// Lists the labels, annotations, taints and resources that we set on an object that others write too.
 pub(crate) const OWNED: &str = "spillway.dev/owned";
 pub const HOME_ID: &str = "spillway.dev/home-id";
 pub const HOME_NAME: &str = "spillway.dev/home-name";
 pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
+/// On a volume, the UID of the claim that holds its data on the peer.
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
 pub(crate) const SENT: &str = "spillway.dev/sent";
 pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
@@ -49,11 +54,13 @@ pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
 pub(crate) const DEFAULT_TOLERATIONS: &str = "spillway.dev/default-tolerations";
 pub(crate) const OFFER: &str = "spillway.dev/offer";
 pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
+/// On a virtual node, says that none of the real nodes that exist has room for a small pod.
 pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
 pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
 pub(crate) const PULL_SECRETS: &str = "spillway.dev/pull-secrets";
 pub(crate) const COPIED_KINDS: &str = "spillway.dev/copied-kinds";
+/// Keeps a claim on the peer while its volume's reclaim policy is Retain.
 pub(crate) const RETAIN_FINALIZER: &str = "spillway.dev/retain";
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
@@ -83,6 +90,7 @@ pub(crate) const HOME_API: &str = "spillway-home-api";
 pub(crate) const API_NAME: &str = "kubernetes";
 pub(crate) const HOME_CA: &str = "spillway-home-ca";
 pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
+/// The ConfigMap that says which home namespace uses a reserved namespace.
 pub(crate) const NAMESPACE_MARKER: &str = "spillway-claim";
 pub(crate) const TOKEN_PREFIX: &str = "spillway-token-";
 

@@ -13,12 +13,14 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomR
 use kube::CustomResourceExt;
 pub use offloading::{NamespaceOffloading, Strategy};
 
+/// The CustomResourceDefinitions of both custom resources.
 pub(crate) fn definitions() -> [CustomResourceDefinition; 2] {
     let mut offloading = NamespaceOffloading::crd();
     // kube always requires the spec. Every field of this one is optional, so the API server fills in an empty one.
-    for schema in
-        offloading.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
-    {
+    for version in &mut offloading.spec.versions {
+        let Some(schema) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) else {
+            continue;
+        };
         schema.required = None;
         if let Some(spec) = schema.properties.as_mut().and_then(|fields| fields.get_mut("spec")) {
             spec.default = Some(JSON(serde_json::json!({})));

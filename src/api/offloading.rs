@@ -111,11 +111,13 @@ pub enum WhenNoneFits {
     Home,
 }
 
+/// The schema of `spec.limits`.
 fn limits(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"type": "object", "maxProperties": 1000, "additionalProperties": super::foreign_cluster::quantities(generator)})
 }
 
 impl NamespaceOffloading {
+    /// This peer's entry in the status.
     pub(crate) fn peer_status(&self, peer: &str) -> Option<&PeerStatus> {
         self.status.as_ref()?.peers.iter().find(|peer_status| peer_status.name == peer)
     }
@@ -128,13 +130,15 @@ impl NamespaceOffloading {
 
     /// The namespace that home holds for this one on the peer, by its own record.
     pub(crate) fn foreign_namespace(&self, peer: &str) -> Option<&str> {
-        self.peer_status(peer)
-            .filter(|peer_status| peer_status.reason != Reason::NamespaceReplaced)?
-            .foreign_namespace
-            .as_deref()
+        let entry = self.peer_status(peer)?;
+        if entry.reason == Reason::NamespaceReplaced {
+            return None;
+        }
+        entry.foreign_namespace.as_deref()
     }
 }
 
+/// The schema of `spec.foreignNames`.
 fn namespace_names(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "object",

@@ -16,7 +16,7 @@ use crate::k8s::raw::Raw;
 use crate::k8s::{Api, Error};
 use crate::ownership::plan::{PartialMetadata, Serialized};
 
-/// What a store says of the object. It can save a read, and does no harm if it is stale.
+/// What a store says of the object. A hint can save a read, and does no harm if it is stale.
 #[derive(Clone, Copy)]
 pub enum Hint<'a> {
     Unknown,
@@ -30,6 +30,7 @@ impl<'a> From<Option<&'a Serialized>> for Hint<'a> {
     }
 }
 
+/// How an attempt to make an object match ended.
 pub enum Synced {
     Written(Raw),
     /// The object was right already.
@@ -43,14 +44,18 @@ pub enum Synced {
 impl Synced {
     /// The object as it now stands, if it is ours.
     pub fn current(self) -> Option<Raw> {
-        if let Self::Written(object) | Self::Unchanged(object) = self { Some(object) } else { None }
+        match self {
+            Self::Written(object) | Self::Unchanged(object) => Some(object),
+            Self::Taken | Self::Leaving => None,
+        }
     }
 }
 
+/// Any kind that can be read and written whole.
 pub trait Object: Resource + Clone + Serialize + DeserializeOwned {}
 impl<K: Resource + Clone + Serialize + DeserializeOwned> Object for K {}
 
-/// `wanted` carries a digest of itself.
+/// Creates, updates or replaces the object. `owner` has the labels that make it ours, and `wanted` must be sealed.
 pub async fn converge<K: Object>(
     objects: &Api<K>,
     owner: &StringMap,
@@ -58,19 +63,8 @@ pub async fn converge<K: Object>(
     hint: Hint<'_>,
 ) -> Result<Synced, Error> {
     let name = wanted.meta().name();
-    // Where the hint turns out wrong, the object is read after all.
-    match hint {
-        Hint::Absent => match objects.create(wanted).await {
-            Err(error) if error.is_conflict() => {}
-            created => return created.map(Synced::Written),
-        },
-        Hint::Ours(cached) if let Some(metadata) = plan::blind_update(cached, wanted.meta()) => {
-            match replace(objects, wanted, metadata).await {
-                Err(error) if error.is_conflict() || error.is_not_found() || error.code() == Some(422) => {}
-                replaced => return replaced,
-            }
-        }
-        _ => {}
+    if let Some(synced) = write_unread(objects, wanted, hint).await? {
+        return Ok(synced);
     }
     let Some(live) = objects.get_raw(name).await? else {
         return objects.create(wanted).await.map(Synced::Written);
@@ -81,23 +75,49 @@ pub async fn converge<K: Object>(
     if live.metadata.is_deleting() {
         return Ok(Synced::Leaving);
     }
-    let mut why = "its source was replaced";
-    if has_same_source(&live.metadata, wanted.meta()) {
-        match update(objects, &live, wanted).await {
-            // If the same object would pass as a new one, the update touched something immutable.
-            Err(error) if error.code() == Some(422) => {
-                if !objects.dry_run(wanted).await.is_err_and(|error| error.is_conflict()) {
-                    return Err(error);
-                }
-                why = "an immutable field changed at home";
+    if !has_same_source(&live.metadata, wanted.meta()) {
+        return recreate(objects, &live, wanted, "its source was replaced").await;
+    }
+    match update(objects, &live, wanted).await {
+        // If the same object would pass as a new one, the update touched something immutable.
+        Err(error) if error.code() == Some(422) && would_pass_as_new(objects, wanted).await => {
+            recreate(objects, &live, wanted, "an immutable field changed at home").await
+        }
+        updated => updated,
+    }
+}
+
+/// Writes on the hint's word, without a read. `None` if the hint allows no such write, or turns out wrong.
+async fn write_unread<K: Object>(objects: &Api<K>, wanted: &K, hint: Hint<'_>) -> Result<Option<Synced>, Error> {
+    match hint {
+        Hint::Unknown => Ok(None),
+        Hint::Absent => match objects.create(wanted).await {
+            Ok(created) => Ok(Some(Synced::Written(created))),
+            Err(error) if error.is_conflict() => Ok(None),
+            Err(error) => Err(error),
+        },
+        Hint::Ours(cached) => {
+            let Some(metadata) = plan::blind_update(cached, wanted.meta()) else { return Ok(None) };
+            match replace(objects, wanted, metadata).await {
+                Ok(synced) => Ok(Some(synced)),
+                Err(error) if error.is_conflict() || error.is_not_found() || error.code() == Some(422) => Ok(None),
+                Err(error) => Err(error),
             }
-            updated => return updated,
         }
     }
-    match objects.delete(name, live.metadata.uid(), why).await? {
-        Some(_) => Ok(Synced::Leaving),
-        None => objects.create(wanted).await.map(Synced::Written),
+}
+
+/// The server validates an object before it looks at the name, so a conflict means that the object is valid.
+async fn would_pass_as_new<K: Object>(objects: &Api<K>, wanted: &K) -> bool {
+    objects.dry_run(wanted).await.is_err_and(|error| error.is_conflict())
+}
+
+async fn recreate<K: Object>(objects: &Api<K>, live: &Raw, wanted: &K, why: &str) -> Result<Synced, Error> {
+    let lingering = objects.delete(wanted.meta().name(), live.metadata.uid(), why).await?;
+    if lingering.is_some() {
+        return Ok(Synced::Leaving);
     }
+    objects.create(wanted).await.map(Synced::Written)
 }
 
 /// Brings a copy of the same source up to date, and makes none. A peer cannot name the UID of what it was never sent.

@@ -1,8 +1,8 @@
-//! A pod's claims as a pod dependency: it waits until each has its data on this peer.
+//! A pod's claims as a dependency: the pod waits until each has its data on this peer.
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{PersistentVolume, PodSpec};
 
 use super::plan::{self, ClaimState, Need, Source};
 use crate::api::condition::Cause;
@@ -10,11 +10,11 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Handlers;
-use crate::k8s::object::{Key, MetaExt};
-use crate::ownership::plan::Owner;
+use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::pods::Controller;
 use crate::pods::dependency::{PodDependency, Subject, Unready};
 
+/// Gives each of a pod's claims its name on the peer.
 pub struct Claims {
     pub home: Arc<Home>,
     pub foreign: Arc<ForeignObjects>,
@@ -23,8 +23,9 @@ pub struct Claims {
 /// How the claim of this name on the peer stands, as a holder of the same data.
 pub fn state_of(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState {
     foreign.claims.wake(&key.namespace);
-    let is_unfinished =
-        |name: &str| home.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|(own, _)| own.is_unfinished);
+    let is_unfinished = |name: &str| {
+        home.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|(location, _)| location.is_unfinished)
+    };
     match foreign.claims.get(key).filter(|claim| !claim.meta.deleting) {
         None => ClaimState::Missing,
         Some(claim) if claim.meta.home_name().is_some_and(is_unfinished) => ClaimState::Unfinished,
@@ -33,56 +34,69 @@ pub fn state_of(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState 
     }
 }
 
+/// Each method gives a claim's name on the peer, or makes the pod wait.
 impl Claims {
-    /// The claim's name on the peer.
-    fn resolve(&self, Subject { pod, binding, .. }: Subject, claim: &str) -> Result<String, Option<Cause>> {
-        let (Owner { peer, namespace, .. }, key) = (&*binding.owner, Key::new(&binding.owner.namespace, claim));
-        let (location, volume) = self.home.locate_claim(&key).ok_or_else(|| plan::missing(claim))?;
-        if location.is_unfinished && pod.metadata.label(keys::COPY_HELPER).is_none() {
+    fn resolve(&self, subject: Subject, claim: &str) -> Result<String, Unready> {
+        let owner = &subject.binding.owner;
+        let key = Key::new(&owner.namespace, claim);
+        let Some((location, volume)) = self.home.locate_claim(&key) else { return Err(waiting(plan::missing(claim))) };
+        if location.is_unfinished && subject.pod.metadata.label(keys::COPY_HELPER).is_none() {
             let message = format!(
                 "persistentVolumeClaim {claim} is a copy that is not finished. Run its `spillway volume copy` again."
             );
-            return Err(Some(Cause::new(Reason::CopyUnfinished, message)));
+            return Err(waiting(Cause::new(Reason::CopyUnfinished, message)));
         }
-        match (location.on(peer).ok_or_else(|| plan::elsewhere(claim, &location.site))?, volume) {
-            (Source::SameData(name), _) => {
-                match state_of(&self.home, &self.foreign, &Key::new(namespace, name)).fault(claim, name) {
-                    Some(fault) => {
-                        Err(Some(Cause::new(Reason::SameDataMissing, format!("This pod waits for {peer}: {fault}."))))
-                    }
-                    None => Ok(name.to_owned()),
-                }
-            }
-            (Source::Cache, _) => {
-                let name = plan::cache_name(&self.home.claims.get(&key).ok_or(None)?.meta.uid);
-                self.foreign
-                    .claims
-                    .get(&Key::new(namespace, &name))
-                    .filter(|cache| cache.is_cache && !cache.meta.deleting)
-                    .map(|_| name)
-                    .ok_or(None)
-            }
-            (Source::Own, Some(volume)) => {
-                let name = plan::foreign_name(&volume);
-                let found = self.foreign.claims.get(&Key::new(namespace, name));
-                match plan::need(
-                    &volume,
-                    found.as_ref().map(|claim| &claim.meta).filter(|claim| plan::stands_for(&volume, claim)),
-                ) {
-                    Need::Nothing if volume.metadata.annotation(keys::FOREIGN_CLAIM).is_some() => Ok(name.to_owned()),
-                    Need::Lost(cause) => Err(Some(cause)),
-                    _ => Err(None),
-                }
-            }
-            (Source::Own, None) => Err(None),
+        match location.on(&owner.peer) {
+            None => Err(waiting(plan::elsewhere(claim, &location.site))),
+            Some(Source::SameData(name)) => self.same_data(&owner.peer, &key, name),
+            Some(Source::Cache) => self.cache(&key),
+            Some(Source::Own) => self.own(&owner.namespace, &volume.ok_or(NOT_YET)?),
+        }
+    }
+
+    fn same_data(&self, peer: &str, claim: &Key, name: &str) -> Result<String, Unready> {
+        let state = state_of(&self.home, &self.foreign, &Key::new(&claim.namespace, name));
+        if let Some(fault) = state.fault(&claim.name, name) {
+            return Err(waiting(Cause::new(Reason::SameDataMissing, format!("This pod waits for {peer}: {fault}."))));
+        }
+        Ok(name.to_owned())
+    }
+
+    fn cache(&self, claim: &Key) -> Result<String, Unready> {
+        let at_home = self.home.claims.get(claim).ok_or(NOT_YET)?;
+        let name = plan::cache_name(&at_home.meta.uid);
+        match self.foreign.claims.get(&Key::new(&claim.namespace, &name)) {
+            Some(cache) if cache.is_cache && !cache.meta.deleting => Ok(name),
+            _ => Err(NOT_YET),
+        }
+    }
+
+    fn own(&self, namespace: &str, volume: &PersistentVolume) -> Result<String, Unready> {
+        let name = plan::foreign_name(volume);
+        let found = self.foreign.claims.get(&Key::new(namespace, name));
+        let claim = found.as_ref().map(|claim| &claim.meta).filter(|claim| plan::stands_for(volume, claim));
+        match plan::need(volume, claim) {
+            Need::Nothing if volume.metadata.annotation(keys::FOREIGN_CLAIM).is_some() => Ok(name.to_owned()),
+            Need::Lost(cause) => Err(waiting(cause)),
+            _ => Err(NOT_YET),
         }
     }
 }
 
+/// A wait that the storage controller will end by itself, so that the pod's owner need not be told.
+const NOT_YET: Unready = Unready::Waiting(None);
+
+fn waiting(why: Cause) -> Unready {
+    Unready::Waiting(Some(why))
+}
+
 impl PodDependency for Claims {
     fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
-        let names = subject.home.claims().map(|claim| Ok((claim.to_owned(), self.resolve(subject, claim)?)));
-        plan::rewrite(subject.pod, &names.collect::<Result<_, _>>().map_err(Unready::Waiting)?, spec);
+        let mut foreign_names = StringMap::new();
+        for claim in subject.home.claims() {
+            foreign_names.insert(claim.to_owned(), self.resolve(subject, claim)?);
+        }
+        plan::rewrite(subject.pod, &foreign_names, spec);
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use dependency::{Claims, state_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use plan::{ForeignClaim, Need, Retention, Source};
+use plan::{ClaimRef, ForeignClaim, Need, Retention, Source};
 use serde_json::json;
 
 use crate::api::condition::Cause;
@@ -24,15 +24,18 @@ use crate::ownership::plan::{PartialMetadata, is_owned_by};
 use crate::pods::plan::home::HomePod;
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
+const WORKERS: usize = 4;
 
+/// An object for the controller to look at.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Item {
-    Claim(Key),
+    HomeClaim(Key),
     Volume(String),
-    /// A claim on the peer.
-    Foreign(Key),
+    /// A claim on the peer, by its home namespace and its name there.
+    ForeignClaim(Key),
 }
 
+/// What the storage controller of one peer uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -43,66 +46,84 @@ pub struct Context {
     pub recorder: Arc<Recorder>,
 }
 
+struct Controller {
+    cx: Context,
+    queue: WorkQueue<Item>,
+}
+
 impl Context {
     pub async fn run(self) {
-        let (queue, home, foreign) =
-            (Arc::new(WorkQueue::new(&self.peer.name, "claims")), self.home.clone(), self.foreign.clone());
-        let resync = move |queue: &WorkQueue<Item>, namespace: &Option<String>| {
-            queue.extend(home.claims.keys(namespace.as_deref()).into_iter().map(Item::Claim));
-            queue.extend(foreign.claims.keys(namespace.as_deref()).into_iter().map(Item::Foreign));
-            let volumes = namespace
-                .as_ref()
-                .map_or_else(|| home.volumes.entries(None), |namespace| home.volumes.lookup(namespace));
-            queue.extend(
-                volumes
-                    .into_iter()
-                    .filter(|(_, volume)| volume.meta.ownership.is_some())
-                    .map(|(key, _)| Item::Volume(key.name)),
-            );
-        };
-        let on_class = resync.clone();
-        let on_peer = resync.clone();
-        let _handlers =
-            Handlers::of(&queue)
-                .on(&self.home.claims.changes, |queue, change| {
-                    queue.add(Item::Claim(change.key.clone()));
-                    queue.extend(
-                        change
-                            .old
-                            .iter()
-                            .map(|old| Item::Foreign(Key::new(&change.key.namespace, plan::cache_name(&old.meta.uid)))),
-                    );
-                })
-                .on(&self.home.volumes.changes, |queue, change| queue.add(Item::Volume(change.key.name.clone())))
-                .on(&self.foreign.claims.changes, |queue, change| {
-                    queue.extend([Item::Volume(change.key.name.clone()), Item::Foreign(change.key.clone())]);
-                    queue.extend(change.versions().filter_map(|claim| {
-                        Some(Item::Claim(Key::new(&change.key.namespace, claim.meta.home_name()?)))
-                    }));
-                })
-                .on(&self.home_pods.changes, |queue, change| {
-                    let claims = change.new.iter().filter(|pod| !pod.ready).flat_map(|pod| pod.claims());
-                    queue.extend(claims.map(|claim| Item::Claim(Key::new(&change.key.namespace, claim))));
-                })
-                .on(&self.home.storage_classes.changes, move |queue, _| on_class(queue, &None))
-                .on(&self.home.foreign_clusters.changes, move |queue, change| {
-                    if change.new.is_none() {
-                        on_peer(queue, &None);
+        let this = Arc::new(Controller { queue: WorkQueue::new(&self.peer.name, "claims"), cx: self });
+        let _handlers = this.handlers();
+        this.resync(None);
+        this.queue.run(WORKERS, |item| this.cx.reconcile(item)).await;
+    }
+}
+
+impl Controller {
+    fn handlers(self: &Arc<Self>) -> Handlers<Self> {
+        let Context { home, peer, home_pods, foreign, .. } = &self.cx;
+        Handlers::of(self)
+            .on(&home.claims.changes, |this, change| {
+                this.queue.add(Item::HomeClaim(change.key.clone()));
+                if let Some(old) = &change.old {
+                    let cache = Key::new(&change.key.namespace, plan::cache_name(&old.meta.uid));
+                    this.queue.add(Item::ForeignClaim(cache));
+                }
+            })
+            .on(&home.volumes.changes, |this, change| this.queue.add(Item::Volume(change.key.name.clone())))
+            .on(&foreign.claims.changes, |this, change| {
+                this.queue.add(Item::Volume(change.key.name.clone()));
+                this.queue.add(Item::ForeignClaim(change.key.clone()));
+                for name in change.versions().filter_map(|claim| claim.meta.home_name()) {
+                    this.queue.add(Item::HomeClaim(Key::new(&change.key.namespace, name)));
+                }
+            })
+            .on(&home_pods.changes, |this, change| {
+                if let Some(pod) = &change.new
+                    && !pod.ready
+                {
+                    for name in pod.claims() {
+                        this.queue.add(Item::HomeClaim(Key::new(&change.key.namespace, name)));
                     }
-                })
-                .on(&self.peer.resync, resync.clone());
-        resync(&queue, &None);
-        queue.run(4, |item| self.reconcile(item)).await;
+                }
+            })
+            .on(&home.storage_classes.changes, |this, _| this.resync(None))
+            .on(&home.foreign_clusters.changes, |this, change| {
+                // A claim's annotation may now name a peer that does not exist.
+                if change.new.is_none() {
+                    this.resync(None);
+                }
+            })
+            .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
     }
 
+    /// Queues the claims and our volumes of one namespace, or of all.
+    fn resync(&self, namespace: Option<&str>) {
+        let Context { home, foreign, .. } = &self.cx;
+        self.queue.extend(home.claims.keys(namespace).into_iter().map(Item::HomeClaim));
+        self.queue.extend(foreign.claims.keys(namespace).into_iter().map(Item::ForeignClaim));
+        let volumes = match namespace {
+            Some(namespace) => home.volumes.lookup(namespace),
+            None => home.volumes.entries(None),
+        };
+        for (key, volume) in volumes {
+            if volume.meta.ownership.is_some() {
+                self.queue.add(Item::Volume(key.name));
+            }
+        }
+    }
+}
+
+impl Context {
     async fn reconcile(&self, item: Item) -> Result<RequeueAfter, Error> {
         match item {
-            Item::Claim(key) => self.provision(&key).await?,
+            Item::HomeClaim(key) => self.provision(&key).await?,
             Item::Volume(name) => self.sync_volume(&name).await?,
-            Item::Foreign(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
+            Item::ForeignClaim(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
                 self.expire_cache(&key).await?;
             }
-            Item::Foreign(key) => self.sync_copies(&key).await?,
+            Item::ForeignClaim(key) => self.sync_copies(&key).await?,
         }
         Ok(None)
     }
@@ -121,167 +142,189 @@ impl Context {
         Ok(())
     }
 
-    /// Makes the volume at home for a claim whose pod is going to this peer.
+    /// Shows a Warning on a claim at home.
+    fn warn(&self, claim: &ClaimRef, cause: &Cause) {
+        self.recorder.record(cause.about::<PersistentVolumeClaim>(&claim.key, claim.uid));
+    }
+
+    /// Whether an unfinished pod on this peer's nodes mounts the claim.
+    fn is_used(&self, claim: &Key) -> bool {
+        self.home_pods.any(&claim.namespace, |pod| !pod.phase.is_final() && pod.claims().any(|name| name == claim.name))
+    }
+
+    /// Makes the volume or the cache for a claim whose pod is going to this peer.
     async fn provision(&self, key: &Key) -> Result<(), Error> {
-        let Self { home, peer, home_api, bindings, recorder, .. } = self;
+        let Self { home, peer, bindings, .. } = self;
         let Some(binding) = bindings.get(&key.namespace).filter(|binding| binding.state().may_create()) else {
             return Ok(());
         };
-        let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting).map(|claim| claim.open()) else {
-            return Ok(());
+        let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting) else { return Ok(()) };
+        let claim = claim.open();
+        let mistake = match plan::same_data(&claim.metadata) {
+            Ok(named) => plan::unknown_peers(&named, |name| home.has_peer(name)),
+            Err(mistake) => Some(mistake),
         };
-        let is_used = || {
-            self.home_pods
-                .any(&key.namespace, |pod| !pod.phase.is_final() && pod.claims().any(|claim| claim == key.name))
-        };
-        let is_peer = |name: &str| {
-            home.foreign_clusters.get(&Key::global(name)).is_some() || home.unreadable_peer(name).is_some()
-        };
-        let mistake = plan::same_data(&claim.metadata).map_or_else(Some, |named| plan::unknown_peers(&named, is_peer));
         if let Some(mistake) = mistake {
-            recorder.record(mistake.about::<PersistentVolumeClaim>(key, claim.metadata.uid()));
+            self.warn(&ClaimRef::to(&claim), &mistake);
         }
-        match home.locate_claim(key).as_ref().and_then(|(location, _)| location.on(&peer.name)) {
-            Some(Source::Own) => {}
-            Some(Source::Cache) if is_used() => return self.make_cache(&binding, &claim).await,
-            _ => return Ok(()),
+        let Some((location, _)) = home.locate_claim(key) else { return Ok(()) };
+        match location.on(&peer.name) {
+            Some(Source::Own) => self.make_volume(&binding, &claim).await,
+            Some(Source::Cache) if self.is_used(key) => self.make_cache(&binding, &claim).await,
+            _ => Ok(()),
         }
+    }
+
+    /// Makes the volume at home that stands for the claim's data on the peer, if it is due.
+    async fn make_volume(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
+        let Self { home, peer, home_api, .. } = self;
         // Home's scheduler names the node, except for a pod that we bound ourselves.
-        let is_for_us = claim
-            .metadata
-            .annotation(plan::SELECTED_NODE)
-            .map_or_else(is_used, |node| peer.config().node(node).is_some());
-        let name = Key::global(plan::volume_name(claim.metadata.uid()));
-        let is_due = is_for_us && plan::bound_volume(&claim).is_none() && home.volumes.get(&name).is_none();
-        let Some(class) = home.class_of(&claim).filter(|class| is_due && plan::is_our_class(class)) else {
-            return Ok(());
+        let is_for_this_peer = match claim.metadata.annotation(plan::SELECTED_NODE) {
+            Some(node) => peer.config().node(node).is_some(),
+            None => self.is_used(&claim.metadata.key()),
         };
-        match plan::volume(&binding.owner, &claim, &class) {
+        let name = plan::volume_name(claim.metadata.uid());
+        let has_volume = plan::bound_volume(claim).is_some() || home.volumes.get(&Key::global(name)).is_some();
+        if !is_for_this_peer || has_volume {
+            return Ok(());
+        }
+        let Some(class) = home.class_of(claim).filter(plan::is_our_class) else { return Ok(()) };
+        match plan::volume(&binding.owner, claim, &class) {
             Ok(volume) => home.volumes.note("", home_api.all().create(&volume).await?),
-            Err(cause) => recorder.record(cause.about::<PersistentVolumeClaim>(key, claim.metadata.uid())),
+            Err(cause) => self.warn(&ClaimRef::to(claim), &cause),
         }
         Ok(())
     }
 
     async fn make_cache(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
-        let (wanted, key) = (plan::cache_claim(&binding.owner, claim, self.peer.config().spec()), claim.metadata.key());
-        if self.foreign.claims.get(&Key::new(&key.namespace, wanted.metadata.name())).is_some() {
+        let cache = plan::cache_claim(&binding.owner, claim, self.peer.config().spec());
+        if self.foreign.claims.get(&Key::new(claim.metadata.namespace(), cache.metadata.name())).is_some() {
             return Ok(());
         }
-        self.create(binding, &wanted, (&key, claim.metadata.uid())).await
+        self.create(binding, &cache, &ClaimRef::to(claim)).await
     }
 
-    /// A refusal is told to the claim at home that has this key and UID.
+    /// Creates a claim on the peer. A refusal is told to the claim at home.
     async fn create(
         &self,
         binding: &Binding,
-        claim: &PersistentVolumeClaim,
-        (key, uid): (&Key, &str),
+        wanted: &PersistentVolumeClaim,
+        home_claim: &ClaimRef<'_>,
     ) -> Result<(), Error> {
         let Some(claims) = binding.of().writer() else { return Ok(()) };
-        self.foreign.claims.wake(&key.namespace);
-        let created = claims.create(claim).await;
-        let is_taken = |error: &Error| {
-            error.is_conflict()
-                && self
-                    .foreign
-                    .claims
-                    .get(&Key::new(&key.namespace, claim.metadata.name()))
-                    .is_some_and(|other| Some(other.meta.source()) != claim.metadata.label(keys::SOURCE_UID))
-        };
-        if let Some(refusal) = created.as_ref().err().filter(|error| error.is_refusal() || is_taken(error)) {
-            let cause = Cause::new(
-                Reason::ProvisioningFailed,
-                format!("{} refused the claim: {}", self.peer.name, refusal.failure),
-            );
-            self.recorder.record(cause.about::<PersistentVolumeClaim>(key, uid));
+        let namespace = &home_claim.key.namespace;
+        self.foreign.claims.wake(namespace);
+        match claims.create(wanted).await {
+            Ok(created) => {
+                self.foreign.claims.note(namespace, created);
+                Ok(())
+            }
+            Err(error) => {
+                if error.is_refusal() || (error.is_conflict() && self.is_name_taken(namespace, wanted)) {
+                    let message = format!("{} refused the claim: {}", self.peer.name, error.failure);
+                    self.warn(home_claim, &Cause::new(Reason::ProvisioningFailed, message));
+                }
+                Err(error)
+            }
         }
-        created.map(|created| self.foreign.claims.note(&key.namespace, created))
+    }
+
+    /// Whether the peer has a claim of the wanted name that stands for something else.
+    fn is_name_taken(&self, namespace: &str, wanted: &PersistentVolumeClaim) -> bool {
+        let existing = self.foreign.claims.get(&Key::new(namespace, wanted.metadata.name()));
+        existing.is_some_and(|existing| Some(existing.meta.source()) != wanted.metadata.label(keys::SOURCE_UID))
     }
 
     /// A cache goes with its claim at home, or with that claim's annotation.
     async fn expire_cache(&self, key: &Key) -> Result<(), Error> {
-        let Some((cache, binding)) =
-            self.foreign.claims.get(key).filter(|cache| !cache.meta.deleting).zip(self.bindings.get(&key.namespace))
-        else {
-            return Ok(());
-        };
-        let is_wanted = |claim: &ObjectMeta| {
+        let Some(cache) = self.foreign.claims.get(key).filter(|cache| !cache.meta.deleting) else { return Ok(()) };
+        let Some(binding) = self.bindings.get(&key.namespace) else { return Ok(()) };
+        let Some(home_name) = cache.meta.home_name() else { return Ok(()) };
+        let wants_cache = |claim: &ObjectMeta| {
             claim.uid() == cache.meta.source() && claim.annotation(keys::CACHE).is_some_and(keys::is_yes)
         };
-        let Some(name) = cache.meta.home_name() else { return Ok(()) };
-        if self.home.claims.get(&Key::new(&key.namespace, name)).is_some_and(|claim| is_wanted(&claim.open().metadata))
-            || self
-                .home_api
-                .namespaced::<PersistentVolumeClaim>(&key.namespace)
-                .metadata(name)
-                .await?
-                .as_ref()
-                .is_some_and(is_wanted)
-        {
+        let stored = self.home.claims.get(&Key::new(&key.namespace, home_name));
+        if stored.is_some_and(|claim| wants_cache(&claim.open().metadata)) {
             return Ok(());
         }
-        binding
-            .of::<PersistentVolumeClaim>()
-            .cleaner()
-            .delete(&key.name, &cache.meta.uid, "its claim at home is gone, or is no cache")
-            .await
-            .map(drop)
+        // Data is at stake, so the store's word is not enough.
+        let live = self.home_api.namespaced::<PersistentVolumeClaim>(&key.namespace).metadata(home_name).await?;
+        if live.as_ref().is_some_and(wants_cache) {
+            return Ok(());
+        }
+        let claims = binding.of::<PersistentVolumeClaim>().cleaner();
+        claims.delete(&key.name, &cache.meta.uid, "its claim at home is gone, or is no cache").await?;
+        Ok(())
     }
 
-    async fn sync_volume(&self, name: &str) -> Result<(), Error> {
-        let Self { home, peer, home_api, foreign, bindings, recorder, .. } = self;
-        let Some(volume) = home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(()) };
+    /// The binding of the foreign namespace that holds the volume's data, if that is on this peer.
+    fn binding_of(&self, volume: &PersistentVolume) -> Option<Binding> {
+        let binding = self.bindings.get(volume.metadata.label(keys::NAMESPACE)?)?;
         // A namespace that only looks like the one with the data must not make the data count as gone.
-        let holds_data = |Binding { owner, .. }: &Binding| {
-            is_owned_by(&volume.metadata, &owner.labels())
-                && plan::foreign_namespace(&volume).as_ref() == Some(&owner.foreign_namespace)
-        };
-        let binding = volume.metadata.label(keys::NAMESPACE).and_then(|namespace| bindings.get(namespace));
-        let Some(binding) = binding.filter(|binding| peer.is_up() && holds_data(binding)) else { return Ok(()) };
-        let (home_claim, home_claim_uid) = plan::claim_of(&volume);
-        let warn = |cause: Cause| recorder.record(cause.about::<PersistentVolumeClaim>(&home_claim, home_claim_uid));
-        let (claims, volumes) = (binding.of::<PersistentVolumeClaim>().cleaner(), home_api.all::<PersistentVolume>());
-        let foreign_name = plan::foreign_name(&volume);
-        let found = foreign.claims.get(&Key::new(&binding.owner.namespace, foreign_name));
-        let found = found.filter(|found| plan::stands_for(&volume, &found.meta));
-        let claim = found.as_ref().map(|found| &found.meta);
-        let (need, claim_uid) = (|volume: &_| plan::need(volume, claim), claim.map_or("", |claim| &claim.uid));
-        match need(&volume) {
-            Need::Lost(cause) => warn(cause),
-            Need::CreateClaim => {
-                self.create(
-                    &binding,
-                    &plan::foreign_claim(&binding.owner, &volume, peer.config().spec()),
-                    (&home_claim, home_claim_uid),
-                )
-                .await?;
-            }
-            Need::RecordClaim => {
-                let patch =
-                    json!({"metadata": {"uid": volume.metadata.uid, "annotations": {keys::FOREIGN_CLAIM: claim_uid}}});
-                home.volumes.note("", volumes.merge(name, None, patch).await?);
-            }
-            // Data is at stake, so the store's word is not enough.
-            Need::DeleteClaim if volumes.get(name).await?.is_some_and(|live| need(&live) == Need::DeleteClaim) => {
-                claims.delete(foreign_name, claim_uid, RECLAIMED).await?;
-            }
-            Need::DeleteVolume
-                if claims
-                    .metadata(foreign_name)
-                    .await?
-                    .is_none_or(|live| !plan::stands_for(&volume, &PartialMetadata::of(&live))) =>
-            {
-                volumes.delete(name, volume.metadata.uid(), RECLAIMED).await?;
-            }
-            Need::Nothing | Need::DeleteClaim | Need::DeleteVolume => {}
-        }
-        match &found {
-            Some(found) => self.sync_retention(&binding, &volume, found).await,
-            None => Ok(()),
-        }
+        let holds_data = is_owned_by(&volume.metadata, &binding.owner.labels())
+            && plan::foreign_namespace(volume).as_ref() == Some(&binding.owner.foreign_namespace);
+        (self.peer.is_up() && holds_data).then_some(binding)
     }
 
+    /// Takes the next step for a volume at home and its claim on the peer.
+    async fn sync_volume(&self, name: &str) -> Result<(), Error> {
+        let Some(volume) = self.home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(()) };
+        let Some(binding) = self.binding_of(&volume) else { return Ok(()) };
+        let home_claim = plan::claim_of(&volume);
+        let claim = self.foreign.claims.get(&Key::new(&binding.owner.namespace, plan::foreign_name(&volume)));
+        let claim = claim.filter(|claim| plan::stands_for(&volume, &claim.meta));
+        match (plan::need(&volume, claim.as_ref().map(|claim| &claim.meta)), &claim) {
+            (Need::Lost(cause), _) => self.warn(&home_claim, &cause),
+            (Need::CreateClaim, _) => {
+                let wanted = plan::foreign_claim(&binding.owner, &volume, self.peer.config().spec());
+                self.create(&binding, &wanted, &home_claim).await?;
+            }
+            (Need::RecordClaim, Some(claim)) => self.record_claim(&volume, claim).await?,
+            (Need::DeleteClaim, Some(claim)) => self.delete_claim(&binding, &volume, claim).await?,
+            (Need::DeleteVolume, _) => self.delete_volume(&binding, &volume).await?,
+            (Need::Nothing, _) | (Need::RecordClaim | Need::DeleteClaim, None) => {}
+        }
+        if let Some(claim) = &claim {
+            self.sync_retention(&binding, &volume, claim).await?;
+        }
+        Ok(())
+    }
+
+    async fn record_claim(&self, volume: &PersistentVolume, claim: &ForeignClaim) -> Result<(), Error> {
+        let annotations = json!({keys::FOREIGN_CLAIM: claim.meta.uid});
+        let patch = json!({"metadata": {"uid": volume.metadata.uid, "annotations": annotations}});
+        let written = self.home_api.all::<PersistentVolume>().merge(volume.metadata.name(), None, patch).await?;
+        self.home.volumes.note("", written);
+        Ok(())
+    }
+
+    async fn delete_claim(
+        &self,
+        binding: &Binding,
+        volume: &PersistentVolume,
+        claim: &ForeignClaim,
+    ) -> Result<(), Error> {
+        // Data is at stake, so the store's word is not enough.
+        let live = self.home_api.all::<PersistentVolume>().get(volume.metadata.name()).await?;
+        if live.is_some_and(|live| plan::need(&live, Some(&claim.meta)) == Need::DeleteClaim) {
+            let claims = binding.of::<PersistentVolumeClaim>().cleaner();
+            claims.delete(plan::foreign_name(volume), &claim.meta.uid, RECLAIMED).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the volume at home, once the peer itself says that its claim is gone.
+    async fn delete_volume(&self, binding: &Binding, volume: &PersistentVolume) -> Result<(), Error> {
+        let live = binding.of::<PersistentVolumeClaim>().cleaner().metadata(plan::foreign_name(volume)).await?;
+        if live.is_some_and(|live| plan::stands_for(volume, &PartialMetadata::of(&live))) {
+            return Ok(());
+        }
+        let volumes = self.home_api.all::<PersistentVolume>();
+        volumes.delete(volume.metadata.name(), volume.metadata.uid(), RECLAIMED).await?;
+        Ok(())
+    }
+
+    /// Makes the finalizer of the claim on the peer follow the volume's reclaim policy.
     async fn sync_retention(
         &self,
         binding: &Binding,

@@ -45,15 +45,21 @@ const STAY_HOME: &[&str] = &[
     "spillway.dev/",
 ];
 
+/// Removes the labels and annotations that are not sent to a peer.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
+    /// The patterns that the operator's admin has added to the built-in ones.
     pub extra: Vec<String>,
 }
 
 /// Whether the key starts with the pattern, which also covers subdomains of its domain.
 pub fn falls_under(key: &str, pattern: &str) -> bool {
-    let domain = key.find('/').unwrap_or(0);
-    key.starts_with(pattern) || key[..domain].match_indices('.').any(|(dot, _)| key[dot + 1..].starts_with(pattern))
+    if key.starts_with(pattern) {
+        return true;
+    }
+    let Some((domain, _)) = key.split_once('/') else { return false };
+    let mut parent_domains = domain.match_indices('.').map(|(dot, _)| &key[dot + 1..]);
+    parent_domains.any(|rest| rest.starts_with(pattern))
 }
 
 impl Filter {
@@ -67,6 +73,7 @@ impl Filter {
 /// One home namespace on one peer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Owner {
+    /// The ID of the home cluster.
     pub home: String,
     pub peer: String,
     pub namespace: String,
@@ -74,6 +81,7 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// The labels that mark an object on the peer as this owner's.
     pub fn labels(&self) -> StringMap {
         string_map([(keys::HOME, &self.home), (keys::PEER, &self.peer), (keys::NAMESPACE, &self.namespace)])
     }
@@ -97,10 +105,12 @@ impl Owner {
     }
 }
 
+/// Selects all that one home has on one peer.
 pub fn peer_selector(home: &str, peer: &str) -> String {
     format!("{}={home},{}={peer}", keys::HOME, keys::PEER)
 }
 
+/// Whether the object has all of the owner's labels.
 pub fn is_owned_by(metadata: &ObjectMeta, owner: &StringMap) -> bool {
     owner.iter().all(|(key, value)| metadata.label(key) == Some(value))
 }
@@ -136,6 +146,7 @@ impl Owned {
         Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
     }
 
+    /// Reads the record from an object's annotation. One that is absent or malformed lists nothing.
     pub fn read(metadata: &ObjectMeta) -> Self {
         serde_json::from_str(metadata.annotation(keys::OWNED).unwrap_or_default()).unwrap_or_default()
     }
@@ -154,7 +165,7 @@ pub fn overlay(live: &ObjectMeta, wanted: &ObjectMeta) -> ObjectMeta {
         let mut map = live.clone().unwrap_or_default();
         map.retain(|key, _| !is_our_key(key) && !ours.contains(key));
         map.extend(wanted.clone().unwrap_or_default());
-        Some(map).filter(|map| !map.is_empty() || live.is_some())
+        if map.is_empty() && live.is_none() { None } else { Some(map) }
     };
     ObjectMeta {
         labels: merge(&live.labels, &wanted.labels, &owned.labels),
@@ -169,7 +180,7 @@ fn is_shared(metadata: &ObjectMeta) -> bool {
     let has_theirs = |map: &Option<StringMap>, ours: &[String]| {
         map.iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))
     };
-    metadata.finalizers.iter().flatten().next().is_some()
+    metadata.finalizers.as_ref().is_some_and(|finalizers| !finalizers.is_empty())
         || !metadata.owners().is_empty()
         || has_theirs(&metadata.labels, &owned.labels)
         || has_theirs(&metadata.annotations, &owned.annotations)
@@ -178,10 +189,16 @@ fn is_shared(metadata: &ObjectMeta) -> bool {
 /// The metadata for an update that needs no read first, if the cached object is outdated and wholly ours.
 /// The server refuses such an update if the object has changed since.
 pub fn blind_update(cached: &PartialMetadata, wanted: &ObjectMeta) -> Option<ObjectMeta> {
-    let ownership =
-        cached.ownership.as_ref().filter(|ours| ours.wholly_ours && !cached.deleting && cached.version > 0)?;
-    let is_outdated = Some(&**ownership.digest.as_ref()?) != wanted.annotation(keys::DIGEST);
-    (is_outdated && wanted.label(keys::SOURCE_UID) == Some(&ownership.source)).then(|| ObjectMeta {
+    let ownership = cached.ownership.as_ref()?;
+    if !ownership.wholly_ours || cached.deleting || cached.version == 0 {
+        return None;
+    }
+    let is_outdated = Some(cached.digest()?) != wanted.annotation(keys::DIGEST);
+    let has_same_source = wanted.label(keys::SOURCE_UID) == Some(cached.source());
+    if !is_outdated || !has_same_source {
+        return None;
+    }
+    Some(ObjectMeta {
         uid: Some(cached.uid.to_string()),
         resource_version: Some(cached.version.to_string()),
         ..wanted.clone()

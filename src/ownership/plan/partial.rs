@@ -10,25 +10,31 @@ use crate::api::keys;
 use crate::k8s::object::MetaExt;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 
+/// The few fields of an object's metadata that every store keeps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PartialMetadata {
     pub uid: Box<str>,
+    /// The resourceVersion, or zero if that is no number.
     pub version: u64,
     pub deleting: bool,
-    /// What its annotation spillway.dev/reflect says.
+    /// What the annotation spillway.dev/reflect says.
     pub reflect: Option<bool>,
-    /// Present on objects that we made.
+    /// Our marks, on an object that we made.
     pub ownership: Option<Box<Ownership>>,
 }
 
+/// What our labels and annotations say of an object that we made.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ownership {
-    /// The UID of the home object that it stands for.
+    /// The UID of the home object that this one stands for.
     pub source: Box<str>,
+    /// The digest of the object as we wrote it.
     pub digest: Option<Box<str>>,
+    /// The name of the home object that this one stands for.
     pub home_name: Option<Box<str>>,
+    /// When the tokens in a Secret are to be renewed.
     pub renew_at: Option<Timestamp>,
-    /// Nobody else has put metadata on it. Only `PartialMetadata::of_copy` finds that out.
+    /// Nobody else has put metadata on the object. Only `PartialMetadata::of_copy` finds that out.
     pub wholly_ours: bool,
 }
 
@@ -50,7 +56,7 @@ impl PartialMetadata {
         }
     }
 
-    /// For the kinds that are updated whole.
+    /// Like `of`, but also finds out whether the object is wholly ours. The kinds that are updated whole need that.
     pub fn of_copy(metadata: &ObjectMeta) -> Self {
         let mut partial = Self::of(metadata);
         if let Some(ownership) = &mut partial.ownership {
@@ -59,6 +65,7 @@ impl PartialMetadata {
         partial
     }
 
+    /// The UID of the home object that this one stands for. Empty if we did not make this one.
     pub fn source(&self) -> &str {
         self.ownership.as_ref().map_or("", |ownership| &ownership.source)
     }
@@ -89,13 +96,13 @@ impl Projection for PartialMetadata {
 #[derive(Debug)]
 pub struct Serialized<K = IgnoredAny> {
     pub meta: PartialMetadata,
-    /// Empty in a store that keeps only metadata.
+    /// The text is empty in a store that keeps only metadata.
     json: Box<str>,
     kind: PhantomData<fn() -> K>,
 }
 
 impl<K: DeserializeOwned + Default> Serialized<K> {
-    /// An object is parsed once before it is stored, so this cannot fail.
+    /// Parses the object. It was parsed once before it was stored, so this cannot fail.
     pub fn open(&self) -> K {
         self.open_as().unwrap_or_default()
     }
@@ -104,6 +111,7 @@ impl<K: DeserializeOwned + Default> Serialized<K> {
         &self.json
     }
 
+    /// Parses the object as another type, such as one with fewer fields.
     pub fn open_as<T: DeserializeOwned>(&self) -> Option<T> {
         serde_json::from_str(&self.json).ok()
     }

@@ -17,78 +17,92 @@ use crate::ownership::plan::{Owner, PartialMetadata};
 
 const CACHE_PREFIX: &str = "spillway-cache-";
 
+/// Where a claim at home can be used.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Location {
     /// Where the claim's own volume is.
     pub site: Site,
     /// The name of the claim that holds the same data, by peer.
     pub same_data: StringMap,
+    /// An empty claim on a peer will do in place of this one.
     pub is_cache: bool,
-    /// `spillway volume copy` has yet to fill it.
+    /// `spillway volume copy` has yet to fill the claim.
     pub is_unfinished: bool,
-    /// The nodes at home that can mount it, unless all can.
+    /// The nodes at home that can mount the volume, unless all can.
     pub home_nodes: Option<NodeSelector>,
 }
 
 /// What a pod mounts on one peer in place of the claim.
 #[derive(Debug, PartialEq)]
 pub enum Source<'a> {
+    /// The foreign claim of the claim's own volume.
     Own,
+    /// The claim of this name, which is said to hold the same data.
     SameData(&'a str),
+    /// A claim that starts empty.
     Cache,
 }
 
 impl Location {
     pub fn of(claim: &PersistentVolumeClaim, class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> Self {
         let site = super::site(class, volume);
+        let home_nodes = if site == Site::Home { volume.and_then(required_nodes) } else { None };
         Self {
             same_data: same_data(&claim.metadata).unwrap_or_default(),
             is_cache: claim.metadata.annotation(keys::CACHE).is_some_and(keys::is_yes),
             is_unfinished: claim.metadata.annotation(keys::COPY_UNFINISHED).is_some(),
-            home_nodes: volume
-                .filter(|_| site == Site::Home)
-                .and_then(|volume| volume.spec.as_ref()?.node_affinity.clone()?.required),
+            home_nodes,
             site,
         }
     }
 
-    /// Whether its annotations let it be used on more sites than one.
+    /// Whether the claim's annotations let it be used on more sites than one.
     pub fn is_portable(&self) -> bool {
         self.is_cache || !self.same_data.is_empty()
     }
 
+    /// What a pod mounts on this peer. `None` if the claim cannot be used there.
     pub fn on(&self, peer: &str) -> Option<Source<'_>> {
-        match (&self.site, self.same_data.get(peer)) {
-            (Site::Peer(holder), _) if holder == peer => Some(Source::Own),
-            (_, Some(name)) => Some(Source::SameData(name)),
-            _ if self.is_cache => Some(Source::Cache),
-            (site, None) => (*site == Site::AnyPeer && !self.is_portable()).then_some(Source::Own),
+        if matches!(&self.site, Site::Peer(holder) if holder == peer) {
+            Some(Source::Own)
+        } else if let Some(name) = self.same_data.get(peer) {
+            Some(Source::SameData(name))
+        } else if self.is_cache {
+            Some(Source::Cache)
+        } else if self.site == Site::AnyPeer && !self.is_portable() {
+            Some(Source::Own)
+        } else {
+            None
         }
     }
 }
 
+fn required_nodes(volume: &PersistentVolume) -> Option<NodeSelector> {
+    volume.spec.as_ref()?.node_affinity.as_ref()?.required.clone()
+}
+
+/// Reads the same-data annotation into the name of a claim for each peer.
+///
 /// An annotation that is wrong anywhere counts nowhere, so that a slip never sends a pod to other data.
 pub fn same_data(claim: &ObjectMeta) -> Result<StringMap, Cause> {
+    let annotation = claim.annotation(keys::SAME_DATA).unwrap_or_default();
     let mut named = StringMap::new();
-    for entry in claim
-        .annotation(keys::SAME_DATA)
-        .unwrap_or_default()
-        .split(',')
-        .map(str::trim)
-        .filter(|entry| !entry.is_empty())
-    {
-        let pair = entry.split_once('=').map(|(peer, name)| (peer.trim(), name.trim()));
-        let pair =
-            pair.filter(|(peer, name)| is_dns_label(peer) && name.len() <= 253 && name.split('.').all(is_dns_label));
-        if pair.is_none_or(|(peer, name)| named.insert(peer.to_owned(), name.to_owned()).is_some()) {
-            let fix = "Write PEER=CLAIM, once for each peer, with commas between them.";
-            return Err(Cause::new(
-                Reason::InvalidAnnotation,
-                format!("{} is ignored, since it has {entry:?}. {fix}", keys::SAME_DATA),
-            ));
+    for entry in annotation.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+        let Some((peer, name)) = entry.split_once('=') else { return Err(invalid_entry(entry)) };
+        let peer = peer.trim();
+        let name = name.trim();
+        let is_claim_name = name.len() <= 253 && name.split('.').all(is_dns_label);
+        if !is_dns_label(peer) || !is_claim_name || named.contains_key(peer) {
+            return Err(invalid_entry(entry));
         }
+        named.insert(peer.to_owned(), name.to_owned());
     }
     Ok(named)
+}
+
+fn invalid_entry(entry: &str) -> Cause {
+    let fix = "Write PEER=CLAIM, once for each peer, with commas between them.";
+    Cause::new(Reason::InvalidAnnotation, format!("{} is ignored, since it has {entry:?}. {fix}", keys::SAME_DATA))
 }
 
 /// The mistake of an annotation that names peers which do not exist. Its other entries still count, since
@@ -103,11 +117,12 @@ pub fn unknown_peers(named: &StringMap, is_peer: impl Fn(&str) -> bool) -> Optio
     Some(Cause::new(Reason::InvalidAnnotation, message))
 }
 
-/// Any claim in a foreign namespace.
+/// What a store keeps of any claim in a foreign namespace.
 pub struct ForeignClaim {
     pub meta: PartialMetadata,
     pub is_bound: bool,
     pub is_cache: bool,
+    /// The claim has our finalizer, which keeps its data.
     pub is_retained: bool,
 }
 
@@ -133,7 +148,7 @@ impl Projection for ForeignClaim {
     }
 }
 
-/// How a claim stands that is said to hold the same data.
+/// The state of a claim on a peer that is said to hold the same data as one at home.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ClaimState {
     Bound,
@@ -152,15 +167,17 @@ impl ClaimState {
         }
     }
 
-    /// A state that is not on record is that of a claim that nobody has seen.
+    /// Reads a state from a NamespaceOffloading's status. A claim that is not listed there counts as missing.
     pub fn parse(name: Option<&String>) -> Self {
-        [Self::Bound, Self::Unbound, Self::Unfinished]
-            .into_iter()
-            .find(|state| name.is_some_and(|name| name == state.name()))
-            .unwrap_or(Self::Missing)
+        match name.map(String::as_str) {
+            Some("Bound") => Self::Bound,
+            Some("Unbound") => Self::Unbound,
+            Some("Unfinished") => Self::Unfinished,
+            _ => Self::Missing,
+        }
     }
 
-    /// Why a pod cannot use it, if it cannot.
+    /// Why a pod cannot use the `foreign` claim in place of `claim`, if it cannot.
     pub fn fault(self, claim: &str, foreign: &str) -> Option<String> {
         let fault = match self {
             Self::Bound => return None,
@@ -178,7 +195,8 @@ pub fn cache_name(claim_uid: &str) -> String {
 
 /// An empty claim like the one at home.
 pub fn cache_claim(owner: &Owner, claim: &PersistentVolumeClaim, peer: &ForeignClusterSpec) -> PersistentVolumeClaim {
-    let (home, uid) = (claim.spec.clone().unwrap_or_default(), claim.metadata.uid());
+    let home = claim.spec.clone().unwrap_or_default();
+    let uid = claim.metadata.uid();
     let spec = PersistentVolumeClaimSpec {
         storage_class_name: home.storage_class_name.and_then(|class| peer.classes.storage.get(&class).cloned()),
         access_modes: home.access_modes,
@@ -186,8 +204,8 @@ pub fn cache_claim(owner: &Owner, claim: &PersistentVolumeClaim, peer: &ForeignC
         resources: home.resources,
         ..PersistentVolumeClaimSpec::default()
     };
-    let metadata =
-        owner.metadata(&cache_name(uid), uid, StringMap::new(), string_map([(keys::HOME_NAME, claim.metadata.name())]));
+    let annotations = string_map([(keys::HOME_NAME, claim.metadata.name())]);
+    let metadata = owner.metadata(&cache_name(uid), uid, StringMap::new(), annotations);
     PersistentVolumeClaim { metadata, spec: Some(spec), status: None }
 }
 

@@ -24,12 +24,14 @@ use crate::k8s::selector;
 use crate::ownership::plan::{Owner, PartialMetadata};
 use crate::pods::plan::references::ephemeral_claim;
 
+/// The annotation with which home's scheduler names the node that it chose for a claim's pod.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 /// Where a claim's data is, or will be.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Site {
     Home,
+    /// The claim is of our class and has no volume yet.
     AnyPeer,
     Peer(String),
 }
@@ -39,10 +41,10 @@ pub fn is_our_class(class: &StorageClass) -> bool {
 }
 
 pub fn site(class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> Site {
-    match volume.map(|volume| volume.metadata.label(keys::PEER)) {
-        Some(Some(peer)) => Site::Peer(peer.to_owned()),
+    match volume {
+        Some(volume) => volume.metadata.label(keys::PEER).map_or(Site::Home, |peer| Site::Peer(peer.to_owned())),
         None if class.is_some_and(is_our_class) => Site::AnyPeer,
-        _ => Site::Home,
+        None => Site::Home,
     }
 }
 
@@ -54,34 +56,57 @@ pub fn bound_volume(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.spec.as_ref()?.volume_name.as_deref()
 }
 
-/// The key and the UID of the home claim that a volume is for.
-pub fn claim_of(volume: &PersistentVolume) -> (Key, &str) {
-    let claim = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
-    let [namespace, name, uid] = claim.map_or([""; 3], |claim| {
-        [&claim.namespace, &claim.name, &claim.uid].map(|field| field.as_deref().unwrap_or_default())
-    });
-    (Key::new(namespace, name), uid)
+/// Identifies a claim at home.
+pub struct ClaimRef<'a> {
+    pub key: Key,
+    pub uid: &'a str,
 }
 
+impl<'a> ClaimRef<'a> {
+    pub fn to(claim: &'a PersistentVolumeClaim) -> Self {
+        Self { key: claim.metadata.key(), uid: claim.metadata.uid() }
+    }
+}
+
+/// The home claim that a volume is for. The fields are empty if it is for none.
+pub fn claim_of(volume: &PersistentVolume) -> ClaimRef<'_> {
+    let Some(claim) = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()) else {
+        return ClaimRef { key: Key::new("", ""), uid: "" };
+    };
+    ClaimRef {
+        key: Key::new(claim.namespace.as_deref().unwrap_or_default(), claim.name.as_deref().unwrap_or_default()),
+        uid: claim.uid.as_deref().unwrap_or_default(),
+    }
+}
+
+/// The first field of a claim that names something at home.
+fn field_tied_to_home(spec: &PersistentVolumeClaimSpec) -> Option<&'static str> {
+    if spec.data_source.is_some() {
+        Some("dataSource")
+    } else if spec.data_source_ref.is_some() {
+        Some("dataSourceRef")
+    } else if spec.selector.is_some() {
+        Some("selector")
+    } else if spec.volume_attributes_class_name.is_some() {
+        Some("volumeAttributesClassName")
+    } else {
+        None
+    }
+}
+
+/// The volume at home that stands for a claim's data on the peer. Its handle is `PEER/NAMESPACE/CLAIM`.
 pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<PersistentVolume, Cause> {
-    let (spec, uid) = (claim.spec.clone().unwrap_or_default(), claim.metadata.uid());
-    let tied_to_home = [
-        ("dataSource", spec.data_source.is_some()),
-        ("dataSourceRef", spec.data_source_ref.is_some()),
-        ("selector", spec.selector.is_some()),
-        ("volumeAttributesClassName", spec.volume_attributes_class_name.is_some()),
-    ];
-    if let Some((field, _)) = tied_to_home.iter().find(|(_, is_set)| *is_set) {
+    let spec = claim.spec.clone().unwrap_or_default();
+    if let Some(field) = field_tied_to_home(&spec) {
         let message =
             format!("spec.{field} names something at home, so this claim cannot be provisioned on a peer. Remove it.");
         return Err(Cause::new(Reason::ProvisioningFailed, message));
     }
-    let (name, annotations) = (volume_name(uid), string_map([("pv.kubernetes.io/provisioned-by", keys::PROVISIONER)]));
-    let foreign_name = claim
-        .metadata
-        .annotation(keys::FOREIGN_NAME)
-        .filter(|stated| *stated == claim.metadata.name())
-        .unwrap_or(&name);
+    let uid = claim.metadata.uid();
+    let name = volume_name(uid);
+    let keeps_its_name = claim.metadata.annotation(keys::FOREIGN_NAME) == Some(claim.metadata.name());
+    let foreign_name = if keeps_its_name { claim.metadata.name() } else { &name };
+    let storage = spec.resources.and_then(|resources| resources.requests?.remove_entry("storage"));
     let csi = CSIPersistentVolumeSource {
         driver: "peer.spillway.dev".to_owned(),
         volume_handle: format!("{}/{}/{foreign_name}", owner.peer, owner.foreign_namespace),
@@ -92,14 +117,15 @@ pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass
         persistent_volume_reclaim_policy: class.reclaim_policy.clone(),
         access_modes: spec.access_modes,
         volume_mode: spec.volume_mode,
-        capacity: spec.resources.and_then(|resources| Some([resources.requests?.remove_entry("storage")?].into())),
-        claim_ref: Some(claim.object_ref(&())).map(|claim| ObjectReference { resource_version: None, ..claim }),
+        capacity: storage.map(|storage| [storage].into()),
+        claim_ref: Some(ObjectReference { resource_version: None, ..claim.object_ref(&()) }),
         csi: Some(csi),
         node_affinity: Some(VolumeNodeAffinity {
             required: Some(selector::requiring(keys::PEER, "In", Some(&owner.peer))),
         }),
         ..PersistentVolumeSpec::default()
     };
+    let annotations = string_map([("pv.kubernetes.io/provisioned-by", keys::PROVISIONER)]);
     Ok(PersistentVolume {
         metadata: owner.metadata(&name, uid, StringMap::new(), annotations),
         spec: Some(spec),
@@ -121,13 +147,14 @@ pub fn foreign_name(volume: &PersistentVolume) -> &str {
 /// Whether a claim of that name is the one that was made for this volume, and not another with retained data.
 pub fn stands_for(volume: &PersistentVolume, claim: &PartialMetadata) -> bool {
     let is_recorded = volume.metadata.annotation(keys::FOREIGN_CLAIM) == Some(&claim.uid);
-    claim.ownership.is_some()
-        && (foreign_name(volume) == volume.metadata.name() || is_recorded || claim.source() == volume.metadata.uid())
+    let is_named_after_volume = foreign_name(volume) == volume.metadata.name();
+    claim.ownership.is_some() && (is_named_after_volume || is_recorded || claim.source() == volume.metadata.uid())
 }
 
+/// The claim on the peer that holds a volume's data.
 pub fn foreign_claim(owner: &Owner, volume: &PersistentVolume, peer: &ForeignClusterSpec) -> PersistentVolumeClaim {
-    let (spec, annotations) =
-        (volume.spec.clone().unwrap_or_default(), string_map([(keys::HOME_NAME, &claim_of(volume).0.name)]));
+    let spec = volume.spec.clone().unwrap_or_default();
+    let annotations = string_map([(keys::HOME_NAME, &claim_of(volume).key.name)]);
     let spec = PersistentVolumeClaimSpec {
         storage_class_name: spec.storage_class_name.and_then(|class| peer.classes.storage.get(&class).cloned()),
         access_modes: spec.access_modes,
@@ -155,52 +182,66 @@ pub fn rewrite(home: &Pod, claims: &StringMap, spec: &mut PodSpec) {
     }
 }
 
+/// The next step for a volume and its claim on the peer.
 #[derive(Debug, PartialEq)]
 pub enum Need {
     Nothing,
     CreateClaim,
+    /// Store the foreign claim's UID on the volume.
     RecordClaim,
     DeleteClaim,
     DeleteVolume,
+    /// The recorded claim is gone or going, and only a person can decide what follows.
     Lost(Cause),
 }
 
+/// `foreign` is the claim on the peer that stands for the volume, if there is one.
 pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Need {
-    let released = volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released");
-    let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
-    match (volume.metadata.annotation(keys::FOREIGN_CLAIM), foreign) {
-        (_, None) if released && policy == Some("Delete") => Need::DeleteVolume,
-        // A claim that was restored under the name holds the same data, so its UID plays no part here.
-        (_, Some(claim)) if released && policy == Some("Delete") && !claim.deleting => Need::DeleteClaim,
-        _ if released => Need::Nothing,
-        (None, None) => Need::CreateClaim,
-        (None, Some(_)) => Need::RecordClaim,
-        (Some(uid), Some(claim)) if *claim.uid == *uid && !claim.deleting => Need::Nothing,
-        (Some(uid), Some(claim)) if *claim.uid == *uid && retains(volume) => Need::Lost(Cause::new(
-            Reason::ForeignVolumeLost,
-            format!(
-                "Someone deleted the claim {} on the peer, and its finalizer {} keeps the data. Ask the peer's admin to restore it, or set the reclaim policy of volume {} to Delete to let it go.",
-                foreign_name(volume),
-                keys::RETAIN_FINALIZER,
-                volume.metadata.name()
-            ),
-        )),
-        (Some(_), _) => Need::Lost(Cause::new(
-            Reason::ForeignVolumeLost,
-            format!(
-                "The claim {} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {} {}-",
-                foreign_name(volume),
-                volume.metadata.name(),
-                keys::FOREIGN_CLAIM
-            ),
-        )),
+    let is_released = volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released");
+    if is_released {
+        return match foreign {
+            _ if retains(volume) => Need::Nothing,
+            None => Need::DeleteVolume,
+            Some(claim) if claim.deleting => Need::Nothing,
+            // A claim that was restored under the name holds the same data, so its UID plays no part here.
+            Some(_) => Need::DeleteClaim,
+        };
     }
+    let Some(recorded_uid) = volume.metadata.annotation(keys::FOREIGN_CLAIM) else {
+        return if foreign.is_some() { Need::RecordClaim } else { Need::CreateClaim };
+    };
+    match foreign.filter(|claim| *claim.uid == *recorded_uid) {
+        Some(claim) if !claim.deleting => Need::Nothing,
+        Some(_) if retains(volume) => Need::Lost(deleted_but_retained(volume)),
+        _ => Need::Lost(gone(volume)),
+    }
+}
+
+fn deleted_but_retained(volume: &PersistentVolume) -> Cause {
+    let message = format!(
+        "Someone deleted the claim {} on the peer, and its finalizer {} keeps the data. Ask the peer's admin to restore it, or set the reclaim policy of volume {} to Delete to let it go.",
+        foreign_name(volume),
+        keys::RETAIN_FINALIZER,
+        volume.metadata.name()
+    );
+    Cause::new(Reason::ForeignVolumeLost, message)
+}
+
+fn gone(volume: &PersistentVolume) -> Cause {
+    let message = format!(
+        "The claim {} that held this data on the peer is gone. Restore it there, or accept an empty volume; then run: kubectl annotate pv {} {}-",
+        foreign_name(volume),
+        volume.metadata.name(),
+        keys::FOREIGN_CLAIM
+    );
+    Cause::new(Reason::ForeignVolumeLost, message)
 }
 
 pub fn missing(claim: &str) -> Cause {
     Cause::new(Reason::ClaimMissing, format!("persistentVolumeClaim {claim} does not exist."))
 }
 
+/// Why a pod cannot run on one peer, when its claim's data is at this other site.
 pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     let place =
         if let Site::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };
@@ -213,6 +254,7 @@ pub fn elsewhere(claim: &str, site: &Site) -> Cause {
     )
 }
 
+/// Why a pod cannot run on any peer.
 pub fn only_at_home(claim: &str) -> Cause {
     let fix = format!("Name a peer's copy in its annotation {}, or mark it with {}.", keys::SAME_DATA, keys::CACHE);
     Cause::new(

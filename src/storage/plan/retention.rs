@@ -7,15 +7,17 @@ use serde_json::{Value, json};
 use super::ForeignClaim;
 use crate::api::keys;
 
+/// Whether a foreign claim has our finalizer.
 pub fn is_retained(claim: &ObjectMeta) -> bool {
     claim.finalizers.iter().flatten().any(|finalizer| finalizer == keys::RETAIN_FINALIZER)
 }
 
+/// Whether the volume's data outlives its claim at home.
 pub fn retains(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) != Some("Delete")
 }
 
-/// A change of a foreign claim's finalizer.
+/// Whether to add our finalizer to a foreign claim, or to remove it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retention {
     Hold,
@@ -23,6 +25,7 @@ pub enum Retention {
 }
 
 impl Retention {
+    /// What would make the claim agree with the volume's reclaim policy, if it does not.
     pub fn due(volume: &PersistentVolume, claim: &ForeignClaim) -> Option<Self> {
         match (retains(volume), claim.is_retained) {
             // An object that is being deleted takes no new finalizer.
