@@ -12,6 +12,7 @@ mod devices;
 mod fixtures;
 mod k8s;
 mod kubelet;
+mod migrate;
 mod namespaces;
 mod network;
 mod nodes;

@@ -7,90 +7,140 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 
-use super::plan::{self, settings};
-use crate::api::{condition, keys};
+use super::plan::{self, NamespaceInfo, settings};
+use crate::api::condition::{self, Cause, ConditionStatus};
+use crate::api::offloading::PeerStatus;
+use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 use crate::nodes::plan::HomeNode;
 
-pub async fn run(home: Arc<Home>) {
-    let (queue, watched) = (Arc::new(WorkQueue::new("", "offloadings")), home.clone());
-    let resync = move |queue: &WorkQueue<String>| {
-        queue.extend(watched.offloadings.keys(None).into_iter().map(|key| key.namespace));
-    };
-    let (on_peer, on_node, on_problem) = (resync.clone(), resync.clone(), resync.clone());
-    let _handlers = Handlers::of(&queue)
-        .on(&home.offloadings.changes, |queue, change| queue.add(change.key.namespace.clone()))
-        .on(&home.namespaces.changes, |queue, change| queue.add(change.key.name.clone()))
-        .on(&home.foreign_clusters.changes, move |queue, _| on_peer(queue))
-        .on(&home.nodes.changes, move |queue, change| {
-            let count = |node: &Arc<HomeNode>| node.as_virtual().map(|node| node.summary.allocatable.iter().count());
-            if change.old.as_ref().and_then(count) != change.new.as_ref().and_then(count) {
-                on_node(queue);
-            }
-        })
-        .on(&home.informers.problems.changes, move |queue, problem| {
-            if Home::concerns_our_resources(problem) {
-                on_problem(queue);
-            }
-        });
-    resync(&queue);
-    queue.run(4, |namespace| reconcile(&home, namespace)).await;
+const WORKERS: usize = 4;
+
+/// The running controller. Its queue holds the names of namespaces.
+struct Controller {
+    home: Arc<Home>,
+    queue: WorkQueue<String>,
 }
 
-async fn reconcile(home: &Home, name: String) -> Result<RequeueAfter, Error> {
-    let readable = home.offloading(&name).filter(|_| home.unreadable_offloading(&name).is_none());
-    let Some((old, namespace)) = readable.zip(home.namespaces.get(&Key::global(&name))) else {
-        return Ok(None);
-    };
-    let (offloadings, is_deleted) = (kube::Api::namespaced(home.api.kube(), &name), old.metadata.is_deleting());
-    if !finalizer::is_on(&*old, keys::FINALIZER) && !is_deleted {
-        return finalizer::toggle(&offloadings, keys::FINALIZER, old).await.map(|()| None);
-    }
-    let label = plan::placement_label(&old).filter(|_| name != home.settings.namespace);
-    if namespace.labels.get(keys::PLACEMENT).map(String::as_str) != label {
-        home.api
-            .all::<Namespace>()
-            .merge(&name, None, json!({"metadata": {"labels": {keys::PLACEMENT: label}}}))
-            .await?;
+/// Whether a namespace may use one peer.
+struct PeerAccess {
+    peer: String,
+    refusal: Option<Cause>,
+}
+
+pub async fn run(home: Arc<Home>) {
+    let this = Arc::new(Controller { home, queue: WorkQueue::new("", "offloadings") });
+    let home = &this.home;
+    let _handlers = Handlers::of(&this)
+        .on(&home.offloadings.changes, |this, change| this.queue.add(change.key.namespace.clone()))
+        .on(&home.namespaces.changes, |this, change| this.queue.add(change.key.name.clone()))
+        .on(&home.foreign_clusters.changes, |this, _| this.resync())
+        .on(&home.nodes.changes, |this, change| {
+            // A limit is valid only if the peer offers the resource that it names.
+            if resources_offered(change.old.as_deref()) != resources_offered(change.new.as_deref()) {
+                this.resync();
+            }
+        })
+        .on(&home.informers.problems.changes, |this, problem| {
+            if Home::concerns_our_resources(problem) {
+                this.resync();
+            }
+        });
+    this.resync();
+    this.queue.run(WORKERS, |namespace| this.reconcile(namespace)).await;
+}
+
+/// How many kinds of resource a node offers, if it is a virtual node.
+fn resources_offered(node: Option<&HomeNode>) -> Option<usize> {
+    Some(node?.as_virtual()?.summary.allocatable.iter().count())
+}
+
+impl Controller {
+    fn resync(&self) {
+        self.queue.extend(self.home.offloadings.keys(None).into_iter().map(|key| key.namespace));
     }
 
-    let peers = home.foreign_clusters.select(|key, peer| {
-        Some((key.name.clone(), plan::refusal(&old, &namespace.labels, peer, &home.settings.namespace)))
-    });
-    let mut new = (*old).clone();
-    let status = new.status.get_or_insert_default();
-    status.peers.retain(|peer_status| {
-        home.unreadable_peer(&peer_status.name).is_some() || peers.iter().any(|(name, _)| *name == peer_status.name)
-    });
-    if is_deleted && status.peers.is_empty() {
-        return finalizer::toggle(&offloadings, keys::FINALIZER, old).await.map(|()| None);
+    async fn reconcile(&self, name: String) -> Result<RequeueAfter, Error> {
+        let home = &self.home;
+        let Some(old) = home.offloading(&name) else { return Ok(None) };
+        if home.unreadable_offloading(&name).is_some() {
+            return Ok(None);
+        }
+        let Some(namespace) = home.namespaces.get(&Key::global(&name)) else { return Ok(None) };
+        let offloadings = kube::Api::namespaced(home.api.kube(), &name);
+        let is_deleted = old.metadata.is_deleting();
+        if !finalizer::is_on(&*old, keys::FINALIZER) && !is_deleted {
+            finalizer::toggle(&offloadings, keys::FINALIZER, old).await?;
+            return Ok(None);
+        }
+        self.label_namespace(&name, &namespace, &old).await?;
+
+        let accesses = home.foreign_clusters.select(|key, peer| {
+            let refusal = plan::refusal(&old, &namespace.labels, peer, &home.settings.namespace);
+            Some(PeerAccess { peer: key.name.clone(), refusal })
+        });
+        let exists =
+            |peer: &str| home.unreadable_peer(peer).is_some() || accesses.iter().any(|access| access.peer == peer);
+        let mut new = (*old).clone();
+        let status = new.status.get_or_insert_default();
+        status.peers.retain(|entry| exists(&entry.name));
+        if is_deleted && status.peers.is_empty() {
+            finalizer::toggle(&offloadings, keys::FINALIZER, old).await?;
+            return Ok(None);
+        }
+
+        let generation = old.metadata.generation;
+        let readiness = self.readiness(&old, &accesses, &status.peers);
+        let mistake = settings::mistake(&old.spec, &|peer| home.has_peer(peer).then(|| home.offered_by(peer)));
+        condition::set_valid(&mut status.conditions, mistake, generation, Timestamp::now());
+        condition::set(&mut status.conditions, condition::READY, &readiness, generation, Timestamp::now());
+        status.observed_generation = generation;
+        let written = home.api.namespaced(&name).change(Some("status"), &*old, &new).await?;
+        home.offloadings.note("", written);
+        Ok(None)
     }
-    let selected: Vec<_> =
-        peers.iter().filter(|(_, refusal)| refusal.is_none()).map(|(name, _)| name.as_str()).collect();
-    let current: Vec<_> = status
-        .peers
-        .iter()
-        .filter(|peer_status| peer_status.observed_generation == old.metadata.generation)
-        .cloned()
-        .collect();
-    let refusals: Vec<_> = peers.iter().filter_map(|(_, refusal)| refusal.clone()).collect();
-    let unreadable = status.peers.iter().find_map(|peer_status| home.unreadable_peer(&peer_status.name));
-    let void_limit =
-        selected.iter().find_map(|peer| settings::void_limit(&old.spec, peer, &|name| home.has_peer(name)));
-    let condition_status =
-        unreadable.or(void_limit).map_or_else(|| plan::readiness(&selected, &refusals, &current), Err);
-    let mistake = settings::mistake(&old.spec, &|peer| home.has_peer(peer).then(|| home.offered_by(peer)));
-    condition::set_valid(&mut status.conditions, mistake, old.metadata.generation, Timestamp::now());
-    status.observed_generation = old.metadata.generation;
-    condition::set(
-        &mut status.conditions,
-        condition::READY,
-        &condition_status,
-        old.metadata.generation,
-        Timestamp::now(),
-    );
-    home.offloadings.note("", home.api.namespaced(&name).change(Some("status"), &*old, &new).await?);
-    Ok(None)
+
+    /// Sets or removes the label that sends the namespace's pods through our webhook.
+    async fn label_namespace(
+        &self,
+        name: &str,
+        namespace: &NamespaceInfo,
+        offloading: &NamespaceOffloading,
+    ) -> Result<(), Error> {
+        let wanted = if name == self.home.settings.namespace { None } else { plan::placement_label(offloading) };
+        if namespace.labels.get(keys::PLACEMENT).map(String::as_str) != wanted {
+            let patch = json!({"metadata": {"labels": {keys::PLACEMENT: wanted}}});
+            self.home.api.all::<Namespace>().merge(name, None, patch).await?;
+        }
+        Ok(())
+    }
+
+    /// The Ready condition. `entries` are the peers' entries in the status.
+    fn readiness(
+        &self,
+        offloading: &NamespaceOffloading,
+        accesses: &[PeerAccess],
+        entries: &[PeerStatus],
+    ) -> ConditionStatus {
+        if let Some(unreadable) = entries.iter().find_map(|entry| self.home.unreadable_peer(&entry.name)) {
+            return Err(unreadable);
+        }
+        let mut selected = Vec::new();
+        let mut refusals = Vec::new();
+        for access in accesses {
+            match &access.refusal {
+                None => selected.push(access.peer.as_str()),
+                Some(refusal) => refusals.push(refusal.clone()),
+            }
+        }
+        let exists = |peer: &str| self.home.has_peer(peer);
+        if let Some(mistake) = selected.iter().find_map(|peer| settings::void_limit(&offloading.spec, peer, &exists)) {
+            return Err(mistake);
+        }
+        let mut current = entries.to_vec();
+        current.retain(|entry| entry.observed_generation == offloading.metadata.generation);
+        plan::readiness(&selected, &refusals, &current)
+    }
 }

@@ -1,4 +1,4 @@
-//! Renews a virtual node's lease. It runs apart from the node controller, so it never waits behind other work.
+//! Renews a virtual node's lease. This runs apart from the node controller, so it never waits behind other work.
 
 use std::time::Duration;
 
@@ -15,31 +15,39 @@ use crate::k8s::object::{Key, MetaExt, named, owner_reference};
 const PERIOD: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(Context { home, peer, home_api, connection, tunnel, .. }: &Context, node: &str) {
-    let leases = home_api.within(PERIOD / 2).namespaced::<Lease>("kube-node-lease");
+pub(super) async fn run(cx: &Context, node: &str) {
+    let leases = cx.home_api.within(PERIOD / 2).namespaced::<Lease>("kube-node-lease");
     loop {
-        let Some(uid) =
-            home.nodes.get(&Key::global(node)).and_then(|node| Some(node.of_peer(&peer.name)?.object.meta.uid.clone()))
-        else {
+        let Some(lease) = renewed_lease(cx, node) else {
             tokio::time::sleep(RETRY).await;
             continue;
         };
-        let mut metadata =
-            ObjectMeta { owner_references: Some(vec![owner_reference::<Node>(node, &uid)]), ..named(node) };
-        // The latency and the tunnel's report ride along because this write happens anyway.
-        let latency = connection.latency.lock().map(|latency| format!("{:.1}", latency.as_secs_f64() * 1000.0));
-        metadata.annotate(keys::LATENCY, latency.unwrap_or_default());
-        metadata.annotate(keys::TUNNEL, json!(*tunnel.lock()).to_string());
-        let spec = LeaseSpec {
-            holder_identity: Some(node.to_owned()),
-            lease_duration_seconds: Some(40),
-            renew_time: Some(MicroTime(Timestamp::now())),
-            ..LeaseSpec::default()
+        let pause = match leases.apply(&lease).await {
+            Ok(_) => PERIOD,
+            Err(error) => {
+                error.count(&cx.peer.name);
+                tracing::warn!(%error, "the node's lease is not renewed");
+                RETRY
+            }
         };
-        let renewed = leases.apply(&Lease { metadata, spec: Some(spec) }).await.inspect_err(|error| {
-            error.count(&peer.name);
-            tracing::warn!(%error, "the node's lease is not renewed");
-        });
-        tokio::time::sleep(if renewed.is_ok() { PERIOD } else { RETRY }).await;
+        tokio::time::sleep(pause).await;
     }
+}
+
+/// The lease as it should be now. `None` until home has the Node.
+fn renewed_lease(cx: &Context, name: &str) -> Option<Lease> {
+    let node = cx.home.nodes.get(&Key::global(name))?;
+    let uid = &node.of_peer(&cx.peer.name)?.object.meta.uid;
+    let mut metadata = ObjectMeta { owner_references: Some(vec![owner_reference::<Node>(name, uid)]), ..named(name) };
+    // The latency and the tunnel's report ride along because this write happens anyway.
+    let milliseconds = cx.connection.latency.lock().map(|latency| format!("{:.1}", latency.as_secs_f64() * 1000.0));
+    metadata.annotate(keys::LATENCY, milliseconds.unwrap_or_default());
+    metadata.annotate(keys::TUNNEL, json!(*cx.tunnel.lock()).to_string());
+    let spec = LeaseSpec {
+        holder_identity: Some(name.to_owned()),
+        lease_duration_seconds: Some(40),
+        renew_time: Some(MicroTime(Timestamp::now())),
+        ..LeaseSpec::default()
+    };
+    Some(Lease { metadata, spec: Some(spec) })
 }

@@ -10,7 +10,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use parking_lot::Mutex;
-use plan::{Wanted, capacity};
+use plan::platform::Platform;
+use plan::{Backing, Wanted, capacity};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -22,6 +23,7 @@ use crate::cluster::{Config, ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::rate_limiter::RateLimiter;
+use crate::k8s::raw::Raw;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::kubelet::{self, Kubelet};
 use crate::nodes::plan::partition::VirtualNodeSpec;
@@ -37,6 +39,7 @@ const DRAIN_RECHECK: Duration = Duration::from_secs(1);
 const RECHECK: Duration = Duration::from_mins(1);
 const WORKERS: usize = 16;
 
+/// What the node controller of one peer uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -50,6 +53,7 @@ pub struct Context {
     pub tunnel: Arc<Mutex<Option<LinkReport>>>,
 }
 
+/// The running controller. Its queue and its maps are keyed by the name of a virtual node.
 struct Controller {
     cx: Arc<Context>,
     queue: WorkQueue<String>,
@@ -57,13 +61,21 @@ struct Controller {
     outcomes: Mutex<BTreeMap<String, Outcome>>,
 }
 
-/// The generation of a node's last pass, and why home refused the node, if it did.
-type Outcome = (Option<i64>, Option<String>);
+/// How the last pass over a virtual node ended.
+#[derive(Default)]
+struct Outcome {
+    /// The generation of the ForeignCluster that the pass saw.
+    generation: Option<i64>,
+    /// Why home refused the node, if it did.
+    refusal: Option<String>,
+}
 
 /// What a virtual node has for as long as the config names it.
 struct Running {
+    /// The port of the node's kubelet API.
     port: u16,
     limiter: RateLimiter,
+    /// Serves that port, and renews the node's lease.
     _task: AbortOnDropHandle<()>,
 }
 
@@ -72,35 +84,49 @@ impl Context {
         let queue = WorkQueue::new(&self.peer.name, "nodes");
         let this =
             Arc::new(Controller { cx: Arc::new(self), queue, running: Mutex::default(), outcomes: Mutex::default() });
-        let Self { home, peer, peer_nodes, .. } = &*this.cx;
+        let Self { home, peer_nodes, .. } = &*this.cx;
         let _handlers = Handlers::of(&this)
             .on(&home.nodes.changes, |this, change| {
-                this.queue.extend(this.cx.peer.config().node(&change.key.name).map(|node| node.name.clone()));
-                let [old, new] = [&change.old, &change.new].map(|node| plan::platform::Platform::of(node.as_deref()));
-                this.resync_if(old != new);
-            })
-            .on(&peer_nodes.nodes.changes, |this, change| this.resync_if(change.old != change.new))
-            .on(&peer_nodes.other_pods.changes, |this, change| this.resync_if(change.old != change.new))
-            .on(&peer_nodes.listings, |this, ()| this.resync_if(true));
-        let _on_devices = peer_nodes.devices.on_change(Handlers::of(&this), |this| this.resync_if(true));
-        let follow = async {
-            let (mut state, mut config) = (peer.state.subscribe(), peer.config.subscribe());
-            loop {
-                this.resync_if(true);
-                tokio::select! {
-                    _ = state.changed() => {}
-                    _ = config.changed() => this.queue.extend(this.running.lock().keys().cloned()),
+                if this.cx.peer.config().node(&change.key.name).is_some() {
+                    this.queue.add(change.key.name.clone());
                 }
-            }
-        };
-        tokio::join!(this.queue.run(WORKERS, |name| this.reconcile(name)), follow);
+                if Platform::of(change.old.as_deref()) != Platform::of(change.new.as_deref()) {
+                    this.resync();
+                }
+            })
+            .on(&peer_nodes.nodes.changes, |this, change| {
+                if change.old != change.new {
+                    this.resync();
+                }
+            })
+            .on(&peer_nodes.other_pods.changes, |this, change| {
+                if change.old != change.new {
+                    this.resync();
+                }
+            })
+            .on(&peer_nodes.listings, |this, ()| this.resync());
+        let _on_devices = peer_nodes.devices.on_change(Handlers::of(&this), Controller::resync);
+        tokio::join!(this.queue.run(WORKERS, |name| this.reconcile(name)), this.follow_peer());
     }
 }
 
 impl Controller {
-    fn resync_if(&self, is_due: bool) {
-        if is_due {
-            self.queue.extend(self.cx.peer.config().nodes.iter().map(|node| node.name.clone()));
+    /// Queues every node that the config names.
+    fn resync(&self) {
+        self.queue.extend(self.cx.peer.config().nodes.iter().map(|node| node.name.clone()));
+    }
+
+    /// Queues the nodes whenever the peer's state or config changes.
+    async fn follow_peer(&self) {
+        let mut state = self.cx.peer.state.subscribe();
+        let mut config = self.cx.peer.config.subscribe();
+        loop {
+            self.resync();
+            tokio::select! {
+                _ = state.changed() => {}
+                // A node that the new config lacks must be stopped.
+                _ = config.changed() => self.queue.extend(self.running.lock().keys().cloned()),
+            }
         }
     }
 
@@ -114,24 +140,12 @@ impl Controller {
         running.limiter.acquire().await;
         let config = self.cx.peer.config();
         let Some(spec) = config.node(&name) else { return Ok(Some(Duration::ZERO)) };
-        let outcome = self.write(&config, spec, running.port).await;
-        let mut outcomes = self.outcomes.lock();
-        let (generation, refusal) = outcomes.entry(name.clone()).or_default();
-        *generation = config.generation();
-        match &outcome {
-            Err(error) if error.is_refusal() => *refusal = Some(format!("Node {name}: {}", error.failure)),
-            Err(_) => {}
-            Ok(_) => *refusal = None,
-        }
-        let seen =
-            |node: &VirtualNodeSpec| outcomes.get(&node.name).is_some_and(|(seen, _)| *seen == config.generation());
-        if config.nodes.iter().all(seen) {
-            let refusals: Vec<_> = outcomes.values().filter_map(|(_, refusal)| refusal.as_ref()).collect();
-            self.cx.peer.set_condition(condition::NODES_READY, self.readiness(&config, &refusals), &config);
-        }
-        outcome
+        let synced = self.sync(&config, spec, running.port).await;
+        self.report(&name, &config, synced.as_ref().err());
+        synced
     }
 
+    /// Starts the node's kubelet port and heartbeat, unless they run already.
     async fn start(&self, name: &str) -> Result<Arc<Running>, Error> {
         if let Some(running) = self.running.lock().get(name) {
             return Ok(running.clone());
@@ -140,14 +154,37 @@ impl Controller {
         let (listener, port) = self.cx.kubelet.listen(advertised).await.map_err(|error| {
             Failure::Unreachable(format!("cannot listen for the kubelet API: {error}; check --kubelet-port"))
         })?;
-        let (cx, node) = (self.cx.clone(), name.to_owned());
-        let tasks = async move {
+        let cx = self.cx.clone();
+        let node = name.to_owned();
+        let serve = async move {
             tokio::join!(cx.kubelet.serve(listener, port, &cx.kubelet_backend, &node), heartbeat::run(&cx, &node));
         };
-        let (limiter, task) = (RateLimiter::new(WRITE_SPACING, WRITE_BURST), tokio::spawn(tasks.in_current_span()));
-        let running = Arc::new(Running { port, limiter, _task: AbortOnDropHandle::new(task) });
+        let running = Arc::new(Running {
+            port,
+            limiter: RateLimiter::new(WRITE_SPACING, WRITE_BURST),
+            _task: AbortOnDropHandle::new(tokio::spawn(serve.in_current_span())),
+        });
         self.running.lock().insert(name.to_owned(), running.clone());
         Ok(running)
+    }
+
+    /// Notes how a pass ended, and sets the NodesReady condition once every node has had a pass for this config.
+    fn report(&self, name: &str, config: &Config, error: Option<&Error>) {
+        let mut outcomes = self.outcomes.lock();
+        let outcome = outcomes.entry(name.to_owned()).or_default();
+        outcome.generation = config.generation();
+        match error {
+            Some(error) if error.is_refusal() => outcome.refusal = Some(format!("Node {name}: {}", error.failure)),
+            Some(_) => {}
+            None => outcome.refusal = None,
+        }
+        let is_current = |node: &VirtualNodeSpec| {
+            outcomes.get(&node.name).is_some_and(|outcome| outcome.generation == config.generation())
+        };
+        if config.nodes.iter().all(is_current) {
+            let refusals: Vec<_> = outcomes.values().filter_map(|outcome| outcome.refusal.as_ref()).collect();
+            self.cx.peer.set_condition(condition::NODES_READY, self.readiness(config, &refusals), config);
+        }
     }
 
     fn readiness(&self, config: &Config, refusals: &[&String]) -> ConditionStatus {
@@ -175,38 +212,22 @@ impl Controller {
         }
     }
 
+    /// The Node of this name, if home has one and it is this peer's.
     fn live(&self, name: &str) -> Option<Node> {
-        Some(self.cx.home.nodes.get(&Key::global(name))?.of_peer(&self.cx.peer.name)?.object.open())
+        let node = self.cx.home.nodes.get(&Key::global(name))?;
+        Some(node.of_peer(&self.cx.peer.name)?.object.open())
     }
 
-    async fn write(&self, config: &Config, spec: &VirtualNodeSpec, port: u16) -> Result<RequeueAfter, Error> {
-        let Context { home, peer, home_api, peer_nodes, home_pods, .. } = &*self.cx;
+    /// Creates, updates or removes the Node.
+    async fn sync(&self, config: &Config, spec: &VirtualNodeSpec, port: u16) -> Result<RequeueAfter, Error> {
+        let Context { home, peer, .. } = &*self.cx;
         let state = peer.state.borrow().clone();
         let Some(health) = state.health() else { return Ok(None) };
-        let (nodes, existing) = (home_api.all::<Node>(), self.live(&spec.name));
+        let live = self.live(&spec.name);
         if spec.retired && self.is_drained(&spec.name) {
-            return self.remove(&spec.name, existing).await.map(|()| Some(DRAIN_RECHECK));
+            self.remove(&spec.name, live).await?;
+            return Ok(Some(DRAIN_RECHECK));
         }
-        let counts_others = !spec.is_fixed() && peer.is_granted(READ_PODS_FLAG);
-        let is_read =
-            !spec.retired && peer_nodes.nodes.is_listed("") && (!counts_others || peer_nodes.other_pods.is_listed(""));
-        let backing = is_read.then(|| {
-            let (real, others) = (
-                peer_nodes.devices.devices().with_extended_resources(peer_nodes.nodes.values()),
-                peer_nodes.usage_of_others(),
-            );
-            let real = || real.iter().map(Arc::as_ref);
-            plan::Backing {
-                labels: plan::inherited_labels(
-                    spec,
-                    real(),
-                    existing.as_ref().and_then(|node| node.metadata.labels.as_ref()),
-                ),
-                allocatable: capacity::allocatable(spec, real(), &others),
-                has_real_room: capacity::has_real_room(spec, real(), &others),
-                features: plan::shared_features(spec, real()),
-            }
-        });
         let wanted = Wanted {
             peer: &peer.name,
             peer_uid: &peer.uid,
@@ -215,37 +236,77 @@ impl Controller {
             has_notice: state.notice.is_some(),
             is_refusing: matches!(state.condition(condition::SCHEDULABLE), Some(Err(why)) if plan::is_refusal(why)),
             health,
-            backing,
+            backing: self.backing(spec, live.as_ref()),
             platform: home.platform(),
             kubelet: (home.settings.address, port).into(),
             version: state.identity.as_ref().map(|identity| identity.version.as_str()),
         };
-        let has_pods = || home_pods.values().iter().any(|pod| *pod.node == spec.name);
-        let written = match existing {
-            Some(old) => {
-                let respecified = nodes.change(None, &old, &wanted.with_spec(&old)).await?;
-                let old = respecified.as_ref().map_or(Ok(old), |node| nodes.parse(node))?;
-                nodes.change(Some("status"), &old, &wanted.with_status(&old, Timestamp::now())).await?.or(respecified)
-            }
-            // Home deletes the pods of a missing node, so one that has pods comes back even while the peer is down.
-            None if home.nodes.get(&Key::global(&spec.name)).is_none() && (is_read || has_pods()) => {
-                Some(nodes.create(&wanted.with_status(&wanted.with_spec(&Node::default()), Timestamp::now())).await?)
-            }
-            None => None,
+        let written = match live {
+            Some(live) => self.update(live, &wanted).await?,
+            None => self.create(&wanted).await?,
         };
         home.nodes.note("", written);
         Ok(Some(if spec.retired { DRAIN_RECHECK } else { RECHECK }))
     }
 
-    fn pods_on(&self, node: &str) -> Vec<(Key, Arc<HomePod>)> {
-        self.cx.home_pods.select(|key, pod| (*pod.node == *node).then(|| (key.clone(), pod.clone())))
+    /// What the peer's real nodes give this virtual node. `None` if it is retired, or until the peer has been read.
+    fn backing(&self, spec: &VirtualNodeSpec, live: Option<&Node>) -> Option<Backing> {
+        let Context { peer, peer_nodes, .. } = &*self.cx;
+        let counts_other_pods = !spec.is_fixed() && peer.is_granted(READ_PODS_FLAG);
+        let is_read = peer_nodes.nodes.is_listed("") && (!counts_other_pods || peer_nodes.other_pods.is_listed(""));
+        if spec.retired || !is_read {
+            return None;
+        }
+        let real_nodes = peer_nodes.devices.devices().with_extended_resources(peer_nodes.nodes.values());
+        let real_nodes = real_nodes.iter().map(Arc::as_ref);
+        let others = peer_nodes.usage_of_others();
+        let present_labels = live.and_then(|node| node.metadata.labels.as_ref());
+        Some(Backing {
+            labels: plan::inherited_labels(spec, real_nodes.clone(), present_labels),
+            allocatable: capacity::allocatable(spec, real_nodes.clone(), &others),
+            has_real_room: capacity::has_real_room(spec, real_nodes.clone(), &others),
+            features: plan::shared_features(spec, real_nodes),
+        })
+    }
+
+    /// Writes the spec and then the status, each only if it differs. Gives the answer to the last write.
+    async fn update(&self, live: Node, wanted: &Wanted<'_>) -> Result<Option<Raw>, Error> {
+        let nodes = self.cx.home_api.all::<Node>();
+        let after_spec = nodes.change(None, &live, &wanted.with_spec(&live)).await?;
+        let live = match &after_spec {
+            Some(answer) => nodes.parse(answer)?,
+            None => live,
+        };
+        let after_status = nodes.change(Some("status"), &live, &wanted.with_status(&live, Timestamp::now())).await?;
+        Ok(after_status.or(after_spec))
+    }
+
+    /// Creates the Node, unless its name is taken or it is too early.
+    async fn create(&self, wanted: &Wanted<'_>) -> Result<Option<Raw>, Error> {
+        let Context { home, home_api, home_pods, .. } = &*self.cx;
+        let name = &wanted.node_spec.name;
+        if home.nodes.get(&Key::global(name)).is_some() {
+            return Ok(None);
+        }
+        // Home deletes the pods of a missing node, so one that has pods comes back even while the peer is down.
+        if wanted.backing.is_none() && !home_pods.values().iter().any(|pod| *pod.node == **name) {
+            return Ok(None);
+        }
+        let node = wanted.with_status(&wanted.with_spec(&Node::default()), Timestamp::now());
+        Ok(Some(home_api.all::<Node>().create(&node).await?))
+    }
+
+    fn pods_on(&self, node: &str) -> BTreeMap<Key, Arc<HomePod>> {
+        let pods = self.cx.home_pods.select(|key, pod| (*pod.node == *node).then(|| (key.clone(), pod.clone())));
+        pods.into_iter().collect()
     }
 
     fn is_drained(&self, node: &str) -> bool {
-        let is_abroad = |(key, pod): &(Key, Arc<HomePod>)| {
-            !pod.phase.is_final() && (!self.cx.foreign.pods_of(key).is_empty() || was_started(&pod.object.open()))
-        };
-        self.cx.home_pods.is_listed(node) && !self.pods_on(node).iter().any(is_abroad)
+        self.cx.home_pods.is_listed(node) && !self.pods_on(node).iter().any(|(key, pod)| self.may_run_on_peer(key, pod))
+    }
+
+    fn may_run_on_peer(&self, key: &Key, pod: &HomePod) -> bool {
+        !pod.phase.is_final() && (!self.cx.foreign.pods_of(key).is_empty() || was_started(&pod.object.open()))
     }
 
     /// The node goes first, so that nothing more is bound to it. Its remaining pods are finished or never started.
@@ -253,9 +314,11 @@ impl Controller {
         if let Some(node) = node {
             self.cx.home_api.all::<Node>().delete(name, node.metadata.uid(), "it is retired and drained").await?;
         }
-        for (key, pod) in self.pods_on(name).iter().filter(|(_, pod)| !pod.is_deleting()) {
-            let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
-            pods.delete(&key.name, pod.uid(), "its virtual node is removed").await?;
+        for (key, pod) in self.pods_on(name) {
+            if !pod.is_deleting() {
+                let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
+                pods.delete(&key.name, pod.uid(), "its virtual node is removed").await?;
+            }
         }
         Ok(())
     }

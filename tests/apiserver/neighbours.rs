@@ -24,9 +24,11 @@ fn a_workload_that_spreads_over_homes_hosts_is_not_held_up() {
 }
 
 #[test]
-fn a_pod_may_still_select_the_virtual_node_by_hostname_but_must_tolerate_it() {
+fn a_pod_that_we_bind_must_tolerate_the_virtual_node() {
     let t = Case::new();
-    let selects = "nodeSelector: {kubernetes.io/hostname: spillway-peer}";
+    // Home's scheduler cannot bind a pod that spreads over hosts to a node without a hostname label.
+    let by_host = "{topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}";
+    let selects = format!("nodeSelector: {{spillway.dev/peer: peer}}, topologySpreadConstraints: [{by_host}]");
     t.pod("intolerant", IDLE, &format!("spec: {{{selects}, tolerations: null}}"));
     t.home.event("intolerant", "FailedScheduling");
     t.pod("app", IDLE, &format!("spec: {{{selects}}}"));

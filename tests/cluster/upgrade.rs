@@ -108,7 +108,7 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     crate::jobs::group(&t, "train", 2, "", "");
     t.runs_on("train", &["spillway-peer"; 2]);
     t.home.wait("nodes", "spillway-peer", |node| node["metadata"]["labels"]["kubernetes.io/hostname"].is_null());
-    t.pod("new", IDLE, "spec: {nodeSelector: {kubernetes.io/hostname: spillway-peer}}");
+    t.pod("new", IDLE, "spec: {nodeSelector: {spillway.dev/peer: peer}}");
     t.home.fetches("new", "near", "near");
     t.home.sees("near", "timeout 3 wget -qO- http://web | cut -d- -f1", "web");
     t.home.patch("secrets", "login", "stringData: {K: two}");
@@ -119,8 +119,11 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
 
     t.peer.patch("namespaces", &foreign, "metadata: {labels: {spillway.dev/peer: null}}");
     if is_first_release {
-        // Its account may not put a label back, and the Event says which command lets it.
-        assert_contains(&t.home.event("offloading", "LabelsLost"), "run: spillway invite old");
+        // Its account may not put a label back, and the namespace is served all the same.
+        assert_contains(&t.home.event("offloading", "LabelsLost"), "cannot patch Namespace");
+        t.home.patch("secrets", "login", "stringData: {K: three}");
+        t.peer.wait("secrets", "login", |copy| decode(&copy["data"]["K"]) == "three");
+        assert_eq!(record()["ready"], true);
     }
     spillway("invite old --kubeconfig @peer").ok();
     t.peer.wait("namespaces", &foreign, |namespace| namespace["metadata"]["labels"]["spillway.dev/peer"] == "peer");

@@ -121,13 +121,16 @@ impl World {
             Reconcile(name) => drop(self.reconcile(name, true)),
             Crash(name) => {
                 self.reconcile(name, false);
-                self.homes.values_mut().for_each(|home| (home.state, home.watches) = (State::Syncing(None), None));
+                for home in self.homes.values_mut() {
+                    home.state = State::Syncing(None);
+                    home.watches = None;
+                }
             }
-            WatchesList => self
-                .homes
-                .values_mut()
-                .filter_map(|home| home.watches.as_mut())
-                .for_each(|watches| watches.listed = true),
+            WatchesList => {
+                for watches in self.homes.values_mut().filter_map(|home| home.watches.as_mut()) {
+                    watches.listed = true;
+                }
+            }
             Forge(name, labelled_for, has_our_tenant) => self.make(name, labelled_for, has_our_tenant),
             Relabel(name, labelled_for) => self.edit(name, |foreign| foreign.labelled_for = labelled_for),
             Delete(name) => self.edit(name, |foreign| foreign.deleting = true),
@@ -135,7 +138,9 @@ impl World {
             ForgeCopy(name) => self.edit(name, |foreign| foreign.has_copy = true),
             DeleteCopy(name) => self.edit(name, |foreign| foreign.has_copy = false),
         }
-        AT_HOME.into_iter().for_each(|name| self.check(name));
+        for name in AT_HOME {
+            self.check(name);
+        }
     }
 
     /// Tells whether it wrote anything.
@@ -160,9 +165,9 @@ impl World {
             record: home.record.as_ref(),
             was_ready: false,
             found: found.as_ref(),
-            accepted: None,
-            is_anothers: self.homes.iter().any(|(other, home)| *other != namespace && has_recorded(home)),
-            shadows: false,
+            accepted_uid: None,
+            is_recorded_for_another: self.homes.iter().any(|(other, home)| *other != namespace && has_recorded(home)),
+            shadows_another: false,
             reserved: &[],
             watches: home.watches.as_ref(),
             contents: &Contents { home_pods: home.pod.iter().cloned().collect(), ..Contents::default() },
@@ -243,8 +248,12 @@ impl World {
     /// The peer behaves from now on, and home evicts what it has to.
     fn settle(&mut self) {
         for _ in 0..12 {
-            self.homes.values_mut().filter(|home| home.eligibility == refused()).for_each(|home| home.pod = None);
-            AT_HOME.map(Reconcile).into_iter().chain([WatchesList, TerminationsEnd]).for_each(|event| self.play(event));
+            for home in self.homes.values_mut().filter(|home| home.eligibility == refused()) {
+                home.pod = None;
+            }
+            for event in AT_HOME.map(Reconcile).into_iter().chain([WatchesList, TerminationsEnd]) {
+                self.play(event);
+            }
         }
         assert!(!AT_HOME.into_iter().any(|name| self.reconcile(name, true)), "planning again wrote something");
     }
@@ -274,7 +283,9 @@ fn a_hostile_peer_gets_nothing_that_was_not_offloaded_and_stops_nothing_that_run
     let reached = RefCell::new(BTreeSet::new());
     under_seeds(250, &prop::collection::vec(event(), 0..120), |events| {
         let mut world = World::new();
-        events.into_iter().for_each(|event| world.play(event));
+        for event in events {
+            world.play(event);
+        }
         world.settle();
         for (name, home) in &world.homes {
             match (&home.eligibility, &home.state) {
@@ -295,9 +306,10 @@ fn a_hostile_peer_gets_nothing_that_was_not_offloaded_and_stops_nothing_that_run
 }
 
 #[test]
-fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_home_accepts_it() {
+fn a_namespace_other_than_the_recorded_one_is_adopted_only_if_its_labels_agree_and_home_accepts_it() {
     for (recorded, accepted, has_our_labels, has_our_tenant, expected) in [
-        (None, None, true, true, "adopted"),
+        (None, Some("new"), true, true, "adopted"),
+        (None, None, true, true, "LabelsLost"),
         (None, None, false, true, "LabelsLost"),
         (None, None, true, false, "LabelsLost"),
         (Some("old"), None, true, true, "NamespaceReplaced"),
@@ -318,9 +330,9 @@ fn a_namespace_is_adopted_only_if_its_labels_agree_and_no_uid_is_recorded_or_hom
                 has_our_tenant,
                 is_unmarked: false,
             }),
-            accepted,
-            is_anothers: false,
-            shadows: false,
+            accepted_uid: accepted,
+            is_recorded_for_another: false,
+            shadows_another: false,
             reserved: &[],
             watches: None,
             contents: &Contents::default(),
@@ -356,9 +368,9 @@ fn only_a_uuid_of_the_peers_gets_into_the_suggested_command() {
             record: Some(&Record { name: "shop-2".into(), uid: Some("old".into()) }),
             was_ready: true,
             found: Some(&found),
-            accepted: None,
-            is_anothers: false,
-            shadows: false,
+            accepted_uid: None,
+            is_recorded_for_another: false,
+            shadows_another: false,
             reserved: &[],
             watches: None,
             contents: &Contents::default(),
@@ -369,5 +381,44 @@ fn only_a_uuid_of_the_peers_gets_into_the_suggested_command() {
         let why = decision.peer_status.unwrap().unwrap_err();
         assert_eq!(why.reason, Reason::NamespaceReplaced);
         assert_eq!([why.message.contains(uid), why.message.contains("kubectl")], [is_suggested; 2], "{why}");
+    }
+}
+
+#[test]
+fn a_record_without_a_uid_leaves_pods_as_they_are_and_does_not_outlast_them() {
+    let granted = Eligibility::Granted(Offloaded::default());
+    for (eligibility, home_pods, is_kept) in
+        [(granted, vec!["web".to_owned()], true), (refused(), vec!["web".to_owned()], true), (refused(), vec![], false)]
+    {
+        let record = Record { name: "shop-2".into(), uid: None };
+        let found = Found {
+            uid: "new".into(),
+            deleting: false,
+            has_our_labels: false,
+            has_our_tenant: true,
+            is_unmarked: false,
+        };
+        let decision = decide(&View {
+            owner: &owner(),
+            eligibility: &eligibility,
+            record: Some(&record),
+            was_ready: true,
+            found: Some(&found),
+            accepted_uid: None,
+            is_recorded_for_another: false,
+            shadows_another: false,
+            reserved: &[],
+            watches: None,
+            contents: &Contents { home_pods, ..Contents::default() },
+            retains_data: false,
+            is_unpeering: false,
+            is_deleted_at_home: false,
+        });
+        assert_eq!((decision.step, decision.watch), (None, false));
+        assert_eq!(matches!(decision.state, State::Syncing(_)), is_kept, "{decision:?}");
+        assert_eq!(
+            decision.peer_status.map(|status| status.unwrap_err().reason),
+            is_kept.then_some(Reason::LabelsLost)
+        );
     }
 }

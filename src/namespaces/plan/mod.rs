@@ -3,7 +3,9 @@
 pub mod lifecycle;
 #[cfg(test)]
 mod lifecycle_tests;
+mod messages;
 pub mod settings;
+mod state;
 
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -19,6 +21,7 @@ use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::selector::selects;
 use crate::ownership::plan::{Owner, PartialMetadata};
 
+/// What a store keeps of a Namespace, at home or on a peer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NamespaceInfo {
     pub meta: PartialMetadata,
@@ -52,12 +55,13 @@ pub enum Eligibility {
     Unknown(Cause),
 }
 
+/// The settings of a namespace that may use a peer. A change in any of them wakes the peer's controllers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offloaded {
     /// The name that the spec asks for on the peer.
     pub foreign_name: String,
     pub reflection: Reflection,
-    /// A change of it makes every pod be looked at again.
+    /// How many seconds the namespace's pods wait for a silent peer.
     pub outage_tolerance: Option<i64>,
 }
 
@@ -71,15 +75,15 @@ pub fn eligibility(
     let Some(labels) = labels else {
         return Eligibility::Unknown(Cause::new(Reason::Pending, "Reading the namespace."));
     };
-    let renamed = peer.metadata.name.as_ref().and_then(|peer| offloading.spec.foreign_names.get(peer));
-    let granted = || {
-        Eligibility::Granted(Offloaded {
-            foreign_name: renamed.or(offloading.metadata.namespace.as_ref()).cloned().unwrap_or_default(),
-            reflection: offloading.spec.reflection,
-            outage_tolerance: offloading.spec.outage_tolerance_seconds,
-        })
-    };
-    refusal(offloading, labels, peer, operator_namespace).map_or_else(granted, Eligibility::Refused)
+    if let Some(why) = refusal(offloading, labels, peer, operator_namespace) {
+        return Eligibility::Refused(why);
+    }
+    let renamed = offloading.spec.foreign_names.get(peer.metadata.name());
+    Eligibility::Granted(Offloaded {
+        foreign_name: renamed.map_or(offloading.metadata.namespace(), String::as_str).to_owned(),
+        reflection: offloading.spec.reflection,
+        outage_tolerance: offloading.spec.outage_tolerance_seconds,
+    })
 }
 
 pub fn not_offloaded(namespace: &str) -> Cause {
@@ -98,17 +102,18 @@ pub fn refusal(
     peer: &ForeignCluster,
     operator_namespace: &str,
 ) -> Option<Cause> {
-    let (namespace, name) = (offloading.metadata.namespace(), peer.metadata.name());
+    let namespace = offloading.metadata.namespace();
+    let name = peer.metadata.name();
     let mut peer_labels = peer.metadata.labels.clone().unwrap_or_default();
     peer_labels.insert(keys::PEER.to_owned(), name.to_owned());
-    if offloading.metadata.deletion_timestamp.is_some() {
+    if offloading.metadata.is_deleting() {
         Some(not_offloaded(namespace))
     } else if namespace == operator_namespace {
         Some(Cause::new(
             Reason::OperatorNamespace,
             "The operator's own namespace holds the peers' credentials and cannot be offloaded.",
         ))
-    } else if peer.metadata.deletion_timestamp.is_some() {
+    } else if peer.metadata.is_deleting() {
         Some(Cause::new(Reason::Unpeering, format!("ForeignCluster {name} is being deleted.")))
     } else if !selects(offloading.spec.peer_selector.as_ref(), &peer_labels) {
         Some(Cause::new(
@@ -125,16 +130,21 @@ pub fn refusal(
     }
 }
 
+/// The Namespace that we create on a peer.
 pub fn foreign_namespace(owner: &Owner, terms: Option<&Terms>) -> Namespace {
     let mut labels = owner.labels();
-    labels.extend(terms.map(Terms::namespace_labels).unwrap_or_default());
+    if let Some(terms) = terms {
+        labels.extend(terms.namespace_labels());
+    }
     Namespace { metadata: labelled(&owner.foreign_namespace, labels), ..Namespace::default() }
 }
 
 /// The label that sends a namespace's pods through our webhook.
 pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str> {
+    if offloading.metadata.is_deleting() {
+        return None;
+    }
     match offloading.spec.strategy {
-        _ if offloading.metadata.deletion_timestamp.is_some() => None,
         Strategy::Anywhere => Some("Anywhere"),
         Strategy::Remote => Some("Remote"),
         Strategy::Overflow => Some("Overflow"),
@@ -144,30 +154,30 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
 
 /// `selected` names the peers that the namespace may use; `refusals` says why not the others.
 pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerStatus]) -> ConditionStatus {
-    let settled = || peer_statuses.iter().filter(|peer_status| peer_status.reason != Reason::Pending);
-    let peer_status = |name: &str| settled().find(|peer_status| peer_status.name == name);
-    let problems: Vec<_> = settled()
-        .filter(|peer_status| !peer_status.ready)
-        .map(|peer_status| format!("{}: {}", peer_status.name, peer_status.message))
-        .collect();
-    let pending: Vec<_> = selected.iter().filter(|name| peer_status(name).is_none()).collect();
+    let settled: Vec<_> = peer_statuses.iter().filter(|entry| entry.reason != Reason::Pending).collect();
+    let not_ready = settled.iter().filter(|entry| !entry.ready);
+    let problems: Vec<_> = not_ready.map(|entry| format!("{}: {}", entry.name, entry.message)).collect();
     if !problems.is_empty() {
-        Err(Cause::new(Reason::PeerNotReady, problems.join(" ")))
-    } else if selected.is_empty() {
-        let why = refusals.iter().map(|refusal| refusal.message.as_str()).take(3).collect::<Vec<_>>().join(" ");
-        Err(Cause::new(
-            Reason::NoPeer,
-            if why.is_empty() {
-                "There is no ForeignCluster. Add one: spillway peer NAME --peer-context CONTEXT".to_owned()
-            } else {
-                why
-            },
-        ))
-    } else if !pending.is_empty() {
-        Err(Cause::new(Reason::Pending, format!("Waiting for {}.", enumerate(pending))))
-    } else {
-        Ok(Cause::new(Reason::Offloaded, format!("Set up on {}.", enumerate(selected))))
+        return Err(Cause::new(Reason::PeerNotReady, problems.join(" ")));
     }
+    if selected.is_empty() {
+        return Err(no_peer(refusals));
+    }
+    let is_pending = |peer: &str| settled.iter().all(|entry| entry.name != peer);
+    let pending: Vec<_> = selected.iter().filter(|peer| is_pending(peer)).collect();
+    if !pending.is_empty() {
+        return Err(Cause::new(Reason::Pending, format!("Waiting for {}.", enumerate(pending))));
+    }
+    Ok(Cause::new(Reason::Offloaded, format!("Set up on {}.", enumerate(selected))))
+}
+
+fn no_peer(refusals: &[Cause]) -> Cause {
+    if refusals.is_empty() {
+        let message = "There is no ForeignCluster. Add one: spillway peer NAME --peer-context CONTEXT";
+        return Cause::new(Reason::NoPeer, message);
+    }
+    let first_few: Vec<_> = refusals.iter().take(3).map(|refusal| refusal.message.as_str()).collect();
+    Cause::new(Reason::NoPeer, first_few.join(" "))
 }
 
 /// The API server gives every namespace this label.
@@ -177,7 +187,8 @@ pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 pub type Namespaces<'a> = &'a dyn Fn(&dyn Fn(&StringMap) -> bool) -> Vec<String>;
 
 /// What the owner of a namespace with another name on the peer should know.
-pub fn renaming(Owner { peer, namespace, foreign_namespace: name, .. }: &Owner) -> Option<Cause> {
+pub fn renaming(owner: &Owner) -> Option<Cause> {
+    let Owner { peer, namespace, foreign_namespace: name, .. } = owner;
     let message = format!(
         "On {peer} this namespace is named {name}. DNS names with {namespace} in them work there only for the Services with a cluster IP that exist when a pod starts. Elsewhere use plain SERVICE, or SERVICE.{name}."
     );

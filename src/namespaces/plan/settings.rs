@@ -12,12 +12,12 @@ fn no_such_peer(field: &str, name: &str) -> Cause {
 
 /// A limit that limits nothing, and may be meant for this peer. No new pod goes there until it is mended.
 pub fn void_limit(spec: &OffloadingSpec, peer: &str, exists: &dyn Fn(&str) -> bool) -> Option<Cause> {
-    match spec.limits.get(peer) {
-        Some(own) => {
-            mistake_in(own).map(|mistake| Cause::new(Reason::InvalidSetting, format!("spec.limits.{peer} {mistake}")))
-        }
-        None => spec.limits.keys().find(|name| !exists(name)).map(|name| no_such_peer("limits", name)),
+    if let Some(limits) = spec.limits.get(peer) {
+        let mistake = mistake_in(limits)?;
+        return Some(Cause::new(Reason::InvalidSetting, format!("spec.limits.{peer} {mistake}")));
     }
+    let unknown = spec.limits.keys().find(|name| !exists(name))?;
+    Some(no_such_peer("limits", unknown))
 }
 
 /// The first setting without effect. `offered` gives what a peer's virtual nodes offer, and `None` if there is no such peer.
@@ -29,12 +29,14 @@ pub fn mistake(spec: &OffloadingSpec, offered: &dyn Fn(&str) -> Option<Resources
         }
         // A limit of zero may well be about a device that the peer lacks today.
         let limits = Resources::parse([limits]);
-        if let Some((name, _)) = limits.devices().find(|(name, _)| offered.names("pods") && !offered.names(name)) {
+        let is_offer_known = offered.names("pods");
+        if is_offer_known && let Some((name, _)) = limits.devices().find(|(name, _)| !offered.names(name)) {
             let message = format!("spec.limits.{peer} names {name}, which {peer} does not offer. Check its spelling.");
             return Some(Cause::new(Reason::InvalidSetting, message));
         }
     }
-    spec.foreign_names.keys().find(|peer| offered(peer).is_none()).map(|peer| no_such_peer("foreignNames", peer))
+    let unknown = spec.foreign_names.keys().find(|peer| offered(peer).is_none())?;
+    Some(no_such_peer("foreignNames", unknown))
 }
 
 #[cfg(test)]

@@ -11,7 +11,10 @@ use crate::k8s::outline::PodOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::{Quantities, Resources, parse_quantity};
 
-const DEFAULT_PODS: i128 = 110_000;
+// Amounts are in thousandths of a unit, as `Resources` counts them.
+const DEFAULT_PODS: i128 = 110 * 1000;
+const SMALL_POD_CPU: i128 = 10;
+const SMALL_POD_MEMORY: i128 = 32 * 1024 * 1024 * 1000;
 
 /// Someone else's unfinished pod on one of the peer's nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +63,7 @@ pub fn uncountable(node_spec: &VirtualNodeSpec) -> Option<&str> {
     amounts.find(|(_, amount)| parse_quantity(&amount.0).is_none()).map(|(name, _)| name.as_str())
 }
 
-/// A capacity that a user has stated.
+/// A capacity that a user has stated, with the default number of pods if it names none.
 pub fn stated(amounts: &Quantities) -> Resources {
     let mut offer = Resources::parse([amounts]);
     if !amounts.contains_key("pods") {
@@ -69,7 +72,7 @@ pub fn stated(amounts: &Quantities) -> Resources {
     offer
 }
 
-/// `others` leaves out our own pods: home's scheduler subtracts those itself.
+/// The virtual node's allocatable resources. `others` leaves out our own pods: home's scheduler subtracts those itself.
 pub fn allocatable<'a>(
     node_spec: &VirtualNodeSpec,
     nodes: impl IntoIterator<Item = &'a NodeSummary> + Clone,
@@ -84,11 +87,13 @@ pub fn allocatable<'a>(
         offer.set(name, 0);
     }
     if let Some(autoscaling) = &node_spec.autoscaling {
-        offer.adjust(&stated(&autoscaling.node_capacity), node_spec.nodes_to_come(nodes.clone()) as i128);
+        let nodes_to_come = node_spec.nodes_to_come(nodes.clone());
+        offer.adjust(&stated(&autoscaling.node_capacity), nodes_to_come as i128);
     }
     for node in nodes.into_iter().filter(|node| node_spec.draws_on(node)) {
         // A cordoned node's resources stay listed, at zero.
-        offer.add(&others.free_on(node).percent(if node.schedulable { 100 } else { 0 }));
+        let share = if node.schedulable { 100 } else { 0 };
+        offer.add(&others.free_on(node).percent(share));
     }
     offer.percent(node_spec.capacity.percent.unwrap_or(100)).capped(&ceiling)
 }
@@ -99,7 +104,9 @@ pub fn has_real_room<'a>(
     nodes: impl IntoIterator<Item = &'a NodeSummary>,
     others: &Usage,
 ) -> bool {
-    let is_roomy = |free: Resources| free.get("cpu") >= 10 && free.get("memory") >= 1000 << 25 && free.get("pods") > 0;
+    let is_roomy = |free: Resources| {
+        free.get("cpu") >= SMALL_POD_CPU && free.get("memory") >= SMALL_POD_MEMORY && free.get("pods") > 0
+    };
     let is_open = |node: &NodeSummary| node.schedulable && node.lets_in(&node_spec.tolerations, &Resources::default());
     nodes.into_iter().any(|node| node_spec.includes(node) && is_open(node) && is_roomy(others.free_on(node)))
 }

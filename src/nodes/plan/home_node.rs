@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::partition::{NodeSummary, VirtualNodeSpec};
 use super::platform::Origin;
-use super::{HOSTNAME, RUNTIME, partition};
+use super::{HOSTNAME, partition};
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::object::{MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
@@ -19,13 +19,13 @@ pub enum HomeNode {
     Virtual(Box<VirtualNode>),
 }
 
+/// A node at home that stands for a peer, or for one of its pools.
 pub struct VirtualNode {
     pub peer: String,
-    /// It has the node's name as its hostname label, which pods may select although the Node lacks it.
     pub summary: NodeSummary,
-    /// The Node itself has a hostname label, so home's scheduler takes it for one host.
+    /// Someone has given the node a hostname label, so home's scheduler takes it for one host.
     pub is_host: bool,
-    /// The labels that others than we have put on it.
+    /// The labels that other writers have put on the node.
     added_labels: StringMap,
     pub object: Serialized<Node>,
 }
@@ -39,12 +39,14 @@ impl VirtualNode {
     }
 }
 
+/// The part of a Node's spec that tells its platform.
 #[derive(Default, Deserialize)]
 struct ProviderOutline {
     #[serde(rename = "providerID")]
     provider_id: Option<String>,
 }
 
+/// The part of a Node's status that tells its platform.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct InfoOutline {
@@ -63,12 +65,12 @@ impl HomeNode {
         if let Self::Virtual(node) = self { Some(node) } else { None }
     }
 
-    /// If it is one of this peer's virtual nodes.
+    /// The node, if it is one of this peer's virtual nodes.
     pub fn of_peer(&self, peer: &str) -> Option<&VirtualNode> {
         self.as_virtual().filter(|node| node.peer == peer)
     }
 
-    /// Home's allocator gives virtual nodes a range too, which no pod uses.
+    /// The ranges of a real node's pods. Home's allocator gives virtual nodes a range too, which no pod uses.
     pub fn pod_ranges(&self) -> &[ipnet::IpNet] {
         if let Self::Real { summary, .. } = self { &summary.pod_ranges } else { &[] }
     }
@@ -78,16 +80,11 @@ pub(super) fn is_peer_reference(owner: &OwnerReference) -> bool {
     owner.kind == ForeignCluster::kind(&()) && owner.api_version.starts_with(keys::PREFIX)
 }
 
-/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, but cannot choose its name.
+/// The ForeignCluster whose virtual node this is. The node's name and its owner must agree.
 pub fn peer_of(node: &Node) -> Option<&str> {
     let peer = partition::peer_of(node.metadata.name())?;
     let is_owned = node.metadata.owners().iter().any(|owner| is_peer_reference(owner) && owner.name == peer);
-    // The first release set no owner. Its nodes are adopted, unless a real kubelet reports on them.
-    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
-    let runtime = info.map_or("", |info| &info.container_runtime_version);
-    let is_adoptable =
-        node.metadata.label(keys::PEER) == Some(peer) && (runtime.is_empty() || runtime.starts_with(RUNTIME));
-    (is_owned || is_adoptable).then_some(peer)
+    is_owned.then_some(peer)
 }
 
 pub fn is_cordoned(node: &Node) -> bool {
@@ -96,35 +93,44 @@ pub fn is_cordoned(node: &Node) -> bool {
 
 /// One word for whether a peer takes new pods, given which of its nodes are cordoned.
 pub fn scheduling(suspended: bool, cordoned: &[bool]) -> &'static str {
-    match (suspended, cordoned.contains(&true), cordoned.contains(&false)) {
-        (true, ..) => "Suspended",
-        (_, true, true) => "PartlyCordoned",
-        (_, true, false) => "Cordoned",
-        (_, false, _) => "Enabled",
+    if suspended {
+        "Suspended"
+    } else if !cordoned.contains(&true) {
+        "Enabled"
+    } else if cordoned.contains(&false) {
+        "PartlyCordoned"
+    } else {
+        "Cordoned"
     }
 }
 
+/// The port at which the node says that its kubelet API is.
 pub fn kubelet_port(node: &Node) -> Option<u16> {
     node.status.as_ref()?.daemon_endpoints.as_ref()?.kubelet_endpoint.as_ref()?.port.try_into().ok()
 }
 
 impl Projection for HomeNode {
     fn read(node: &Raw) -> Result<Self, Unreadable> {
-        let mut summary = NodeSummary::read(node)?;
+        let summary = NodeSummary::read(node)?;
         // Only a node with such a name is parsed whole.
         if partition::peer_of(&summary.name).is_some()
             && let Some(peer) = peer_of(&node.parse()?)
         {
-            let is_host = summary.labels.contains_key(HOSTNAME);
-            let (ours, mut added_labels) = (Owned::read(&node.metadata).labels, summary.labels.clone());
+            let ours = Owned::read(&node.metadata).labels;
+            let mut added_labels = summary.labels.clone();
             added_labels.retain(|key, _| !ours.contains(key));
-            summary.labels.entry(HOSTNAME.to_owned()).or_insert_with(|| summary.name.clone());
-            let (peer, object) = (peer.to_owned(), Serialized::read(node)?);
-            return Ok(Self::Virtual(Box::new(VirtualNode { peer, summary, is_host, added_labels, object })));
+            return Ok(Self::Virtual(Box::new(VirtualNode {
+                peer: peer.to_owned(),
+                is_host: summary.labels.contains_key(HOSTNAME),
+                summary,
+                added_labels,
+                object: Serialized::read(node)?,
+            })));
         }
         let (spec, status): (ProviderOutline, InfoOutline) = node.spec_and_status()?;
+        let provider_id = spec.provider_id.unwrap_or_default();
         let origin = Origin {
-            provider: spec.provider_id.unwrap_or_default().split(':').next().unwrap_or_default().into(),
+            provider: provider_id.split(':').next().unwrap_or_default().into(),
             kubelet_version: status.node_info.unwrap_or_default().kubelet_version.into(),
         };
         Ok(Self::Real { summary: summary.into(), origin })

@@ -2,36 +2,39 @@
 
 pub mod capacity;
 mod home_node;
+mod inherited;
 pub mod partition;
 pub mod platform;
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use home_node::is_peer_reference;
 pub use home_node::{HomeNode, is_cordoned, kubelet_port, peer_of, scheduling};
+pub use inherited::{inherited_labels, shared_features};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-use partition::{NodeSummary, VirtualNodeSpec};
+use partition::VirtualNodeSpec;
 use platform::Platform;
 
 use crate::api::condition::{Cause, ConditionStatus, status_text};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
-use crate::k8s::object::{MetaExt, StringMap, labelled, owner_reference, string_map};
+use crate::k8s::object::{MetaExt, StringMap, labelled, non_empty, owner_reference, string_map};
 use crate::k8s::resources::Resources;
 use crate::ownership;
-use crate::ownership::plan::{Owned, falls_under};
+use crate::ownership::plan::Owned;
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
-/// As often as a kubelet writes an unchanged status.
+/// How often an unchanged status is written. A kubelet does the same.
 pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 
-const RUNTIME: &str = "spillway://";
+/// The scheme of a virtual node's container runtime version and providerID.
+pub const RUNTIME: &str = "spillway://";
 
+/// The labels of every virtual node. Most of them keep the controllers of home's platform away from it.
 const FIXED_LABELS: [(&str, &str); 7] = [
-    keys::NODE_TYPE,
+    (keys::NODE_TYPE, keys::VIRTUAL_KUBELET),
     (keys::VIRTUAL_NODE, "true"),
     ("node-role.kubernetes.io/spillway", ""),
     ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
@@ -41,29 +44,10 @@ const FIXED_LABELS: [(&str, &str); 7] = [
 ];
 /// `kubectl get nodes` shows this among the roles.
 const SUSPENDED_ROLE: &str = "node-role.kubernetes.io/suspended";
-/// With these, the node would count in the spread and the routing of workloads that stay home.
-const TOPOLOGY: [&str; 3] = ["topology.kubernetes.io/", "failure-domain.beta.kubernetes.io/", "topology.gke.io/"];
-/// Our kubelet API relays an upgrade as it comes, so this one is not for the peer's kubelets to declare.
-const WEB_SOCKETS: &str = "ExtendWebSocketsToKubelet";
 
+/// With these annotations, home's autoscalers do not remove the node.
 const KEEP_AWAY: [(&str, &str); 2] =
     [("cluster-autoscaler.kubernetes.io/scale-down-disabled", "true"), ("karpenter.sh/do-not-disrupt", "true")];
-
-/// Labels by which a controller at home would take the node for one of its own, or that admins trust for isolation.
-const NOT_INHERITED: &[&str] = &[
-    HOSTNAME,
-    "agentpool",
-    "cloud.google.com/gke-nodepool",
-    "cluster.x-k8s.io/",
-    "eks.amazonaws.com/",
-    "eksctl.io/",
-    "karpenter.sh/",
-    "kubernetes.azure.com/agentpool",
-    "kubernetes.azure.com/cluster",
-    "node-restriction.kubernetes.io/",
-    "node-role.kubernetes.io/",
-    "spillway.dev/",
-];
 
 /// Whether a label only tells virtual nodes apart, so that it is not looked for on the peer.
 pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
@@ -73,55 +57,16 @@ pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
         || node_spec.extras.labels.contains_key(key)
 }
 
-/// `earlier` has the virtual node's present labels.
-pub fn inherited_labels<'a>(
-    node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a NodeSummary, IntoIter: Clone>,
-    earlier: Option<&StringMap>,
-) -> StringMap {
-    let nodes = nodes.into_iter();
-    let backing = nodes.clone().filter(|node| node_spec.draws_on(node)).map(|node| node.labels.clone());
-    let shared = backing.reduce(|mut shared, labels| {
-        shared.retain(|key, value| labels.get(key) == Some(value));
-        shared
-    });
-    // A pool that is scaled to zero must still attract the pods that will scale it up.
-    let likeliest = |(key, usual): (&str, &str)| {
-        let mut counts = std::collections::BTreeMap::<_, usize>::new();
-        nodes.clone().filter_map(|node| node.labels.get(key)).for_each(|value| *counts.entry(value).or_default() += 1);
-        let commonest = counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value);
-        (
-            key.to_owned(),
-            earlier.and_then(|labels| labels.get(key)).or(commonest).map_or(usual, String::as_str).to_owned(),
-        )
-    };
-    let mut labels = shared
-        .unwrap_or_else(|| [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", "amd64")].map(likeliest).into());
-    labels.retain(|key, _| !TOPOLOGY.iter().any(|pattern| falls_under(key, pattern)));
-    labels.extend(node_spec.selector.clone());
-    labels.retain(|key, _| !NOT_INHERITED.iter().any(|pattern| falls_under(key, pattern)));
-    labels
-}
-
-/// The features that every real node declares, in order. The scheduler keeps a pod that needs one off other nodes.
-pub fn shared_features<'a>(
-    node_spec: &VirtualNodeSpec,
-    nodes: impl IntoIterator<Item = &'a NodeSummary>,
-) -> Vec<String> {
-    let each =
-        nodes.into_iter().filter(|node| node_spec.draws_on(node)).map(|node| BTreeSet::from_iter(&node.features));
-    let shared = each.reduce(|shared, own| &shared & &own).unwrap_or_default();
-    shared.into_iter().filter(|feature| *feature != WEB_SOCKETS).cloned().collect()
-}
-
 /// What the real nodes give a virtual node.
 pub struct Backing {
     pub labels: StringMap,
     pub allocatable: Resources,
+    /// A real node that exists has room for a small pod.
     pub has_real_room: bool,
     pub features: Vec<String>,
 }
 
+/// All the facts from which a virtual node's Node object is made.
 pub struct Wanted<'a> {
     pub peer: &'a str,
     /// The ForeignCluster's UID.
@@ -136,8 +81,9 @@ pub struct Wanted<'a> {
     /// `None` until the peer has been read.
     pub backing: Option<Backing>,
     pub platform: Platform,
+    /// Where this process serves the node's kubelet API.
     pub kubelet: SocketAddr,
-    /// The peer's, which shows only where home's nodes tell none.
+    /// The peer's Kubernetes version, which shows only where home's nodes tell none.
     pub version: Option<&'a str>,
 }
 
@@ -146,28 +92,45 @@ pub fn is_refusal(cause: &Cause) -> bool {
     matches!(cause.reason, Reason::InsufficientRights | Reason::CredentialRejected | Reason::CredentialExpired)
 }
 
+/// The key and the effect, by which Kubernetes tells a node's taints apart.
 fn taint_id(taint: &Taint) -> String {
     format!("{}:{}", taint.key, taint.effect)
 }
 
+fn new_taint(key: &str, value: Option<&String>, effect: &str) -> Taint {
+    Taint { key: key.to_owned(), value: value.cloned(), effect: effect.to_owned(), time_added: None }
+}
+
+/// Brings our taints on a node up to `wanted`. `written` has the IDs of those that we wrote before.
+fn merge_taints(taints: &mut Vec<Taint>, wanted: Vec<Taint>, written: &[String]) {
+    taints.retain(|taint| {
+        let id = taint_id(taint);
+        match wanted.iter().find(|wanted| taint_id(wanted) == id) {
+            Some(wanted) => wanted.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default(),
+            None => !written.contains(&id),
+        }
+    });
+    let kept: Vec<_> = taints.iter().map(taint_id).collect();
+    for taint in wanted {
+        if !kept.contains(&taint_id(&taint)) {
+            taints.push(taint);
+        }
+    }
+}
+
 impl Wanted<'_> {
     fn taints(&self) -> Vec<Taint> {
-        let taint = |key: &str, value: Option<&String>, effect: &str| Taint {
-            key: key.to_owned(),
-            value: value.cloned(),
-            effect: effect.to_owned(),
-            time_added: None,
-        };
-        let mut taints = vec![taint(keys::VIRTUAL_NODE, Some(&self.node_spec.name), "NoSchedule")];
+        let mut taints = vec![new_taint(keys::VIRTUAL_NODE, Some(&self.node_spec.name), "NoSchedule")];
         // The pods that fetch a volume tolerate this one.
         if self.suspended || self.has_notice || self.node_spec.retired {
-            taints.push(taint(keys::SUSPENDED, None, "NoSchedule"));
+            taints.push(new_taint(keys::SUSPENDED, None, "NoSchedule"));
         }
         if self.is_refusing {
-            taints.push(taint(keys::REFUSING, None, "NoSchedule"));
+            taints.push(new_taint(keys::REFUSING, None, "NoSchedule"));
         }
+        // A pool's taints come after the peer's in the list, and win over them.
         for extra in self.node_spec.extras.taints.iter().rev() {
-            let extra = taint(&extra.key, extra.value.as_ref(), &extra.effect);
+            let extra = new_taint(&extra.key, extra.value.as_ref(), &extra.effect);
             if !taints.iter().any(|known| taint_id(known) == taint_id(&extra)) {
                 taints.push(extra);
             }
@@ -175,82 +138,95 @@ impl Wanted<'_> {
         taints
     }
 
-    fn labels(&self, live: &Node, owned: &Owned) -> StringMap {
-        let mut labels = self.backing.as_ref().map_or_else(
-            || {
-                live.metadata
-                    .labels
-                    .clone()
-                    .into_iter()
-                    .flatten()
-                    .filter(|(key, _)| owned.labels.contains(key))
-                    .collect()
-            },
-            |backing| backing.labels.clone(),
-        );
-        labels.retain(|key, _| key != SUSPENDED_ROLE);
-        labels.extend(self.suspended.then(|| (SUSPENDED_ROLE.to_owned(), String::new())));
+    /// Until the peer has been read, the node keeps the labels that we gave it before.
+    fn labels(&self, live: &Node, written: &Owned) -> StringMap {
+        let mut labels = if let Some(backing) = &self.backing {
+            backing.labels.clone()
+        } else {
+            let mut present = live.metadata.labels.clone().unwrap_or_default();
+            present.retain(|key, _| written.labels.contains(key));
+            present
+        };
+        if self.suspended {
+            labels.insert(SUSPENDED_ROLE.to_owned(), String::new());
+        } else {
+            labels.remove(SUSPENDED_ROLE);
+        }
         labels.extend(self.node_spec.extras.labels.clone());
-        labels.extend(string_map([(keys::PEER, self.peer)]));
-        labels.extend(self.node_spec.pool.clone().map(|pool| (keys::POOL.to_owned(), pool)));
+        labels.insert(keys::PEER.to_owned(), self.peer.to_owned());
+        if let Some(pool) = &self.node_spec.pool {
+            labels.insert(keys::POOL.to_owned(), pool.clone());
+        }
         labels.extend(string_map(FIXED_LABELS));
         labels
     }
 
+    fn annotations(&self, live: &Node) -> StringMap {
+        let has_real_room = match &self.backing {
+            Some(backing) => backing.has_real_room,
+            None => live.metadata.annotation(keys::NO_REAL_ROOM).is_none(),
+        };
+        let mut annotations = string_map(KEEP_AWAY);
+        if !has_real_room {
+            annotations.insert(keys::NO_REAL_ROOM.to_owned(), "true".to_owned());
+        }
+        annotations
+    }
+
+    /// The names of the resources that are ours. One stays ours until it has left the status, which is a write of its own.
+    fn resource_names(&self, live: &Node, written: &Owned) -> Vec<String> {
+        let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
+        let mut names = written.resources.clone();
+        names.retain(|name| allocatable.is_some_and(|amounts| amounts.contains_key(name)));
+        if let Some(backing) = &self.backing {
+            names.extend(backing.allocatable.iter().map(|(name, _)| name.to_owned()));
+        }
+        names.sort();
+        names.dedup();
+        names
+    }
+
     /// `live` with our labels, annotations and taints. Pass the default for a node that does not exist yet.
     pub fn with_spec(&self, live: &Node) -> Node {
-        let (before, ours) = (Owned::read(&live.metadata), self.taints());
-        let (labels, mut annotations) = (self.labels(live, &before), string_map(KEEP_AWAY));
-        let has_real_room = self
-            .backing
-            .as_ref()
-            .map_or(live.metadata.annotation(keys::NO_REAL_ROOM).is_none(), |backing| backing.has_real_room);
-        annotations.extend((!has_real_room).then(|| (keys::NO_REAL_ROOM.to_owned(), "true".to_owned())));
-        // A resource stays on record until it has left the status, which is a write of its own.
-        let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
-        let mut resources = before.resources.clone();
-        resources.retain(|name| allocatable.is_some_and(|amounts| amounts.contains_key(name)));
-        resources.extend(
-            self.backing.iter().flat_map(|backing| backing.allocatable.iter().map(|(name, _)| name.to_owned())),
-        );
-        resources.sort();
-        resources.dedup();
-        Owned { taints: ours.iter().map(taint_id).collect(), resources, ..Owned::of(&labels, &annotations) }
-            .write(&mut annotations);
+        let name = &self.node_spec.name;
+        let written = Owned::read(&live.metadata);
+        let taints = self.taints();
+        let labels = self.labels(live, &written);
+        let mut annotations = self.annotations(live);
+        let owned = Owned {
+            taints: taints.iter().map(taint_id).collect(),
+            resources: self.resource_names(live, &written),
+            ..Owned::of(&labels, &annotations)
+        };
+        owned.write(&mut annotations);
 
-        let (mut node, name) = (live.clone(), &self.node_spec.name);
-        node.metadata = ownership::plan::overlay(
-            &live.metadata,
-            &ObjectMeta { annotations: Some(annotations), ..labelled(name, labels) },
-        );
+        let mut node = live.clone();
+        let metadata = ObjectMeta { annotations: Some(annotations), ..labelled(name, labels) };
+        node.metadata = ownership::plan::overlay(&live.metadata, &metadata);
         node.metadata.name = Some(name.clone());
         let owners = node.metadata.owner_references.get_or_insert_default();
         owners.retain(|other| !is_peer_reference(other));
         owners.insert(0, owner_reference::<ForeignCluster>(self.peer, self.peer_uid));
 
         let spec = node.spec.get_or_insert_default();
-        if self.platform.needs_provider_id {
-            spec.provider_id.get_or_insert_with(|| format!("{RUNTIME}{name}"));
+        if self.platform.needs_provider_id && spec.provider_id.is_none() {
+            spec.provider_id = Some(format!("{RUNTIME}{name}"));
         }
-        let taints = spec.taints.get_or_insert_default();
-        taints.retain(|taint| match ours.iter().find(|ours| taint_id(ours) == taint_id(taint)) {
-            Some(ours) => ours.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default(),
-            None => !before.taints.contains(&taint_id(taint)),
-        });
-        let kept: Vec<_> = taints.iter().map(taint_id).collect();
-        taints.extend(ours.into_iter().filter(|ours| !kept.contains(&taint_id(ours))));
+        merge_taints(spec.taints.get_or_insert_default(), taints, &written.taints);
         node
     }
 
+    /// `live` with the status that a kubelet would report.
     pub fn with_status(&self, live: &Node, now: Timestamp) -> Node {
         let mut node = live.clone();
         let status = node.status.get_or_insert_default();
-        if let Some(Backing { allocatable: offer, features, .. }) = &self.backing {
-            status.declared_features = crate::k8s::object::non_empty(features.clone());
+        if let Some(backing) = &self.backing {
+            status.declared_features = non_empty(backing.features.clone());
             let ours = Owned::read(&live.metadata).resources;
-            for amounts in [&mut status.capacity, &mut status.allocatable].map(Option::get_or_insert_default) {
+            for amounts in [&mut status.capacity, &mut status.allocatable] {
+                let amounts = amounts.get_or_insert_default();
                 amounts.retain(|name, _| !ours.contains(name));
-                amounts.extend(offer.to_quantities());
+                amounts.extend(backing.allocatable.to_quantities());
             }
         }
         status.addresses = Some(vec![NodeAddress {
@@ -259,45 +235,49 @@ impl Wanted<'_> {
         }]);
         status.daemon_endpoints.get_or_insert_default().kubelet_endpoint =
             Some(DaemonEndpoint { port: self.kubelet.port().into() });
-        let (info, platform) =
-            (status.node_info.get_or_insert_default(), |key| live.metadata.label(key).unwrap_or_default().to_owned());
-        (info.operating_system, info.architecture) = (platform("kubernetes.io/os"), platform("kubernetes.io/arch"));
+
+        let label = |key| live.metadata.label(key).unwrap_or_default().to_owned();
+        let info = status.node_info.get_or_insert_default();
+        info.operating_system = label("kubernetes.io/os");
+        info.architecture = label("kubernetes.io/arch");
         info.container_runtime_version = format!("{RUNTIME}{}", env!("CARGO_PKG_VERSION"));
         if let Some(version) = self.platform.kubelet_version.as_deref().or(self.version) {
             version.clone_into(&mut info.kubelet_version);
         }
-        let (conditions, Ok(health) | Err(health)) = (status.conditions.get_or_insert_default(), self.health);
+        self.set_conditions(status.conditions.get_or_insert_default(), now);
+        node
+    }
+
+    fn set_conditions(&self, conditions: &mut Vec<NodeCondition>, now: Timestamp) {
+        let condition = |kind: &str, holds: bool, reason: &str, message: &str| NodeCondition {
+            type_: kind.to_owned(),
+            status: status_text(holds),
+            reason: Some(reason.to_owned()),
+            message: Some(message.to_owned()),
+            last_heartbeat_time: Some(Time(now)),
+            last_transition_time: Some(Time(now)),
+        };
+        let absent = |kind: &str| condition(kind, false, "ManagedByPeer", "The peer's own nodes see to this.");
+        for kind in ["MemoryPressure", "DiskPressure", "PIDPressure"] {
+            set_condition(conditions, absent(kind), now);
+        }
         // A cloud's route controller puts its own reason back, so both would write for ever.
         let is_routed = conditions.iter().any(|found| found.type_ == "NetworkUnavailable" && found.status == "False");
-        for kind in ["MemoryPressure", "DiskPressure", "PIDPressure"]
-            .into_iter()
-            .chain((!is_routed).then_some("NetworkUnavailable"))
-        {
-            set_condition(conditions, kind, false, ("ManagedByPeer", "The peer's own nodes see to this."), now);
+        if !is_routed {
+            set_condition(conditions, absent("NetworkUnavailable"), now);
         }
-        let is_ready = self.health.is_ok() || is_refusal(health);
-        set_condition(conditions, "Ready", is_ready, (health.reason.name(), &health.message), now);
-        node
+        let (Ok(cause) | Err(cause)) = self.health;
+        let is_ready = self.health.is_ok() || is_refusal(cause);
+        set_condition(conditions, condition("Ready", is_ready, cause.reason.name(), &cause.message), now);
     }
 }
 
 /// A condition that says the same as before is left alone until its heartbeat is due.
-fn set_condition(
-    conditions: &mut Vec<NodeCondition>,
-    kind: &str,
-    holds: bool,
-    (reason, message): (&str, &str),
-    now: Timestamp,
-) {
-    let mut new = NodeCondition {
-        type_: kind.to_owned(),
-        status: status_text(holds),
-        reason: Some(reason.to_owned()),
-        message: Some(message.to_owned()),
-        last_heartbeat_time: Some(Time(now)),
-        last_transition_time: Some(Time(now)),
+fn set_condition(conditions: &mut Vec<NodeCondition>, mut new: NodeCondition, now: Timestamp) {
+    let Some(old) = conditions.iter_mut().find(|old| old.type_ == new.type_) else {
+        conditions.push(new);
+        return;
     };
-    let Some(old) = conditions.iter_mut().find(|old| old.type_ == kind) else { return conditions.push(new) };
     if old.status == new.status {
         let is_recent = old.last_heartbeat_time.as_ref().is_some_and(|beat| now.duration_since(beat.0) < STATUS_PERIOD);
         if is_recent && old.reason == new.reason && old.message == new.message {
@@ -315,7 +295,7 @@ mod tests {
 
     use super::partition::node_specs;
     use super::*;
-    use crate::fixtures::{at, items, real_node, resources, typed, yaml};
+    use crate::fixtures::{at, items, resources, typed, yaml};
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
         let node_spec = &node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
@@ -378,12 +358,12 @@ mod tests {
     }
 
     #[test]
-    fn a_node_is_ours_by_its_owner_or_once_by_its_name_but_never_by_a_label_alone() {
+    fn a_node_is_ours_by_its_owner_and_its_name_but_never_by_a_label() {
         let owned = "ownerReferences: [{apiVersion: spillway.dev/v1alpha1, kind: ForeignCluster, name: farm}]";
         let labelled = "labels: {spillway.dev/peer: farm}";
         for (name, metadata, runtime, is_ours) in [
             ("spillway-farm", owned, "", true),
-            ("spillway-farm.gpu", labelled, "spillway://0.1.0", true),
+            ("spillway-farm.gpu", labelled, "spillway://0.1.0", false),
             ("spillway-farm.gpu", labelled, "containerd://2", false),
             ("spillway-farm", "labels: {}", "", false),
             ("spillway-farmer", labelled, "", false),
@@ -405,56 +385,5 @@ mod tests {
         let mut node = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
         node["status"]["conditions"][3] = yaml("{type: NetworkUnavailable, status: 'False', reason: RouteCreated}");
         assert_eq!(converge(&node, "", Some("{cpu: 1}"), 1), node);
-    }
-
-    #[test]
-    fn only_a_pool_that_selects_a_zone_shows_it() {
-        let (zone, node) =
-            ("{topology.kubernetes.io/zone: a}", "{topology.kubernetes.io/zone: a, topology.kubernetes.io/region: r}");
-        let pool = VirtualNodeSpec { selector: typed(zone), ..VirtualNodeSpec::default() };
-        let inherited = [VirtualNodeSpec::default(), pool]
-            .map(|spec| inherited_labels(&spec, [&real_node("a", node, "[]", "{}")], None));
-        assert_eq!(inherited, [StringMap::new(), typed(zone)]);
-    }
-
-    #[test]
-    fn features_are_those_of_every_real_node() {
-        let nodes = ["[C, B, A, ExtendWebSocketsToKubelet]", "[A, C, ExtendWebSocketsToKubelet]"]
-            .map(|features| crate::fixtures::project(&json!({"status": {"declaredFeatures": yaml(features)}})));
-        assert_eq!(shared_features(&VirtualNodeSpec::default(), &nodes), ["A", "C"]);
-    }
-
-    #[test]
-    fn only_shared_and_harmless_labels_are_inherited() {
-        let nodes = [
-            real_node(
-                "a",
-                "{arch: arm, zone: a, karpenter.sh/nodepool: x, node-restriction.kubernetes.io/pci: x, a.node-restriction.kubernetes.io/b: x}",
-                "[]",
-                "{}",
-            ),
-            real_node(
-                "b",
-                "{arch: arm, zone: b, karpenter.sh/nodepool: x, node-restriction.kubernetes.io/pci: x, a.node-restriction.kubernetes.io/b: x}",
-                "[]",
-                "{}",
-            ),
-            real_node("control", "{arch: x86}", "[{key: control, effect: NoSchedule}]", "{}"),
-        ];
-        assert_eq!(inherited_labels(&VirtualNodeSpec::default(), &nodes, None), typed("{arch: arm}"));
-    }
-
-    #[test]
-    fn a_pool_at_zero_has_the_system_that_it_had_or_else_the_peers() {
-        let pool = VirtualNodeSpec { selector: typed("{gpu: a}"), ..VirtualNodeSpec::default() };
-        let arm = [real_node("a", "{kubernetes.io/arch: arm64}", "[]", "{}")];
-        let earlier = typed("{kubernetes.io/arch: s390x, other: x}");
-        for (nodes, earlier, arch) in [(&arm[..], None, "arm64"), (&arm, Some(&earlier), "s390x"), (&[], None, "amd64")]
-        {
-            assert_eq!(
-                inherited_labels(&pool, nodes, earlier),
-                typed(&format!("{{gpu: a, kubernetes.io/os: linux, kubernetes.io/arch: {arch}}}"))
-            );
-        }
     }
 }

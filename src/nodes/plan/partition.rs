@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::api::foreign_cluster::{Autoscaling, Capacity, NodeExtras, Pool};
 use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
-use crate::k8s::object::{MetaExt, StringMap};
+use crate::k8s::object::{MetaExt, StringMap, weight_of};
 use crate::k8s::outline::ConditionOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::{Quantities, Resources};
@@ -16,19 +16,23 @@ use crate::k8s::selector;
 
 const NODE_PREFIX: &str = "spillway-";
 
+/// What a ForeignCluster says of one virtual node: its main one, or a pool's.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct VirtualNodeSpec {
     pub name: String,
     pub pool: Option<String>,
+    /// The labels of the real nodes that back this virtual node.
     pub selector: StringMap,
     /// The selectors of pools that take a node before this one does.
     pub excluded: Vec<StringMap>,
+    /// The tolerations that each of its pods gets on the peer.
     pub tolerations: Vec<Toleration>,
+    /// The labels and taints to add to the Node.
     pub extras: NodeExtras,
     pub capacity: Capacity,
     pub priority: i32,
     pub autoscaling: Option<Autoscaling>,
-    /// No longer asked for: it is drained and then removed.
+    /// The node is no longer asked for, so it is drained and then removed.
     pub retired: bool,
 }
 
@@ -44,13 +48,18 @@ pub fn peer_of(node: &str) -> Option<&str> {
 /// The nodes that the ForeignCluster asks for, and as retired ones those of `existing` that it no longer does.
 pub fn virtual_nodes(peer: &ForeignCluster, existing: impl IntoIterator<Item = String>) -> Vec<VirtualNodeSpec> {
     let mut nodes = node_specs(peer.metadata.name(), &peer.spec);
-    nodes.iter_mut().for_each(|node| node.retired = peer.metadata.is_deleting());
+    for node in &mut nodes {
+        node.retired = peer.metadata.is_deleting();
+    }
     let dropped: BTreeSet<_> =
         existing.into_iter().filter(|name| nodes.iter().all(|node| node.name != *name)).collect();
-    nodes.extend(dropped.into_iter().map(|name| VirtualNodeSpec { name, retired: true, ..VirtualNodeSpec::default() }));
+    for name in dropped {
+        nodes.push(VirtualNodeSpec { name, retired: true, ..VirtualNodeSpec::default() });
+    }
     nodes
 }
 
+/// The peer's main virtual node, and then one for each pool.
 pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec> {
     let selectors = |pools: &[Pool]| pools.iter().map(|pool| pool.node_selector.clone()).collect();
     let main = VirtualNodeSpec {
@@ -62,11 +71,12 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
         autoscaling: spec.autoscaling.clone(),
         ..VirtualNodeSpec::default()
     };
-    let pools = spec.pools.iter().enumerate().map(|(index, pool)| {
+    let mut nodes = vec![main];
+    for (index, pool) in spec.pools.iter().enumerate() {
         let mut extras = spec.node.clone();
         extras.labels.extend(pool.node.labels.clone());
         extras.taints.extend(pool.node.taints.clone());
-        VirtualNodeSpec {
+        nodes.push(VirtualNodeSpec {
             name: format!("{}.{}", main_node_name(peer), pool.name),
             pool: Some(pool.name.clone()),
             selector: pool.node_selector.clone(),
@@ -77,12 +87,13 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
             priority: pool.priority.or(spec.priority).unwrap_or(0),
             autoscaling: pool.autoscaling.clone(),
             retired: false,
-        }
-    });
-    std::iter::once(main).chain(pools).collect()
+        });
+    }
+    nodes
 }
 
 impl VirtualNodeSpec {
+    /// Whether the real node belongs to this virtual node, whatever its taints.
     pub fn includes(&self, node: &NodeSummary) -> bool {
         let selects = |wanted| selector::has_all(wanted, &node.labels);
         !node.is_virtual && selects(&self.selector) && !self.excluded.iter().any(selects)
@@ -101,59 +112,66 @@ impl VirtualNodeSpec {
         usize::try_from(autoscaling.max_nodes).unwrap_or(0).saturating_sub(present.count())
     }
 
+    /// Whether the capacity is stated, and not counted on the peer.
     pub fn is_fixed(&self) -> bool {
         self.capacity.fixed.is_some()
     }
 }
 
+/// What a store keeps of a Node, at home or on a peer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeSummary {
     pub name: String,
     pub labels: StringMap,
     pub taints: Vec<Taint>,
+    /// The node is Ready and not cordoned.
     pub schedulable: bool,
     pub is_cordoned: bool,
+    /// The node has the label of a virtual kubelet, whether ours or another's.
     pub is_virtual: bool,
     pub allocatable: Resources,
     pub pod_ranges: Vec<IpNet>,
     pub addresses: Vec<std::net::IpAddr>,
+    /// The features that the node's kubelet declares.
     pub features: Vec<String>,
 }
 
-fn is_for(taint: &Taint, requests: &Resources) -> bool {
+/// Whether the taint follows from the node's state, which `schedulable` covers.
+fn is_about_state(taint: &Taint) -> bool {
+    matches!(
+        taint.key.as_str(),
+        "node.kubernetes.io/unschedulable" | "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"
+    )
+}
+
+/// Whether the taint is named after an extended resource among the requests.
+fn names_request(taint: &Taint, requests: &Resources) -> bool {
     taint.key.contains('/') && requests.get(&taint.key) > 0
 }
 
 impl NodeSummary {
     /// The taints that are named after a resource that the pod asks for, as on GPU nodes. Its foreign pod tolerates those.
     pub fn resource_taints<'a>(&'a self, requests: &'a Resources) -> impl Iterator<Item = &'a Taint> {
-        self.taints.iter().filter(|taint| is_for(taint, requests))
+        self.taints.iter().filter(|taint| names_request(taint, requests))
     }
 
+    /// Whether the node's lasting taints let in a pod with these tolerations and requests.
     pub fn lets_in(&self, tolerations: &[Toleration], requests: &Resources) -> bool {
-        // These follow from the node's state, which `schedulable` covers; they change no label.
-        let lasting = self.taints.iter().filter(|taint| {
-            !matches!(
-                taint.key.as_str(),
-                "node.kubernetes.io/unschedulable" | "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"
-            )
-        });
-        lasting.into_iter().all(|taint| selector::lets_in(taint, tolerations) || is_for(taint, requests))
+        let mut lasting = self.taints.iter().filter(|taint| !is_about_state(taint));
+        lasting.all(|taint| selector::lets_in(taint, tolerations) || names_request(taint, requests))
     }
+}
+
+fn weight_of_taint(taint: &Taint) -> usize {
+    128 + taint.key.len() + taint.effect.len() + taint.value.as_deref().map_or(0, str::len)
 }
 
 impl Projection for NodeSummary {
     fn weight(&self) -> usize {
-        let taints: usize = self
-            .taints
-            .iter()
-            .map(|taint| 128 + taint.key.len() + taint.effect.len() + taint.value.as_deref().map_or(0, str::len))
-            .sum();
-        crate::k8s::object::weight_of(&self.labels)
-            + taints
-            + self.allocatable.weight()
-            + self.features.iter().map(|feature| 32 + feature.len()).sum::<usize>()
-            + 32 * (self.pod_ranges.len() + self.addresses.len())
+        let taints: usize = self.taints.iter().map(weight_of_taint).sum();
+        let features: usize = self.features.iter().map(|feature| 32 + feature.len()).sum();
+        let addresses = 32 * (self.pod_ranges.len() + self.addresses.len());
+        weight_of(&self.labels) + taints + self.allocatable.weight() + features + addresses
     }
 
     fn read(node: &Raw) -> Result<Self, Unreadable> {
@@ -164,13 +182,14 @@ impl Projection for NodeSummary {
         }
         let is_ready =
             status.conditions.iter().flatten().any(|found| found.r#type == "Ready" && found.status == "True");
+        let is_cordoned = spec.unschedulable == Some(true);
         Ok(Self {
             name: node.metadata.name().to_owned(),
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: spec.taints.unwrap_or_default(),
-            schedulable: spec.unschedulable != Some(true) && is_ready,
-            is_cordoned: spec.unschedulable == Some(true),
-            is_virtual: node.metadata.label(keys::NODE_TYPE.0) == Some(keys::NODE_TYPE.1),
+            schedulable: is_ready && !is_cordoned,
+            is_cordoned,
+            is_virtual: node.metadata.label(keys::NODE_TYPE) == Some(keys::VIRTUAL_KUBELET),
             addresses: status.addresses.iter().flatten().filter_map(|address| address.address.parse().ok()).collect(),
             allocatable: Resources::parse(&status.allocatable),
             features: status.declared_features.unwrap_or_default(),

@@ -1,0 +1,113 @@
+//! What users are told about a namespace that cannot be used on a peer, or cannot leave it yet.
+
+use super::Eligibility;
+use super::lifecycle::{Contents, Found, View};
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::names::{enumerate, is_uuid};
+use crate::ownership::plan::Owner;
+
+/// Says that these pods have yet to leave, if there are any.
+pub(super) fn draining(owner: &Owner, pods: &[String]) -> Option<Cause> {
+    if pods.is_empty() {
+        return None;
+    }
+    let message = format!("Waiting for pods of {} to leave {}: {}.", owner.namespace, owner.peer, enumerate(pods));
+    Some(Cause::new(Reason::Draining, message))
+}
+
+/// Says that these volumes are still on the peer, if there are any.
+pub(super) fn volumes_remain(owner: &Owner, volumes: &[String]) -> Option<Cause> {
+    if volumes.is_empty() {
+        return None;
+    }
+    let fix = "Delete their claims; to drop a retained volume, set its reclaim policy to Delete.";
+    let message = format!("{} still holds data of {}: {}. {fix}", owner.peer, owner.namespace, enumerate(volumes));
+    Some(Cause::new(Reason::VolumesRemain, message))
+}
+
+/// The first thing that keeps an unwanted namespace on the peer.
+pub(super) fn blocker(owner: &Owner, contents: &Contents) -> Option<Cause> {
+    draining(owner, &contents.home_pods)
+        .or_else(|| draining(owner, &contents.foreign_pods))
+        .or_else(|| volumes_remain(owner, &contents.volumes))
+}
+
+/// The command with which someone at home accepts the namespace that was found, if home would then adopt it.
+fn accept_command(owner: &Owner, found: &Found) -> Option<String> {
+    // The peer chooses the UID, and a person pastes this command into a shell.
+    if !(found.has_our_labels && found.has_our_tenant && is_uuid(&found.uid)) {
+        return None;
+    }
+    let annotate = format!("kubectl -n {} annotate --overwrite namespaceoffloading offloading", owner.namespace);
+    Some(format!("{annotate} {}={}", keys::ACCEPT_NAMESPACE, found.uid))
+}
+
+pub(super) fn replaced(owner: &Owner, found: &Found) -> Cause {
+    let Owner { peer, foreign_namespace: name, .. } = owner;
+    let fix = match accept_command(owner, found) {
+        Some(command) => format!("Delete it there or, if it was restored, run: {command}"),
+        None => "Delete it there, or unoffload the namespace and offload it under another name.".to_owned(),
+    };
+    Cause::new(
+        Reason::NamespaceReplaced,
+        format!("Namespace {name} on {peer} is not the one that held our pods. {fix}"),
+    )
+}
+
+/// Says how to show that the namespace that was found is ours, when the record does not tell.
+pub(super) fn unproven(owner: &Owner, found: &Found) -> Cause {
+    let Owner { peer, foreign_namespace: name, .. } = owner;
+    let message = match accept_command(owner, found) {
+        Some(command) => format!("Home has not recorded namespace {name} on {peer}. If it is ours, run: {command}"),
+        None => format!(
+            "Namespace {name} on {peer} lacks our labels. If it is ours, give it the labels {} there, and this account's {}.",
+            owner.selector(),
+            keys::TENANT
+        ),
+    };
+    Cause::new(Reason::LabelsLost, message)
+}
+
+pub(super) fn not_reserved(owner: &Owner, reserved: &[String]) -> Cause {
+    let Owner { peer, foreign_namespace: name, .. } = owner;
+    let allowed = format!("{peer} has reserved only the namespaces [{}]", enumerate(reserved));
+    let fault = if reserved.contains(name) { format!("and {name} is gone") } else { format!("not {name}") };
+    Cause::new(Reason::NamespaceNotReserved, format!("{allowed}, {fault}. {}", how_to_rename(peer)))
+}
+
+/// `by` is empty, or a phrase that starts with a space and says who has the name.
+pub(super) fn taken(owner: &Owner, by: &str) -> Cause {
+    let Owner { peer, foreign_namespace: name, .. } = owner;
+    let message = format!("The namespace name {name} is taken on {peer}{by}. {}", how_to_rename(peer));
+    Cause::new(Reason::NamespaceTaken, message)
+}
+
+fn how_to_rename(peer: &str) -> String {
+    format!("Set another in spec.foreignNames.{peer} of the NamespaceOffloading; `spillway offload` picks one.")
+}
+
+pub(super) fn shadowing(owner: &Owner) -> Cause {
+    let Owner { peer, namespace, foreign_namespace: name, .. } = owner;
+    let message = format!(
+        "On {peer}, NAME.{name} leads to the Services of {namespace}, not to those of this cluster's namespace {name}. Unoffload {namespace}, and offload it under another foreign name."
+    );
+    Cause::new(Reason::NamespaceShadowed, message)
+}
+
+pub(super) fn terminating(view: &View) -> Cause {
+    let Owner { peer, foreign_namespace: name, .. } = view.owner;
+    let is_wanted = matches!(view.eligibility, Eligibility::Granted(_));
+    let sequel = if is_wanted { "; it is made again afterwards" } else { "" };
+    let deletion = format!("Namespace {name} is being deleted on {peer}{sequel}.");
+    if !view.retains_data {
+        return Cause::new(Reason::NamespaceTerminating, deletion);
+    }
+    // The account's rights have gone with the namespace's role binding, so home cannot release the claims.
+    let wait = format!(
+        "Its retained claims wait until the peer's admin has saved their data and removed their finalizer {}.",
+        keys::RETAIN_FINALIZER
+    );
+    Cause::new(Reason::NamespaceTerminating, format!("{deletion} {wait}"))
+}

@@ -1,0 +1,85 @@
+//! Starts and stops the watches on the objects in each foreign namespace.
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::Pod;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Controller;
+use super::plan::lifecycle::{Found, State, Watches};
+use crate::k8s::problems::Problem;
+use crate::k8s::{Error, Failure};
+use crate::ownership::plan::Owner;
+
+/// The task that runs the watches of one foreign namespace.
+pub(super) struct WatchTask {
+    /// The UID of the foreign namespace.
+    uid: String,
+    handle: AbortOnDropHandle<()>,
+}
+
+impl Controller {
+    fn watched_uid(&self, namespace: &str) -> Option<String> {
+        self.watch_tasks.lock().get(namespace).map(|task| task.uid.clone())
+    }
+
+    /// How the namespace's watches are doing, if it has any.
+    pub(super) fn watches(&self, namespace: &str) -> Option<Watches> {
+        let uid = self.watched_uid(namespace)?;
+        let problems = &self.cx.peer_informers.problems;
+        let is_stale = |problem: &Problem| problem.namespace.as_deref() == Some(namespace) && problem.is_stale();
+        let stale_pods = problems.find(|problem| is_stale(problem) && problem.is_of::<Pod>());
+        Some(Watches {
+            uid,
+            listed: self.cx.foreign.listed(namespace).now_or_never().is_some(),
+            pods_are_stale: stale_pods.is_some(),
+            stale: stale_pods.or_else(|| problems.find(is_stale)),
+        })
+    }
+
+    /// Keeps the namespace's watches on the `found` foreign namespace, or on none.
+    pub(super) async fn keep_watching(&self, owner: &Owner, found: Option<&Found>) -> Result<(), Error> {
+        let is_watched = self.watched_uid(&owner.namespace).as_ref() == found.map(|found| &found.uid);
+        if !is_watched {
+            self.stop_watches(owner).await;
+        }
+        let Some(found) = found else { return Ok(()) };
+        if !found.deleting && (!is_watched || self.has_refused_watch(&owner.namespace)) {
+            self.foreign_namespaces.authorise(owner, &found.uid).await?;
+        }
+        if !is_watched {
+            self.start_watches(owner, &found.uid);
+        }
+        Ok(())
+    }
+
+    fn has_refused_watch(&self, namespace: &str) -> bool {
+        self.cx.peer_informers.problems.any(|problem| {
+            problem.namespace.as_deref() == Some(namespace) && problem.failure().is_some_and(Failure::is_refusal)
+        })
+    }
+
+    async fn stop_watches(&self, owner: &Owner) {
+        let Some(task) = self.watch_tasks.lock().remove(&owner.namespace) else { return };
+        // The binding closes first, so that nobody takes the emptied stores for the truth.
+        self.publish(owner, State::Syncing(None), None);
+        task.handle.abort();
+        task.handle.await.ok();
+    }
+
+    fn start_watches(&self, owner: &Owner, uid: &str) {
+        let namespace = owner.namespace.clone();
+        let owner = owner.clone();
+        let peer = self.cx.peer.clone();
+        let informers = self.cx.peer_informers.clone();
+        let foreign = self.cx.foreign.clone();
+        let queue = self.queue.clone();
+        let handle = AbortOnDropHandle::new(tokio::spawn(async move {
+            let queue_once_listed = async {
+                foreign.listed(&owner.namespace).await;
+                queue.add(owner.namespace.clone());
+            };
+            tokio::join!(foreign.watch(&peer, &informers, &owner), queue_once_listed);
+        }));
+        self.watch_tasks.lock().insert(namespace, WatchTask { uid: uid.to_owned(), handle });
+    }
+}
