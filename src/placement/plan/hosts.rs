@@ -110,18 +110,17 @@ pub(super) fn rules<'a>(
 }
 
 /// Whether home's scheduler refuses the virtual node only because it has no hostname label, so that we must bind.
-pub(super) fn needs_hostname(spec: &PodSpec, node: &NodeSummary) -> bool {
-    let mut shown = node.labels.clone();
-    shown.remove(HOSTNAME);
-    keeps_company(spec)
-        || required_spread(spec).any(|spread| spread.topology_key == HOSTNAME)
-        || (selector::allows_node(spec, &node.name, &node.labels) && !selector::allows_node(spec, &node.name, &shown))
+pub(super) fn needs_hostname(spec: &PodSpec) -> bool {
+    keeps_company(spec) || required_spread(spec).any(|spread| spread.topology_key == HOSTNAME)
 }
 
 /// Whether the pod requires spread or affinity over a label that the virtual node lacks, such as a zone.
+/// Rules by hostname are counted over the real nodes instead.
 pub(super) fn lacks_topology(spec: &PodSpec, node: &NodeSummary) -> bool {
     let attracting = required_pod_terms(spec)[0].iter().map(|term| &term.topology_key);
-    attracting.chain(required_spread(spec).map(|spread| &spread.topology_key)).any(|key| !node.labels.contains_key(key))
+    attracting
+        .chain(required_spread(spec).map(|spread| &spread.topology_key))
+        .any(|key| key != HOSTNAME && !node.labels.contains_key(key))
 }
 
 /// Whether we can check all that home's scheduler would. Rules about other topologies need a view of home's pods.

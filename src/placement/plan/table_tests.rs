@@ -151,7 +151,7 @@ fn rules_about_hosts_count_the_real_nodes() {
         ("q", spread(""), [1, 3, 3], true),
         ("p", spread(&format!("}}, {{{zones}")), [0, 0, 0], false),
         ("p", spread("").replace("spec: {", "spec: {schedulerName: gang, "), [0, 0, 0], false),
-        ("p", "spec: {nodeSelector: {kubernetes.io/hostname: spillway-a}}".to_owned(), [1, 3, 3], true),
+        ("p", "spec: {nodeSelector: {kubernetes.io/hostname: spillway-a}}".to_owned(), [0, 0, 0], false),
     ] {
         let mut world = World::new(REMOTE, &[], &[("", &[1, 3, 3])]);
         world.add_many(prefix, 9, 1, &patch);

@@ -127,12 +127,7 @@ impl World {
         let peer = |(resource, real): &(Arc<ForeignCluster>, Vec<Arc<NodeSummary>>)| {
             let name = resource.metadata.name();
             let nodes = node_specs(name, &resource.spec).into_iter().map(|spec| {
-                let labels = format!(
-                    "{{{}: {name}, {}: 'true', kubernetes.io/hostname: {}}}",
-                    keys::PEER,
-                    keys::VIRTUAL_NODE,
-                    spec.name
-                );
+                let labels = format!("{{{}: {name}, {}: 'true'}}", keys::PEER, keys::VIRTUAL_NODE);
                 let taints = format!("[{{key: {}, value: {}, effect: NoSchedule}}]", keys::VIRTUAL_NODE, spec.name);
                 let allocatable = capacity::allocatable(&spec, real.iter().map(AsRef::as_ref), &Usage::default());
                 let summary = NodeSummary { allocatable, ..real_node(&spec.name, &labels, &taints, "{}") };
