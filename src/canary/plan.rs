@@ -79,7 +79,7 @@ pub fn not_tested(peer: &str, why: impl std::fmt::Display) -> Cause {
 
 /// Whether a run's NetworkPolicy lets connections reach its pods.
 #[derive(Clone, Copy)]
-pub enum Ingress {
+pub enum Traffic {
     /// Every connection is let in, even if another policy isolates the namespace.
     Allowed,
     Denied,
@@ -146,7 +146,8 @@ impl Run {
 
     /// An open policy overrides any that isolates the namespace. A closed one has no rule in either direction, since
     /// kube-router lets an egress rule admit what the same policy's ingress does not.
-    pub fn policy(&self, is_open: bool) -> NetworkPolicy {
+    pub fn policy(&self, traffic: Traffic) -> NetworkPolicy {
+ let is_open = matches!(traffic, Traffic::Allowed);
         let metadata = self.metadata(&self.name);
         let spec = NetworkPolicySpec {
             pod_selector: Some(LabelSelector { match_labels: metadata.labels.clone(), match_expressions: None }),

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Context;
-use super::plan::{DEFAULT_IMAGE, Ingress, LABEL, PORT, Run, not_tested, tunnel_advice};
+use super::plan::{DEFAULT_IMAGE, Traffic, LABEL, PORT, Run, not_tested, tunnel_advice};
 use crate::api::ForeignCluster;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;
@@ -108,7 +108,7 @@ impl<'a> Trial<'a> {
         };
         let pods = peer_api.namespaced(&namespace);
         let policies = peer_api.namespaced(&namespace);
-        create(&policies, &run.policy(Ingress::Allowed)).await?;
+        create(&policies, &run.policy(Traffic::Allowed)).await?;
         let server = start_pod(&pods, &run.server()).await?;
         let server = addresses(&server).into_iter().next().ok_or("the server pod has no address")?;
         Ok(Self { cx, run, pods, policies, server })
@@ -158,8 +158,8 @@ impl<'a> Trial<'a> {
         Err(Cause::new(Reason::NotEnforced, format!("On the peer, a pod answered despite a NetworkPolicy. {fix}")))
     }
 
-    async fn set_policy(&self, ingress: Ingress) -> Result<(), String> {
-        self.policies.replace(None, &self.run.policy(ingress)).await.map_err(|error| error.to_string())?;
+    async fn set_policy(&self, traffic: Traffic) -> Result<(), String> {
+        self.policies.replace(None, &self.run.policy(traffic)).await.map_err(|error| error.to_string())?;
         Ok(())
     }
 
@@ -167,14 +167,14 @@ impl<'a> Trial<'a> {
         let client = self.run.client(SocketAddr::new(self.server, PORT));
         let name = client.metadata.name();
         start_pod(&self.pods, &client).await?;
-        self.set_policy(Ingress::Denied).await?;
+        self.set_policy(Traffic::Denied).await?;
         if retry_for(SETTLING, || has_readiness(&self.pods, name, false)).await.is_err() {
             // The policy is shown to have no effect only if the client is known to be Ready still.
             has_readiness(&self.pods, name, true).await?;
             return Ok(false);
         }
         // Only if the client gets through again was it the policy that stopped it.
-        self.set_policy(Ingress::Allowed).await?;
+        self.set_policy(Traffic::Allowed).await?;
         retry_for(SETTLING, || has_readiness(&self.pods, name, true)).await?;
         Ok(true)
     }

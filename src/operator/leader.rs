@@ -31,10 +31,7 @@ pub(super) async fn run(leader: Leader) {
     let Leader { home, api, pods, peers, .. } = &*leader;
     let mut tasks = JoinSet::new();
     tasks.spawn(pods.clone().watch(home.informers.clone()));
-    while let Err(error) = migrate::leases::remove(&api.namespaced(&home.settings.namespace)).await {
-        tracing::warn!(%error, "will retry");
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    }
+    migrate::home(home, api).await;
     tasks.spawn(namespaces::offloadings::run(home.clone()));
     tasks.spawn(unreadable::run(home.clone(), api.clone()));
     tasks.spawn(placement::run(home.clone(), api.clone(), pods.clone(), peers.clone()));

@@ -24,7 +24,7 @@ use crate::peering::health::Connection;
 use crate::pods::dependency::PodDependency;
 use crate::pods::events::ScaleUps;
 use crate::reflection::SyncStatus;
-use crate::{canary, kubelet, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
+use crate::{canary, kubelet, migrate, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
@@ -94,6 +94,13 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
         Box::new(sharing!(peering::tolerations::Tolerations { peer, peer_nodes })) as _,
     ]);
+    let migration = {
+        let home = home.clone();
+        let peer = peer.clone();
+        let home_api = home_api.clone();
+        let peer_api = peer_api.clone();
+        async move { migrate::peer(&home, &peer, &home_api, &peer_api).await }
+    };
     vec![
         sharing!(peering::spec::Context { home, peer, home_pods }).run().boxed(),
         sharing!(peering::health::Context { home, peer, home_api, peer_api, peer_problems, home_pods, connection })
@@ -119,7 +126,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
             bindings,
             recorder
         })
-        .run()
+        .run(migration)
         .boxed(),
         sharing!(network::Context { home, peer, home_api, peer_nodes, home_pods, bindings, connection, tunnel })
             .run()

@@ -118,7 +118,7 @@ pub fn keep_off_virtual_nodes(daemon_set: &DaemonSet) -> Value {
     if terms.is_empty() {
         terms.push(NodeSelectorTerm::default());
     }
-    let exclusion = selector::requirement(keys::NODE_TYPE.0, "NotIn", Some(keys::NODE_TYPE.1));
+    let exclusion = selector::requirement(keys::NODE_TYPE, "NotIn", Some(keys::VIRTUAL_KUBELET));
     for term in &mut terms {
         term.match_expressions.get_or_insert_default().push(exclusion.clone());
     }

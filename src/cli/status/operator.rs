@@ -5,7 +5,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error};
-use crate::operator::plan::{LEASE_DURATION, RENEW_PERIOD, REPLICA_PREFIX};
+use crate::model::lease::{LEADER_LEASE, LEASE_DURATION, RENEW_PERIOD};
 
 /// `status` ends with this error, which has an exit code of its own.
 #[derive(Debug, thiserror::Error)]
