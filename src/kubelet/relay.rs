@@ -96,7 +96,7 @@ pub(super) async fn open(
     if let Some(headers) = outgoing.headers_mut() {
         *headers = negotiation_headers(request.headers());
     }
-    let mut answer = binding.relay((&pod_name, stream.subresource, &stream.query), outgoing).await?;
+    let mut answer = binding.relay(&pod_name, stream.subresource, &stream.query, outgoing).await?;
     let counted = Counted::new(&backend.peer.name);
 
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {

@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use crate::k8s::object::MetaExt;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 
-pub const LEADER_LEASE: &str = "spillway-leader";
+const LEADER_LEASE: &str = "spillway-leader";
 pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A leader that has not renewed for this long stops writing, well before another may start.
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(10);

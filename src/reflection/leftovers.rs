@@ -148,7 +148,7 @@ impl<'a> Sweeper<'a> {
         }
         let Some(resource) = on_peer(self.peer_api, kind).await? else { return Ok(true) };
         let mut saw_all = true;
-        for (namespace, _) in bindings.remaining() {
+        for crate::namespaces::bindings::Remaining { namespace, .. } in bindings.remaining() {
             let Some(binding) = bindings.get(&namespace) else {
                 saw_all = false;
                 continue;

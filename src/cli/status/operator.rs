@@ -5,7 +5,10 @@ use k8s_openapi::api::coordination::v1::Lease;
 
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error};
-use crate::model::lease::{LEADER_LEASE, LEASE_DURATION, RENEW_PERIOD};
+use crate::model::lease::{LEASE_DURATION, RENEW_PERIOD};
+
+/// A standby takes a released Lease within this time.
+const HANDOVER: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// `status` ends with this error, which has an exit code of its own.
 #[derive(Debug, thiserror::Error)]
@@ -22,20 +25,19 @@ pub async fn is_running(api: &Cluster, namespace: &str) -> Result<Option<bool>, 
         Err(error) if error.code() == Some(403) => return Ok(None),
         other => other?,
     };
-    if first.is_empty() {
-        return Ok(Some(false));
-    }
     if first.iter().any(|renewed| Timestamp::now().duration_since(*renewed).unsigned_abs() < LEASE_DURATION) {
         return Ok(Some(true));
     }
-    // This machine's clock may be wrong, so a renewal that is seen to happen counts too.
-    tokio::time::sleep(2 * RENEW_PERIOD).await;
+    // A standby may be about to take over. And this machine's clock may be wrong, so a renewal that is seen counts too.
+    tokio::time::sleep(if first.is_empty() { HANDOVER } else { 2 * RENEW_PERIOD }).await;
     Ok(Some(renewals(api, namespace).await?.iter().any(|renewed| !first.contains(renewed))))
 }
 
-/// Tells when each replica last renewed its Lease.
+/// Tells when each Lease that an operator holds was last renewed.
 async fn renewals(api: &Cluster, namespace: &str) -> Result<Vec<Timestamp>, Error> {
     let mut leases = api.namespaced::<Lease>(namespace).list().await?;
-    leases.retain(|lease| lease.metadata.name().starts_with(REPLICA_PREFIX));
-    Ok(leases.into_iter().filter_map(|lease| Some(lease.spec?.renew_time?.0)).collect())
+    leases.retain(|lease| lease.metadata.name().starts_with("spillway-"));
+    let specs = leases.into_iter().filter_map(|lease| lease.spec);
+    let held = specs.filter(|spec| spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
+    Ok(held.filter_map(|spec| Some(spec.renew_time?.0)).collect())
 }

@@ -24,6 +24,6 @@ pub async fn guard_volumes(api: &Cluster, selector: &str) -> Result<()> {
 }
 
 fn describe(volume: &PersistentVolume) -> String {
-    let (claim, _uid) = claim_of(volume);
+    let claim = claim_of(volume).key;
     format!("{} (claim {claim})", volume.metadata.name())
 }
