@@ -95,11 +95,11 @@ impl Context {
         }
         if !namespaces.is_empty() {
             // Volumes that remain need the user to act, so they are named before any other cause.
-            let causes = namespaces.iter().filter_map(|(_, cause)| cause.as_ref());
+            let causes = namespaces.iter().filter_map(|remaining| remaining.blocker.as_ref());
             if let Some(cause) = causes.max_by_key(|cause| cause.reason == Reason::VolumesRemain) {
                 return Some(cause.clone());
             }
-            let names = namespaces.iter().map(|(name, _)| name);
+            let names = namespaces.iter().map(|remaining| &remaining.namespace);
             return Some(draining(format!("Closing namespaces {}.", enumerate(names))));
         }
         if !pods.is_empty() {
