@@ -1,7 +1,9 @@
 //! Reads a peer's kubeconfig, which is input: it may not make us run programs or read our own files.
+//!
+//! The kubeconfig is vetted as an untyped document, so that each fault in it can be named without quoting it.
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -14,6 +16,7 @@ use crate::api::reason::Reason;
 use crate::k8s::names::{enumerate, is_loopback};
 
 pub const SIZE_LIMIT: usize = 1 << 20;
+/// The key under which a Secret holds a kubeconfig, unless its reference names another.
 pub const DEFAULT_KEY: &str = "kubeconfig";
 
 /// One cluster and one user, as a kubeconfig spells them.
@@ -23,13 +26,16 @@ pub struct Credential {
     pub user: Value,
 }
 
+/// What home's admin allows a kubeconfig to do.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
+    /// The programs that a kubeconfig may run to get a token.
     pub allowed_commands: Vec<String>,
-    /// Inside a pod, loopback is the pod itself.
+    /// Whether the server may have a loopback address, which inside a pod is the pod itself.
     pub allow_loopback: bool,
 }
 
+/// The fields of a cluster and of a user that are kept. All others are dropped.
 const CLUSTER_FIELDS: [&str; 5] =
     ["server", "certificate-authority-data", "insecure-skip-tls-verify", "proxy-url", "tls-server-name"];
 const USER_FIELDS: [&str; 9] = [
@@ -43,7 +49,7 @@ const USER_FIELDS: [&str; 9] = [
     "as-uid",
     "as-groups",
 ];
-/// With these, an allowed command could be made to load other code or read other files.
+/// With any other environment variable, an allowed command might be made to load other code or read other files.
 const HARMLESS_VARIABLES: [&str; 6] = [
     "AWS_PROFILE",
     "AWS_REGION",
@@ -69,6 +75,7 @@ pub fn kept_secret(peer: &str) -> String {
     format!("spillway-credential-{peer}")
 }
 
+/// Makes a Secret from its keys and values.
 pub fn secret<const N: usize>(metadata: ObjectMeta, data: [(&str, String); N]) -> Secret {
     let data = data.map(|(key, value)| (key.to_owned(), ByteString(value.into())));
     Secret { metadata, data: Some(data.into()), ..Secret::default() }
@@ -78,7 +85,6 @@ pub fn secret_value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     Some(&secret.data.as_ref()?.get(key)?.0)
 }
 
-// A kubeconfig is vetted as a document, so that each fault in it can be named without quoting it.
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
@@ -87,6 +93,17 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// kubectl takes an empty string for a field that is not set.
+fn is_set(value: &Value) -> bool {
+    !value.is_null() && value != ""
+}
+
+/// The name of a context, a cluster or a user. YAML reads a name such as 123 as a number.
+fn spelling(name: &Value) -> String {
+    name.as_str().map_or_else(|| name.to_string(), str::to_owned)
+}
+
+/// Finds the kubeconfig in the Secret that a ForeignCluster refers to.
 pub fn from_secret<'a>(secret: Option<&'a Secret>, namespace: &str, reference: &SecretRef) -> Result<&'a [u8], Cause> {
     let name = &reference.name;
     let Some(secret) = secret else {
@@ -98,6 +115,7 @@ pub fn from_secret<'a>(secret: Option<&'a Secret>, namespace: &str, reference: &
     };
     let present: Vec<_> = secret.data.iter().flat_map(std::collections::BTreeMap::keys).collect();
     let key = match (&reference.key, present.as_slice()) {
+        // A Secret's only key is used whatever its name.
         (Some(key), _) | (None, &[key]) => key,
         (None, _) => DEFAULT_KEY,
     };
@@ -110,34 +128,41 @@ pub fn from_secret<'a>(secret: Option<&'a Secret>, namespace: &str, reference: &
     })
 }
 
-/// Text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte order mark.
+/// Decodes text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
-    };
     match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => Some(String::from_utf8_lossy(rest).into_owned()),
     }
 }
 
+fn decode_utf16(bytes: &[u8], read_unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, _odd_byte) = bytes.as_chunks();
+    let units: Vec<_> = pairs.iter().copied().map(read_unit).collect();
+    String::from_utf16(&units).ok()
+}
+
+fn parse_json_or_yaml(text: &str) -> Result<Value, Cause> {
+    if let Ok(document) = serde_json::from_str(text) {
+        return Ok(document);
+    }
+    let mut options = serde_saphyr::Options::default();
+    options.strict_booleans = true;
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        // The parser's own message quotes the file, credentials and all.
+        let place = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
+        invalid(format!("The kubeconfig is not valid YAML or JSON{place}"))
+    })
+}
+
+/// Parses a kubeconfig without looking at its fields.
 pub fn parse_document(bytes: &[u8]) -> Result<Value, Cause> {
     if bytes.len() > SIZE_LIMIT {
         return Err(invalid("The kubeconfig is larger than 1 MiB"));
     }
     let text = decode_text(bytes).ok_or_else(|| invalid("The kubeconfig is not UTF-8 or UTF-16 text"))?;
-    let mut options = serde_saphyr::Options::default();
-    options.strict_booleans = true;
-    // The parser's own message quotes the file, credentials and all.
-    let document: Value = serde_json::from_str(&text)
-        .or_else(|_| serde_saphyr::from_str_with_options(&text, options))
-        .map_err(|error| {
-            invalid(format!(
-                "The kubeconfig is not valid YAML or JSON{}",
-                error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default()
-            ))
-        })?;
+    let document = parse_json_or_yaml(&text)?;
     match &document {
         Value::Object(_) => Ok(document),
         Value::String(text) if STANDARD.decode(text.replace([' ', '\n'], "")).is_ok() => {
@@ -147,119 +172,145 @@ pub fn parse_document(bytes: &[u8]) -> Result<Value, Cause> {
     }
 }
 
+/// Finds the `context`, `cluster` or `user` of this name.
+fn find_entry(document: &Value, kind: &str, name: &Value) -> Result<Value, Cause> {
+    let name = spelling(name);
+    let entries = items(&document[format!("{kind}s")]);
+    match entries.iter().find(|entry| spelling(&entry["name"]) == name) {
+        Some(entry) => Ok(entry[kind].clone()),
+        None => Err(invalid(format!("The kubeconfig has no {kind} named {name:?}"))),
+    }
+}
+
+/// The current context, or else the only one.
+fn choose_context(document: &Value) -> Result<Value, Cause> {
+    let current = &document["current-context"];
+    if is_set(current) {
+        return find_entry(document, "context", current);
+    }
+    match items(&document["contexts"]) {
+        [only] => Ok(only["context"].clone()),
+        [] => Err(invalid("The kubeconfig has no context")),
+        several => {
+            let names = enumerate(several.iter().map(|context| spelling(&context["name"])));
+            Err(invalid(format!("The kubeconfig has no current-context to choose among {names}")))
+        }
+    }
+}
+
+/// A copy of a cluster or a user with only these fields, and without the white space that pasting adds.
+fn with_only(entry: &Value, fields: &[&str]) -> Value {
+    let mut kept = serde_json::Map::new();
+    for &field in fields {
+        let value = &entry[field];
+        if !is_set(value) {
+            continue;
+        }
+        let tidied = match value.as_str() {
+            // Long base64 gets wrapped, and tokens get pasted with a newline.
+            Some(text) if field.ends_with("-data") || field == "token" => {
+                Value::String(text.split_whitespace().collect())
+            }
+            Some(text) if field == "server" => text.trim().into(),
+            _ => value.clone(),
+        };
+        kept.insert(field.to_owned(), tidied);
+    }
+    Value::Object(kept)
+}
+
+/// A field that names a file does no harm if the field with that file's content is set too, since that one wins.
+fn check_embedded(entry: &Value, file_field: &str, content_field: &str) -> Result<(), Cause> {
+    if is_set(&entry[file_field]) && !is_set(&entry[content_field]) {
+        return Err(unsafe_field(format!(
+            "The kubeconfig's {file_field} names a local file, which is never read. Embed it: kubectl config view --minify --flatten"
+        )));
+    }
+    Ok(())
+}
+
+fn check_not_blanked(entry: &Value, field: &str) -> Result<(), Cause> {
+    if matches!(text(&entry[field]), "REDACTED" | "DATA+OMITTED") {
+        return Err(invalid(format!("The kubeconfig's {field} was blanked by `kubectl config view`")));
+    }
+    Ok(())
+}
+
+fn check_pem(entry: &Value, field: &str) -> Result<(), Cause> {
+    if !is_set(&entry[field]) {
+        return Ok(());
+    }
+    check_not_blanked(entry, field)?;
+    let pem = STANDARD.decode(text(&entry[field])).unwrap_or_default();
+    if !String::from_utf8_lossy(&pem).contains("-----END ") {
+        return Err(invalid(format!("The kubeconfig's {field} is not a whole PEM file in base64")));
+    }
+    Ok(())
+}
+
 impl Credential {
     pub fn parse(bytes: &[u8], rules: &Rules) -> Result<Self, Cause> {
-        Self::select(&parse_document(bytes)?)?.checked(rules)
+        let document = parse_document(bytes)?;
+        let context = choose_context(&document)?;
+        let cluster = find_entry(&document, "cluster", &context["cluster"])?;
+        let user = find_entry(&document, "user", &context["user"])?;
+        Self { cluster, user }.checked(rules)
     }
 
-    fn select(document: &Value) -> Result<Self, Cause> {
-        // YAML reads a name such as 123 as a number.
-        let spelled = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);
-        let entry = |kind: &str, name: &Value| {
-            let found =
-                items(&document[format!("{kind}s")]).iter().find(|entry| spelled(&entry["name"]) == spelled(name));
-            found
-                .map(|entry| entry[kind].clone())
-                .ok_or_else(|| invalid(format!("The kubeconfig has no {kind} named {:?}", spelled(name))))
-        };
-        let current = Some(&document["current-context"]).filter(|name| !name.is_null() && *name != "");
-        let context = match (current, items(&document["contexts"])) {
-            (Some(name), _) => entry("context", name)?,
-            (None, [only]) => only["context"].clone(),
-            (None, []) => return Err(invalid("The kubeconfig has no context")),
-            (None, all) => {
-                return Err(invalid(format!(
-                    "The kubeconfig has no current-context to choose among {}",
-                    enumerate(all.iter().map(|context| spelled(&context["name"])))
-                )));
-            }
-        };
-        Ok(Self { cluster: entry("cluster", &context["cluster"])?, user: entry("user", &context["user"])? })
-    }
-
+    /// Vets the credential, and returns it with only the fields that we know.
     pub fn checked(self, rules: &Rules) -> Result<Self, Cause> {
-        let given = |value: &Value| !value.is_null() && value != "";
-        let files = [
-            (&self.cluster, "certificate-authority", "certificate-authority-data"),
-            (&self.user, "client-certificate", "client-certificate-data"),
-            (&self.user, "client-key", "client-key-data"),
-            (&self.user, "tokenFile", "token"),
-        ];
-        if let Some((_, field, _)) =
-            files.iter().find(|(holder, file, inline)| given(&holder[file]) && !given(&holder[inline]))
-        {
-            return Err(unsafe_field(format!(
-                "The kubeconfig's {field} names a local file, which is never read. Embed it: kubectl config view --minify --flatten"
-            )));
-        }
-        if given(&self.user["auth-provider"]) {
-            return Err(unsafe_field("The kubeconfig uses an auth-provider, which is not supported. Use a token or a client certificate; `spillway invite` makes one.".to_owned()));
-        }
-        if given(&self.user["exec"]) {
-            check_command(&self.user["exec"], rules)?;
-        }
-        let keep = |holder: &Value, fields: &[&str]| {
-            let tidy = |field: &str| match holder[field].as_str() {
-                // Long base64 gets wrapped, and tokens get pasted with a newline.
-                Some(value) if field.ends_with("-data") || field == "token" => {
-                    value.split_whitespace().collect::<String>().into()
-                }
-                Some(value) if field == "server" => value.trim().into(),
-                _ => holder[field].clone(),
-            };
-            fields
-                .iter()
-                .filter(|field| given(&holder[field]))
-                .map(|field| ((*field).to_owned(), tidy(field)))
-                .collect::<serde_json::Map<_, _>>()
-                .into()
-        };
-        let credential = Self { cluster: keep(&self.cluster, &CLUSTER_FIELDS), user: keep(&self.user, &USER_FIELDS) };
+        self.check_harmless(rules)?;
+        let credential =
+            Self { cluster: with_only(&self.cluster, &CLUSTER_FIELDS), user: with_only(&self.user, &USER_FIELDS) };
         credential.check_server(rules)?;
-        if !["token", "client-certificate-data", "username", "exec"].iter().any(|field| given(&credential.user[field]))
-        {
-            return Err(invalid("The kubeconfig's user has no token and no client certificate"));
-        }
-        for (holder, field) in [
-            (&credential.cluster, "certificate-authority-data"),
-            (&credential.user, "client-certificate-data"),
-            (&credential.user, "client-key-data"),
-            (&credential.user, "token"),
-        ] {
-            let value = text(&holder[field]);
-            if matches!(value, "REDACTED" | "DATA+OMITTED") {
-                return Err(invalid(format!("The kubeconfig's {field} was blanked by `kubectl config view`")));
-            }
-            if field != "token"
-                && given(&holder[field])
-                && !STANDARD.decode(value).is_ok_and(|pem| String::from_utf8_lossy(&pem).contains("-----END "))
-            {
-                return Err(invalid(format!("The kubeconfig's {field} is not a whole PEM file in base64")));
-            }
-        }
+        credential.check_complete()?;
         Ok(credential)
     }
 
-    fn check_server(&self, rules: &Rules) -> Result<(), Cause> {
-        let url = self
-            .server()
-            .parse::<http::Uri>()
-            .ok()
-            .filter(|url| url.scheme_str() == Some("https") && !self.server().contains('@'));
-        url.as_ref()
-            .and_then(http::Uri::host)
-            .ok_or_else(|| invalid("The kubeconfig's server is not an https:// address"))?;
-        if is_loopback(self.server()) && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
-            let fix = "Put an address there that pods can reach (for kind: kind get kubeconfig --internal), or pass --peer-server to `spillway peer`.";
-            return Err(Cause::new(
-                Reason::LoopbackAddress,
-                format!(
-                    "The kubeconfig's server {} is a loopback address, which in the operator's pod is the pod itself. {fix}",
-                    self.server()
-                ),
-            ));
+    /// Checks that using the credential reads no file, and runs no program that is not allowed.
+    fn check_harmless(&self, rules: &Rules) -> Result<(), Cause> {
+        check_embedded(&self.cluster, "certificate-authority", "certificate-authority-data")?;
+        check_embedded(&self.user, "client-certificate", "client-certificate-data")?;
+        check_embedded(&self.user, "client-key", "client-key-data")?;
+        check_embedded(&self.user, "tokenFile", "token")?;
+        if is_set(&self.user["auth-provider"]) {
+            return Err(unsafe_field("The kubeconfig uses an auth-provider, which is not supported. Use a token or a client certificate; `spillway invite` makes one.".to_owned()));
+        }
+        if is_set(&self.user["exec"]) {
+            check_command(&self.user["exec"], rules)?;
         }
         Ok(())
+    }
+
+    fn check_server(&self, rules: &Rules) -> Result<(), Cause> {
+        let server = self.server();
+        let is_https =
+            server.parse::<http::Uri>().is_ok_and(|url| url.scheme_str() == Some("https") && url.host().is_some());
+        // Messages quote the server, so it may not hold a user name and a password.
+        if !is_https || server.contains('@') {
+            return Err(invalid("The kubeconfig's server is not an https:// address"));
+        }
+        if is_loopback(server) && !rules.allow_loopback && self.cluster["proxy-url"].is_null() {
+            let fix = "Put an address there that pods can reach (for kind: kind get kubeconfig --internal), or pass --peer-server to `spillway peer`.";
+            let message = format!(
+                "The kubeconfig's server {server} is a loopback address, which in the operator's pod is the pod itself. {fix}"
+            );
+            return Err(Cause::new(Reason::LoopbackAddress, message));
+        }
+        Ok(())
+    }
+
+    /// Checks that the user has a way to authenticate, and that no certificate, key or token is damaged.
+    fn check_complete(&self) -> Result<(), Cause> {
+        let can_authenticate =
+            ["token", "client-certificate-data", "username", "exec"].iter().any(|field| is_set(&self.user[field]));
+        if !can_authenticate {
+            return Err(invalid("The kubeconfig's user has no token and no client certificate"));
+        }
+        check_pem(&self.cluster, "certificate-authority-data")?;
+        check_pem(&self.user, "client-certificate-data")?;
+        check_pem(&self.user, "client-key-data")?;
+        check_not_blanked(&self.user, "token")
     }
 
     pub fn server(&self) -> &str {
@@ -304,24 +355,32 @@ fn check_command(exec: &Value, rules: &Rules) -> Result<(), Cause> {
         let fix = "Use a token or a client certificate (`spillway invite` makes one), or add the program to the image and to the chart's allowedCommands.";
         return Err(unsafe_field(format!("The kubeconfig would run the program {command:?}. {fix}")));
     }
-    match items(&exec["env"])
-        .iter()
-        .map(|variable| text(&variable["name"]))
-        .find(|name| !HARMLESS_VARIABLES.contains(name))
-    {
-        Some(name) => Err(unsafe_field(format!(
-            "The kubeconfig would set {name:?} for {command:?}. Set it in the chart's extraEnv instead."
-        ))),
-        None => Ok(()),
+    for variable in items(&exec["env"]) {
+        let name = text(&variable["name"]);
+        if !HARMLESS_VARIABLES.contains(&name) {
+            return Err(unsafe_field(format!(
+                "The kubeconfig would set {name:?} for {command:?}. Set it in the chart's extraEnv instead."
+            )));
+        }
     }
+    Ok(())
 }
 
-/// When a token was issued and when it ends, if it is a JWT that says so.
-pub fn token_life(token: &str) -> Option<(Timestamp, Timestamp)> {
-    let claims = base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
-    let claims: Value = serde_json::from_slice(&claims).ok()?;
+/// The time during which a token is valid.
+#[derive(Clone, Copy)]
+pub struct TokenLife {
+    pub issued: Timestamp,
+    pub expires: Timestamp,
+}
+
+/// Reads a token's life, if it is a JWT that states its end.
+pub fn token_life(token: &str) -> Option<TokenLife> {
+    // A JWT is a header, the claims and a signature, with dots between them.
+    let encoded_claims = token.split('.').nth(1)?;
+    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(encoded_claims).ok()?).ok()?;
     let time = |claim: &str| Timestamp::from_second(claims[claim].as_i64()?).ok();
-    time("exp").map(|end| (time("iat").unwrap_or(end), end))
+    let expires = time("exp")?;
+    Some(TokenLife { issued: time("iat").unwrap_or(expires), expires })
 }
 
 #[cfg(test)]

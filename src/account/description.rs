@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use super::Grant;
 use crate::k8s::object::StringMap;
 
-/// Each term by its flag of `spillway invite`, with its value.
+/// The value of each term, by the flag of `spillway invite` that sets it.
 pub type Description = BTreeMap<String, String>;
 
 const NONE: &str = "none";
 
 /// Home reads these terms from the peer, so only the characters of names and amounts get through.
-fn plain(text: &str) -> String {
+fn sanitized(text: &str) -> String {
     text.replace(|character: char| !character.is_ascii_alphanumeric() && !"-_./=,:@+".contains(character), "?")
 }
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    let mut items: Vec<_> = items.into_iter().map(|item| plain(&item.to_string())).collect();
+    let mut items: Vec<_> = items.into_iter().map(|item| sanitized(&item.to_string())).collect();
     items.sort();
     if items.is_empty() { NONE.to_owned() } else { items.join(",") }
 }
@@ -25,6 +25,7 @@ fn amounts(amounts: &StringMap) -> String {
     list(amounts.iter().map(|(name, amount)| format!("{name}={amount}")))
 }
 
+/// A limit that lists no names at all allows any.
 fn allowed(names: Option<&Vec<String>>) -> String {
     names.map_or("any".to_owned(), list)
 }
@@ -36,8 +37,9 @@ fn lifetime(seconds: i64) -> String {
 impl Grant {
     pub fn describe(&self) -> Description {
         let Self { terms, limits, .. } = self;
-        let mut description: Description = [
-            ("--pod-security", plain(&terms.pod_security)),
+        let network = if terms.tunnel.is_some() { "tunnel" } else { NONE };
+        let entries = [
+            ("--pod-security", sanitized(&terms.pod_security)),
             ("--reserve", list(&terms.reserved)),
             ("--capacity", self.capacity.as_ref().map_or(NONE.to_owned(), amounts)),
             ("--read-pods", self.read_pods.to_string()),
@@ -54,15 +56,14 @@ impl Grant {
             ("--reflect", list(&terms.reflect)),
             ("--token-lifetime", lifetime(terms.token_seconds)),
             ("--durable", self.durable.to_string()),
-            ("--network", if terms.tunnel.is_some() { "tunnel" } else { NONE }.to_owned()),
-        ]
-        .map(|(flag, value)| (flag.to_owned(), value))
-        .into();
+            ("--network", network.to_owned()),
+        ];
+        let mut description: Description = entries.into_iter().map(|(flag, value)| (flag.to_owned(), value)).collect();
         for (namespace, quota) in &self.quotas {
-            description.insert(format!("--reserve {}", plain(namespace)), amounts(quota));
+            description.insert(format!("--reserve {}", sanitized(namespace)), amounts(quota));
         }
         if let Some(tunnel) = &terms.tunnel {
-            description.insert("--image".to_owned(), plain(&tunnel.image));
+            description.insert("--image".to_owned(), sanitized(&tunnel.image));
             description.insert("--home-prefixes".to_owned(), list(&tunnel.real_ranges));
         }
         description
@@ -72,8 +73,9 @@ impl Grant {
 /// One line for each term that differs.
 pub fn changes(old: &Description, new: &Description) -> Vec<String> {
     let value = |terms: &Description, flag: &str| terms.get(flag).map_or(NONE.to_owned(), String::clone);
+    let removed = old.keys().filter(|flag| !new.contains_key(*flag));
     let mut changes = Vec::new();
-    for flag in new.keys().chain(old.keys().filter(|flag| !new.contains_key(*flag))) {
+    for flag in new.keys().chain(removed) {
         let before = value(old, flag);
         let after = value(new, flag);
         if before != after {

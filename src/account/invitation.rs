@@ -15,18 +15,21 @@ const BEGIN: &str = "-----BEGIN SPILLWAY INVITATION-----";
 const END: &str = "-----END SPILLWAY INVITATION-----";
 const VERSION: u32 = 1;
 
+/// All that a home needs to start using an account.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Invitation {
     pub account: String,
+    /// The peer's address and certificate authority, as the `cluster` of a kubeconfig.
     pub cluster: Value,
     pub token: String,
     /// The peer has a gateway for this account.
     pub tunnel: bool,
-    /// What home is to show, whatever the peer's nodes have.
+    /// The capacity that home is to show, whatever the peer's nodes have.
     pub capacity: Option<BTreeMap<String, String>>,
 }
 
+/// Why a text cannot be used as an invitation.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -47,7 +50,29 @@ pub enum Error {
     Expired(Timestamp),
 }
 
+/// Mail quotes lines with ">" and rewraps them anywhere, the BEGIN and END lines included.
+fn without_wrapping(text: &str) -> String {
+    text.replace(|character: char| character.is_whitespace() || character == '>', "")
+}
+
+/// Finds the one invitation in a text, and decodes the base64 between its BEGIN and END lines.
+fn find_body(text: &str) -> Result<String, Error> {
+    let text = without_wrapping(text);
+    let begin = without_wrapping(BEGIN);
+    let end = without_wrapping(END);
+    let Some((_, rest)) = text.split_once(&begin) else {
+        return Err(if text.contains(&end) { Error::Truncated } else { Error::NotAnInvitation });
+    };
+    if rest.contains(&begin) || text.matches(&end).count() > 1 {
+        return Err(Error::Several);
+    }
+    let (encoded, _) = rest.split_once(&end).ok_or(Error::Truncated)?;
+    let body = STANDARD.decode(encoded).map_err(|_| Error::Truncated)?;
+    String::from_utf8(body).map_err(|_| Error::Truncated)
+}
+
 impl Invitation {
+    /// Between a BEGIN and an END line, the text holds `VERSION DIGEST JSON` in base64.
     pub fn encode(&self) -> String {
         let content = json!(self).to_string();
         let body = STANDARD.encode(format!("{VERSION} {} {content}", names::digest_bytes(content.as_bytes())));
@@ -59,29 +84,24 @@ impl Invitation {
         if bytes.len() > credential::SIZE_LIMIT {
             return Err(Error::TooLarge);
         }
-        // Mail quotes lines with ">" and rewraps them anywhere, the markers included.
-        let squeeze = |text: &str| text.replace(|character: char| character.is_whitespace() || character == '>', "");
-        let text = squeeze(&credential::decode_text(bytes).ok_or(Error::NotAnInvitation)?);
-        let missing_start = if text.contains(&squeeze(END)) { Error::Truncated } else { Error::NotAnInvitation };
-        let (_, rest) = text.split_once(&squeeze(BEGIN)).ok_or(missing_start)?;
-        if rest.contains(&squeeze(BEGIN)) || text.matches(&squeeze(END)).count() > 1 {
-            return Err(Error::Several);
+        let text = credential::decode_text(bytes).ok_or(Error::NotAnInvitation)?;
+        let body = find_body(&text)?;
+        let (version, rest) = body.split_once(' ').unwrap_or((&body, ""));
+        if version.parse().is_ok_and(|version: u32| version > VERSION) {
+            return Err(Error::TooNew);
         }
-        let (body, _) = rest.split_once(&squeeze(END)).ok_or(Error::Truncated)?;
-        let body = STANDARD.decode(body).ok().and_then(|body| String::from_utf8(body).ok()).ok_or(Error::Truncated)?;
-        match body.splitn(3, ' ').collect::<Vec<_>>()[..] {
-            [version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => Err(Error::TooNew),
-            [_, digest, content] if digest == names::digest_bytes(content.as_bytes()) => serde_json::from_str(content)
-                .ok()
-                .filter(|read: &Self| read.cluster.is_object())
-                .ok_or(Error::Truncated)?
-                .vetted()
-                .map_err(Error::Invalid),
-            _ => Err(Error::Truncated),
+        let (digest, content) = rest.split_once(' ').ok_or(Error::Truncated)?;
+        if digest != names::digest_bytes(content.as_bytes()) {
+            return Err(Error::Truncated);
         }
+        let invitation: Self = serde_json::from_str(content).map_err(|_| Error::Truncated)?;
+        if !invitation.cluster.is_object() {
+            return Err(Error::Truncated);
+        }
+        invitation.vetted().map_err(Error::Invalid)
     }
 
-    /// The digest shows only that nothing was lost on the way. Its author may have written anything.
+    /// The digest shows only that nothing was lost on the way. The invitation's author may have written anything.
     fn vetted(self) -> Result<Self, String> {
         if !super::names::is_account(&self.account) {
             return Err("it does not name an account".to_owned());
@@ -94,11 +114,14 @@ impl Invitation {
     }
 
     pub fn expires(&self) -> Option<Timestamp> {
-        credential::token_life(&self.token).map(|(_, end)| end)
+        credential::token_life(&self.token).map(|life| life.expires)
     }
 
     pub fn check_expiry(&self, now: Timestamp) -> Result<(), Error> {
-        self.expires().filter(|end| *end <= now).map_or(Ok(()), |end| Err(Error::Expired(end)))
+        match self.expires() {
+            Some(end) if end <= now => Err(Error::Expired(end)),
+            _ => Ok(()),
+        }
     }
 
     /// Points the invitation at another address of the same cluster.
@@ -107,13 +130,15 @@ impl Invitation {
             return;
         }
         // The certificate is known to cover the admin's loopback address, and may cover no other.
-        let old = self.cluster["server"]
-            .as_str()
-            .filter(|old| names::is_loopback(old) && self.cluster["tls-server-name"].is_null());
-        if let Some((host, _)) = old.and_then(names::host_and_port) {
+        if let Some(old_server) = self.cluster["server"].as_str()
+            && names::is_loopback(old_server)
+            && self.cluster["tls-server-name"].is_null()
+            && let Some((host, _)) = names::host_and_port(old_server)
+        {
             self.cluster["tls-server-name"] = host.into();
         }
-        (self.cluster["server"], self.cluster["proxy-url"]) = (server.into(), Value::Null);
+        self.cluster["server"] = server.into();
+        self.cluster["proxy-url"] = Value::Null;
     }
 
     pub fn credential(&self) -> Credential {

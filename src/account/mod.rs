@@ -1,66 +1,69 @@
-//! The scoped account: all that a home may do on a peer, held in by RBAC and admission policies alone.
+//! The scoped account: all that a home may do on a peer, limited by RBAC and admission policies alone.
 
 pub mod credential;
 pub mod description;
 pub mod invitation;
 pub mod names;
+mod objects;
 mod policies;
 pub mod rights;
+pub mod tunnel_end;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, ResourceQuotaSpec, Secret, ServiceAccount};
-use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::core::DynamicObject;
+pub use objects::service_account_in;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
+use tunnel_end::TunnelTerms;
 
 use crate::api::keys;
 use crate::k8s::names::is_dns_label;
-use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
-use crate::tunnel::plan::manifests::{self, TunnelTerms};
+use crate::k8s::object::{MetaExt, StringMap};
 
 pub const NAMESPACE_PREFIX: &str = "spillway-account-";
+/// An account's name must fit into the name of its namespace.
 pub const LONGEST_NAME: usize = 63 - NAMESPACE_PREFIX.len();
 pub const SERVICE_ACCOUNT: &str = "spillway";
+/// The Secret with the token of an account that was made with `--durable`.
 pub const DURABLE_SECRET: &str = "spillway-token";
 pub const POD_SECURITY_LEVELS: [&str; 3] = ["restricted", "baseline", "privileged"];
-/// From ten minutes to ten years.
+/// A token lasts from ten minutes to ten years.
 pub const TOKEN_SECONDS: std::ops::RangeInclusive<i64> = 600..=87_600 * 3600;
-const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
+const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
+const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// What the operator must know to stay within the account. It reads them from the account's namespace.
+/// What the operator must know to stay within the account. The operator reads it from the account's namespace.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Terms {
     pub account: String,
+    /// The Pod Security level of each of the account's namespaces.
     pub pod_security: String,
     /// Namespaces that the peer's admin made. If there are any, the account can make none.
     pub reserved: Vec<String>,
+    /// The longest life of a token.
     pub token_seconds: i64,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub disruption_budgets: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub devices: bool,
-    /// Further kinds, each as `resource.group`.
+    /// The kinds that home may copy besides the built-in ones, each as `resource.group`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reflect: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<TunnelTerms>,
 }
 
+/// The namespace that holds an account's service account and terms.
 pub fn namespace_of(account: &str) -> String {
     format!("{NAMESPACE_PREFIX}{account}")
 }
 
 /// The account behind a user name, if it is one of ours.
 pub fn account_of(user: &str) -> Option<&str> {
-    user.strip_prefix("system:serviceaccount:")?
-        .strip_prefix(NAMESPACE_PREFIX)?
-        .strip_suffix(SERVICE_ACCOUNT)?
-        .strip_suffix(':')
-        .filter(|account| names::is_account(account))
+    let (namespace, name) = user.strip_prefix("system:serviceaccount:")?.split_once(':')?;
+    let account = namespace.strip_prefix(NAMESPACE_PREFIX)?;
+    (name == SERVICE_ACCOUNT && names::is_account(account)).then_some(account)
 }
 
 /// When the account will be revoked, if its namespace says that notice is given.
@@ -69,7 +72,8 @@ pub fn notice_in(namespace: &ObjectMeta) -> Option<Timestamp> {
 }
 
 impl Terms {
-    /// A field that `spillway invite` cannot have written for this account. Home puts these into commands and labels.
+    /// Names a field that `spillway invite` cannot have written for this account. The peer writes the terms, and home
+    /// puts them into commands and labels.
     pub fn invalid_field(&self, account: &str) -> Option<&'static str> {
         if self.account != account {
             Some("account")
@@ -94,11 +98,12 @@ impl Terms {
         format!("system:serviceaccount:{}:{SERVICE_ACCOUNT}", self.namespace())
     }
 
+    /// The name of the ClusterRole with the account's rights outside any namespace.
     pub fn role(&self) -> String {
         format!("spillway:{}", self.account)
     }
 
-    /// The account's policy refuses a longer token with these words, which no earlier release's policy uses.
+    /// The message with which the account's policy refuses a token that would last too long.
     pub fn token_limit(&self) -> String {
         format!("a token of this account may last at most {} seconds", self.token_seconds)
     }
@@ -111,55 +116,32 @@ impl Terms {
         self
     }
 
+    /// The name of the ClusterRole that is bound in each foreign namespace.
     pub fn workload_role(&self) -> String {
         format!("{}:workload", self.role())
     }
 
+    /// The labels that the account's policy demands of each foreign namespace.
     pub fn namespace_labels(&self) -> StringMap {
-        [(keys::TENANT.to_owned(), self.account.clone()), (ENFORCE.to_owned(), self.pod_security.clone())].into()
-    }
-
-    pub fn subject(account: &str) -> Subject {
-        Subject {
-            kind: "ServiceAccount".to_owned(),
-            name: SERVICE_ACCOUNT.to_owned(),
-            namespace: Some(namespace_of(account)),
-            api_group: None,
-        }
-    }
-
-    fn binding(&self, namespace: Option<&str>, role_kind: &str, role: &str) -> RoleBinding {
-        RoleBinding {
-            metadata: self.metadata(SERVICE_ACCOUNT, namespace),
-            role_ref: RoleRef { api_group: Some(RBAC.to_owned()), kind: role_kind.to_owned(), name: role.to_owned() },
-            subjects: Some(vec![Self::subject(&self.account)]),
-        }
-    }
-
-    pub fn workload_binding(&self, namespace: &str) -> RoleBinding {
-        self.binding(Some(namespace), "ClusterRole", &self.workload_role())
-    }
-
-    fn metadata(&self, name: &str, namespace: Option<&str>) -> ObjectMeta {
-        ObjectMeta {
-            namespace: namespace.map(str::to_owned),
-            ..labelled(name, string_map([(keys::ACCOUNT, &self.account)]))
-        }
+        StringMap::from([
+            (keys::TENANT.to_owned(), self.account.clone()),
+            (POD_SECURITY_LABEL.to_owned(), self.pod_security.clone()),
+        ])
     }
 }
-
-const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What the peer's admin grants.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Grant {
     pub terms: Terms,
-    /// The ResourceQuota of each reserved namespace that has one.
+    /// The amounts of each reserved namespace's ResourceQuota, by namespace. The map is stored as a list of entries.
     pub quotas: Vec<(String, StringMap)>,
+    /// The capacity that home is to show, whatever the peer's nodes have.
     pub capacity: Option<StringMap>,
-    /// Other tenants' too.
+    /// The account may read all pods of the peer, also those of its other users.
     pub read_pods: bool,
+    /// The account has a token that never expires.
     pub durable: bool,
     pub node_ports: bool,
     /// Beyond `limits.tolerations`, a pod may tolerate a taint that is named after a resource that it asks for.
@@ -168,7 +150,7 @@ pub struct Grant {
     pub limits: Limits,
 }
 
-/// Each list is all that may be used. `None` allows any.
+/// The classes and tolerations that the account's objects may use. `None` allows any.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Limits {
@@ -183,103 +165,21 @@ impl Grant {
     /// Reads the annotation of the account's namespace.
     pub fn stored_in(namespace: &ObjectMeta) -> Option<Self> {
         let mut stored: Value = serde_json::from_str(namespace.annotation(keys::GRANT)?).ok()?;
-        // An account that was made before these were terms has what it always had.
-        for (term, had) in [
-            ("readPods", stored["capacity"].is_null()),
-            ("nodePorts", true),
-            ("resourceTaints", stored["limits"]["tolerations"].is_null()),
-        ] {
-            stored.as_object_mut()?.entry(term).or_insert(had.into());
-        }
+        let has_capacity = !stored["capacity"].is_null();
+        let limits_tolerations = !stored["limits"]["tolerations"].is_null();
+        // An account that was made before these three were terms keeps what it always had.
+        let fields = stored.as_object_mut()?;
+        fields.entry("readPods").or_insert(Value::Bool(!has_capacity));
+        fields.entry("nodePorts").or_insert(Value::Bool(true));
+        fields.entry("resourceTaints").or_insert(Value::Bool(!limits_tolerations));
         serde_json::from_value(stored).ok()
-    }
-
-    /// In the order of creation: what holds the account in comes before what lets it act.
-    pub fn objects(&self) -> Vec<DynamicObject> {
-        let (terms, home) = (&self.terms, self.terms.namespace());
-        let in_home = |name| terms.metadata(name, Some(&home));
-        let cluster_role = |name: &str, rules| ClusterRole {
-            metadata: terms.metadata(name, None),
-            rules: Some(rules),
-            aggregation_rule: None,
-        };
-        let annotations =
-            Some(string_map([(keys::TERMS, &json!(terms).to_string()), (keys::GRANT, &json!(self).to_string())]));
-        let own_tokens = rights::rule_for(SERVICE_ACCOUNT, ("", &["serviceaccounts/token"], &["create"]));
-        let RoleBinding { role_ref, subjects, .. } = terms.binding(None, "ClusterRole", &terms.role());
-        let mut objects = policies::objects(self);
-        objects.extend([
-            manifest(&Namespace {
-                metadata: ObjectMeta { annotations, ..terms.metadata(&home, None) },
-                ..Namespace::default()
-            }),
-            manifest(&ServiceAccount {
-                metadata: in_home(SERVICE_ACCOUNT),
-                automount_service_account_token: Some(false),
-                ..ServiceAccount::default()
-            }),
-            manifest(&cluster_role(
-                &terms.workload_role(),
-                rights::WORKLOAD
-                    .iter()
-                    .copied()
-                    .chain([rights::RELABEL])
-                    .chain(terms.disruption_budgets.then_some(rights::BUDGETS))
-                    .chain(terms.devices.then_some(rights::DEVICE_CLAIMS))
-                    .map(rights::rule)
-                    .chain(terms.reflect.iter().map(|kind| rights::rule_for_kind(kind)))
-                    .collect(),
-            )),
-            manifest(&cluster_role(&terms.role(), self.cluster_rules())),
-            manifest(&Role { metadata: in_home(SERVICE_ACCOUNT), rules: Some(vec![own_tokens]) }),
-            manifest(&terms.binding(Some(&home), "Role", SERVICE_ACCOUNT)),
-            manifest(&ClusterRoleBinding { metadata: terms.metadata(&terms.role(), None), role_ref, subjects }),
-        ]);
-        objects.extend(terms.reserved.iter().flat_map(|namespace| self.reservation(namespace)));
-        for mut object in terms.tunnel.iter().flat_map(|tunnel| manifests::peer(&terms.account, tunnel)) {
-            object.metadata.labels.get_or_insert_default().insert(keys::ACCOUNT.to_owned(), terms.account.clone());
-            objects.push(object);
-        }
-        if self.durable {
-            let (mut metadata, type_) =
-                (in_home(DURABLE_SECRET), Some("kubernetes.io/service-account-token".to_owned()));
-            metadata.annotate("kubernetes.io/service-account.name", SERVICE_ACCOUNT);
-            objects.push(manifest(&Secret { metadata, type_, ..Secret::default() }));
-        }
-        objects
-    }
-
-    fn reservation(&self, namespace: &str) -> Vec<DynamicObject> {
-        let (terms, mut metadata) = (&self.terms, self.terms.metadata(namespace, None));
-        metadata
-            .labels
-            .get_or_insert_default()
-            .extend(terms.namespace_labels().into_iter().chain(string_map([(keys::RESERVED, "true")])));
-        let quota = self.quotas.iter().find(|(name, _)| name == namespace).map(|(_, hard)| {
-            let hard = Some(hard.iter().map(|(name, amount)| (name.clone(), Quantity(amount.clone()))).collect());
-            let spec = Some(ResourceQuotaSpec { hard, ..ResourceQuotaSpec::default() });
-            manifest(&ResourceQuota { metadata: terms.metadata(SERVICE_ACCOUNT, Some(namespace)), spec, status: None })
-        });
-        let made = manifest(&Namespace { metadata, ..Namespace::default() });
-        [Some(made), quota, Some(manifest(&terms.workload_binding(namespace)))].into_iter().flatten().collect()
-    }
-
-    fn cluster_rules(&self) -> Vec<PolicyRule> {
-        let makes_namespaces = self.terms.reserved.is_empty();
-        let mut rules: Vec<_> = rights::cluster_wide(makes_namespaces).into_iter().map(rights::rule).collect();
-        rules.extend(self.read_pods.then_some(rights::POD_VIEW).map(rights::rule));
-        rules.extend(self.terms.devices.then_some(rights::DEVICE_VIEW).map(rights::rule));
-        if makes_namespaces {
-            rules.push(rights::rule(rights::RANCHER_POD_SECURITY));
-            rules.push(rights::rule((RBAC, &["rolebindings"], &["create"])));
-            rules.push(rights::rule_for(&self.terms.workload_role(), (RBAC, &["clusterroles"], &["bind"])));
-        }
-        rules
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::fixtures::{items, typed, yaml};
 

@@ -5,20 +5,22 @@ use crate::k8s::names::is_dns_label;
 use crate::k8s::resources::parse_quantity;
 
 const COMPUTE: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
+/// The core resources whose objects a quota can count.
 const COUNTED: [&str; 7] =
     ["configmaps", "persistentvolumeclaims", "pods", "replicationcontrollers", "resourcequotas", "secrets", "services"];
+/// What a quota can limit for one storage class.
 const STORAGE: [&str; 2] = ["requests.storage", "persistentvolumeclaims"];
 
 pub fn is_account(name: &str) -> bool {
     is_dns_label(name) && name.len() <= LONGEST_NAME
 }
 
-/// As the names of classes are.
+/// Whether this is a DNS subdomain, as the name of a class must be.
 pub fn is_subdomain(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_dns_label)
 }
 
-/// As the keys of labels and taints are, and the names of resources.
+/// Whether this is a qualified name, as the key of a label or a taint and the name of a resource must be.
 pub fn is_qualified(key: &str) -> bool {
     let name = match key.split_once('/') {
         Some((domain, name)) if is_subdomain(domain) => name,
@@ -36,9 +38,10 @@ fn is_huge_pages(name: &str) -> bool {
     name.strip_prefix("hugepages-").and_then(parse_quantity).is_some()
 }
 
+/// Whether this names an extended resource, such as `nvidia.com/gpu`.
 fn is_extended(name: &str) -> bool {
-    let is_of_a_quota = ["requests.", "limits.", "count/"].iter().any(|prefix| name.starts_with(prefix));
-    name.contains('/') && is_qualified(name) && !is_of_a_quota
+    let has_quota_prefix = ["requests.", "limits.", "count/"].iter().any(|prefix| name.starts_with(prefix));
+    name.contains('/') && is_qualified(name) && !has_quota_prefix
 }
 
 fn is_compute(name: &str) -> bool {
@@ -49,7 +52,7 @@ fn is_node_resource(name: &str) -> bool {
     name == "pods" || is_compute(name) || is_extended(name)
 }
 
-/// An API server takes any name with a slash for a quota, but counts only these.
+/// Whether a quota counts this resource. An API server accepts any name with a slash, but ignores the others.
 fn is_quota_resource(name: &str) -> bool {
     if let Some((class, counted)) = name.split_once(".storageclass.storage.k8s.io/") {
         is_subdomain(class) && STORAGE.contains(&counted)
@@ -70,8 +73,10 @@ pub fn check_node_resource(name: &str) -> Result<(), String> {
     if is_node_resource(name) {
         return Ok(());
     }
-    let bare = name.strip_prefix("requests.").or(name.strip_prefix("limits.")).filter(|bare| is_node_resource(bare));
-    let fix = bare.unwrap_or("one such as cpu, memory, pods or nvidia.com/gpu");
+    let fix = match name.strip_prefix("requests.").or(name.strip_prefix("limits.")) {
+        Some(unprefixed) if is_node_resource(unprefixed) => unprefixed,
+        _ => "one such as cpu, memory, pods or nvidia.com/gpu",
+    };
     Err(format!("{name:?} is not a resource of a node. Use {fix}"))
 }
 
@@ -85,6 +90,7 @@ pub fn check_quota_resource(name: &str) -> Result<(), String> {
     Err(format!("{name:?} is not a resource that a quota counts. Use {fix}"))
 }
 
+/// Checks that Kubernetes can count this amount of the named resource.
 pub fn check_amount(name: &str, amount: &str) -> Result<(), String> {
     let Some(millis) = parse_quantity(amount).filter(|millis| millis / 1000 <= i64::MAX.into()) else {
         return Err(format!("{amount:?} is not a quantity below 8Ei, such as 4, 500m or 8Gi"));

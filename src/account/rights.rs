@@ -3,107 +3,168 @@
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 use k8s_openapi::api::rbac::v1::PolicyRule;
 
-/// An API group, its resources, and the verbs on them.
-pub type Right = (&'static str, &'static [&'static str], &'static [&'static str]);
+use crate::k8s::names::is_dns_label;
+
+/// The verbs that may be used on some resources of one API group.
+#[derive(Clone, Copy)]
+pub struct Right {
+    group: &'static str,
+    resources: &'static [&'static str],
+    verbs: &'static [&'static str],
+}
+
+impl Right {
+    pub const fn new(group: &'static str, resources: &'static [&'static str], verbs: &'static [&'static str]) -> Self {
+        Self { group, resources, verbs }
+    }
+
+    pub fn rule(self) -> PolicyRule {
+        rule(self.group, self.resources, self.verbs)
+    }
+
+    /// The rule that grants this right only on the object of this name.
+    pub fn rule_for(self, name: &str) -> PolicyRule {
+        PolicyRule { resource_names: Some(vec![name.to_owned()]), ..self.rule() }
+    }
+}
 
 const MANAGE: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
 const READ: &[&str] = &["get", "list", "watch"];
 
-/// Within each foreign namespace.
+/// The rights that every account has within each of its foreign namespaces.
 pub const WORKLOAD: &[Right] = &[
-    ("", &["pods", "secrets", "configmaps", "services", "persistentvolumeclaims"], MANAGE),
-    ("", &["pods/log"], &["get"]),
-    ("", &["pods/exec", "pods/attach", "pods/portforward"], &["get", "create"]),
-    ("", &["pods/status", "pods/ephemeralcontainers", "pods/resize"], &["patch"]),
-    ("", &["events"], READ),
-    ("apps", &["replicasets"], MANAGE),
-    ("discovery.k8s.io", &["endpointslices"], MANAGE),
-    ("networking.k8s.io", &["ingresses", "networkpolicies"], MANAGE),
-    ("metrics.k8s.io", &["pods"], &["get", "list"]),
+    Right::new("", &["pods", "secrets", "configmaps", "services", "persistentvolumeclaims"], MANAGE),
+    Right::new("", &["pods/log"], &["get"]),
+    Right::new("", &["pods/exec", "pods/attach", "pods/portforward"], &["get", "create"]),
+    Right::new("", &["pods/status", "pods/ephemeralcontainers", "pods/resize"], &["patch"]),
+    Right::new("", &["events"], READ),
+    Right::new("apps", &["replicasets"], MANAGE),
+    Right::new("discovery.k8s.io", &["endpointslices"], MANAGE),
+    Right::new("networking.k8s.io", &["ingresses", "networkpolicies"], MANAGE),
+    Right::new("metrics.k8s.io", &["pods"], &["get", "list"]),
+    // Bound within a namespace, this right reaches only that namespace's own object, to restore our labels on it.
+    Right::new("", &["namespaces"], &["patch"]),
 ];
 
-/// Bound within a namespace, this reaches that namespace's own object. Accounts of the first release lack it.
-pub const RELABEL: Right = ("", &["namespaces"], &["patch"]);
-
-/// A borrower's budget can hold up the lender's drains, so this is a term of its own.
-pub const BUDGETS: Right = ("policy", &["poddisruptionbudgets"], MANAGE);
+/// A borrower's disruption budget can hold up the lender's drains, so this right is a term of its own.
+pub const BUDGETS: Right = Right::new("policy", &["poddisruptionbudgets"], MANAGE);
 pub const BUDGETS_FLAG: &str = "--disruption-budgets";
-/// Within each foreign namespace.
-pub const DEVICE_CLAIMS: Right = ("resource.k8s.io", &["resourceclaims"], MANAGE);
-/// Across the cluster. The claims tell which devices other tenants hold.
-pub const DEVICE_VIEW: Right =
-    ("resource.k8s.io", &["deviceclasses", "resourceclaims", "resourceslices"], &["list", "watch"]);
-pub const DEVICES_FLAG: &str = "--devices";
-/// Across the cluster. Without it, home takes the peer's nodes to hold only its own pods.
-pub const POD_VIEW: Right = ("", &["pods"], &["list", "watch"]);
-pub const READ_PODS_FLAG: &str = "--read-pods";
-pub const REFLECT_FLAG: &str = "--reflect";
-/// Rancher's webhook demands this of whoever sets a Pod Security label. It means nothing elsewhere.
-pub const RANCHER_POD_SECURITY: Right = ("management.cattle.io", &["projects"], &["updatepsa"]);
 
+/// The right to claim devices, within each foreign namespace.
+pub const DEVICE_CLAIMS: Right = Right::new("resource.k8s.io", &["resourceclaims"], MANAGE);
+/// The right to count devices, across the cluster. The claims tell which devices the peer's other users hold.
+pub const DEVICE_VIEW: Right =
+    Right::new("resource.k8s.io", &["deviceclasses", "resourceclaims", "resourceslices"], &["list", "watch"]);
+pub const DEVICES_FLAG: &str = "--devices";
+
+/// The right to see all pods of the cluster. Without it, home takes the peer's nodes to hold only home's pods.
+pub const POD_VIEW: Right = Right::new("", &["pods"], &["list", "watch"]);
+pub const READ_PODS_FLAG: &str = "--read-pods";
+
+pub const REFLECT_FLAG: &str = "--reflect";
+
+/// Rancher's webhook demands this right of whoever sets a Pod Security label. Other clusters ignore it.
+pub const RANCHER_POD_SECURITY: Right = Right::new("management.cattle.io", &["projects"], &["updatepsa"]);
+
+/// With a kind of one of these API groups, an account could get round its own limits.
+const NEVER_REFLECTED: [&str; 3] = ["rbac.authorization.k8s.io", "resource.k8s.io", "spillway.dev"];
+
+/// The rights that the operator needs outside any namespace.
 pub fn cluster_wide(makes_namespaces: bool) -> Vec<Right> {
-    let mut rights: Vec<Right> = vec![("", &["namespaces", "nodes"], READ)];
-    rights.extend(makes_namespaces.then_some::<Right>(("", &["namespaces"], &["create", "delete"])));
+    let mut rights = vec![Right::new("", &["namespaces", "nodes"], READ)];
+    if makes_namespaces {
+        rights.push(Right::new("", &["namespaces"], &["create", "delete"]));
+    }
     rights
 }
 
-/// The plural and the group of each built-in kind that some account may create in its namespaces.
-pub fn managed_kinds<'a>() -> Vec<(&'a str, &'a str)> {
-    let managed = WORKLOAD.iter().chain([&BUDGETS, &DEVICE_CLAIMS]).filter(|(.., verbs)| *verbs == MANAGE);
-    managed.flat_map(|(group, resources, _)| resources.iter().map(|resource| (*resource, *group))).collect()
+/// A kind of object, as RBAC names it.
+pub struct GroupResource<'a> {
+    pub group: &'a str,
+    /// The kind's plural name, such as `pods`.
+    pub resource: &'a str,
 }
 
-pub fn strings(texts: &[&str]) -> Vec<String> {
+impl<'a> GroupResource<'a> {
+    /// Reads a kind that is written as `resource.group`.
+    pub fn parse(kind: &'a str) -> Option<Self> {
+        let (resource, group) = kind.split_once('.')?;
+        Some(Self { group, resource })
+    }
+}
+
+/// The built-in kinds that some account may create in its namespaces.
+pub fn managed_kinds<'a>() -> Vec<GroupResource<'a>> {
+    let mut kinds = Vec::new();
+    for right in WORKLOAD.iter().chain([&BUDGETS, &DEVICE_CLAIMS]) {
+        if right.verbs == MANAGE {
+            kinds.extend(right.resources.iter().map(|resource| GroupResource { group: right.group, resource }));
+        }
+    }
+    kinds
+}
+
+pub(super) fn strings(texts: &[&str]) -> Vec<String> {
     texts.iter().map(|text| (*text).to_owned()).collect()
 }
 
-pub fn rule((group, resources, verbs): Right) -> PolicyRule {
+fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> PolicyRule {
     PolicyRule {
-        api_groups: Some(strings(&[group])),
+        api_groups: Some(vec![group.to_owned()]),
         resources: Some(strings(resources)),
         verbs: strings(verbs),
         ..PolicyRule::default()
     }
 }
 
-/// Whether `resource.group` can be a further kind. Those that are left out would get round the account's own limits.
+/// Whether an account can be allowed to copy this kind, written as `resource.group`, besides the built-in ones.
 pub fn may_reflect(kind: &str) -> bool {
-    let Some((resource, group)) = kind.split_once('.') else { return false };
-    let is_named_well =
-        group.contains('.') && [resource].into_iter().chain(group.split('.')).all(crate::k8s::names::is_dns_label);
-    is_named_well && !["rbac.authorization.k8s.io", "resource.k8s.io", "spillway.dev"].contains(&group)
+    let Some(GroupResource { group, resource }) = GroupResource::parse(kind) else { return false };
+    let is_domain = group.contains('.') && group.split('.').all(is_dns_label);
+    is_dns_label(resource) && is_domain && !NEVER_REFLECTED.contains(&group)
 }
 
-pub fn rule_for_kind(kind: &str) -> PolicyRule {
+/// The rule that lets an account manage the objects of a kind that is written as `resource.group`.
+pub(super) fn rule_for_kind(kind: &str) -> PolicyRule {
     let (resource, group) = kind.split_once('.').unwrap_or_default();
-    PolicyRule {
-        api_groups: Some(strings(&[group])),
-        resources: Some(strings(&[resource])),
-        verbs: strings(MANAGE),
-        ..PolicyRule::default()
+    rule(group, &[resource], MANAGE)
+}
+
+/// A question to the peer's API server: may we use one verb on one resource?
+pub struct Question {
+    /// The verb and the resource, for a message.
+    pub wording: String,
+    pub review: SelfSubjectAccessReview,
+}
+
+impl Question {
+    /// `path` is a resource, or a resource and its subresource with a slash between them.
+    fn new(group: &str, path: &str, verb: &str) -> Self {
+        let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
+        let attributes = ResourceAttributes {
+            group: Some(group.to_owned()),
+            resource: Some(resource.to_owned()),
+            subresource: Some(subresource.to_owned()),
+            verb: Some(verb.to_owned()),
+            ..ResourceAttributes::default()
+        };
+        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), non_resource_attributes: None };
+        Self {
+            wording: format!("{verb} {path}"),
+            review: SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() },
+        }
     }
 }
 
-/// The right on the one object of this name.
-pub fn rule_for(name: &str, right: Right) -> PolicyRule {
-    PolicyRule { resource_names: Some(strings(&[name])), ..rule(right) }
-}
-
-/// Questions for a SelfSubjectAccessReview, each with its wording. Asking about every verb would take a
-/// hundred calls, so each resource is asked about with the last, most telling of its verbs.
-pub fn questions(rights: &[Right]) -> Vec<(String, SelfSubjectAccessReview)> {
-    let each = rights.iter().flat_map(|(group, resources, verbs)| {
-        resources.iter().map(move |resource| (group, resource, verbs.last().copied().unwrap_or_default()))
-    });
-    each.map(|(group, path, verb)| {
-        let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
-        let wording = format!("{verb} {path}");
-        let [group, resource, subresource, verb] =
-            [group, resource, subresource, verb].map(|text| Some(text.to_owned()));
-        let resource_attributes =
-            Some(ResourceAttributes { group, resource, subresource, verb, ..ResourceAttributes::default() });
-        let spec = SelfSubjectAccessReviewSpec { resource_attributes, non_resource_attributes: None };
-        (wording, SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() })
-    })
-    .collect()
+/// The questions that tell whether we have these rights. Asking about every verb would take a hundred calls, so each
+/// resource is asked about only with the last of its verbs, which is the most powerful.
+pub fn questions(rights: &[Right]) -> Vec<Question> {
+    let mut questions = Vec::new();
+    for right in rights {
+        let verb = right.verbs.last().copied().unwrap_or_default();
+        for path in right.resources {
+            questions.push(Question::new(right.group, path, verb));
+        }
+    }
+    questions
 }

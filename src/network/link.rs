@@ -1,16 +1,15 @@
-//! The operator's part of a tunnel: chooses the layout, orders the link from home's gateway, and follows its health.
+//! The operator's part in a tunnel: it orders the link from home's gateway, and follows the link's health.
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Secret, Service};
 use serde_json::json;
 
 use super::Context;
-use super::plan::Addressing;
-use crate::account::credential::DEFAULT_KEY;
+use super::plan::layout::{self, Discovered, OtherPeer};
+use super::plan::{Addressing, Decision, gateway_url};
+use crate::account::credential::{self, DEFAULT_KEY};
 use crate::api::condition::{self, Cause};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
@@ -22,268 +21,247 @@ use crate::namespaces::plan::Eligibility;
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Hint, converge};
 use crate::pods::plan::record::may_run;
+use crate::reflection::plan::generated::addresses_of;
 use crate::telemetry::metrics::METRICS;
-use crate::tunnel;
-use crate::tunnel::plan::aliases::{self, HOME_POOLS, Space};
-use crate::tunnel::plan::manifests::TunnelTerms;
-use crate::tunnel::plan::{GATEWAY, HOME_NAMESPACE, LINK_KEY, Layout, LinkOrder, LinkReport, STATUS_PORT, Transport};
+use crate::tunnel::plan::{
+    GATEWAY, HOME_NAMESPACE, LINK_KEY, Layout, LinkOrder, LinkReport, Transport, aliases, link_secret, peer_namespace,
+};
 
-const PERIOD: Duration = Duration::from_millis(500);
-/// Long enough for a link to change transport without every endpoint being withdrawn.
+const PERIOD_WHILE_UP: Duration = Duration::from_secs(1);
+const PERIOD_WHILE_DOWN: Duration = Duration::from_millis(500);
+const GATEWAY_TIMEOUT: Duration = Duration::from_secs(2);
+/// A link that has worked may be down for this long before that is published, so that it can change its transport
+/// without every endpoint being withdrawn.
 const TOLERANCE: Duration = Duration::from_secs(5);
 
-fn stored_layout(resource: &ForeignCluster) -> Option<Layout> {
-    Layout::from_status(resource.status.as_ref()?.tunnel.as_ref()?)
-}
-
-fn labels(peer: &str) -> StringMap {
+/// The labels that mark a link's Secret as this peer's.
+fn owner_labels(peer: &str) -> StringMap {
     string_map([(keys::PEER, peer)])
 }
 
-/// Returns once the spec no longer asks for a tunnel.
+/// Keeps the link ordered and its health published, until the spec no longer asks for a tunnel.
 pub(super) async fn run(cx: &Context) {
-    let (peer, latest) = (&cx.peer, cx.peer.latest());
-    let stored =
-        latest.status.as_ref().and_then(|status| condition::find(&status.conditions, condition::NETWORK_READY));
-    let mut worked =
-        stored.is_some_and(|ready| ready.status == "True" && ready.reason.starts_with("Tunnel")).then(Instant::now);
-    let mut watcher = Watcher { cx, gateway: None, last: LinkReport::default() };
-    while let Some(config) = Some(peer.config()).filter(|config| config.spec().network.mode == NetworkMode::Tunnel) {
-        let layout = lay_out(cx, &config);
+    let mut last_up = status_says_up(&cx.peer.latest()).then(Instant::now);
+    let mut monitor = Monitor { cx, gateway: None, counted: LinkReport::default() };
+    loop {
+        let config = cx.peer.config();
+        if config.spec().network.mode != NetworkMode::Tunnel {
+            return;
+        }
+        let layout = choose_layout(cx, &config);
         let transport = match &layout {
-            Ok(layout) => watcher.check(layout).await,
+            Ok(layout) => monitor.order_and_check(layout).await,
             Err(cause) => Err(cause.clone()),
         };
-        worked = transport.is_ok().then(Instant::now).or(worked);
-        let pause = if transport.is_ok() { 2 * PERIOD } else { PERIOD };
-        if transport.is_ok() || worked.is_none_or(|worked| worked.elapsed() > TOLERANCE) {
-            let home_ranges = aliases::ranges(&config.spec().network.home_pod_ranges, &cx.discovered().0);
-            let addressing = Addressing::through_tunnel(home_ranges, layout.ok(), transport.is_ok());
-            let status = transport.map(|transport| {
-                let way = match transport {
-                    Transport::Udp => "over UDP",
-                    Transport::ApiServer => "through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable",
-                };
-                Cause::new(transport.reason(), format!("Full-size probes cross the tunnel, {way}."))
-            });
-            cx.publish(addressing, status, &config);
+        let is_up = transport.is_ok();
+        if is_up {
+            last_up = Some(Instant::now());
         }
-        tokio::time::sleep(pause).await;
+        let is_tolerated = !is_up && last_up.is_some_and(|last_up| last_up.elapsed() <= TOLERANCE);
+        if !is_tolerated {
+            let home_ranges = aliases::ranges(&config.spec().network.home_pod_ranges, &cx.home_pod_ranges());
+            let addressing = Addressing::through_tunnel(home_ranges, layout.ok(), is_up);
+            cx.publish(Decision { addressing, network_ready: transport.map(describe) }, &config);
+        }
+        tokio::time::sleep(if is_up { PERIOD_WHILE_UP } else { PERIOD_WHILE_DOWN }).await;
     }
 }
 
-fn singles(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<Ipv4Net> {
-    aliases::only_v4(&addresses.into_iter().map(ipnet::IpNet::from).collect::<Vec<_>>())
+/// Whether the tunnel worked when the status was last written.
+fn status_says_up(resource: &ForeignCluster) -> bool {
+    let Some(status) = &resource.status else { return false };
+    let ready = condition::find(&status.conditions, condition::NETWORK_READY);
+    ready.is_some_and(|ready| ready.status == "True" && ready.reason.starts_with("Tunnel"))
 }
 
-/// All that home uses, and the peer's nodes, which the tunnel itself must be able to reach.
-fn in_use_at_home(Context { home, peer_nodes, .. }: &Context, home_ranges: &[Ipv4Net]) -> Vec<Ipv4Net> {
-    let nodes =
+fn describe(transport: Transport) -> Cause {
+    let way = match transport {
+        Transport::Udp => "over UDP",
+        Transport::ApiServer => {
+            "through the peer's API server. It moves to UDP by itself if either gateway's node port becomes reachable"
+        }
+    };
+    Cause::new(transport.reason(), format!("Full-size probes cross the tunnel, {way}."))
+}
+
+fn discover_home(cx: &Context) -> Discovered {
+    let home = &cx.home;
+    let mut hosts =
         home.nodes.select(|_, node| node.as_virtual().is_none().then(|| node.summary().addresses.clone())).concat();
-    let api = home.api_service().as_ref().map(crate::reflection::plan::generated::addresses_of).unwrap_or_default();
-    let services = home.api_service().as_ref().and_then(aliases::service_range);
-    let theirs = peer_nodes.nodes.select(|_, node| Some(node.addresses.clone())).concat();
-    [singles(nodes.into_iter().chain(api).chain(theirs)), home_ranges.to_vec(), services.into_iter().collect()].concat()
-}
-
-fn lay_out(cx: &Context, config: &Config) -> Result<Layout, Cause> {
-    let Context { home, peer, peer_nodes, .. } = cx;
-    let terms: TunnelTerms = peer.terms().and_then(|terms| terms.tunnel).ok_or_else(|| {
-        Cause::new(Reason::NoPeerGateway, "The peer has no gateway for this account. Run `spillway peer` with --peer-context and --network tunnel, or ask for an invitation made with --network tunnel.")
-    })?;
-    let (network, (at_home, abroad), latest) = (&config.spec().network, cx.discovered(), peer.latest());
-    let (home_ranges, peer_ranges) =
-        (aliases::ranges(&network.home_pod_ranges, &at_home), aliases::ranges(&network.foreign_pod_ranges, &abroad));
-    if home_ranges.is_empty() || peer_ranges.is_empty() {
-        return Err(Cause::new(
-            Reason::RangesUnknown,
-            "The tunnel needs both clusters' IPv4 pod ranges, and nodes have no podCIDR. Run `spillway peer` with --home-pod-ranges and --peer-pod-ranges, or set spec.network.homePodRanges and foreignPodRanges.",
-        ));
+    if let Some(api_servers) = home.api_service() {
+        hosts.extend(addresses_of(&api_servers));
     }
-    // If two peers chose a prefix at the same moment, the elder keeps it.
-    let seniority =
-        |resource: &ForeignCluster| (resource.metadata.creation_timestamp.clone(), resource.metadata.name.clone());
-    let others = home.foreign_clusters.select(|key, other| {
-        Some((seniority(other) < seniority(&latest), stored_layout(other).filter(|_| key.name != peer.name)?.peer))
-    });
-    let prefixes_of = |elder: bool| {
-        others
-            .iter()
-            .filter(|(is_elder, _)| *is_elder == elder)
-            .flat_map(|(_, side)| side.prefixes())
-            .collect::<Vec<_>>()
-    };
-    let earlier = peer
-        .state
-        .borrow()
-        .addressing
-        .as_ref()
-        .and_then(|addressing| addressing.layout.clone())
-        .or_else(|| stored_layout(&latest));
-    let no_room = |range| {
-        Cause::new(
-            Reason::NoRoomForAliases,
-            format!(
-                "No free prefix is left for {range}. State smaller ranges in spec.network, or have the peer's admin allow more with --home-prefixes."
-            ),
-        )
-    };
-
-    let known = [in_use_at_home(cx, &home_ranges), prefixes_of(true)].concat();
-    let welcomes = |range: &Ipv4Net| !network.foreign_pod_ranges.is_empty() || aliases::is_private(*range);
-    let at_home = Space { pools: &HOME_POOLS, known: &known, promised: &prefixes_of(false), welcomes: &welcomes };
-    let peer_side =
-        aliases::place(&peer_ranges, &at_home, earlier.as_ref().map(|layout| &layout.peer)).map_err(no_room)?;
-
-    // Other peers' pods reach this peer through home, under the addresses that they have at home.
-    let exported: Vec<_> = home_ranges
-        .iter()
-        .copied()
-        .chain(others.iter().flat_map(|(_, side)| &side.ranges).map(|range| range.alias))
-        .collect();
-    let known =
-        [peer_ranges, singles(peer_nodes.nodes.select(|_, node| Some(node.addresses.clone())).concat())].concat();
-    let abroad = Space {
-        pools: &terms.pools,
-        known: &known,
-        promised: &[],
-        welcomes: &|range| terms.real_ranges.iter().any(|allowed| allowed.contains(range)),
-    };
-    let earlier = earlier.as_ref().map(|layout| &layout.home);
-    let home_side = aliases::place(&exported, &abroad, earlier)
-        .or_else(|_| aliases::place(&home_ranges, &abroad, earlier))
-        .map_err(no_room)?;
-    Ok(Layout { home: home_side, peer: peer_side })
+    let service_range = home.api_service().as_ref().and_then(aliases::service_range);
+    Discovered { pod_ranges: cx.home_pod_ranges(), hosts, service_range }
 }
 
-struct Watcher<'a> {
+fn discover_peer(cx: &Context) -> Discovered {
+    let hosts = cx.peer_nodes.nodes.select(|_, node| Some(node.addresses.clone())).concat();
+    Discovered { pod_ranges: cx.peer_pod_ranges(), hosts, service_range: None }
+}
+
+fn choose_layout(cx: &Context, config: &Config) -> Result<Layout, Cause> {
+    let latest = cx.peer.latest();
+    let terms = cx.peer.terms().and_then(|terms| terms.tunnel);
+    let published = cx.peer.state.borrow().addressing.as_ref().and_then(|addressing| addressing.layout.clone());
+    let earlier = published.or_else(|| layout::stored(&latest));
+    layout::choose(&layout::View {
+        network: &config.spec().network,
+        terms: terms.as_ref(),
+        home: &discover_home(cx),
+        peer: &discover_peer(cx),
+        other_peers: &cx.home.foreign_clusters.select(|_, other| OtherPeer::beside(&latest, other)),
+        earlier: earlier.as_ref(),
+    })
+}
+
+/// The home namespaces whose pods the peer may reach. Only home's own objects decide this, so that a restart closes
+/// nothing and the peer opens nothing.
+fn reachable_namespaces(cx: &Context) -> Vec<String> {
+    let Context { home, peer, home_pods, bindings, .. } = cx;
+    let is_offloaded = |name: &str| {
+        let is_recorded =
+            home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
+        is_recorded && matches!(bindings.eligibility(name), Eligibility::Granted(_))
+    };
+    let has_pods_there =
+        |name: &str| home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.object.open(), Timestamp::now()));
+    let mut namespaces: Vec<_> =
+        home.offloaded_namespaces().into_iter().filter(|name| is_offloaded(name) || has_pods_there(name)).collect();
+    namespaces.sort();
+    namespaces.dedup();
+    namespaces
+}
+
+/// Writes the Secret from which home's gateway learns the link's layout and the peer's credential.
+async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
+    let Context { home, peer, home_api, home_pods, bindings, connection, .. } = cx;
+    // The peer's teardown is about to remove the order.
+    if peer.config().is_leaving() && bindings.remaining().is_empty() {
+        return Ok(());
+    }
+    // Until home's pods are known, the order that stands is kept.
+    if !home_pods.is_listed("") {
+        return Ok(());
+    }
+    let Some(credential) = connection.credential.lock().clone() else { return Ok(()) };
+    let Some(terms) = peer.terms() else { return Ok(()) };
+    let order = LinkOrder {
+        peer: peer.name.clone(),
+        gateway_namespace: peer_namespace(&terms.account),
+        layout: layout.clone(),
+        namespaces: reachable_namespaces(cx),
+    };
+    let key = Key::new(HOME_NAMESPACE, link_secret(&peer.name));
+    let metadata = labelled(&key.name, string_map([(keys::PEER, &peer.name), (keys::SOURCE_UID, &peer.uid)]));
+    let data = [(LINK_KEY, json!(order).to_string()), (DEFAULT_KEY, credential.to_kubeconfig().to_string())];
+    let secret = seal(credential::secret(metadata, data));
+
+    let secrets = home.sources.of::<Secret>();
+    let digest = secret.metadata.annotation(keys::DIGEST);
+    let is_current = secrets.get(&key).is_some_and(|stored| stored.meta.digest() == digest);
+    if !is_current {
+        let api = home_api.namespaced(HOME_NAMESPACE);
+        let synced = converge(&api, &owner_labels(&peer.name), &secret, Hint::Unknown).await?;
+        secrets.note("", synced.current());
+    }
+    Ok(())
+}
+
+/// A client for the status port of home's gateway.
+struct GatewayClient {
+    /// The address of the gateway's Service when the client was made.
+    cluster_ip: String,
+    client: Cluster,
+}
+
+/// Follows one link's health by asking home's gateway.
+struct Monitor<'a> {
     cx: &'a Context,
-    gateway: Option<(String, Cluster)>,
-    last: LinkReport,
+    gateway: Option<GatewayClient>,
+    /// The last report whose bytes were added to the metrics.
+    counted: LinkReport,
 }
 
-impl Watcher<'_> {
-    async fn check(&mut self, layout: &Layout) -> Result<Transport, Cause> {
+impl Monitor<'_> {
+    /// Orders the link with this layout, and returns the transport over which it works.
+    async fn order_and_check(&mut self, layout: &Layout) -> Result<Transport, Cause> {
         let service = self.cx.home.sources.object::<Service>(&Key::new(HOME_NAMESPACE, GATEWAY));
-        let address = service.and_then(|service| service.spec?.cluster_ip).ok_or_else(|| {
-            Cause::new(
+        let Some(cluster_ip) = service.and_then(|service| service.spec?.cluster_ip) else {
+            return Err(Cause::new(
                 Reason::NoHomeGateway,
                 "Home has no gateway. Set the chart's tunnel.enabled, or run `spillway peer` with --network tunnel.",
-            )
-        })?;
-        if let Err(error) = self.order(layout).await {
+            ));
+        };
+        if let Err(error) = order(self.cx, layout).await {
             error.count(&self.cx.peer.name);
         }
-        let report = self.ask(&address).await;
-        let report = report.unwrap_or_else(|_| LinkReport {
-            trouble: Some(format!(
-                "home's gateway does not serve this peer yet; see kubectl -n {HOME_NAMESPACE} get pods"
-            )),
-            ..LinkReport::default()
+        let report = self.fetch_report(&cluster_ip).await.unwrap_or_else(|_| {
+            let trouble =
+                format!("home's gateway does not serve this peer yet; see kubectl -n {HOME_NAMESPACE} get pods");
+            LinkReport { trouble: Some(trouble), ..LinkReport::default() }
         });
-        self.measure(&report);
-        let why = report.trouble.as_deref().unwrap_or("no probe comes back");
+        self.update_metrics(&report);
+        *self.cx.tunnel.lock() = Some(report.clone());
         report.transport.ok_or_else(|| {
+            let why = report.trouble.as_deref().unwrap_or("no probe comes back");
             Cause::new(Reason::TunnelDown, format!("The tunnel is down, so no pod address is published across: {why}."))
         })
     }
 
-    async fn order(&self, layout: &Layout) -> Result<(), Error> {
-        let Context { home, peer, home_api, home_pods, bindings, connection, .. } = self.cx;
-        // The peer's teardown is about to remove the order.
-        if peer.config().is_leaving() && bindings.remaining().is_empty() {
-            return Ok(());
-        }
-        // Until home's pods are known, the order that stands is kept.
-        if !home_pods.is_listed("") {
-            return Ok(());
-        }
-        let Some((credential, terms)) = connection.credential.lock().clone().zip(peer.terms()) else { return Ok(()) };
-        let key = Key::new(HOME_NAMESPACE, tunnel::plan::link_secret(&peer.name));
-        // Only home's own objects count, so that a restart closes nothing and the peer opens nothing.
-        let is_open = |name: &String| {
-            let is_recorded =
-                home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
-            let has_pods =
-                || home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.object.open(), Timestamp::now()));
-            (is_recorded && matches!(bindings.eligibility(name), Eligibility::Granted(_))) || has_pods()
+    /// The gateway is asked directly, so that a dead gateway counts as a dead tunnel, and so that nothing is written
+    /// to the API server while nothing changes.
+    async fn fetch_report(&mut self, cluster_ip: &str) -> Result<LinkReport, Error> {
+        let peer = &self.cx.peer.name;
+        let gateway = match &mut self.gateway {
+            Some(gateway) if gateway.cluster_ip == cluster_ip => gateway,
+            outdated => outdated.insert(GatewayClient::new(cluster_ip, peer)?),
         };
-        let mut namespaces: Vec<_> = home.offloaded_namespaces().into_iter().filter(is_open).collect();
-        namespaces.sort();
-        namespaces.dedup();
-        let order = LinkOrder {
-            peer: peer.name.clone(),
-            gateway_namespace: tunnel::plan::peer_namespace(&terms.account),
-            layout: layout.clone(),
-            namespaces,
-        };
-        let data = [(LINK_KEY, json!(order).to_string()), (DEFAULT_KEY, credential.to_kubeconfig().to_string())];
-        let metadata = labelled(&key.name, string_map([(keys::PEER, &peer.name), (keys::SOURCE_UID, &peer.uid)]));
-        let (secret, secrets) = (seal(crate::account::credential::secret(metadata, data)), home.sources.of::<Secret>());
-        if secrets.get(&key).is_none_or(|stored| stored.meta.digest() != secret.metadata.annotation(keys::DIGEST)) {
-            let synced =
-                converge(&home_api.namespaced(HOME_NAMESPACE), &labels(&peer.name), &secret, Hint::Unknown).await?;
-            secrets.note("", synced.current());
-        }
-        Ok(())
+        gateway.client.read(&format!("/links/{peer}")).await
     }
 
-    /// The gateway is asked directly, so that a dead gateway counts as a dead tunnel and nothing is written at rest.
-    async fn ask(&mut self, address: &str) -> Result<LinkReport, Error> {
-        if self.gateway.as_ref().is_none_or(|(known, _)| known != address) {
-            let mut config = kube::Config::new(
-                format!("http://{address}:{STATUS_PORT}").parse().map_err(|_| Failure::Malformed("address".into()))?,
-            );
-            config.accept_invalid_certs = true;
-            self.gateway = Some((
-                address.to_owned(),
-                Cluster::connect(Side::Gateway, &config)?.for_peer(&self.cx.peer.name).within(4 * PERIOD),
-            ));
-        }
-        let (_, gateway) = self.gateway.as_ref().ok_or(Failure::Credential)?;
-        gateway.read(&format!("/links/{}", self.cx.peer.name)).await
-    }
-
-    fn measure(&mut self, report: &LinkReport) {
-        let (name, last) = (self.cx.peer.name.as_str(), &self.last);
-        for (direction, now, before) in
-            [("sent", report.sent_bytes, last.sent_bytes), ("received", report.received_bytes, last.received_bytes)]
-        {
-            // A new gateway counts from zero.
-            METRICS.tunnel_bytes.with_label_values(&[name, direction]).inc_by(if report.transport.is_some() {
-                now.checked_sub(before).unwrap_or(now)
-            } else {
-                0
-            });
+    fn update_metrics(&mut self, report: &LinkReport) {
+        let peer = self.cx.peer.name.as_str();
+        let sent = METRICS.tunnel_bytes.with_label_values(&[peer, "sent"]);
+        let received = METRICS.tunnel_bytes.with_label_values(&[peer, "received"]);
+        if report.transport.is_some() {
+            sent.inc_by(growth(self.counted.sent_bytes, report.sent_bytes));
+            received.inc_by(growth(self.counted.received_bytes, report.received_bytes));
+            self.counted = report.clone();
         }
         for transport in [Transport::Udp, Transport::ApiServer] {
-            METRICS
-                .tunnel_transport
-                .with_label_values(&[name, transport.name()])
-                .set((report.transport == Some(transport)).into());
+            let is_in_use = report.transport == Some(transport);
+            METRICS.tunnel_transport.with_label_values(&[peer, transport.name()]).set(is_in_use.into());
         }
-        METRICS
-            .tunnel_round_trip
-            .with_label_values(&[name])
-            .set(report.round_trip_ms.map_or(f64::NAN, |milliseconds| milliseconds / 1000.0));
-        METRICS
-            .tunnel_handshake_age
-            .with_label_values(&[name])
-            .set(report.handshake_age_seconds.map_or(f64::NAN, |seconds| seconds as f64));
-        if report.transport.is_some() {
-            self.last = report.clone();
-        }
-        *self.cx.tunnel.lock() = Some(report.clone());
+        let round_trip = report.round_trip_ms.map_or(f64::NAN, |milliseconds| milliseconds / 1000.0);
+        METRICS.tunnel_round_trip.with_label_values(&[peer]).set(round_trip);
+        let handshake_age = report.handshake_age_seconds.map_or(f64::NAN, |seconds| seconds as f64);
+        METRICS.tunnel_handshake_age.with_label_values(&[peer]).set(handshake_age);
     }
+}
+
+impl GatewayClient {
+    fn new(cluster_ip: &str, peer: &str) -> Result<Self, Error> {
+        let url = gateway_url(cluster_ip).ok_or_else(|| Failure::Malformed("address".into()))?;
+        let mut config = kube::Config::new(url);
+        config.accept_invalid_certs = true;
+        let client = Cluster::connect(Side::Gateway, &config)?.for_peer(peer).within(GATEWAY_TIMEOUT);
+        Ok(Self { cluster_ip: cluster_ip.to_owned(), client })
+    }
+}
+
+/// How much one of the gateway's counters has grown. If it has shrunk, a new gateway has counted from zero.
+fn growth(before: u64, now: u64) -> u64 {
+    now.checked_sub(before).unwrap_or(now)
 }
 
 /// Has home's gateway drop the link, if there is one.
 pub async fn cancel(home: &Home, home_api: &Cluster, peer: &str) -> Result<(), Error> {
-    let (secrets, name) = (home_api.namespaced::<Secret>(HOME_NAMESPACE), tunnel::plan::link_secret(peer));
+    let name = link_secret(peer);
     if home.sources.of::<Secret>().get(&Key::new(HOME_NAMESPACE, &name)).is_some() {
-        secrets
-            .delete_if(&name, "the peer no longer uses the tunnel", |order| is_owned_by(order, &labels(peer)))
-            .await?;
+        let secrets = home_api.namespaced::<Secret>(HOME_NAMESPACE);
+        let why = "the peer no longer uses the tunnel";
+        secrets.delete_if(&name, why, |order| is_owned_by(order, &owner_labels(peer))).await?;
     }
     Ok(())
 }

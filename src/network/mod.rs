@@ -7,11 +7,10 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use plan::{Addressing, Record};
+use plan::{Decision, Record};
 use tokio::sync::Notify;
 
 use crate::api::condition;
-use crate::api::condition::ConditionStatus;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::canary::plan::{Proof, proof};
 use crate::cluster::{Config, Home, Peer, PeerNodes};
@@ -23,6 +22,7 @@ use crate::tunnel::plan::LinkReport;
 
 const RETRY: std::time::Duration = std::time::Duration::from_millis(200);
 
+/// The controller of one peer's `Addressing`, and of its condition `NetworkReady`.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -31,35 +31,16 @@ pub struct Context {
     pub home_pods: Arc<Store<HomePod>>,
     pub bindings: Arc<Bindings>,
     pub connection: Arc<Connection>,
-    /// Gets the last report of home's gateway.
+    /// The last report of home's gateway is left here for other controllers.
     pub tunnel: Arc<Mutex<Option<LinkReport>>>,
 }
 
 impl Context {
     pub async fn run(self) {
-        let Self { home, peer, home_api, peer_nodes, .. } = &self;
         let changed = Arc::new(Notify::new());
-        let name = peer.name.clone();
-        let _handlers = Handlers::of(&changed)
-            .on(&home.foreign_clusters.changes, move |changed, change| {
-                if change.key.name == name {
-                    changed.notify_one();
-                }
-            })
-            .on(&home.nodes.changes, |changed, change| {
-                if change.old.as_ref().map(|node| node.pod_ranges())
-                    != change.new.as_ref().map(|node| node.pod_ranges())
-                {
-                    changed.notify_one();
-                }
-            })
-            .on(&peer_nodes.nodes.changes, |changed, change| {
-                if change.old != change.new {
-                    changed.notify_one();
-                }
-            });
-        peer_nodes.nodes.listed("").await;
-        let mut configs = peer.config.subscribe();
+        let _handlers = self.notify_of_changes(&changed);
+        self.peer_nodes.nodes.listed("").await;
+        let mut configs = self.peer.config.subscribe();
         loop {
             let config = configs.borrow_and_update().clone();
             if config.spec().network.mode == NetworkMode::Tunnel {
@@ -67,24 +48,10 @@ impl Context {
                 *self.tunnel.lock() = None;
                 continue;
             }
-            let (at_home, abroad) = self.discovered();
-            let ranges = match self.recorded_ranges(&config, &abroad).await {
-                Ok(ranges) => ranges,
-                Err(error) => {
-                    error.count(&peer.name);
-                    tokio::time::sleep(RETRY).await;
-                    continue;
-                }
-            };
-            let failed_test = match proof(&peer.latest(), condition::PODS_REACHABLE) {
-                Proof::Failed(words) => Some(words),
-                Proof::Passed | Proof::Pending | Proof::Inconclusive(_) => None,
-            };
-            let (addressing, status) =
-                plan::decide(&config.spec().network, &at_home, &abroad, Record { ranges, failed_test });
-            self.publish(addressing, status, &config);
-            if let Err(error) = link::cancel(home, home_api, &peer.name).await {
-                tracing::warn!(%error, "the tunnel's link is not removed");
+            if let Err(error) = self.reconcile_without_tunnel(&config).await {
+                error.count(&self.peer.name);
+                tokio::time::sleep(RETRY).await;
+                continue;
             }
             tokio::select! {
                 () = changed.notified() => {}
@@ -93,10 +60,51 @@ impl Context {
         }
     }
 
-    /// The peer's pod ranges as they were first seen. It can write any range into a node later on.
+    /// Notifies of each change in the ForeignCluster, in home's pod ranges or in the peer's nodes.
+    fn notify_of_changes(&self, changed: &Arc<Notify>) -> Handlers<Notify> {
+        let name = self.peer.name.clone();
+        Handlers::of(changed)
+            .on(&self.home.foreign_clusters.changes, move |changed, change| {
+                if change.key.name == name {
+                    changed.notify_one();
+                }
+            })
+            .on(&self.home.nodes.changes, |changed, change| {
+                let old_ranges = change.old.as_ref().map(|node| node.pod_ranges());
+                let new_ranges = change.new.as_ref().map(|node| node.pod_ranges());
+                if old_ranges != new_ranges {
+                    changed.notify_one();
+                }
+            })
+            .on(&self.peer_nodes.nodes.changes, |changed, change| {
+                if change.old != change.new {
+                    changed.notify_one();
+                }
+            })
+    }
+
+    async fn reconcile_without_tunnel(&self, config: &Config) -> Result<(), Error> {
+        let home_ranges = self.home_pod_ranges();
+        let peer_ranges = self.peer_pod_ranges();
+        let recorded = self.recorded_ranges(config, &peer_ranges).await?;
+        let failed_test = match proof(&self.peer.latest(), condition::PODS_REACHABLE) {
+            Proof::Failed(message) => Some(message),
+            Proof::Passed | Proof::Pending | Proof::Inconclusive(_) => None,
+        };
+        let record = Record { ranges: recorded, failed_test };
+        self.publish(plan::decide(&config.spec().network, &home_ranges, &peer_ranges, record), config);
+        if let Err(error) = link::cancel(&self.home, &self.home_api, &self.peer.name).await {
+            tracing::warn!(%error, "the tunnel's link is not removed");
+        }
+        Ok(())
+    }
+
+    /// The peer's pod ranges as they were first seen, since the peer can write any range into a node later on. If there
+    /// is no record yet, the ranges that its nodes have `shown` are recorded.
     async fn recorded_ranges(&self, config: &Config, shown: &[IpNet]) -> Result<Vec<IpNet>, Error> {
         let latest = self.peer.latest();
-        let recorded = plan::stated(latest.status.as_ref().map_or(&[][..], |status| &status.foreign_pod_ranges));
+        let recorded =
+            latest.status.as_ref().map(|status| plan::stated(&status.foreign_pod_ranges)).unwrap_or_default();
         if !recorded.is_empty() || shown.is_empty() || config.spec().network.mode != NetworkMode::Direct {
             return Ok(recorded);
         }
@@ -110,20 +118,25 @@ impl Context {
         Ok(ranges)
     }
 
-    /// The pod ranges of home's nodes and of the peer's.
-    fn discovered(&self) -> (Vec<IpNet>, Vec<IpNet>) {
-        let home = self.home.nodes.select(|_, node| Some(node.pod_ranges().to_vec())).concat();
-        (home, self.peer_nodes.nodes.select(|_, node| (!node.is_virtual).then(|| node.pod_ranges.clone())).concat())
+    fn home_pod_ranges(&self) -> Vec<IpNet> {
+        self.home.nodes.select(|_, node| Some(node.pod_ranges().to_vec())).concat()
     }
 
-    fn publish(&self, addressing: Addressing, status: ConditionStatus, config: &Config) {
-        let (peer, addressing) = (&self.peer, Some(Arc::new(addressing)));
-        let is_new = peer
-            .state
-            .send_if_modified(|state| std::mem::replace(&mut state.addressing, addressing.clone()) != addressing);
-        peer.set_condition(condition::NETWORK_READY, status, config);
+    fn peer_pod_ranges(&self) -> Vec<IpNet> {
+        self.peer_nodes.nodes.select(|_, node| (!node.is_virtual).then(|| node.pod_ranges.clone())).concat()
+    }
+
+    /// Hands a decision to the peer's other controllers, which go over all their objects again if addresses change.
+    fn publish(&self, decision: Decision, config: &Config) {
+        let addressing = Some(Arc::new(decision.addressing));
+        let is_new = self.peer.state.send_if_modified(|state| {
+            let is_new = state.addressing != addressing;
+            state.addressing = addressing;
+            is_new
+        });
+        self.peer.set_condition(condition::NETWORK_READY, decision.network_ready, config);
         if is_new {
-            peer.resync.emit(&None);
+            self.peer.resync.emit(&None);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The log subscriber.
+//! Sets up the process's log.
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -6,6 +6,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
 
+/// How each line of the log is written.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -23,7 +24,7 @@ pub fn install(format: Format, level: LevelFilter) {
     tracing_subscriber::registry().with(output.with_filter(ours)).init();
 }
 
-/// A daemon with a dead task would look healthy and do nothing.
+/// Ends the process at any panic, since a daemon with a dead task would look healthy and do nothing.
 pub fn exit_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("{panic}");

@@ -6,6 +6,7 @@ use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVe
 
 use crate::k8s::metrics::{REGISTRY, counter, gauge, register};
 
+/// Each metric's help text, in `Metrics::register`, says what it measures.
 pub struct Metrics {
     pub peer_up: IntGaugeVec,
     pub peer_condition: IntGaugeVec,
@@ -30,8 +31,11 @@ pub struct Metrics {
     tasks: IntGaugeVec,
 }
 
-const USER: [&str; 3] = ["peer", "namespace", "resource"];
+/// The labels of the metrics that say who uses what on a peer.
+const USAGE_LABELS: [&str; 3] = ["peer", "namespace", "resource"];
+/// The buckets, in seconds, for a call or a decision.
 const FAST: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0];
+/// The buckets, in seconds, for a pod's start.
 const SLOW: [f64; 10] = [0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
@@ -41,87 +45,105 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
             prometheus::process_collector::ProcessCollector::new(std::process::id().cast_signed(), "spillway");
         REGISTRY.register(Box::new(process)).ok();
     }
-    let histogram = |name: &str, help: &str, buckets: &[f64]| {
-        register(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), &["peer"]))
-    };
-    let seconds = |name: &str, help: &str| register(GaugeVec::new(Opts::new(name, help), &["peer"]));
-    Metrics {
-        tasks: gauge("spillway_tasks", "Asynchronous tasks alive in the process.", &[]),
-        peer_up: gauge("spillway_peer_up", "Whether the peer's API answers our probe.", &["peer"]),
-        peer_condition: gauge(
-            "spillway_peer_condition",
-            "The ForeignCluster's conditions, 1 for true.",
-            &["peer", "condition"],
-        ),
-        probe_seconds: histogram(
-            "spillway_peer_probe_seconds",
-            "Time that the peer's API takes to answer our probe.",
-            &FAST,
-        ),
-        pods: gauge("spillway_pods", "Home pods bound to the peer's virtual nodes.", &["peer", "phase"]),
-        unowned_pods: gauge("spillway_unowned_pods", "Foreign pods still waiting for their ReplicaSet.", &["peer"]),
-        created_seconds: histogram(
-            "spillway_pod_created_seconds",
-            "From seeing a pod bound to creating its foreign pod.",
-            &FAST,
-        ),
-        ready_seconds: histogram(
-            "spillway_pod_ready_seconds",
-            "From seeing a pod bound to its first being Ready at home.",
-            &SLOW,
-        ),
-        reflected: gauge("spillway_reflected_objects", "Objects that we keep on the peer.", &["peer", "kind"]),
-        placements: counter(
-            "spillway_placements_total",
-            "Pods offered to the peer, or handed back.",
-            &["peer", "outcome"],
-        ),
-        decision_seconds: register(HistogramVec::new(
-            HistogramOpts::new(
-                "spillway_placement_decision_seconds",
-                "Time that one decision over all waiting pods takes.",
-            )
-            .buckets(FAST.to_vec()),
-            &[],
-        )),
-        waiting_pods: gauge(
-            "spillway_waiting_pods",
-            "Unbound pods that placement cannot send anywhere now.",
-            &["reason"],
-        ),
-        waiting_groups: gauge("spillway_waiting_groups", "Groups that have no site yet.", &[]),
-        requests: register(GaugeVec::new(
-            Opts::new("spillway_requests", "What unfinished pods on the peer request, in cores, bytes or units."),
-            &USER,
-        )),
-        resource_seconds: register(CounterVec::new(
-            Opts::new(
-                "spillway_resource_seconds_total",
-                "What running pods on the peer have requested, times how long.",
-            ),
-            &USER,
-        )),
-        streams: gauge("spillway_streams", "Open logs, exec, attach and port-forward streams.", &["peer"]),
-        tunnel_bytes: counter(
-            "spillway_tunnel_bytes_total",
-            "Bytes of packets through the tunnel.",
-            &["peer", "direction"],
-        ),
-        tunnel_round_trip: seconds("spillway_tunnel_round_trip_seconds", "The last full-size probe's round trip."),
-        tunnel_handshake_age: seconds(
-            "spillway_tunnel_handshake_age_seconds",
-            "Time since the last WireGuard handshake.",
-        ),
-        tunnel_transport: gauge("spillway_tunnel_transport", "1 for the transport in use.", &["peer", "transport"]),
-        tunnel_dropped: counter(
-            "spillway_tunnel_dropped_total",
-            "Packets and frames that a gateway dropped.",
-            &["reason"],
-        ),
-    }
+    Metrics::register()
 });
 
+fn histogram(name: &str, help: &str, buckets: &[f64], labels: &[&str]) -> HistogramVec {
+    register(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels))
+}
+
+fn float_gauge(name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+    register(GaugeVec::new(Opts::new(name, help), labels))
+}
+
+fn float_counter(name: &str, help: &str, labels: &[&str]) -> CounterVec {
+    register(CounterVec::new(Opts::new(name, help), labels))
+}
+
 impl Metrics {
+    fn register() -> Self {
+        Self {
+            tasks: gauge("spillway_tasks", "Asynchronous tasks alive in the process.", &[]),
+            peer_up: gauge("spillway_peer_up", "Whether the peer's API answers our probe.", &["peer"]),
+            peer_condition: gauge(
+                "spillway_peer_condition",
+                "The ForeignCluster's conditions, 1 for true.",
+                &["peer", "condition"],
+            ),
+            probe_seconds: histogram(
+                "spillway_peer_probe_seconds",
+                "Time that the peer's API takes to answer our probe.",
+                &FAST,
+                &["peer"],
+            ),
+            pods: gauge("spillway_pods", "Home pods bound to the peer's virtual nodes.", &["peer", "phase"]),
+            unowned_pods: gauge("spillway_unowned_pods", "Foreign pods still waiting for their ReplicaSet.", &["peer"]),
+            created_seconds: histogram(
+                "spillway_pod_created_seconds",
+                "From seeing a pod bound to creating its foreign pod.",
+                &FAST,
+                &["peer"],
+            ),
+            ready_seconds: histogram(
+                "spillway_pod_ready_seconds",
+                "From seeing a pod bound to its first being Ready at home.",
+                &SLOW,
+                &["peer"],
+            ),
+            reflected: gauge("spillway_reflected_objects", "Objects that we keep on the peer.", &["peer", "kind"]),
+            placements: counter(
+                "spillway_placements_total",
+                "Pods offered to the peer, or handed back.",
+                &["peer", "outcome"],
+            ),
+            decision_seconds: histogram(
+                "spillway_placement_decision_seconds",
+                "Time that one decision over all waiting pods takes.",
+                &FAST,
+                &[],
+            ),
+            waiting_pods: gauge(
+                "spillway_waiting_pods",
+                "Unbound pods that placement cannot send anywhere now.",
+                &["reason"],
+            ),
+            waiting_groups: gauge("spillway_waiting_groups", "Groups that have no site yet.", &[]),
+            requests: float_gauge(
+                "spillway_requests",
+                "What unfinished pods on the peer request, in cores, bytes or units.",
+                &USAGE_LABELS,
+            ),
+            resource_seconds: float_counter(
+                "spillway_resource_seconds_total",
+                "What running pods on the peer have requested, times how long.",
+                &USAGE_LABELS,
+            ),
+            streams: gauge("spillway_streams", "Open logs, exec, attach and port-forward streams.", &["peer"]),
+            tunnel_bytes: counter(
+                "spillway_tunnel_bytes_total",
+                "Bytes of packets through the tunnel.",
+                &["peer", "direction"],
+            ),
+            tunnel_round_trip: float_gauge(
+                "spillway_tunnel_round_trip_seconds",
+                "The last full-size probe's round trip.",
+                &["peer"],
+            ),
+            tunnel_handshake_age: float_gauge(
+                "spillway_tunnel_handshake_age_seconds",
+                "Time since the last WireGuard handshake.",
+                &["peer"],
+            ),
+            tunnel_transport: gauge("spillway_tunnel_transport", "1 for the transport in use.", &["peer", "transport"]),
+            tunnel_dropped: counter(
+                "spillway_tunnel_dropped_total",
+                "Packets and frames that a gateway dropped.",
+                &["reason"],
+            ),
+        }
+    }
+
+    /// All metrics of the process, in Prometheus' text format.
     pub fn render(&self) -> prometheus::Result<String> {
         let tasks = tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
         self.tasks.with_label_values::<&str>(&[]).set(tasks as i64);

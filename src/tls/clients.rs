@@ -1,4 +1,4 @@
-//! Who a client certificate names. As on a kubelet, an unknown one gets through the handshake and then a 401.
+//! Tells who a client certificate names. As on a kubelet, an unknown client gets through the handshake and then a 401.
 
 use std::sync::Arc;
 
@@ -10,24 +10,30 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme};
 
+/// A client, as Kubernetes' authorization knows it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Caller {
     pub user: String,
     pub groups: Vec<String>,
 }
 
-pub struct ClientAuthority(Arc<dyn ClientCertVerifier>);
+/// The certificate authorities whose client certificates are believed.
+pub struct ClientAuthority {
+    verifier: Arc<dyn ClientCertVerifier>,
+}
 
 impl ClientAuthority {
     pub fn from_pem(bundle: &[u8]) -> Option<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(bundle).flatten());
-        WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::new(super::provider())).build().ok().map(Self)
+        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::new(super::provider()));
+        Some(Self { verifier: builder.build().ok()? })
     }
 
+    /// Names the client, if one of the authorities has signed its certificate.
     pub fn identify(&self, chain: &[CertificateDer<'_>]) -> Option<Caller> {
         let (leaf, intermediates) = chain.split_first()?;
-        self.0.verify_client_cert(leaf, intermediates, UnixTime::now()).ok()?;
+        self.verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).ok()?;
         let (_, leaf) = x509_parser::parse_x509_certificate(leaf).ok()?;
         let user = leaf.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
         let groups = leaf.subject().iter_organization().filter_map(|group| group.as_str().ok());
@@ -37,11 +43,13 @@ impl ClientAuthority {
 
 /// Checks only that the client holds its certificate's key.
 #[derive(Debug)]
-pub(super) struct AnyClient(WebPkiSupportedAlgorithms);
+pub(super) struct AnyClient {
+    algorithms: WebPkiSupportedAlgorithms,
+}
 
 impl Default for AnyClient {
     fn default() -> Self {
-        Self(super::provider().signature_verification_algorithms)
+        Self { algorithms: super::provider().signature_verification_algorithms }
     }
 }
 
@@ -69,7 +77,7 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -78,10 +86,10 @@ impl ClientCertVerifier for AnyClient {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }

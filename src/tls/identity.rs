@@ -14,6 +14,7 @@ use rustls::sign::CertifiedKey;
 use super::Error;
 use super::clients::AnyClient;
 
+/// A server's certificate chain with its private key.
 pub struct Identity {
     key: Arc<CertifiedKey>,
     pub expires: Timestamp,
@@ -36,10 +37,15 @@ pub fn expiry_of(pem: &[u8]) -> Option<Timestamp> {
     Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
 }
 
-/// A certificate that is its own authority and does not expire, and its key, both as PEM.
-pub fn self_signed(names: Vec<String>) -> Result<(String, String), Error> {
+/// A certificate that is its own authority and does not expire, and its key.
+pub struct SelfSigned {
+    pub certificate_pem: String,
+    pub key_pem: String,
+}
+
+pub fn self_signed(names: Vec<String>) -> Result<SelfSigned, Error> {
     let made = rcgen::generate_simple_self_signed(names)?;
-    Ok((made.cert.pem(), made.signing_key.serialize_pem()))
+    Ok(SelfSigned { certificate_pem: made.cert.pem(), key_pem: made.signing_key.serialize_pem() })
 }
 
 /// A request for a kubelet's serving certificate, in the form that Kubernetes' signer demands.
@@ -59,6 +65,7 @@ impl SigningRequest {
     }
 }
 
+/// Holds the identity that a server shows to each new connection.
 #[derive(Debug, Default)]
 pub struct Serving {
     current: RwLock<Option<Arc<CertifiedKey>>>,
@@ -94,7 +101,8 @@ mod tests {
 
     #[test]
     fn a_key_of_another_certificate_is_refused() {
-        let [(first, first_key), (_, second_key)] = [(); 2].map(|()| self_signed(vec!["a.test".into()]).unwrap());
+        let SelfSigned { certificate_pem: first, key_pem: first_key } = self_signed(vec!["a.test".into()]).unwrap();
+        let second_key = self_signed(vec!["a.test".into()]).unwrap().key_pem;
         assert!(Identity::from_pem(first.as_bytes(), first_key.as_bytes()).is_ok());
         assert!(matches!(Identity::from_pem(first.as_bytes(), second_key.as_bytes()), Err(Error::Rustls(_))));
         assert!(matches!(Identity::from_pem(b"text", first_key.as_bytes()), Err(Error::Pem("certificate"))));

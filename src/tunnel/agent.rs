@@ -1,4 +1,4 @@
-//! The node agent: carries traffic for the other side's prefixes to the gateway.
+//! The node agent, which carries a node's traffic for the other cluster to the gateway.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -7,12 +7,14 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use tokio::sync::Notify;
 
 use super::kernel::{AUDIT_PERIOD, Kernel};
-use super::plan::ROUTES;
-use super::plan::host::Host;
+use super::plan::host::{Host, Routes};
+use super::plan::{ROUTES, ROUTES_KEY};
 use crate::k8s::informer::Informers;
 use crate::k8s::object::Key;
 use crate::k8s::{Cluster, Handlers, Store};
 use crate::ownership::plan::Serialized;
+
+type ConfigMaps = Store<Serialized<ConfigMap>>;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -21,34 +23,43 @@ pub struct Options {
     node_address: Ipv4Addr,
 }
 
-/// Leaves the node as it found it once `stop` is ready.
+/// Runs until `stop` is ready, and then leaves the node as it found it.
 pub async fn run(options: Options, api: Cluster, namespace: &str, stop: impl Future<Output = ()>) {
-    let (maps, changed, mut kernel) =
-        (Store::<Serialized<ConfigMap>>::default(), Arc::new(Notify::new()), Kernel::new(namespace));
-    let _handlers = Handlers::of(&changed).on(&maps.changes, |changed, _| changed.notify_one());
-    let follow = async {
-        maps.listed("").await;
-        // A predecessor that was killed may have left routes that nobody remembers.
-        kernel.clear().await;
-        let mut is_clear = true;
-        loop {
-            let routes = maps
-                .get(&Key::new(namespace, ROUTES))
-                .and_then(|map| serde_json::from_str(map.open().data?.get("routes")?).ok());
-            let host = routes.and_then(|routes| Host::agent(namespace, options.node_address, &routes));
-            match &host {
-                Some(host) => drop(kernel.apply(host, true).await.inspect_err(|error| tracing::error!(%error))),
-                None if !is_clear => kernel.clear().await,
-                None => {}
-            }
-            is_clear = host.is_none();
-            tokio::time::timeout(AUDIT_PERIOD, changed.notified()).await.ok();
-        }
-    };
+    let maps = ConfigMaps::default();
+    let mut kernel = Kernel::new(namespace);
+    let informers = Informers::new(&api);
+    let only_routes = format!("metadata.name={ROUTES}");
     tokio::select! {
-        () = Informers::new(&api).of::<ConfigMap>().namespace(namespace).fields(&format!("metadata.name={ROUTES}")).fill(&maps) => {}
-        () = follow => {}
+        () = informers.of::<ConfigMap>().namespace(namespace).fields(&only_routes).fill(&maps) => {}
+        () = follow_routes(&maps, &mut kernel, namespace, options.node_address) => {}
         () = stop => {}
     }
     kernel.clear().await;
+}
+
+fn stored_routes(maps: &ConfigMaps, namespace: &str) -> Option<Routes> {
+    let map = maps.get(&Key::new(namespace, ROUTES))?.open();
+    serde_json::from_str(map.data?.get(ROUTES_KEY)?).ok()
+}
+
+/// Keeps the kernel in step with the gateway's ConfigMap, for ever.
+async fn follow_routes(maps: &ConfigMaps, kernel: &mut Kernel, namespace: &str, node: Ipv4Addr) {
+    let changed = Arc::new(Notify::new());
+    let _handlers = Handlers::of(&changed).on(&maps.changes, |changed, _| changed.notify_one());
+    maps.listed("").await;
+    // A predecessor that was killed may have left routes that nobody remembers.
+    kernel.clear().await;
+    let mut is_clear = true;
+    loop {
+        let wanted = stored_routes(maps, namespace).and_then(|routes| Host::agent(namespace, node, &routes));
+        if let Some(host) = &wanted {
+            if let Err(error) = kernel.apply(host, true).await {
+                tracing::error!(%error);
+            }
+        } else if !is_clear {
+            kernel.clear().await;
+        }
+        is_clear = wanted.is_none();
+        tokio::time::timeout(AUDIT_PERIOD, changed.notified()).await.ok();
+    }
 }

@@ -12,8 +12,10 @@ use super::plan::host::{Host, MARK, Program, Ruleset};
 use super::plan::nftables;
 use crate::k8s::names::digest_bytes;
 
+/// How often to check that the kernel still has what we applied.
 pub const AUDIT_PERIOD: Duration = Duration::from_secs(3);
 
+/// Why the kernel does not have what we want.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot run {0}: {1}")]
@@ -24,13 +26,16 @@ pub enum Error {
     Rules(std::io::Error),
 }
 
+/// Runs a program with this standard input, and returns its standard output.
 async fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Vec<u8>, Error> {
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| Error::Start(program, error))?;
     let stdin = child.stdin.take();
-    let informer = async move { stdin?.write_all(input.as_bytes()).await.ok() };
-    let output = tokio::join!(informer, child.wait_with_output()).1.map_err(|error| Error::Start(program, error))?;
+    // The pipe closes when this future ends, which tells the program that its input is complete.
+    let write_input = async move { stdin?.write_all(input.as_bytes()).await.ok() };
+    let (_, output) = tokio::join!(write_input, child.wait_with_output());
+    let output = output.map_err(|error| Error::Start(program, error))?;
     if output.status.success() {
         Ok(output.stdout)
     } else {
@@ -38,6 +43,7 @@ async fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<V
     }
 }
 
+/// Runs commands of `ip` or `bridge` in one process, which goes on after one that fails.
 async fn batch(program: &'static str, commands: &[String]) -> Result<Vec<u8>, Error> {
     if commands.is_empty() {
         Ok(Vec::new())
@@ -46,11 +52,14 @@ async fn batch(program: &'static str, commands: &[String]) -> Result<Vec<u8>, Er
     }
 }
 
+/// Our part of one network namespace.
 pub struct Kernel {
+    /// The name of both the VXLAN device and the nftables table.
     name: String,
     agent_rule: String,
+    /// What we last applied, or tried to.
     applied: Option<Host>,
-    /// What the kernel showed right after our last change.
+    /// A digest of what the kernel showed right after our last change, or `None` if that change failed.
     fingerprint: Option<String>,
 }
 
@@ -66,9 +75,10 @@ impl Kernel {
 
     async fn load_rules(&self, ruleset: &Ruleset) -> Result<(), Error> {
         match ruleset {
-            Ruleset::Gateway(script) => run("nft", &["-f", "-"], script).await.map(drop),
-            Ruleset::Node(table) => netlink::request(&table.replacement(&self.name)).map(drop).map_err(Error::Rules),
-        }
+            Ruleset::Gateway(script) => run("nft", &["-f", "-"], script).await?,
+            Ruleset::Node(table) => netlink::request(&table.replacement(&self.name)).map_err(Error::Rules)?,
+        };
+        Ok(())
     }
 
     async fn list_rules(&self, ruleset: &Ruleset) -> Result<Vec<u8>, Error> {
@@ -84,7 +94,8 @@ impl Kernel {
         }
     }
 
-    async fn observe(&self) -> String {
+    /// A digest of our routes, neighbours and rules, as the kernel lists them now.
+    async fn take_fingerprint(&self) -> String {
         let Some(applied) = &self.applied else { return String::new() };
         let name = &self.name;
         let questions = [
@@ -92,18 +103,26 @@ impl Kernel {
             format!("neigh show dev {name} nud permanent"),
             format!("rule show pref {MARK}"),
         ];
-        let of_device = ["fdb", "show", "dev", name];
-        let (routes, entries, rules) =
-            tokio::join!(batch("ip", &questions), run("bridge", &of_device, ""), self.list_rules(&applied.ruleset));
-        digest_bytes(&[routes, entries, rules].map(Result::unwrap_or_default).concat())
+        let list_forwarding = ["fdb", "show", "dev", name];
+        let (routes, forwarding, rules) = tokio::join!(
+            batch("ip", &questions),
+            run("bridge", &list_forwarding, ""),
+            self.list_rules(&applied.ruleset)
+        );
+        let listings = [routes.unwrap_or_default(), forwarding.unwrap_or_default(), rules.unwrap_or_default()];
+        digest_bytes(&listings.concat())
     }
 
-    /// With `audit`, it first looks whether the kernel still has what was applied.
+    /// Brings the kernel to the wanted state. With `audit`, it checks the kernel even if we want nothing new.
     pub async fn apply(&mut self, wanted: &Host, audit: bool) -> Result<(), Error> {
         let is_new = self.applied.as_ref() != Some(wanted);
-        // Looking before each change too keeps a wipe from being taken for the new normal.
-        let is_intact =
-            self.fingerprint.is_some() && (!(audit || is_new) || self.fingerprint == Some(self.observe().await));
+        let is_intact = match &self.fingerprint {
+            None => false,
+            // Without a check before each change, what someone else removed would be missing from the next fingerprint
+            // too, and never be restored.
+            Some(expected) if audit || is_new => *expected == self.take_fingerprint().await,
+            Some(_) => true,
+        };
         if is_intact && !is_new {
             return Ok(());
         }
@@ -120,19 +139,22 @@ impl Kernel {
         if rewrite_all {
             batch("ip", &wanted.setup).await.ok();
         }
-        for (program, name) in [(Program::Bridge, "bridge"), (Program::Ip, "ip")] {
-            if batch(name, &wanted.changes(&earlier.entries, rewrite_all, program)).await.is_err() {
+        for program in [Program::Bridge, Program::Ip] {
+            let changes = wanted.changes(&earlier.entries, rewrite_all, program);
+            if batch(program.name(), &changes).await.is_err() {
                 // What we removed may have been gone already; what we add must work.
-                batch(name, &wanted.changes(&BTreeMap::new(), true, program)).await?;
+                let additions = wanted.changes(&BTreeMap::new(), true, program);
+                batch(program.name(), &additions).await?;
             }
         }
-        self.fingerprint = Some(self.observe().await);
+        self.fingerprint = Some(self.take_fingerprint().await);
         Ok(())
     }
 
-    /// Routes and neighbours go with their device.
+    /// Removes all that an agent has put on its node. Routes and neighbours go with their device.
     pub async fn clear(&mut self) {
-        (self.applied, self.fingerprint) = (None, None);
+        self.applied = None;
+        self.fingerprint = None;
         run("ip", &["link", "del", &self.name], "").await.ok();
         batch("ip", &[format!("rule del {}", self.agent_rule)]).await.ok();
         netlink::request(&nftables::deletion(&self.name)).ok();

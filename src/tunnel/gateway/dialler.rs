@@ -1,120 +1,128 @@
-//! Home's end: one link for each Secret that the operator leaves for it.
+//! Home's part in making links: it calls a peer's gateway for each Secret that the operator leaves for it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{SinkExt, StreamExt, future};
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio_tungstenite::tungstenite::Message;
 use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
-use super::link::Link;
-use super::{Gateway, relay};
+use super::link::{Link, Settings};
+use super::relay::{self, Reaction};
+use super::{Gateway, port_forward};
 use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
+use crate::account::tunnel_end::account_in;
 use crate::k8s::informer::Informers;
 use crate::k8s::names::shorten;
 use crate::k8s::object::Key;
-use crate::k8s::{Cluster, Error, Failure, Handlers, Side, Store, WorkQueue};
+use crate::k8s::{Handlers, Store, WorkQueue};
 use crate::ownership::plan::Serialized;
-use crate::tunnel::plan::{GATEWAY_POD, Greeting, LINK_KEY, Layout, LinkOrder, RELAY_PORT, frames};
+use crate::tunnel::plan::{Greeting, LINK_KEY, Layout, LinkOrder};
 
 const RETRY: Duration = Duration::from_millis(500);
-const TIMEOUT: Duration = Duration::from_secs(5);
+const WORKERS: usize = 4;
 
-/// What takes a new port-forward when it changes.
+/// What the operator has written into a link's Secret.
+struct LinkSecret {
+    order: LinkOrder,
+    credential: Credential,
+}
+
+impl LinkSecret {
+    fn read(secret: &Secret) -> Option<Self> {
+        let order = serde_json::from_slice(secret_value(secret, LINK_KEY)?).ok()?;
+        let credential = Credential::parse(secret_value(secret, DEFAULT_KEY)?, &Rules::default()).ok()?;
+        Some(Self { order, credential })
+    }
+}
+
+/// All that goes into a port-forward and its greeting. When any of it changes, we call again.
 #[derive(Clone, PartialEq)]
 struct Call {
     credential: Credential,
+    /// The namespace of the gateway on the peer.
     namespace: String,
     layout: Layout,
 }
 
-struct Dialled {
+/// The task that runs one link and keeps calling its peer.
+struct LinkTask {
     peer: String,
     call: watch::Sender<Call>,
     task: AbortOnDropHandle<()>,
 }
 
 pub(super) async fn run(gateway: Arc<Gateway>) {
-    let (secrets, queue, dialled) =
-        (Store::<Serialized<Secret>>::default(), Arc::new(WorkQueue::new("", "links")), Mutex::new(HashMap::new()));
+    let secrets = Store::<Serialized<Secret>>::default();
+    let queue = Arc::new(WorkQueue::new("", "links"));
+    let tasks = Mutex::new(HashMap::<Key, LinkTask>::new());
     let _handlers = Handlers::of(&queue).on(&secrets.changes, |queue, change| queue.add(change.key.clone()));
     let reconcile = async |key: Key| {
-        let order = secrets.get(&key).and_then(|secret| {
-            let secret = secret.open();
-            let order: LinkOrder = serde_json::from_slice(secret_value(&secret, LINK_KEY)?).ok()?;
-            Some((order, Credential::parse(secret_value(&secret, DEFAULT_KEY)?, &Rules::default()).ok()?))
-        });
-        let earlier = dialled.lock().remove(&key);
-        match (order, earlier) {
-            (Some((order, credential)), earlier) => {
-                drop(dialled.lock().insert(key, follow(&gateway, order, credential, earlier).map_err(BoxError::from)?));
-            }
-            (None, Some(earlier)) => hang_up(&gateway, earlier).await,
-            (None, None) => {}
+        let wanted = secrets.get(&key).and_then(|secret| LinkSecret::read(&secret.open()));
+        let running = tasks.lock().remove(&key);
+        if let Some(secret) = wanted {
+            let task = start_or_update(&gateway, secret, running).map_err(BoxError::from)?;
+            tasks.lock().insert(key, task);
+        } else if let Some(task) = running {
+            hang_up(&gateway, task).await;
         }
         gateway.changed.notify_one();
         Ok(None)
     };
     tokio::join!(
         Informers::new(&gateway.api).of::<Secret>().namespace(&gateway.namespace).fill(&secrets),
-        queue.run(4, &reconcile)
+        queue.run(WORKERS, &reconcile)
     );
 }
 
-fn follow(
-    gateway: &Arc<Gateway>,
-    order: LinkOrder,
-    credential: Credential,
-    earlier: Option<Dialled>,
-) -> std::io::Result<Dialled> {
+fn start_or_update(gateway: &Arc<Gateway>, secret: LinkSecret, running: Option<LinkTask>) -> std::io::Result<LinkTask> {
+    let LinkSecret { order, credential } = secret;
     let call = Call { credential, namespace: order.gateway_namespace, layout: order.layout.clone() };
-    let known = gateway.links.read().get(&order.peer).cloned();
-    let link = known.map_or_else(|| Link::open(&order.peer), Ok)?;
-    *link.terms.lock() = Some((order.layout, order.namespaces));
+    let link = match gateway.link(&order.peer) {
+        Some(link) => link,
+        None => Link::open(&order.peer)?,
+    };
+    *link.settings.lock() = Some(Settings { layout: order.layout, namespaces: order.namespaces });
     gateway.links.write().insert(order.peer.clone(), link.clone());
-    if let Some(earlier) = earlier {
-        earlier.call.send_if_modified(|old| std::mem::replace(old, call.clone()) != call);
-        return Ok(earlier);
+    if let Some(running) = running {
+        let has_changed = *running.call.borrow() != call;
+        if has_changed {
+            running.call.send_replace(call);
+        }
+        return Ok(running);
     }
-    let (gateway, (call, calls)) = (gateway.clone(), watch::channel(call));
+    let (sender, calls) = watch::channel(call);
+    let gateway = gateway.clone();
     let task = tokio::spawn(async move {
         tokio::join!(link.run(&gateway), keep_calling(&gateway, &link, calls));
     });
-    Ok(Dialled { peer: order.peer, call, task: AbortOnDropHandle::new(task) })
+    Ok(LinkTask { peer: order.peer, call: sender, task: AbortOnDropHandle::new(task) })
 }
 
-/// The farewell has the peer's gateway withdraw its routes.
-async fn hang_up(gateway: &Gateway, Dialled { peer, call, task }: Dialled) {
+/// Ends a link, and says farewell, so that the peer's gateway withdraws its routes.
+async fn hang_up(gateway: &Gateway, LinkTask { peer, call, task }: LinkTask) {
     task.abort();
     task.await.ok();
-    let (link, call) = (gateway.links.write().remove(&peer), call.borrow().clone());
-    if let Some(link) = link {
-        converse(gateway, &link, &call, gateway.greeting(), |_| Err("said farewell".to_owned())).await;
-    }
+    let Some(link) = gateway.links.write().remove(&peer) else { return };
+    let call = call.borrow().clone();
+    let farewell = gateway.greeting();
+    converse(gateway, &link, &call, farewell, |_| Reaction::HangUp("said farewell".to_owned())).await;
 }
 
+/// Keeps a port-forward open for ever, and greets anew whenever we have something else to say.
 async fn keep_calling(gateway: &Gateway, link: &Link, mut calls: watch::Receiver<Call>) {
     let mut endpoints = gateway.endpoints.subscribe();
     loop {
         let call = calls.borrow_and_update().clone();
-        let meet = |answer: Greeting| {
-            answer.refusal.as_ref().map_or(Ok(()), |refusal| Err(format!("the peer's gateway refuses: {refusal}")))?;
-            link.meet(gateway, &answer);
-            *link.trouble.lock() = None;
-            Ok(None)
-        };
+        let greeting = Greeting { layout: Some(call.layout.clone()), ..gateway.greeting() };
+        let on_answer = |answer: Greeting| accept_answer(gateway, link, &call, &answer);
         tokio::select! {
-            why = converse(gateway, link, &call, Greeting { layout: Some(call.layout.clone()), ..gateway.greeting() }, meet) => {
-                // The peer chooses some of these words, which go to the log and into a condition.
-                let why = shorten(why.replace(char::is_control, " "));
-                if link.trouble.lock().replace(why.clone()).as_ref() != Some(&why) {
-                    tracing::info!(gateway = call.namespace, "no port-forward: {why}");
-                }
+            why = converse(gateway, link, &call, greeting, on_answer) => {
+                note_trouble(link, &call, &why);
                 tokio::time::sleep(RETRY).await;
             }
             _ = calls.changed() => {}
@@ -123,48 +131,39 @@ async fn keep_calling(gateway: &Gateway, link: &Link, mut calls: watch::Receiver
     }
 }
 
+fn accept_answer(gateway: &Gateway, link: &Link, call: &Call, answer: &Greeting) -> Reaction {
+    let account = account_in(&call.namespace).unwrap_or("ACCOUNT");
+    if let Some(objection) = answer.objection_at_home(account) {
+        return Reaction::HangUp(objection);
+    }
+    link.meet(gateway, answer);
+    *link.trouble.lock() = None;
+    Reaction::Continue
+}
+
+/// Keeps the reason why a port-forward ended for the link's report, and logs it unless it is the same as last time.
+fn note_trouble(link: &Link, call: &Call, why: &str) {
+    // The peer chooses some of these words, which go to the log and into a condition.
+    let why = shorten(why.replace(char::is_control, " "));
+    let earlier = link.trouble.lock().replace(why.clone());
+    if earlier.as_ref() != Some(&why) {
+        tracing::info!(gateway = call.namespace, "no port-forward: {why}");
+    }
+}
+
+/// Opens a port-forward, greets, and carries the link's frames until the stream ends. Returns why it ended.
 async fn converse(
     gateway: &Gateway,
     link: &Link,
     call: &Call,
     greeting: Greeting,
-    on_greeting: impl Fn(Greeting) -> Result<Option<Vec<u8>>, String>,
+    on_answer: impl Fn(Greeting) -> Reaction,
 ) -> String {
-    let (outgoing, incoming) = match port_forward(call).await {
+    let (sink, stream) = match port_forward::open(&call.credential, &call.namespace).await {
         Ok(socket) => socket.split(),
         Err(error) => return error.to_string(),
     };
-    // Each message starts with its channel, 0 for data and 1 for errors. Each channel opens with the port's number.
-    let outgoing = outgoing.with(|bytes: Vec<u8>| {
-        future::ok::<_, tokio_tungstenite::tungstenite::Error>(Message::binary([&[0][..], &bytes].concat()))
-    });
-    let mut unread = [2, 2];
-    let incoming = incoming.map(move |message| {
-        let data = match message.map_err(|error| error.to_string())? {
-            Message::Binary(data) => data,
-            _ => bytes::Bytes::new(),
-        };
-        let Some((channel, skip)) =
-            data.first().and_then(|channel| Some((*channel, std::mem::take(unread.get_mut(usize::from(*channel))?))))
-        else {
-            return Ok(bytes::Bytes::new());
-        };
-        let rest = data.slice((1 + skip).min(data.len())..);
-        if channel == 0 || rest.is_empty() {
-            Ok(rest)
-        } else {
-            Err("the peer's gateway does not listen yet".to_owned())
-        }
-    });
-    relay::carry(gateway, link, incoming, outgoing, Some(frames::greeting(&greeting)), on_greeting).await
-}
-
-async fn port_forward(call: &Call) -> Result<crate::k8s::websocket::WebSocket, Error> {
-    let api = Cluster::connect(
-        Side::Peer,
-        &crate::k8s::client::config_for(call.credential.to_kubeconfig()).await.ok_or(Failure::Credential)?,
-    )
-    .map_err(|_| Failure::Credential)?;
-    let path = api.namespaced::<Pod>(&call.namespace).path(GATEWAY_POD, "portforward")?;
-    api.within(TIMEOUT).websocket(&format!("{path}?ports={RELAY_PORT}"), "v4.channel.k8s.io").await
+    let incoming = port_forward::incoming(stream);
+    let outgoing = port_forward::outgoing(sink);
+    relay::carry(gateway, link, incoming, outgoing, Some(greeting), on_answer).await
 }

@@ -1,8 +1,9 @@
-//! One tunnel: a TUN device, a WireGuard session, and the ways to the other gateway.
+//! One link: a TUN device, a WireGuard session, and the ways to the other gateway.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use gotatun::noise::{Tunn, TunnResult};
@@ -12,34 +13,51 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tun_rs::{AsyncDevice, DeviceBuilder, GROTable, IDEAL_BATCH_SIZE, VIRTIO_NET_HDR_LEN};
 
-use super::Gateway;
-use crate::telemetry::metrics::METRICS;
-use crate::tunnel::plan::paths::{PROBE_PERIOD, Paths, Probe, Way};
+use super::{Gateway, count_drop};
+use crate::tunnel::plan::paths::{OutgoingProbe, PROBE_PERIOD, Paths, Probe, Way};
 use crate::tunnel::plan::{Greeting, Layout, LinkReport, MTU, device, frames};
 
+/// How often WireGuard's timers are looked at, and how often a link that is down is probed.
 const TICK: Duration = Duration::from_millis(250);
-const LARGEST_READ: usize = VIRTIO_NET_HDR_LEN + 65_535;
+const LARGEST_IP_PACKET: usize = 65_535;
+const LARGEST_READ: usize = VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET;
 
+/// What is to be routed over a link.
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub layout: Layout,
+    /// At home, the namespaces whose pods the peer may reach.
+    pub namespaces: Vec<String>,
+}
+
+/// The WireGuard session with one run of the other gateway.
+struct Session {
+    /// The other gateway's public key, which is new each time that it starts.
+    other_key: [u8; 32],
+    wireguard: Tunn,
+}
+
+/// This gateway's part of the tunnel to one other gateway.
 pub(super) struct Link {
+    /// The name of the TUN device.
     pub device: String,
     tun: AsyncDevice,
     started: Instant,
-    session: Mutex<Option<([u8; 32], Tunn)>>,
+    session: Mutex<Option<Session>>,
     paths: Mutex<Paths>,
+    /// The queue of the port-forward over which the other gateway last greeted us.
     pub relay: Mutex<Option<mpsc::Sender<Vec<u8>>>>,
-    /// The layout, and at home the namespaces that the peer may reach.
-    pub terms: Mutex<Option<(Layout, Vec<String>)>>,
+    /// A peer's link has no settings until home has greeted it.
+    pub settings: Mutex<Option<Settings>>,
+    /// At home, why the last port-forward ended, until a new one works.
     pub trouble: Mutex<Option<String>>,
-    /// Packets can only be forwarded once the kernel has the link's routes.
-    pub is_routed: std::sync::atomic::AtomicBool,
-    sent: AtomicU64,
-    received: AtomicU64,
+    /// Whether the kernel has the link's routes, without which no packet can be forwarded.
+    pub is_routed: AtomicBool,
+    sent_bytes: AtomicU64,
+    received_bytes: AtomicU64,
 }
 
-pub(super) fn count_drop(reason: &'static str) {
-    METRICS.tunnel_dropped.with_label_values(&[reason]).inc();
-}
-
+/// Adds the likely cause to a refusal to open a TUN device.
 fn explain_refusal(error: std::io::Error) -> std::io::Error {
     let cause =
         "runc 1.2.0 to 1.2.3, and crun from May 2022 to January 2025, refuse that to a pod; upgrade the node's runtime";
@@ -54,6 +72,7 @@ fn explain_refusal(error: std::io::Error) -> std::io::Error {
 #[derive(Default)]
 pub(super) struct Inbox {
     buffers: Vec<Vec<u8>>,
+    /// How many of the buffers hold a packet. The others are kept to be used again.
     filled: usize,
     table: GROTable,
 }
@@ -61,8 +80,8 @@ pub(super) struct Inbox {
 impl Inbox {
     fn push(&mut self, packet: &[u8]) {
         if self.filled == self.buffers.len() {
-            // Room for the packets that are merged into it. Pages that are never written cost nothing.
-            self.buffers.push(Vec::with_capacity(2 * VIRTIO_NET_HDR_LEN + 65_535));
+            // Each buffer has room for the packets that may be merged into it. Pages that are never written cost nothing.
+            self.buffers.push(Vec::with_capacity(2 * VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET));
         }
         let buffer = &mut self.buffers[self.filled];
         buffer.resize(VIRTIO_NET_HDR_LEN, 0);
@@ -72,9 +91,11 @@ impl Inbox {
 
     pub async fn deliver(&mut self, link: &Link) {
         let filled = std::mem::take(&mut self.filled);
-        if filled > 0
-            && link.tun.send_multiple(&mut self.table, &mut self.buffers[..filled], VIRTIO_NET_HDR_LEN).await.is_err()
-        {
+        if filled == 0 {
+            return;
+        }
+        let written = link.tun.send_multiple(&mut self.table, &mut self.buffers[..filled], VIRTIO_NET_HDR_LEN).await;
+        if written.is_err() {
             count_drop("Undeliverable");
         }
     }
@@ -94,53 +115,57 @@ impl Link {
             session: Mutex::default(),
             paths: Mutex::default(),
             relay: Mutex::default(),
-            terms: Mutex::default(),
+            settings: Mutex::default(),
             trouble: Mutex::default(),
             is_routed: false.into(),
-            sent: AtomicU64::default(),
-            received: AtomicU64::default(),
+            sent_bytes: AtomicU64::default(),
+            received_bytes: AtomicU64::default(),
         }))
     }
 
-    /// A gateway that we already know keeps its session, so a new port-forward interrupts nothing.
-    pub fn meet(&self, gateway: &Gateway, other: &Greeting) {
-        let (mut session, mut paths) = (self.session.lock(), self.paths.lock());
-        if session.as_ref().is_none_or(|(key, _)| *key != other.key) {
-            *session = Some((
-                other.key,
-                Tunn::new(
-                    gateway.key.clone(),
-                    PublicKey::from(other.key),
-                    None,
-                    None,
-                    gateway.indices.clone(),
-                    gateway.limiter.clone(),
-                ),
-            ));
-            *paths = Paths::default();
-        }
-        paths.advertise(&other.endpoints, self.started.elapsed());
+    /// The time since the link's start, which is the clock of `Paths`.
+    fn now(&self) -> Duration {
+        self.started.elapsed()
     }
 
+    /// Takes the key and the endpoints from the other gateway's greeting. A gateway that we already know keeps its
+    /// session, so a new port-forward interrupts nothing.
+    pub fn meet(&self, gateway: &Gateway, other: &Greeting) {
+        let mut session = self.session.lock();
+        let mut paths = self.paths.lock();
+        if session.as_ref().is_none_or(|session| session.other_key != other.key) {
+            let wireguard = Tunn::new(
+                gateway.key.clone(),
+                PublicKey::from(other.key),
+                None,
+                None,
+                gateway.indices.clone(),
+                gateway.limiter.clone(),
+            );
+            *session = Some(Session { other_key: other.key, wireguard });
+            *paths = Paths::default();
+        }
+        paths.advertise(&other.endpoints, self.now());
+    }
+
+    /// Forgets the other gateway, and all that it asked for.
     pub fn forget(&self) {
-        (*self.session.lock(), *self.terms.lock()) = (None, None);
+        *self.session.lock() = None;
+        *self.settings.lock() = None;
         *self.paths.lock() = Paths::default();
     }
 
     pub fn report(&self) -> LinkReport {
-        let best = self.paths.lock().best(self.started.elapsed()).filter(|_| self.is_routed.load(Relaxed));
+        let best = if self.is_routed.load(Relaxed) { self.paths.lock().best(self.now()) } else { None };
+        let handshake_age =
+            self.session.lock().as_ref().and_then(|session| session.wireguard.time_since_last_handshake());
         LinkReport {
-            transport: best.map(|(way, _)| way.transport()),
+            transport: best.map(|path| path.way.transport()),
             trouble: self.trouble.lock().clone(),
-            round_trip_ms: best.map(|(_, round_trip)| round_trip.as_secs_f64() * 1000.0),
-            handshake_age_seconds: self
-                .session
-                .lock()
-                .as_ref()
-                .and_then(|(_, tunn)| tunn.time_since_last_handshake())
-                .map(|age| age.as_secs()),
-            sent_bytes: self.sent.load(Relaxed),
-            received_bytes: self.received.load(Relaxed),
+            round_trip_ms: best.map(|path| path.round_trip.as_secs_f64() * 1000.0),
+            handshake_age_seconds: handshake_age.map(|age| age.as_secs()),
+            sent_bytes: self.sent_bytes.load(Relaxed),
+            received_bytes: self.received_bytes.load(Relaxed),
         }
     }
 
@@ -148,130 +173,176 @@ impl Link {
         tokio::join!(self.forward(gateway), self.keep_alive(gateway));
     }
 
-    /// One read brings up to 64 KiB of a TCP flow, which leaves again in one write.
+    /// Sends all that the kernel routes into the TUN device to the other gateway. One read brings up to 64 KiB of a TCP
+    /// flow, which leaves again in one write.
     async fn forward(&self, gateway: &Gateway) {
-        let (mut raw, mut packets, mut sizes) =
-            (vec![0; LARGEST_READ], vec![vec![0; MTU]; IDEAL_BATCH_SIZE], [0; IDEAL_BATCH_SIZE]);
-        let mut sealed = Vec::new();
+        let mut raw = vec![0; LARGEST_READ];
+        let mut packets = vec![vec![0; MTU]; IDEAL_BATCH_SIZE];
+        let mut sizes = [0; IDEAL_BATCH_SIZE];
+        let mut encrypted = Vec::new();
         loop {
             let Ok(count) = self.tun.recv_multiple(&mut raw, &mut packets, &mut sizes, 0).await else {
                 count_drop("Unreadable");
                 tokio::time::sleep(Duration::from_millis(1)).await;
                 continue;
             };
-            let Some((way, _)) = self.paths.lock().best(self.started.elapsed()) else {
+            let Some(path) = self.paths.lock().best(self.now()) else {
                 count_drop("NoPath");
                 continue;
             };
-            sealed.extend(packets.iter().zip(&sizes[..count]).filter_map(|(packet, size)| self.seal(&packet[..*size])));
-            self.sent.fetch_add(sizes[..count].iter().sum::<usize>() as u64, Relaxed);
-            match way {
-                Way::Udp(address) => gateway.socket.send(address, &sealed).await,
-                Way::Relay => {
-                    let relay = self.relay.lock().clone();
-                    if let Some(relay) = relay {
-                        // Waiting here makes the senders slow down, where dropping would make them resend.
-                        tokio::time::timeout(PROBE_PERIOD, relay.send(framed(&sealed))).await.ok();
-                    }
+            let sizes = &sizes[..count];
+            for (packet, &size) in packets.iter().zip(sizes) {
+                if let Some(packet) = self.encrypt(&packet[..size]) {
+                    encrypted.push(packet);
                 }
             }
-            sealed.clear();
+            self.sent_bytes.fetch_add(sizes.iter().sum::<usize>() as u64, Relaxed);
+            self.send(gateway, path.way, &encrypted).await;
+            encrypted.clear();
         }
     }
 
-    fn seal(&self, plain: &[u8]) -> Option<Packet> {
-        let sealed = self.session.lock().as_mut()?.1.encapsulate_with_session(Packet::from_bytes(plain.into()));
-        sealed.ok().map(Packet::into_bytes)
+    /// Returns `None` while no handshake has succeeded.
+    fn encrypt(&self, plain: &[u8]) -> Option<Packet> {
+        let encrypted =
+            self.session.lock().as_mut()?.wireguard.encapsulate_with_session(Packet::from_bytes(plain.into()));
+        encrypted.ok().map(Packet::into_bytes)
     }
 
-    /// For probes and handshakes, which must never wait.
-    fn post(&self, gateway: &Gateway, way: Way, packet: Packet) {
+    async fn send(&self, gateway: &Gateway, way: Way, packets: &[Packet]) {
         match way {
-            Way::Udp(address) => gateway.socket.try_send(address, &packet),
-            Way::Relay => drop(self.relay.lock().as_ref().map(|relay| relay.try_send(framed(&[packet])))),
+            Way::Udp(address) => gateway.socket.send(address, packets).await,
+            Way::Relay => {
+                let Some(relay) = self.relay.lock().clone() else { return };
+                // Waiting here makes the senders slow down, where dropping would make them resend.
+                tokio::time::timeout(PROBE_PERIOD, relay.send(frames::packets(packets))).await.ok();
+            }
         }
     }
 
-    /// Nobody knows yet which way works, so a handshake takes them all.
-    fn broadcast(&self, gateway: &Gateway, message: WgKind) {
-        let (packet, ways) = (Packet::from(message), self.paths.lock().all());
-        ways.into_iter().for_each(|way| self.post(gateway, way, Packet::from_bytes(packet[..].into())));
+    /// Sends a probe or a handshake, which is dropped if it would have to wait.
+    fn try_send(&self, gateway: &Gateway, way: Way, packet: &[u8]) {
+        match way {
+            Way::Udp(address) => gateway.socket.try_send(address, packet),
+            Way::Relay => {
+                if let Some(relay) = self.relay.lock().as_ref() {
+                    relay.try_send(frames::packets(&[packet])).ok();
+                }
+            }
+        }
     }
 
+    /// Sends a handshake on every way, since nobody knows yet which one works.
+    fn broadcast(&self, gateway: &Gateway, message: WgKind) {
+        let packet = Packet::from(message);
+        let ways = self.paths.lock().all();
+        for way in ways {
+            self.try_send(gateway, way, &packet);
+        }
+    }
+
+    /// Runs WireGuard's timers, and probes every way.
     async fn keep_alive(&self, gateway: &Gateway) {
-        let (mut ticks, mut last_round) = (tokio::time::interval(TICK), Instant::now());
+        let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut period_start = Instant::now();
         loop {
             ticks.tick().await;
             gateway.limiter.try_reset_count();
-            let is_down = self.paths.lock().best(self.started.elapsed()).is_none();
-            let is_due = last_round.elapsed() >= PROBE_PERIOD;
-            let message = self.session.lock().as_mut().and_then(|(_, tunn)| {
-                let timed = tunn.update_timers().ok().flatten();
-                // Only home starts a first handshake, so that two do not cancel each other.
-                let starts = gateway.options.account.is_none() && !tunn.has_active_session();
-                timed.or_else(|| starts.then(|| tunn.format_handshake_initiation(is_due)).flatten().map(WgKind::from))
-            });
-            message.into_iter().for_each(|message| self.broadcast(gateway, message));
-            if is_due || is_down {
-                last_round = if is_due { Instant::now() } else { last_round };
-                let probes = self.paths.lock().probes(self.started.elapsed());
-                probes
-                    .into_iter()
-                    .filter_map(|(way, probe)| Some((way, self.seal(&probe.encode())?)))
-                    .for_each(|(way, packet)| self.post(gateway, way, packet));
+            let is_down = self.paths.lock().best(self.now()).is_none();
+            let is_new_period = period_start.elapsed() >= PROBE_PERIOD;
+            if let Some(message) = self.due_message(gateway, is_new_period) {
+                self.broadcast(gateway, message);
+            }
+            if is_new_period {
+                period_start = Instant::now();
+            }
+            if is_new_period || is_down {
+                self.send_probes(gateway);
             }
         }
     }
 
-    /// Tells whether the packet was this link's.
+    /// The message that WireGuard's timers ask for, or else a first handshake. `resend` repeats one that is under way.
+    fn due_message(&self, gateway: &Gateway, resend: bool) -> Option<WgKind> {
+        let mut session = self.session.lock();
+        let wireguard = &mut session.as_mut()?.wireguard;
+        if let Ok(Some(message)) = wireguard.update_timers() {
+            return Some(message);
+        }
+        // Only home starts a first handshake, so that two do not cancel each other.
+        if gateway.is_at_home() && !wireguard.has_active_session() {
+            return wireguard.format_handshake_initiation(resend).map(WgKind::from);
+        }
+        None
+    }
+
+    fn send_probes(&self, gateway: &Gateway) {
+        let probes = self.paths.lock().probes(self.now());
+        for OutgoingProbe { way, probe } in probes {
+            if let Some(packet) = self.encrypt(&probe.encode()) {
+                self.try_send(gateway, way, &packet);
+            }
+        }
+    }
+
+    /// Acts on a WireGuard message that came this way, and tells whether it was this link's. A packet that it carries
+    /// goes into the inbox.
     pub fn receive(&self, gateway: &Gateway, way: Way, bytes: &[u8], inbox: &mut Inbox) -> bool {
-        let source = if let Way::Udp(address) = way { address } else { ([127, 0, 0, 1], 0).into() };
-        let outcome = match gateway.limiter.verify_packet(source, Packet::from_bytes(bytes.into())) {
-            Ok(message) => self.session.lock().as_mut().map(|(_, tunn)| tunn.handle_incoming_packet(message)),
+        let source = match way {
+            Way::Udp(address) => address,
+            Way::Relay => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
+        };
+        let message = match gateway.limiter.verify_packet(source, Packet::from_bytes(bytes.into())) {
+            Ok(message) => message,
+            // Under load, WireGuard has the sender of a handshake prove its address first.
             Err(TunnResult::WriteToNetwork(cookie)) => {
-                self.post(gateway, way, cookie.into());
+                self.try_send(gateway, way, &Packet::from(cookie));
                 return true;
             }
-            Err(_) => None,
+            Err(_) => return false,
         };
-        let now = self.started.elapsed();
+        let outcome = self.session.lock().as_mut().map(|session| session.wireguard.handle_incoming_packet(message));
+        let now = self.now();
         match outcome {
             None | Some(TunnResult::Err(_)) => return false,
-            Some(TunnResult::Done) => return true,
+            Some(TunnResult::Done) => {}
             Some(TunnResult::WriteToNetwork(answer)) => {
                 self.paths.lock().heard(way, now);
                 self.broadcast(gateway, answer);
             }
             Some(TunnResult::WriteToTunnel(plain)) => {
                 self.paths.lock().heard(way, now);
-                self.take_in(gateway, way, &plain, inbox);
+                self.receive_decrypted(gateway, way, &plain, inbox);
             }
         }
         true
     }
 
-    fn take_in(&self, gateway: &Gateway, way: Way, plain: &[u8], inbox: &mut Inbox) {
-        match (plain.first().map(|first| first >> 4), Probe::decode(plain)) {
-            (None, _) => {}
-            (Some(4), _) if plain.len() <= MTU => {
-                self.received.fetch_add(plain.len() as u64, Relaxed);
-                inbox.push(plain);
-            }
-            (_, Some(probe)) if probe.is_answer => self.paths.lock().answered(probe, self.started.elapsed()),
-            // An end that cannot forward yet does not answer, so a probe speaks for both.
-            (_, Some(probe)) => self
-                .seal(&probe.answer().encode())
-                .filter(|_| self.is_routed.load(Relaxed))
-                .into_iter()
-                .for_each(|answer| self.post(gateway, way, answer)),
-            _ => count_drop("Malformed"),
+    fn receive_decrypted(&self, gateway: &Gateway, way: Way, plain: &[u8], inbox: &mut Inbox) {
+        // An empty packet is WireGuard's keepalive.
+        let Some(first_byte) = plain.first() else { return };
+        let ip_version = first_byte >> 4;
+        if ip_version == 4 && plain.len() <= MTU {
+            self.received_bytes.fetch_add(plain.len() as u64, Relaxed);
+            inbox.push(plain);
+        } else if let Some(probe) = Probe::decode(plain) {
+            self.receive_probe(gateway, way, probe);
+        } else {
+            count_drop("Malformed");
         }
     }
-}
 
-fn framed(packets: &[Packet]) -> Vec<u8> {
-    let mut stream = Vec::with_capacity(packets.iter().map(|packet| packet.len() + 2).sum());
-    packets.iter().for_each(|packet| frames::put(&mut stream, packet));
-    stream
+    fn receive_probe(&self, gateway: &Gateway, way: Way, probe: Probe) {
+        if probe.is_answer {
+            self.paths.lock().answered(probe, self.now());
+            return;
+        }
+        // An end that cannot forward yet does not answer, so an answer shows that both ends work.
+        if let Some(answer) = self.encrypt(&probe.answer().encode())
+            && self.is_routed.load(Relaxed)
+        {
+            self.try_send(gateway, way, &answer);
+        }
+    }
 }

@@ -1,22 +1,30 @@
-//! A peer's end: waits for home's port-forward, and holds it to the admin's terms.
+//! A peer's part in making its link: it waits for home's port-forward, and holds home to the admin's terms.
 
 use std::sync::Arc;
 
-use futures::{TryStreamExt, sink};
+use futures::sink;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::ReaderStream;
 
-use super::link::Link;
-use super::{Gateway, relay};
+use super::Gateway;
+use super::link::{Link, Settings};
+use super::relay::{self, Reaction};
 use crate::k8s::server;
-use crate::tunnel::plan::{Greeting, frames};
+use crate::tunnel::plan::Greeting;
+
+const LINK_NAME: &str = "home";
+const LARGEST_READ: usize = 128 << 10;
 
 pub(super) async fn run(gateway: Arc<Gateway>, listener: TcpListener) {
-    let Ok(link) = Link::open("home").inspect_err(|error| tracing::error!(%error, "cannot make a TUN device")) else {
-        return;
+    let link = match Link::open(LINK_NAME) {
+        Ok(link) => link,
+        Err(error) => {
+            tracing::error!(%error, "cannot make a TUN device");
+            return;
+        }
     };
-    gateway.links.write().insert("home".to_owned(), link.clone());
+    gateway.links.write().insert(LINK_NAME.to_owned(), link.clone());
     tokio::join!(
         link.run(&gateway),
         server::serve(listener, |stream| connection(gateway.clone(), link.clone(), stream))
@@ -25,24 +33,32 @@ pub(super) async fn run(gateway: Arc<Gateway>, listener: TcpListener) {
 
 async fn connection(gateway: Arc<Gateway>, link: Arc<Link>, stream: TcpStream) {
     let (reader, writer) = stream.into_split();
+    let incoming = ReaderStream::with_capacity(reader, LARGEST_READ);
     let outgoing =
         sink::unfold(writer, async |mut writer, bytes: Vec<u8>| writer.write_all(&bytes).await.map(|()| writer));
-    let answer = |greeting: Greeting| {
-        let refusal = greeting.layout.as_ref().and_then(|layout| layout.objection(&gateway.options.claimable));
-        match greeting.layout.clone().filter(|_| refusal.is_none()) {
-            Some(layout) => {
-                link.meet(&gateway, &greeting);
-                *link.terms.lock() = Some((layout, Vec::new()));
-            }
-            None => link.forget(),
-        }
-        gateway.changed.notify_one();
-        Ok(Some(frames::greeting(&Greeting { refusal, ..gateway.greeting() })))
-    };
-    // Home greets again when the stream ends, and so learns our new endpoints.
+    let on_greeting = |greeting: Greeting| Reaction::Answer(answer(&gateway, &link, &greeting));
     let mut endpoints = gateway.endpoints.subscribe();
     tokio::select! {
-        why = relay::carry(&gateway, &link, ReaderStream::with_capacity(reader, 128 << 10).into_stream(), outgoing, None, answer) => tracing::debug!("home's port-forward ended: {why}"),
+        why = relay::carry(&gateway, &link, incoming, outgoing, None, on_greeting) => {
+            tracing::debug!("home's port-forward ended: {why}");
+        }
+        // Home greets again when the stream ends, and so learns our new endpoints.
         _ = endpoints.changed() => {}
     }
+}
+
+/// Sets the link up as home's greeting asks, or takes it down after a farewell or a greeting that we refuse.
+fn answer(gateway: &Gateway, link: &Link, greeting: &Greeting) -> Greeting {
+    let account = gateway.options.account.as_deref().unwrap_or_default();
+    let refusal = greeting.objection_on_peer(account, &gateway.options.claimable);
+    if refusal.is_none()
+        && let Some(layout) = &greeting.layout
+    {
+        link.meet(gateway, greeting);
+        *link.settings.lock() = Some(Settings { layout: layout.clone(), namespaces: Vec::new() });
+    } else {
+        link.forget();
+    }
+    gateway.changed.notify_one();
+    Greeting { refusal, ..gateway.greeting() }
 }

@@ -1,16 +1,20 @@
 //! The gateway: one at home for all peers, and one on each peer for each home.
 //!
-//! Its key is made at start and never stored. Home's gateway learns the peer's, and tells it the
+//! A gateway's key is made at start and never stored. Home's gateway learns the peer's, and tells it the
 //! layout, through a port-forward, which then also carries the packets for as long as UDP does not.
 
 mod dialler;
+mod endpoints;
+mod inventory;
 mod link;
 mod listener;
+mod port_forward;
 mod relay;
 mod routing;
 mod udp;
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -50,37 +54,62 @@ pub struct Options {
     node: String,
 }
 
+/// What a gateway's tasks share.
 struct Gateway {
     options: Options,
+    /// The cluster that this gateway runs in.
     api: Cluster,
     namespace: String,
     key: StaticSecret,
+    /// Keeps the numbers of all links' WireGuard sessions apart.
     indices: IndexTable,
+    /// Limits the rate of handshakes.
     limiter: Arc<RateLimiter>,
     socket: udp::Socket,
+    /// The links by the name of the other cluster. A peer's gateway has one, named `home`.
     links: RwLock<BTreeMap<String, Arc<Link>>>,
-    /// Where the other side may find our UDP port.
+    /// The addresses at which the other end may find our UDP port.
     endpoints: watch::Sender<Vec<SocketAddr>>,
-    /// The routes and rules need another look.
+    /// Notified when the routes and rules may have to change.
     changed: Notify,
 }
 
 pub fn enable_forwarding() -> std::io::Result<()> {
+    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
     // The gateway's own rules check sources; the kernel's check does not know our policy routing.
-    [("ip_forward", "1"), ("conf/all/rp_filter", "0"), ("conf/default/rp_filter", "0")]
-        .iter()
-        .try_for_each(|(name, value)| std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value))
+    std::fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "0")?;
+    std::fs::write("/proc/sys/net/ipv4/conf/default/rp_filter", "0")
 }
 
-/// Returns only if it cannot start, or if one of its tasks has ended.
+/// Returns only if the gateway cannot start, or if one of its tasks has ended.
 pub async fn run(options: Options, api: Cluster, namespace: &str) -> std::io::Error {
-    let serve = async {
-        let key = StaticSecret::from(
-            ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new())
-                .map_err(|_| std::io::Error::other("no randomness"))?
-                .expose(),
-        );
-        let gateway = Arc::new(Gateway {
+    let Err(error) = serve(options, api, namespace).await;
+    error
+}
+
+async fn serve(options: Options, api: Cluster, namespace: &str) -> std::io::Result<Infallible> {
+    let gateway = Arc::new(Gateway::new(options, api, namespace).await?);
+    let mut tasks = JoinSet::new();
+    tasks.spawn(udp::receive(gateway.clone()));
+    tasks.spawn(routing::run(gateway.clone()));
+    let status_listener = server::listen(Ipv4Addr::UNSPECIFIED.into(), STATUS_PORT).await?;
+    tasks.spawn(serve_status(gateway.clone(), status_listener));
+    if gateway.is_at_home() {
+        tasks.spawn(dialler::run(gateway.clone()));
+    } else {
+        let relay_listener = server::listen(Ipv4Addr::LOCALHOST.into(), RELAY_PORT).await?;
+        tasks.spawn(listener::run(gateway.clone(), relay_listener));
+    }
+    tasks.join_next().await;
+    Err(std::io::Error::other("a task ended"))
+}
+
+impl Gateway {
+    async fn new(options: Options, api: Cluster, namespace: &str) -> std::io::Result<Self> {
+        let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new())
+            .map_err(|_| std::io::Error::other("no randomness"))?;
+        let key = StaticSecret::from(random.expose());
+        Ok(Self {
             limiter: Arc::new(RateLimiter::new(&PublicKey::from(&key), HANDSHAKES_PER_SECOND)),
             indices: IndexTable::from_os_rng(),
             socket: udp::Socket::bind().await?,
@@ -91,24 +120,14 @@ pub async fn run(options: Options, api: Cluster, namespace: &str) -> std::io::Er
             options,
             api,
             key,
-        });
-        let mut tasks = JoinSet::new();
-        tasks.spawn(udp::receive(gateway.clone()));
-        tasks.spawn(routing::run(gateway.clone()));
-        tasks.spawn(report(gateway.clone(), server::listen(Ipv4Addr::UNSPECIFIED.into(), STATUS_PORT).await?));
-        match gateway.options.account {
-            Some(_) => tasks
-                .spawn(listener::run(gateway.clone(), server::listen(Ipv4Addr::LOCALHOST.into(), RELAY_PORT).await?)),
-            None => tasks.spawn(dialler::run(gateway.clone())),
-        };
-        tasks.join_next().await;
-        Err::<std::convert::Infallible, _>(std::io::Error::other("a task ended"))
-    };
-    let Err(error) = serve.await;
-    error
-}
+        })
+    }
 
-impl Gateway {
+    fn is_at_home(&self) -> bool {
+        self.options.account.is_none()
+    }
+
+    /// Our greeting, without a layout or a refusal.
     fn greeting(&self) -> Greeting {
         Greeting {
             key: PublicKey::from(&self.key).to_bytes(),
@@ -117,21 +136,35 @@ impl Gateway {
         }
     }
 
+    fn link(&self, name: &str) -> Option<Arc<Link>> {
+        self.links.read().get(name).cloned()
+    }
+
     fn all_links(&self) -> Vec<Arc<Link>> {
         self.links.read().values().cloned().collect()
     }
+
+    /// Answers a request to the status port.
+    fn status(&self, path: &str) -> server::Response {
+        if path == "/metrics" {
+            return server::exposition(METRICS.render().unwrap_or_default());
+        }
+        match path.strip_prefix("/links/").and_then(|name| self.link(name)) {
+            Some(link) => server::json(&link.report()),
+            None => server::text(StatusCode::NOT_FOUND, "not found"),
+        }
+    }
 }
 
-async fn report(gateway: Arc<Gateway>, listener: TcpListener) {
-    let answer =
-        move |path: &str| match path.strip_prefix("/links/").map(|name| gateway.links.read().get(name).cloned()) {
-            Some(Some(link)) => server::json(&link.report()),
-            None if path == "/metrics" => server::exposition(METRICS.render().unwrap_or_default()),
-            _ => server::text(StatusCode::NOT_FOUND, "not found"),
-        };
+async fn serve_status(gateway: Arc<Gateway>, listener: TcpListener) {
     server::serve(listener, |stream| {
-        let answer = answer.clone();
-        server::converse(stream, move |request| std::future::ready(answer(request.uri().path())))
+        let gateway = gateway.clone();
+        server::converse(stream, move |request| std::future::ready(gateway.status(request.uri().path())))
     })
     .await;
+}
+
+/// Counts a packet or a frame that the gateway dropped.
+fn count_drop(reason: &'static str) {
+    METRICS.tunnel_dropped.with_label_values(&[reason]).inc();
 }

@@ -7,77 +7,106 @@ use bytes::{Bytes, BytesMut};
 use futures::{Sink, SinkExt, Stream, StreamExt};
 use tokio::sync::mpsc;
 
-use super::Gateway;
-use super::link::{Inbox, Link, count_drop};
+use super::link::{Inbox, Link};
+use super::{Gateway, count_drop};
 use crate::tunnel::plan::Greeting;
-use crate::tunnel::plan::frames::{self, Fault, Frame};
+use crate::tunnel::plan::frames::{self, Fault, Frame, WIREGUARD_DATA};
 use crate::tunnel::plan::paths::Way;
 
 /// Probes come every second, so a stream that is silent for this long is dead.
 const SILENCE: Duration = Duration::from_secs(5);
+/// How many writes may wait for the stream.
 const QUEUE: usize = 32;
+/// Waiting writes are joined until they reach this size.
 const LARGEST_WRITE: usize = 128 << 10;
 
-/// Runs until the stream ends, and says why. `on_greeting` may give bytes to send back.
+/// What a gateway does about the other's greeting.
+pub(super) enum Reaction {
+    /// Uses the stream for packets from now on.
+    Continue,
+    /// Sends this greeting back, and then does the same.
+    Answer(Greeting),
+    /// Ends the stream, for this reason.
+    HangUp(String),
+}
+
+/// Sends the `opening` greeting, if there is one, and carries frames until the stream ends. Returns why it ended.
 pub(super) async fn carry<E: ToString>(
     gateway: &Gateway,
     link: &Link,
     incoming: impl Stream<Item = Result<Bytes, E>>,
     outgoing: impl Sink<Vec<u8>>,
-    opening: Option<Vec<u8>>,
-    on_greeting: impl Fn(Greeting) -> Result<Option<Vec<u8>>, String>,
+    opening: Option<Greeting>,
+    on_greeting: impl Fn(Greeting) -> Reaction,
 ) -> String {
-    let (sender, mut queue) = mpsc::channel::<Vec<u8>>(QUEUE);
-    opening.into_iter().for_each(|opening| drop(sender.try_send(opening)));
-    let write = async {
-        let mut outgoing = pin!(outgoing);
-        while let Some(mut bytes) = queue.recv().await {
-            while bytes.len() < LARGEST_WRITE
-                && let Ok(more) = queue.try_recv()
-            {
-                bytes.extend_from_slice(&more);
-            }
-            if outgoing.send(bytes).await.is_err() {
-                break;
-            }
+    let (sender, queue) = mpsc::channel(QUEUE);
+    if let Some(greeting) = opening {
+        sender.try_send(frames::greeting(&greeting)).ok();
+    }
+    tokio::select! {
+        () = write(queue, outgoing) => "the stream broke".to_owned(),
+        why = read(gateway, link, incoming, &sender, on_greeting) => why,
+    }
+}
+
+/// Writes all that is queued, until a write fails.
+async fn write(mut queue: mpsc::Receiver<Vec<u8>>, outgoing: impl Sink<Vec<u8>>) {
+    let mut outgoing = pin!(outgoing);
+    while let Some(mut bytes) = queue.recv().await {
+        while bytes.len() < LARGEST_WRITE
+            && let Ok(more) = queue.try_recv()
+        {
+            bytes.extend_from_slice(&more);
         }
-        "the stream broke".to_owned()
-    };
-    let read = async {
-        let (mut incoming, mut buffer, mut inbox) = (pin!(incoming), BytesMut::new(), Inbox::default());
-        loop {
-            match tokio::time::timeout(SILENCE, incoming.next()).await {
-                Ok(Some(Ok(bytes))) => buffer.extend_from_slice(&bytes),
-                Ok(Some(Err(error))) => return error.to_string(),
-                Ok(None) => return "the stream ended".to_owned(),
-                Err(_) => return "the stream fell silent".to_owned(),
-            }
-            while let Some(frame) = frames::take(&mut buffer) {
-                match frame {
-                    // A handshake that came by UDP first is a replay here, so a rejection is not counted.
-                    Frame::Packet(packet)
-                        if !link.receive(gateway, Way::Relay, &packet, &mut inbox) && packet[0] == 4 =>
-                    {
+        if outgoing.send(bytes).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Acts on each frame that arrives, and returns why no more do. `sender` leads back over the same stream.
+async fn read<E: ToString>(
+    gateway: &Gateway,
+    link: &Link,
+    incoming: impl Stream<Item = Result<Bytes, E>>,
+    sender: &mpsc::Sender<Vec<u8>>,
+    on_greeting: impl Fn(Greeting) -> Reaction,
+) -> String {
+    let mut incoming = pin!(incoming);
+    let mut buffer = BytesMut::new();
+    let mut inbox = Inbox::default();
+    loop {
+        match tokio::time::timeout(SILENCE, incoming.next()).await {
+            Ok(Some(Ok(bytes))) => buffer.extend_from_slice(&bytes),
+            Ok(Some(Err(error))) => return error.to_string(),
+            Ok(None) => return "the stream ended".to_owned(),
+            Err(_) => return "the stream fell silent".to_owned(),
+        }
+        while let Some(frame) = frames::take(&mut buffer) {
+            match frame {
+                Frame::Packet(packet) => {
+                    let is_authentic = link.receive(gateway, Way::Relay, &packet, &mut inbox);
+                    // A handshake that came by UDP first is rejected here as a replay, so only data is counted.
+                    if !is_authentic && packet.first() == Some(&WIREGUARD_DATA) {
                         count_drop("Unauthentic");
+                    } else if inbox.is_full() {
+                        inbox.deliver(link).await;
                     }
-                    Frame::Packet(_) if inbox.is_full() => inbox.deliver(link).await,
-                    Frame::Packet(_) => {}
-                    Frame::Dropped(Fault::Malformed) => count_drop("Malformed"),
-                    Frame::Dropped(Fault::Oversized) => count_drop("Oversized"),
-                    Frame::Greeting(greeting) => match on_greeting(greeting) {
-                        Ok(answer) => {
-                            answer.into_iter().for_each(|answer| drop(sender.try_send(answer)));
-                            *link.relay.lock() = Some(sender.clone());
+                }
+                Frame::Dropped(Fault::Malformed) => count_drop("Malformed"),
+                Frame::Dropped(Fault::Oversized) => count_drop("Oversized"),
+                Frame::Greeting(greeting) => {
+                    match on_greeting(greeting) {
+                        Reaction::Continue => {}
+                        Reaction::Answer(answer) => {
+                            sender.try_send(frames::greeting(&answer)).ok();
                         }
-                        Err(refusal) => return refusal,
-                    },
+                        Reaction::HangUp(why) => return why,
+                    }
+                    *link.relay.lock() = Some(sender.clone());
                 }
             }
-            inbox.deliver(link).await;
         }
-    };
-    tokio::select! {
-        why = write => why,
-        why = read => why,
+        inbox.deliver(link).await;
     }
 }

@@ -1,4 +1,4 @@
-//! The gateway's one UDP socket. A run of equal packets is one system call, in both directions.
+//! The gateway's one UDP socket. A run of packets of equal size takes one system call, in both directions.
 
 use std::collections::HashMap;
 use std::io::IoSliceMut;
@@ -10,16 +10,23 @@ use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use super::Gateway;
-use super::link::{Inbox, Link, count_drop};
+use super::link::{Inbox, Link};
+use super::{Gateway, count_drop};
 use crate::tunnel::plan::WIREGUARD_PORT;
 use crate::tunnel::plan::frames::LARGEST_PACKET;
 use crate::tunnel::plan::paths::Way;
 
+/// The size of each of the socket's two buffers in the kernel.
 const BUFFER: usize = 8 << 20;
-const LARGEST_DATAGRAM: usize = 65_000;
-const READS: usize = 8;
+/// A run of packets that is sent in one call is at most this long.
+const LARGEST_SEND: usize = 65_000;
+const LARGEST_READ: usize = 1 << 16;
+/// One call receives up to this many runs.
+const RUNS_PER_READ: usize = 8;
+/// The table of which link each source address belongs to is emptied when it reaches this size.
+const MOST_SOURCES: usize = 4096;
 
+/// A UDP socket with segmentation offload.
 pub(super) struct Socket {
     socket: UdpSocket,
     state: UdpSocketState,
@@ -41,6 +48,7 @@ impl Socket {
         Ok(Self { socket, state })
     }
 
+    /// Sends one packet, or drops it if it would have to wait.
     pub fn try_send(&self, destination: SocketAddr, packet: &[u8]) {
         self.state.try_send((&self.socket).into(), &transmit(destination, packet, None)).ok();
     }
@@ -48,62 +56,90 @@ impl Socket {
     /// All packets but the last must be of one size, as the segments of one read are.
     pub async fn send(&self, destination: SocketAddr, packets: &[Packet]) {
         let Some(size) = packets.first().map(|packet| packet.len()) else { return };
-        for run in packets.chunks(self.state.max_gso_segments().min(LARGEST_DATAGRAM / size).max(1)) {
+        let packets_per_run = self.state.max_gso_segments().min(LARGEST_SEND / size).max(1);
+        for run in packets.chunks(packets_per_run) {
             let mut contents = Vec::with_capacity(size * run.len());
-            run.iter().for_each(|packet| contents.extend_from_slice(packet));
-            let datagram = transmit(destination, &contents, (run.len() > 1).then_some(size));
-            if self
-                .socket
-                .async_io(Interest::WRITABLE, || self.state.try_send((&self.socket).into(), &datagram))
-                .await
-                .is_err()
-            {
+            for packet in run {
+                contents.extend_from_slice(packet);
+            }
+            let segment_size = if run.len() > 1 { Some(size) } else { None };
+            let datagram = transmit(destination, &contents, segment_size);
+            let send = || self.state.try_send((&self.socket).into(), &datagram);
+            if self.socket.async_io(Interest::WRITABLE, send).await.is_err() {
                 count_drop("Unsendable");
             }
         }
     }
+
+    /// Fills some buffers, each with a run of packets from one source, and returns how many.
+    async fn receive(&self, buffers: &mut [Vec<u8>], runs: &mut [RecvMeta]) -> std::io::Result<usize> {
+        let read = || {
+            let mut slices: Vec<_> = buffers.iter_mut().map(|buffer| IoSliceMut::new(buffer)).collect();
+            self.state.recv((&self.socket).into(), &mut slices, runs)
+        };
+        self.socket.async_io(Interest::READABLE, read).await
+    }
 }
 
+/// Hands each packet that arrives to its link, for ever.
 pub(super) async fn receive(gateway: Arc<Gateway>) {
-    let Socket { socket, state } = &gateway.socket;
-    let (mut buffers, mut metas, mut inbox) =
-        (vec![vec![0; 1 << 16]; READS], [RecvMeta::default(); READS], Inbox::default());
-    let mut sources = HashMap::<SocketAddr, Weak<Link>>::new();
+    let mut buffers = vec![vec![0; LARGEST_READ]; RUNS_PER_READ];
+    let mut runs = [RecvMeta::default(); RUNS_PER_READ];
+    let mut dispatcher = Dispatcher::default();
     loop {
-        let read = || {
-            state.recv(
-                socket.into(),
-                &mut buffers.iter_mut().map(|buffer| IoSliceMut::new(buffer)).collect::<Vec<_>>(),
-                &mut metas,
-            )
-        };
-        let Ok(count) = socket.async_io(Interest::READABLE, read).await else { continue };
-        for (buffer, meta) in buffers.iter().zip(&metas[..count]) {
-            let (way, mut link) = (Way::Udp(meta.addr), sources.get(&meta.addr).and_then(Weak::upgrade));
-            for packet in buffer[..meta.len].chunks(meta.stride.max(1)) {
-                if packet.len() > LARGEST_PACKET {
-                    count_drop("Oversized");
-                } else if !link.as_ref().is_some_and(|link| link.receive(&gateway, way, packet, &mut inbox)) {
-                    // What is in the inbox is the earlier link's, and must not enter another's device.
-                    if let Some(link) = &link {
-                        inbox.deliver(link).await;
-                    }
-                    let Some(owner) =
-                        gateway.all_links().into_iter().find(|link| link.receive(&gateway, way, packet, &mut inbox))
-                    else {
-                        count_drop("Unauthentic");
-                        continue;
-                    };
-                    if sources.len() >= 4096 {
-                        sources.clear();
-                    }
-                    sources.insert(meta.addr, Arc::downgrade(&owner));
-                    link = Some(owner);
-                }
+        let Ok(count) = gateway.socket.receive(&mut buffers, &mut runs).await else { continue };
+        for (buffer, run) in buffers.iter().zip(&runs[..count]) {
+            let packets = buffer[..run.len].chunks(run.stride.max(1));
+            dispatcher.dispatch(&gateway, run.addr, packets).await;
+        }
+    }
+}
+
+/// Finds the link that a packet belongs to, which is the one whose session accepts it.
+#[derive(Default)]
+struct Dispatcher {
+    /// The link that last accepted a packet from each address is tried first.
+    sources: HashMap<SocketAddr, Weak<Link>>,
+    inbox: Inbox,
+}
+
+impl Dispatcher {
+    async fn dispatch(&mut self, gateway: &Gateway, source: SocketAddr, packets: std::slice::Chunks<'_, u8>) {
+        let way = Way::Udp(source);
+        let mut current = self.sources.get(&source).and_then(Weak::upgrade);
+        for packet in packets {
+            if packet.len() > LARGEST_PACKET {
+                count_drop("Oversized");
+                continue;
             }
-            if let Some(link) = &link {
-                inbox.deliver(link).await;
+            if let Some(link) = &current {
+                if link.receive(gateway, way, packet, &mut self.inbox) {
+                    continue;
+                }
+                // What is in the inbox is this link's, and must not enter another's device.
+                self.inbox.deliver(link).await;
+            }
+            match self.offer_to_all(gateway, source, packet) {
+                Some(link) => current = Some(link),
+                None => count_drop("Unauthentic"),
             }
         }
+        if let Some(link) = &current {
+            self.inbox.deliver(link).await;
+        }
+    }
+
+    /// Has each link try the packet, and remembers the one that accepts it.
+    fn offer_to_all(&mut self, gateway: &Gateway, source: SocketAddr, packet: &[u8]) -> Option<Arc<Link>> {
+        for link in gateway.all_links() {
+            if link.receive(gateway, Way::Udp(source), packet, &mut self.inbox) {
+                if self.sources.len() >= MOST_SOURCES {
+                    self.sources.clear();
+                }
+                self.sources.insert(source, Arc::downgrade(&link));
+                return Some(link);
+            }
+        }
+        None
     }
 }

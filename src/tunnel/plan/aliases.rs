@@ -1,4 +1,4 @@
-//! Chooses the prefixes under which each side's pods show on the other.
+//! Chooses the prefixes under which one cluster's pods show in the other.
 //!
 //! Aliases come from 240.0.0.0/4, which Linux routes and no network assigns.
 
@@ -7,120 +7,170 @@ use std::net::Ipv4Addr;
 use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::api::core::v1::Service;
 
-use super::{Alias, Side};
-use crate::network::plan::overlap;
+use super::{Alias, End, addresses};
+use crate::k8s::names::digest_bytes;
 
-/// Peers' pods, at home.
+/// At home, the aliases of peers' pods come from these prefixes.
 pub const HOME_POOLS: [Ipv4Net; 2] =
     [Ipv4Net::new_assert(Ipv4Addr::new(248, 0, 0, 0), 6), Ipv4Net::new_assert(Ipv4Addr::new(252, 0, 0, 0), 7)];
-/// Homes' pods, on a peer. Each account gets one block of it.
+/// On a peer, the aliases of homes' pods come from this prefix. Each account gets one block of it.
 const PEER_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 5);
-const BLOCK: u8 = 11;
-const TRANSIT_BLOCK: u8 = 30;
+/// The range of RFC 6598, which some providers give to pods.
+const SHARED_ADDRESS_SPACE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
 
-pub fn collides(prefix: Ipv4Net, others: &[Ipv4Net]) -> bool {
-    others.iter().any(|other| overlap(&IpNet::V4(prefix), &IpNet::V4(*other)))
+const ACCOUNT_BLOCK_LENGTH: u8 = 11;
+const TRANSIT_BLOCK_LENGTH: u8 = 30;
+const WIDENED_LENGTH: u8 = 16;
+
+fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
+    addresses::overlap(&one.into(), &other.into())
 }
 
+/// Whether a prefix overlaps any of the others.
+pub fn collides(prefix: Ipv4Net, others: &[Ipv4Net]) -> bool {
+    others.iter().any(|other| overlap(prefix, *other))
+}
+
+/// The IPv4 ranges among these, without their host bits.
 pub fn only_v4(ranges: &[IpNet]) -> Vec<Ipv4Net> {
     ranges.iter().filter_map(|range| if let IpNet::V4(range) = range { Some(range.trunc()) } else { None }).collect()
 }
 
+fn widen(range: Ipv4Net) -> Option<Ipv4Net> {
+    let length = range.prefix_len().min(WIDENED_LENGTH);
+    Some(Ipv4Net::new(range.addr(), length).ok()?.trunc())
+}
+
 /// The stated ranges, or else each node's range widened to a /16, so that a new node changes nothing.
 pub fn ranges(stated: &[String], discovered: &[IpNet]) -> Vec<Ipv4Net> {
-    let widened = only_v4(discovered)
-        .into_iter()
-        .filter_map(|range| Some(Ipv4Net::new(range.addr(), range.prefix_len().min(16)).ok()?.trunc()));
-    let mut ranges = if stated.is_empty() { widened.collect() } else { only_v4(&crate::network::plan::stated(stated)) };
+    let mut ranges = if stated.is_empty() {
+        only_v4(discovered).into_iter().filter_map(widen).collect()
+    } else {
+        only_v4(&addresses::stated(stated))
+    };
+    // Sorted like this, a range comes before all that it contains.
     ranges.sort_by_key(|range| (range.network(), range.prefix_len()));
     ranges.dedup_by(|next, kept| kept.contains(&*next));
     ranges
 }
 
+/// Whether no address of this range is in use on the internet.
 pub fn is_private(range: Ipv4Net) -> bool {
-    let shared = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
-    (range.network().is_private() && range.broadcast().is_private() && range.prefix_len() >= 8)
-        || shared.contains(&range)
+    let is_rfc_1918 = range.network().is_private() && range.broadcast().is_private() && range.prefix_len() >= 8;
+    is_rfc_1918 || SHARED_ADDRESS_SPACE.contains(&range)
 }
 
-/// The first free prefix of this size. Each step jumps past what is in the way.
-fn first_free(pools: &[Ipv4Net], length: u8, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
-    pools.iter().find_map(|pool| {
-        let mut candidate = Ipv4Net::new(pool.network(), length).ok().filter(|first| pool.contains(first))?;
-        while let Some(end) = taken.iter().filter(|taken| collides(candidate, &[**taken])).map(Ipv4Net::broadcast).max()
-        {
-            let next = u32::from(end.max(candidate.broadcast())).checked_add(1)?;
-            candidate = Ipv4Net::new(next.into(), length).ok().filter(|next| pool.contains(next))?;
+/// The first prefix of this length in a pool that overlaps nothing that is taken.
+fn first_free_in(pool: Ipv4Net, length: u8, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
+    let mut start = pool.network();
+    loop {
+        let candidate = Ipv4Net::new(start, length).ok()?;
+        if !pool.contains(&candidate) {
+            return None;
         }
-        Some(candidate)
-    })
-}
-
-/// The search starts where the name says, so that accounts made at once, or in a dry run, seldom clash.
-pub fn free_block(taken: &[Ipv4Net], account: &str) -> Option<Ipv4Net> {
-    let blocks: Vec<_> = PEER_POOL.subnets(BLOCK).ok()?.collect();
-    let start = usize::from_str_radix(&crate::k8s::names::digest_bytes(account.as_bytes())[..4], 16).ok()?;
-    blocks.iter().cycle().skip(start % blocks.len()).take(blocks.len()).find(|block| !collides(**block, taken)).copied()
-}
-
-/// The kubernetes Service has the first address of the Service range, which is seldom larger than a /12.
-pub fn service_range(kubernetes: &Service) -> Option<Ipv4Net> {
-    let first: Ipv4Addr = kubernetes.spec.as_ref()?.cluster_ip.as_ref()?.parse().ok()?;
-    Some(Ipv4Net::new(first, 32 - u32::from(first).wrapping_sub(1).trailing_zeros().min(20) as u8).ok()?.trunc())
-}
-
-/// The side on which the ranges are to show.
-pub struct Space<'a> {
-    pub pools: &'a [Ipv4Net],
-    /// What is in use there.
-    pub known: &'a [Ipv4Net],
-    /// Prefixes that others chose after we did. We keep ours, but take no new one that is theirs.
-    pub promised: &'a [Ipv4Net],
-    /// Whether a range may show there under its real addresses.
-    pub welcomes: &'a dyn Fn(&Ipv4Net) -> bool,
-}
-
-/// Keeps what `earlier` chose wherever that still works. The error is a range for which there is no room.
-pub fn place(ranges: &[Ipv4Net], space: &Space, earlier: Option<&Side>) -> Result<Side, Ipv4Net> {
-    let is_pooled = |prefix: &Ipv4Net| space.pools.iter().any(|pool| pool.contains(prefix));
-    let still_works = |old: &Alias| {
-        !collides(old.alias, space.known)
-            && (is_pooled(&old.alias) || (old.alias == old.range && (space.welcomes)(&old.range)))
-    };
-    let kept: Vec<_> = earlier
-        .iter()
-        .flat_map(|side| &side.ranges)
-        .filter(|old| ranges.contains(&old.range) && still_works(old))
-        .copied()
-        .collect();
-    let kept_transit =
-        earlier.map(|side| Ipv4Net::from(side.transit)).filter(|old| is_pooled(old) && !collides(*old, space.known));
-    let mut taken: Vec<_> = space
-        .known
-        .iter()
-        .chain(space.promised)
-        .copied()
-        .chain(kept.iter().map(|kept| kept.alias))
-        .chain(kept_transit)
-        .collect();
-    let mut placed = Vec::new();
-    for range in ranges {
-        let real = || ((space.welcomes)(range) && !collides(*range, &taken)).then_some(*range);
-        let alias = kept
-            .iter()
-            .find(|kept| kept.range == *range)
-            .map(|kept| kept.alias)
-            .or_else(real)
-            .or_else(|| first_free(space.pools, range.prefix_len(), &taken))
-            .ok_or(*range)?;
-        taken.push(alias);
-        placed.push(Alias { range: *range, alias });
+        let in_the_way = taken.iter().filter(|taken| overlap(candidate, **taken));
+        let Some(last_taken) = in_the_way.map(Ipv4Net::broadcast).max() else { return Some(candidate) };
+        // The next candidate starts after both this one and all that is in its way.
+        let last_ruled_out = last_taken.max(candidate.broadcast());
+        start = u32::from(last_ruled_out).checked_add(1)?.into();
     }
-    // One past a block's start, since some programs shun an address that ends in zero.
-    let fresh =
-        || first_free(space.pools, TRANSIT_BLOCK, &taken).map(|block| block.network() | Ipv4Addr::new(0, 0, 0, 1));
-    let transit = kept_transit.map(|kept| kept.addr()).or_else(fresh).ok_or(Ipv4Net::from(Ipv4Addr::UNSPECIFIED))?;
-    Ok(Side { ranges: placed, transit })
+}
+
+/// A block of the peer's pool for a new account. The search starts at a place that depends on the name, so that
+/// accounts that are made at once, or in a dry run, seldom get the same block.
+pub fn free_block(taken: &[Ipv4Net], account: &str) -> Option<Ipv4Net> {
+    let mut blocks: Vec<_> = PEER_POOL.subnets(ACCOUNT_BLOCK_LENGTH).ok()?.collect();
+    let hash = usize::from_str_radix(&digest_bytes(account.as_bytes())[..4], 16).ok()?;
+    let start = hash % blocks.len();
+    blocks.rotate_left(start);
+    blocks.into_iter().find(|block| !collides(*block, taken))
+}
+
+/// Guesses a cluster's Service range from the Service `kubernetes`, which has the range's first usable address.
+/// The guess is the largest range that can start there, but at most a /12, since few are larger.
+pub fn service_range(kubernetes: &Service) -> Option<Ipv4Net> {
+    const MOST_HOST_BITS: u32 = 20;
+    let first: Ipv4Addr = kubernetes.spec.as_ref()?.cluster_ip.as_ref()?.parse().ok()?;
+    let network = u32::from(first).wrapping_sub(1);
+    let host_bits = network.trailing_zeros().min(MOST_HOST_BITS) as u8;
+    Some(Ipv4Net::new(first, 32 - host_bits).ok()?.trunc())
+}
+
+/// The addresses of the cluster in which another cluster's ranges are to show.
+pub struct AddressSpace<'a> {
+    /// The prefixes from which aliases are taken.
+    pub pools: &'a [Ipv4Net],
+    /// The prefixes that no alias may overlap.
+    pub in_use: &'a [Ipv4Net],
+    /// The prefixes of links that must give way to this one. An alias that we have may overlap them, but no new one.
+    pub avoided: &'a [Ipv4Net],
+    /// Whether a range may show there under its real addresses.
+    pub allows_real: &'a dyn Fn(&Ipv4Net) -> bool,
+}
+
+impl AddressSpace<'_> {
+    fn is_in_a_pool(&self, prefix: Ipv4Net) -> bool {
+        self.pools.iter().any(|pool| pool.contains(&prefix))
+    }
+
+    fn first_free(&self, length: u8, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
+        self.pools.iter().find_map(|pool| first_free_in(*pool, length, taken))
+    }
+
+    fn can_keep_alias(&self, old: &Alias) -> bool {
+        let is_real_and_allowed = old.alias == old.range && (self.allows_real)(&old.range);
+        !collides(old.alias, self.in_use) && (self.is_in_a_pool(old.alias) || is_real_and_allowed)
+    }
+
+    fn can_keep_transit(&self, old: Ipv4Addr) -> bool {
+        self.is_in_a_pool(old.into()) && !collides(old.into(), self.in_use)
+    }
+
+    /// A range stands for itself wherever it can.
+    fn new_alias(&self, range: Ipv4Net, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
+        if (self.allows_real)(&range) && !collides(range, taken) {
+            Some(range)
+        } else {
+            self.first_free(range.prefix_len(), taken)
+        }
+    }
+
+    /// The address is the second of a free block, since some programs shun one that ends in zero.
+    fn new_transit(&self, taken: &[Ipv4Net]) -> Option<Ipv4Addr> {
+        let block = self.first_free(TRANSIT_BLOCK_LENGTH, taken)?;
+        Some(block.network() | Ipv4Addr::new(0, 0, 0, 1))
+    }
+}
+
+/// The pools have no free prefix for this range, which is 0.0.0.0/32 if they have none for the transit address.
+#[derive(Debug, PartialEq)]
+pub struct NoRoom {
+    pub range: Ipv4Net,
+}
+
+/// Gives each range an alias, and the end a transit address. What `earlier` had is kept wherever it still works.
+pub fn place(ranges: &[Ipv4Net], space: &AddressSpace, earlier: Option<&End>) -> Result<End, NoRoom> {
+    let mut kept = earlier.map(|end| end.ranges.clone()).unwrap_or_default();
+    kept.retain(|old| ranges.contains(&old.range) && space.can_keep_alias(old));
+    let kept_transit = earlier.map(|end| end.transit).filter(|old| space.can_keep_transit(*old));
+
+    let mut taken = [space.in_use, space.avoided].concat();
+    taken.extend(kept.iter().map(|old| old.alias));
+    if let Some(transit) = kept_transit {
+        taken.push(transit.into());
+    }
+
+    let mut placed = Vec::new();
+    for &range in ranges {
+        let alias = match kept.iter().find(|old| old.range == range) {
+            Some(old) => old.alias,
+            None => space.new_alias(range, &taken).ok_or(NoRoom { range })?,
+        };
+        taken.push(alias);
+        placed.push(Alias { range, alias });
+    }
+    let transit = kept_transit.or_else(|| space.new_transit(&taken));
+    Ok(End { ranges: placed, transit: transit.ok_or(NoRoom { range: Ipv4Addr::UNSPECIFIED.into() })? })
 }
 
 #[cfg(test)]
@@ -130,8 +180,8 @@ mod tests {
     use super::*;
     use crate::fixtures::{seeded, typed};
 
-    fn space(known: &[Ipv4Net]) -> Space<'_> {
-        Space { pools: &HOME_POOLS, known, promised: &[], welcomes: &|range| is_private(*range) }
+    fn space(known: &[Ipv4Net]) -> AddressSpace<'_> {
+        AddressSpace { pools: &HOME_POOLS, in_use: known, avoided: &[], allows_real: &|range| is_private(*range) }
     }
 
     #[test]
@@ -146,7 +196,7 @@ mod tests {
         ] {
             assert_eq!(place(&[typed(range)], &space(&known), None).unwrap().ranges[0].alias, typed(alias));
         }
-        assert_eq!(place(&[typed("0.0.0.0/1")], &space(&known), None), Err(typed("0.0.0.0/1")));
+        assert_eq!(place(&[typed("0.0.0.0/1")], &space(&known), None), Err(NoRoom { range: typed("0.0.0.0/1") }));
     }
 
     #[test]
@@ -165,12 +215,12 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn aliases_collide_with_nothing_and_stay(first in prefixes(), known in prefixes(), fewer in 0..5_usize) {
-            let side = place(&first, &space(&known), None).unwrap();
-            let prefixes = side.prefixes();
+            let end = place(&first, &space(&known), None).unwrap();
+            let prefixes = end.prefixes();
             for (index, prefix) in prefixes.iter().enumerate() {
                 prop_assert!(!collides(*prefix, &known) && !collides(*prefix, &prefixes[..index]));
             }
-            prop_assert_eq!(&place(&first, &space(&known[..fewer.min(known.len())]), Some(&side)).unwrap(), &side);
+            prop_assert_eq!(&place(&first, &space(&known[..fewer.min(known.len())]), Some(&end)).unwrap(), &end);
         }
     }
 }

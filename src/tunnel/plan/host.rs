@@ -9,38 +9,56 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use super::nftables::{Chain, Elements, Hook, Set, Statement, Table};
-use super::{Alias, MTU, Side, VXLAN_PORT, device};
+use super::node_rules::{self, Table};
+use super::{Alias, End, MTU, VXLAN_PORT, device, gateway_rules};
 use crate::k8s::names;
 
-/// Marks our routes, and numbers the gateway's table of local pods.
+/// This number is the protocol of our routes, the preference of our routing rules, and the gateway's routing table.
 pub const MARK: u8 = 83;
 const GATEWAY_MAC: &str = "02:53:00:00:00:00";
+/// The made-up address under which a node knows the gateway on its VXLAN device.
 const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 83, 1);
-/// kube-proxy's mark on traffic that must come back through the same node.
-const MASQUERADE_MARK: u32 = 0x4000;
 
-/// One route, neighbour or forwarding entry: its program, what it is, and what names it.
-pub type Entry = (Program, &'static str, String);
+/// Identifies one route, neighbour or forwarding entry.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    program: Program,
+    /// The program's word for this kind of entry: `route`, `neigh` or `fdb`.
+    object: &'static str,
+    /// The arguments that tell this entry from others of its kind.
+    selector: String,
+}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// The programs of iproute2 that write entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
     Ip,
     Bridge,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ip => "ip",
+            Self::Bridge => "bridge",
+        }
+    }
+}
+
+/// All that we want in one network namespace: the gateway's pod, or an agent's node.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     /// The name of both the VXLAN device and the nftables table.
     pub name: String,
-    /// Commands for `ip` that make the devices and the policy rule. Those already done fail harmlessly.
+    /// The commands for `ip` that make the devices and the routing rule. One that was run before fails harmlessly.
     pub setup: Vec<String>,
-    /// Each entry, and the rest of its command.
+    /// Each entry, and the remaining arguments of the command that writes it.
     pub entries: BTreeMap<Entry, String>,
     pub ruleset: Ruleset,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// The content of our nftables table.
+#[derive(Clone, Debug, PartialEq)]
 pub enum Ruleset {
     /// A script for `nft`, which is safe in the gateway's own network namespace.
     Gateway(String),
@@ -56,86 +74,44 @@ impl Default for Ruleset {
 /// What a gateway tells its node agents.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Routes {
+    /// The address of the gateway's pod.
     pub gateway: Option<Ipv4Addr>,
+    /// The prefixes that lead into the tunnel.
     pub remote: Vec<Ipv4Net>,
+    /// The real ranges that have an alias at the other end.
     pub local: Vec<Ipv4Net>,
-    /// On a peer, the aliases under which home shows its pods, and the pods of that home, which may use them too.
+    /// On a peer, the aliases under which home shows the foreign pods.
     #[serde(default)]
     pub aliases: Vec<Alias>,
-    #[serde(default)]
-    pub guests: BTreeSet<Ipv4Addr>,
-    /// On a peer, the nodes on whose own network a pod of that home runs. `None` at home, where anyone may call.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub guest_nodes: Option<BTreeSet<Ipv4Addr>>,
+    /// On a peer, the addresses of home's foreign pods.
+    #[serde(default, rename = "guests")]
+    pub foreign_pods: BTreeSet<Ipv4Addr>,
+    /// On a peer, the nodes where a foreign pod runs with `hostNetwork`. At home, where anyone may call, it is `None`.
+    #[serde(default, rename = "guest_nodes", skip_serializing_if = "Option::is_none")]
+    pub host_network_nodes: Option<BTreeSet<Ipv4Addr>>,
     /// On a peer, the backends at home that anyone may call.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub exposed: BTreeSet<SocketAddrV4>,
 }
 
+/// One link, as the gateway's kernel needs to know it.
 pub struct Attachment {
+    /// The name of the link's TUN device.
     pub device: String,
-    pub ours: Side,
-    pub theirs: Side,
-    /// The pods to which the other side may open connections.
+    pub ours: End,
+    pub theirs: End,
+    /// The pods to which the other end may open connections.
     pub reachable: BTreeSet<Ipv4Addr>,
-    /// On a peer, only those pods may open connections to the other side.
+    /// Whether only those pods may open connections to the other end, as is the case on a peer.
     pub is_guarded: bool,
-    /// The backends on the other side that anyone may call all the same.
+    /// The backends at the other end that anyone may call all the same.
     pub exposed: BTreeSet<SocketAddrV4>,
 }
 
+/// A node's MAC address on the VXLAN is made from its IP address, so that nobody has to learn it.
 fn mac_of(node: Ipv4Addr) -> String {
-    node.octets().iter().fold("02:53".to_owned(), |mac, octet| format!("{mac}:{octet:02x}"))
-}
-
-fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-fn address_set(name: &str, addresses: &BTreeSet<Ipv4Addr>) -> String {
-    let elements = if addresses.is_empty() { String::new() } else { format!(" elements = {{ {} }};", list(addresses)) };
-    format!("  set {name} {{ type ipv4_addr;{elements} }}")
-}
-
-fn node_rules(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
-    use Statement::{
-        DestinationIn, DestinationTo, DestinationWithin, Drop, KeepSource, LacksMark, LeavesBy, Masquerade, PairIn,
-        SourceIn, SourceTo, SourceWithin,
-    };
-    let into_tunnel = || LeavesBy(device.to_owned());
-    let mut sets = Vec::new();
-    let mut arriving = Vec::new();
-    let mut leaving = Vec::new();
-    // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
-    for range in &routes.local {
-        leaving.push(vec![into_tunnel(), SourceWithin(*range), LacksMark(MASQUERADE_MARK), KeepSource]);
-    }
-    // The gateway checks the sources that it can see. Those that the node's address hides are checked here.
-    if let Some(guest_nodes) = &routes.guest_nodes {
-        let callers = routes.guests.union(guest_nodes).copied().collect();
-        sets.push(Set { name: "callers", elements: Elements::Addresses(callers) });
-        leaving.push(vec![into_tunnel(), SourceIn("callers"), SourceTo(node)]);
-        sets.push(Set { name: "exposed", elements: Elements::Endpoints(routes.exposed.iter().copied().collect()) });
-        leaving.push(vec![into_tunnel(), DestinationIn("exposed"), SourceTo(node)]);
-        leaving.push(vec![into_tunnel(), Drop]);
-    } else {
-        leaving.push(vec![into_tunnel(), SourceTo(node)]);
-    }
-    if !routes.aliases.is_empty() {
-        sets.push(Set { name: "guests", elements: Elements::Addresses(routes.guests.iter().copied().collect()) });
-        for Alias { range, alias } in &routes.aliases {
-            arriving.push(vec![SourceIn("guests"), DestinationWithin(*alias), DestinationTo(*range)]);
-        }
-        // A pod that calls its own alias would drop a packet from its own address.
-        let selves = routes.guests.iter().map(|guest| [*guest; 2]).collect();
-        sets.push(Set { name: "selves", elements: Elements::Pairs(selves) });
-        leaving.push(vec![PairIn("selves"), Masquerade]);
-    }
-    let chains = vec![
-        Chain { name: "arriving", hook: Hook::Prerouting, priority: -110, rules: arriving },
-        Chain { name: "leaving", hook: Hook::Postrouting, priority: 90, rules: leaving },
-    ];
-    Table { sets, chains }
+    let octets: String = node.octets().iter().map(|octet| format!(":{octet:02x}")).collect();
+    format!("02:53{octets}")
 }
 
 impl Host {
@@ -144,6 +120,7 @@ impl Host {
         device("spv", namespace)
     }
 
+    /// The VXLAN's identifier, which has 24 bits.
     fn network_id(namespace: &str) -> u32 {
         u32::from_str_radix(&names::digest_bytes(namespace.as_bytes())[..6], 16).unwrap_or(1)
     }
@@ -153,13 +130,15 @@ impl Host {
         u32::from(MARK) << 24 | Self::network_id(namespace)
     }
 
-    /// Comes before the rules by which some CNIs, such as EKS's, send all of a pod's traffic out of one interface.
+    /// The routing rule that selects the agent's table. It comes before the rules by which some CNIs, such as EKS's,
+    /// send all of a pod's traffic out of one interface.
     pub fn agent_rule(namespace: &str) -> String {
         format!("pref {MARK} lookup {}", Self::agent_table(namespace))
     }
 
-    fn new(namespace: &str, mac: &str) -> Self {
-        let (name, id) = (Self::name_for(namespace), Self::network_id(namespace));
+    fn with_vxlan(namespace: &str, mac: &str) -> Self {
+        let name = Self::name_for(namespace);
+        let id = Self::network_id(namespace);
         let setup = vec![
             format!("link add {name} type vxlan id {id} dstport {VXLAN_PORT} nolearning"),
             format!("link set {name} address {mac} mtu {MTU} up"),
@@ -167,143 +146,86 @@ impl Host {
         Self { name, setup, ..Self::default() }
     }
 
-    fn neighbour(&mut self, address: Ipv4Addr, mac: &str, carrier: Ipv4Addr) {
-        self.entries.insert(
-            (Program::Ip, "neigh", format!("{address} dev {}", self.name)),
-            format!("lladdr {mac} nud permanent"),
-        );
-        self.entries.insert((Program::Bridge, "fdb", format!("{mac} dev {}", self.name)), format!("dst {carrier}"));
+    /// Has packets for `address` go to `mac` on the VXLAN, inside UDP datagrams to `underlay`.
+    fn add_neighbour(&mut self, address: Ipv4Addr, mac: &str, underlay: Ipv4Addr) {
+        let neighbour =
+            Entry { program: Program::Ip, object: "neigh", selector: format!("{address} dev {}", self.name) };
+        self.entries.insert(neighbour, format!("lladdr {mac} nud permanent"));
+        let forwarding =
+            Entry { program: Program::Bridge, object: "fdb", selector: format!("{mac} dev {}", self.name) };
+        self.entries.insert(forwarding, format!("dst {underlay}"));
     }
 
-    /// Declaring, deleting and defining the table is one transaction, so there is no moment without rules.
-    fn table(&mut self, body: &[String]) {
-        let script =
-            format!("table ip {0}\ndelete table ip {0}\ntable ip {0} {{\n{1}\n}}\n", self.name, body.join("\n"));
-        self.ruleset = Ruleset::Gateway(script);
+    /// `destination` is a prefix, followed by the routing table unless that is the main one.
+    fn add_route(&mut self, destination: &str, next_hop: String) {
+        let route = Entry { program: Program::Ip, object: "route", selector: format!("{destination} proto {MARK}") };
+        self.entries.insert(route, next_hop);
     }
 
-    /// `None` if there is nothing to route.
+    /// What the agent on the node with this address wants, or `None` if there is nothing to route.
     pub fn agent(namespace: &str, node: Ipv4Addr, routes: &Routes) -> Option<Self> {
-        let mut host = Self::new(namespace, &mac_of(node));
-        host.neighbour(NEXT_HOP, GATEWAY_MAC, routes.gateway.filter(|_| !routes.remote.is_empty())?);
-        let name = host.name.clone();
-        host.setup.push(format!("rule add {}", Self::agent_rule(namespace)));
-        // The main table has the routes too, for whatever looks them up without the rules.
-        for table in [String::new(), format!(" table {}", Self::agent_table(namespace))] {
-            let way = format!("via {NEXT_HOP} dev {name} onlink src {node}");
-            host.entries.extend(
-                routes
-                    .remote
-                    .iter()
-                    .map(|prefix| ((Program::Ip, "route", format!("{prefix}{table} proto {MARK}")), way.clone())),
-            );
+        let gateway = routes.gateway?;
+        if routes.remote.is_empty() {
+            return None;
         }
-        host.ruleset = Ruleset::Node(node_rules(&name, node, routes));
+        let mut host = Self::with_vxlan(namespace, &mac_of(node));
+        host.add_neighbour(NEXT_HOP, GATEWAY_MAC, gateway);
+        host.setup.push(format!("rule add {}", Self::agent_rule(namespace)));
+        let table = Self::agent_table(namespace);
+        let next_hop = format!("via {NEXT_HOP} dev {} onlink src {node}", host.name);
+        for prefix in &routes.remote {
+            host.add_route(&format!("{prefix} table {table}"), next_hop.clone());
+            // The main table has the route too, for whatever looks it up without the rules.
+            host.add_route(&prefix.to_string(), next_hop.clone());
+        }
+        host.ruleset = Ruleset::Node(node_rules::table(&host.name, node, routes));
         Some(host)
     }
 
-    /// `nodes` gives the node of each local pod, and of each node itself. `api` is set at home.
+    /// What a gateway wants. `node_of` gives the node of each local pod, and of each node itself. `api` is the address
+    /// of the API server's Service, and is given only at home.
     pub fn gateway(
         namespace: &str,
         links: &[Attachment],
-        nodes: &BTreeMap<Ipv4Addr, Ipv4Addr>,
+        node_of: &BTreeMap<Ipv4Addr, Ipv4Addr>,
         api: Option<SocketAddrV4>,
     ) -> Self {
-        let mut host = Self::new(namespace, GATEWAY_MAC);
-        let vxlan = host.name.clone();
+        let mut host = Self::with_vxlan(namespace, GATEWAY_MAC);
         // Only forwarded packets use the table; VXLAN's own must still reach the nodes directly.
         host.setup.push(format!("rule add pref {MARK} not iif lo lookup {MARK}"));
-        nodes
-            .values()
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .for_each(|node| host.neighbour(*node, &mac_of(*node), *node));
-        host.entries.extend(nodes.iter().map(|(address, node)| {
-            (
-                (Program::Ip, "route", format!("{address} table {MARK} proto {MARK}")),
-                format!("via {node} dev {vxlan} onlink"),
-            )
-        }));
-
-        let (mut sets, mut arriving, mut leaving, mut checks, mut accepts, mut input) =
-            (vec![], vec![], vec![], vec![], vec![], vec![]);
-        for Attachment { device, ours, theirs, reachable, is_guarded, exposed } in links {
-            host.setup.push(format!("link set {device} mtu {MTU} txqueuelen 1000 up"));
-            host.entries.extend(
-                theirs
-                    .prefixes()
-                    .iter()
-                    .map(|prefix| ((Program::Ip, "route", format!("{prefix} proto {MARK}")), format!("dev {device}"))),
-            );
-            sets.push(address_set(device, reachable));
-            if let Some(api) = api {
-                arriving.push(format!("iifname {device} ip daddr {} tcp dport 443 dnat to {api}", ours.transit));
-                accepts.push(format!(
-                    "iifname {device} ct original ip daddr {} ip daddr {} accept",
-                    ours.transit,
-                    api.ip()
-                ));
-            }
-            for Alias { range, alias } in &ours.ranges {
-                arriving.push(format!("iifname {device} dnat ip prefix to ip daddr map {{ {alias} : {range} }}"));
-                leaving.push(format!("oifname {device} snat ip prefix to ip saddr map {{ {range} : {alias} }}"));
-            }
-            leaving.push(format!("oifname {device} snat to {}", ours.transit));
-            checks.push(format!("iifname {device} ip saddr != {{ {} }} drop", list(theirs.prefixes())));
-            let outward = format!("iifname {vxlan} oifname {device}");
-            if *is_guarded {
-                // A node's agent puts its own address only on what the same pods send.
-                sets.push(address_set(&format!("{device}_nodes"), &nodes.values().copied().collect()));
-                accepts.push(format!("{outward} ip saddr @{device} accept"));
-                accepts.push(format!("{outward} ip saddr @{device}_nodes accept"));
-                if !exposed.is_empty() {
-                    let endpoints = list(exposed.iter().map(|end| format!("{} . {}", end.ip(), end.port())));
-                    accepts.push(format!("{outward} ip daddr . th dport {{ {endpoints} }} accept"));
-                }
-            } else {
-                accepts.push(format!("{outward} accept"));
-            }
-            accepts.push(format!("iifname {device} ip daddr @{device} accept"));
-            input.push(format!("iifname {device} drop"));
+        let nodes: BTreeSet<_> = node_of.values().copied().collect();
+        for &node in &nodes {
+            host.add_neighbour(node, &mac_of(node), node);
         }
-        leaving.extend(api.map(|api| format!("ip daddr {} ct status dnat masquerade", api.ip())));
-        let common = [
-            format!("tcp flags syn tcp option maxseg size set {}", MTU - 40),
-            "ct state established,related accept".to_owned(),
-        ];
-        sets.extend([
-            chain("arriving", "nat hook prerouting priority -100", arriving),
-            chain("leaving", "nat hook postrouting priority 100", leaving),
-            chain(
-                "crossing",
-                "filter hook forward priority 0; policy drop",
-                checks.into_iter().chain(common).chain(accepts),
-            ),
-            chain("local", "filter hook input priority 0", input),
-        ]);
-        host.table(&sets);
+        for (address, node) in node_of {
+            host.add_route(&format!("{address} table {MARK}"), format!("via {node} dev {} onlink", host.name));
+        }
+        for Attachment { device, theirs, .. } in links {
+            host.setup.push(format!("link set {device} mtu {MTU} txqueuelen 1000 up"));
+            for prefix in theirs.prefixes() {
+                host.add_route(&prefix.to_string(), format!("dev {device}"));
+            }
+        }
+        host.ruleset = Ruleset::Gateway(gateway_rules::script(&host.name, links, &nodes, api));
         host
     }
 
-    /// The commands, for one program, that turn `earlier`'s entries into ours.
+    /// The commands, for one program, that turn the `earlier` entries into ours. With `rewrite_all`, they also write
+    /// the entries that have not changed.
     pub fn changes(&self, earlier: &BTreeMap<Entry, String>, rewrite_all: bool, program: Program) -> Vec<String> {
-        let gone = earlier
-            .keys()
-            .filter(|entry| entry.0 == program && !self.entries.contains_key(entry))
-            .map(|(_, object, name)| format!("{object} del {name}"));
-        let new = self
-            .entries
-            .iter()
-            .filter(|(entry, rest)| entry.0 == program && (rewrite_all || earlier.get(entry) != Some(rest)));
-        gone.chain(new.map(|((_, object, name), rest)| format!("{object} replace {name} {rest}"))).collect()
+        let mut commands = Vec::new();
+        for entry in earlier.keys() {
+            if entry.program == program && !self.entries.contains_key(entry) {
+                commands.push(format!("{} del {}", entry.object, entry.selector));
+            }
+        }
+        for (entry, arguments) in &self.entries {
+            if entry.program == program && (rewrite_all || earlier.get(entry) != Some(arguments)) {
+                commands.push(format!("{} replace {} {arguments}", entry.object, entry.selector));
+            }
+        }
+        commands
     }
-}
-
-fn chain(name: &str, hook: &str, rules: impl IntoIterator<Item = String>) -> String {
-    format!(
-        "  chain {name} {{\n    type {hook};\n{}  }}",
-        rules.into_iter().map(|rule| format!("    {rule}\n")).collect::<String>()
-    )
 }
 
 #[cfg(test)]
@@ -348,8 +270,8 @@ mod tests {
             remote: layout.peer.prefixes(),
             local: typed("[10.1.0.0/16]"),
             aliases: layout.peer.ranges,
-            guests: typed("[10.1.0.5]"),
-            guest_nodes: Some(typed("[192.0.2.2]")),
+            foreign_pods: typed("[10.1.0.5]"),
+            host_network_nodes: Some(typed("[192.0.2.2]")),
             exposed: typed("['240.0.0.5:80']"),
         };
         let agent = Host::agent("n", typed("192.0.2.1"), &routes).unwrap();

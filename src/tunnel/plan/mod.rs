@@ -1,47 +1,51 @@
-//! The tunnel's decisions. It carries IPv4 only.
+//! The tunnel's decisions, and the messages that its programs exchange. The tunnel carries IPv4 only.
 //!
-//! Each gateway translates its own side's addresses, so that every address inside a tunnel is unique.
+//! A *link* is the tunnel between home and one peer. It has two *ends*, each with a gateway and its node agents.
 
+pub mod addresses;
 pub mod aliases;
 pub mod exposed;
 pub mod frames;
+mod gateway_rules;
+mod greeting;
 pub mod host;
+mod layout;
 pub mod manifests;
 pub mod nftables;
+mod node_rules;
 pub mod paths;
 
-use std::net::{Ipv4Addr, SocketAddr};
-
-use ipnet::Ipv4Net;
+pub use greeting::Greeting;
+pub use layout::{Alias, End, Layout};
 use serde::{Deserialize, Serialize};
 
-use crate::api::foreign_cluster::{TunnelRange, TunnelSide, TunnelStatus};
+pub use crate::account::tunnel_end::{GATEWAY_POD, peer_namespace};
 use crate::api::reason::Reason;
 use crate::k8s::names;
 
-/// Fits an underlay of 1400 bytes with a CNI's overlay and WireGuard on top, so no ICMP is needed on the way.
+/// This size fits an underlay of 1400 bytes with a CNI's overlay and WireGuard on top, so no ICMP is needed on the way.
 pub const MTU: usize = 1280;
 pub const WIREGUARD_PORT: u16 = 51820;
-/// On loopback only: port-forward reaches it, other pods do not.
+/// A peer's gateway listens here on loopback only, so a port-forward reaches it and other pods do not.
 pub const RELAY_PORT: u16 = 51821;
 pub const VXLAN_PORT: u16 = 51822;
+/// A gateway serves its metrics, and a `LinkReport` for each link, on this port.
 pub const STATUS_PORT: u16 = 9090;
 
+/// The namespace of home's end.
 pub const HOME_NAMESPACE: &str = "spillway-network";
+/// The Service in front of the gateway's status port.
 pub const GATEWAY: &str = "spillway-gateway";
-pub const GATEWAY_POD: &str = "spillway-gateway-0";
+/// The Service in front of the gateway's WireGuard port.
 pub const UDP_SERVICE: &str = "spillway-gateway-udp";
 /// The ConfigMap through which a gateway tells its node agents what to route.
 pub const ROUTES: &str = "spillway-routes";
+/// The key of the `Routes` in that ConfigMap.
+pub const ROUTES_KEY: &str = "routes";
+/// The key of the `LinkOrder` in a link's Secret.
 pub const LINK_KEY: &str = "link";
 
-const MOST_PREFIXES: usize = 256;
-pub const MOST_ENDPOINTS: usize = 4;
-
-pub fn peer_namespace(account: &str) -> String {
-    format!("{HOME_NAMESPACE}-{account}")
-}
-
+/// The name of the Secret through which the operator orders a link from home's gateway.
 pub fn link_secret(peer: &str) -> String {
     format!("spillway-link-{peer}")
 }
@@ -51,114 +55,19 @@ pub fn device(prefix: &str, identity: &str) -> String {
     format!("{prefix}{}", &names::digest_bytes(identity.as_bytes())[..10])
 }
 
-/// A range, and the prefix of the same size that stands for it on the other side.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Alias {
-    pub range: Ipv4Net,
-    pub alias: Ipv4Net,
-}
-
-impl Alias {
-    pub fn translate(&self, address: Ipv4Addr) -> Option<Ipv4Addr> {
-        self.range.contains(&address).then(|| self.alias.network() | (address & self.range.hostmask()))
-    }
-}
-
-/// How one cluster shows in the other.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Side {
-    pub ranges: Vec<Alias>,
-    /// Stands for all of this cluster that is not a pod. Home's also leads to its API.
-    pub transit: Ipv4Addr,
-}
-
-impl Side {
-    /// What the other cluster routes into the tunnel.
-    pub fn prefixes(&self) -> Vec<Ipv4Net> {
-        self.ranges.iter().map(|range| range.alias).chain([self.transit.into()]).collect()
-    }
-
-    pub fn translate(&self, address: Ipv4Addr) -> Option<Ipv4Addr> {
-        self.ranges.iter().find_map(|range| range.translate(address))
-    }
-
-    pub fn is_aliased(&self) -> bool {
-        self.ranges.iter().any(|range| range.range != range.alias)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Layout {
-    pub home: Side,
-    pub peer: Side,
-}
-
-impl Layout {
-    pub fn to_status(&self) -> TunnelStatus {
-        let range = |Alias { range, alias }: &Alias| TunnelRange { range: range.to_string(), alias: alias.to_string() };
-        let side = |side: &Side| TunnelSide {
-            ranges: side.ranges.iter().map(range).collect(),
-            transit: side.transit.to_string(),
-        };
-        TunnelStatus { home: side(&self.home), peer: side(&self.peer) }
-    }
-
-    /// `None` if someone has written something else than addresses there.
-    pub fn from_status(status: &TunnelStatus) -> Option<Self> {
-        let alias =
-            |range: &TunnelRange| Some(Alias { range: range.range.parse().ok()?, alias: range.alias.parse().ok()? });
-        let side = |side: &TunnelSide| {
-            Some(Side {
-                ranges: side.ranges.iter().map(alias).collect::<Option<_>>()?,
-                transit: side.transit.parse().ok()?,
-            })
-        };
-        Some(Self { home: side(&status.home)?, peer: side(&status.peer)? })
-    }
-
-    /// Why a peer's gateway does not accept it, if it does not.
-    pub fn objection(&self, claimable: &[Ipv4Net]) -> Option<String> {
-        let ranges = || self.home.ranges.iter().chain(&self.peer.ranges);
-        let is_sound = |alias: &Alias| {
-            alias.range.prefix_len() == alias.alias.prefix_len()
-                && alias.range == alias.range.trunc()
-                && alias.alias == alias.alias.trunc()
-        };
-        if ranges().count() > MOST_PREFIXES || !ranges().all(is_sound) {
-            return Some(format!("a layout has at most {MOST_PREFIXES} ranges, each with an alias of its own size"));
-        }
-        let beyond = self
-            .home
-            .prefixes()
-            .into_iter()
-            .find(|prefix| !claimable.iter().any(|allowed| allowed.contains(prefix)))?;
-        Some(format!("home may not claim {beyond}; the invitation allows {}", names::enumerate(claimable)))
-    }
-}
-
 /// What the operator asks of home's gateway for one peer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LinkOrder {
     pub peer: String,
+    /// The namespace of the gateway on the peer.
     pub gateway_namespace: String,
     pub layout: Layout,
     /// The home namespaces whose pods the peer may reach.
     pub namespaces: Vec<String>,
 }
 
-/// What the gateways tell each other through the API server, which has authenticated both.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Greeting {
-    pub key: [u8; 32],
-    pub endpoints: Vec<SocketAddr>,
-    /// From home. Without one, it is a farewell.
-    pub layout: Option<Layout>,
-    /// From the peer.
-    pub refusal: Option<String>,
-}
-
+/// What carries the packets of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
     #[serde(rename = "UDP")]
@@ -188,8 +97,9 @@ impl Transport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct LinkReport {
-    /// `None` while no full-size probe comes back.
+    /// The transport is `None` while no full-size probe comes back.
     pub transport: Option<Transport>,
+    /// Why there is no port-forward to the peer's gateway, if there is none.
     pub trouble: Option<String>,
     pub round_trip_ms: Option<f64>,
     pub handshake_age_seconds: Option<u64>,
@@ -198,6 +108,7 @@ pub struct LinkReport {
 }
 
 impl LinkReport {
+    /// Whether this report says the same as a `NetworkReady` condition with this reason.
     pub fn agrees_with(&self, reason: &str) -> bool {
         self.transport.map_or(Reason::TunnelDown, Transport::reason).name() == reason
     }
@@ -206,9 +117,10 @@ impl LinkReport {
 impl std::fmt::Display for LinkReport {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Some(transport) = self.transport else { return formatter.write_str("down") };
-        let (round_trip, age) =
-            (self.round_trip_ms.unwrap_or_default(), self.handshake_age_seconds.unwrap_or_default());
-        let [sent, received] = [self.sent_bytes, self.received_bytes].map(|bytes| bytes as f64 / 1e6);
+        let round_trip = self.round_trip_ms.unwrap_or_default();
+        let age = self.handshake_age_seconds.unwrap_or_default();
+        let sent = self.sent_bytes as f64 / 1e6;
+        let received = self.received_bytes as f64 / 1e6;
         write!(
             formatter,
             "over {}, round trip {round_trip:.1} ms, handshake {age} s ago, {sent:.1} MB sent, {received:.1} MB received",

@@ -1,18 +1,28 @@
-//! Which way a link's packets go. Every way is probed at full size, and UDP wins whenever it works.
+//! Chooses the way that a link's packets take. Every way is probed at full size, and UDP wins whenever it works.
+//!
+//! All times here count from the link's start.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::{MOST_ENDPOINTS, MTU, Transport};
+use super::addresses::is_ordinary;
+use super::{MTU, Transport};
 
 pub const PROBE_PERIOD: Duration = Duration::from_secs(1);
+/// A way counts as working for this long after a probe came back over it.
 const LIFETIME: Duration = Duration::from_millis(3500);
-/// A source that we merely heard from is forgotten when it has been of no use for this long.
-const MEMORY: Duration = Duration::from_secs(30);
+/// An address that the other gateway did not advertise is forgotten when it has been of no use for this long.
+const FORGET_AFTER: Duration = Duration::from_secs(30);
+/// Only this many of the endpoints in a greeting are probed.
+const MOST_ENDPOINTS: usize = 4;
+/// No further UDP address is added once this many ways are known.
+const MOST_PATHS: usize = 13;
 
+/// One way to the other gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     Udp(SocketAddr),
+    /// The port-forward through the peer's API server.
     Relay,
 }
 
@@ -22,23 +32,40 @@ impl Way {
     }
 }
 
-/// Times count from the link's start.
-struct Path {
+/// A way, and what is known about it.
+#[derive(Clone, Copy)]
+pub struct Path {
+    /// A probe carries this number, so that its answer can be credited to the way that it went out on.
     id: u32,
-    way: Way,
+    pub way: Way,
+    /// Whether the other gateway's last greeting named this way.
     advertised: bool,
+    /// When an authentic packet last came this way.
     heard: Duration,
+    /// When a probe of this way was last answered.
     answered: Option<Duration>,
-    round_trip: Duration,
+    pub round_trip: Duration,
 }
 
+impl Path {
+    fn works(&self, now: Duration) -> bool {
+        self.answered.is_some_and(|answered| now.saturating_sub(answered) < LIFETIME)
+    }
+
+    fn is_worth_keeping(&self, now: Duration) -> bool {
+        let last_used = self.heard.max(self.answered.unwrap_or_default());
+        self.advertised || now.saturating_sub(last_used) < FORGET_AFTER
+    }
+}
+
+/// All known ways of one link, the oldest first.
 #[derive(Default)]
 pub struct Paths {
     paths: Vec<Path>,
     last_id: u32,
 }
 
-/// Travels inside the tunnel. Its first byte is zero, which starts no IP packet.
+/// A full-size packet that travels inside the tunnel, and that the other gateway sends back.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
     pub is_answer: bool,
@@ -47,24 +74,30 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// No IP packet starts with this byte.
+    const MARKER: u8 = 0;
+
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = [
-            &[0, u8::from(self.is_answer)][..],
-            &self.path.to_be_bytes(),
-            &(self.sent.as_micros() as u64).to_be_bytes(),
-        ]
-        .concat();
+        let mut bytes = Vec::with_capacity(MTU);
+        bytes.push(Self::MARKER);
+        bytes.push(u8::from(self.is_answer));
+        bytes.extend(self.path.to_be_bytes());
+        bytes.extend((self.sent.as_micros() as u64).to_be_bytes());
         bytes.resize(MTU, 0);
         bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let [0, kind @ (0 | 1), rest @ ..] = bytes else { return None };
-        let (path, rest) = rest.split_first_chunk().filter(|_| bytes.len() == MTU)?;
+        if bytes.len() != MTU {
+            return None;
+        }
+        let [Self::MARKER, is_answer @ (0 | 1), rest @ ..] = bytes else { return None };
+        let (path, rest) = rest.split_first_chunk()?;
+        let sent = rest.first_chunk()?;
         Some(Self {
-            is_answer: *kind == 1,
+            is_answer: *is_answer == 1,
             path: u32::from_be_bytes(*path),
-            sent: Duration::from_micros(u64::from_be_bytes(*rest.first_chunk()?)),
+            sent: Duration::from_micros(u64::from_be_bytes(*sent)),
         })
     }
 
@@ -73,11 +106,18 @@ impl Probe {
     }
 }
 
+/// A probe, and the way on which it is to be sent.
+pub struct OutgoingProbe {
+    pub way: Way,
+    pub probe: Probe,
+}
+
 impl Paths {
+    /// Finds the path of a way, and first adds it if it is new and there is room.
     fn entry(&mut self, way: Way, now: Duration) -> Option<&mut Path> {
-        if self.paths.iter().all(|path| path.way != way)
-            && (way == Way::Relay || self.paths.len() <= 3 * MOST_ENDPOINTS)
-        {
+        let is_new = self.paths.iter().all(|path| path.way != way);
+        let has_room = way == Way::Relay || self.paths.len() < MOST_PATHS;
+        if is_new && has_room {
             self.last_id = self.last_id.wrapping_add(1);
             self.paths.push(Path {
                 id: self.last_id,
@@ -91,52 +131,54 @@ impl Paths {
         self.paths.iter_mut().find(|path| path.way == way)
     }
 
+    /// Notes the endpoints that the other gateway's greeting names. The relay always counts as named.
     pub fn advertise(&mut self, endpoints: &[SocketAddr], now: Duration) {
-        self.paths.iter_mut().for_each(|path| path.advertised = false);
-        let usable = endpoints
-            .iter()
-            .filter(|endpoint| endpoint.is_ipv4() && crate::network::plan::is_ordinary(endpoint.ip()))
-            .take(MOST_ENDPOINTS);
-        for way in usable.map(|endpoint| Way::Udp(*endpoint)).chain([Way::Relay]) {
-            self.entry(way, now).into_iter().for_each(|path| path.advertised = true);
+        for path in &mut self.paths {
+            path.advertised = false;
+        }
+        let usable = endpoints.iter().filter(|endpoint| endpoint.is_ipv4() && is_ordinary(endpoint.ip()));
+        let over_udp = usable.take(MOST_ENDPOINTS).copied().map(Way::Udp);
+        for way in over_udp.chain([Way::Relay]) {
+            if let Some(path) = self.entry(way, now) {
+                path.advertised = true;
+            }
         }
     }
 
-    /// An authentic packet came this way. Behind NAT, that is how the other side's address is learnt.
+    /// Notes that an authentic packet came this way. Behind NAT, that is how the other gateway's address is learnt.
     pub fn heard(&mut self, way: Way, now: Duration) {
         if let Some(path) = self.entry(way, now) {
             path.heard = now;
             // On a busy stream probes queue behind data, which proves just as much.
-            if way == Way::Relay && path.answered.is_some_and(|answered| now.saturating_sub(answered) < LIFETIME) {
+            if way == Way::Relay && path.works(now) {
                 path.answered = Some(now);
             }
         }
     }
 
+    /// Notes that a probe of ours has come back.
     pub fn answered(&mut self, probe: Probe, now: Duration) {
         if let Some(path) = self.paths.iter_mut().find(|path| path.id == probe.path) {
-            (path.answered, path.round_trip) = (Some(now), now.saturating_sub(probe.sent));
+            path.answered = Some(now);
+            path.round_trip = now.saturating_sub(probe.sent);
         }
     }
 
-    pub fn probes(&mut self, now: Duration) -> Vec<(Way, Probe)> {
-        self.paths.retain(|path| {
-            path.advertised || now.saturating_sub(path.answered.unwrap_or_default().max(path.heard)) < MEMORY
-        });
-        self.paths.iter().map(|path| (path.way, Probe { is_answer: false, path: path.id, sent: now })).collect()
+    /// Forgets the ways that are of no use, and makes a probe for each of the others.
+    pub fn probes(&mut self, now: Duration) -> Vec<OutgoingProbe> {
+        self.paths.retain(|path| path.is_worth_keeping(now));
+        let probe = |path: &Path| Probe { is_answer: false, path: path.id, sent: now };
+        self.paths.iter().map(|path| OutgoingProbe { way: path.way, probe: probe(path) }).collect()
     }
 
     pub fn all(&self) -> Vec<Way> {
         self.paths.iter().map(|path| path.way).collect()
     }
 
-    /// The way to use, and its round trip. Among equals the oldest stays, so that packets are not reordered.
-    pub fn best(&self, now: Duration) -> Option<(Way, Duration)> {
-        let alive = self
-            .paths
-            .iter()
-            .filter(|path| path.answered.is_some_and(|answered| now.saturating_sub(answered) < LIFETIME));
-        alive.min_by_key(|path| path.way == Way::Relay).map(|path| (path.way, path.round_trip))
+    /// The path to use. Of several that work over UDP the oldest is used, so that packets are not reordered.
+    pub fn best(&self, now: Duration) -> Option<Path> {
+        let over_udp = self.paths.iter().find(|path| path.way != Way::Relay && path.works(now));
+        over_udp.or_else(|| self.paths.iter().find(|path| path.works(now))).copied()
     }
 }
 
@@ -159,11 +201,14 @@ mod tests {
         ];
         for (round, (working, expected)) in rounds.into_iter().enumerate() {
             let now = LIFETIME * round as u32;
-            working.iter().for_each(|way| paths.heard(*way, now));
-            for (_, probe) in paths.probes(now).into_iter().filter(|(way, _)| working.contains(way)) {
+            for way in working {
+                paths.heard(*way, now);
+            }
+            for OutgoingProbe { probe, .. } in paths.probes(now).into_iter().filter(|sent| working.contains(&sent.way))
+            {
                 paths.answered(Probe::decode(&probe.answer().encode()).unwrap(), now);
             }
-            assert_eq!(paths.best(now).map(|(way, _)| way), expected, "round {round}");
+            assert_eq!(paths.best(now).map(|path| path.way), expected, "round {round}");
         }
         assert_eq!(Probe::decode(&[0; 100]), None);
     }

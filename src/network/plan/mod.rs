@@ -1,0 +1,306 @@
+//! Decides which pod addresses may be published in the other cluster, and what they are there.
+
+pub mod layout;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use ipnet::IpNet;
+
+use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::foreign_cluster::{Network, NetworkMode};
+use crate::api::reason::Reason;
+use crate::k8s::names::enumerate;
+pub use crate::tunnel::plan::addresses::stated;
+use crate::tunnel::plan::addresses::{is_ordinary, overlap};
+use crate::tunnel::plan::{Layout, STATUS_PORT};
+
+/// Home records at most as many of a peer's ranges as a person may state.
+const MOST_RANGES: usize = 32;
+
+/// Translates pod addresses between home and one peer, and withholds those that may not be published.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Addressing {
+    /// Whether the mode and the ranges allow a path between the clusters' pods.
+    pub has_path: bool,
+    /// Whether addresses are published: there is such a path, and no test has found it broken.
+    published: bool,
+    pub home_ranges: Vec<IpNet>,
+    /// The peer's pod ranges, if a person stated them.
+    stated_bounds: Vec<IpNet>,
+    /// If nobody stated them, the peer's pod ranges as home recorded them when it first saw them.
+    recorded_bounds: Vec<IpNet>,
+    /// The layout of the tunnel, if there is one, also while it is down.
+    pub layout: Option<Layout>,
+}
+
+/// The ranges that a person stated, or else the discovered ones.
+fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
+    let ranges = if given.is_empty() { discovered.to_vec() } else { stated(given) };
+    IpNet::aggregate(&ranges)
+}
+
+/// The ranges to record for a peer: those of its nodes and its pods, each with room for more nodes.
+pub fn widened(ranges: impl IntoIterator<Item = IpNet>) -> Vec<IpNet> {
+    let widen = |range: IpNet| {
+        let length = if range.addr().is_ipv4() { 16 } else { 48 };
+        IpNet::new(range.addr(), range.prefix_len().min(length)).ok()
+    };
+    let mut ranges = IpNet::aggregate(&ranges.into_iter().filter_map(widen).collect());
+    ranges.truncate(MOST_RANGES);
+    ranges
+}
+
+/// What home has on record about a peer's network.
+#[derive(Default)]
+pub struct Record {
+    /// The peer's pod ranges as they were first seen.
+    pub ranges: Vec<IpNet>,
+    /// The message of a test that got no answer from a pod there.
+    pub failed_test: Option<String>,
+}
+
+/// What to publish, and what to say about it.
+pub struct Decision {
+    pub addressing: Addressing,
+    /// The status of the condition `NetworkReady`.
+    pub network_ready: ConditionStatus,
+}
+
+/// Decides for every mode but Tunnel.
+pub fn decide(network: &Network, home_discovered: &[IpNet], foreign_discovered: &[IpNet], record: Record) -> Decision {
+    let home = ranges(&network.home_pod_ranges, home_discovered);
+    let foreign = ranges(&network.foreign_pod_ranges, foreign_discovered);
+    let mut network_ready = match network.mode {
+        NetworkMode::Direct => check_overlap(&home, &foreign),
+        NetworkMode::None | NetworkMode::Tunnel => {
+            Ok(Cause::new(Reason::None, "No pod address is published across the clusters."))
+        }
+    };
+    let has_path = network.mode == NetworkMode::Direct && network_ready.is_ok();
+    let addressing = Addressing {
+        has_path,
+        published: has_path && record.failed_test.is_none(),
+        home_ranges: home,
+        stated_bounds: stated(&network.foreign_pod_ranges),
+        recorded_bounds: if network.foreign_pod_ranges.is_empty() { record.ranges } else { Vec::new() },
+        layout: None,
+    };
+    if has_path && let Some(fault) = fault_of_path(record.failed_test, &foreign, &addressing.recorded_bounds) {
+        network_ready = Err(fault);
+    }
+    Decision { addressing, network_ready }
+}
+
+/// Addresses can be published unchanged only if none of them is in use in both clusters.
+fn check_overlap(home: &[IpNet], foreign: &[IpNet]) -> ConditionStatus {
+    let clashes: Vec<_> = foreign.iter().filter(|theirs| home.iter().any(|ours| overlap(ours, theirs))).collect();
+    if !clashes.is_empty() {
+        let message = format!(
+            "The peer's pod ranges {} overlap home's, so no pod address is published across. If the nodes' podCIDRs are not what pods use, \
+             set spec.network.homePodRanges and foreignPodRanges; otherwise run `spillway peer` with --network tunnel or --network none.",
+            enumerate(&clashes)
+        );
+        Err(Cause::new(Reason::RangesOverlap, message))
+    } else if home.is_empty() || foreign.is_empty() {
+        Ok(Cause::new(
+            Reason::RangesUnknown,
+            "Pod addresses are published, but could not be checked for overlap: nodes have no podCIDR. Set spec.network.homePodRanges and foreignPodRanges.",
+        ))
+    } else {
+        Ok(Cause::new(Reason::Direct, "Pod addresses are published unchanged; the ranges do not overlap."))
+    }
+}
+
+/// Why some or all addresses are withheld although the clusters should have a path.
+fn fault_of_path(failed_test: Option<String>, foreign: &[IpNet], recorded: &[IpNet]) -> Option<Cause> {
+    if let Some(message) = failed_test {
+        return Some(Cause::new(Reason::Unreachable, format!("No pod address is published. {message}")));
+    }
+    let range = foreign.iter().find(|range| !is_within(recorded, range.network()))?;
+    let message = format!(
+        "A node of the peer has the pod range {range}, outside those in status.foreignPodRanges, so its pods' addresses are not published. If it is the peer's, state all its ranges in spec.network.foreignPodRanges."
+    );
+    Some(Cause::new(Reason::RangesChanged, message))
+}
+
+/// The URL of the status port of home's gateway, whose Service has this cluster IP of either family.
+pub fn gateway_url(cluster_ip: &str) -> Option<http::Uri> {
+    let address = SocketAddr::new(cluster_ip.parse().ok()?, STATUS_PORT);
+    format!("http://{address}").parse().ok()
+}
+
+/// Without any bounds, every address is within them.
+fn is_within(bounds: &[IpNet], address: IpAddr) -> bool {
+    bounds.is_empty() || bounds.iter().any(|range| range.contains(&address))
+}
+
+/// A tunnel carries only IPv4.
+fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {
+    if let IpAddr::V4(address) = address { Some(address) } else { None }
+}
+
+/// The address that the peer uses for the pod that home shows under this one, wherever that pod runs.
+fn through_tunnel_to_peer(layout: &Layout, address: IpAddr) -> Option<IpAddr> {
+    let address = ipv4(address)?;
+    layout.home.translate(address).or_else(|| layout.peer.translate_back(address)).map(IpAddr::V4)
+}
+
+impl Addressing {
+    pub fn through_tunnel(home_ranges: Vec<ipnet::Ipv4Net>, layout: Option<Layout>, is_up: bool) -> Self {
+        let has_path = is_up && layout.is_some();
+        Self {
+            has_path,
+            published: has_path,
+            home_ranges: home_ranges.into_iter().map(IpNet::V4).collect(),
+            layout,
+            ..Self::default()
+        }
+    }
+
+    /// Whether a foreign pod has another address at home than the one that it knows itself by.
+    pub fn renames_foreign_pods(&self) -> bool {
+        self.layout.as_ref().is_some_and(|layout| layout.peer.is_aliased())
+    }
+
+    /// Whether a home pod's address means that pod on the peer too.
+    pub fn keeps_addresses(&self) -> bool {
+        match &self.layout {
+            Some(layout) => !layout.home.is_aliased(),
+            None => self.published,
+        }
+    }
+
+    /// The address that home shows for a foreign pod. A peer cannot make it one of home's own pods.
+    pub fn at_home(&self, foreign: &str) -> Option<IpAddr> {
+        if self.published { self.to_test(foreign) } else { None }
+    }
+
+    /// The address at which home can test a foreign pod, also while a failed test keeps addresses from being published.
+    pub fn to_test(&self, foreign: &str) -> Option<IpAddr> {
+        self.translate(foreign).filter(|address| is_within(&self.recorded_bounds, *address))
+    }
+
+    /// The address that home shows for a node of the peer's, which lies outside the pod ranges.
+    pub fn node_at_home(&self, foreign: &str) -> Option<IpAddr> {
+        if self.published { self.translate(foreign) } else { None }
+    }
+
+    /// What an address that the peer reports is at home, if it can be believed.
+    fn translate(&self, foreign: &str) -> Option<IpAddr> {
+        let address = foreign.parse::<IpAddr>().ok()?.to_canonical();
+        if let Some(layout) = &self.layout {
+            return layout.peer.translate(ipv4(address)?).map(IpAddr::V4);
+        }
+        let is_believable =
+            is_ordinary(address) && !self.is_in_home_ranges(address) && is_within(&self.stated_bounds, address);
+        is_believable.then_some(address)
+    }
+
+    fn is_in_home_ranges(&self, address: IpAddr) -> bool {
+        self.home_ranges.iter().any(|range| range.contains(&address))
+    }
+
+    /// The address that the peer uses for a backend of a home Service.
+    pub fn on_peer(&self, home: &str) -> Option<IpAddr> {
+        if !self.published {
+            return None;
+        }
+        let address = home.parse().ok()?;
+        match &self.layout {
+            Some(layout) => through_tunnel_to_peer(layout, address),
+            None => Some(address),
+        }
+    }
+
+    /// Whether home shows a pod under this address: one of its own, or one behind a tunnel.
+    pub fn is_of_a_pod(&self, address: IpAddr) -> bool {
+        self.is_in_home_ranges(address)
+            || self.layout.as_ref().is_some_and(|layout| through_tunnel_to_peer(layout, address).is_some())
+    }
+
+    /// Whether a pod on the peer that uses this address misses the pod that home shows under it.
+    pub fn misleads(&self, address: IpAddr) -> bool {
+        let Some(layout) = &self.layout else { return false };
+        let Some(address) = ipv4(address) else { return false };
+        layout.home.translate(address).is_some_and(|on_peer| on_peer != address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::typed;
+
+    #[test]
+    fn addresses_cross_only_where_they_cannot_mislead() {
+        for (network, home, foreign, reason, published) in [
+            ("{}", "[10.1.0.0/24]", "[10.2.0.0/24]", "Direct", true),
+            ("{}", "[10.2.0.0/16]", "[10.2.7.0/24]", "RangesOverlap", false),
+            ("{}", "[10.1.0.0/24]", "[]", "RangesUnknown", true),
+            ("{homePodRanges: [10.9.0.0/16]}", "[10.2.0.0/24]", "[10.2.0.0/24]", "Direct", true),
+            ("{mode: None}", "[10.1.0.0/24]", "[10.2.0.0/24]", "None", false),
+        ] {
+            let Decision { addressing, network_ready: Ok(found) | Err(found) } =
+                decide(&typed(network), &typed::<Vec<_>>(home), &typed::<Vec<_>>(foreign), Record::default());
+            assert_eq!(
+                (
+                    found.reason.name(),
+                    addressing.at_home("10.2.0.5").is_some(),
+                    addressing.on_peer("10.1.0.5").is_some()
+                ),
+                (reason, published, published),
+                "{network}"
+            );
+        }
+    }
+
+    #[test]
+    fn forged_addresses_are_not_published() {
+        let home = typed::<Vec<_>>("[10.1.0.0/16]");
+        let Decision { addressing: open, .. } = decide(&typed("{}"), &home, &[], Record::default());
+        for address in ["10.1.0.5", "::ffff:10.1.0.5", "127.0.0.1", "169.254.1.1", "0.0.0.0", "fe80::1", "text"] {
+            assert_eq!(open.at_home(address), None, "{address}");
+        }
+        let Decision { addressing: bounded, .. } =
+            decide(&typed("{foreignPodRanges: [10.2.0.0/16]}"), &home, &[], Record::default());
+        assert!(open.at_home("10.3.0.1").is_some() && bounded.at_home("10.3.0.1").is_none());
+    }
+
+    #[test]
+    fn a_peer_cannot_add_to_the_ranges_that_it_first_showed() {
+        let ranges = |text: &str| typed::<Vec<IpNet>>(text);
+        let recorded = widened(ranges("[10.2.1.0/24, 10.2.2.0/24, 'fd00:1:2:3::/64']"));
+        assert_eq!(recorded, ranges("[10.2.0.0/16, 'fd00:1:2::/48']"));
+        for (network, shown, reason, published) in [
+            ("{}", "[10.2.9.0/24]", "Direct", false),
+            ("{}", "[10.2.9.0/24, 172.31.0.0/24]", "RangesChanged", false),
+            ("{foreignPodRanges: [10.2.0.0/16, 172.31.0.0/16]}", "[172.31.0.0/24]", "Direct", true),
+        ] {
+            let record = Record { ranges: recorded.clone(), failed_test: None };
+            let Decision { addressing, network_ready: Ok(found) | Err(found) } =
+                decide(&typed(network), &ranges("[10.1.0.0/16]"), &ranges(shown), record);
+            assert_eq!(
+                (found.reason.name(), addressing.at_home("172.31.0.5").is_some()),
+                (reason, published),
+                "{shown}"
+            );
+            assert!(addressing.at_home("10.2.9.5").is_some() && addressing.node_at_home("172.31.0.5").is_some());
+        }
+    }
+
+    #[test]
+    fn a_failed_test_withdraws_addresses_but_can_be_run_again() {
+        let record = Record { ranges: Vec::new(), failed_test: Some("No answer.".to_owned()) };
+        let Decision { addressing, network_ready: status } = decide(&typed("{}"), &[], &[], record);
+        assert_eq!(status.unwrap_err().reason, Reason::Unreachable);
+        assert_eq!((addressing.at_home("10.2.0.5"), addressing.on_peer("10.1.0.5")), (None, None));
+        assert!(addressing.has_path && addressing.to_test("10.2.0.5").is_some());
+    }
+
+    #[test]
+    fn the_gateways_url_is_valid_for_either_family() {
+        assert_eq!(gateway_url("10.96.0.7").unwrap(), "http://10.96.0.7:9090/");
+        assert_eq!(gateway_url("fd00:10:96::7").unwrap(), "http://[fd00:10:96::7]:9090/");
+        assert_eq!(gateway_url("None"), None);
+    }
+}

@@ -1,0 +1,136 @@
+//! The first message that two gateways exchange, and when one refuses the other.
+
+use std::cmp::Ordering;
+use std::net::SocketAddr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use super::Layout;
+
+/// The version of all that gateways send each other. Raise it when an end of the earlier version would misread that.
+const VERSION: u32 = 1;
+
+/// A greeting that states no version has the first.
+fn first_version() -> u32 {
+    1
+}
+
+/// What the gateways tell each other through the peer's API server, which has authenticated both.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Greeting {
+    #[serde(default = "first_version")]
+    pub version: u32,
+    /// The sender's public WireGuard key.
+    pub key: [u8; 32],
+    /// The addresses at which the sender's UDP port may be reachable.
+    pub endpoints: Vec<SocketAddr>,
+    /// Only home sends a layout. A greeting from home without one is a farewell, which ends the link.
+    pub layout: Option<Layout>,
+    /// Only the peer sends a refusal, which says why it does not accept home's greeting.
+    pub refusal: Option<String>,
+}
+
+impl Default for Greeting {
+    fn default() -> Self {
+        Self { version: VERSION, key: [0; 32], endpoints: Vec::new(), layout: None, refusal: None }
+    }
+}
+
+/// The one field that the greetings of all versions share.
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(default = "first_version")]
+    version: u32,
+}
+
+impl Greeting {
+    /// Reads only the version of a greeting that has another than ours, since its other fields may mean anything.
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        let Versioned { version } = serde_json::from_slice(json).ok()?;
+        if version == VERSION { serde_json::from_slice(json).ok() } else { Some(Self { version, ..Self::default() }) }
+    }
+
+    /// Why the gateway of this account refuses this greeting from home, if it does.
+    pub fn objection_on_peer(&self, account: &str, claimable: &[Ipv4Net]) -> Option<String> {
+        let versions = Versions { home: self.version, peer: VERSION };
+        versions.mismatch(account).or_else(|| self.layout.as_ref()?.objection(claimable))
+    }
+
+    /// Why home's gateway has no link after this answer from the account's gateway, if it has none.
+    pub fn objection_at_home(&self, account: &str) -> Option<String> {
+        let versions = Versions { home: VERSION, peer: self.version };
+        versions.mismatch(account).or_else(|| Some(format!("the peer's gateway refuses: {}", self.refusal.as_ref()?)))
+    }
+}
+
+/// The versions that the two ends of a link speak.
+struct Versions {
+    home: u32,
+    peer: u32,
+}
+
+impl Versions {
+    /// Names the command that upgrades the older end, if the two differ.
+    fn mismatch(&self, account: &str) -> Option<String> {
+        let Self { home, peer } = self;
+        let fix = match home.cmp(peer) {
+            Ordering::Equal => return None,
+            Ordering::Greater => {
+                format!("Have the peer's admin run `spillway invite {account} --image IMAGE` with home's image")
+            }
+            Ordering::Less => "At home, run `helm upgrade`, and then `spillway peer` again".to_owned(),
+        };
+        Some(format!("home's end speaks version {home} of the tunnel, and the peer's end version {peer}. {fix}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::typed;
+    use crate::tunnel::plan::tests::layout;
+
+    fn parse(greeting: &serde_json::Value) -> Greeting {
+        Greeting::parse(greeting.to_string().as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn a_greeting_without_a_version_is_of_the_first_and_is_accepted() {
+        let released = json!({"key": vec![7; 32], "endpoints": ["192.0.2.1:1"], "layout": layout(), "refusal": null});
+        let greeting = parse(&released);
+        assert_eq!((greeting.version, greeting.key, &greeting.layout), (1, [7; 32], &Some(layout())));
+        assert_eq!(greeting.objection_on_peer("acme", &[typed("240.0.0.0/11")]), None);
+        assert_eq!(greeting.objection_at_home("acme"), None);
+
+        let mut sent = released;
+        sent["version"] = json!(1);
+        assert_eq!(json!(greeting), sent);
+    }
+
+    #[test]
+    fn another_version_is_refused_whatever_its_format_and_the_older_end_is_to_be_upgraded() {
+        let newer = parse(&json!({"version": VERSION + 1, "key": "text", "layout": [], "refusal": "run this"}));
+        let on_peer = newer.objection_on_peer("acme", &[]).unwrap();
+        assert!(on_peer.contains("`spillway invite acme --image IMAGE`"), "{on_peer}");
+        let at_home = newer.objection_at_home("acme").unwrap();
+        assert!(at_home.contains("`helm upgrade`") && !at_home.contains("run this"), "{at_home}");
+
+        let older = parse(&json!({"version": VERSION - 1, "layout": layout()}));
+        assert_eq!(older.layout, None);
+        assert!(older.objection_at_home("acme").unwrap().contains("`spillway invite acme --image IMAGE`"));
+        assert!(older.objection_on_peer("acme", &[]).unwrap().contains("`spillway peer`"));
+        assert_eq!(Greeting::parse(br#"{"version": "1"}"#), None);
+    }
+
+    #[test]
+    fn a_refused_layout_is_reported_at_home_and_a_farewell_is_not_refused() {
+        let refusal = Greeting { layout: Some(layout()), ..Greeting::default() }.objection_on_peer("acme", &[]);
+        let trouble = Greeting { refusal, ..Greeting::default() }.objection_at_home("acme").unwrap();
+        assert!(trouble.starts_with("the peer's gateway refuses: home may not claim"), "{trouble}");
+        assert_eq!(Greeting::default().objection_on_peer("acme", &[]), None);
+    }
+}
