@@ -68,7 +68,7 @@ pub fn direct() -> Addressing {
         &typed::<Vec<_>>("[10.2.0.0/16]"),
         network::plan::Record::default(),
     )
-    .0
+    .addressing
 }
 
 pub fn real_node(name: &str, labels: &str, taints: &str, allocatable: &str) -> NodeSummary {

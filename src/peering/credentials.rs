@@ -97,7 +97,10 @@ impl Secrets<'_> {
 
 /// A scoped account's expiring token is renewed on first use, since an invitation's is short, and then at half its life.
 pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Result<Option<Loaded>, Error> {
-    let Some((issued, expires)) = loaded.credential.token().and_then(credential::token_life) else { return Ok(None) };
+    let Some(credential::TokenLife { issued, expires }) = loaded.credential.token().and_then(credential::token_life)
+    else {
+        return Ok(None);
+    };
     if loaded.renewed && Timestamp::now().duration_since(issued) < expires.duration_since(issued) / 2 {
         return Ok(None);
     }

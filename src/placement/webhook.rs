@@ -80,7 +80,7 @@ async fn keep_trusted(
         secret
     } else {
         let names = vec![format!("{name}.{}.svc", home.settings.namespace)];
-        let (certificate, key) =
+        let tls::SelfSigned { certificate_pem: certificate, key_pem: key } =
             tls::self_signed(names).map_err(|_| Failure::Local("cannot make the webhook's key"))?;
         // The configuration owns the Secret, so that it goes when the chart is uninstalled.
         let owner = owner_reference::<MutatingWebhookConfiguration>(name, configuration.metadata.uid());
