@@ -134,11 +134,11 @@ fn report_kept(account: &str, kept: &[&ObjectMeta]) -> Result<()> {
 /// Deletes all that the account may have written in a namespace, apart from its claims.
 async fn empty(api: &Cluster, namespace: &ObjectMeta, further_kinds: &[String]) -> Result<()> {
     let mut kinds = rights::managed_kinds();
-    kinds.extend(further_kinds.iter().filter_map(|kind| kind.split_once('.')));
-    kinds.retain(|(plural, _)| *plural != "persistentvolumeclaims");
+    kinds.extend(further_kinds.iter().filter_map(|kind| rights::GroupResource::parse(kind)));
+    kinds.retain(|kind| kind.resource != "persistentvolumeclaims");
     // ReplicaSets go first, since they would make their pods again.
-    kinds.sort_by_key(|(plural, _)| *plural != "replicasets");
-    for (plural, group) in kinds {
+    kinds.sort_by_key(|kind| kind.resource != "replicasets");
+    for rights::GroupResource { resource: plural, group } in kinds {
         let Some(resource) = discover(api, plural, group).await? else { continue };
         // A reserved namespace may also hold the admin's own settings. Nothing may go on running there.
         let is_shared = namespace.label(keys::RESERVED).is_some() && !matches!(plural, "pods" | "replicasets");

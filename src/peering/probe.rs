@@ -126,8 +126,8 @@ async fn has_all(api: &Cluster, wanted: &[Right]) -> Result<bool, Error> {
 /// Asks the peer about all of these rights at once, and gives the wording of each that we lack.
 async fn missing_among(api: &Cluster, wanted: &[Right]) -> Result<Vec<String>, Error> {
     let reviews = &api.all::<SelfSubjectAccessReview>();
-    let ask = |(wording, question): (String, SelfSubjectAccessReview)| async move {
-        let answer = reviews.review(&question).await?;
+    let ask = |rights::Question { wording, review }| async move {
+        let answer = reviews.review(&review).await?;
         let is_allowed = answer.status.is_some_and(|status| status.allowed);
         Ok::<_, Error>(if is_allowed { None } else { Some(wording) })
     };
@@ -184,8 +184,8 @@ fn explain_rejection(credential: &Credential) -> Cause {
 
 /// When the credential's token ends, or else its client certificate.
 fn expiry(credential: &Credential) -> Option<Timestamp> {
-    if let Some((_start, end)) = credential.token().and_then(credential::token_life) {
-        return Some(end);
+    if let Some(life) = credential.token().and_then(credential::token_life) {
+        return Some(life.expires);
     }
     tls::expiry_of(&credential.client_certificate()?)
 }

@@ -209,7 +209,7 @@ mod tests {
     fn policies_fail_closed_and_say_so() {
         let ours = "{matchLabels: {spillway.dev/tenant: acme}, matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: [shop-2]}]}";
         let dns = "egress: [{ports: [{port: 53}], to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]}]";
-        let (overlapping, _) = network::plan::decide(
+        let network::plan::Decision { addressing: overlapping, .. } = network::plan::decide(
             &typed("{}"),
             &typed::<Vec<_>>("[10.1.0.0/16]"),
             &typed::<Vec<_>>("[10.1.0.0/16]"),
