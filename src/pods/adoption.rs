@@ -12,9 +12,11 @@ use crate::k8s::object::Key;
 use crate::k8s::rate_limiter::RateLimiter;
 use crate::telemetry::metrics::METRICS;
 
+/// This many ReplicaSets are made in a second, unless the ForeignCluster says otherwise.
 const DEFAULT_RATE: i32 = 2;
 const BURST: u32 = 8;
 
+/// The line in which foreign pods wait for their ReplicaSets.
 pub(super) struct Adoption {
     line: WorkQueue<Key>,
     /// The pods in line, and whether their turn has come.
@@ -34,10 +36,11 @@ impl Adoption {
     /// Whether it is this pod's turn. If not, it is queued again when it is.
     pub fn take_turn(&self, key: &Key) -> bool {
         let mut turns = self.turns.lock();
-        let has_come = *turns.entry(key.clone()).or_insert_with(|| {
+        if !turns.contains_key(key) {
+            turns.insert(key.clone(), false);
             self.line.add(key.clone());
-            false
-        });
+        }
+        let has_come = turns.get(key) == Some(&true);
         if has_come {
             turns.remove(key);
         }
@@ -45,19 +48,23 @@ impl Adoption {
         has_come
     }
 
+    /// Takes the pod out of the line.
     pub fn leave(&self, key: &Key) {
         let mut turns = self.turns.lock();
         turns.remove(key);
         self.unowned.set(turns.len() as i64);
     }
 
+    /// Gives each pod its turn at the configured rate, and puts it into the queue `pods`.
     pub async fn run(&self, pods: &WorkQueue<Key>, peer: &Peer) {
         let limiter = &RateLimiter::new(Duration::from_secs(1), BURST);
         let grant = |key: Key| async move {
             if self.turns.lock().contains_key(&key) {
                 let rate = peer.config().spec().replica_sets_per_second.unwrap_or(DEFAULT_RATE);
                 limiter.acquire_at(Duration::from_secs(1) / rate.max(1).cast_unsigned()).await;
-                self.turns.lock().entry(key.clone()).and_modify(|has_come| *has_come = true);
+                if let Some(has_come) = self.turns.lock().get_mut(&key) {
+                    *has_come = true;
+                }
                 pods.add(key);
             }
             Ok(None)

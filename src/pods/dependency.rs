@@ -1,4 +1,4 @@
-//! The seam for what a pod needs on the peer: copies, claims, tokens. The session lists the implementations.
+//! The interface to what a pod needs on the peer: copies, claims, tokens. The session lists the implementations.
 
 use std::time::Instant;
 
@@ -40,8 +40,10 @@ impl From<Error> for Unready {
     }
 }
 
+/// A dependency's answer that is still to come.
 pub type Pending<'a, T> = BoxFuture<'a, Result<T, Unready>>;
 
+/// What a dependency answers when the pod may be created.
 #[derive(Default)]
 pub struct Ready<'a> {
     /// What the pod asks for and will not get.
@@ -59,16 +61,18 @@ pub struct PerPod<'a> {
     pub description: &'static str,
     /// What their names start with, for a pod of this name.
     pub prefix: fn(&str) -> String,
+    /// Whether the pod needs one. This runs on every pass, so it gets only the outline of the spec: see `plan::outline`.
     pub is_needed: fn(&Pod, &ForeignClusterSpec) -> bool,
 }
 
+/// One kind of thing that must be on the peer before a foreign pod is created.
 pub trait PodDependency: Send + Sync {
     /// Runs before the foreign pod is created, side by side with the other dependencies.
     fn ensure<'a>(&'a self, _subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
         std::future::ready(Ok(Ready::default())).boxed()
     }
 
-    /// Points the foreign pod at what is on the peer. It runs on every pass, so it reads only stores.
+    /// Points the foreign pod at what is on the peer. This runs in every translation, so it reads only stores.
     fn rewrite(&self, _subject: Subject, _spec: &mut PodSpec) -> Result<(), Unready> {
         Ok(())
     }
@@ -78,6 +82,7 @@ pub trait PodDependency: Send + Sync {
         handlers
     }
 
+    /// Describes the object that this dependency makes for each pod, if it makes one.
     fn per_pod(&self) -> Option<PerPod<'_>> {
         None
     }

@@ -22,8 +22,9 @@ use crate::k8s::{Handlers, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::Owner;
 use crate::pods::plan::home::HomePod;
-use crate::storage;
+use crate::storage::plan::{cache_name, volume_name};
 
+/// What the relay of Events uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -35,107 +36,147 @@ pub struct Context {
     pub scale_ups: Arc<ScaleUps>,
 }
 
-/// The autoscaler's last word on each home pod, with that pod's UID.
+/// The autoscaler's last word on each home pod.
 #[derive(Default)]
 pub struct ScaleUps {
-    said: Mutex<HashMap<Key, (String, ScaleUp)>>,
+    latest: Mutex<HashMap<Key, PodScaleUp>>,
     pub changes: Signal<Key>,
+}
+
+struct PodScaleUp {
+    home_uid: String,
+    scale_up: ScaleUp,
 }
 
 impl ScaleUps {
     pub fn of(&self, key: &Key, uid: &str) -> Option<ScaleUp> {
-        self.said.lock().get(key).filter(|(own, _)| own == uid).map(|(_, scale_up)| *scale_up)
+        self.latest.lock().get(key).filter(|latest| latest.home_uid == uid).map(|latest| latest.scale_up)
     }
 
     pub fn forget(&self, key: &Key) {
-        self.said.lock().remove(key);
+        self.latest.lock().remove(key);
     }
 
     fn note(&self, pod: &ObjectReference, scale_up: ScaleUp) {
-        let [namespace, name, uid] =
-            [&pod.namespace, &pod.name, &pod.uid].map(|field| field.clone().unwrap_or_default());
-        let key = Key::new(namespace, name);
-        self.said.lock().insert(key.clone(), (uid, scale_up));
+        let key = Key::new(pod.namespace.clone().unwrap_or_default(), pod.name.clone().unwrap_or_default());
+        let home_uid = pod.uid.clone().unwrap_or_default();
+        self.latest.lock().insert(key.clone(), PodScaleUp { home_uid, scale_up });
         self.changes.emit(&key);
     }
 }
 
+/// The task that follows the Events of each namespace.
+type Watches = Mutex<HashMap<String, AbortOnDropHandle<()>>>;
+
+/// The home object on which a foreign Event is shown.
+struct HomeObject {
+    kind: ApiResource,
+    name: String,
+    uid: String,
+    /// The virtual node that the Event is said to come from, if a kubelet wrote it.
+    kubelet: Option<String>,
+}
+
 impl Context {
     pub async fn run(self) {
-        let (queue, watches) = (Arc::new(WorkQueue::new(&self.peer.name, "events")), Mutex::new(HashMap::new()));
+        let queue = Arc::new(WorkQueue::new(&self.peer.name, "events"));
+        let watches = Watches::default();
         let this = Arc::new(self);
         let _handlers = Handlers::of(&queue)
-            .on(&this.peer.resync, |queue, namespace| queue.extend(namespace.clone()))
+            .on(&this.peer.resync, |queue, namespace| {
+                if let Some(namespace) = namespace {
+                    queue.add(namespace.clone());
+                }
+            })
             .on(&this.home_pods.changes, |queue, change| {
-                queue.extend(change.old.is_none().then(|| change.key.namespace.clone()));
+                if change.old.is_none() {
+                    queue.add(change.key.namespace.clone());
+                }
             });
         queue.extend(this.bindings.all_open());
         let reconcile = |namespace: String| {
-            // What a namespace that home does not hold says about home's objects is not passed on.
-            if let Some(binding) = this.bindings.get(&namespace).filter(|binding| binding.state().may_update()) {
-                let follow = || AbortOnDropHandle::new(tokio::spawn(this.clone().follow(binding.owner)));
-                // Events are only about pods and their claims, so an idle namespace needs no watch.
-                if this.home_pods.any(&namespace, |_| true) {
-                    watches.lock().entry(namespace).or_insert_with(follow);
-                }
-            } else {
-                watches.lock().remove(&namespace);
-            }
+            this.start_or_stop_watch(namespace, &watches);
             std::future::ready(Ok(None))
         };
         queue.run(1, reconcile).await;
     }
 
-    async fn follow(self: Arc<Self>, owner: Arc<Owner>) {
-        let relay = |event: &Raw| {
-            let Ok(event) = event.parse() else { return };
-            let Some(translated) = self.translate(&owner, &event) else { return };
-            if let Some(scale_up) = ScaleUp::of(&event).filter(|_| translated.about.kind.as_deref() == Some("Pod")) {
-                self.scale_ups.note(&translated.about, scale_up);
-            }
-            self.recorder.relay(translated);
+    fn start_or_stop_watch(self: &Arc<Self>, namespace: String, watches: &Watches) {
+        // What a namespace that home does not hold says about home's objects is not passed on.
+        let Some(binding) = self.bindings.get(&namespace).filter(|binding| binding.state().may_update()) else {
+            watches.lock().remove(&namespace);
+            return;
         };
+        // Events are only about pods and their claims, so an idle namespace needs no watch.
+        if self.home_pods.any(&namespace, |_| true) {
+            let follow = || AbortOnDropHandle::new(tokio::spawn(self.clone().follow(binding.owner)));
+            watches.lock().entry(namespace).or_insert_with(follow);
+        }
+    }
+
+    async fn follow(self: Arc<Self>, owner: Arc<Owner>) {
         let events =
             self.peer_informers.of::<Event>().namespace(&owner.foreign_namespace).filed_under(&owner.namespace);
-        events.fields("involvedObject.apiVersion=v1").follow(relay).await;
+        events.fields("involvedObject.apiVersion=v1").follow(|event: &Raw| self.relay(&owner, event)).await;
+    }
+
+    fn relay(&self, owner: &Owner, event: &Raw) {
+        let Ok(event) = event.parse() else { return };
+        let Some(translated) = self.translate(owner, &event) else { return };
+        if translated.about.kind.as_deref() == Some("Pod")
+            && let Some(scale_up) = ScaleUp::of(&event)
+        {
+            self.scale_ups.note(&translated.about, scale_up);
+        }
+        self.recorder.relay(translated);
     }
 
     fn translate(&self, owner: &Owner, event: &Event) -> Option<NewEvent> {
         let about = &event.involved_object;
-        let (key, foreign_uid) =
-            (Key::new(&owner.namespace, about.name.clone()?), about.uid.as_deref().unwrap_or_default());
-        let mut kubelet = None;
-        let (kind, name, uid) = match about.kind.as_deref()? {
-            "Pod" => {
-                let foreign = self.foreign.pods.get(&key).filter(|pod| pod.uid() == foreign_uid)?;
-                let home = self.home_pods.get(&Key::new(&owner.namespace, foreign.home_name()));
-                let home = home.filter(|home| home.uid() == foreign.source() && home.lasting_obstacle().is_none())?;
-                let component = event
-                    .source
-                    .as_ref()
-                    .and_then(|source| source.component.as_ref())
-                    .or(event.reporting_component.as_ref());
-                kubelet = component.filter(|component| *component == "kubelet").map(|_| home.node.to_string());
-                (ApiResource::erase::<Pod>(&()), foreign.home_name().to_owned(), foreign.source().to_owned())
-            }
-            "PersistentVolumeClaim" => {
-                let name = self.foreign.claims.get(&key)?.meta.home_name()?.to_owned();
-                let uid = self.home.claims.get(&Key::new(&owner.namespace, &name))?.meta.uid.to_string();
-                [storage::plan::volume_name(&uid), storage::plan::cache_name(&uid), name.clone()]
-                    .contains(&key.name)
-                    .then(|| (ApiResource::erase::<PersistentVolumeClaim>(&()), name, uid))?
-            }
+        let key = Key::new(&owner.namespace, about.name.clone()?);
+        let foreign_uid = about.uid.as_deref().unwrap_or_default();
+        let home = match about.kind.as_deref()? {
+            "Pod" => self.home_pod(&key, foreign_uid, event)?,
+            "PersistentVolumeClaim" => self.home_claim(&key)?,
             _ => return None,
         };
-        let names = Names { owner, foreign: &key.name, foreign_uid, home: &name, home_uid: &uid };
+        let names = Names { owner, foreign: &key.name, foreign_uid, home: &home.name, home_uid: &home.uid };
         let field_path = about.field_path.as_ref().map(|field| cut(field, 256).to_owned());
+        let home_key = Key::new(&owner.namespace, &home.name);
         Some(NewEvent {
             message: shorten(events::message(event, &names, Timestamp::now())?),
-            about: ObjectReference { field_path, ..reference(&kind, &Key::new(&owner.namespace, &name), &uid) },
+            about: ObjectReference { field_path, ..reference(&home.kind, &home_key, &home.uid) },
             is_warning: event.type_.as_deref() == Some("Warning"),
             reason: cut(event.reason.as_deref().unwrap_or_default(), 128).to_owned(),
             count: events::count(event),
-            kubelet,
+            kubelet: home.kubelet,
         })
+    }
+
+    /// The home pod for which this foreign pod stands.
+    fn home_pod(&self, foreign_key: &Key, foreign_uid: &str, event: &Event) -> Option<HomeObject> {
+        let foreign = self.foreign.pods.get(foreign_key).filter(|pod| pod.uid() == foreign_uid)?;
+        let home = self.home_pods.get(&Key::new(&foreign_key.namespace, foreign.home_name()))?;
+        if home.uid() != foreign.source() || home.lasting_obstacle().is_some() {
+            return None;
+        }
+        let is_from_kubelet = events::component(event) == Some("kubelet");
+        Some(HomeObject {
+            kind: ApiResource::erase::<Pod>(&()),
+            name: foreign.home_name().to_owned(),
+            uid: home.uid().to_owned(),
+            kubelet: is_from_kubelet.then(|| home.node.to_string()),
+        })
+    }
+
+    /// The home claim for which this foreign claim stands.
+    fn home_claim(&self, foreign_key: &Key) -> Option<HomeObject> {
+        let name = self.foreign.claims.get(foreign_key)?.meta.home_name()?.to_owned();
+        let uid = self.home.claims.get(&Key::new(&foreign_key.namespace, &name))?.meta.uid.to_string();
+        let possible_names = [volume_name(&uid), cache_name(&uid), name.clone()];
+        if !possible_names.contains(&foreign_key.name) {
+            return None;
+        }
+        Some(HomeObject { kind: ApiResource::erase::<PersistentVolumeClaim>(&()), name, uid, kubelet: None })
     }
 }

@@ -12,12 +12,14 @@ use super::Controller;
 use super::plan::assembly::{Assembly, Progress};
 use super::plan::hand_back;
 use super::plan::home::{HomePod, group_terms};
+use super::plan::outline::OpenPod;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Absence, Error};
 use crate::telemetry::metrics::METRICS;
 
+/// The part of a Job's spec that decides whether its pods are handed back.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct JobOutline {
@@ -25,95 +27,98 @@ struct JobOutline {
 }
 
 impl Controller {
-    /// The pods of its group on this peer, itself among them. Without a group it has none.
+    /// The pods of the pod's group on this peer, itself among them. Without a group there are none.
     fn group_of(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
         group_terms(key, home).into_iter().flat_map(|term| self.cx.home_pods.lookup(&term)).collect()
     }
 
-    /// Those of its group that are not ending.
+    /// The pods of the pod's group that are not ending.
     pub(super) fn members(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
         self.group_of(key, home).into_iter().filter(|(_, member)| !member.is_ending()).collect()
     }
 
+    /// What the pod still waits for from the rest of its group.
     pub(super) fn assembly(&self, key: &Key, home: &HomePod) -> Option<Assembly> {
-        let progress = |key: &Key, member: &HomePod| {
-            let pods = self.cx.foreign.pods_of(key).into_iter().filter(|pod| pod.source() == member.uid());
-            pods.map(|pod| if pod.gated { Progress::Gated } else { Progress::Released })
-                .max()
-                .unwrap_or(Progress::Absent)
-        };
-        Assembly::of(home, self.group_of(key, home).iter().map(|(key, member)| (&**member, progress(key, member))))
+        let group = self.group_of(key, home);
+        Assembly::of(home, group.iter().map(|(key, member)| (&**member, self.progress(key, member))))
+    }
+
+    fn progress(&self, key: &Key, member: &HomePod) -> Progress {
+        let pods = self.cx.foreign.pods_of(key).into_iter().filter(|pod| pod.source() == member.uid());
+        let furthest = pods.map(|pod| if pod.gated { Progress::Gated } else { Progress::Released }).max();
+        furthest.unwrap_or(Progress::Absent)
     }
 
     /// Hands the pod back, with its group. Tells whether it did.
-    pub(super) async fn hand_back(&self, key: &Key, home: &HomePod, pod: &Pod) -> Result<bool, Error> {
-        let (peer, marked_at) = (&self.cx.peer.name, hand_back::marked_at(pod));
-        let mut members: Vec<_> = self
-            .members(key, home)
-            .into_iter()
-            .filter(|(own, _)| own != key)
-            .map(|(_, member)| member.object.open())
-            .collect();
-        // Those that came after the mark are the successors.
-        members.retain(|member| {
-            marked_at
-                .is_none_or(|marked| member.metadata.creation_timestamp.as_ref().is_none_or(|time| time.0 < marked))
-        });
+    pub(super) async fn hand_back(&self, key: &Key, home: &OpenPod<'_>) -> Result<bool, Error> {
+        let peer = &self.cx.peer.name;
+        let marked_at = hand_back::marked_at(&home.outline);
+        let others = self.other_members(key, home.stored);
+        let others: Vec<_> =
+            others.iter().map(|other| other.open()).filter(|other| !is_successor(&other.outline, marked_at)).collect();
         // This pod is marked first and deleted last, so that it brings a restart back here.
-        members.insert(0, pod.clone());
+        let members: Vec<_> = std::iter::once(home).chain(&others).collect();
         if marked_at.is_none()
-            && let Some(member) = self.irreplaceable(&members).await?
+            && let Some(member) = self.first_irreplaceable(&members).await?
         {
             self.cx.recorder.record(hand_back::blocked(peer, member).about::<Pod>(key, home.uid()));
             return Ok(false);
         }
-        let whom = if members.len() > 1 { format!("{}, of this pod's group,", key.name) } else { "the pod".to_owned() };
-        let why = Cause::new(
-            Reason::HandedBack,
-            format!("{peer} has not taken {whom} in time. It is deleted, so that its successor can go elsewhere."),
-        );
+        let whom = if others.is_empty() { "the pod".to_owned() } else { format!("{}, of this pod's group,", key.name) };
+        let message =
+            format!("{peer} has not taken {whom} in time. It is deleted, so that its successor can go elsewhere.");
+        let why = Cause::new(Reason::HandedBack, message);
         let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
-        for Pod { metadata, .. } in members.iter().filter(|member| !hand_back::is_marked(member)) {
-            let marked = pods.merge_strategically(
-                metadata.name(),
-                Some("status"),
-                hand_back::mark(metadata.uid(), &why, Timestamp::now()),
-            );
-            marked.await.found()?;
-            self.cx.recorder.record(why.about::<Pod>(&metadata.key(), metadata.uid()));
+        for member in &members {
+            if hand_back::is_marked(&member.outline) {
+                continue;
+            }
+            let metadata = &member.outline.metadata;
+            let mark = hand_back::mark(member.uid(), &why, Timestamp::now());
+            pods.merge_strategically(metadata.name(), Some("status"), mark).await.found()?;
+            self.cx.recorder.record(why.about::<Pod>(&metadata.key(), member.uid()));
             METRICS.placements.with_label_values(&[peer.as_str(), "handed_back"]).inc();
         }
-        for Pod { metadata, .. } in members.iter().rev() {
-            pods.delete(metadata.name(), metadata.uid(), "handed back: the peer has not taken it in time").await?;
+        for member in members.iter().rev() {
+            let name = member.outline.metadata.name();
+            pods.delete(name, member.uid(), "handed back: the peer has not taken it in time").await?;
         }
         Ok(true)
     }
 
-    /// The first of the pods that would not be made again at no cost.
-    async fn irreplaceable<'a>(&self, members: &'a [Pod]) -> Result<Option<&'a str>, Error> {
-        let mut willing = Vec::new();
+    fn other_members(&self, key: &Key, home: &HomePod) -> Vec<Arc<HomePod>> {
+        let others = self.members(key, home).into_iter().filter(|(other, _)| other != key);
+        others.map(|(_, member)| member).collect()
+    }
+
+    /// The name of the first of the pods that would not be made again at no cost.
+    async fn first_irreplaceable<'a>(&self, members: &[&'a OpenPod<'_>]) -> Result<Option<&'a str>, Error> {
+        let mut willing_jobs = Vec::new();
         for member in members {
-            let is_free = match member.metadata.controller() {
-                Some(job) if job.kind == "Job" && !self.unwilling_jobs.has(job.uid.as_str()) => {
-                    if !willing.contains(&&job.uid)
-                        && self.is_willing(member.metadata.namespace(), &job.name, &job.uid).await?
-                    {
-                        willing.push(&job.uid);
+            let metadata = &member.outline.metadata;
+            let is_replaceable = match metadata.controller().filter(|owner| owner.kind == "Job") {
+                None => member.stored.is_replaceable(),
+                Some(job) if self.unwilling_jobs.has(job.uid.as_str()) => false,
+                Some(job) if willing_jobs.contains(&&job.uid) => true,
+                Some(job) => {
+                    let is_willing = self.is_job_willing(metadata.namespace(), &job.name, &job.uid).await?;
+                    if is_willing {
+                        willing_jobs.push(&job.uid);
                     }
-                    willing.contains(&&job.uid)
+                    is_willing
                 }
-                _ => HomePod::of(member).is_replaceable(),
             };
-            if !is_free {
-                return Ok(Some(member.metadata.name()));
+            if !is_replaceable {
+                return Ok(Some(metadata.name()));
             }
         }
         Ok(None)
     }
 
-    async fn is_willing(&self, namespace: &str, name: &str, uid: &str) -> Result<bool, Error> {
-        let job =
-            self.cx.home_api.namespaced::<Job>(namespace).get_raw(name).await?.filter(|job| job.metadata.uid() == uid);
+    /// Whether the Job makes a pod that is handed back again, without counting a failure.
+    async fn is_job_willing(&self, namespace: &str, name: &str, uid: &str) -> Result<bool, Error> {
+        let job = self.cx.home_api.namespaced::<Job>(namespace).get_raw(name).await?;
+        let job = job.filter(|job| job.metadata.uid() == uid);
         let (outline, _) = job.and_then(|job| job.spec_and_status::<JobOutline, IgnoredAny>().ok()).unwrap_or_default();
         let is_willing = hand_back::is_free_for(outline.pod_failure_policy.as_ref());
         if !is_willing {
@@ -122,4 +127,10 @@ impl Controller {
         }
         Ok(is_willing)
     }
+}
+
+/// Whether the member came after its group was marked to be handed back, and so replaces one that was.
+fn is_successor(member: &Pod, marked_at: Option<Timestamp>) -> bool {
+    let Some(marked_at) = marked_at else { return false };
+    member.metadata.creation_timestamp.as_ref().is_some_and(|created| created.0 >= marked_at)
 }

@@ -4,9 +4,13 @@ mod adoption;
 pub mod dependency;
 pub mod events;
 mod execute;
+mod gather;
 mod group;
+mod outage;
 pub mod plan;
 mod reconcile;
+mod report;
+mod up_to_date;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -22,6 +26,7 @@ use plan::backoff::Backoff;
 use plan::foreign::ForeignPod;
 use plan::home::HomePod;
 use plan::lifecycle::Departed;
+use up_to_date::UpToDate;
 
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer, PeerNodes};
@@ -31,8 +36,9 @@ use crate::k8s::object::{Key, named};
 use crate::k8s::problems::Problems;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Absence, Cluster, Error, Handlers, Store, WorkQueue};
+use crate::k8s::{Absence, Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::namespaces::bindings::Bindings;
+use crate::ownership::plan::Serialized;
 use crate::pods::dependency::PodDependency;
 use crate::pods::plan::replica_set::ForeignReplicaSet;
 use crate::telemetry::metrics::METRICS;
@@ -43,6 +49,7 @@ const WORKERS: usize = 8;
 const DISTANCE_PER_WORKER: Duration = Duration::from_millis(4);
 const MOST_WORKERS: usize = 64;
 
+/// What the pods' controller uses.
 pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
@@ -57,6 +64,7 @@ pub struct Context {
     pub dependencies: Arc<[Box<dyn PodDependency>]>,
 }
 
+/// The controller of one peer's pods. All that it remembers here is safe to lose.
 pub struct Controller {
     cx: Context,
     queue: WorkQueue<Key>,
@@ -64,13 +72,27 @@ pub struct Controller {
     contention: Contention,
     /// When we first saw each pod that has yet to be Ready.
     arrivals: Mutex<HashMap<Key, Instant>>,
+    /// The foreign pod that went last under each home pod's name.
     departed: Mutex<HashMap<Key, Departed>>,
-    /// With the UID of the home pod whose foreign pods were lost.
-    backoffs: Mutex<HashMap<Key, (Box<str>, Backoff)>>,
+    backoffs: Mutex<HashMap<Key, PodBackoff>>,
+    up_to_date: UpToDate,
     /// The UIDs of the Jobs that would count a hand-back as a failure.
     unwilling_jobs: TtlSet<Box<str>>,
     /// Pods that wait for a dependency, by namespace.
     waiting: Mutex<HashMap<String, HashSet<Key>>>,
+}
+
+/// The backoff that one home pod has earned by losing foreign pods.
+struct PodBackoff {
+    home_uid: Box<str>,
+    backoff: Backoff,
+}
+
+impl PodBackoff {
+    /// The backoff, unless it was earned by another pod of the same name.
+    fn of(&self, home_uid: &str) -> Option<Backoff> {
+        (*self.home_uid == *home_uid).then_some(self.backoff)
+    }
 }
 
 impl Context {
@@ -83,6 +105,7 @@ impl Context {
             arrivals: Mutex::default(),
             departed: Mutex::default(),
             backoffs: Mutex::default(),
+            up_to_date: UpToDate::default(),
             unwilling_jobs: TtlSet::new(Duration::from_hours(1)),
             waiting: Mutex::default(),
             cx: self,
@@ -102,95 +125,150 @@ impl Context {
         for dependency in dependencies.iter() {
             handlers = dependency.watch(handlers);
             if let Some(per_pod) = dependency.per_pod() {
-                handlers = handlers.on(&per_pod.store.changes, |this, change| {
-                    let names = change.versions().filter_map(|object| object.meta.home_name());
-                    names.for_each(|name| this.changed_abroad(Key::new(&change.key.namespace, name)));
-                });
+                handlers = handlers.on(&per_pod.store.changes, Controller::dependency_object_changed);
             }
         }
         this.resync(None);
-        let workers =
-            || MOST_WORKERS.min(WORKERS + bindings.round_trip().div_duration_f64(DISTANCE_PER_WORKER) as usize);
+        let workers = || workers_for(bindings.round_trip());
         tokio::join!(this.queue.run_within(workers, |key| this.reconcile(key)), this.adoption.run(&this.queue, peer));
     }
 }
 
+fn workers_for(round_trip: Duration) -> usize {
+    let for_distance = round_trip.div_duration_f64(DISTANCE_PER_WORKER) as usize;
+    MOST_WORKERS.min(WORKERS + for_distance)
+}
+
 impl Controller {
     fn home_changed(&self, change: &Change<HomePod>) {
-        let mut arrivals = self.arrivals.lock();
-        match &change.new {
-            Some(new) if new.ready => {
-                let waited = arrivals.remove(&change.key).map(|arrived| arrived.elapsed().as_secs_f64());
-                waited.into_iter().for_each(|seconds| {
-                    METRICS.ready_seconds.with_label_values(&[&self.cx.peer.name]).observe(seconds);
-                });
-            }
-            Some(new)
-                if new.phase == Phase::Pending && change.old.as_ref().is_none_or(|old| old.uid() != new.uid()) =>
-            {
-                _ = arrivals.insert(change.key.clone(), Instant::now());
-            }
-            Some(new) if !new.phase.is_final() => {}
-            _ => _ = arrivals.remove(&change.key),
-        }
+        self.time_arrival(change);
         self.queue.add(change.key.clone());
+    }
+
+    /// Measures the time from a pod's arrival to its first being Ready.
+    fn time_arrival(&self, change: &Change<HomePod>) {
+        let mut arrivals = self.arrivals.lock();
+        let is_new = |pod: &HomePod| change.old.as_ref().is_none_or(|old| old.uid() != pod.uid());
+        match &change.new {
+            Some(pod) if pod.ready => {
+                if let Some(arrived) = arrivals.remove(&change.key) {
+                    let seconds = arrived.elapsed().as_secs_f64();
+                    METRICS.ready_seconds.with_label_values(&[&self.cx.peer.name]).observe(seconds);
+                }
+            }
+            Some(pod) if pod.phase == Phase::Pending && is_new(pod) => {
+                arrivals.insert(change.key.clone(), Instant::now());
+            }
+            Some(pod) if !pod.phase.is_final() => {}
+            _ => {
+                arrivals.remove(&change.key);
+            }
+        }
     }
 
     fn foreign_changed(&self, change: &Change<ForeignPod>) {
         let home_key = |pod: &ForeignPod| Key::new(&change.key.namespace, pod.home_name());
-        let is_gone = |old: &&Arc<ForeignPod>| change.new.as_ref().is_none_or(|new| new.uid() != old.uid());
-        if let Some(old) = change.old.as_ref().filter(is_gone)
-            && let Some(departed) = Departed::of(old, change.last.as_ref(), Timestamp::now())
+        if let Some(old) = &change.old
+            && change.new.as_ref().is_none_or(|new| new.uid() != old.uid())
         {
-            self.departed.lock().insert(home_key(old), departed);
+            self.note_departure(home_key(old), old, change.last.as_ref());
         }
-        if let Some(lost) = change.old.as_ref().filter(|old| is_gone(old) && !old.is_spare()) {
-            let (key, mut backoffs) = (home_key(lost), self.backoffs.lock());
-            let earlier =
-                backoffs.get(&key).filter(|(source, _)| **source == *lost.source()).map(|(_, backoff)| *backoff);
-            backoffs.insert(key, (lost.source().into(), Backoff::after_loss(earlier, Timestamp::now())));
+        for pod in change.versions() {
+            self.changed_on_peer(home_key(pod));
         }
-        change.versions().for_each(|pod| self.changed_abroad(home_key(pod)));
-        // The last member to reach the peer lets the others go.
-        if let Some(key) = change.new.as_deref().filter(|new| new.gated && change.old.is_none()).map(home_key)
-            && let Some(home) = self.cx.home_pods.get(&key).filter(|home| home.group.is_some())
-            && self.assembly(&key, &home).is_none_or(|assembly| assembly.lacks_only_unbound)
+        if let Some(new) = &change.new
+            && new.gated
+            && change.old.is_none()
         {
-            self.queue
-                .extend(self.members(&key, &home).into_iter().filter(|(_, member)| !member.ready).map(|(key, _)| key));
+            self.wake_group_if_assembled(&home_key(new));
+        }
+    }
+
+    /// Remembers that a foreign pod is gone. `last` is its final state, if the watch told it.
+    fn note_departure(&self, key: Key, pod: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>) {
+        let now = Timestamp::now();
+        if let Some(departed) = Departed::of(pod, last, now) {
+            self.departed.lock().insert(key.clone(), departed);
+        }
+        if !pod.is_spare() {
+            let mut backoffs = self.backoffs.lock();
+            let earlier = backoffs.get(&key).and_then(|earlier| earlier.of(pod.source()));
+            backoffs
+                .insert(key, PodBackoff { home_uid: pod.source().into(), backoff: Backoff::after_loss(earlier, now) });
+        }
+    }
+
+    /// The last member to reach the peer lets the others go.
+    fn wake_group_if_assembled(&self, key: &Key) {
+        let Some(home) = self.cx.home_pods.get(key).filter(|home| home.group.is_some()) else { return };
+        if self.assembly(key, &home).is_none_or(|assembly| assembly.lacks_only_unbound) {
+            let unready = self.members(key, &home).into_iter().filter(|(_, member)| !member.ready);
+            self.queue.extend(unready.map(|(key, _)| key));
         }
     }
 
     /// A ReplicaSet's status changes several times over, and that decides nothing.
     fn replica_set_changed(&self, change: &Change<ForeignReplicaSet>) {
-        if !change.old.as_ref().zip(change.new.as_ref()).is_some_and(|(old, new)| old.is_like(new)) {
-            self.changed_abroad(change.key.clone());
+        if let Some(old) = &change.old
+            && let Some(new) = &change.new
+            && old.is_like(new)
+        {
+            return;
+        }
+        self.changed_on_peer(change.key.clone());
+    }
+
+    fn dependency_object_changed(&self, change: &Change<Serialized>) {
+        for name in change.versions().filter_map(|object| object.meta.home_name()) {
+            self.changed_on_peer(Key::new(&change.key.namespace, name));
         }
     }
 
     /// A namespace that is still being listed is resynced as a whole once its binding opens.
-    fn changed_abroad(&self, key: Key) {
-        self.queue.extend(self.cx.bindings.is_open(&key.namespace).then_some(key));
-    }
-
-    /// Pods that are starting or ending go first, so that thousands of running ones do not hold them up.
-    fn resync(&self, namespace: Option<&str>) {
-        let (ours, pods) = (&self.cx.foreign, self.cx.home_pods.entries(namespace));
-        let (settled, moving): (Vec<_>, Vec<_>) =
-            pods.into_iter().partition(|(_, pod)| (pod.ready || pod.phase.is_final()) && !pod.is_deleting());
-        self.queue.extend(moving.into_iter().map(|(key, _)| key));
-        self.queue.extend_routinely(settled.into_iter().map(|(key, _)| key));
-        self.queue.extend_routinely(ours.replica_sets.keys(namespace));
-        let foreign = ours.pods.entries(namespace).into_iter();
-        self.queue.extend_routinely(foreign.map(|(key, pod)| Key::new(key.namespace, pod.home_name())));
-        for per_pod in self.cx.dependencies.iter().filter_map(|dependency| dependency.per_pod()) {
-            let objects = per_pod.store.entries(namespace).into_iter();
-            self.queue.extend_routinely(
-                objects.filter_map(|(key, object)| Some(Key::new(key.namespace, object.meta.home_name()?))),
-            );
+    fn changed_on_peer(&self, key: Key) {
+        if self.cx.bindings.is_open(&key.namespace) {
+            self.queue.add(key);
         }
     }
 
+    /// Queues each pod name under which anything exists. Pods that are starting or ending go first, so that thousands
+    /// of running ones do not hold them up.
+    fn resync(&self, namespace: Option<&str>) {
+        self.up_to_date.count_resync();
+        let mut urgent = Vec::new();
+        let mut routine = Vec::new();
+        for (key, pod) in self.cx.home_pods.entries(namespace) {
+            let is_settled = (pod.ready || pod.phase.is_final()) && !pod.is_deleting();
+            if is_settled {
+                routine.push(key);
+            } else {
+                urgent.push(key);
+            }
+        }
+        self.queue.extend(urgent);
+        self.queue.extend_routinely(routine);
+        self.queue.extend_routinely(self.cx.foreign.replica_sets.keys(namespace));
+        let foreign_pods = self.cx.foreign.pods.entries(namespace).into_iter();
+        self.queue.extend_routinely(foreign_pods.map(|(key, pod)| Key::new(key.namespace, pod.home_name())));
+        for per_pod in self.cx.dependencies.iter().filter_map(|dependency| dependency.per_pod()) {
+            let objects = per_pod.store.entries(namespace).into_iter();
+            let keys = objects.filter_map(|(key, object)| Some(Key::new(key.namespace, object.meta.home_name()?)));
+            self.queue.extend_routinely(keys);
+        }
+    }
+
+    /// Has the pod looked at again when a dependency calls `wake_waiting`.
+    fn start_waiting(&self, key: &Key) {
+        self.waiting.lock().entry(key.namespace.clone()).or_default().insert(key.clone());
+    }
+
+    fn stop_waiting(&self, key: &Key) {
+        if let Some(waiting) = self.waiting.lock().get_mut(&key.namespace) {
+            waiting.remove(key);
+        }
+    }
+
+    /// Queues the pods that wait for a dependency, in one namespace or in all.
     pub fn wake_waiting(&self, namespace: Option<&str>) {
         let woken: Vec<_> = self
             .waiting
@@ -200,6 +278,11 @@ impl Controller {
             .collect();
         self.queue.extend(woken);
     }
+}
+
+/// The shorter of two delays, where either is set.
+fn sooner(one: RequeueAfter, other: RequeueAfter) -> RequeueAfter {
+    one.into_iter().chain(other).min()
 }
 
 /// Evicts a home pod, unless its disruption budget forbids that.

@@ -3,6 +3,7 @@
 use super::Phase;
 use super::home::HomePod;
 
+/// A group of which some members have yet to reach the peer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Assembly {
     /// Every member that is bound has its foreign pod, and the rest may never come.
@@ -21,21 +22,28 @@ impl Assembly {
     /// What the pod still waits for, given all the pods of its group on the peer, itself among them.
     pub fn of<'a>(home: &HomePod, members: impl Iterator<Item = (&'a HomePod, Progress)>) -> Option<Self> {
         let group = home.group.as_ref().filter(|group| group.together > 1 && !home.ready)?;
-        let (mut arrived, mut lacks_only_unbound) = (0, true);
+        let mut arrived = 0;
+        let mut lacks_only_unbound = true;
         for (member, progress) in members {
             if member.is_ending() {
                 // A member can run to its end before a slower one is released. An earlier run has another cohort.
-                let is_fellow =
+                let is_of_this_run =
                     group.cohort.is_none() || member.group.as_ref().is_some_and(|its| its.cohort == group.cohort);
-                arrived += u32::from(is_fellow && (progress == Progress::Released || member.phase == Phase::Succeeded));
+                let has_run = progress == Progress::Released || member.phase == Phase::Succeeded;
+                if is_of_this_run && has_run {
+                    arrived += 1;
+                }
             } else if progress == Progress::Released {
                 return None;
             } else {
                 arrived += 1;
-                lacks_only_unbound &= progress == Progress::Gated;
+                if progress == Progress::Absent {
+                    lacks_only_unbound = false;
+                }
             }
         }
-        (!lacks_only_unbound || arrived < group.together).then_some(Self { lacks_only_unbound })
+        let is_complete = lacks_only_unbound && arrived >= group.together;
+        if is_complete { None } else { Some(Self { lacks_only_unbound }) }
     }
 }
 

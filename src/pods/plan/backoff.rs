@@ -4,31 +4,35 @@ use jiff::{SignedDuration, Timestamp};
 
 /// A drain moves a pod once or twice, which must cost no time.
 const FREE_LOSSES: u32 = 2;
+/// The pauses are in seconds.
 const FIRST_PAUSE: i64 = 5;
 const LONGEST_PAUSE: i64 = 300;
 /// A replacement that lasts this long ends the series.
 const PROBATION: SignedDuration = SignedDuration::from_mins(2);
 
+/// A series of losses of one home pod's foreign pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Backoff {
     losses: u32,
-    last: Timestamp,
+    last_loss: Timestamp,
 }
 
 impl Backoff {
     pub fn after_loss(earlier: Option<Self>, now: Timestamp) -> Self {
         let before = earlier.filter(|earlier| now < earlier.ends()).map_or(0, |earlier| earlier.losses);
-        Self { losses: before.saturating_add(1), last: now }
+        Self { losses: before.saturating_add(1), last_loss: now }
     }
 
     /// When the next foreign pod may start, unless that is at once.
     pub fn retry_at(self) -> Option<Timestamp> {
         let doublings = self.losses.checked_sub(FREE_LOSSES + 1)?.min(8);
-        Some(self.last + SignedDuration::from_secs(LONGEST_PAUSE.min(FIRST_PAUSE << doublings)))
+        let pause = LONGEST_PAUSE.min(FIRST_PAUSE * 2_i64.pow(doublings));
+        Some(self.last_loss + SignedDuration::from_secs(pause))
     }
 
+    /// When the series ends, unless another pod is lost before.
     pub fn ends(self) -> Timestamp {
-        self.retry_at().unwrap_or(self.last) + PROBATION
+        self.retry_at().unwrap_or(self.last_loss) + PROBATION
     }
 }
 

@@ -21,49 +21,62 @@ fn size(annotations: &StringMap) -> usize {
     annotations.iter().map(|(key, value)| key.len() + value.len()).sum()
 }
 
-/// Redirects the spec's downward API, and gives the foreign pod's annotations: the values, and what fits of `own`.
-pub fn annotations(
-    home: &Pod,
-    peer: &ForeignClusterSpec,
-    own: StringMap,
-    spec: &mut PodSpec,
-) -> (StringMap, Option<Cause>) {
+/// The outcome of redirecting a pod's downward API.
+pub struct Redirected {
+    /// The foreign pod's annotations: the values that it reads, and what fits of the home pod's own.
+    pub annotations: StringMap,
+    pub warning: Option<Cause>,
+}
+
+/// Makes the spec's downward API read annotations that hold the home pod's values. `own` has the home pod's
+/// annotations that may travel.
+pub fn redirect(home: &Pod, peer: &ForeignClusterSpec, own: StringMap, spec: &mut PodSpec) -> Redirected {
     let hides_node = peer.network.mode == NetworkMode::Tunnel && !peer.same_as_home.contains(&SameAsHome::NodeAgents);
-    let redirect = |spec: &mut PodSpec, shows_annotations| {
+    let redirect_in = |spec: &mut PodSpec, shows_annotations| {
         let mut downward = Downward { home, hides_node, shows_annotations, annotations: StringMap::new() };
         downward.redirect_all(spec);
         downward.annotations
     };
     let is_large = home.metadata.annotations.as_ref().is_some_and(|all| size(all) > ROOM / 16);
-    let overflows = is_large && size(&redirect(&mut spec.clone(), true)) > ROOM;
-    let mut annotations = redirect(spec, !overflows);
-    // The pod reads only the values, so the largest originals can stay home.
-    let mut room =
-        if overflows || annotations.is_empty() { usize::MAX } else { ROOM.saturating_sub(size(&annotations)) };
-    let mut own: Vec<_> = own.into_iter().collect();
-    own.sort_by_key(|(key, value)| key.len() + value.len());
-    for (key, value) in own {
+    let overflows = is_large && size(&redirect_in(&mut spec.clone(), true)) > ROOM;
+    let mut annotations = redirect_in(spec, !overflows);
+    if overflows || annotations.is_empty() {
+        annotations.extend(own);
+    } else {
+        // The pod reads only the values, so the largest originals can stay home.
+        add_smallest_that_fit(&mut annotations, own);
+    }
+    let message = "The pod's annotations are too large to be repeated for the downward API, so it shows those of the foreign pod, with Spillway's and the peer's among them.";
+    Redirected { annotations, warning: overflows.then(|| Cause::new(Reason::DownwardAPIDiffers, message)) }
+}
+
+fn add_smallest_that_fit(annotations: &mut StringMap, further: StringMap) {
+    let mut room = ROOM.saturating_sub(size(annotations));
+    let mut further: Vec<_> = further.into_iter().collect();
+    further.sort_by_key(|(key, value)| key.len() + value.len());
+    for (key, value) in further {
         let Some(left) = room.checked_sub(key.len() + value.len()) else { break };
         room = left;
         annotations.insert(key, value);
     }
-    let message = "The pod's annotations are too large to be repeated for the downward API, so it shows those of the foreign pod, with Spillway's and the peer's among them.";
-    (annotations, overflows.then(|| Cause::new(Reason::DownwardAPIDiffers, message)))
 }
 
+/// Redirects the fields of one spec, and collects the annotations that they then read.
 struct Downward<'a> {
     home: &'a Pod,
     /// The tunnel does not lead to the peer's nodes, so the pod's own address stands for its host's, as in its status.
     hides_node: bool,
+    /// The home pod's annotations are small enough to be repeated.
     shows_annotations: bool,
     annotations: StringMap,
 }
 
 impl Downward<'_> {
     fn redirect_all(&mut self, spec: &mut PodSpec) {
-        for (variables, _, _) in containers_mut(spec) {
-            let sources = variables.iter_mut().flatten().filter_map(|variable| variable.value_from.as_mut());
-            sources.for_each(|source| self.redirect(source.field_ref.as_mut()));
+        for container in containers_mut(spec) {
+            for source in container.env.iter_mut().flatten().filter_map(|variable| variable.value_from.as_mut()) {
+                self.redirect(source.field_ref.as_mut());
+            }
         }
         for volume in spec.volumes.iter_mut().flatten() {
             self.redirect_files(volume.downward_api.as_mut().and_then(|source| source.items.as_mut()));
@@ -74,7 +87,9 @@ impl Downward<'_> {
     }
 
     fn redirect_files(&mut self, files: Option<&mut Vec<DownwardAPIVolumeFile>>) {
-        files.into_iter().flatten().for_each(|file| self.redirect(file.field_ref.as_mut()));
+        for file in files.into_iter().flatten() {
+            self.redirect(file.field_ref.as_mut());
+        }
     }
 
     fn redirect(&mut self, selector: Option<&mut ObjectFieldSelector>) {
@@ -88,31 +103,20 @@ impl Downward<'_> {
         self.annotations.insert(key, value);
     }
 
-    /// `None` for what is the foreign pod's own, such as its addresses.
+    /// The home pod's value for a field path, or `None` for what is the foreign pod's own, such as its addresses.
     fn value(&self, path: &str) -> Option<String> {
         let metadata = &self.home.metadata;
-        let (field, subscript) = path
-            .strip_suffix("']")
-            .and_then(|path| path.split_once("['"))
-            .map_or((path, None), |(field, key)| (field, Some(key)));
-        let from_map = |map: &Option<StringMap>| match subscript {
-            Some(key) => map.as_ref().and_then(|map| map.get(key).cloned()).unwrap_or_default(),
-            None => map
-                .iter()
-                .flatten()
-                .filter(|(key, _)| !is_our_key(key) || [keys::GROUP, keys::GROUP_SIZE].contains(&key.as_str()))
-                .map(|(key, value)| format!("{key}={}", quote(value)))
-                .collect::<Vec<_>>()
-                .join("\n"),
-        };
+        let FieldPath { field, subscript } = FieldPath::parse(path);
         match field {
             "metadata.name" => metadata.name.clone(),
             "metadata.namespace" => metadata.namespace.clone(),
             "metadata.uid" => metadata.uid.clone(),
             // The peer's API server labels the foreign pod with its real node's zone and region.
             "metadata.labels" if subscript.is_some_and(|key| is_topology(key) && metadata.label(key).is_none()) => None,
-            "metadata.labels" => Some(from_map(&metadata.labels)),
-            "metadata.annotations" => self.shows_annotations.then(|| from_map(&metadata.annotations)),
+            "metadata.labels" => Some(map_value(metadata.labels.as_ref(), subscript)),
+            "metadata.annotations" => {
+                self.shows_annotations.then(|| map_value(metadata.annotations.as_ref(), subscript))
+            }
             "spec.nodeName" => self.home.spec.as_ref()?.node_name.clone(),
             "spec.serviceAccountName" => Some(crate::tokens::plan::account(self.home).to_owned()),
             _ => None,
@@ -120,22 +124,56 @@ impl Downward<'_> {
     }
 }
 
+/// A path such as `metadata.labels['app']`, whose subscript is `app`.
+struct FieldPath<'a> {
+    field: &'a str,
+    subscript: Option<&'a str>,
+}
+
+impl<'a> FieldPath<'a> {
+    fn parse(path: &'a str) -> Self {
+        match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
+            Some((field, key)) => Self { field, subscript: Some(key) },
+            None => Self { field: path, subscript: None },
+        }
+    }
+}
+
+/// One value of the labels or annotations, or without a key all but our own, a line for each.
+fn map_value(map: Option<&StringMap>, key: Option<&str>) -> String {
+    let Some(map) = map else { return String::new() };
+    if let Some(key) = key {
+        return map.get(key).cloned().unwrap_or_default();
+    }
+    let is_the_users = |key: &str| !is_our_key(key) || key == keys::GROUP || key == keys::GROUP_SIZE;
+    let shown = map.iter().filter(|(key, _)| is_the_users(key));
+    let lines: Vec<_> = shown.map(|(key, value)| format!("{key}={}", quote(value))).collect();
+    lines.join("\n")
+}
+
 fn is_topology(label: &str) -> bool {
     matches!(label, "topology.kubernetes.io/zone" | "topology.kubernetes.io/region")
 }
 
-/// Go's `%q`, which the kubelet uses.
+/// Quotes as Go's `%q` does, which the kubelet uses.
 fn quote(value: &str) -> String {
     let mut quoted = String::from('"');
     for character in value.chars() {
         let code = u32::from(character);
-        let _ = match "\x07\x08\x0c\n\r\t\x0b\\\"".find(character) {
-            Some(index) => write!(quoted, "\\{}", &"abfnrtv\\\""[index..=index]),
-            None if character.is_ascii_control() => write!(quoted, "\\x{code:02x}"),
-            None if character != ' ' && (character.is_control() || character.is_whitespace()) => {
-                write!(quoted, "\\u{code:04x}")
-            }
-            None => write!(quoted, "{character}"),
+        // Writing to a String cannot fail.
+        let _ = match character {
+            '\x07' => quoted.write_str("\\a"),
+            '\x08' => quoted.write_str("\\b"),
+            '\x0c' => quoted.write_str("\\f"),
+            '\n' => quoted.write_str("\\n"),
+            '\r' => quoted.write_str("\\r"),
+            '\t' => quoted.write_str("\\t"),
+            '\x0b' => quoted.write_str("\\v"),
+            '\\' | '"' => write!(quoted, "\\{character}"),
+            ' ' => quoted.write_char(' '),
+            _ if character.is_ascii_control() => write!(quoted, "\\x{code:02x}"),
+            _ if character.is_control() || character.is_whitespace() => write!(quoted, "\\u{code:04x}"),
+            _ => quoted.write_char(character),
         };
     }
     quoted + "\""

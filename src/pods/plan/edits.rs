@@ -7,7 +7,10 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::foreign::ForeignPod;
 use super::spec::Translated;
+use super::{containers, holds};
+use crate::api::condition::status_text;
 use crate::api::keys;
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap, non_empty, string_map};
@@ -15,24 +18,21 @@ use crate::k8s::patch::{contains, merge_patch};
 use crate::ownership;
 use crate::ownership::plan::Owner;
 
+/// What we last sent of a foreign pod's images and resources, which an annotation of that pod records.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sent {
+    /// The image of each container.
     images: StringMap,
+    /// A digest of the resources of the pod and of its containers.
     resources: String,
 }
 
 impl Sent {
     pub fn of(spec: &PodSpec) -> Self {
-        let containers = || spec.init_containers.iter().flatten().chain(&spec.containers);
-        Self {
-            images: containers()
-                .map(|container| (container.name.clone(), container.image.clone().unwrap_or_default()))
-                .collect(),
-            resources: names::digest(&json!([
-                spec.resources,
-                containers().map(|container| &container.resources).collect::<Vec<_>>()
-            ])),
-        }
+        let images =
+            containers(spec).map(|container| (container.name.clone(), container.image.clone().unwrap_or_default()));
+        let of_containers: Vec<_> = containers(spec).map(|container| &container.resources).collect();
+        Self { images: images.collect(), resources: names::digest(&json!([spec.resources, of_containers])) }
     }
 
     fn read(pod: &Pod) -> Self {
@@ -47,119 +47,128 @@ pub struct Edit {
     pub patch: Value,
 }
 
+/// The patch that takes our scheduling gate off a foreign pod.
 pub fn release(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"name": keys::HOLD_GATE, "$patch": "delete"}]}})
 }
 
+/// The patch that has its kubelet end a foreign pod.
 pub fn expire(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}})
 }
 
 /// Makes a foreign pod or its ReplicaSet known as ours again.
 pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
-    let ours = owner.metadata(
-        "",
-        home.metadata.uid(),
-        StringMap::new(),
-        string_map([(keys::HOME_NAME, home.metadata.name())]),
-    );
+    let annotations = string_map([(keys::HOME_NAME, home.metadata.name())]);
+    let ours = owner.metadata("", home.metadata.uid(), StringMap::new(), annotations);
     json!({"metadata": {"uid": uid, "labels": ours.labels, "annotations": ours.annotations}})
 }
 
+/// The patches that make the foreign pod what is wanted, in the order in which they are sent.
 pub fn edits(home: &Pod, foreign: &Pod, wanted: &Translated) -> Vec<Edit> {
-    let Some(specs) = foreign.spec.as_ref().zip(wanted.pod.spec.as_ref()) else { return Vec::new() };
-    let resize = resize(specs).filter(|_| Sent::read(foreign).resources != Sent::read(&wanted.pod).resources);
-    let main = main_patch(foreign, &wanted.pod, specs, resize.is_some());
-    // The main patch comes first: it carries the downward API values that a new container reads.
-    let patches = [
-        (None, main),
-        (Some("status"), gate_conditions(home, foreign)),
-        (Some("ephemeralcontainers"), ephemeral(home, specs.0, wanted)),
-        (Some("resize"), resize),
-    ];
-    let guarded = |(subresource, patch): (_, Option<Value>)| {
-        let mut patch = patch?;
-        patch["metadata"]["uid"] = foreign.metadata.uid().into();
-        Some(Edit { subresource, patch })
+    let mut edits = Vec::new();
+    let Some(live_spec) = &foreign.spec else { return edits };
+    let Some(wanted_spec) = &wanted.pod.spec else { return edits };
+    let specs = Specs { live: live_spec, wanted: wanted_spec };
+    let has_new_size = Sent::read(foreign).resources != Sent::read(&wanted.pod).resources;
+    let resize = if has_new_size { resize_patch(specs) } else { None };
+    let mut add = |subresource, patch: Option<Value>| {
+        if let Some(mut patch) = patch {
+            patch["metadata"]["uid"] = foreign.metadata.uid().into();
+            edits.push(Edit { subresource, patch });
+        }
     };
-    patches.into_iter().filter_map(guarded).collect()
+    // The main patch comes first: it carries the downward API values that a new container reads.
+    add(None, main_patch(foreign, &wanted.pod, specs, resize.is_some()));
+    add(Some("status"), readiness_gates_patch(home, foreign));
+    add(Some("ephemeralcontainers"), ephemeral_containers_patch(home, live_spec, wanted));
+    add(Some("resize"), resize);
+    edits
 }
 
-/// A patch with what `change` gives for each pair of a live and a wanted container.
-fn container_patch(
-    (live, wanted): (&PodSpec, &PodSpec),
-    change: impl Fn(&Container, &Container) -> Option<Value>,
-) -> Value {
+/// A foreign pod's spec as it is, and as it should be.
+#[derive(Clone, Copy)]
+struct Specs<'a> {
+    live: &'a PodSpec,
+    wanted: &'a PodSpec,
+}
+
+/// A patch with what `change` gives for each pair of a live and a wanted container. It is null if that is nothing.
+fn container_patch(specs: Specs, change: impl Fn(&Container, &Container) -> Option<Value>) -> Value {
     let mut patch = Value::Null;
-    let init = [live, wanted].map(|spec| spec.init_containers.as_deref().unwrap_or_default());
-    for (list, [live, wanted]) in [("initContainers", init), ("containers", [&live.containers, &wanted.containers])] {
-        let changed =
-            wanted.iter().filter_map(|wanted| change(live.iter().find(|live| live.name == wanted.name)?, wanted));
-        if let Some(changed) = non_empty(changed.collect()) {
-            patch["spec"][list] = changed.into();
+    let mut add = |field: &str, live: &[Container], wanted: &[Container]| {
+        let changes = wanted.iter().filter_map(|wanted| {
+            let live = live.iter().find(|live| live.name == wanted.name)?;
+            change(live, wanted)
+        });
+        if let Some(changes) = non_empty(changes.collect()) {
+            patch["spec"][field] = changes.into();
         }
-    }
+    };
+    let live_init = specs.live.init_containers.as_deref().unwrap_or_default();
+    let wanted_init = specs.wanted.init_containers.as_deref().unwrap_or_default();
+    add("initContainers", live_init, wanted_init);
+    add("containers", &specs.live.containers, &specs.wanted.containers);
     patch
 }
 
-fn resize(specs @ (live, wanted): (&PodSpec, &PodSpec)) -> Option<Value> {
+fn resize_patch(specs: Specs) -> Option<Value> {
     let mut patch = container_patch(specs, |live, wanted| {
-        (!contains(&json!(live.resources), &json!(wanted.resources)))
-            .then(|| json!({"name": wanted.name, "resources": wanted.resources}))
+        let differs = !contains(&json!(live.resources), &json!(wanted.resources));
+        differs.then(|| json!({"name": wanted.name, "resources": wanted.resources}))
     });
-    if !contains(&json!(live.resources), &json!(wanted.resources)) {
-        patch["spec"]["resources"] = json!(wanted.resources);
+    if !contains(&json!(specs.live.resources), &json!(specs.wanted.resources)) {
+        patch["spec"]["resources"] = json!(specs.wanted.resources);
     }
-    Some(patch).filter(Value::is_object)
+    patch.is_object().then_some(patch)
 }
 
-fn main_patch(live: &Pod, wanted: &Pod, specs: (&PodSpec, &PodSpec), resizing: bool) -> Option<Value> {
+/// The patch of the images, labels, annotations and deadline.
+fn main_patch(live: &Pod, wanted: &Pod, specs: Specs, is_resizing: bool) -> Option<Value> {
     let sent = Sent::read(live);
     let mut patch = container_patch(specs, |_, wanted| {
         let is_new = sent.images.get(&wanted.name) != wanted.image.as_ref();
         is_new.then(|| json!({"name": wanted.name, "image": wanted.image}))
     });
     let mut merged = ownership::plan::overlay(&live.metadata, &super::queue::without_keys(&wanted.metadata));
-    if resizing {
+    // The new size counts as sent only once the peer has taken it.
+    if is_resizing {
         merged.annotate(keys::SENT, json!(Sent { resources: sent.resources, ..Sent::read(wanted) }).to_string());
     }
     if merged != live.metadata {
         patch["metadata"] = merge_patch(&json!(live.metadata), &json!(merged)).unwrap_or_default();
     }
-    let is_sooner = |wanted: &i64| specs.0.active_deadline_seconds.is_none_or(|live| *wanted < live);
-    if let Some(deadline) = specs.1.active_deadline_seconds.filter(is_sooner) {
+    if let Some(deadline) = specs.wanted.active_deadline_seconds
+        && specs.live.active_deadline_seconds.is_none_or(|live| deadline < live)
+    {
         patch["spec"]["activeDeadlineSeconds"] = deadline.into();
     }
-    Some(patch).filter(Value::is_object)
+    patch.is_object().then_some(patch)
 }
 
-fn ephemeral(home: &Pod, live: &PodSpec, wanted: &Translated) -> Option<Value> {
+fn ephemeral_containers_patch(home: &Pod, live: &PodSpec, wanted: &Translated) -> Option<Value> {
     // An ephemeral container that has a status at home ran in an earlier foreign pod, and does not run again.
-    let has_run = |name: &str| {
-        home.status
-            .iter()
-            .flat_map(|status| status.ephemeral_container_statuses.iter().flatten())
-            .any(|status| status.name == name)
-    };
-    let new: Vec<_> = wanted
-        .ephemeral
-        .iter()
-        .filter(|container| {
-            !has_run(&container.name)
-                && live.ephemeral_containers.iter().flatten().all(|live| live.name != container.name)
-        })
-        .collect();
-    (!new.is_empty()).then(|| json!({"spec": {"ephemeralContainers": new}}))
+    let statuses = home.status.as_ref().and_then(|status| status.ephemeral_container_statuses.as_ref());
+    let has_run = |name: &str| statuses.into_iter().flatten().any(|status| status.name == name);
+    let exists = |name: &str| live.ephemeral_containers.iter().flatten().any(|live| live.name == name);
+    let new = wanted.ephemeral.iter().filter(|container| !has_run(&container.name) && !exists(&container.name));
+    let new = non_empty(new.collect())?;
+    Some(json!({"spec": {"ephemeralContainers": new}}))
+}
+
+/// Whether the two pods disagree on a readiness gate. Nothing else that is edited depends on their conditions.
+pub fn has_stale_readiness_gates(home: &Pod, foreign: &ForeignPod) -> bool {
+    let has_gates = home.spec.as_ref().is_some_and(|spec| spec.readiness_gates.is_some());
+    has_gates && readiness_gates_patch(home, &foreign.with_only_status()).is_some()
 }
 
 /// Readiness gates are decided at home, and the peer's Services must heed them too.
-fn gate_conditions(home: &Pod, foreign: &Pod) -> Option<Value> {
+fn readiness_gates_patch(home: &Pod, foreign: &Pod) -> Option<Value> {
     let gates = home.spec.as_ref()?.readiness_gates.as_ref()?.iter().map(|gate| gate.condition_type.as_str());
-    let stale = gates.filter(|gate| super::holds(home, gate) != super::holds(foreign, gate));
-    let conditions: Vec<_> = stale
-        .map(|gate| json!({"type": gate, "status": crate::api::condition::status_text(super::holds(home, gate))}))
-        .collect();
-    (!conditions.is_empty()).then(|| json!({"status": {"conditions": conditions}}))
+    let stale = gates.filter(|gate| holds(home, gate) != holds(foreign, gate));
+    let conditions = stale.map(|gate| json!({"type": gate, "status": status_text(holds(home, gate))}));
+    let conditions = non_empty(conditions.collect())?;
+    Some(json!({"status": {"conditions": conditions}}))
 }
 
 #[cfg(test)]

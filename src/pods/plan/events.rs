@@ -8,6 +8,7 @@ use crate::ownership::plan::Owner;
 /// A new watch starts with the last hour's Events, most of which were passed on already.
 const STALE_AFTER: SignedDuration = SignedDuration::from_secs(120);
 
+/// What an Event's object is called on each side.
 pub struct Names<'a> {
     pub owner: &'a Owner,
     pub foreign: &'a str,
@@ -16,31 +17,41 @@ pub struct Names<'a> {
     pub home_uid: &'a str,
 }
 
+/// The program that wrote the Event.
+pub fn component(event: &Event) -> Option<&str> {
+    let source = event.source.as_ref().and_then(|source| source.component.as_deref());
+    source.or(event.reporting_component.as_deref())
+}
+
+/// How often the Event has happened.
 pub fn count(event: &Event) -> i32 {
     event.series.as_ref().and_then(|series| series.count).or(event.count).unwrap_or(1).max(1)
 }
 
-/// `None` if the Event is old.
+fn last_happened(event: &Event) -> Option<Timestamp> {
+    let in_series = event.series.as_ref().and_then(|series| Some(series.last_observed_time.as_ref()?.0));
+    let last = event.last_timestamp.as_ref().map(|time| time.0);
+    let first = event.event_time.as_ref().map(|time| time.0);
+    in_series.or(last).or(first)
+}
+
+/// The Event's message with home's names in it, or `None` if the Event is old.
 pub fn message(event: &Event, names: &Names, now: Timestamp) -> Option<String> {
-    let observed = event.series.as_ref().and_then(|series| Some(series.last_observed_time.as_ref()?.0));
-    let times =
-        [observed, event.last_timestamp.as_ref().map(|time| time.0), event.event_time.as_ref().map(|time| time.0)];
-    let happened = times.into_iter().flatten().next().unwrap_or(now);
+    if last_happened(event).is_some_and(|happened| now.duration_since(happened) >= STALE_AFTER) {
+        return None;
+    }
     let Names { owner, foreign, foreign_uid, home, home_uid } = names;
+    let Owner { namespace, foreign_namespace, peer, .. } = owner;
     let message = event
         .message
         .as_deref()
         .unwrap_or_default()
-        .replace(&format!("{}/{foreign}", owner.foreign_namespace), &format!("{}/{home}", owner.namespace))
-        .replace(
-            &format!("{foreign}_{}({foreign_uid})", owner.foreign_namespace),
-            &format!("{home}_{}({home_uid})", owner.namespace),
-        )
+        .replace(&format!("{foreign_namespace}/{foreign}"), &format!("{namespace}/{home}"))
+        .replace(&format!("{foreign}_{foreign_namespace}({foreign_uid})"), &format!("{home}_{namespace}({home_uid})"))
         .replace(&format!("\"{foreign}\""), &format!("\"{home}\""));
     // The scheduler's messages name the peer's nodes, which home does not know.
-    let from_scheduler = matches!(event.reason.as_deref(), Some("Scheduled" | "FailedScheduling"));
-    (now.duration_since(happened) < STALE_AFTER)
-        .then(|| if from_scheduler { format!("On {}: {message}", owner.peer) } else { message })
+    let is_from_scheduler = matches!(event.reason.as_deref(), Some("Scheduled" | "FailedScheduling"));
+    Some(if is_from_scheduler { format!("On {peer}: {message}") } else { message })
 }
 
 #[cfg(test)]

@@ -4,33 +4,103 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
 
 use super::Phase;
-use super::compressed::CompressedPod;
+use super::shared_json::{self, SharedJson};
+use super::stored::{StoredPod, fingerprint, split_spec, to_json};
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
 use crate::k8s::outline::PodOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 
+/// Kubernetes gives a pod this many seconds of grace, unless its spec says otherwise.
+pub(super) const DEFAULT_GRACE: i64 = 30;
+
+/// A pod on the peer that stands for a home pod.
 #[derive(Clone, Debug)]
 pub struct ForeignPod {
-    /// With only the parts of the spec that can be edited.
-    pub object: CompressedPod,
+    /// The pod, with only the parts of its spec that can be edited.
+    pub object: StoredPod,
     pub name: Box<str>,
     pub phase: Phase,
-    /// Behind our scheduling gate.
+    /// The pod is behind our scheduling gate.
     pub gated: bool,
-    /// Behind only the gates of others, such as the peer's queue.
+    /// The pod is behind only the gates of others, such as the peer's queue.
     pub is_queued: bool,
     pub node: Option<Box<str>>,
+    /// The pod has a controller on the peer.
     pub owned: bool,
-    /// Its kubelet has rejected or evicted it for a fault of its own, which a replacement would have too.
+    /// The kubelet has rejected or evicted the pod for a fault of the pod's own, which a replacement would have too.
     pub is_at_fault: bool,
+    /// The kubelet has yet to see the pod's last edit.
+    pub kubelet_lags: bool,
     pub has_deadline: bool,
+    /// The seconds of grace that the pod's spec asks for.
     pub own_grace: i64,
+    /// The seconds of grace that the pod's deletion gave it.
     pub deletion_grace: Option<i64>,
-    /// The second at which its deletion was first asked for.
+    /// The second at which the pod's deletion was first asked for.
     pub asked_to_go: Option<i64>,
-    /// Since when the peer's scheduler has found no node, and its message.
-    pub unschedulable: Option<Box<(Timestamp, String)>>,
+    pub unschedulable: Option<Box<Unschedulable>>,
+    /// This changes with each part of the pod's metadata and spec that an edit compares.
+    pub fingerprint: u64,
+    /// The fingerprint of the whole spec, which is not kept.
+    spec_fingerprint: u64,
+}
+
+/// The peer's scheduler has found no node for a pod.
+#[derive(Clone, Debug)]
+pub struct Unschedulable {
+    pub since: Timestamp,
+    pub message: String,
+}
+
+impl Unschedulable {
+    fn of(pod: &Pod) -> Option<Self> {
+        let scheduled = super::condition(pod, "PodScheduled")?;
+        if scheduled.reason.as_deref() != Some("Unschedulable") {
+            return None;
+        }
+        let since = scheduled.last_transition_time.as_ref()?.0;
+        Some(Self { since, message: scheduled.message.clone().unwrap_or_default() })
+    }
+}
+
+/// What is taken from a pod's spec. A new version of the pod with the same spec takes it from the earlier one.
+struct SpecFacts {
+    json: SharedJson,
+    gated: bool,
+    is_queued: bool,
+    node: Option<Box<str>>,
+    has_deadline: bool,
+    own_grace: i64,
+}
+
+impl SpecFacts {
+    fn read(json: &str) -> Result<Self, Unreadable> {
+        let outline: PodOutline = shared_json::parse(json)?;
+        let mut spec = PodSpec::from(outline);
+        let node = spec.node_name.take().map(Box::from);
+        let gated = is_gated(&spec);
+        let has_gates = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
+        Ok(Self {
+            json: split_spec(&to_json(&spec)),
+            gated,
+            is_queued: has_gates && !gated,
+            node,
+            has_deadline: spec.active_deadline_seconds.is_some(),
+            own_grace: spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE),
+        })
+    }
+
+    fn kept_from(earlier: &ForeignPod) -> Self {
+        Self {
+            json: earlier.object.spec.clone(),
+            gated: earlier.gated,
+            is_queued: earlier.is_queued,
+            node: earlier.node.clone(),
+            has_deadline: earlier.has_deadline,
+            own_grace: earlier.own_grace,
+        }
+    }
 }
 
 impl ForeignPod {
@@ -38,6 +108,7 @@ impl ForeignPod {
         &self.object.meta.uid
     }
 
+    /// The UID of the home pod that this one stands for.
     pub fn source(&self) -> &str {
         self.object.meta.source()
     }
@@ -50,18 +121,28 @@ impl ForeignPod {
         self.object.meta.deleting
     }
 
-    /// What a ReplicaSet counts as a replica.
+    /// Whether a ReplicaSet counts the pod as a replica.
     pub fn is_active(&self) -> bool {
         !self.is_deleting() && !self.phase.is_final()
     }
 
-    /// A ReplicaSet's gated spare comes and goes without our doing.
+    /// Whether the pod is a ReplicaSet's gated spare, which comes and goes without our doing.
     pub fn is_spare(&self) -> bool {
         self.gated && self.owned
     }
 
     pub fn may_be_running(&self) -> bool {
         self.node.is_some() && !self.phase.is_final()
+    }
+
+    /// Whether the pod has stopped and has no grace left, so that only a finalizer keeps it.
+    pub fn lingers(&self) -> bool {
+        self.deletion_grace == Some(0) && !self.may_be_running()
+    }
+
+    /// A pod that has this one's status and nothing else.
+    pub fn with_only_status(&self) -> Pod {
+        Pod { status: Some(self.object.open_status()), ..Pod::default() }
     }
 }
 
@@ -87,25 +168,24 @@ const NODE_FAULTS: [&str; 9] = [
     "VolumeAttachmentLimitExceeded",
 ];
 
-fn is_at_fault(pod: &Pod) -> bool {
+fn is_at_fault(pod: &Pod, is_deleting: bool) -> bool {
+    let is_disrupted = super::holds(pod, "DisruptionTarget");
     // A pod that is evicted for its own overrun storage, and exits cleanly, ends so with no reason.
     if Phase::of(pod) == Phase::Succeeded {
-        return !pod.metadata.is_deleting() && !super::holds(pod, "DisruptionTarget");
+        return !is_deleting && !is_disrupted;
     }
     let Some(PodStatus { reason: Some(reason), message, .. }) = &pod.status else { return false };
     // A node under pressure rejects with the reason that it also gives for a pod's overrun storage.
     let is_pressure = reason == "Evicted" && message.as_ref().is_some_and(|text| text.starts_with("Pod was rejected"));
-    Phase::of(pod) == Phase::Failed
-        && !is_pressure
-        && !super::holds(pod, "DisruptionTarget")
-        && !NODE_FAULTS.iter().any(|fault| reason.starts_with(fault))
+    let is_node_fault = NODE_FAULTS.iter().any(|fault| reason.starts_with(fault));
+    Phase::of(pod) == Phase::Failed && !is_pressure && !is_disrupted && !is_node_fault
 }
 
 impl Projection for ForeignPod {
     fn weight(&self) -> usize {
-        self.object.size()
-            + self.node.as_deref().map_or(0, str::len)
-            + self.unschedulable.as_ref().map_or(0, |refusal| refusal.1.len())
+        let node = self.node.as_deref().map_or(0, str::len);
+        let message = self.unschedulable.as_ref().map_or(0, |unschedulable| unschedulable.message.len());
+        self.object.size() + self.name.len() + node + message
     }
 
     /// The kubelet's own delete, once the pod has stopped, moves the deletion's time to after the stop.
@@ -116,34 +196,41 @@ impl Projection for ForeignPod {
     }
 
     fn read(object: &Raw) -> Result<Self, Unreadable> {
-        let (outline, status): (PodOutline, PodStatus) = object.spec_and_status()?;
-        let (mut spec, metadata) = (PodSpec::from(outline), &object.metadata);
-        let (gated, node) = (is_gated(&spec), spec.node_name.take().map(Box::from));
-        let (own_grace, deletion_grace) =
-            (spec.termination_grace_period_seconds, metadata.deletion_grace_period_seconds);
-        let is_queued = !gated && spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
-        let has_deadline = spec.active_deadline_seconds.is_some();
-        let pod = Pod { metadata: metadata.clone(), spec: Some(spec), status: Some(status) };
-        let refused = super::condition(&pod, "PodScheduled")
-            .filter(|found| found.reason.as_deref() == Some("Unschedulable") && node.is_none());
-        let since = refused.and_then(|refused| {
-            Some((refused.last_transition_time.as_ref()?.0, refused.message.clone().unwrap_or_default()))
-        });
+        Self::read_beside(object, &[])
+    }
+
+    fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
+        let metadata = &object.metadata;
+        let spec_json = object.field_json("spec");
+        let spec_fingerprint = fingerprint(spec_json);
+        let spec = match similar.first() {
+            Some(earlier) if earlier.spec_fingerprint == spec_fingerprint => SpecFacts::kept_from(earlier),
+            _ => SpecFacts::read(spec_json)?,
+        };
+        let status_json = object.field_json("status");
+        let status: PodStatus = shared_json::parse(status_json)?;
+        let kubelet_lags = status.observed_generation.is_some_and(|seen| Some(seen) < metadata.generation);
+        let with_status = Pod { status: Some(status), ..Pod::default() };
+        let unschedulable = if spec.node.is_none() { Unschedulable::of(&with_status) } else { None };
+        let deletion_grace = metadata.deletion_grace_period_seconds;
         let deadline = metadata.deletion_timestamp.as_ref().map(|deadline| deadline.0.as_second());
         Ok(Self {
-            object: CompressedPod::of(&pod),
+            fingerprint: fingerprint((&metadata.uid, &metadata.labels, &metadata.annotations, &spec.json)),
+            spec_fingerprint,
+            object: StoredPod::new(metadata, spec.json, status_json, similar.iter().map(|other| &other.object)),
             name: metadata.name().into(),
-            phase: Phase::of(&pod),
-            gated,
-            is_queued,
-            node,
+            phase: Phase::of(&with_status),
+            gated: spec.gated,
+            is_queued: spec.is_queued,
+            node: spec.node,
             owned: metadata.controller().is_some(),
-            is_at_fault: is_at_fault(&pod),
-            has_deadline,
-            own_grace: own_grace.unwrap_or(30),
+            is_at_fault: is_at_fault(&with_status, metadata.is_deleting()),
+            kubelet_lags,
+            has_deadline: spec.has_deadline,
+            own_grace: spec.own_grace,
             deletion_grace,
             asked_to_go: deadline.map(|deadline| deadline.saturating_sub(deletion_grace.unwrap_or(0))),
-            unschedulable: since.map(Box::new),
+            unschedulable: unschedulable.map(Box::new),
         })
     }
 }

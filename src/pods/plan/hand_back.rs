@@ -28,21 +28,21 @@ pub enum ScaleUp {
 impl ScaleUp {
     /// Knows the words of cluster-autoscaler and of Karpenter.
     pub fn of(event: &Event) -> Option<Self> {
-        let source = event
-            .source
-            .as_ref()
-            .and_then(|source| source.component.as_deref())
-            .or(event.reporting_component.as_deref());
-        match (event.reason.as_deref()?, source) {
-            ("TriggeredScaleUp" | "Nominated", _) => Some(Self::Begun),
-            ("NotTriggerScaleUp" | "FailedScaleUp", _) | ("FailedScheduling", Some("karpenter")) => Some(Self::Refused),
+        match event.reason.as_deref()? {
+            "TriggeredScaleUp" | "Nominated" => Some(Self::Begun),
+            "NotTriggerScaleUp" | "FailedScaleUp" => Some(Self::Refused),
+            "FailedScheduling" if super::events::component(event) == Some("karpenter") => Some(Self::Refused),
             _ => None,
         }
     }
 }
 
+/// How long the peer gets to take a pod, unless the ForeignCluster turns handing back off.
 pub fn timeout(peer: &ForeignClusterSpec, scale_up: Option<ScaleUp>) -> Option<SignedDuration> {
-    let stated = Some(peer.hand_back_after_seconds.unwrap_or(DEFAULT_TIMEOUT)).filter(|seconds| *seconds > 0)?;
+    let stated = peer.hand_back_after_seconds.unwrap_or(DEFAULT_TIMEOUT);
+    if stated <= 0 {
+        return None;
+    }
     Some(SignedDuration::from_secs(match scale_up {
         None => stated,
         Some(ScaleUp::Refused) => stated.min(TIMEOUT_AFTER_REFUSAL),
@@ -50,6 +50,7 @@ pub fn timeout(peer: &ForeignClusterSpec, scale_up: Option<ScaleUp>) -> Option<S
     }))
 }
 
+/// When the pod was marked to be handed back.
 pub fn marked_at(pod: &Pod) -> Option<Timestamp> {
     let mark = super::condition(pod, CONDITION)
         .filter(|mark| mark.status == "True" && mark.reason.as_deref() == Some(Reason::HandedBack.name()))?;
@@ -60,7 +61,7 @@ pub fn is_marked(pod: &Pod) -> bool {
     marked_at(pod).is_some()
 }
 
-/// A strategic merge patch of the status.
+/// The strategic merge patch of the status that marks a pod.
 pub fn mark(uid: &str, why: &Cause, now: Timestamp) -> Value {
     let time = format!("{now:.0}");
     let condition = json!({"type": CONDITION, "status": "True", "reason": why.reason.name(), "message": why.message, "lastTransitionTime": time});
@@ -79,6 +80,7 @@ pub fn is_free_for(policy: Option<&PodFailurePolicy>) -> bool {
     matching.is_some_and(|rule| rule.action == "Ignore")
 }
 
+/// Why the pod is not handed back, where `member` is itself or another pod of its group.
 pub fn blocked(peer: &str, member: &str) -> Cause {
     let rule = "{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}";
     let fix = format!("For a Job, opt in by adding the rule {rule} to its podFailurePolicy.");

@@ -19,7 +19,7 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::fixtures::{at, direct, home_pod, patched, project, text, yaml};
 use crate::ownership::plan::PartialMetadata;
-use crate::pods::plan::lifecycle::PodObjects;
+use crate::pods::plan::lifecycle::{DependencyObject, DependencyObjects};
 
 const GRACE: i64 = 30;
 
@@ -100,12 +100,20 @@ fn marked(source: &str, renew_at: i64) -> Value {
     json!({"metadata": {"labels": {keys::SOURCE_UID: source}, "annotations": {keys::RENEW_AT: at(renew_at)}}, "spec": {"replicas": 1}})
 }
 
+fn offer_for(uid: &str) -> Value {
+    json!({keys::OFFER: json!({"pod": uid, "at": at(100), "node": "spillway-farm"}).to_string()})
+}
+
 impl World {
     pub fn after(kind: &str, events: &[Event]) -> Self {
-        let offered = json!({"metadata": {"creationTimestamp": at(100), "annotations": {keys::OFFERED_AT: at(100)}}});
+        let toleration =
+            json!({"key": keys::VIRTUAL_NODE, "operator": "Equal", "value": "spillway-farm", "effect": "NoSchedule"});
+        let offered = json!({"metadata": {"creationTimestamp": at(100), "annotations": offer_for("h")}, "spec": {"tolerations": [toleration]}});
         let mut world = Self { home: Some(patched(home_pod(kind), &offered)), now: 100, ..Self::default() };
         world.deliver();
-        events.iter().for_each(|event| world.play(*event));
+        for event in events {
+            world.play(*event);
+        }
         world
     }
 
@@ -133,7 +141,9 @@ impl World {
     }
 
     fn each(&mut self, when: impl Fn(&ForeignPod) -> bool, patch: &Value) {
-        self.abroad.pods.iter_mut().filter(|pod| when(&foreign(pod))).for_each(|pod| *pod = patched(pod.take(), patch));
+        for pod in self.abroad.pods.iter_mut().filter(|pod| when(&foreign(pod))) {
+            *pod = patched(pod.take(), patch);
+        }
     }
 
     fn remove(&mut self, when: impl Fn(&ForeignPod) -> bool) {
@@ -155,7 +165,9 @@ impl World {
     }
 
     fn exit(&mut self, when: impl Fn(&ForeignPod) -> bool) {
-        self.uids(&when).iter().for_each(|uid| _ = self.containers.remove(uid));
+        for uid in self.uids(&when) {
+            self.containers.remove(&uid);
+        }
         let containers =
             json!([{"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": at(self.now)}}}]);
         let ended = json!({"status": {"phase": "Succeeded", "conditions": [], "containerStatuses": containers}});
@@ -190,14 +202,18 @@ impl World {
         let mut replicas: Vec<_> = self.abroad.pods.iter().map(foreign).filter(|pod| is_replica(pod)).collect();
         replicas.sort_by_key(|pod| pod.node.is_none());
         let wanted = if replica_set.scaled { 2 } else { 1 };
-        replicas.iter().skip(wanted).for_each(|surplus| self.delete(|pod| pod.uid() == surplus.uid()));
+        for surplus in replicas.iter().skip(wanted) {
+            self.delete(|pod| pod.uid() == surplus.uid());
+        }
         for _ in replicas.len()..wanted {
             self.make(&format!("web-{}", self.made), replica_set.meta.source(), replica_set.gated, true);
         }
     }
 
     fn delete_at_home(&mut self) {
-        self.home.iter_mut().for_each(|home| home["metadata"]["deletionTimestamp"] = json!(at(0)));
+        if let Some(home) = &mut self.home {
+            home["metadata"]["deletionTimestamp"] = json!(at(0));
+        }
     }
 
     pub fn play(&mut self, event: Event) {
@@ -253,7 +269,9 @@ impl World {
             Unoffloaded => self.is_draining = true,
             HomeDeleted => self.delete_at_home(),
             HomeReplaced if self.unlabelled.is_empty() => {
-                let successor = json!({"metadata": {"uid": format!("h{}", self.now), "deletionTimestamp": null}});
+                let uid = format!("h{}", self.now);
+                let successor =
+                    json!({"metadata": {"uid": uid, "deletionTimestamp": null, "annotations": offer_for(&uid)}});
                 self.home = self.home.take().map(|mut home| {
                     home["status"] = json!({"phase": "Pending"});
                     patched(home, &successor)
@@ -286,15 +304,15 @@ impl World {
         self.cached = seen;
     }
 
-    fn decide(&self, home: Option<(&HomePod, &Pod)>) -> Decision {
-        let (obstacle, draining) =
-            (home.and_then(|(home, _)| home.lasting_obstacle()), Cause::new(Reason::Draining, ""));
-        let tokens = self.cached.tokens.clone().map(|secret| ("tokens".to_owned(), secret));
+    fn decide(&self, home: Option<&HomePod>) -> Decision {
+        let (obstacle, draining) = (home.and_then(HomePod::lasting_obstacle), Cause::new(Reason::Draining, ""));
+        let tokens = self.cached.tokens.clone().map(|meta| DependencyObject { name: "tokens".to_owned(), meta });
+        let opened = home.map(HomePod::open);
         decide(&View {
-            home,
+            home: opened.as_ref(),
             foreign: &self.cached.pods.iter().map(foreign).collect::<Vec<_>>(),
             replica_set: self.cached.replica_set.as_ref(),
-            dependencies: &[PodObjects { is_needed: true, objects: tokens.into_iter().collect() }],
+            dependencies: &[DependencyObjects { is_needed: true, objects: tokens.into_iter().collect() }],
             departed: self.departed.as_ref(),
             backoff: self.backoff,
 
@@ -314,7 +332,7 @@ impl World {
     fn reconcile(&mut self, budget: usize) -> usize {
         let cached = self.cached_home.clone();
         let home = cached.clone().map(|home| (project::<HomePod>(&home), serde_json::from_value(home).unwrap()));
-        let decision = self.decide(home.as_ref().map(|(summary, pod)| (summary, pod)));
+        let decision = self.decide(home.as_ref().map(|(summary, _)| summary));
         let (record, source) = (home.as_ref().and_then(|(_, pod)| Record::of(pod)), cached.as_ref().map_or("", uid_of));
         // The operator asks the API servers before it acts on an absence.
         if let Some(record) = record
@@ -405,9 +423,9 @@ impl World {
         self.is_full = false;
         for _ in 0..12 {
             self.now += 48;
-            [CachesCatchUp, TimePasses, Reconcile, ControllerSyncs, KubeletStarts, KubeletStops]
-                .into_iter()
-                .for_each(|event| self.play(event));
+            for event in [CachesCatchUp, TimePasses, Reconcile, ControllerSyncs, KubeletStarts, KubeletStops] {
+                self.play(event);
+            }
         }
         assert_eq!(self.reconcile(usize::MAX), 0, "planning again wrote something");
         self

@@ -25,8 +25,9 @@ const BARRED: &str = "spec: {volumes: [{name: v, hostPath: {path: /}}]}";
 
 /// The steps for a home pod, with the world's foreign pods.
 fn steps(home: &Value, world: &World, replica_set: Option<&ForeignReplicaSet>, now: i64) -> Vec<Step> {
+    let stored = project::<HomePod>(&home);
     let view = View {
-        home: Some((&project::<HomePod>(&home), &serde_json::from_value(home.clone()).unwrap())),
+        home: Some(&stored.open()),
         foreign: &world.abroad.pods.iter().map(foreign).collect::<Vec<_>>(),
         replica_set,
         dependencies: &[],
@@ -99,7 +100,9 @@ fn a_rejected_pod_fails_for_its_own_fault_and_backs_off_for_a_nodes() {
             ] {
                 let mut world = World::after(kind, before);
                 world.rejection = Some(reason);
-                [Reconcile, ControllerSyncs, KubeletStarts].repeat(100).into_iter().for_each(|event| world.play(event));
+                for event in [Reconcile, ControllerSyncs, KubeletStarts].repeat(100) {
+                    world.play(event);
+                }
                 assert!(
                     Phase::of(&world.pod()) == phase && world.made <= most,
                     "{kind} {reason}: {} pods, {}",
@@ -175,7 +178,13 @@ fn only_a_lasting_refusal_of_a_pod_that_we_placed_hands_it_back() {
             120,
             false,
         ),
-        ("metadata: {annotations: {spillway.dev/offered-at: '1970-01-01T00:00:00Z'}}", 120, false),
+        (r#"metadata: {annotations: {spillway.dev/offer: '{"pod":"template","node":"spillway-farm"}'}}"#, 120, false),
+        (
+            r#"metadata: {annotations: {spillway.dev/offer: '{"pod":"h","node":"spillway-farm","manual":true}'}}"#,
+            120,
+            false,
+        ),
+        ("spec: {tolerations: [{key: spillway.dev/virtual-node, operator: Exists}]}", 120, false),
         ("metadata: {ownerReferences: [{kind: Job, controller: true}]}", 120, false),
     ] {
         assert_eq!(steps(&refused(patch), &World::default(), None, now) == [Step::HandBack], is_handed_back, "{patch}");

@@ -2,7 +2,6 @@
 
 pub mod assembly;
 pub mod backoff;
-mod compressed;
 mod downward;
 pub mod edits;
 pub mod events;
@@ -14,7 +13,9 @@ pub mod lifecycle;
 mod lifecycle_model;
 #[cfg(test)]
 mod lifecycle_tests;
+mod obstacles;
 pub mod outage;
+pub mod outline;
 pub mod platform;
 pub mod pools;
 pub mod queue;
@@ -22,12 +23,16 @@ pub mod record;
 pub mod references;
 pub mod replica_set;
 pub mod scheduling;
+mod shared_json;
 pub mod spec;
 pub mod status;
+pub mod stored;
 pub mod versioned;
+pub mod warnings;
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodCondition, PodSpec};
 
+/// A pod's `status.phase`. Any other value counts as Pending.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Pending,
@@ -65,10 +70,12 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
+/// Whether the pod has this condition with the status True.
 pub fn holds(pod: &Pod, kind: &str) -> bool {
     condition(pod, kind).is_some_and(|condition| condition.status == "True")
 }
 
+/// The addresses that the pod's status shows.
 pub fn addresses(pod: &Pod) -> Vec<std::net::IpAddr> {
     let shown = pod.status.iter().flat_map(|status| &status.pod_ips).flatten();
     shown.filter_map(|address| address.ip.parse().ok()).collect()
@@ -76,11 +83,21 @@ pub fn addresses(pod: &Pod) -> Vec<std::net::IpAddr> {
 
 /// Whether the pod ends by itself, so that no ReplicaSet may start it again.
 pub fn runs_once(spec: &PodSpec) -> bool {
-    let mut policies =
-        spec.containers.iter().flat_map(|container| &container.restart_policy).chain(&spec.restart_policy);
+    let container_policies = spec.containers.iter().filter_map(|container| container.restart_policy.as_ref());
+    let may_end = container_policies.chain(&spec.restart_policy).any(|policy| policy != "Always");
     // Such an init container fails the whole pod, whatever the pod's own policy.
     let has_one_try = |container: &Container| container.restart_policy.as_deref() == Some("Never");
-    policies.any(|policy| policy != "Always") || spec.init_containers.iter().flatten().any(has_one_try)
+    may_end || spec.init_containers.iter().flatten().any(has_one_try)
+}
+
+/// The pod's init containers, and then its regular ones.
+fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
+    spec.init_containers.iter().flatten().chain(&spec.containers)
+}
+
+/// Whether an init container keeps running beside the regular ones.
+fn is_sidecar(init_container: &Container) -> bool {
+    init_container.restart_policy.as_deref() == Some("Always")
 }
 
 #[cfg(test)]

@@ -73,14 +73,16 @@ fn is_stateless_replica(home: &HomePod, pod: &Pod) -> bool {
 pub fn tolerance(home: &HomePod, pod: &Pod, stated: Option<i64>) -> Tolerance {
     let default =
         if is_stateless_replica(home, pod) { Tolerance::Seconds(DEFAULT_SECONDS) } else { Tolerance::Unlimited };
-    own_tolerance(pod).max(stated.map(Tolerance::Seconds)).unwrap_or(default)
+    let longer = own_tolerance(pod).max(stated.map(Tolerance::Seconds));
+    longer.unwrap_or(default)
 }
 
 /// The merge patch with which Kubernetes bears an outage for this long, if the pod needs one.
 pub fn toleration_patch(pod: &Pod, tolerance: Tolerance) -> Option<Value> {
+    let has_defaults = own_tolerance(pod).is_none();
     let mut wanted = tolerations(pod).to_vec();
     for toleration in wanted.iter_mut().filter(|own| is_about_outages(own)) {
-        if own_tolerance(pod).is_none() {
+        if has_defaults {
             // A shorter time is kept by failing the pod, and must not evict it while the operator restarts.
             toleration.toleration_seconds = tolerance.max(Tolerance::Seconds(DEFAULT_SECONDS)).seconds();
         } else if Tolerance::of(toleration) < tolerance {
@@ -92,7 +94,7 @@ pub fn toleration_patch(pod: &Pod, tolerance: Tolerance) -> Option<Value> {
     }
     let mut patch =
         json!({"metadata": {"resourceVersion": pod.metadata.resource_version}, "spec": {"tolerations": wanted}});
-    if own_tolerance(pod).is_none() {
+    if has_defaults {
         patch["metadata"]["annotations"][keys::DEFAULT_TOLERATIONS] = "true".into();
     }
     Some(patch)
@@ -112,6 +114,7 @@ pub fn waiting(peer: &str, tolerance: Tolerance) -> Cause {
     )
 }
 
+/// What a pod says once its tolerance has run out.
 pub fn given_up(peer: &str) -> Cause {
     let message = format!(
         "{peer} could not be seen for longer than the pod tolerates. It may still run there, and is stopped once {peer} is back."

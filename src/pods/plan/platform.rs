@@ -18,12 +18,22 @@ const LOAD_BALANCER_GATES: [&str; 3] =
 const POD_IDENTITY: &str = "eks-pod-identity-token";
 const AZURE_VARIABLES: &[&str] =
     &["AZURE_CLIENT_ID", "AZURE_TENANT_ID", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_AUTHORITY_HOST"];
-/// The start of the name of the volume that each cloud's identity webhook adds, and the variables that it sets.
-const CLOUD_IDENTITIES: [(&str, &[&str]); 4] = [
-    ("aws-iam-token", &["AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"]),
-    (POD_IDENTITY, &["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"]),
-    ("azure-identity-token", AZURE_VARIABLES),
-    ("azure-workload-identity-", AZURE_VARIABLES),
+
+/// What a cloud's identity webhook adds to a pod.
+struct CloudIdentity {
+    /// The start of the name of its volume.
+    volume_prefix: &'static str,
+    variables: &'static [&'static str],
+}
+
+const CLOUD_IDENTITIES: [CloudIdentity; 4] = [
+    CloudIdentity { volume_prefix: "aws-iam-token", variables: &["AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"] },
+    CloudIdentity {
+        volume_prefix: POD_IDENTITY,
+        variables: &["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+    },
+    CloudIdentity { volume_prefix: "azure-identity-token", variables: AZURE_VARIABLES },
+    CloudIdentity { volume_prefix: "azure-workload-identity-", variables: AZURE_VARIABLES },
 ];
 
 /// Selectors may use any label, so all travel but those that the peer's own controllers set or act on.
@@ -32,23 +42,21 @@ pub fn label_travels(home: &Pod, key: &str) -> bool {
     let is_injected = key == "azure.workload.identity/use" && foreign_account(home).is_none();
     let is_of_home =
         ["topology.kubernetes.io/", "scheduling.x-k8s.io/pod-group"].iter().any(|prefix| key.starts_with(prefix));
-    !is_injected
-        && (!is_our_key(key) || key == crate::api::keys::GROUP)
-        && !is_of_home
-        && !falls_under(key, super::queue::KUEUE_PREFIX)
+    let is_ours = is_our_key(key) && key != crate::api::keys::GROUP;
+    let is_kueues = falls_under(key, super::queue::KUEUE_PREFIX);
+    !is_injected && !is_ours && !is_of_home && !is_kueues
 }
 
 /// Why the pod would run on a peer, but not work there. No strategy sends such a pod; its own toleration can.
 pub fn tie_to_home(pod: &Pod) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let mut gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
+    let has_pod_identity = spec.volumes.iter().flatten().any(|volume| volume.name == POD_IDENTITY);
     let why = match gates.find(|gate| LOAD_BALANCER_GATES.iter().any(|prefix| gate.starts_with(prefix))) {
         Some(gate) => format!(
             "Its readiness gate {gate} is for a cloud load balancer that targets pods, and that reaches none on a peer. Have it target nodes, or an ingress controller at home."
         ),
-        None if foreign_account(pod).is_none()
-            && spec.volumes.iter().flatten().any(|volume| volume.name == POD_IDENTITY) =>
-        {
+        None if has_pod_identity && foreign_account(pod).is_none() => {
             format!(
                 "Its volume {POD_IDENTITY} is for EKS Pod Identity, whose agent runs only on home's nodes. Use IAM roles for service accounts, or an account of the peer's."
             )
@@ -58,13 +66,14 @@ pub fn tie_to_home(pod: &Pod) -> Option<Cause> {
     Some(Cause::new(Reason::TiedToHome, format!("This pod would not work on a peer. {why}")))
 }
 
+/// Takes out of the spec what the peer's own admission must fill in anew.
 pub fn rewrite(home: &Pod, node_labels: &StringMap, spec: &mut PodSpec) {
     if foreign_account(home).is_some() {
         drop_cloud_identity(spec);
     }
     // Any other peer would run the image's own user, who may be root.
-    if let Some(constraint) =
-        home.metadata.annotation("openshift.io/scc").filter(|_| node_labels.contains_key(OPENSHIFT_NODE))
+    if node_labels.contains_key(OPENSHIFT_NODE)
+        && let Some(constraint) = home.metadata.annotation("openshift.io/scc")
     {
         drop_assigned_ids(constraint, spec);
     }
@@ -72,18 +81,26 @@ pub fn rewrite(home: &Pod, node_labels: &StringMap, spec: &mut PodSpec) {
 
 /// The peer's webhook keeps the variables that are set, so home's role would be asked for with the peer's token.
 fn drop_cloud_identity(spec: &mut PodSpec) {
-    for (prefix, injected) in CLOUD_IDENTITIES {
-        if !spec.volumes.iter().flatten().any(|volume| volume.name.starts_with(prefix)) {
+    for identity in CLOUD_IDENTITIES {
+        let is_injected = |volume: &str| volume.starts_with(identity.volume_prefix);
+        let Some(volumes) = &mut spec.volumes else { return };
+        if !volumes.iter().any(|volume| is_injected(&volume.name)) {
             continue;
         }
-        spec.volumes.iter_mut().for_each(|volumes| volumes.retain(|volume| !volume.name.starts_with(prefix)));
-        for (variables, _, mounts) in containers_mut(spec) {
-            variables
-                .iter_mut()
-                .for_each(|variables| variables.retain(|variable| !injected.contains(&variable.name.as_str())));
-            mounts.iter_mut().for_each(|mounts| mounts.retain(|mount| !mount.name.starts_with(prefix)));
+        volumes.retain(|volume| !is_injected(&volume.name));
+        for container in containers_mut(spec) {
+            if let Some(variables) = container.env {
+                variables.retain(|variable| !identity.variables.contains(&variable.name.as_str()));
+            }
+            if let Some(mounts) = container.volume_mounts {
+                mounts.retain(|mount| !is_injected(&mount.name));
+            }
         }
     }
+}
+
+fn has_only_a_level(options: &SELinuxOptions) -> bool {
+    *options == SELinuxOptions { level: options.level.clone(), ..SELinuxOptions::default() }
 }
 
 /// The foreign namespace has other ranges. The peer fills in its own, and refuses home's.
@@ -91,9 +108,7 @@ fn drop_assigned_ids(constraint: &str, spec: &mut PodSpec) {
     let is_assigned = |id: &mut i64| constraint.starts_with("restricted") || *id >= FIRST_ASSIGNED_ID;
     let clear = |user: &mut Option<i64>, selinux: &mut Option<SELinuxOptions>| {
         user.take_if(is_assigned);
-        selinux.take_if(|options| {
-            *options == SELinuxOptions { level: options.level.clone(), ..SELinuxOptions::default() }
-        });
+        selinux.take_if(|options| has_only_a_level(options));
     };
     if let Some(context) = &mut spec.security_context {
         clear(&mut context.run_as_user, &mut context.se_linux_options);

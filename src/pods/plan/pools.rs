@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
 use crate::k8s::object::StringMap;
+use crate::k8s::selector::requirement;
 use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
 
 const MOST_TERMS: usize = 64;
@@ -41,24 +42,32 @@ pub fn outside_other_pools<N: AsRef<NodeSummary>>(
 fn branch(pools: &[StringMap], path: &Term, nodes: Option<&[&StringMap]>, terms: &mut Vec<Term>) {
     // Nodes that do not exist yet most likely have none of the labels, so that branch is always kept.
     let is_deserted = nodes.is_some_and(<[_]>::is_empty) && path.iter().any(|rule| rule.operator == "In");
-    if is_deserted || terms.len() > MOST_TERMS || pools.iter().any(StringMap::is_empty) {
+    let is_in_a_pool = pools.iter().any(StringMap::is_empty);
+    if is_deserted || is_in_a_pool || terms.len() > MOST_TERMS {
         return;
     }
     let uses = |key: &&String| pools.iter().filter(|pool| pool.contains_key(*key)).count();
-    let Some(key) = pools.iter().flat_map(StringMap::keys).max_by_key(uses) else { return terms.push(path.clone()) };
+    let Some(key) = pools.iter().flat_map(StringMap::keys).max_by_key(uses) else {
+        terms.push(path.clone());
+        return;
+    };
     let values: BTreeSet<_> = pools.iter().filter_map(|pool| pool.get(key)).collect();
-    for value in std::iter::once(None).chain(values.iter().copied().map(Some)) {
+    // The first branch is for the nodes that have none of the values, and each further one for those that have one.
+    let branches = std::iter::once(None).chain(values.iter().copied().map(Some));
+    for value in branches {
         let mut remaining = pools.to_vec();
         remaining.retain_mut(|pool| pool.remove(key).is_none_or(|wanted| Some(&wanted) == value));
-        let (operator, listed) = value.map_or(("NotIn", values.clone()), |value| ("In", [value].into()));
-        let rule = NodeSelectorRequirement {
-            key: key.clone(),
-            operator: operator.to_owned(),
-            values: Some(listed.into_iter().cloned().collect()),
-        };
-        let follows = |labels: &&StringMap| labels.get(key).filter(|own| values.contains(own)) == value;
-        let nodes: Option<Vec<_>> = nodes.map(|nodes| nodes.iter().copied().filter(follows).collect());
-        branch(&remaining, &[&path[..], &[rule]].concat(), nodes.as_deref(), terms);
+        let mut path = path.clone();
+        path.push(match value {
+            Some(value) => requirement(key, "In", Some(value)),
+            None => NodeSelectorRequirement {
+                values: Some(values.iter().copied().cloned().collect()),
+                ..requirement(key, "NotIn", None)
+            },
+        });
+        let is_in_branch = |labels: &&StringMap| labels.get(key).filter(|own| values.contains(own)) == value;
+        let nodes: Option<Vec<_>> = nodes.map(|nodes| nodes.iter().copied().filter(is_in_branch).collect());
+        branch(&remaining, &path, nodes.as_deref(), terms);
     }
 }
 

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
 
+/// The value of the annotation that names a home pod's foreign pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     /// The home pod's UID, since `kubectl debug --copy-to` and backups copy annotations.
     pub home: String,
+    /// The foreign pod's UID.
     pub uid: String,
     /// The foreign pod's name, where it is not the home pod's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -23,15 +26,16 @@ pub struct Record {
 
 impl Record {
     pub fn of(pod: &Pod) -> Option<Self> {
-        let record: Self = serde_json::from_str(pod.metadata.annotation(keys::FOREIGN_POD)?).ok()?;
-        (record.home == pod.metadata.uid()).then_some(record)
+        Self::of_metadata(&pod.metadata)
+    }
+
+    pub fn of_metadata(metadata: &ObjectMeta) -> Option<Self> {
+        let record: Self = serde_json::from_str(metadata.annotation(keys::FOREIGN_POD)?).ok()?;
+        (record.home == metadata.uid()).then_some(record)
     }
 
     pub fn write(&self, pod: &mut Pod) {
-        pod.metadata
-            .annotations
-            .get_or_insert_default()
-            .insert(keys::FOREIGN_POD.to_owned(), serde_json::json!(self).to_string());
+        pod.metadata.annotate(keys::FOREIGN_POD, serde_json::json!(self).to_string());
     }
 }
 

@@ -1,32 +1,37 @@
 //! The objects that a pod names. This decides which Secrets leave home.
 //!
-//! No pattern here has `..`, so that a source which Kubernetes adds breaks the build until someone decides on it.
+//! No pattern of a source has `..`, so that a source which Kubernetes adds breaks the build until someone decides on it.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
-    ClusterTrustBundleProjection, ConfigMap, EnvFromSource, EnvVar, EnvVarSource, PersistentVolumeClaim, PodSpec,
-    Secret, Volume, VolumeMount, VolumeProjection,
+    ClusterTrustBundleProjection, ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, EphemeralContainer,
+    PersistentVolumeClaim, Pod, PodSpec, Secret, Volume, VolumeMount, VolumeProjection,
 };
+use k8s_openapi::api::resource::v1::ResourceClaim;
 
+/// An object of the pod's namespace that the pod names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reference {
     pub kind: &'static str,
     pub name: Box<str>,
 }
 
-/// Stands for the kind in a reference by a CSI volume's attribute, whose name is then `key=value` with the key in lower case.
+/// This stands for the kind in a reference by a CSI volume's attribute, whose name is then `key=value` with the key in lower case.
 pub const VOLUME_ATTRIBUTE: &str = "volumeAttribute";
 
+/// The references that a walk through a spec has found so far.
 #[derive(Default)]
-struct Found(BTreeSet<Reference>);
+struct Found {
+    references: BTreeSet<Reference>,
+}
 
 impl Found {
     fn add<K: Resource>(&mut self, name: Option<&String>) {
-        self.0.extend(
-            name.filter(|name| !name.is_empty()).map(|name| Reference { kind: K::KIND, name: name.as_str().into() }),
-        );
+        if let Some(name) = name.filter(|name| !name.is_empty()) {
+            self.references.insert(Reference { kind: K::KIND, name: name.as_str().into() });
+        }
     }
 
     fn environment(&mut self, variables: Option<&Vec<EnvVar>>, sources: Option<&Vec<EnvFromSource>>) {
@@ -76,7 +81,8 @@ impl Found {
             self.add::<Secret>(credential.map(|credential| &credential.name));
         }
         for (key, value) in csi.iter().flat_map(|source| &source.volume_attributes).flatten() {
-            self.0.insert(Reference { kind: VOLUME_ATTRIBUTE, name: format!("{}={value}", key.to_lowercase()).into() });
+            let name = format!("{}={value}", key.to_lowercase());
+            self.references.insert(Reference { kind: VOLUME_ATTRIBUTE, name: name.into() });
         }
         for source in projected.iter().flat_map(|projected| &projected.sources).flatten() {
             let VolumeProjection {
@@ -103,33 +109,47 @@ pub fn ephemeral_claim(pod: &str, volume: &str) -> String {
     format!("{pod}-{volume}")
 }
 
-/// The variables, the sources of variables and the mounts of each container, of whichever sort.
-pub type ContainerParts<'a> =
-    (&'a mut Option<Vec<EnvVar>>, &'a mut Option<Vec<EnvFromSource>>, &'a mut Option<Vec<VolumeMount>>);
+/// The parts that a container of any sort has, and that a translation rewrites.
+pub struct ContainerParts<'a> {
+    pub env: &'a mut Option<Vec<EnvVar>>,
+    pub env_from: &'a mut Option<Vec<EnvFromSource>>,
+    pub volume_mounts: &'a mut Option<Vec<VolumeMount>>,
+}
 
+/// The pod's init, regular and ephemeral containers.
 pub fn containers_mut(spec: &mut PodSpec) -> impl Iterator<Item = ContainerParts<'_>> {
     let regular = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers);
+    let regular =
+        regular.map(|Container { env, env_from, volume_mounts, .. }| ContainerParts { env, env_from, volume_mounts });
     let ephemeral = spec.ephemeral_containers.iter_mut().flatten();
-    let regular = regular.map(|container| (&mut container.env, &mut container.env_from, &mut container.volume_mounts));
-    regular
-        .chain(ephemeral.map(|container| (&mut container.env, &mut container.env_from, &mut container.volume_mounts)))
+    let ephemeral = ephemeral.map(|EphemeralContainer { env, env_from, volume_mounts, .. }| ContainerParts {
+        env,
+        env_from,
+        volume_mounts,
+    });
+    regular.chain(ephemeral)
 }
 
 pub fn projections_mut(volume: &mut Volume) -> impl Iterator<Item = &mut VolumeProjection> {
     volume.projected.iter_mut().flat_map(|projected| &mut projected.sources).flatten()
 }
 
+/// The Secrets, ConfigMaps, persistent volume claims and volume attributes in the spec of the pod with this name.
 pub fn references(pod: &str, spec: &PodSpec) -> BTreeSet<Reference> {
     let mut found = Found::default();
-    spec.image_pull_secrets.iter().flatten().for_each(|secret| found.add::<Secret>(Some(&secret.name)));
-    for container in spec.init_containers.iter().flatten().chain(&spec.containers) {
+    for secret in spec.image_pull_secrets.iter().flatten() {
+        found.add::<Secret>(Some(&secret.name));
+    }
+    for container in super::containers(spec) {
         found.environment(container.env.as_ref(), container.env_from.as_ref());
     }
     for container in spec.ephemeral_containers.iter().flatten() {
         found.environment(container.env.as_ref(), container.env_from.as_ref());
     }
-    spec.volumes.iter().flatten().for_each(|volume| found.volume(pod, volume));
-    found.0
+    for volume in spec.volumes.iter().flatten() {
+        found.volume(pod, volume);
+    }
+    found.references
 }
 
 /// The names of the pod's persistent volume claims.
@@ -140,18 +160,14 @@ pub fn claims<'a>(pod: &'a str, spec: &'a PodSpec) -> impl Iterator<Item = Strin
     })
 }
 
-pub fn resource_claims(pod: &k8s_openapi::api::core::v1::Pod) -> impl Iterator<Item = Reference> {
+/// The ResourceClaims that the pod uses, once all of them have names.
+pub fn resource_claims(pod: &Pod) -> impl Iterator<Item = Reference> {
     let claims = crate::devices::plan::claims_of(pod).into_iter().flatten();
-    claims.map(|(_, name)| Reference {
-        kind: <k8s_openapi::api::resource::v1::ResourceClaim as Resource>::KIND,
-        name: name.into(),
-    })
+    claims.map(|(_, name)| Reference { kind: ResourceClaim::KIND, name: name.into() })
 }
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::core::v1::Pod;
-
     use super::*;
     use crate::fixtures::typed;
 

@@ -13,19 +13,20 @@ use crate::k8s::outline::{ConditionOutline, PodOutline};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::ownership::plan::{Owner, PartialMetadata};
 
+/// What we keep of a foreign pod's ReplicaSet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ForeignReplicaSet {
     pub meta: PartialMetadata,
-    /// Its template has our scheduling gate.
+    /// The ReplicaSet's template has our scheduling gate.
     pub gated: bool,
-    /// The peer refuses its pods.
+    /// The peer refuses the ReplicaSet's pods.
     pub refused: bool,
-    /// Someone has changed its number of replicas.
+    /// Someone has changed the number of replicas.
     pub scaled: bool,
 }
 
 impl ForeignReplicaSet {
-    /// Whether they differ in nothing but their version.
+    /// Whether the two differ in nothing but their version.
     pub fn is_like(&self, other: &Self) -> bool {
         *other == Self { meta: PartialMetadata { version: other.meta.version, ..self.meta.clone() }, ..*self }
     }
@@ -73,14 +74,15 @@ impl Projection for ForeignReplicaSet {
     }
 }
 
+/// The scheduling gates of a pod that we hold back.
 pub fn scheduling_gates() -> Vec<PodSchedulingGate> {
     vec![PodSchedulingGate { name: keys::HOLD_GATE.to_owned() }]
 }
 
-/// Its digest is that of `pod`, and so tells whether the template is current, the gate aside.
+/// The ReplicaSet for a foreign pod. Its digest is that of `pod`, and so tells whether the template is current, the gate aside.
 pub fn build(owner: &Owner, pod: &Pod, gated: bool) -> ReplicaSet {
-    let (source, mut spec) =
-        (pod.metadata.label(keys::SOURCE_UID).unwrap_or_default(), pod.spec.clone().unwrap_or_default());
+    let source = pod.metadata.label(keys::SOURCE_UID).unwrap_or_default();
+    let mut spec = pod.spec.clone().unwrap_or_default();
     spec.scheduling_gates = gated.then(scheduling_gates);
     ReplicaSet {
         metadata: owner.metadata(

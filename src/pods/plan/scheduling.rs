@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{
-    Affinity, NodeAffinity, NodeSelector, NodeSelectorTerm, Pod, PodAffinityTerm, PodSpec, Toleration,
-    TopologySpreadConstraint, WeightedPodAffinityTerm,
+    Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Pod, PodAffinityTerm, PodSpec,
+    PreferredSchedulingTerm, Toleration, TopologySpreadConstraint, WeightedPodAffinityTerm,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
@@ -31,16 +31,10 @@ pub fn abroad(
     node_selector.extend(node_spec.selector.clone());
 
     let mut affinity = home.affinity.clone().unwrap_or_default();
-    let mut nodes = affinity.node_affinity.take().unwrap_or_default();
-    nodes.required_during_scheduling_ignored_during_execution =
-        non_empty(required_terms(home, node_spec, node_labels, pool_terms))
-            .map(|node_selector_terms| NodeSelector { node_selector_terms });
-    let mut preferred = nodes.preferred_during_scheduling_ignored_during_execution.unwrap_or_default();
-    preferred.retain_mut(|preferred| strip_virtual(&mut preferred.preference, node_spec));
-    nodes.preferred_during_scheduling_ignored_during_execution = non_empty(preferred);
-    affinity.node_affinity = Some(nodes).filter(|nodes| *nodes != NodeAffinity::default());
+    let required = required_terms(home, node_spec, node_labels, pool_terms);
+    affinity.node_affinity = node_affinity(affinity.node_affinity.take(), required, node_spec);
     if let Some(pods) = &mut affinity.pod_affinity {
-        pod_terms(
+        translate_pod_terms(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
             node_spec,
@@ -48,7 +42,7 @@ pub fn abroad(
         );
     }
     if let Some(pods) = &mut affinity.pod_anti_affinity {
-        pod_terms(
+        translate_pod_terms(
             &mut pods.required_during_scheduling_ignored_during_execution,
             &mut pods.preferred_during_scheduling_ignored_during_execution,
             node_spec,
@@ -56,26 +50,39 @@ pub fn abroad(
         );
     }
 
-    let spread = home
-        .topology_spread_constraints
-        .iter()
-        .flatten()
-        .filter(|spread| is_real_topology(&spread.topology_key, node_spec));
+    let own_tolerations = home.tolerations.iter().flatten().filter(|toleration| travels(toleration, node_spec));
+    let tolerations = own_tolerations.chain(&node_spec.tolerations).cloned().collect();
+    let spread = home.topology_spread_constraints.iter().flatten();
+    let spread = spread.filter(|spread| is_real_topology(&spread.topology_key, node_spec));
     PodSpec {
         node_selector: Some(node_selector).filter(|selector| !selector.is_empty()),
         affinity: Some(affinity).filter(|affinity| *affinity != Affinity::default()),
-        tolerations: non_empty(
-            home.tolerations
-                .iter()
-                .flatten()
-                .filter(|toleration| travels(toleration, node_spec))
-                .chain(&node_spec.tolerations)
-                .cloned()
-                .collect(),
-        ),
-        topology_spread_constraints: non_empty(spread.map(unmerged).collect()),
+        tolerations: non_empty(tolerations),
+        topology_spread_constraints: non_empty(spread.map(without_merged_keys).collect()),
         ..PodSpec::default()
     }
+}
+
+/// The node affinity on the peer: these required terms, and those of home's preferences that are about real nodes.
+fn node_affinity(
+    home: Option<NodeAffinity>,
+    required: Vec<NodeSelectorTerm>,
+    node_spec: &VirtualNodeSpec,
+) -> Option<NodeAffinity> {
+    let preferred = home.and_then(|home| home.preferred_during_scheduling_ignored_during_execution);
+    let mut preferred = preferred.unwrap_or_default();
+    for term in &mut preferred {
+        strip_virtual(&mut term.preference, node_spec);
+    }
+    preferred.retain(|term| term.preference.match_expressions.is_some());
+    if required.is_empty() && preferred.is_empty() {
+        return None;
+    }
+    let required = non_empty(required).map(|node_selector_terms| NodeSelector { node_selector_terms });
+    Some(NodeAffinity {
+        required_during_scheduling_ignored_during_execution: required,
+        preferred_during_scheduling_ignored_during_execution: non_empty(preferred),
+    })
 }
 
 /// Has the peer's scheduler choose the host on which placement counted the pod, unless that has filled up since.
@@ -86,7 +93,7 @@ pub fn prefer_host(spec: &mut PodSpec, host: &str) {
     };
     let nodes = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
     let terms = nodes.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
-    terms.push(k8s_openapi::api::core::v1::PreferredSchedulingTerm { preference, weight: 100 });
+    terms.push(PreferredSchedulingTerm { preference, weight: 100 });
 }
 
 /// What the admission plugin ExtendedResourceToleration would add, which is off on most self-built peers.
@@ -96,57 +103,64 @@ pub fn resource_tolerations(
     node_spec: &VirtualNodeSpec,
     nodes: impl FnOnce() -> Vec<Arc<NodeSummary>>,
 ) -> Vec<Toleration> {
-    let nodes = if requests.iter().any(|(name, _)| name.contains('/')) { nodes() } else { Vec::new() };
+    let asks_for_extended_resource = requests.iter().any(|(name, _)| name.contains('/'));
+    if !asks_for_extended_resource {
+        return Vec::new();
+    }
+    let nodes = nodes();
     let taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| node.resource_taints(requests));
-    let toleration = |(key, effect): (&String, &String)| Toleration {
+    let distinct: BTreeSet<_> = taints.map(|taint| (&taint.key, &taint.effect)).collect();
+    let tolerations = distinct.into_iter().map(|(key, effect)| Toleration {
         key: Some(key.clone()),
         operator: Some("Exists".to_owned()),
         effect: Some(effect.clone()),
         ..Toleration::default()
-    };
-    taints.map(|taint| (&taint.key, &taint.effect)).collect::<BTreeSet<_>>().into_iter().map(toleration).collect()
+    });
+    tolerations.collect()
 }
 
-/// The pod's required affinity and anti-affinity to other pods.
-pub fn required_pod_terms(spec: &PodSpec) -> [&[PodAffinityTerm]; 2] {
-    let affinity = spec.affinity.as_ref();
-    [
-        affinity
-            .and_then(|all| all.pod_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_deref()),
-        affinity.and_then(|all| {
-            all.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_deref()
-        }),
-    ]
-    .map(Option::unwrap_or_default)
+/// The terms of the pod's required affinity to other pods.
+pub fn required_pod_affinity(spec: &PodSpec) -> &[PodAffinityTerm] {
+    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
+    affinity.and_then(|pods| pods.required_during_scheduling_ignored_during_execution.as_deref()).unwrap_or_default()
 }
 
+/// The terms of the pod's required anti-affinity to other pods.
+pub fn required_pod_anti_affinity(spec: &PodSpec) -> &[PodAffinityTerm] {
+    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.as_ref());
+    affinity.and_then(|pods| pods.required_during_scheduling_ignored_during_execution.as_deref()).unwrap_or_default()
+}
+
+/// The requirements on labels in all terms of the pod's required node affinity.
+fn required_node_rules(spec: &PodSpec) -> impl Iterator<Item = &NodeSelectorRequirement> {
+    let terms = selector::required_terms(spec).into_iter().flatten();
+    terms.flat_map(|term| &term.match_expressions).flatten()
+}
+
+/// The topology spread constraints that the scheduler must satisfy.
 pub fn required_spread(spec: &PodSpec) -> impl Iterator<Item = &TopologySpreadConstraint> {
     spec.topology_spread_constraints.iter().flatten().filter(|spread| spread.when_unsatisfiable == "DoNotSchedule")
 }
 
 /// Whether any required rule of the pod's is about the hostname label.
 pub fn has_host_rules(spec: &PodSpec) -> bool {
-    let by_node =
-        selector::required_terms(spec).into_iter().flatten().flat_map(|term| &term.match_expressions).flatten();
-    let by_pod = required_pod_terms(spec).into_iter().flatten().map(|term| &term.topology_key);
-    let selected = spec.node_selector.iter().flat_map(StringMap::keys).chain(by_node.map(|rule| &rule.key));
-    selected.chain(by_pod).chain(required_spread(spec).map(|spread| &spread.topology_key)).any(|key| key == HOSTNAME)
+    let by_selector = spec.node_selector.iter().flat_map(StringMap::keys);
+    let by_node_affinity = required_node_rules(spec).map(|rule| &rule.key);
+    let pod_terms = required_pod_affinity(spec).iter().chain(required_pod_anti_affinity(spec));
+    let by_pod_affinity = pod_terms.map(|term| &term.topology_key);
+    let by_spread = required_spread(spec).map(|spread| &spread.topology_key);
+    by_selector.chain(by_node_affinity).chain(by_pod_affinity).chain(by_spread).any(|key| key == HOSTNAME)
 }
 
-/// Newer API servers merge these keys into the selector when a pod is made, and refuse to do so twice.
-fn unmerged(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
-    let merged = |key: &String| {
-        spread
-            .label_selector
-            .iter()
-            .flat_map(|selector| selector.match_expressions.iter().flatten())
-            .any(|rule| rule.key == *key)
-    };
-    let match_label_keys =
-        non_empty(spread.match_label_keys.iter().flatten().filter(|key| !merged(key)).cloned().collect());
-    TopologySpreadConstraint { match_label_keys, ..spread.clone() }
+/// Newer API servers merge `matchLabelKeys` into the selector when a pod is made, and refuse to do so twice.
+fn without_merged_keys(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
+    let rules = spread.label_selector.as_ref().and_then(|selector| selector.match_expressions.as_ref());
+    let is_merged = |key: &String| rules.into_iter().flatten().any(|rule| rule.key == *key);
+    let unmerged = spread.match_label_keys.iter().flatten().filter(|key| !is_merged(key));
+    TopologySpreadConstraint { match_label_keys: non_empty(unmerged.cloned().collect()), ..spread.clone() }
 }
 
+/// Whether the foreign pod gets this toleration of the home pod's.
 fn travels(toleration: &Toleration, node_spec: &VirtualNodeSpec) -> bool {
     let key = toleration.key.as_deref().unwrap_or_default();
     // At home these say how long to wait for the whole peer. The peer adds its own for its nodes.
@@ -154,24 +168,20 @@ fn travels(toleration: &Toleration, node_spec: &VirtualNodeSpec) -> bool {
     !is_about_outages && !is_our_key(key) && !node_spec.extras.taints.iter().any(|taint| taint.key == key)
 }
 
+/// Whether the peer's real nodes can have this topology key.
 fn is_real_topology(key: &str, node_spec: &VirtualNodeSpec) -> bool {
     key == HOSTNAME || !is_virtual_only(key, node_spec)
 }
 
-/// Removes what only chose the virtual node, and tells whether anything is left.
-fn strip_virtual(term: &mut NodeSelectorTerm, node_spec: &VirtualNodeSpec) -> bool {
+/// Removes what only chose the virtual node.
+fn strip_virtual(term: &mut NodeSelectorTerm, node_spec: &VirtualNodeSpec) {
     term.match_fields = None;
-    term.match_expressions = non_empty(
-        term.match_expressions
-            .take()
-            .into_iter()
-            .flatten()
-            .filter(|rule| !is_virtual_only(&rule.key, node_spec))
-            .collect(),
-    );
-    term.match_expressions.is_some()
+    let mut rules = term.match_expressions.take().unwrap_or_default();
+    rules.retain(|rule| !is_virtual_only(&rule.key, node_spec));
+    term.match_expressions = non_empty(rules);
 }
 
+/// The terms of the required node affinity on the peer, each combined with each of `pool_terms`.
 fn required_terms(
     home: &PodSpec,
     node_spec: &VirtualNodeSpec,
@@ -183,7 +193,11 @@ fn required_terms(
     if terms.iter().any(|term| selector::term_matches(term, &node_spec.name, node_labels)) {
         terms.retain(|term| selector::term_matches(term, &node_spec.name, node_labels));
     }
-    if !terms.iter_mut().all(|term| strip_virtual(term, node_spec)) || terms.is_empty() {
+    for term in &mut terms {
+        strip_virtual(term, node_spec);
+    }
+    let allows_any_node = terms.is_empty() || terms.iter().any(|term| term.match_expressions.is_none());
+    if allows_any_node {
         terms = vec![NodeSelectorTerm::default()];
     }
     if !pool_terms.is_empty() {
@@ -197,27 +211,41 @@ fn required_terms(
     terms
 }
 
-fn pod_terms(
+/// Makes the terms of a pod affinity or anti-affinity fit the peer, and drops those about virtual nodes.
+fn translate_pod_terms(
     required: &mut Option<Vec<PodAffinityTerm>>,
     preferred: &mut Option<Vec<WeightedPodAffinityTerm>>,
     node_spec: &VirtualNodeSpec,
     namespaces: Namespaces,
 ) {
     let translate = |term: &mut PodAffinityTerm| {
-        (term.match_label_keys, term.mismatch_label_keys) = (None, None);
+        term.match_label_keys = None;
+        term.mismatch_label_keys = None;
         translate_namespaces(term, namespaces);
-        is_real_topology(&term.topology_key, node_spec)
     };
-    required.iter_mut().for_each(|terms| terms.retain_mut(translate));
-    preferred.iter_mut().for_each(|terms| terms.retain_mut(|weighted| translate(&mut weighted.pod_affinity_term)));
+    if let Some(terms) = required {
+        terms.retain(|term| is_real_topology(&term.topology_key, node_spec));
+        for term in terms {
+            translate(term);
+        }
+    }
+    if let Some(terms) = preferred {
+        terms.retain(|weighted| is_real_topology(&weighted.pod_affinity_term.topology_key, node_spec));
+        for weighted in terms {
+            translate(&mut weighted.pod_affinity_term);
+        }
+    }
 }
 
 /// Whether a term that names or selects namespaces covers the one with these labels. `None` if it means the pod's own.
 pub fn covers_namespace(term: &PodAffinityTerm, labels: &StringMap) -> Option<bool> {
-    let (listed, selector) = (term.namespaces.as_deref().unwrap_or_default(), term.namespace_selector.as_ref());
+    let listed = term.namespaces.as_deref().unwrap_or_default();
+    let selector = term.namespace_selector.as_ref();
+    if listed.is_empty() && selector.is_none() {
+        return None;
+    }
     let is_listed = labels.get(NAME_LABEL).is_some_and(|name| listed.contains(name));
-    (!listed.is_empty() || selector.is_some())
-        .then(|| is_listed || (selector.is_some() && selector::selects(selector, labels)))
+    Some(is_listed || (selector.is_some() && selector::selects(selector, labels)))
 }
 
 /// Names the foreign namespaces one by one, since they lack home's labels and others on the peer may have them.
@@ -226,13 +254,13 @@ fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: Namespaces) {
         return;
     }
     term.namespaces = non_empty(namespaces(&|labels| covers_namespace(term, labels) == Some(true)));
+    term.namespace_selector = None;
     // Without either field, the term would mean the pod's own namespace.
-    let impossible =
-        LabelSelectorRequirement { key: NAME_LABEL.to_owned(), operator: "DoesNotExist".to_owned(), values: None };
-    term.namespace_selector = term
-        .namespaces
-        .is_none()
-        .then(|| LabelSelector { match_expressions: Some(vec![impossible]), match_labels: None });
+    if term.namespaces.is_none() {
+        let impossible =
+            LabelSelectorRequirement { key: NAME_LABEL.to_owned(), operator: "DoesNotExist".to_owned(), values: None };
+        term.namespace_selector = Some(LabelSelector { match_expressions: Some(vec![impossible]), match_labels: None });
+    }
 }
 
 /// The labels that a bound pod requires, and that neither its virtual node nor any real node has. The virtual node had
@@ -242,27 +270,19 @@ pub fn withdrawn_labels(
     node_labels: &StringMap,
     nodes: impl FnOnce() -> Vec<Arc<NodeSummary>>,
 ) -> StringMap {
-    let Some(spec) = pod
-        .spec
-        .as_ref()
-        .filter(|spec| !selector::allows_node(spec, spec.node_name.as_deref().unwrap_or_default(), node_labels))
-    else {
+    let Some(spec) = &pod.spec else { return StringMap::new() };
+    if selector::allows_node(spec, spec.node_name.as_deref().unwrap_or_default(), node_labels) {
         return StringMap::new();
-    };
-    let rules = selector::required_terms(spec).into_iter().flatten().flat_map(|term| &term.match_expressions).flatten();
-    let required =
-        rules.filter(|rule| !matches!(rule.operator.as_str(), "NotIn" | "DoesNotExist")).map(|rule| &rule.key);
+    }
     let nodes = nodes();
-    let is_unknown = |key: &&String| {
-        !nodes.is_empty() && !node_labels.contains_key(*key) && !nodes.iter().any(|node| node.labels.contains_key(*key))
-    };
-    spec.node_selector
-        .iter()
-        .flat_map(StringMap::keys)
-        .chain(required)
-        .filter(is_unknown)
-        .map(|key| (key.clone(), String::new()))
-        .collect()
+    if nodes.is_empty() {
+        return StringMap::new();
+    }
+    let needs_label = |rule: &&NodeSelectorRequirement| !matches!(rule.operator.as_str(), "NotIn" | "DoesNotExist");
+    let by_affinity = required_node_rules(spec).filter(needs_label).map(|rule| &rule.key);
+    let required = spec.node_selector.iter().flat_map(StringMap::keys).chain(by_affinity);
+    let is_known = |key: &str| node_labels.contains_key(key) || nodes.iter().any(|node| node.labels.contains_key(key));
+    required.filter(|key| !is_known(key)).map(|key| (key.clone(), String::new())).collect()
 }
 
 #[cfg(test)]

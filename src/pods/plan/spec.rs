@@ -5,18 +5,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::json;
 
 use super::edits::Sent;
-use super::{downward, platform, scheduling};
+use super::{downward, platform, scheduling, warnings};
 use crate::api::condition::Cause;
-use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
-use crate::k8s::object::{MetaExt, StringMap};
+use crate::k8s::object::{MetaExt, StringMap, non_empty};
 use crate::namespaces::plan::Namespaces;
-use crate::network::plan::Addressing;
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::ownership::plan::{Filter, Owner};
 use crate::placement::plan::offer::Offer;
 
+/// Where a pod goes: the peer, the foreign namespace and the pool of nodes.
 pub struct Destination<'a> {
     pub owner: &'a Owner,
     pub peer: &'a ForeignClusterSpec,
@@ -24,7 +23,7 @@ pub struct Destination<'a> {
     pub node_labels: &'a StringMap,
     /// What keeps the pod off the nodes of other pools.
     pub pool_terms: &'a [super::pools::Term],
-    /// For the taints of real nodes that are named after a resource that the pod asks for.
+    /// These tolerate the taints of real nodes that are named after a resource that the pod asks for.
     pub resource_tolerations: &'a [Toleration],
     pub namespaces: Namespaces<'a>,
     pub filter: &'a Filter,
@@ -32,6 +31,7 @@ pub struct Destination<'a> {
     pub may_hold_up_drains: bool,
 }
 
+/// A home pod as it should be on the peer.
 pub struct Translated {
     pub pod: Pod,
     /// Ephemeral containers can only be added to a pod that exists.
@@ -46,16 +46,18 @@ pub fn translate<E>(
     destination: &Destination,
     rewrite: impl FnOnce(&mut PodSpec) -> Result<(), E>,
 ) -> Result<Translated, E> {
-    let (mut spec, offer) = (foreign_spec(home, destination), Offer::of(&home.metadata).unwrap_or_default());
-    if let Some(host) =
-        offer.host.as_deref().filter(|_| offer.steer && offer.node.as_deref() == Some(&destination.node_spec.name))
+    let mut spec = foreign_spec(home, destination);
+    let offer = Offer::of(&home.metadata).unwrap_or_default();
+    if offer.steer
+        && offer.node.as_deref() == Some(&destination.node_spec.name)
+        && let Some(host) = &offer.host
     {
         scheduling::prefer_host(&mut spec, host);
     }
     platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
     let own = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());
-    let (mut annotations, shortfall) = downward::annotations(home, destination.peer, own, &mut spec);
+    let downward::Redirected { mut annotations, warning } = downward::redirect(home, destination.peer, own, &mut spec);
     let ephemeral = spec.ephemeral_containers.take().unwrap_or_default();
     let mut labels = home.metadata.labels.clone().unwrap_or_default();
     labels.retain(|key, _| platform::label_travels(home, key));
@@ -68,21 +70,27 @@ pub fn translate<E>(
     let metadata = destination.owner.metadata(home.metadata.name(), home.metadata.uid(), labels, annotations);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
     super::queue::join(&mut pod, offer.group.as_deref(), destination.peer);
-    Ok(Translated { pod, ephemeral, losses: losses(home, destination.peer).into_iter().chain(shortfall).collect() })
+    let mut losses = warnings::about_spec(home, destination.peer);
+    if let Some(warning) = warning {
+        losses.push(warning);
+    }
+    Ok(Translated { pod, ephemeral, losses })
+}
+
+/// A spec that holds only the constraints for the peer's scheduler.
+fn constraints(home: &PodSpec, destination: &Destination) -> PodSpec {
+    let Destination { node_spec, node_labels, namespaces, pool_terms, resource_tolerations, .. } = *destination;
+    let mut constraints = scheduling::abroad(home, node_spec, node_labels, namespaces, pool_terms);
+    let mut tolerations = constraints.tolerations.take().unwrap_or_default();
+    tolerations.retain(|own| !resource_tolerations.contains(own));
+    tolerations.extend_from_slice(resource_tolerations);
+    constraints.tolerations = non_empty(tolerations);
+    constraints
 }
 
 fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     let home = pod.spec.clone().unwrap_or_default();
-    let mut constraints = scheduling::abroad(
-        &home,
-        destination.node_spec,
-        destination.node_labels,
-        destination.namespaces,
-        destination.pool_terms,
-    );
-    let mut tolerations = constraints.tolerations.take().unwrap_or_default();
-    tolerations.retain(|own| !destination.resource_tolerations.contains(own));
-    constraints.tolerations = crate::k8s::object::non_empty([&tolerations, destination.resource_tolerations].concat());
+    let constraints = constraints(&home, destination);
     let runs_once = super::runs_once(&home);
     // No `..`: a field that Kubernetes adds must be decided here.
     let PodSpec {
@@ -112,7 +120,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         subdomain,
         termination_grace_period_seconds,
         volumes,
-        // Translated above.
+        // These are in `constraints`.
         affinity: _,
         node_selector: _,
         tolerations: _,
@@ -184,50 +192,6 @@ pub fn namespace_as_controller(owner: &Owner, uid: &str) -> OwnerReference {
         controller: Some(true),
         ..crate::k8s::object::owner_reference::<Namespace>(&owner.foreign_namespace, uid)
     }
-}
-
-/// The ways in which the pod expects to be reached, and will not be.
-pub fn address_warnings(home: &super::home::HomePod, pod: &Pod, addressing: &Addressing) -> Vec<Cause> {
-    let mut warnings = Vec::new();
-    if addressing.renames_foreign_pods() && home.object.mentions(r#""fieldPath":"status.podIP"#) {
-        let message = "The pod reads its own address from the downward API, but the clusters' pod ranges overlap, so home knows it by another. \
-                       If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
-        warnings.push(Cause::new(Reason::AddressIsAliased, message));
-    }
-    let mut ports = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| &container.ports).flatten();
-    if addressing.layout.is_some()
-        && ports.any(|port| port.host_port.is_some_and(|host| host != 0 && host != port.container_port))
-    {
-        let message = "The tunnel does not lead to the peer's nodes, so status.hostIP is the pod's own address, where a hostPort does not answer. Use the containerPort.";
-        warnings.push(Cause::new(Reason::HostPortUnreachable, message));
-    }
-    warnings
-}
-
-fn losses(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
-    let Some(spec) = &pod.spec else { return Vec::new() };
-    let mut losses = Vec::from_iter(platform::tie_to_home(pod));
-    if let Some(class) = spec
-        .priority_class_name
-        .as_ref()
-        .filter(|class| !class.is_empty() && !peer.classes.priority.contains_key(*class))
-    {
-        losses.push(Cause::new(Reason::PriorityNotMapped, format!("spec.priorityClassName {class} does not apply on the peer. Map it in the ForeignCluster's spec.classes.priority.")));
-    }
-    if let Some(scheduler) = spec
-        .scheduler_name
-        .as_ref()
-        .filter(|scheduler| *scheduler != "default-scheduler" && peer.scheduler_name.is_none())
-    {
-        losses.push(Cause::new(Reason::SchedulerNotUsed, format!("spec.schedulerName {scheduler} chose the virtual node; on the peer, the default scheduler chooses the real one. Name another in the ForeignCluster's spec.schedulerName.")));
-    }
-    if spec.hostname.is_none()
-        && names::cut(pod.metadata.name(), 63).contains('.')
-        && spec.restart_policy.as_deref() == Some("Always")
-    {
-        losses.push(Cause::new(Reason::HostnameMayChange, "A name with dots is not a valid spec.hostname, so a replacement of the foreign pod has another hostname. Set spec.hostname."));
-    }
-    losses
 }
 
 #[cfg(test)]

@@ -1,11 +1,14 @@
 //! Pod fields behind feature gates. An API server whose gate is off removes such a field without an error.
 
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::api::core::v1::PodSpec;
 
+use super::{containers, is_sidecar};
+
+/// A field of a pod's spec that only some API servers keep.
 #[derive(Debug)]
 pub struct Field {
     pub path: &'static str,
-    /// The minor version from which its gate is on by default, if there is one yet.
+    /// The minor version from which the field's gate is on by default, if there is one yet.
     pub since: Option<u32>,
     is_set: fn(&PodSpec) -> bool,
 }
@@ -14,10 +17,6 @@ impl PartialEq for Field {
     fn eq(&self, other: &Self) -> bool {
         self.path == other.path
     }
-}
-
-fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.init_containers.iter().flatten().chain(&spec.containers)
 }
 
 /// The versions are those of `test/compatibility_lifecycle/reference/feature_list.md` in Kubernetes.
@@ -52,7 +51,6 @@ static FIELDS: [Field; 10] = [
         path: "containers.restartPolicy",
         since: Some(35),
         is_set: |spec| {
-            let is_sidecar = |container: &&Container| container.restart_policy.as_deref() == Some("Always");
             let others = spec.init_containers.iter().flatten().filter(|container| !is_sidecar(container));
             others.chain(&spec.containers).any(|container| container.restart_policy.is_some())
                 || containers(spec).any(|container| container.restart_policy_rules.is_some())
@@ -79,6 +77,7 @@ static FIELDS: [Field; 10] = [
     },
 ];
 
+/// The versioned fields that the spec sets.
 pub fn used_by(spec: &PodSpec) -> impl Iterator<Item = &'static Field> {
     FIELDS.iter().filter(|field| (field.is_set)(spec))
 }

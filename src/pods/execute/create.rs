@@ -1,0 +1,107 @@
+//! Creates a foreign pod, once all that it depends on is on the peer.
+
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
+use super::Executor;
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::object::MetaExt;
+use crate::k8s::{Api, Error};
+use crate::namespaces::bindings::Binding;
+use crate::ownership::plan::is_owned_by;
+use crate::pods::Context;
+use crate::pods::dependency::{Subject, Unready};
+use crate::pods::plan::spec::{self, Translated};
+use crate::pods::plan::{replica_set, versioned, warnings};
+use crate::telemetry::metrics::METRICS;
+
+impl Executor<'_> {
+    pub(super) async fn create(&mut self, subject: Subject<'_>, name: &str, gated: bool) -> Result<(), Unready> {
+        let Context { peer, foreign, recorder, dependencies, .. } = self.cx;
+        let Subject { home, binding, arrived, .. } = subject;
+        let Some(pods) = binding.of::<Pod>().writer() else { return Ok(()) };
+        // The pod waits from before the check, so that no change between the two is missed.
+        self.controller.start_waiting(self.key);
+        let checks: Vec<_> = dependencies.iter().map(|dependency| dependency.ensure(subject)).collect();
+        let ready = join_all(checks).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let Translated { mut pod, mut losses, .. } = self.translate(subject)?;
+        self.controller.stop_waiting(self.key);
+
+        pod.metadata.name = Some(name.to_owned());
+        self.check_versioned_fields(&pods, &pod).await?;
+        for dependency in ready {
+            losses.extend(dependency.warnings);
+            if let Some(write) = dependency.write {
+                write.await?;
+            }
+        }
+        if home.runs_once {
+            let controller = self.namespace_as_controller(binding).ok_or(Unready::Waiting(None))?;
+            pod.metadata.owner_references = Some(vec![controller]);
+        }
+        pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
+        // The warnings are found only now, so they are written before the pod is, where no burst or restart can lose them.
+        losses.extend(warnings::about_addresses(home, subject.pod, &peer.addressing()));
+        for loss in losses {
+            recorder.write_now(loss.about::<Pod>(self.key, home.uid())).await?;
+        }
+
+        match pods.create(&pod).await {
+            Ok(created) => self.note(&foreign.pods, created),
+            Err(error) if error.is_conflict() => return self.resolve_conflict(subject, &pods, name, error).await,
+            Err(error) => return Err(error.into()),
+        }
+        if let Some(arrived) = arrived {
+            METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64());
+        }
+        Ok(())
+    }
+
+    /// The foreign namespace as a pod's controller, once home has recorded its UID.
+    fn namespace_as_controller(&self, binding: &Binding) -> Option<OwnerReference> {
+        let offloading = self.cx.home.offloading(&self.key.namespace)?;
+        let uid = offloading.peer_status(&self.cx.peer.name)?.foreign_namespace_uid.as_ref()?;
+        Some(spec::namespace_as_controller(&binding.owner, uid))
+    }
+
+    /// Finds out whose pod has the name that ours should have.
+    async fn resolve_conflict(
+        &mut self,
+        subject: Subject<'_>,
+        pods: &Api<Pod>,
+        name: &str,
+        conflict: Error,
+    ) -> Result<(), Unready> {
+        let owner = &subject.binding.owner;
+        let live = pods.metadata(name).await?;
+        let Some(live) = live.filter(|live| !is_owned_by(live, &owner.labels())) else { return Err(conflict.into()) };
+        // Our pod may lose a label before home has recorded it.
+        if live.label(keys::SOURCE_UID) == Some(subject.home.uid()) {
+            return Ok(self.restore_labels(&live).await?);
+        }
+        let place = format!("namespace {} on {}", owner.foreign_namespace, self.cx.peer.name);
+        let message = format!("A pod that is not ours is named {name} in {place}. Remove it, or rename this one.");
+        Err(Unready::Waiting(Some(Cause::new(Reason::NameTaken, message))))
+    }
+
+    /// A pod must not run without a field that the peer would silently remove, so a dry run shows what it keeps.
+    async fn check_versioned_fields(&self, pods: &Api<Pod>, pod: &Pod) -> Result<(), Unready> {
+        let Some(sent) = pod.spec.as_ref().filter(|spec| versioned::used_by(spec).next().is_some()) else {
+            return Ok(());
+        };
+        let answer: Pod = match pods.dry_run(pod).await {
+            // The real call deals with a name that is taken.
+            Err(error) if error.is_conflict() => return Ok(()),
+            answer => pods.parse(&answer?)?,
+        };
+        let Some(field) = versioned::dropped(sent, &answer.spec.unwrap_or_default()) else { return Ok(()) };
+        let message = format!(
+            "{} would remove the pod's field {}. Upgrade that cluster, or turn the field's feature gate on there.",
+            self.cx.peer.name, field.path
+        );
+        Err(Unready::Waiting(Some(Cause::new(Reason::ForeignRefused, message))))
+    }
+}

@@ -1,0 +1,273 @@
+//! Carries out the steps of a decision.
+
+mod create;
+mod translate;
+mod update;
+
+use std::hash::Hash;
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::Value;
+use translate::Translation;
+
+use super::dependency::{Subject, Unready};
+use super::plan::edits;
+use super::plan::home::HomePod;
+use super::plan::lifecycle::Step;
+use super::plan::outline::OpenPod;
+use super::{Context, Controller, sooner};
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::cluster::Config;
+use crate::k8s::object::Key;
+use crate::k8s::raw::{Projection, Raw};
+use crate::k8s::{Absence, Error, RequeueAfter, Store};
+use crate::namespaces::bindings::Binding;
+
+/// A wait that no watch of ours ends is looked at again after this long.
+const RECHECK: Duration = Duration::from_secs(5);
+
+// What a pod's writes are about, in the words of an Event.
+const POD: &str = "the foreign pod";
+const LABELS: &str = "the foreign pod's labels";
+const REPLICA_SET: &str = "the pod's ReplicaSet";
+
+/// What tells one write from another, when counting how often a write is undone.
+#[derive(Hash)]
+struct Intent<'a> {
+    home_uid: &'a str,
+    /// This is absent if the write would be the same whatever the home pod says.
+    home_version: Option<u64>,
+    what: &'a str,
+}
+
+impl<'a> Intent<'a> {
+    fn new(home: &'a HomePod, what: &'a str) -> Self {
+        let follows_home = matches!(what, POD | REPLICA_SET);
+        Self { home_uid: home.uid(), home_version: follows_home.then_some(home.object.meta.version), what }
+    }
+}
+
+/// Makes the writes of one pass over one pod name.
+pub(super) struct Executor<'a> {
+    controller: &'a Controller,
+    cx: &'a Context,
+    config: &'a Config,
+    key: &'a Key,
+    home: Option<&'a OpenPod<'a>>,
+    binding: Option<&'a Binding>,
+    /// What the steps found to be holding the pod up.
+    pub blocker: Option<Cause>,
+    /// The peer's words, if it will not give the foreign pod the home pod's new size.
+    pub refused_resize: Option<Cause>,
+    pub requeue_after: RequeueAfter,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(
+        controller: &'a Controller,
+        config: &'a Config,
+        key: &'a Key,
+        home: Option<&'a OpenPod<'a>>,
+        binding: Option<&'a Binding>,
+    ) -> Self {
+        Self {
+            controller,
+            cx: &controller.cx,
+            config,
+            key,
+            home,
+            binding,
+            blocker: None,
+            refused_resize: None,
+            requeue_after: None,
+        }
+    }
+
+    /// Removal stops at the first failure, since its order matters. Upkeep goes on past one.
+    pub async fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        let mut translation = None;
+        for step in steps {
+            if *step == Step::HandBack {
+                if let Some(home) = self.home
+                    && self.controller.hand_back(self.key, home).await?
+                {
+                    break;
+                }
+                continue;
+            }
+            let Some(binding) = self.binding else { continue };
+            if is_removal(step) {
+                self.remove(step, binding).await?;
+            } else if let Some(home) = self.home {
+                let translation = translation.get_or_insert_with(|| self.begin_translation(home, binding));
+                if let Err(unready) = self.keep_up(step, translation).await {
+                    outcome = outcome.and(self.note_unready(step, unready));
+                }
+            }
+        }
+        outcome
+    }
+
+    /// Takes note of what holds a step up, and gives its error if it failed.
+    fn note_unready(&mut self, step: &Step, unready: Unready) -> Result<(), Error> {
+        self.requeue_after = Some(RECHECK);
+        match unready {
+            Unready::Waiting(cause) => {
+                self.blocker = cause.or(self.blocker.take());
+                Ok(())
+            }
+            Unready::Failed(error, cause) => {
+                self.blocker = cause.or(self.blocker.take());
+                let refusal = self.warn_of_refusal(&error);
+                if self.blocker.is_none() && matches!(step, Step::Create { .. }) {
+                    self.blocker = refusal;
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes a step that makes or updates something on the peer.
+    async fn keep_up(&mut self, step: &Step, translation: &mut Translation<'a>) -> Result<(), Unready> {
+        let home = translation.home;
+        let binding = translation.binding;
+        match step {
+            Step::Create { name, gated } => self.create(self.subject(home, binding), name, *gated).await?,
+            Step::Renew { dependency } => self.renew(self.subject(home, binding), *dependency).await?,
+            Step::Release { name, uid } => self.patch_pod(binding, name, edits::release(uid)).await?,
+            Step::Expire { name, uid } => self.patch_pod(binding, name, edits::expire(uid)).await?,
+            Step::Edit => self.edit(translation).await?,
+            Step::CreateReplicaSet => self.create_replica_set(translation).await?,
+            Step::UpdateReplicaSet { gated } => self.update_replica_set(translation, *gated).await?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The pod as its dependencies see it, for which all of its spec is parsed.
+    fn subject(&self, home: &'a OpenPod<'a>, binding: &'a Binding) -> Subject<'a> {
+        let arrived = self.controller.arrivals.lock().get(self.key).copied();
+        Subject { home: home.stored, pod: home.whole(), binding, config: self.config, arrived }
+    }
+
+    async fn renew(&mut self, subject: Subject<'_>, dependency: usize) -> Result<(), Unready> {
+        let dependency = &self.cx.dependencies[dependency];
+        let what = dependency.per_pod().map_or("", |per_pod| per_pod.description);
+        if !self.must_pause(subject.home, what) {
+            dependency.renew(subject).await?;
+            self.count_write(subject.home, what);
+        }
+        Ok(())
+    }
+
+    async fn patch_pod(&mut self, binding: &Binding, name: &str, patch: Value) -> Result<(), Error> {
+        let Some(pods) = binding.of::<Pod>().updater() else { return Ok(()) };
+        let written = pods.merge_strategically(name, None, patch).await.found()?;
+        self.note(&self.cx.foreign.pods, written);
+        Ok(())
+    }
+
+    async fn remove(&mut self, step: &Step, binding: &Binding) -> Result<(), Error> {
+        let foreign = &self.cx.foreign;
+        match step {
+            Step::DeletePod { name, uid, grace, why } => {
+                let deleted = binding.of::<Pod>().cleaner().delete_within(name, uid, *grace, why).await?;
+                self.note(&foreign.pods, deleted);
+            }
+            Step::CleanUp { dependency, name, uid, why } => {
+                if let Some(per_pod) = self.cx.dependencies[*dependency].per_pod() {
+                    binding.dynamic(&per_pod.kind).cleaner().delete(name, uid, why).await?;
+                }
+            }
+            _ => self.remove_replica_set(step, binding).await?,
+        }
+        Ok(())
+    }
+
+    async fn remove_replica_set(&mut self, step: &Step, binding: &Binding) -> Result<(), Error> {
+        let store = &self.cx.foreign.replica_sets;
+        let Some(replica_set) = store.get(self.key) else { return Ok(()) };
+        let name = &self.key.name;
+        let uid = &replica_set.meta.uid;
+        match step {
+            Step::GateReplicaSet => {
+                let gated = binding.gate_replica_set(name, uid).await?;
+                self.note(store, gated);
+            }
+            Step::OrphanReplicaSet => {
+                binding.of::<ReplicaSet>().cleaner().orphan(name, uid, "its home pod has finished").await?;
+            }
+            Step::DeleteReplicaSet { why } => {
+                binding.of::<ReplicaSet>().cleaner().delete(name, uid, why).await?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub async fn evict(&mut self, home: &HomePod, why: Reason) -> Result<(), Error> {
+        match super::evict(&self.cx.home_api, self.key, home.uid(), why).await {
+            Err(error) if error.code() == Some(429) => {
+                let message = format!("The pod must leave {}: {}", self.cx.peer.name, error.failure);
+                self.warn(&Cause::new(Reason::DrainBlocked, message));
+                self.requeue_after = Some(RECHECK);
+            }
+            // The deletion of its namespace takes the pod.
+            Err(error) if error.failure.to_string().contains("it is being terminated") => {}
+            evicted => evicted?,
+        }
+        Ok(())
+    }
+
+    /// Records an Event about the home pod.
+    fn warn(&self, cause: &Cause) {
+        if let Some(home) = self.home {
+            self.cx.recorder.record(cause.about::<Pod>(self.key, home.uid()));
+        }
+    }
+
+    /// If the error is the peer's refusal, records an Event and gives its cause.
+    fn warn_of_refusal(&self, error: &Error) -> Option<Cause> {
+        if !error.is_refusal() {
+            return None;
+        }
+        let cause = Cause::new(Reason::ForeignRefused, format!("{} refused: {}", self.cx.peer.name, error.failure));
+        self.warn(&cause);
+        Some(cause)
+    }
+
+    /// Whether a write must wait, because it has been undone too often.
+    fn must_pause(&mut self, home: &HomePod, what: &str) -> bool {
+        let Some(pause) = self.controller.contention.pause(Intent::new(home, what)) else { return false };
+        self.warn(&Cause::write_undone(&self.cx.peer.name, what));
+        self.requeue_after = sooner(self.requeue_after, Some(pause));
+        true
+    }
+
+    fn count_write(&self, home: &HomePod, what: &str) {
+        self.controller.contention.wrote(Intent::new(home, what));
+    }
+
+    /// Puts the answer to a write into its store. No watch will bring an object that lacks our labels, so the pod is
+    /// then looked at again.
+    fn note<T: Projection>(&mut self, store: &Store<T>, answer: impl Into<Option<Raw>>) {
+        if self.binding.is_some_and(|binding| !binding.note(store, answer)) {
+            self.requeue_after = Some(RECHECK);
+        }
+    }
+}
+
+fn is_removal(step: &Step) -> bool {
+    matches!(
+        step,
+        Step::DeletePod { .. }
+            | Step::GateReplicaSet
+            | Step::DeleteReplicaSet { .. }
+            | Step::OrphanReplicaSet
+            | Step::CleanUp { .. }
+    )
+}

@@ -1,0 +1,85 @@
+//! Gathers what a pod's translation reads from the stores, and translates the pod only when a step asks for that.
+
+use super::Executor;
+use crate::account::rights::BUDGETS_FLAG;
+use crate::k8s::object::Key;
+use crate::namespaces::bindings::Binding;
+use crate::pods::Context;
+use crate::pods::dependency::{Subject, Unready};
+use crate::pods::plan::outline::OpenPod;
+use crate::pods::plan::spec::{self, Destination, Translated};
+use crate::pods::plan::stored::fingerprint;
+use crate::pods::plan::{pools, scheduling};
+
+/// The translation of one home pod, which the steps of a pass share.
+pub(super) struct Translation<'a> {
+    pub home: &'a OpenPod<'a>,
+    pub binding: &'a Binding,
+    /// The fingerprint of the home pod, the peer's configuration and the virtual node, from before any translating.
+    pub inputs: u64,
+    translated: Option<Translated>,
+}
+
+impl Translation<'_> {
+    /// Whether a step of this pass has had the pod translated.
+    pub fn is_made(&self) -> bool {
+        self.translated.is_some()
+    }
+}
+
+impl<'a> Executor<'a> {
+    pub(super) fn begin_translation(&self, home: &'a OpenPod<'a>, binding: &'a Binding) -> Translation<'a> {
+        let node = self.cx.home.nodes.get(&Key::global(&*home.stored.node));
+        let node = node.as_ref().and_then(|node| node.as_virtual());
+        let taint_keys: Vec<_> = node.iter().flat_map(|node| &node.summary.taints).map(|taint| &taint.key).collect();
+        let inputs = fingerprint((
+            home.stored.fingerprint,
+            self.config.generation(),
+            self.cx.peer.is_granted(BUDGETS_FLAG),
+            self.controller.up_to_date.resyncs(),
+            &binding.owner.foreign_namespace,
+            node.map(|node| &node.summary.labels),
+            taint_keys,
+        ));
+        Translation { home, binding, inputs, translated: None }
+    }
+
+    /// The foreign pod as it should be. If a dependency is not ready, there is none, and the pod waits for that.
+    pub(super) fn wanted<'t>(&self, translation: &'t mut Translation<'a>) -> Option<&'t Translated> {
+        if !translation.is_made() {
+            match self.translate(self.subject(translation.home, translation.binding)) {
+                Ok(translated) => translation.translated = Some(translated),
+                Err(_) => self.controller.start_waiting(self.key),
+            }
+        }
+        translation.translated.as_ref()
+    }
+
+    pub(super) fn translate(&self, subject: Subject) -> Result<Translated, Unready> {
+        let Context { home, peer, peer_nodes, dependencies, .. } = self.cx;
+        let configured = self.config.node(&subject.home.node).ok_or(Unready::Waiting(None))?;
+        let node = home.nodes.get(&Key::global(&configured.name));
+        let node = node.as_ref().and_then(|node| node.as_virtual());
+        let node_labels = node.map(|node| node.summary.labels.clone()).unwrap_or_default();
+        let real_nodes = || peer_nodes.nodes.values();
+        let mut node_spec = node.map_or_else(|| configured.clone(), |node| node.extend(configured));
+        node_spec.extras.labels.extend(scheduling::withdrawn_labels(subject.pod, &node_labels, real_nodes));
+        let destination = Destination {
+            owner: &subject.binding.owner,
+            peer: self.config.spec(),
+            node_spec: &node_spec,
+            resource_tolerations: &scheduling::resource_tolerations(&subject.home.requests, &node_spec, real_nodes),
+            pool_terms: &pools::outside_other_pools(&node_spec, real_nodes),
+            node_labels: &node_labels,
+            namespaces: &|test| home.foreign_namespaces(&subject.binding.owner.peer, test),
+            filter: &home.settings.filter,
+            may_hold_up_drains: peer.is_granted(BUDGETS_FLAG),
+        };
+        spec::translate(subject.pod, &destination, |spec| {
+            for dependency in dependencies.iter() {
+                dependency.rewrite(subject, spec)?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Keeps a foreign pod and its ReplicaSet up to date. What was so before, with the same inputs, is not checked again.
+
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::json;
+
+use super::translate::Translation;
+use super::{Executor, LABELS, POD, REPLICA_SET};
+use crate::api::condition::Cause;
+use crate::api::keys;
+use crate::api::reason::Reason;
+use crate::k8s::object::MetaExt;
+use crate::k8s::patch::contains;
+use crate::k8s::{Absence, Error, names};
+use crate::pods::plan::edits;
+use crate::pods::plan::replica_set::{self, ForeignReplicaSet};
+use crate::pods::plan::stored::fingerprint;
+
+/// Stands for the fact that a translation with these inputs gives a template with this digest.
+fn template_fingerprint(inputs: u64, digest: Option<&str>) -> u64 {
+    fingerprint((inputs, digest))
+}
+
+impl<'a> Executor<'a> {
+    /// Brings the home pod's changes to its foreign pod.
+    pub(super) async fn edit(&mut self, translation: &mut Translation<'a>) -> Result<(), Error> {
+        let home = translation.home;
+        let foreign = self.cx.foreign.current_pod(self.key, home.stored);
+        let Some(foreign) = foreign.filter(|foreign| foreign.is_active()) else { return Ok(()) };
+        let inputs = fingerprint((translation.inputs, foreign.fingerprint));
+        let was_checked = self.controller.up_to_date.get(self.key).pod == inputs;
+        if was_checked && !edits::has_stale_readiness_gates(&home.outline, &foreign) {
+            return Ok(());
+        }
+        let Some(pods) = translation.binding.of::<Pod>().updater() else { return Ok(()) };
+        let Some(wanted) = self.wanted(translation) else { return Ok(()) };
+        let edits = edits::edits(&home.outline, &foreign.object.open(), wanted);
+        if edits.is_empty() {
+            self.controller.up_to_date.note_pod(self.key, inputs);
+            return Ok(());
+        }
+        if self.must_pause(home.stored, POD) {
+            return Ok(());
+        }
+        for edit in edits {
+            match pods.merge_strategically(&foreign.name, edit.subresource, edit.patch).await {
+                // A peer before 1.33 has no such subresource.
+                Err(error) if edit.subresource == Some("resize") && (error.is_refusal() || error.is_not_found()) => {
+                    let message = format!("{} refused the new size: {}", self.cx.peer.name, error.failure);
+                    self.refused_resize = Some(Cause::new(Reason::Infeasible, message));
+                    return Ok(());
+                }
+                written => self.note(&self.cx.foreign.pods, written.found()?),
+            }
+        }
+        self.count_write(home.stored, POD);
+        Ok(())
+    }
+
+    /// Creates the ReplicaSet that adopts the foreign pod, if it is this pod's turn.
+    pub(super) async fn create_replica_set(&mut self, translation: &mut Translation<'a>) -> Result<(), Error> {
+        if !self.controller.adoption.take_turn(self.key) {
+            return Ok(());
+        }
+        let Translation { home, binding, inputs, .. } = *translation;
+        let Some(wanted) = self.wanted(translation) else { return Ok(()) };
+        let Some(replica_sets) = binding.of::<ReplicaSet>().writer() else { return Ok(()) };
+        if self.cx.foreign.replica_sets.get(self.key).is_some() || self.must_pause(home.stored, REPLICA_SET) {
+            return Ok(());
+        }
+        let new = replica_set::build(&binding.owner, &wanted.pod, true);
+        self.note_template(inputs, new.metadata.annotation(keys::DIGEST));
+        let name = &self.key.name;
+        let written = match replica_sets.create(&new).await {
+            // Our ReplicaSet may exist already, and have lost the labels that our watch selects.
+            Err(error) if error.is_conflict() => {
+                let live = replica_sets.get_as::<ForeignReplicaSet>(name).await?;
+                let ours = live.filter(|live| live.meta.source() == home.uid()).ok_or(error)?;
+                replica_sets.merge(name, None, edits::relabel(&binding.owner, &home.outline, &ours.meta.uid)).await?
+            }
+            created => created?,
+        };
+        self.note(&self.cx.foreign.replica_sets, written);
+        self.count_write(home.stored, REPLICA_SET);
+        Ok(())
+    }
+
+    pub(super) async fn update_replica_set(
+        &mut self,
+        translation: &mut Translation<'a>,
+        gated: bool,
+    ) -> Result<(), Error> {
+        let Some(live) = self.cx.foreign.replica_sets.get(self.key) else { return Ok(()) };
+        // A replacement of a size that the peer refuses could not run either, so the template then stays.
+        let is_current = !live.scaled
+            && live.gated == gated
+            && (self.refused_resize.is_some() || self.has_current_template(translation, &live));
+        if is_current {
+            return Ok(());
+        }
+        let Translation { home, binding, inputs, .. } = *translation;
+        let Some(wanted) = self.wanted(translation) else { return Ok(()) };
+        let Some(replica_sets) = binding.of::<ReplicaSet>().updater() else { return Ok(()) };
+        if self.must_pause(home.stored, REPLICA_SET) {
+            return Ok(());
+        }
+        let mut update = replica_set::build(&binding.owner, &wanted.pod, gated);
+        update.metadata.uid = Some(live.meta.uid.to_string());
+        self.note_template(inputs, update.metadata.annotation(keys::DIGEST));
+        let written = replica_sets.replace(None, &update).await.found()?;
+        self.note(&self.cx.foreign.replica_sets, written);
+        self.count_write(home.stored, REPLICA_SET);
+        Ok(())
+    }
+
+    /// Whether the ReplicaSet's template is the translated pod. A translation that this pass has made anyway is
+    /// always compared, since it also reads stores that its inputs do not cover.
+    fn has_current_template(&self, translation: &mut Translation<'a>, live: &ForeignReplicaSet) -> bool {
+        let inputs = translation.inputs;
+        let checked = self.controller.up_to_date.get(self.key);
+        if !translation.is_made() && checked.template == template_fingerprint(inputs, live.meta.digest()) {
+            return true;
+        }
+        let Some(wanted) = self.wanted(translation) else { return false };
+        let digest = names::digest(&wanted.pod);
+        self.note_template(inputs, Some(&digest));
+        live.meta.digest() == Some(&digest)
+    }
+
+    fn note_template(&self, inputs: u64, digest: Option<&str>) {
+        self.controller.up_to_date.note_template(self.key, template_fingerprint(inputs, digest));
+    }
+
+    /// Puts our labels back on a foreign pod that our watch does not show. The watch may only be lagging.
+    pub async fn restore_labels(&mut self, live: &ObjectMeta) -> Result<(), Error> {
+        let Some(home) = self.home else { return Ok(()) };
+        let Some(binding) = self.binding else { return Ok(()) };
+        let Some(pods) = binding.of::<Pod>().updater() else { return Ok(()) };
+        let patch = edits::relabel(&binding.owner, &home.outline, live.uid());
+        let is_labelled = |metadata: &ObjectMeta| contains(&json!({"metadata": metadata}), &patch);
+        if is_labelled(live) {
+            return Ok(());
+        }
+        let undone = Cause::write_undone(&self.cx.peer.name, LABELS);
+        if self.must_pause(home.stored, LABELS) {
+            self.blocker = Some(undone);
+            return Ok(());
+        }
+        let restored = pods.merge(live.name(), None, patch.clone()).await.found();
+        self.blocker = match &restored {
+            Ok(Some(answer)) if !is_labelled(&answer.metadata) => Some(undone),
+            Ok(_) => None,
+            Err(error) => self.warn_of_refusal(error),
+        };
+        self.note(&self.cx.foreign.pods, restored?);
+        self.count_write(home.stored, LABELS);
+        Ok(())
+    }
+}

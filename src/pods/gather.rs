@@ -1,0 +1,124 @@
+//! Gathers from the stores all that the decision about one pod name is made from.
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::dependency::PodDependency;
+use super::plan::backoff::Backoff;
+use super::plan::foreign::name_prefix;
+use super::plan::hand_back;
+use super::plan::home::HomePod;
+use super::plan::lifecycle::{self, Decision, DependencyObject, DependencyObjects, Permit, View};
+use super::plan::outline::OpenPod;
+use super::{Context, Controller};
+use crate::api::condition::Cause;
+use crate::api::reason::Reason;
+use crate::cluster::Config;
+use crate::k8s::object::Key;
+use crate::namespaces::bindings::Binding;
+use crate::namespaces::plan::lifecycle::State;
+use crate::namespaces::plan::{Eligibility, not_offloaded};
+
+impl Controller {
+    /// The namespace's state, as it holds for this pod.
+    pub(super) fn namespace_state(&self, key: &Key, binding: Option<&Binding>) -> State {
+        let Context { home, bindings, peer_problems, .. } = &self.cx;
+        let state = match binding {
+            Some(binding) => Some(binding.state().clone()),
+            None => bindings.state(&key.namespace),
+        };
+        match state {
+            Some(_) if let Some(why) = self.why_unreadable(key) => State::Syncing(Some(why)),
+            Some(state) if binding.is_some() || matches!(state, State::Lost(_) | State::Syncing(Some(_))) => state,
+            None if !home.is_offloaded(&key.namespace) => State::Lost(not_offloaded(&key.namespace)),
+            // No binding opens while the peer's nodes or namespaces cannot be listed.
+            _ => State::Syncing(peer_problems.stale_everywhere()),
+        }
+    }
+
+    /// Why a pod or a ReplicaSet on the peer that may be this pod's cannot be read.
+    fn why_unreadable(&self, key: &Key) -> Option<Cause> {
+        let may_be_own =
+            |foreign: &Key| foreign.namespace == key.namespace && foreign.name.starts_with(name_prefix(&key.name));
+        self.cx.peer_problems.find(|problem| {
+            let is_of_workload = problem.is_of::<Pod>() || problem.is_of::<ReplicaSet>();
+            is_of_workload && problem.unreadable_key().is_some_and(may_be_own)
+        })
+    }
+
+    pub(super) fn decide(
+        &self,
+        config: &Config,
+        key: &Key,
+        home: Option<&OpenPod>,
+        state: &State,
+        binding: Option<&Binding>,
+    ) -> Decision {
+        let Context { foreign, bindings, dependencies, .. } = &self.cx;
+        let stored = home.map(|home| home.stored);
+        let is_refused = match binding {
+            Some(binding) => matches!(binding.eligibility, Eligibility::Refused(_)),
+            None => matches!(bindings.eligibility(&key.namespace), Eligibility::Refused(_)),
+        };
+        let retired = stored.is_some_and(|home| is_retired(config, home));
+        let retirement = retired.then(|| Cause::new(Reason::NodeRetired, "The virtual node is being removed."));
+        let obstacle = stored.and_then(|home| home.obstacle(config.spec()));
+        let permit = match obstacle.as_ref().or(state.why_inactive()).or(retirement.as_ref()) {
+            None => Permit::All,
+            Some(why) if obstacle.is_none() && state.may_update() => Permit::Upkeep(why),
+            Some(why) => Permit::Nothing(why),
+        };
+        let objects: Vec<_> =
+            dependencies.iter().map(|dependency| objects_of(dependency.as_ref(), config, key, home)).collect();
+        let departed = self.departed.lock().get(key).cloned();
+        let backoff = stored.and_then(|home| self.backoff(key, home));
+        let not_started = home.filter(|home| !home.has_start_time());
+        lifecycle::decide(&View {
+            home,
+            foreign: &foreign.pods_of(key),
+            replica_set: foreign.replica_sets.get(key).as_deref(),
+            dependencies: &objects,
+            departed: departed.as_ref(),
+            backoff,
+            watched_since: bindings.watched_since(&key.namespace),
+            permit,
+            draining: retired || is_refused,
+            unoffloaded: self.cx.home.unoffloaded_at(&key.namespace),
+            assembly: not_started.and_then(|home| self.assembly(key, home.stored)),
+            hand_back_after: stored.and_then(|home| self.hand_back_after(config, key, home)),
+            now: Timestamp::now(),
+        })
+    }
+
+    fn backoff(&self, key: &Key, home: &HomePod) -> Option<Backoff> {
+        self.backoffs.lock().get(key)?.of(home.uid())
+    }
+
+    /// How long the peer gets to take the pod, unless the pod's successor could only come back here, for its data.
+    fn hand_back_after(&self, config: &Config, key: &Key, home: &HomePod) -> Option<SignedDuration> {
+        let timeout = hand_back::timeout(config.spec(), self.cx.scale_ups.of(key, home.uid()))?;
+        let is_portable = |claim: &str| {
+            let located = self.cx.home.locate_claim(&Key::new(&key.namespace, claim));
+            located.is_some_and(|(location, _)| location.is_portable())
+        };
+        home.claims().all(is_portable).then_some(timeout)
+    }
+}
+
+/// What the dependency keeps on the peer under this pod name.
+fn objects_of(dependency: &dyn PodDependency, config: &Config, key: &Key, home: Option<&OpenPod>) -> DependencyObjects {
+    let Some(per_pod) = dependency.per_pod() else { return DependencyObjects::default() };
+    let stored = per_pod.store.under(&key.namespace, &(per_pod.prefix)(&key.name));
+    let objects =
+        stored.into_iter().map(|(key, object)| DependencyObject { name: key.name, meta: object.meta.clone() });
+    DependencyObjects {
+        is_needed: home.is_some_and(|home| (per_pod.is_needed)(&home.outline, config.spec())),
+        objects: objects.collect(),
+    }
+}
+
+/// Whether the pod's virtual node is being removed.
+pub(super) fn is_retired(config: &Config, home: &HomePod) -> bool {
+    config.node(&home.node).is_none_or(|node| node.retired)
+}

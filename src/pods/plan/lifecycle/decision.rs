@@ -1,0 +1,140 @@
+//! What a decision about one pod name consists of: the steps to take, and the status to show at home.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::view::{DependencyObject, Permit};
+use crate::api::condition::Cause;
+use crate::pods::plan::foreign::ForeignPod;
+
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub steps: Vec<Step>,
+    pub observed: Observed,
+    /// What holds the pod up, which its status and an Event then say.
+    pub blocker: Option<Cause>,
+    /// The steps remove what belongs to the home pod with this UID, which the cache says is gone.
+    pub sweeps: Option<String>,
+    /// The decision rests on the absence of a recorded foreign pod.
+    pub presumes_lost: bool,
+    /// The decision takes the ReplicaSet to be without a pod.
+    pub awaits_replacement: bool,
+    /// Nothing is left on the peer, so the home pod is deleted once its status is written.
+    pub finished: bool,
+    /// When to decide again, even if nothing changes.
+    pub wake_at: Option<Timestamp>,
+}
+
+/// One write. Each `why` is for the log.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Creates the foreign pod.
+    Create {
+        name: String,
+        gated: bool,
+    },
+    /// Takes our scheduling gate off the foreign pod.
+    Release {
+        name: String,
+        uid: String,
+    },
+    /// Brings the home pod's changes, if there are any, to the foreign pod.
+    Edit,
+    /// Has the kubelet end the pod, which unlike a deletion keeps its logs.
+    Expire {
+        name: String,
+        uid: String,
+    },
+    DeletePod {
+        name: String,
+        uid: String,
+        grace: Option<i64>,
+        why: &'static str,
+    },
+    CreateReplicaSet,
+    /// Brings the ReplicaSet up to date, if it is not.
+    UpdateReplicaSet {
+        gated: bool,
+    },
+    /// Puts our scheduling gate into the ReplicaSet's template, so that no pod that it makes can run.
+    GateReplicaSet,
+    DeleteReplicaSet {
+        why: &'static str,
+    },
+    /// Deletes the ReplicaSet and leaves its pods.
+    OrphanReplicaSet,
+    /// Writes a dependency's object anew.
+    Renew {
+        dependency: usize,
+    },
+    /// Deletes a dependency's object.
+    CleanUp {
+        dependency: usize,
+        name: String,
+        uid: String,
+        why: &'static str,
+    },
+    /// Evicts the home pod.
+    Evict,
+    /// Deletes the home pod, so that its successor can go elsewhere.
+    HandBack,
+}
+
+impl Step {
+    pub(super) fn delete_pod(pod: &ForeignPod, grace: Option<i64>, why: &'static str) -> Self {
+        Self::DeletePod { name: pod.name.to_string(), uid: pod.uid().to_owned(), grace, why }
+    }
+
+    pub(super) fn clean_up(dependency: usize, object: &DependencyObject, why: &'static str) -> Self {
+        Self::CleanUp { dependency, name: object.name.clone(), uid: object.meta.uid.to_string(), why }
+    }
+
+    pub(super) fn is_within(&self, permit: Permit) -> bool {
+        match self {
+            Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
+            Self::Release { .. }
+            | Self::Edit
+            | Self::Expire { .. }
+            | Self::UpdateReplicaSet { .. }
+            | Self::Renew { .. } => permit.allows_updates(),
+            Self::DeletePod { .. }
+            | Self::GateReplicaSet
+            | Self::DeleteReplicaSet { .. }
+            | Self::OrphanReplicaSet
+            | Self::CleanUp { .. }
+            | Self::Evict
+            | Self::HandBack => true,
+        }
+    }
+}
+
+/// Why a home pod ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// The home pod ends as the foreign pod did.
+    Natural,
+    /// A pod that always restarts has exited cleanly, which its kubelet allows only after evicting it for its storage.
+    Evicted,
+    /// The foreign pod was removed or lost before it finished.
+    Disrupted,
+    /// The peer was silent for longer than the pod tolerates.
+    GivenUp,
+    /// The pod's `activeDeadlineSeconds` have passed.
+    Deadline,
+}
+
+/// What the home pod's status should show.
+#[derive(Clone, Debug, Default)]
+pub enum Observed {
+    /// No foreign pod has anything to show.
+    #[default]
+    Nothing,
+    /// The foreign pod cannot be seen, so what we know of it is stale.
+    Silence,
+    Live(Arc<ForeignPod>),
+    /// A replacement is still to come, after this foreign pod if we saw one.
+    Between(Option<Arc<ForeignPod>>),
+    /// The home pod ends, after this foreign pod if we saw one.
+    Ended(Option<Arc<ForeignPod>>, Ending),
+}

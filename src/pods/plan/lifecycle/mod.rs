@@ -1,0 +1,74 @@
+//! What to do next about one pod name, given all that exists under it on both sides.
+//!
+//! Each decision is only the next safe move; every write brings the name round again.
+//! Work that must not run twice is created behind a gate, which lifts only once home has recorded it.
+//! A foreign pod comes before its ReplicaSet, and is deleted before it too. Nothing is made under a name while
+//! anything of an earlier home pod of that name remains.
+
+mod decision;
+mod ending;
+mod peer_objects;
+mod planner;
+mod running;
+mod view;
+mod waiting;
+
+pub use decision::{Decision, Ending, Observed, Step};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, Toleration};
+use peer_objects::PeerObjects;
+use planner::Planner;
+pub use view::{Departed, DependencyObject, DependencyObjects, Permit, View};
+
+use super::home::HomePod;
+use super::outline::OpenPod;
+use super::record::was_started;
+use crate::api::keys;
+use crate::placement::plan::offer::Offer;
+
+pub fn decide(view: &View) -> Decision {
+    let mut decision = Decision::default();
+    if let Some(source) = predecessor(view) {
+        PeerObjects::of(view, source).remove(&mut decision, None, None, "its home pod is gone");
+        decision.sweeps = Some(source.to_owned());
+    }
+    if let Some(home) = view.home {
+        Planner::new(view, home, &mut decision).decide();
+    }
+    decision.steps.retain(|step| step.is_within(view.permit));
+    decision
+}
+
+/// The UID of an earlier home pod of this name, of which something is left on the peer.
+fn predecessor<'a>(view: &View<'a>) -> Option<&'a str> {
+    let home_uid = view.home.map(OpenPod::uid);
+    let of_pods = view.foreign.iter().map(|pod| pod.source());
+    let of_replica_set = view.replica_set.map(|replica_set| replica_set.meta.source());
+    let objects = view.dependencies.iter().flat_map(|dependency| &dependency.objects);
+    let of_objects = objects.map(|object| object.meta.source());
+    of_pods.chain(of_replica_set).chain(of_objects).find(|source| Some(*source) != home_uid)
+}
+
+/// Whether placement sent this very pod. A pod that chose the virtual node by itself can have an offer too, but
+/// placement then adds no toleration.
+fn was_offered(pod: &Pod) -> bool {
+    let mut tolerations = pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten();
+    tolerations.any(is_placements_toleration) && Offer::of(&pod.metadata).is_some_and(|offer| !offer.manual)
+}
+
+fn is_placements_toleration(toleration: &Toleration) -> bool {
+    toleration.key.as_deref() == Some(keys::VIRTUAL_NODE)
+        && toleration.operator.as_deref() == Some("Equal")
+        && toleration.effect.as_deref() == Some("NoSchedule")
+}
+
+fn created(pod: &Pod) -> Timestamp {
+    pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}
+
+/// Whether emptying its namespace evicts the pod. One that chose the virtual node by itself, and came after the
+/// offloading ended, stays Pending: its successor would only do the same.
+pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> bool {
+    let came_earlier = unoffloaded.is_some_and(|ended| created(pod) <= ended);
+    was_started(pod) || was_offered(pod) || (came_earlier && home.lasting_obstacle().is_none())
+}

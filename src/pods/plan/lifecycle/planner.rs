@@ -1,0 +1,111 @@
+//! The decision about a home pod that exists: which stage of its life it is in, and what every stage needs to know.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Decision, Departed, PeerObjects, Permit, Step, View, must_leave};
+use crate::pods::plan::foreign::ForeignPod;
+use crate::pods::plan::hand_back;
+use crate::pods::plan::outline::OpenPod;
+
+/// Fills in the decision about one home pod. `running`, `waiting` and `ending` hold its other methods.
+pub(super) struct Planner<'a> {
+    pub view: &'a View<'a>,
+    pub home: &'a OpenPod<'a>,
+    /// The UID of the foreign pod that home has recorded.
+    pub recorded_uid: Option<&'a str>,
+    /// What exists on the peer for this home pod.
+    pub own: PeerObjects<'a>,
+    pub decision: &'a mut Decision,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(view: &'a View<'a>, home: &'a OpenPod<'a>, decision: &'a mut Decision) -> Self {
+        let recorded_uid = home.record.as_ref().map(|record| record.uid.as_str());
+        Self { view, home, recorded_uid, own: PeerObjects::of(view, home.uid()), decision }
+    }
+
+    pub fn decide(mut self) {
+        let has_finished = self.home.stored.phase.is_final();
+        let was_seen_to_finish = self.departed().is_some_and(|departed| departed.pod.phase.is_final());
+        self.decision.presumes_lost = self.lacks_recorded_pod() && !has_finished && !was_seen_to_finish;
+        if self.home.stored.is_deleting() {
+            self.follow_deletion();
+        } else if has_finished {
+            self.keep_only_logs();
+        } else if hand_back::is_marked(&self.home.outline) {
+            self.decision.steps.push(Step::HandBack);
+        } else if self.is_past_deadline() {
+            self.expire();
+        } else {
+            self.run_as_permitted();
+        }
+    }
+
+    fn run_as_permitted(&mut self) {
+        let is_evicted = self.view.draining && self.must_leave();
+        match self.view.permit {
+            // Anyone on the peer can label a pod with this one's UID, so such a pod earns nothing.
+            Permit::Upkeep(why) | Permit::Nothing(why) if !self.home.was_started() => {
+                self.decision.blocker = Some(why.clone());
+                if !is_evicted && !self.view.permit.allows_updates() {
+                    self.own.remove(self.decision, None, None, why.reason.name());
+                }
+            }
+            _ if self.home.stored.runs_once => self.run_once(),
+            _ => self.keep_running(),
+        }
+        if is_evicted {
+            self.decision.steps.push(Step::Evict);
+        }
+    }
+
+    fn must_leave(&self) -> bool {
+        let is_on_peer = !self.own.pods.is_empty() && self.home.stored.lasting_obstacle().is_none();
+        is_on_peer || must_leave(self.home.stored, &self.home.outline, self.view.unoffloaded)
+    }
+
+    /// The foreign pod that home has recorded, if it still exists.
+    pub fn recorded(&self) -> Option<&'a Arc<ForeignPod>> {
+        self.own.pods.iter().copied().find(|pod| self.is_recorded(pod))
+    }
+
+    pub fn is_recorded(&self, pod: &ForeignPod) -> bool {
+        Some(pod.uid()) == self.recorded_uid
+    }
+
+    /// Whether home has recorded a foreign pod that is not there.
+    pub fn lacks_recorded_pod(&self) -> bool {
+        self.recorded_uid.is_some() && self.recorded().is_none()
+    }
+
+    /// The foreign pod that went last, if it stood for this home pod.
+    pub fn departed(&self) -> Option<&'a Departed> {
+        let departed = self.view.departed?;
+        let is_own = departed.pod.source() == self.home.uid();
+        let is_superseded = self.recorded_uid.is_some_and(|uid| uid != departed.pod.uid());
+        (is_own && !is_superseded).then_some(departed)
+    }
+
+    /// The last known state of the foreign pod whose status the home pod shows.
+    pub fn last_seen(&self) -> Option<Arc<ForeignPod>> {
+        let departed = self.departed().map(|departed| &departed.pod);
+        self.recorded().or(departed).cloned()
+    }
+
+    /// Whether `moment` has come. If not, asks to be woken then.
+    pub fn has_come(&mut self, moment: Timestamp) -> bool {
+        if moment <= self.view.now {
+            return true;
+        }
+        let earliest = self.decision.wake_at.map_or(moment, |other| other.min(moment));
+        self.decision.wake_at = Some(earliest);
+        false
+    }
+
+    /// Whether `span` has passed. If not, asks to be woken then.
+    pub fn has_passed(&mut self, since: Timestamp, span: SignedDuration) -> bool {
+        since.checked_add(span).is_ok_and(|moment| self.has_come(moment))
+    }
+}

@@ -1,0 +1,91 @@
+//! All that a decision about one pod name is made from.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::api::condition::Cause;
+use crate::ownership::plan::PartialMetadata;
+use crate::pods::plan::assembly::Assembly;
+use crate::pods::plan::backoff::Backoff;
+use crate::pods::plan::foreign::ForeignPod;
+use crate::pods::plan::outline::OpenPod;
+use crate::pods::plan::replica_set::ForeignReplicaSet;
+
+/// What exists under one pod name on both sides, and what the operator remembers of it.
+pub struct View<'a> {
+    pub home: Option<&'a OpenPod<'a>>,
+    /// The foreign pods of this name's home pods, present or earlier.
+    pub foreign: &'a [Arc<ForeignPod>],
+    pub replica_set: Option<&'a ForeignReplicaSet>,
+    /// Steps name a dependency by its index here.
+    pub dependencies: &'a [DependencyObjects],
+    pub departed: Option<&'a Departed>,
+    pub backoff: Option<Backoff>,
+    /// A foreign pod that is gone, and that we did not see go, was gone by this time.
+    pub watched_since: Timestamp,
+    pub permit: Permit<'a>,
+    /// Home is emptying the namespace or the node.
+    pub draining: bool,
+    /// When the namespace's NamespaceOffloading was deleted.
+    pub unoffloaded: Option<Timestamp>,
+    /// This is present while other members of the pod's group have yet to reach the peer.
+    pub assembly: Option<Assembly>,
+    /// How long the peer gets to take the pod, if the pod may be handed back at all.
+    pub hand_back_after: Option<SignedDuration>,
+    pub now: Timestamp,
+}
+
+/// The last that we saw of a foreign pod that is gone.
+#[derive(Clone)]
+pub struct Departed {
+    pub pod: Arc<ForeignPod>,
+    pub at: Timestamp,
+    /// The pod's containers may have outlived it, as they do after a forced deletion.
+    pub may_run: bool,
+}
+
+impl Departed {
+    /// `last` is the pod's final state, if the watch told it. Gives `None` if the pod cannot have started.
+    pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
+        // A pod that had finished before anyone deleted it is remembered so.
+        let had_finished = cached.phase.is_final() && !cached.is_deleting();
+        let pod = if had_finished { cached } else { last.unwrap_or(cached) };
+        let may_have_started_unseen = last.is_none() && !pod.gated && !pod.phase.is_final();
+        let may_run = pod.may_be_running() || may_have_started_unseen;
+        if !may_run && pod.node.is_none() {
+            return None;
+        }
+        Some(Self { pod: pod.clone(), at: now, may_run })
+    }
+}
+
+/// What home lets the peer have of this pod, and why not more.
+#[derive(Clone, Copy)]
+pub enum Permit<'a> {
+    All,
+    /// What has started is kept current, and nothing is made.
+    Upkeep(&'a Cause),
+    /// Objects on the peer may only be removed.
+    Nothing(&'a Cause),
+}
+
+impl Permit<'_> {
+    pub(super) fn allows_updates(self) -> bool {
+        !matches!(self, Self::Nothing(_))
+    }
+}
+
+/// The objects that one of the pod's dependencies keeps on the peer under this pod name.
+#[derive(Default)]
+pub struct DependencyObjects {
+    /// Whether the home pod needs such an object.
+    pub is_needed: bool,
+    pub objects: Vec<DependencyObject>,
+}
+
+/// An object that a dependency made for one home pod, such as a token Secret.
+pub struct DependencyObject {
+    pub name: String,
+    pub meta: PartialMetadata,
+}
