@@ -56,7 +56,6 @@ pub(crate) const OFFER: &str = "spillway.dev/offer";
 pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
 /// On a virtual node, says that none of the real nodes that exist has room for a small pod.
 pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
-pub(crate) const OFFERED_AT: &str = "spillway.dev/offered-at";
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
 pub(crate) const PULL_SECRETS: &str = "spillway.dev/pull-secrets";
 pub(crate) const COPIED_KINDS: &str = "spillway.dev/copied-kinds";

@@ -147,7 +147,7 @@ impl Run {
     /// An open policy overrides any that isolates the namespace. A closed one has no rule in either direction, since
     /// kube-router lets an egress rule admit what the same policy's ingress does not.
     pub fn policy(&self, traffic: Traffic) -> NetworkPolicy {
- let is_open = matches!(traffic, Traffic::Allowed);
+        let is_open = matches!(traffic, Traffic::Allowed);
         let metadata = self.metadata(&self.name);
         let spec = NetworkPolicySpec {
             pod_selector: Some(LabelSelector { match_labels: metadata.labels.clone(), match_expressions: None }),

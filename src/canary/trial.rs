@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Context;
-use super::plan::{DEFAULT_IMAGE, Traffic, LABEL, PORT, Run, not_tested, tunnel_advice};
+use super::plan::{DEFAULT_IMAGE, LABEL, PORT, Run, Traffic, not_tested, tunnel_advice};
 use crate::api::ForeignCluster;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::NetworkMode;

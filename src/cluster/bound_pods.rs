@@ -159,6 +159,13 @@ impl BoundPods {
         self.index.read().pods.iter().filter_map(|(key, pod)| pick(key, pod)).collect()
     }
 
+    /// `visitor` runs under the lock and must not use this index.
+    pub fn visit(&self, mut visitor: impl FnMut(&Key, &HomePod)) {
+        for (key, pod) in &self.index.read().pods {
+            visitor(key, pod);
+        }
+    }
+
     pub fn values(&self) -> Vec<Arc<HomePod>> {
         self.index.read().pods.values().cloned().collect()
     }

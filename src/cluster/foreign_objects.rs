@@ -86,7 +86,9 @@ impl ForeignObjects {
     pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
         let mut pods = self.pods_of(key);
         pods.retain(|pod| pod.source() == home.uid());
-        let record = (pods.len() > 1).then(|| crate::pods::plan::record::Record::of(&home.object.open())).flatten();
+        let record = (pods.len() > 1)
+            .then(|| crate::pods::plan::record::Record::of_metadata(&home.object.open_metadata()))
+            .flatten();
         pods.into_iter()
             .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))
     }

@@ -22,7 +22,6 @@ use crate::nodes::plan::HomeNode;
 use crate::nodes::plan::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
 use crate::reflection::ReflectedStores;
-use crate::reflection::plan::pod_address::PodAddress;
 use crate::storage;
 use crate::storage::plan::Location;
 
@@ -55,9 +54,6 @@ pub struct Home {
     pub nodes: Store<HomeNode>,
     /// The kinds that are copied to peers.
     pub sources: ReflectedStores,
-    /// Watched only once a NetworkPolicy that is copied has a rule about pods.
-    pub pod_addresses: Store<PodAddress>,
-    wants_pod_addresses: Notify,
     pub claims: Store<Serialized<PersistentVolumeClaim>>,
     /// Ours are indexed by their claim's namespace.
     pub volumes: Store<Serialized<PersistentVolume>>,
@@ -102,8 +98,6 @@ impl Home {
             namespaces: Store::default(),
             nodes: Store::default().indexed_by(peer),
             sources: ReflectedStores::of_sources(),
-            pod_addresses: Store::default(),
-            wants_pod_addresses: Notify::new(),
             claims: Store::default(),
             volumes: Store::default().indexed_by(namespace),
             storage_classes: Store::default(),
@@ -112,12 +106,7 @@ impl Home {
 
     pub async fn watch(&self) {
         let informers = &self.informers;
-        let pod_addresses = async {
-            self.wants_pod_addresses.notified().await;
-            informers.of::<Pod>().fields(super::RUNNING_PODS).fill(&self.pod_addresses).await;
-        };
         tokio::join!(
-            pod_addresses,
             informers.of::<ForeignCluster>().fill(&self.foreign_clusters),
             informers.of::<NamespaceOffloading>().fill(&self.offloadings),
             informers.of::<Namespace>().fill(&self.namespaces),
@@ -133,13 +122,6 @@ impl Home {
         tokio::join!(self.foreign_clusters.listed(""), self.offloadings.listed(""), self.namespaces.listed(""));
         tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
         tokio::join!(self.nodes.listed(""), self.sources.listed(""));
-    }
-
-    /// Starts the watch on the addresses of pods, and waits a moment for its list.
-    pub async fn pod_addresses_listed(&self) -> Result<(), Error> {
-        self.wants_pod_addresses.notify_one();
-        let listed = tokio::time::timeout(TOLERANCE, self.pod_addresses.listed("")).await;
-        Ok(listed.map_err(|_| Failure::Timeout(TOLERANCE))?)
     }
 
     /// A namespace that the watch has yet to bring has no labels.

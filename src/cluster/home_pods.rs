@@ -1,5 +1,6 @@
 //! Every pod at home, from one watch. Placement reads them all, and each peer's controllers those on its nodes.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -18,6 +19,28 @@ pub struct PodEntry {
     pub info: Option<Arc<PodInfo>>,
     /// What a peer's controllers need. `None` unless the pod is bound to a node with a virtual node's name.
     pub bound: Option<Arc<HomePod>>,
+    /// The addresses by which a NetworkPolicy's copy admits the pod. A pod on the host's network has none of its own.
+    pub addresses: Box<[IpAddr]>,
+}
+
+impl PodEntry {
+    /// Whether a NetworkPolicy would treat the two alike.
+    pub fn is_same_endpoint(&self, other: &Self) -> bool {
+        let labels = self.info.as_deref().map(PodInfo::labels_as_json);
+        self.addresses == other.addresses && labels == other.info.as_deref().map(PodInfo::labels_as_json)
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.info.as_ref()?.node.as_deref()
+    }
+}
+
+fn own_addresses(pod: &Pod) -> Box<[IpAddr]> {
+    if pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)) {
+        return Box::default();
+    }
+    let shown = pod.status.iter().flat_map(|status| &status.pod_ips).flatten();
+    shown.filter_map(|address| address.ip.parse().ok()).collect()
 }
 
 impl Projection for PodEntry {
@@ -28,9 +51,10 @@ impl Projection for PodEntry {
     fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
         let pod = read_pod(object)?;
         let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-        let mut entry = Self { info: None, bound: None };
+        let mut entry = Self { info: None, bound: None, addresses: Box::default() };
         if !Phase::of(&pod).is_final() {
             entry.info = Some(Arc::new(PodInfo::of(&pod)));
+            entry.addresses = own_addresses(&pod);
         }
         if node.and_then(partition::peer_of).is_some() {
             let similar: Vec<_> = similar.iter().filter_map(|other| other.bound.as_deref()).collect();

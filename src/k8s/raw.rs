@@ -98,6 +98,11 @@ impl Raw {
         Ok(serde_json::from_str(&serde_json::to_string(&self.fields)?)?)
     }
 
+    /// A top-level field's JSON as it came, or `null` if it is absent.
+    pub fn field_json(&self, name: &str) -> &str {
+        self.fields.get(name).map_or("null", |json| json.get())
+    }
+
     /// Reads as much of the spec and of the status as these types name, and skips the rest.
     pub fn spec_and_status<Spec, Status>(&self) -> Result<(Spec, Status), Unreadable>
     where

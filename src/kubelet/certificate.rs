@@ -44,7 +44,8 @@ struct Keeper<'a> {
 
 /// Returns only if a key cannot be made.
 pub async fn run(home: Arc<Home>, serving: Arc<Serving>, source: Source) -> Result<(), tls::Error> {
-    let tls::SelfSigned { certificate_pem: certificate, key_pem: key } = tls::self_signed(vec![home.settings.address.to_string()])?;
+    let tls::SelfSigned { certificate_pem: certificate, key_pem: key } =
+        tls::self_signed(vec![home.settings.address.to_string()])?;
     serving.set(&Identity::from_pem(certificate.as_bytes(), key.as_bytes())?);
     let keeper = Keeper { home: &home, serving: &serving };
     match source {

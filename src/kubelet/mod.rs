@@ -19,6 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::Store;
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
@@ -33,7 +34,7 @@ const RECONNECTING: &str = "the peer is being reconnected; try again";
 /// What the kubelet API answers from, for the virtual nodes of one peer.
 pub struct Backend {
     pub peer: Arc<Peer>,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
 }

@@ -86,7 +86,7 @@ pub(super) async fn open(
     stream: &Stream,
     mut request: Request<Incoming>,
 ) -> Result<Opened, Error> {
-    if !backend.home_pods.is_listed(node) {
+    if !backend.home_pods.has_node(node) {
         return Ok(text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING).into());
     }
     let Some(Destination { binding, pod_name }) = destination(backend, node, stream) else {
@@ -124,7 +124,7 @@ pub(super) async fn open(
 fn destination(backend: &Backend, node: &str, stream: &Stream) -> Option<Destination> {
     let home = backend.home_pods.get(&stream.pod)?;
     // What a user types must not reach a pod that the peer made up for one that never left home.
-    if *home.node != *node || !was_started(&home.object.open()) {
+    if *home.node != *node || !was_started(&home.open().outline) {
         return None;
     }
     let binding = backend.bindings.get(&stream.pod.namespace)?;

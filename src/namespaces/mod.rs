@@ -26,6 +26,7 @@ use watches::WatchTask;
 
 use crate::api::condition::Cause;
 use crate::api::keys;
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
@@ -46,7 +47,7 @@ pub struct Context {
     pub home_api: Cluster,
     pub peer_api: Cluster,
     pub peer_informers: Informers,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
@@ -86,7 +87,7 @@ impl Context {
             tokio::join!(this.foreign_namespaces.watch(peer_informers), this.discover());
         };
         let resync_once_pods_are_listed = async {
-            home_pods.listed("").await;
+            home_pods.listed().await;
             this.resync();
         };
         let work = this.queue.run(WORKERS, |namespace| this.reconcile(namespace));

@@ -31,7 +31,7 @@ impl Controller {
         // The record is read first, so that a status is never written for a later spec than the eligibility's.
         let entry = StatusEntry::read(&self.cx, &namespace).await?;
         let eligibility = self.refresh_eligibility(&namespace);
-        if !home_pods.is_listed("") {
+        if !home_pods.is_listed() {
             self.watch_early(&namespace, &entry).await?;
             return Ok(None);
         }
@@ -296,7 +296,7 @@ impl Controller {
         }
         let unoffloaded_at = self.cx.home.unoffloaded_at(namespace);
         for (key, pod) in self.cx.home_pods.under(namespace, "") {
-            if !pod.phase.is_final() && must_leave(&pod, &pod.object.open(), unoffloaded_at) {
+            if !pod.phase.is_final() && must_leave(&pod, &pod.open().outline, unoffloaded_at) {
                 contents.home_pods.push(key.name);
             }
         }

@@ -125,7 +125,7 @@ fn reachable_namespaces(cx: &Context) -> Vec<String> {
         is_recorded && matches!(bindings.eligibility(name), Eligibility::Granted(_))
     };
     let has_pods_there =
-        |name: &str| home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.object.open(), Timestamp::now()));
+        |name: &str| home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.open().outline, Timestamp::now()));
     let mut namespaces: Vec<_> =
         home.offloaded_namespaces().into_iter().filter(|name| is_offloaded(name) || has_pods_there(name)).collect();
     namespaces.sort();
@@ -141,7 +141,7 @@ async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
         return Ok(());
     }
     // Until home's pods are known, the order that stands is kept.
-    if !home_pods.is_listed("") {
+    if !home_pods.is_listed() {
         return Ok(());
     }
     let Some(credential) = connection.credential.lock().clone() else { return Ok(()) };

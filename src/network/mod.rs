@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use crate::api::condition;
 use crate::api::foreign_cluster::NetworkMode;
 use crate::canary::plan::{Proof, proof};
+use crate::cluster::BoundPods;
 use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::{Cluster, Error, Handlers, Store};
 use crate::namespaces::bindings::Bindings;
@@ -28,7 +29,7 @@ pub struct Context {
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub peer_nodes: Arc<PeerNodes>,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub bindings: Arc<Bindings>,
     pub connection: Arc<Connection>,
     /// The last report of home's gateway is left here for other controllers.
@@ -109,9 +110,9 @@ impl Context {
             return Ok(recorded);
         }
         // Pods that have an address keep it, also where the CNI ignores the nodes' ranges.
-        self.home_pods.listed("").await;
+        self.home_pods.listed().await;
         let pods = self.home_pods.values();
-        let in_use = pods.iter().flat_map(|pod| crate::pods::plan::addresses(&pod.object.open()));
+        let in_use = pods.iter().flat_map(|pod| crate::pods::plan::addresses(&pod.open().outline));
         let ranges = plan::widened(shown.iter().copied().chain(in_use.map(IpNet::from)));
         let texts = ranges.iter().map(ToString::to_string).collect();
         self.home.change_status(&self.home_api, &self.peer, |status| status.foreign_pod_ranges = texts).await?;

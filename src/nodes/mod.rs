@@ -19,6 +19,7 @@ use crate::account::rights::READ_PODS_FLAG;
 use crate::api::condition;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{Config, ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
@@ -45,7 +46,7 @@ pub struct Context {
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub peer_nodes: Arc<PeerNodes>,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub kubelet: Arc<Kubelet>,
     pub kubelet_backend: Arc<kubelet::Backend>,
@@ -99,11 +100,7 @@ impl Context {
                     this.resync();
                 }
             })
-            .on(&peer_nodes.other_pods.changes, |this, change| {
-                if change.old != change.new {
-                    this.resync();
-                }
-            })
+            .on(&peer_nodes.usage_changes, |this, ()| this.resync())
             .on(&peer_nodes.listings, |this, ()| this.resync());
         let _on_devices = peer_nodes.devices.on_change(Handlers::of(&this), Controller::resync);
         tokio::join!(this.queue.run(WORKERS, |name| this.reconcile(name)), this.follow_peer());
@@ -253,7 +250,7 @@ impl Controller {
     fn backing(&self, spec: &VirtualNodeSpec, live: Option<&Node>) -> Option<Backing> {
         let Context { peer, peer_nodes, .. } = &*self.cx;
         let counts_other_pods = !spec.is_fixed() && peer.is_granted(READ_PODS_FLAG);
-        let is_read = peer_nodes.nodes.is_listed("") && (!counts_other_pods || peer_nodes.other_pods.is_listed(""));
+        let is_read = peer_nodes.nodes.is_listed("") && (!counts_other_pods || peer_nodes.knows_other_pods());
         if spec.retired || !is_read {
             return None;
         }
@@ -302,11 +299,11 @@ impl Controller {
     }
 
     fn is_drained(&self, node: &str) -> bool {
-        self.cx.home_pods.is_listed(node) && !self.pods_on(node).iter().any(|(key, pod)| self.may_run_on_peer(key, pod))
+        self.cx.home_pods.has_node(node) && !self.pods_on(node).iter().any(|(key, pod)| self.may_run_on_peer(key, pod))
     }
 
     fn may_run_on_peer(&self, key: &Key, pod: &HomePod) -> bool {
-        !pod.phase.is_final() && (!self.cx.foreign.pods_of(key).is_empty() || was_started(&pod.object.open()))
+        !pod.phase.is_final() && (!self.cx.foreign.pods_of(key).is_empty() || was_started(&pod.open().outline))
     }
 
     /// The node goes first, so that nothing more is bound to it. Its remaining pods are finished or never started.

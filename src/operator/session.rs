@@ -24,7 +24,9 @@ use crate::peering::health::Connection;
 use crate::pods::dependency::PodDependency;
 use crate::pods::events::ScaleUps;
 use crate::reflection::SyncStatus;
-use crate::{canary, kubelet, migrate, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens};
+use crate::{
+    canary, kubelet, migrate, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens,
+};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 

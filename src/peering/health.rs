@@ -14,6 +14,7 @@ use crate::account::credential::Credential;
 use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{Config, EXCESS_PAUSE, Home, Peer};
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::MetaExt;
@@ -45,7 +46,7 @@ pub struct Context {
     pub home_api: Cluster,
     pub peer_api: Cluster,
     pub peer_problems: Arc<Problems>,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub connection: Arc<Connection>,
 }
 
@@ -357,7 +358,7 @@ impl<'a> Monitor<'a> {
         let is_accepted = latest.metadata.annotation(keys::ACCEPT_CLUSTER) == Some(cluster_id);
         if stored_id.is_some_and(|stored_id| stored_id != cluster_id) && !is_accepted {
             // Pods may still run on the cluster that we knew, and must not start a second time on another.
-            home_pods.listed("").await;
+            home_pods.listed().await;
             if home_pods.values().iter().any(|pod| !pod.phase.is_final()) {
                 return Err(ProbeFailure::Lasting(peer_changed(&peer.name, cluster_id)));
             }

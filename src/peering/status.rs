@@ -12,6 +12,7 @@ use crate::api::condition;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{Config, ForeignObjects, Home, Identity, Peer, PeerState};
 use crate::k8s::events::{NewEvent, Recorder};
 use crate::k8s::names::digest;
@@ -32,8 +33,8 @@ pub struct Context {
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     /// The problems of every watch that serving this peer depends on.
-    pub all_problems: [Arc<Problems>; 3],
-    pub home_pods: Arc<Store<HomePod>>,
+    pub all_problems: [Arc<Problems>; 2],
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub recorder: Arc<Recorder>,
 }

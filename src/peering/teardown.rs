@@ -10,6 +10,7 @@ use super::credentials;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{condition, keys};
+use crate::cluster::BoundPods;
 use crate::cluster::{Config, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::names::enumerate;
@@ -31,7 +32,7 @@ pub struct Context {
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub peer_api: Cluster,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
 }
@@ -39,7 +40,7 @@ pub struct Context {
 impl Context {
     pub async fn run(self) {
         self.peer.until_config(Config::is_leaving).await;
-        self.home_pods.listed("").await;
+        self.home_pods.listed().await;
         let queue = WorkQueue::new(&self.peer.name, "teardown");
         queue.add(());
         queue.run(1, |()| self.step()).await;

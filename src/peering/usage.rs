@@ -1,52 +1,43 @@
 //! Measures what each namespace uses on one peer, by sampling.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use crate::cluster::BoundPods;
-use crate::cluster::Home;
-use crate::k8s::Store;
-use crate::k8s::resources::Resources;
-use crate::pods::plan::Phase;
-use crate::pods::plan::home::HomePod;
+use crate::cluster::{BoundPods, Home};
+use crate::model::usage::UsageByNamespace;
 use crate::telemetry::metrics::METRICS;
 
 pub(super) struct Meter {
     sampled: Instant,
     /// The resources that each namespace has series for.
-    known: BTreeMap<String, Resources>,
+    series: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Meter {
     pub fn new() -> Self {
-        Self { sampled: Instant::now(), known: BTreeMap::new() }
+        Self { sampled: Instant::now(), series: BTreeMap::new() }
     }
 
     pub fn sample(&mut self, home: &Home, peer: &str, pods: &BoundPods) {
-        let seconds = std::mem::replace(&mut self.sampled, Instant::now()).elapsed().as_secs_f64();
-        // For each namespace, what its unfinished pods request and what its running ones do.
-        let mut sums = BTreeMap::<String, [Resources; 2]>::new();
-        pods.select(|key, pod| {
-            if !sums.contains_key(&key.namespace) {
-                sums.insert(key.namespace.clone(), Default::default());
-            }
-            let counted = [!pod.phase.is_final(), pod.phase == Phase::Running];
-            let own = sums.get_mut(&key.namespace)?.iter_mut().zip(counted);
-            own.filter(|(_, is_counted)| *is_counted).for_each(|(sum, _)| sum.add(&pod.requests));
-            None::<()>
-        });
-        for (namespace, [requested, _]) in &sums {
-            self.known.entry(namespace.clone()).or_default().adjust(requested, 0);
+        let seconds = self.sampled.elapsed().as_secs_f64();
+        self.sampled = Instant::now();
+        let mut usage = UsageByNamespace::default();
+        pods.visit(|key, pod| usage.add(&key.namespace, pod.phase, &pod.requests));
+        for (namespace, used) in &usage.0 {
+            let resources = self.series.entry(namespace.clone()).or_default();
+            resources.extend(used.requested.iter().map(|(resource, _)| resource.to_owned()));
         }
-        self.known.retain(|namespace, known| {
-            let [requested, running] = sums.remove(namespace).unwrap_or_default();
-            let is_kept = requested != Resources::default() || home.is_offloaded(namespace);
-            for (resource, _) in known.iter() {
-                let (labels, units) =
-                    ([peer, namespace, resource], |sum: &Resources| sum.get(resource) as f64 / 1000.0);
+        self.series.retain(|namespace, resources| {
+            let used = usage.0.remove(namespace).unwrap_or_default();
+            let is_kept = used.requested.iter().next().is_some() || home.is_offloaded(namespace);
+            for resource in resources.iter() {
+                let labels = [peer, namespace, resource];
                 if is_kept {
-                    METRICS.requests.with_label_values(&labels).set(units(&requested));
-                    METRICS.resource_seconds.with_label_values(&labels).inc_by(units(&running) * seconds);
+                    METRICS.requests.with_label_values(&labels).set(units(used.requested.get(resource)));
+                    METRICS
+                        .resource_seconds
+                        .with_label_values(&labels)
+                        .inc_by(units(used.running.get(resource)) * seconds);
                 } else {
                     METRICS.requests.remove_label_values(&labels).ok();
                     METRICS.resource_seconds.remove_label_values(&labels).ok();
@@ -55,4 +46,8 @@ impl Meter {
             is_kept
         });
     }
+}
+
+fn units(thousandths: i128) -> f64 {
+    thousandths as f64 / 1000.0
 }

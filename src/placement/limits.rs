@@ -13,6 +13,7 @@ use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Store;
 use crate::k8s::resources::{Resources, Shortfall, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
+use crate::model::usage::{self, NamespaceUsage};
 use crate::namespaces::plan::settings::void_limit;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
 use crate::pods::plan::home::HomePod;
@@ -33,25 +34,29 @@ impl Limits {
     }
 
     fn excess(&self, Subject { home, pod, binding, .. }: Subject) -> Option<Cause> {
-        let (namespace, peer) = (&binding.owner.namespace, &binding.owner.peer);
+        let namespace = &binding.owner.namespace;
+        let peer = &binding.owner.peer;
         // A limit that was lowered stops no pod that has run.
         let offloading = self.home.offloading(namespace).filter(|_| !was_started(pod))?;
         if let Some(mistake) = void_limit(&offloading.spec, peer, &|name| self.home.has_peer(name)) {
             return Some(mistake);
         }
-        let mut left = Resources::parse([offloading.spec.limits.get(peer)?]);
+        let mut left = usage::limits_on(&offloading.spec, peer)?;
+        let mut used = NamespaceUsage::default();
         let admitted = self.admitted.lock();
         for (key, other) in self.home_pods.under(namespace, "") {
             let is_there = || admitted.has(other.uid()) || !self.foreign.pods_of(&key).is_empty();
-            if other.uid() != home.uid() && !other.phase.is_final() && is_there() {
-                left.adjust_named(&other.requests, -1);
+            if other.uid() != home.uid() && is_there() {
+                used.add(other.phase, &other.requests);
             }
         }
+        usage::charge(&mut left, &used.requested);
         let Some(Shortfall { name, wanted, left }) = left.shortfall(&home.requests) else {
             admitted.note(home.uid().into());
             return None;
         };
-        let [wanted, left] = [wanted, left.max(0)].map(|amount| format_quantity(name, amount));
+        let wanted = format_quantity(name, wanted);
+        let left = format_quantity(name, left.max(0));
         let fix = format!("It starts once others have ended, or the NamespaceOffloading's limits.{peer} is raised.");
         Some(Cause::new(
             Reason::LimitReached,

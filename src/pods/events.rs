@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::plan::events::{self, Names};
 use super::plan::hand_back::ScaleUp;
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
 use crate::k8s::informer::Informers;
@@ -29,7 +30,7 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub peer_informers: Informers,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,

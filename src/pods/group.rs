@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use super::Controller;
 use super::plan::assembly::{Assembly, Progress};
 use super::plan::hand_back;
-use super::plan::home::{HomePod, group_terms};
+use super::plan::home::HomePod;
 use super::plan::outline::OpenPod;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -29,7 +29,7 @@ struct JobOutline {
 impl Controller {
     /// The pods of the pod's group on this peer, itself among them. Without a group there are none.
     fn group_of(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
-        group_terms(key, home).into_iter().flat_map(|term| self.cx.home_pods.lookup(&term)).collect()
+        self.cx.home_pods.members_beside(key, home)
     }
 
     /// The pods of the pod's group that are not ending.

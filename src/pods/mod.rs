@@ -29,6 +29,7 @@ use plan::lifecycle::Departed;
 use up_to_date::UpToDate;
 
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
@@ -56,7 +57,7 @@ pub struct Context {
     pub home_api: Cluster,
     pub peer_problems: Arc<Problems>,
     pub peer_nodes: Arc<PeerNodes>,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
@@ -97,7 +98,7 @@ impl PodBackoff {
 
 impl Context {
     pub async fn run(self) {
-        self.home_pods.listed("").await;
+        self.home_pods.listed().await;
         let this = Arc::new(Controller {
             queue: WorkQueue::new(&self.peer.name, "pods"),
             adoption: adoption::Adoption::new(&self.peer.name),

@@ -43,7 +43,7 @@ impl Controller {
         };
         // An admission webhook may have undone the change.
         let is_changed = written.as_ref().is_none_or(|new| new.metadata.version() != stored.object.meta.version);
-        self.cx.home_pods.note(&stored.node, written);
+        self.cx.home_pods.note(written);
         Ok(is_changed)
     }
 

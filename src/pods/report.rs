@@ -40,7 +40,7 @@ impl Controller {
         let old = Pod { metadata: reported_metadata(&pod.metadata), spec: None, status: pod.status.clone() };
         let new = Pod { metadata: reported_metadata(&reported.metadata), spec: None, status: reported.status };
         let written = self.cx.home_api.namespaced::<Pod>(&key.namespace).change(Some("status"), &old, &new).await?;
-        self.cx.home_pods.note(&home.stored.node, written);
+        self.cx.home_pods.note(written);
         Ok(())
     }
 

@@ -80,7 +80,7 @@ impl Copies {
     async fn look_up_sources(&self, subject: Subject<'_>) -> Result<Vec<Found>, Error> {
         let namespace = &subject.binding.owner.namespace;
         let mut lookups = Vec::new();
-        for reference in &subject.home.references {
+        for reference in subject.home.references.iter() {
             // Home's CA is copied for every pod, and `check` always waits for it.
             let is_root_ca = reference.kind == ConfigMap::KIND && &*reference.name == ROOT_CA;
             if !is_root_ca && let Some(reflector) = KINDS.get(reference.kind) {

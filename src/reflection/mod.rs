@@ -13,18 +13,19 @@ mod sync_status;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::cluster::PodEntry;
 pub use dependency::Copies;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use plan::pod_address::PodAddress;
 use plan::{KINDS, NamespaceSet, generated};
 pub use stores::ReflectedStores;
 use sync_status::Item;
 pub use sync_status::SyncStatus;
 
 use crate::api::{ForeignClusterSpec, NamespaceOffloading, keys};
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
@@ -48,7 +49,7 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
@@ -66,7 +67,7 @@ struct Controller {
 
 impl Context {
     pub async fn run(self) {
-        self.home_pods.listed("").await;
+        self.home_pods.listed().await;
         let this = Arc::new(Controller {
             queue: WorkQueue::new(&self.peer.name, "reflect"),
             contention: Contention::default(),
@@ -79,7 +80,7 @@ impl Context {
             .on(&sync_status.changes, |this, item| this.queue_dependents(&item.kind, &item.key))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
             .on(&home.namespaces.changes, Controller::namespace_changed)
-            .on(&home.pod_addresses.changes, Controller::address_changed)
+            .on(&home_pods.source().store.changes, Controller::address_changed)
             .on(&home.offloadings.changes, Controller::offloading_changed);
         for kind in KINDS.keys().copied() {
             handlers = handlers
@@ -151,10 +152,16 @@ impl Controller {
     }
 
     /// The copies of NetworkPolicies name the pods that do not run on this peer by their addresses.
-    fn address_changed(&self, change: &Change<PodAddress>) {
+    fn address_changed(&self, change: &Change<PodEntry>) {
+        if let (Some(old), Some(new)) = (&change.old, &change.new)
+            && old.is_same_endpoint(new)
+        {
+            return;
+        }
         let config = self.cx.peer.config();
-        let runs_elsewhere = |pod: &PodAddress| !pod.addresses.is_empty() && config.node(&pod.node).is_none();
-        if change.old == change.new || !change.versions().any(runs_elsewhere) {
+        let runs_elsewhere =
+            |pod: &PodEntry| !pod.addresses.is_empty() && pod.node().is_some_and(|node| config.node(node).is_none());
+        if !change.versions().any(runs_elsewhere) {
             return;
         }
         let namespace = &change.key.namespace;

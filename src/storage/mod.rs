@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
@@ -40,7 +41,7 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,

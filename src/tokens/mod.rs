@@ -126,7 +126,7 @@ impl PodDependency for Tokens {
             if let Some(warning) = plan::withheld(pod, config.spec()) {
                 warnings.push(warning);
             }
-            let workload = home.controller.as_ref().map_or(home.uid(), |(_, uid)| uid);
+            let workload = home.controller.as_ref().map_or(home.uid(), |controller| &controller.uid);
             let mut warns_of_owner = false;
             if let Some(warning) = plan::owner_warning(pod, config.spec())
                 && !self.warned.has(workload)

@@ -14,7 +14,7 @@ use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap, string_map};
 use crate::ownership::plan::Owner;
-use crate::pods::plan::references::containers_mut;
+use crate::pods::plan::references::{ContainerParts, containers_mut};
 
 /// The peer's admin can read a pod's tokens, so none lasts longer than this.
 const LONGEST_SECONDS: i64 = 24 * 3600;
@@ -178,7 +178,7 @@ fn use_foreign_account(account: &str, spec: &mut PodSpec) {
     if let Some(volumes) = &mut spec.volumes {
         volumes.retain(|volume| !is_default_volume(&volume.name));
     }
-    for (_, _, mounts) in containers_mut(spec) {
+    for ContainerParts { volume_mounts: mounts, .. } in containers_mut(spec) {
         if let Some(mounts) = mounts {
             mounts.retain(|mount| !is_default_volume(&mount.name));
         }

@@ -26,6 +26,7 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::{Resources, format_quantity};
+use crate::model::usage::UsageByNamespace;
 use crate::nodes;
 use crate::peering::unattended;
 use crate::pods::plan::Phase;
@@ -220,23 +221,18 @@ fn namespace_report(offloading: &Raw, unfinished_pods: &[&Pod], is_out_of_date: 
 /// Gives a row for each namespace that has pods on the peer, with the namespace's limits there.
 fn usage_on(peer: &GatheredPeer, offloadings: &[Raw]) -> Vec<Usage> {
     let mut rows = Vec::new();
-    for (namespace, requests) in usage_by_namespace(&peer.unfinished_pods) {
+    let mut usage = UsageByNamespace::default();
+    for pod in &peer.unfinished_pods {
+        usage.add(pod.metadata.namespace(), Phase::of(pod), &requests_of(pod));
+    }
+    for (namespace, used) in usage.0 {
         let peer = peer.report.name.clone();
         let offloading = offloadings.iter().find(|offloading| offloading.metadata.namespace() == namespace);
         let offloading = offloading.and_then(|offloading| NamespaceOffloading::read(offloading).ok());
         let limits = offloading.and_then(|mut offloading| offloading.spec.limits.remove(&peer));
-        rows.push(Usage { peer, namespace: namespace.to_owned(), requests: requests.to_quantities(), limits });
+        rows.push(Usage { peer, namespace, requests: used.requested.to_quantities(), limits });
     }
     rows
-}
-
-/// Sums the requests of one peer's unfinished pods for each namespace.
-fn usage_by_namespace(unfinished_pods: &[Pod]) -> BTreeMap<&str, Resources> {
-    let mut usage = BTreeMap::<_, Resources>::new();
-    for pod in unfinished_pods {
-        usage.entry(pod.metadata.namespace()).or_default().add(&requests_of(pod));
-    }
-    usage
 }
 
 fn mark_out_of_date(conditions: &mut Vec<Condition>) {

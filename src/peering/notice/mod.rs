@@ -11,6 +11,7 @@ use plan::Fate;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::cluster::BoundPods;
 use crate::cluster::{Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
@@ -24,13 +25,13 @@ pub struct Context {
     pub home: Arc<Home>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
-    pub home_pods: Arc<Store<HomePod>>,
+    pub home_pods: Arc<BoundPods>,
     pub recorder: Arc<Recorder>,
 }
 
 impl Context {
     pub async fn run(self) {
-        self.home_pods.listed("").await;
+        self.home_pods.listed().await;
         loop {
             self.peer.until(|state| state.notice.is_some() && state.is_up()).await;
             self.pass().await;

@@ -202,6 +202,7 @@ impl<'a> Decider<'a> {
             bind: shown.is_some_and(|node| candidate.needs_our_binding(node)),
             owns_cost,
             untied: shown.is_some() && !is_manual,
+            manual: is_manual,
             group: group.map(Box::new),
         };
         self.tell(pod, &on_its_way(&offer));

@@ -11,7 +11,9 @@ use crate::k8s::selector::{self, selects};
 use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HOSTNAME;
 use crate::nodes::plan::partition::NodeSummary;
-use crate::pods::plan::scheduling::{covers_namespace, required_pod_terms, required_spread};
+use crate::pods::plan::scheduling::{
+    covers_namespace, required_pod_affinity, required_pod_anti_affinity, required_spread,
+};
 
 /// A home pod that is on a real node, or on its way there.
 #[derive(Clone, Copy)]
@@ -27,7 +29,7 @@ fn by_host(terms: &[PodAffinityTerm]) -> impl Iterator<Item = &PodAffinityTerm> 
 
 /// Whether the pod must share a host with other pods.
 fn keeps_company(spec: &PodSpec) -> bool {
-    by_host(required_pod_terms(spec)[0]).next().is_some()
+    by_host(required_pod_affinity(spec)).next().is_some()
 }
 
 impl Resident<'_> {
@@ -53,7 +55,7 @@ impl Resident<'_> {
     pub fn must_join(&self, other: &Self) -> bool {
         let spec = &self.pod.shape.spec;
         let shares = || self.claims.iter().any(|own| other.claims.iter().any(|claim| claim.uid == own.uid));
-        (keeps_company(spec) && by_host(required_pod_terms(spec)[0]).all(|term| self.means(term, other)))
+        (keeps_company(spec) && by_host(required_pod_affinity(spec)).all(|term| self.means(term, other)))
             || (self.pod.shares_devices && shares())
     }
 
@@ -62,7 +64,7 @@ impl Resident<'_> {
     }
 
     fn repels(&self, other: &Self) -> bool {
-        by_host(required_pod_terms(&self.pod.shape.spec)[1]).any(|term| self.means(term, other))
+        by_host(required_pod_anti_affinity(&self.pod.shape.spec)).any(|term| self.means(term, other))
     }
 
     fn counts_in(&self, spread: &TopologySpreadConstraint, other: &Self) -> bool {
@@ -118,7 +120,7 @@ pub(super) fn needs_hostname(spec: &PodSpec) -> bool {
 /// Whether the pod requires spread or affinity over a label that the virtual node lacks, such as a zone.
 /// Rules by hostname are counted over the real nodes instead.
 pub(super) fn lacks_topology(spec: &PodSpec, node: &NodeSummary) -> bool {
-    let attracting = required_pod_terms(spec)[0].iter().map(|term| &term.topology_key);
+    let attracting = required_pod_affinity(spec).iter().map(|term| &term.topology_key);
     attracting
         .chain(required_spread(spec).map(|spread| &spread.topology_key))
         .any(|key| key != HOSTNAME && !node.labels.contains_key(key))
@@ -126,7 +128,8 @@ pub(super) fn lacks_topology(spec: &PodSpec, node: &NodeSummary) -> bool {
 
 /// Whether we can check all that home's scheduler would. Rules about other topologies need a view of home's pods.
 pub(super) fn can_bind(spec: &PodSpec, node: &NodeSummary) -> bool {
-    let [attracting, repelling] = required_pod_terms(spec);
+    let attracting = required_pod_affinity(spec);
+    let repelling = required_pod_anti_affinity(spec);
     let repelling = repelling.iter().filter(|term| node.labels.contains_key(&term.topology_key));
     let keys = attracting.iter().chain(repelling).map(|term| &term.topology_key);
     spec.scheduler_name.as_deref().is_none_or(|scheduler| scheduler == "default-scheduler")

@@ -46,6 +46,9 @@ pub struct Offer {
     /// The pod was sent because nothing tied it to home, so it is taken back if something comes to.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub untied: bool,
+    /// The pod chose the virtual node by its own toleration, so its successor would go nowhere else.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub manual: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<Box<PlacedGroup>>,
 }
@@ -118,7 +121,6 @@ impl Release {
         let Some(offer) = offer else { return patch };
         patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
         if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
-            patch["metadata"]["annotations"][keys::OFFERED_AT] = format!("{:.0}", offer.at).into();
             let added = Toleration {
                 key: Some(keys::VIRTUAL_NODE.to_owned()),
                 operator: Some("Equal".to_owned()),

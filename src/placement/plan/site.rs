@@ -61,7 +61,7 @@ impl<'a> Site<'a> {
         };
         let allowance =
             self.allowances.entry(&pod.key.namespace).or_insert_with(|| rules.limits(peer.name()).unwrap_or_default());
-        allowance.adjust_named(&pod.shape.requests, -1);
+        crate::model::usage::charge(allowance, &pod.shape.requests);
     }
 
     pub fn take(&mut self, candidate: &Candidate<'a>, spot: Spot) {

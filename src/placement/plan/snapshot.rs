@@ -165,7 +165,7 @@ impl NamespaceRules {
     }
 
     pub(super) fn limits(&self, peer: &str) -> Option<Resources> {
-        self.spec().limits.get(peer).map(|limits| Resources::parse([limits]))
+        crate::model::usage::limits_on(self.spec(), peer)
     }
 
     /// One for each of the snapshot's peers. For a namespace that is not offloaded, it is what would hold if it were.

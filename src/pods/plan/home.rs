@@ -124,11 +124,6 @@ fn shared_controller(metadata: &ObjectMeta, similar: &[&HomePod]) -> Option<Arc<
     Some(share(Arc::new(controller), similar.iter().filter_map(|other| other.controller.as_ref())))
 }
 
-/// The index term under which the members of a group are found.
-pub fn group_terms(key: &Key, pod: &HomePod) -> Vec<String> {
-    pod.group.iter().map(|group| format!("{}/{}", key.namespace, group.name)).collect()
-}
-
 impl HomePod {
     pub fn of(pod: &Pod) -> Self {
         let spec = SpecFacts::of(pod, &to_json(&pod.spec), &[]);

@@ -95,7 +95,7 @@ pub(super) async fn run(cx: &Context, kind: &FurtherKind, resource: ApiResource,
 
 /// Queues the objects of the kind that a pod names, before or after its change.
 fn queue_named_objects(objects: &WorkQueue<Key>, reflector: &Reflector, change: &Change<HomePod>) {
-    for reference in change.versions().flat_map(|pod| &pod.references) {
+    for reference in change.versions().flat_map(|pod| pod.references.iter()) {
         if let Some(name) = reflector.named_by(reference) {
             objects.add(Key::new(&change.key.namespace, name));
         }

@@ -84,7 +84,7 @@ impl Context {
         let super::Context { peer, home_pods, foreign, .. } = &this.reflection;
         let mut configs = peer.config.subscribe();
         let mut tasks: HashMap<FurtherKind, AbortOnDropHandle<()>> = HashMap::new();
-        home_pods.listed("").await;
+        home_pods.listed().await;
         peer.until(PeerState::is_up).await;
         let mut sweeper = Sweeper::new(&this.reflection, &this.peer_api);
         loop {

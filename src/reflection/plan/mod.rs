@@ -4,7 +4,6 @@ pub mod addresses;
 pub mod generated;
 mod kinds;
 pub mod pod;
-pub mod pod_address;
 mod reflector;
 pub mod status_back;
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
 use super::{PUBLISHED, ROOT_CA};
 use crate::api::keys;
 use crate::k8s::object::non_empty;
-use crate::pods::plan::references::{containers_mut, is_api_server_ca, projections_mut};
+use crate::pods::plan::references::{ContainerParts, containers_mut, is_api_server_ca, projections_mut};
 
 pub fn has_service_links(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.enable_service_links != Some(false))
@@ -17,7 +17,7 @@ pub fn has_service_links(pod: &Pod) -> bool {
 pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodSpec) {
     let uses_home_api = crate::tokens::plan::foreign_account(home).is_none();
     spec.enable_service_links = Some(false);
-    for (env, env_from, _) in containers_mut(spec) {
+    for ContainerParts { env, env_from, .. } in containers_mut(spec) {
         for variable in env.iter_mut().flatten() {
             rewrite_variable(variable, uses_home_api);
         }

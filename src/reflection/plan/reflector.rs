@@ -127,7 +127,6 @@ pub struct Target<'a> {
     pub namespaces: Namespaces<'a>,
     /// Tells whether home has a namespace of this name.
     pub has_namespace: &'a dyn Fn(&str) -> bool,
-    /// A kind that uses this must say so in `reads_addresses`.
     pub pods_elsewhere: PodsElsewhere<'a>,
     /// The source's parent, for a kind that has one.
     pub parent: Option<&'a Serialized>,
@@ -189,8 +188,6 @@ pub struct Reflector {
     pub reads_copies: bool,
     /// Gives the namespaces that the translation of this JSON looks at. The copy is made anew when one changes.
     pub reads_namespaces: fn(&str) -> Vec<NamespaceSet>,
-    /// Tells whether the translation of this JSON looks at the addresses of pods.
-    pub reads_addresses: fn(&str) -> bool,
     /// The translation counts the namespace's pods on this peer, so the copy is made anew when their health changes.
     pub reads_pods: bool,
     pub(super) translate: Box<Translate>,
@@ -254,7 +251,6 @@ impl Reflector {
             is_bulky: false,
             reads_copies: false,
             reads_namespaces: |_| Vec::new(),
-            reads_addresses: |_| false,
             reads_pods: false,
             translate,
         }

@@ -84,7 +84,7 @@ impl Pass<'_> {
     }
 
     fn use_by_pods(&self) -> Use {
-        if self.is_used_by(|pod| !pod.is_deleting() && was_started(&pod.object.open())) {
+        if self.is_used_by(|pod| !pod.is_deleting() && was_started(&pod.open().outline)) {
             Use::Live
         } else if self.is_used_by(|_| true) {
             Use::Passing
@@ -107,7 +107,7 @@ impl Pass<'_> {
     async fn desired_copy_of(&self, stored: &Serialized, demand: Demand) -> Result<Option<Desired>, Error> {
         let reflector = self.kind.reflector;
         if !reflector.is_bulky {
-            return self.translate(stored, demand).await.map(Some);
+            return Ok(Some(self.translate(stored, demand)));
         }
         if self.is_up_to_date(stored, demand) {
             return Ok(None);
@@ -118,7 +118,7 @@ impl Pass<'_> {
         if whole.meta.reflect != stored.meta.reflect {
             return Ok(None);
         }
-        self.translate(&whole, demand).await.map(Some)
+        Ok(Some(self.translate(&whole, demand)))
     }
 
     /// Whether nothing has changed in either cluster since the last pass.
@@ -130,18 +130,15 @@ impl Pass<'_> {
             && self.is_untouched_since(last)
     }
 
-    async fn translate(&self, source: &Serialized, demand: Demand) -> Result<Desired, Error> {
+    fn translate(&self, source: &Serialized, demand: Demand) -> Desired {
         let reflector = self.kind.reflector;
         let mut parent = None;
         if let Some(relation) = reflector.parent {
-            let Some(key) = self.copied_parent(relation.kind, source) else { return Ok(Desired::NOTHING) };
+            let Some(key) = self.copied_parent(relation.kind, source) else { return Desired::NOTHING };
             parent = self.cx.home.sources[relation.kind].get(&key);
         }
-        if (reflector.reads_addresses)(source.json()) {
-            self.cx.home.pod_addresses_listed().await?;
-        }
         let object = self.translate_and_warn(source, parent.as_deref(), demand);
-        Ok(Desired { source_version: source.meta.version, demand, object })
+        Desired { source_version: source.meta.version, demand, object }
     }
 
     /// The key of the source's parent, if the peer has a copy of that.
@@ -210,8 +207,9 @@ impl Pass<'_> {
         let selects = matcher(&pods.cloned().unwrap_or_default());
         let mut addresses = Vec::new();
         for namespace in &namespaces {
-            for (_, pod) in home.pod_addresses.under(namespace, "") {
-                if selects(&pod.labels) && self.config.node(&pod.node).is_none() {
+            for (_, pod) in self.cx.home_pods.source().store.under(namespace, "") {
+                let runs_elsewhere = pod.node().is_some_and(|node| self.config.node(node).is_none());
+                if runs_elsewhere && pod.info.as_ref().is_some_and(|info| selects(info.labels())) {
                     addresses.extend_from_slice(&pod.addresses);
                 }
             }

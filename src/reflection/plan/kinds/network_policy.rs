@@ -19,7 +19,7 @@ use crate::network::plan::Addressing;
 use crate::reflection::plan::{Draft, NamespaceSet, Reflector, Role, Target};
 
 pub(super) fn reflector() -> Reflector {
-    Reflector { role: Role::Required, reads_namespaces, reads_addresses, ..Reflector::of(translate) }
+    Reflector { role: Role::Required, reads_namespaces, ..Reflector::of(translate) }
 }
 
 /// The entries of all the rules of a policy.
@@ -44,10 +44,6 @@ fn reads_namespaces(json: &str) -> Vec<NamespaceSet> {
         None => NamespaceSet::All,
     };
     selectors.map(covering_set).collect()
-}
-
-fn reads_addresses(json: &str) -> bool {
-    entries_of(json).iter().any(|entry| entry.ip_block.is_none())
 }
 
 fn translate(policy: NetworkPolicy, target: &Target, draft: &mut Draft) -> Option<NetworkPolicy> {
