@@ -3,20 +3,20 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use crate::account::credential::Rules;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::informer::{Informers, TOLERANCE};
+use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, StringMap};
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
-use crate::k8s::{Cluster, Error, Failure, Store};
+use crate::k8s::{Cluster, Error, Store};
 use crate::namespaces::plan::NamespaceInfo;
 use crate::nodes::plan::HomeNode;
 use crate::nodes::plan::platform::{AddressType, Platform};

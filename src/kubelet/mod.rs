@@ -21,10 +21,8 @@ use tokio::task::JoinSet;
 
 use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
-use crate::k8s::Store;
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
 use crate::namespaces::bindings::Bindings;
-use crate::pods::plan::home::HomePod;
 use crate::tls::Serving;
 
 /// The virtual nodes take their ports from this many, starting at the first.

@@ -34,9 +34,8 @@ use crate::k8s::informer::{Informers, TOLERANCE};
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::Problem;
 use crate::k8s::workqueue::backoff;
-use crate::k8s::{Cluster, Handlers, Store, WorkQueue};
+use crate::k8s::{Cluster, Handlers, WorkQueue};
 use crate::ownership::plan::{Owner, Serialized};
-use crate::pods::plan::home::HomePod;
 
 const WORKERS: usize = 4;
 

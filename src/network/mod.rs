@@ -15,10 +15,9 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::canary::plan::{Proof, proof};
 use crate::cluster::BoundPods;
 use crate::cluster::{Config, Home, Peer, PeerNodes};
-use crate::k8s::{Cluster, Error, Handlers, Store};
+use crate::k8s::{Cluster, Error, Handlers};
 use crate::namespaces::bindings::Bindings;
 use crate::peering::health::Connection;
-use crate::pods::plan::home::HomePod;
 use crate::tunnel::plan::LinkReport;
 
 const RETRY: std::time::Duration = std::time::Duration::from_millis(200);

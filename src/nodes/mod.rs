@@ -25,7 +25,7 @@ use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::rate_limiter::RateLimiter;
 use crate::k8s::raw::Raw;
-use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, WorkQueue};
 use crate::kubelet::{self, Kubelet};
 use crate::nodes::plan::partition::VirtualNodeSpec;
 use crate::peering::health::Connection;

@@ -19,8 +19,7 @@ use crate::cluster::{Config, EXCESS_PAUSE, Home, Peer};
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::{Problem, Problems};
-use crate::k8s::{Cluster, Error, Failure, Handlers, Store};
-use crate::pods::plan::home::HomePod;
+use crate::k8s::{Cluster, Error, Failure, Handlers};
 use crate::telemetry::metrics::METRICS;
 
 /// The pause after a probe that succeeded.

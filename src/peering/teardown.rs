@@ -15,10 +15,9 @@ use crate::cluster::{Config, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Cluster, Error, RequeueAfter, Store, WorkQueue, finalizer};
+use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue, finalizer};
 use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::peer_selector;
-use crate::pods::plan::home::HomePod;
 use crate::pods::plan::lifecycle::{Ending, Observed};
 use crate::pods::plan::status;
 

@@ -10,13 +10,11 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home};
-use crate::k8s::Store;
-use crate::k8s::resources::{Resources, Shortfall, format_quantity};
+use crate::k8s::resources::{Shortfall, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
 use crate::model::usage::{self, NamespaceUsage};
 use crate::namespaces::plan::settings::void_limit;
 use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
-use crate::pods::plan::home::HomePod;
 use crate::pods::plan::record::was_started;
 
 pub struct Limits {

@@ -19,10 +19,9 @@ use crate::k8s::names::{cut, shorten};
 use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
 use crate::k8s::signal::Signal;
-use crate::k8s::{Handlers, Store, WorkQueue};
+use crate::k8s::{Handlers, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::Owner;
-use crate::pods::plan::home::HomePod;
 use crate::storage::plan::{cache_name, volume_name};
 
 /// What the relay of Events uses.

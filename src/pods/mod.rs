@@ -37,7 +37,7 @@ use crate::k8s::object::{Key, named};
 use crate::k8s::problems::Problems;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Absence, Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::k8s::{Absence, Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::Serialized;
 use crate::pods::dependency::PodDependency;

@@ -32,7 +32,7 @@ use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::namespaces::bindings::Bindings;
 use crate::namespaces::plan::NamespaceInfo;
 use crate::ownership::plan::Serialized;

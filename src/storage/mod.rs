@@ -19,10 +19,9 @@ use crate::cluster::BoundPods;
 use crate::cluster::{ForeignObjects, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::namespaces::bindings::{Binding, Bindings};
 use crate::ownership::plan::{PartialMetadata, is_owned_by};
-use crate::pods::plan::home::HomePod;
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
 const WORKERS: usize = 4;

@@ -15,7 +15,7 @@ use crate::cluster::BoundPods;
 use crate::cluster::{Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
-use crate::k8s::{Cluster, Store, selector};
+use crate::k8s::{Cluster, selector};
 use crate::pods::plan::home::HomePod;
 
 const PERIOD: Duration = Duration::from_secs(2);

@@ -14,7 +14,7 @@ use super::stored::{StoredPod, fingerprint, split_spec, to_json};
 use super::{Phase, obstacles};
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
-use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::k8s::object::{MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector::selects;
