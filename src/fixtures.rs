@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::Resources;
+use crate::model::network::Addressing;
+use crate::model::node::partition::NodeSummary;
 use crate::network;
-use crate::network::plan::Addressing;
-use crate::nodes::plan::partition::NodeSummary;
 use crate::ownership::plan::Owner;
 
 pub fn yaml(text: &str) -> Value {

@@ -7,6 +7,7 @@ pub mod api;
 mod canary;
 mod cli;
 mod cluster;
+mod copies;
 mod devices;
 #[cfg(test)]
 mod fixtures;

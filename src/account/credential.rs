@@ -28,7 +28,7 @@ pub struct Credential {
 
 /// What home's admin allows a kubeconfig to do.
 #[derive(Clone, Debug, Default)]
-pub struct Rules {
+pub struct KubeconfigRules {
     /// The programs that a kubeconfig may run to get a token.
     pub allowed_commands: Vec<String>,
     /// Whether the server may have a loopback address, which inside a pod is the pod itself.
@@ -249,7 +249,7 @@ fn check_pem(entry: &Value, field: &str) -> Result<(), Cause> {
 }
 
 impl Credential {
-    pub fn parse(bytes: &[u8], rules: &Rules) -> Result<Self, Cause> {
+    pub fn parse(bytes: &[u8], rules: &KubeconfigRules) -> Result<Self, Cause> {
         let document = parse_document(bytes)?;
         let context = choose_context(&document)?;
         let cluster = find_entry(&document, "cluster", &context["cluster"])?;
@@ -258,7 +258,7 @@ impl Credential {
     }
 
     /// Vets the credential, and returns it with only the fields that we know.
-    pub fn checked(self, rules: &Rules) -> Result<Self, Cause> {
+    pub fn checked(self, rules: &KubeconfigRules) -> Result<Self, Cause> {
         self.check_harmless(rules)?;
         let credential =
             Self { cluster: with_only(&self.cluster, &CLUSTER_FIELDS), user: with_only(&self.user, &USER_FIELDS) };
@@ -268,7 +268,7 @@ impl Credential {
     }
 
     /// Checks that using the credential reads no file, and runs no program that is not allowed.
-    fn check_harmless(&self, rules: &Rules) -> Result<(), Cause> {
+    fn check_harmless(&self, rules: &KubeconfigRules) -> Result<(), Cause> {
         check_embedded(&self.cluster, "certificate-authority", "certificate-authority-data")?;
         check_embedded(&self.user, "client-certificate", "client-certificate-data")?;
         check_embedded(&self.user, "client-key", "client-key-data")?;
@@ -282,7 +282,7 @@ impl Credential {
         Ok(())
     }
 
-    fn check_server(&self, rules: &Rules) -> Result<(), Cause> {
+    fn check_server(&self, rules: &KubeconfigRules) -> Result<(), Cause> {
         let server = self.server();
         let is_https =
             server.parse::<http::Uri>().is_ok_and(|url| url.scheme_str() == Some("https") && url.host().is_some());
@@ -349,7 +349,7 @@ impl Credential {
     }
 }
 
-fn check_command(exec: &Value, rules: &Rules) -> Result<(), Cause> {
+fn check_command(exec: &Value, rules: &KubeconfigRules) -> Result<(), Cause> {
     let command = text(&exec["command"]);
     if !rules.allowed_commands.iter().any(|allowed| allowed == command) {
         let fix = "Use a token or a client certificate (`spillway invite` makes one), or add the program to the image and to the chart's allowedCommands.";
@@ -393,7 +393,10 @@ mod tests {
         users:\n- name: a\n  user: {exec: {command: other}}\n- name: b\n  user:\n    token: hunter2\n";
 
     fn parse(text: &str) -> Result<Credential, Cause> {
-        Credential::parse(text.as_bytes(), &Rules { allowed_commands: vec!["aws".into()], allow_loopback: false })
+        Credential::parse(
+            text.as_bytes(),
+            &KubeconfigRules { allowed_commands: vec!["aws".into()], allow_loopback: false },
+        )
     }
 
     #[test]
@@ -410,7 +413,7 @@ mod tests {
             format!("{json:#}").replace("  ", "\t"),
         ];
         for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
-            let credential = Credential::parse(&bytes, &Rules::default()).unwrap();
+            let credential = Credential::parse(&bytes, &KubeconfigRules::default()).unwrap();
             assert_eq!(
                 (credential.server(), &credential.user),
                 ("https://peer.test:6443", &json!({"token": "hunter2"}))

@@ -147,13 +147,13 @@ pub struct Grant {
     /// Beyond `limits.tolerations`, a pod may tolerate a taint that is named after a resource that it asks for.
     pub resource_taints: bool,
     pub load_balancers: bool,
-    pub limits: Limits,
+    pub limits: AllowedClasses,
 }
 
 /// The classes and tolerations that the account's objects may use. `None` allows any.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Limits {
+pub struct AllowedClasses {
     pub priority_classes: Option<Vec<String>>,
     pub runtime_classes: Option<Vec<String>>,
     pub storage_classes: Option<Vec<String>>,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use plan::{Proof, not_tested, proof};
+use plan::not_tested;
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -24,6 +24,7 @@ use crate::api::{ForeignCluster, Strategy, keys};
 use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error, Handlers};
+use crate::model::test_result::{TestResult, test_result};
 
 /// The pause after a test that did not pass. It doubles each time.
 const FIRST_PAUSE: Duration = Duration::from_mins(1);
@@ -101,17 +102,17 @@ impl Context {
     /// Runs the tests that have not passed. `is_asked` says that a person asked for them, by the annotation.
     async fn test(&self, resource: &ForeignCluster, is_asked: bool) {
         let mut due_conditions = Vec::new();
-        if proof(resource, PODS_REACHABLE) != Proof::Passed {
+        if test_result(resource, PODS_REACHABLE) != TestResult::Passed {
             match self.lack_of_path(resource) {
                 Some(lack) => self.record(resource, PODS_REACHABLE, Err(lack)).await,
                 None => due_conditions.push(PODS_REACHABLE),
             }
         }
-        let tests_policies = match proof(resource, POLICIES_ENFORCED) {
-            Proof::Passed => false,
+        let tests_policies = match test_result(resource, POLICIES_ENFORCED) {
+            TestResult::Passed => false,
             // A cluster's CNI seldom changes.
-            Proof::Failed(_) => is_asked,
-            Proof::Pending | Proof::Inconclusive(_) => true,
+            TestResult::Failed(_) => is_asked,
+            TestResult::Pending | TestResult::Inconclusive(_) => true,
         };
         if tests_policies {
             due_conditions.push(POLICIES_ENFORCED);
@@ -155,7 +156,7 @@ impl Context {
 
     /// Writes a result into the ForeignCluster's status.
     async fn record(&self, resource: &ForeignCluster, condition_type: &str, result: ConditionStatus) {
-        let tested = Some(plan::setup_digest(resource));
+        let tested = Some(crate::model::test_result::setup_digest(resource));
         let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
         let write = || {
             self.home.change_status(&self.home_api, &self.peer, |status| {

@@ -13,13 +13,13 @@ use k8s_openapi::api::networking::v1::{
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 
-use crate::api::condition::{self, Cause};
+use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, labelled, string_map};
 use crate::k8s::resources::Resources;
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 use crate::pods::plan::platform::OPENSHIFT_NODE;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1";
@@ -29,35 +29,6 @@ pub const LABEL: &str = "spillway.dev/canary";
 /// If nobody removes a test's pod, its kubelet ends it after this long.
 const LIFE_SECONDS: i64 = 300;
 const NON_ROOT_USER: i64 = 65532;
-
-/// What is known from one test of a peer.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Proof {
-    Passed,
-    /// The test has yet to run, or is running.
-    Pending,
-    /// The test could not be run, for this reason.
-    Inconclusive(String),
-    /// The test failed, and this says what to do.
-    Failed(String),
-}
-
-/// Identifies the cluster and the network settings for which a result holds. With others, the tests run again.
-pub fn setup_digest(peer: &ForeignCluster) -> String {
-    let cluster_id = peer.status.as_ref().and_then(|status| status.cluster_id.as_ref());
-    names::digest(&(cluster_id, &peer.spec.network))
-}
-
-/// What the condition `PodsReachable` or `PoliciesEnforced` says of the peer as it is now.
-pub fn proof(peer: &ForeignCluster, condition_type: &str) -> Proof {
-    let status = peer.status.as_ref().filter(|status| status.tested == Some(setup_digest(peer)));
-    match status.and_then(|status| condition::find(&status.conditions, condition_type)) {
-        Some(result) if result.status == "True" => Proof::Passed,
-        Some(result) if result.reason == Reason::NotTested => Proof::Inconclusive(result.message.clone()),
-        Some(result) => Proof::Failed(result.message.clone()),
-        None => Proof::Pending,
-    }
-}
 
 /// How the peering gets a tunnel. The context's name is the user's text, so only a plain one is put in.
 pub fn tunnel_advice(peer: &ForeignCluster) -> String {

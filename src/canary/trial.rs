@@ -19,7 +19,7 @@ use crate::cluster::{Home, Peer};
 use crate::k8s::names::digest_bytes;
 use crate::k8s::object::{MetaExt, labelled};
 use crate::k8s::{Api, Cluster, Error};
-use crate::pods::plan::{addresses, condition, holds};
+use crate::model::pod::{addresses, condition, holds};
 
 /// This is long enough for a node to pull busybox.
 const START_TIMEOUT: Duration = Duration::from_mins(1);
@@ -117,7 +117,7 @@ impl<'a> Trial<'a> {
     /// Tests whether the operator reaches the server pod.
     pub async fn test_path(&self, resource: &ForeignCluster) -> ConditionStatus {
         let Context { home, peer, .. } = self.cx;
-        let seen_from_home = peer.addressing().to_test(&self.server.to_string());
+        let seen_from_home = peer.addressing().address_to_test(&self.server.to_string());
         let Some(address) = seen_from_home.filter(|address| !home.has_address(*address)) else {
             let fix = "State the peer's pod ranges in spec.network.foreignPodRanges.";
             return Err(not_tested(

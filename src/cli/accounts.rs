@@ -9,16 +9,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 
 use super::access::Access;
-use super::output::{self, Format, column_width, one_line};
-use super::parsers;
+use super::output::{Format, column_width, one_line};
+use super::{output, parsers};
+use crate::account;
 use crate::account::description::Description;
-use crate::account::{self, Grant, SERVICE_ACCOUNT};
+use crate::account::{Grant, SERVICE_ACCOUNT};
 use crate::api::keys;
 use crate::cluster::RUNNING_PODS;
 use crate::k8s::object::MetaExt;
 use crate::k8s::resources::{Quantities, Resources};
 use crate::k8s::{Cluster, Error};
-use crate::nodes::plan::capacity::OtherPod;
+use crate::model::node::capacity::OtherPod;
 
 #[derive(clap::Args)]
 pub struct Options {

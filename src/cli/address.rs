@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::access::Connection;
 use crate::account::invitation::Invitation;
 use crate::k8s::names::is_loopback;
+use crate::model::pod::references::ROOT_CA;
 use crate::operator::options::https_url;
-use crate::reflection::plan::ROOT_CA;
 
 const AUTHORITY: &str = "certificate-authority-data";
 

@@ -7,15 +7,16 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::{Value, json};
 
 use super::access::Access;
-use super::output::{self, Format, printable};
+use super::output;
+use super::output::{Format, printable};
 use super::progress::{NO_ANSWER, Progress, until};
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Api, Cluster};
+use crate::model::pod::Phase;
+use crate::model::pod::info::QUESTION;
 use crate::placement::plan::Explanation;
-use crate::placement::plan::pod_info::QUESTION;
-use crate::pods::plan::Phase;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -99,7 +100,7 @@ async fn from_stale_node(api: &Cluster, pod: &Pod) -> Option<Explanation> {
     }
     let name = pod.spec.as_ref()?.node_name.as_deref()?;
     let node = api.all::<Node>().get(name).await.ok()??;
-    let peer = crate::nodes::plan::peer_of(&node)?;
+    let peer = crate::model::node::home::owner_of(&node)?;
     let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
     if ready.status != "Unknown" {
         return None;

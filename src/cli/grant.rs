@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::parsers;
-use crate::account::{Grant, Limits, POD_SECURITY_LEVELS, Terms, names};
+use crate::account::{AllowedClasses, Grant, POD_SECURITY_LEVELS, Terms, names};
 use crate::k8s::object::StringMap;
 
 const DEFAULT_TOKEN_LIFETIME: Duration = Duration::from_hours(720);
@@ -222,11 +222,11 @@ impl GrantOptions {
             read_pods: is_own && self.capacity.as_ref().is_none_or(StringMap::is_empty),
             node_ports: is_own,
             resource_taints: true,
-            limits: Limits {
+            limits: AllowedClasses {
                 priority_classes: any_if_own.clone(),
                 ingress_classes: any_if_own.clone(),
                 tolerations: any_if_own,
-                ..Limits::default()
+                ..AllowedClasses::default()
             },
             ..Grant::default()
         }

@@ -10,21 +10,22 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
 
-use super::workloads::{self, Workload};
+use super::workloads;
+use super::workloads::Workload;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
+use crate::copies::stores::ReflectedStores;
 use crate::k8s::object::MetaExt;
 use crate::k8s::raw::Projection;
 use crate::k8s::selector::{has_all, selects};
 use crate::k8s::{Cluster, Store};
-use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::HomeNode;
-use crate::pods::plan::Phase;
-use crate::pods::plan::home::Obstacles;
-use crate::pods::plan::platform::tie_to_home;
-use crate::reflection::ReflectedStores;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::home::HomeNode;
+use crate::model::pod::Phase;
+use crate::model::pod::cloud::tie_to_home;
+use crate::model::pod::facts::PodFacts;
+use crate::model::pod::home::Obstacles;
 use crate::ties::configuration::{Configuration, Source};
-use crate::ties::plan::traits::Traits;
-use crate::ties::plan::{Directory, Trip};
+use crate::ties::plan::{Directory, PodAndPeer};
 use crate::ties::{Identities, Lookup, Stores};
 
 /// A paragraph names at most this many workloads.
@@ -44,7 +45,7 @@ pub struct HomeSnapshot<'a> {
 /// A candidate is a workload that Spillway would place, with the facts about its pod that ties depend on.
 struct Candidate {
     workload: Workload,
-    traits: Traits,
+    facts: PodFacts,
 }
 
 async fn fill<K, T>(api: &Cluster, store: &Store<T>) -> Result<()>
@@ -98,10 +99,10 @@ impl<'a> HomeSnapshot<'a> {
         workloads.retain(|workload| is_placed_by(offloading, &workload.pod));
         let mut candidates = Vec::new();
         for workload in workloads {
-            let traits = Traits::of(&workload.pod, &workload.pod.spec.clone().unwrap_or_default());
-            candidates.push(Candidate { workload, traits });
+            let facts = PodFacts::of(&workload.pod, &workload.pod.spec.clone().unwrap_or_default());
+            candidates.push(Candidate { workload, facts });
         }
-        let used = candidates.iter().flat_map(|candidate| &candidate.traits.configuration);
+        let used = candidates.iter().flat_map(|candidate| &candidate.facts.configuration);
         let used = used.map(|used| Source::new(namespace, used)).collect();
         let configuration = Configuration::default();
         configuration.refresh(self.api, &self.sources, used).await?;
@@ -151,7 +152,8 @@ impl<'a> HomeSnapshot<'a> {
 
     /// Adds the token volume that admission would.
     async fn with_token(&self, namespace: &str, mut pod: Pod) -> Result<Pod> {
-        let account = self.api.namespaced::<ServiceAccount>(namespace).get(crate::tokens::plan::account(&pod)).await?;
+        let account =
+            self.api.namespaced::<ServiceAccount>(namespace).get(crate::model::pod::tokens::account(&pod)).await?;
         let spec = pod.spec.get_or_insert_default();
         let account_default = account.and_then(|account| account.automount_service_account_token);
         let mounts_token = spec.automount_service_account_token.or(account_default).unwrap_or(true);
@@ -187,14 +189,14 @@ fn causes_by_fix(
 ) -> BTreeMap<String, BTreeSet<String>> {
     let namespace = offloading.metadata.namespace();
     let mut by_fix = BTreeMap::<String, BTreeSet<String>>::new();
-    for Candidate { workload, traits } in candidates {
+    for Candidate { workload, facts } in candidates {
         let Workload { name, pod } = workload;
         let obstacle = Obstacles::of(&pod.metadata, &pod.spec.clone().unwrap_or_default()).on(&peer.spec);
         for cause in obstacle.into_iter().chain(tie_to_home(pod)) {
             by_fix.entry(cause.message).or_default().insert(name.clone());
         }
         let labels = &pod.metadata.labels.clone().unwrap_or_default();
-        let trip = Trip { namespace, labels, traits, strategy: offloading.spec.strategy, peer, home };
+        let trip = PodAndPeer { namespace, labels, facts, strategy: offloading.spec.strategy, peer, home };
         for tie in trip.ties() {
             by_fix.entry(tie.fix).or_default().insert(format!("{name} {}", tie.fact));
         }

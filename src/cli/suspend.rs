@@ -10,7 +10,7 @@ use super::peer::no_such_peer;
 use super::progress::{NO_ANSWER, Progress, until};
 use crate::api::ForeignCluster;
 use crate::api::foreign_cluster::ForeignClusterStatus;
-use crate::k8s::Absence;
+use crate::k8s::NotFoundExt;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -16,7 +16,7 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
-use crate::nodes::plan::partition::NodeSummary;
+use crate::model::node::partition::NodeSummary;
 use crate::tunnel::plan::manifests::{self, PodSettings, TunnelTerms};
 use crate::tunnel::plan::{HOME_NAMESPACE, aliases, peer_namespace};
 

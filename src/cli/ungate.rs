@@ -12,10 +12,10 @@ use serde_json::json;
 use super::access::Access;
 use super::output::{Tone, say};
 use super::progress::{Progress, until};
-use crate::k8s::{Absence, Cluster};
+use crate::k8s::{Cluster, NotFoundExt};
+use crate::model::pod::info::PodInfo;
 use crate::peering::unattended;
-use crate::placement::plan::offer::Release;
-use crate::placement::plan::pod_info::PodInfo;
+use crate::placement::plan::release::Release;
 
 /// The API servers go on calling a webhook for a moment after it is removed.
 const QUIET: Duration = Duration::from_secs(2);

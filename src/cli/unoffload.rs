@@ -11,7 +11,7 @@ use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
-use crate::pods::plan::home::HomePod;
+use crate::model::pod::home::HomePod;
 
 pub async fn run(access: &Access, namespace: Option<String>) -> Result<()> {
     let namespace = access.chosen_namespace(namespace).await?;

@@ -5,15 +5,15 @@ use k8s_openapi::api::core::v1::{Event, Node, Pod, Secret};
 use serde_json::json;
 
 use super::access::{Access, PeerAccess};
-use super::output::{self, Tone, say};
+use super::output::{Tone, say};
 use super::progress::{Progress, current_readiness, until, waiting_on};
 use super::volume::guard::guard_volumes;
-use super::{parsers, peer, revoke, tunnel, volume};
+use super::{output, parsers, peer, revoke, tunnel, volume};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
-use crate::nodes::plan::peer_of;
+use crate::model::node::home::owner_of;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -111,7 +111,7 @@ async fn preview(api: &Cluster, name: &str, peer: Option<&ForeignCluster>, force
     let mut steps = Vec::new();
     let pod_step = if force { "fail and delete" } else { "evict" };
     let nodes = api.all::<Node>().labels(keys::PEER).list().await?;
-    for node in nodes.iter().filter(|node| peer_of(node) == Some(name)) {
+    for node in nodes.iter().filter(|node| owner_of(node) == Some(name)) {
         let pods = api.all::<Pod>().fields(&format!("spec.nodeName={}", node.metadata.name())).list_metadata().await?;
         steps.extend(pods.iter().map(|pod| format!("{pod_step} pod {}", pod.key())));
         steps.push(format!("delete node {}", node.metadata.name()));

@@ -11,7 +11,7 @@ use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
 use crate::k8s::signal::Signal;
 use crate::k8s::store::Change;
-use crate::pods::plan::home::HomePod;
+use crate::model::pod::home::HomePod;
 
 pub struct BoundPods {
     all: Arc<HomePods>,

@@ -5,17 +5,16 @@ use std::sync::Arc;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 
+use crate::copies::stores::ReflectedStores;
 use crate::k8s::Store;
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::{Informer, Informers};
 use crate::k8s::object::Key;
+use crate::model::claim::location::ForeignClaim;
+use crate::model::pod::foreign::{ForeignPod, name_prefix};
+use crate::model::pod::home::HomePod;
+use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::Owner;
-use crate::pods::plan::foreign::{ForeignPod, name_prefix};
-use crate::pods::plan::home::HomePod;
-use crate::pods::plan::replica_set::ForeignReplicaSet;
-use crate::reflection::ReflectedStores;
-use crate::reflection::further::FurtherKinds;
-use crate::storage::plan::ForeignClaim;
 
 /// The stores are keyed and scoped by *home* namespace.
 pub struct ForeignObjects {
@@ -24,7 +23,6 @@ pub struct ForeignObjects {
     /// All of them, since a claim that the peer's admin made may hold the same data as one at home.
     pub claims: Store<ForeignClaim>,
     pub copies: ReflectedStores,
-    pub further: FurtherKinds,
 }
 
 impl ForeignObjects {
@@ -34,7 +32,6 @@ impl ForeignObjects {
             replica_sets: Store::within(budget),
             claims: Store::within(budget),
             copies: ReflectedStores::of_copies(budget),
-            further: FurtherKinds::default(),
         }
     }
 
@@ -43,7 +40,7 @@ impl ForeignObjects {
         let narrow = |all: Informer| {
             all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
         };
-        let copies = |kind: &crate::reflection::plan::Reflector| {
+        let copies = |kind: &crate::copies::plan::Reflector| {
             peer.missing_term(kind)
                 .is_none()
                 .then(|| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner)).lazy())
@@ -87,7 +84,7 @@ impl ForeignObjects {
         let mut pods = self.pods_of(key);
         pods.retain(|pod| pod.source() == home.uid());
         let record = (pods.len() > 1)
-            .then(|| crate::pods::plan::record::Record::of_metadata(&home.object.open_metadata()))
+            .then(|| crate::model::pod::record::Record::of_metadata(&home.object.open_metadata()))
             .flatten();
         pods.into_iter()
             .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))

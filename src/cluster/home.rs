@@ -7,23 +7,22 @@ use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVo
 use k8s_openapi::api::storage::v1::StorageClass;
 use tokio::sync::watch;
 
-use crate::account::credential::Rules;
+use crate::account::credential::KubeconfigRules;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::copies::stores::ReflectedStores;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, StringMap};
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::k8s::{Cluster, Error, Store};
-use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::HomeNode;
-use crate::nodes::plan::platform::{AddressType, Platform};
+use crate::model::claim::location::Location;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::home::HomeNode;
+use crate::model::node::platform::{AddressType, Platform};
 use crate::ownership::plan::{Filter, Serialized};
-use crate::reflection::ReflectedStores;
-use crate::storage;
-use crate::storage::plan::Location;
 
 pub struct Settings {
     pub id: String,
@@ -37,7 +36,7 @@ pub struct Settings {
     pub cluster_domain: String,
     pub api_server: Option<String>,
     pub filter: Filter,
-    pub credential_rules: Rules,
+    pub credential_rules: KubeconfigRules,
 }
 
 pub struct Home {
@@ -126,7 +125,7 @@ impl Home {
 
     /// A namespace that the watch has yet to bring has no labels.
     pub fn namespace(&self, name: &str) -> Arc<NamespaceInfo> {
-        self.namespaces.get(&Key::global(name)).unwrap_or_default()
+        self.namespaces.get(&Key::cluster_scoped(name)).unwrap_or_default()
     }
 
     pub fn offloading(&self, namespace: &str) -> Option<Arc<NamespaceOffloading>> {
@@ -181,7 +180,7 @@ impl Home {
 
     /// Whether there is a ForeignCluster of this name, readable or not.
     pub fn has_peer(&self, name: &str) -> bool {
-        self.foreign_clusters.get(&Key::global(name)).is_some() || self.unreadable_peer(name).is_some()
+        self.foreign_clusters.get(&Key::cluster_scoped(name)).is_some() || self.unreadable_peer(name).is_some()
     }
 
     /// What this peer's virtual nodes offer together.
@@ -211,7 +210,7 @@ impl Home {
 
     /// Whether one of home's nodes, Services or API servers has this address.
     pub fn has_address(&self, address: IpAddr) -> bool {
-        let servers = self.api_service().as_ref().map(crate::reflection::plan::generated::addresses_of);
+        let servers = self.api_service().as_ref().map(crate::copies::plan::generated::addresses_of);
         !self.nodes.lookup(&address.to_string()).is_empty()
             || self.sources.service_at(address).is_some()
             || servers.is_some_and(|servers| servers.contains(&address))
@@ -225,7 +224,7 @@ impl Home {
 
     /// Whether a node that is not this peer's has the name.
     pub fn is_name_taken(&self, peer: &str, node: &str) -> bool {
-        self.nodes.get(&Key::global(node)).is_some_and(|node| node.of_peer(peer).is_none())
+        self.nodes.get(&Key::cluster_scoped(node)).is_some_and(|node| node.of_peer(peer).is_none())
     }
 
     /// The kubernetes Service, or its slice.
@@ -234,20 +233,25 @@ impl Home {
     }
 
     pub fn class_of(&self, claim: &PersistentVolumeClaim) -> Option<StorageClass> {
-        Some(self.storage_classes.get(&Key::global(claim.spec.as_ref()?.storage_class_name.clone()?))?.open())
+        Some(self.storage_classes.get(&Key::cluster_scoped(claim.spec.as_ref()?.storage_class_name.clone()?))?.open())
     }
 
     /// The claims on this peer that the namespace's own name as holding the same data.
     pub fn same_data(&self, peer: &str, namespace: &str) -> Vec<String> {
         let annotated =
             self.claims.under(namespace, "").into_iter().filter(|(_, claim)| claim.json().contains(keys::SAME_DATA));
-        annotated.filter_map(|(_, claim)| storage::plan::same_data(&claim.open().metadata).ok()?.remove(peer)).collect()
+        annotated
+            .filter_map(|(_, claim)| {
+                crate::model::claim::location::same_data(&claim.open().metadata).ok()?.remove(peer)
+            })
+            .collect()
     }
 
     /// Where a claim's data is, and its volume once it has one. `None` if there is no such claim.
     pub fn locate_claim(&self, claim: &Key) -> Option<(Location, Option<PersistentVolume>)> {
         let claim = self.claims.get(claim)?.open();
-        let volume = storage::plan::bound_volume(&claim).and_then(|name| self.volumes.get(&Key::global(name)));
+        let volume =
+            crate::model::claim::bound_volume(&claim).and_then(|name| self.volumes.get(&Key::cluster_scoped(name)));
         let volume = volume.map(|volume| volume.open());
         Some((Location::of(&claim, self.class_of(&claim).as_ref(), volume.as_ref()), volume))
     }

@@ -8,10 +8,10 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::k8s::Store;
 use crate::k8s::informer::Informers;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
-use crate::nodes::plan::partition;
-use crate::placement::plan::pod_info::{PodInfo, Shapes};
-use crate::pods::plan::Phase;
-use crate::pods::plan::home::{HomePod, read_pod};
+use crate::model::node::partition;
+use crate::model::pod::Phase;
+use crate::model::pod::home::{HomePod, read_pod};
+use crate::model::pod::info::{PodInfo, Shapes};
 
 /// What is kept of one pod.
 pub struct PodEntry {
@@ -56,7 +56,7 @@ impl Projection for PodEntry {
             entry.info = Some(Arc::new(PodInfo::of(&pod)));
             entry.addresses = own_addresses(&pod);
         }
-        if node.and_then(partition::peer_of).is_some() {
+        if node.and_then(partition::peer_in_name).is_some() {
             let similar: Vec<_> = similar.iter().filter_map(|other| other.bound.as_deref()).collect();
             entry.bound = Some(Arc::new(HomePod::read_beside(object, &similar)?));
         }

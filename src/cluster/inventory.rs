@@ -14,8 +14,8 @@ use crate::k8s::informer::Informers;
 use crate::k8s::signal::Signal;
 use crate::k8s::store::Change;
 use crate::k8s::{Handlers, Store};
-use crate::nodes::plan::capacity::{self, OtherPod, Usage};
-use crate::nodes::plan::partition::NodeSummary;
+use crate::model::node::capacity::{self, OtherPod, Usage};
+use crate::model::node::partition::NodeSummary;
 
 /// The field selector for the pods that take room on a node.
 pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";

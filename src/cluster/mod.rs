@@ -1,6 +1,8 @@
 //! What controllers know of the two clusters. Each controller is handed only the parts that it uses.
 
+pub mod bindings;
 mod bound_pods;
+pub mod connection;
 mod foreign_objects;
 mod home;
 mod home_pods;

@@ -8,16 +8,16 @@ use tokio::sync::watch;
 
 use super::Home;
 use crate::account::{Grant, Terms};
-use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::reason::Reason;
-use crate::api::{ForeignCluster, ForeignClusterSpec, condition, keys};
+use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
 use crate::k8s::budget::Budget;
 use crate::k8s::events::NewEvent;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::signal::Signal;
-use crate::network::plan::Addressing;
-use crate::nodes::plan::partition::VirtualNodeSpec;
+use crate::model::network::Addressing;
+use crate::model::node::partition::VirtualNodeSpec;
 use crate::ownership::plan::Owner;
 
 const CACHE_LIMIT: usize = 192 << 20;
@@ -128,7 +128,7 @@ impl Peer {
 
     /// The ForeignCluster with its present metadata and status.
     pub fn latest(&self) -> Arc<ForeignCluster> {
-        let stored = self.home.foreign_clusters.get(&Key::global(&self.name));
+        let stored = self.home.foreign_clusters.get(&Key::cluster_scoped(&self.name));
         stored.filter(|stored| stored.metadata.uid() == self.uid).unwrap_or_else(|| self.config().resource.clone())
     }
 
@@ -153,7 +153,7 @@ impl Peer {
 
     /// A Warning on the ForeignCluster.
     pub fn warning(&self, cause: &Cause) -> NewEvent {
-        cause.about::<ForeignCluster>(&Key::global(&self.name), &self.uid)
+        cause.about::<ForeignCluster>(&Key::cluster_scoped(&self.name), &self.uid)
     }
 
     pub fn is_up(&self) -> bool {
@@ -179,7 +179,7 @@ impl Peer {
     }
 
     /// The flag of `spillway invite` that this kind needs, if the credential lacks that right.
-    pub fn missing_term(&self, kind: &crate::reflection::plan::Reflector) -> Option<&'static str> {
+    pub fn missing_term(&self, kind: &crate::copies::plan::Reflector) -> Option<&'static str> {
         kind.term.filter(|flag| !self.is_granted(flag))
     }
 

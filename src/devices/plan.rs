@@ -14,7 +14,8 @@ use super::selector;
 use crate::api::keys;
 use crate::k8s::object::{MetaExt, non_empty};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
-use crate::nodes::plan::partition::NodeSummary;
+use crate::model::node::partition::NodeSummary;
+use crate::model::pod::references::claims_of;
 
 /// Kubernetes allows no more selectors in a list, nor devices in a claim.
 const MOST: usize = 32;
@@ -402,27 +403,6 @@ impl Matching {
         });
         found.inspect(|device| self.holders[*device] = Some(wanted)).is_some()
     }
-}
-
-/// For each of the pod's resource claims, its name in the spec and that of the claim. `None` until all are generated.
-pub fn claims_of(pod: &Pod) -> Option<Vec<(&str, &str)>> {
-    let mut claims = Vec::new();
-    for PodResourceClaim { name, resource_claim_name, .. } in
-        pod.spec.iter().flat_map(|spec| &spec.resource_claims).flatten()
-    {
-        let generated = || {
-            pod.status
-                .as_ref()?
-                .resource_claim_statuses
-                .as_ref()?
-                .iter()
-                .find(|status| status.name == *name)?
-                .resource_claim_name
-                .as_ref()
-        };
-        claims.push((name.as_str(), resource_claim_name.as_ref().or_else(generated)?.as_str()));
-    }
-    Some(claims)
 }
 
 /// Has the foreign pod name the copy of each claim, also of those that home made from a template.

@@ -17,7 +17,7 @@ use super::object::{Key, MetaExt};
 use super::patch::merge_patch;
 use super::problems::describe_unreadable;
 use super::raw::{Projection, Raw, Unreadable};
-use super::{Absence, Cluster, Error, Failure};
+use super::{Cluster, Error, Failure, NotFoundExt};
 
 /// A list fails once this many objects were asked for or received, since a server could send pages for ever.
 const LIST_LIMIT: usize = 100_000;
@@ -270,7 +270,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
 
     /// Deletes the object with this UID, and logs why. It is no error if that object is gone or has a successor.
     /// Gives the object if it is still terminating. `grace` is in seconds.
-    pub async fn delete_within(
+    pub async fn delete_with_grace(
         &self,
         name: &str,
         uid: &str,
@@ -300,9 +300,9 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         Ok(answer.metadata.is_deleting().then_some(answer))
     }
 
-    /// Like `delete_within`, with the object's own grace period.
+    /// Like `delete_with_grace`, with the object's own grace period.
     pub async fn delete(&self, name: &str, uid: &str, why: &str) -> Result<Option<Raw>, Error> {
-        self.delete_within(name, uid, None, why).await
+        self.delete_with_grace(name, uid, None, why).await
     }
 
     /// Deletes the object of this name if its metadata passes the test, and tells whether it did.

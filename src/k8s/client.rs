@@ -279,7 +279,7 @@ mod tests {
                 pods.create(&Pod::default()).await.err(),
                 pods.delete("web", "u", "").await.err(),
             ];
-            errors.map(|error| error.unwrap().to_string().contains("no longer serves"))
+            errors.map(|error| error.unwrap().to_string().contains("no longer the leader"))
         };
         assert_eq!(fenced(&branch).await, [false; 3]);
         drop(guard);

@@ -61,7 +61,7 @@ pub enum Failure {
     #[error("{0}")]
     Unreadable(String),
     /// The write was not sent, since the client's fence is passed.
-    #[error("this replica no longer serves the peer")]
+    #[error("this replica is no longer the leader, or has stopped serving the peer")]
     Fenced,
     /// A fault of this process, and not of a server.
     #[error("{0}")]
@@ -199,12 +199,12 @@ impl From<kube::core::Status> for Failure {
 }
 
 /// Tells a missing object from a failed call.
-pub trait Absence<T> {
+pub trait NotFoundExt<T> {
     /// Turns the API server's "not found", and nothing else, into `None`.
     fn found(self) -> Result<Option<T>, Error>;
 }
 
-impl<T> Absence<T> for Result<T, Error> {
+impl<T> NotFoundExt<T> for Result<T, Error> {
     fn found(self) -> Result<Option<T>, Error> {
         match self {
             Err(error) if error.is_not_found() => Ok(None),

@@ -33,7 +33,7 @@ pub mod workqueue;
 
 pub use api::Api;
 pub use client::{Cluster, Side};
-pub use error::{Absence, Error, Failure};
+pub use error::{Error, Failure, NotFoundExt};
 pub use signal::Handlers;
 pub use store::Store;
 pub use workqueue::{RequeueAfter, WorkQueue};

@@ -34,7 +34,7 @@ impl Key {
     }
 
     /// The key of a cluster-scoped object.
-    pub fn global(name: impl Into<String>) -> Self {
+    pub fn cluster_scoped(name: impl Into<String>) -> Self {
         Self::new("", name)
     }
 }

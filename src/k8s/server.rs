@@ -83,7 +83,7 @@ pub async fn serve<F: Future<Output = ()> + Send + 'static>(
 }
 
 /// Answers requests on one HTTP/1.1 connection until it ends or is upgraded.
-pub async fn converse<F: Future<Output = Response> + Send>(
+pub async fn serve_http<F: Future<Output = Response> + Send>(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     answer: impl Fn(Request<Incoming>) -> F + Send + Sync,
 ) {

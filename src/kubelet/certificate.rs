@@ -19,7 +19,7 @@ use crate::api::reason::Reason;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, Handlers};
-use crate::tls::{self, Identity, Serving, SigningRequest};
+use crate::tls::{self, CurrentIdentity, Identity, SigningRequest};
 
 /// A request that is still unsigned after this long is reported.
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,11 +39,11 @@ pub enum Source {
 /// Installs certificates, and reports how that went.
 struct Keeper<'a> {
     home: &'a Home,
-    serving: &'a Serving,
+    serving: &'a CurrentIdentity,
 }
 
 /// Returns only if a key cannot be made.
-pub async fn run(home: Arc<Home>, serving: Arc<Serving>, source: Source) -> Result<(), tls::Error> {
+pub async fn run(home: Arc<Home>, serving: Arc<CurrentIdentity>, source: Source) -> Result<(), tls::Error> {
     let tls::SelfSigned { certificate_pem: certificate, key_pem: key } =
         tls::self_signed(vec![home.settings.address.to_string()])?;
     serving.set(&Identity::from_pem(certificate.as_bytes(), key.as_bytes())?);
@@ -83,7 +83,7 @@ impl Keeper<'_> {
             return Err(fault(Reason::CertificateExpired, &message));
         };
         self.serving.set(&identity);
-        let message = format!("Serving with a certificate from {origin}.");
+        let message = format!("CurrentIdentity with a certificate from {origin}.");
         self.set_condition(Ok(Cause::new(Reason::CertificateIssued, message)));
         Ok(life)
     }

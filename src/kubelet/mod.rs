@@ -19,11 +19,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
-use crate::namespaces::bindings::Bindings;
-use crate::tls::Serving;
+use crate::tls::CurrentIdentity;
 
 /// The virtual nodes take their ports from this many, starting at the first.
 const PORT_COUNT: u16 = 1024;
@@ -50,7 +49,7 @@ pub struct Kubelet {
     nodes_by_port: Mutex<HashMap<u16, Weak<ServedNode>>>,
     first_port: u16,
     /// The certificate that all ports serve with.
-    pub serving: Arc<Serving>,
+    pub serving: Arc<CurrentIdentity>,
     authorizer: auth::Authorizer,
     /// Each node's listener hands its connections over through this channel.
     arrivals: mpsc::Sender<TcpStream>,
@@ -119,7 +118,7 @@ impl Kubelet {
         let chain = session.peer_certificates().unwrap_or_default().to_vec();
         let connection =
             routes::Connection { kubelet: &self, port: local.port(), chain: &chain, splice: Mutex::default() };
-        server::converse(stream, |request| connection.answer(request)).await;
+        server::serve_http(stream, |request| connection.answer(request)).await;
         if let Some(splice) = connection.splice.into_inner() {
             splice.await;
         }

@@ -14,12 +14,12 @@ use tower::BoxError;
 
 use super::plan::Stream;
 use super::{Backend, RECONNECTING};
+use crate::cluster::bindings::Binding;
 use crate::k8s::Error;
 use crate::k8s::client::failure;
 use crate::k8s::server::{Response, text};
-use crate::namespaces::bindings::Binding;
-use crate::namespaces::plan::lifecycle::State;
-use crate::pods::plan::record::was_started;
+use crate::model::namespace::state::State;
+use crate::model::pod::record::was_started;
 use crate::telemetry::metrics::METRICS;
 
 /// No more than this is read of the peer's error message.

@@ -12,11 +12,11 @@ use super::plan::usage::{self, Meter, Sample};
 use super::{Backend, ServedNode};
 use crate::api::condition::{self, Cause};
 use crate::api::reason::Reason;
+use crate::cluster::bindings::Binding;
 use crate::cluster::{Peer, PeerState};
 use crate::k8s::Cluster;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::Raw;
-use crate::namespaces::bindings::Binding;
 
 /// We answer with what we have by then, since metrics-server itself waits only 10 s.
 const TIMEOUT: Duration = Duration::from_secs(7);

@@ -13,8 +13,8 @@ use crate::cluster::{Home, Peer, PeerState};
 use crate::k8s::object::MetaExt;
 use crate::k8s::workqueue::backoff;
 use crate::k8s::{Cluster, Error};
+use crate::model::node::partition;
 use crate::namespaces;
-use crate::nodes::plan::partition;
 
 /// Waits for older replicas to end, and makes each ForeignCluster the owner of its virtual nodes. It retries until done.
 ///
@@ -31,7 +31,7 @@ async fn migrate_home(home: &Home, home_api: &Cluster) -> Result<(), Error> {
     leases::remove(&home_api.namespaced(&home.settings.namespace)).await?;
     let candidates = home.nodes.select(|key, node| {
         let is_unowned = node.as_virtual().is_none();
-        (is_unowned && partition::peer_of(&key.name).is_some()).then(|| key.name.clone())
+        (is_unowned && partition::peer_in_name(&key.name).is_some()).then(|| key.name.clone())
     });
     for name in candidates {
         adopt_node(home, home_api, &name).await?;

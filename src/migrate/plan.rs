@@ -6,15 +6,16 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::names::is_uuid;
 use crate::k8s::object::{MetaExt, owner_reference};
+use crate::model::node::partition;
 use crate::namespaces::plan::lifecycle::Found;
-use crate::nodes::plan::{self as nodes, partition};
+use crate::nodes::plan as nodes;
 
 /// The ForeignCluster that should own this node, if it is a virtual node that lacks its owner.
 ///
 /// A kubelet can label its own node, so the name must agree with the label, and no real kubelet may report on the node.
 pub fn missing_owner(node: &Node) -> Option<&str> {
-    let peer = partition::peer_of(node.metadata.name())?;
-    let is_owned = nodes::peer_of(node).is_some();
+    let peer = partition::peer_in_name(node.metadata.name())?;
+    let is_owned = crate::model::node::home::owner_of(node).is_some();
     let is_labelled = node.metadata.label(keys::PEER) == Some(peer);
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let runtime = info.map_or("", |info| &info.container_runtime_version);
@@ -80,7 +81,7 @@ mod tests {
             assert_eq!(missing_owner(&node), is_adopted.then_some("farm"), "{node:?}");
             if is_adopted {
                 let adopted = with_owner(&node, &typed("{name: farm, uid: u}"));
-                assert_eq!(nodes::peer_of(&adopted), Some("farm"));
+                assert_eq!(crate::model::node::home::owner_of(&adopted), Some("farm"));
                 assert_eq!(missing_owner(&adopted), None);
             }
         }

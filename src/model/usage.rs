@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::pod::Phase;
+use crate::api::condition::Cause;
 use crate::api::offloading::OffloadingSpec;
-use crate::k8s::resources::Resources;
-use crate::pods::plan::Phase;
+use crate::api::reason::Reason;
+use crate::k8s::resources::{Resources, mistake_in};
 
 /// The sums of the requests of one namespace's pods.
 #[derive(Default)]
@@ -46,4 +48,19 @@ pub fn limits_on(offloading: &OffloadingSpec, peer: &str) -> Option<Resources> {
 /// Takes the requests from what is left of the limits. A resource without a limit is not counted.
 pub fn charge(left: &mut Resources, requests: &Resources) {
     left.adjust_named(requests, -1);
+}
+
+pub fn no_such_peer(field: &str, name: &str) -> Cause {
+    let fix = "Use a name that `kubectl get foreignclusters` shows, or remove the entry.";
+    Cause::new(Reason::InvalidSetting, format!("spec.{field} has the key {name:?}, and there is no such peer. {fix}"))
+}
+
+/// A limit that limits nothing, and may be meant for this peer. No new pod goes there until it is mended.
+pub fn ineffective_limit(spec: &OffloadingSpec, peer: &str, exists: &dyn Fn(&str) -> bool) -> Option<Cause> {
+    if let Some(limits) = spec.limits.get(peer) {
+        let mistake = mistake_in(limits)?;
+        return Some(Cause::new(Reason::InvalidSetting, format!("spec.limits.{peer} {mistake}")));
+    }
+    let unknown = spec.limits.keys().find(|name| !exists(name))?;
+    Some(no_such_peer("limits", unknown))
 }

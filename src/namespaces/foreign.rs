@@ -12,18 +12,19 @@ use kube::core::ApiResource;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use super::plan;
 use super::plan::lifecycle::Found;
-use super::plan::{self, NamespaceInfo};
 use crate::api::keys;
 use crate::cluster::Peer;
+use crate::copies::plan::KINDS;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::Raw;
 use crate::k8s::selector::has_all;
 use crate::k8s::{Cluster, Error, Store};
+use crate::model::namespace::NamespaceInfo;
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
 use crate::reflection::leftovers;
-use crate::reflection::plan::KINDS;
 
 /// The namespaces on one peer that are ours, or that say so.
 pub(super) struct ForeignNamespaces {
@@ -86,7 +87,9 @@ async fn marker_in(api: &Cluster, namespace: &str) -> Result<Option<ObjectMeta>,
 }
 
 fn is_cache(claim: &ObjectMeta) -> bool {
-    claim.label(keys::SOURCE_UID).is_some_and(|source| claim.name() == crate::storage::plan::cache_name(source))
+    claim
+        .label(keys::SOURCE_UID)
+        .is_some_and(|source| claim.name() == crate::model::claim::location::cache_name(source))
 }
 
 impl ForeignNamespaces {
@@ -152,7 +155,7 @@ impl ForeignNamespaces {
 
     /// The foreign namespace as the store has it. The store is believed only where it shows the recorded UID.
     pub fn cached(&self, owner: &Owner, recorded_uid: Option<&str>) -> Option<Found> {
-        let cached = self.labelled.get(&Key::global(&owner.foreign_namespace))?;
+        let cached = self.labelled.get(&Key::cluster_scoped(&owner.foreign_namespace))?;
         if Some(&*cached.meta.uid) != recorded_uid || self.uses_reserved() {
             return None;
         }

@@ -2,7 +2,6 @@
 //!
 //! This file starts the controller. `reconcile` has its pass over one namespace, and `plan::lifecycle` its decisions.
 
-pub mod bindings;
 mod foreign;
 pub mod offloadings;
 pub mod plan;
@@ -14,20 +13,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bindings::Bindings;
 use foreign::ForeignNamespaces;
 pub use foreign::look_up;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
 use parking_lot::Mutex;
-use plan::Eligibility;
-use plan::lifecycle::State;
 pub use record::is_recorded_for_another;
 use watches::WatchTask;
 
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer, PeerState};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PeerState};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::informer::{Informers, TOLERANCE};
@@ -35,6 +31,8 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::problems::Problem;
 use crate::k8s::workqueue::backoff;
 use crate::k8s::{Cluster, Handlers, WorkQueue};
+use crate::model::namespace::Eligibility;
+use crate::model::namespace::state::State;
 use crate::ownership::plan::{Owner, Serialized};
 
 const WORKERS: usize = 4;

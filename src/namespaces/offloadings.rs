@@ -7,14 +7,16 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 
-use super::plan::{self, NamespaceInfo, settings};
+use super::plan;
+use super::plan::settings;
 use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::offloading::PeerStatus;
 use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
-use crate::nodes::plan::HomeNode;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::home::HomeNode;
 
 const WORKERS: usize = 4;
 
@@ -68,7 +70,7 @@ impl Controller {
         if home.unreadable_offloading(&name).is_some() {
             return Ok(None);
         }
-        let Some(namespace) = home.namespaces.get(&Key::global(&name)) else { return Ok(None) };
+        let Some(namespace) = home.namespaces.get(&Key::cluster_scoped(&name)) else { return Ok(None) };
         let offloadings = kube::Api::namespaced(home.api.kube(), &name);
         let is_deleted = old.metadata.is_deleting();
         if !finalizer::is_on(&*old, keys::FINALIZER) && !is_deleted {
@@ -78,7 +80,7 @@ impl Controller {
         self.label_namespace(&name, &namespace, &old).await?;
 
         let accesses = home.foreign_clusters.select(|key, peer| {
-            let refusal = plan::refusal(&old, &namespace.labels, peer, &home.settings.namespace);
+            let refusal = crate::model::namespace::refusal(&old, &namespace.labels, peer, &home.settings.namespace);
             Some(PeerAccess { peer: key.name.clone(), refusal })
         });
         let exists =
@@ -136,7 +138,9 @@ impl Controller {
             }
         }
         let exists = |peer: &str| self.home.has_peer(peer);
-        if let Some(mistake) = selected.iter().find_map(|peer| settings::void_limit(&offloading.spec, peer, &exists)) {
+        if let Some(mistake) =
+            selected.iter().find_map(|peer| crate::model::usage::ineffective_limit(&offloading.spec, peer, &exists))
+        {
             return Err(mistake);
         }
         let mut current = entries.to_vec();

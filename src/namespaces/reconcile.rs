@@ -4,16 +4,17 @@ use std::time::Instant;
 
 use k8s_openapi::api::core::v1::PersistentVolume;
 
-use super::plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, State, Step, View};
-use super::plan::{self, Eligibility};
+use super::plan::lifecycle::{self, Contents, Decision, Found, LATER, Record, Step, View};
 use super::record::{StatusEntry, is_recorded_for_another};
-use super::{Context, Controller};
+use super::{Context, Controller, plan};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, keys};
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, RequeueAfter};
+use crate::model::namespace::Eligibility;
+use crate::model::namespace::state::State;
 use crate::ownership::plan::{Owner, is_owned_by};
 use crate::pods::plan::lifecycle::must_leave;
 use crate::storage;
@@ -144,14 +145,17 @@ impl Controller {
             accepted_uid: entry.accepted_uid(),
             is_recorded_for_another: !is_recorded && is_recorded_for_another(home, owner),
             shadows_another: foreign_namespace != namespace
-                && home.namespaces.get(&Key::global(foreign_namespace)).is_some(),
+                && home.namespaces.get(&Key::cluster_scoped(foreign_namespace)).is_some(),
             reserved: &self.foreign_namespaces.reserved(),
             watches: watches.as_ref(),
             contents: &self.contents(namespace, eligibility),
             retains_data: found.is_some_and(|found| found.deleting)
-                && self.volumes(namespace).iter().any(storage::plan::retains),
+                && self.volumes(namespace).iter().any(crate::model::claim::retention::retains),
             is_unpeering: peer.latest().metadata.is_deleting(),
-            is_deleted_at_home: home.namespaces.get(&Key::global(namespace)).is_none_or(|home| home.meta.deleting),
+            is_deleted_at_home: home
+                .namespaces
+                .get(&Key::cluster_scoped(namespace))
+                .is_none_or(|home| home.meta.deleting),
         };
         let mut decision = lifecycle::decide(&view);
         let mut has_peers_claims = false;

@@ -67,7 +67,7 @@ impl StatusEntry {
         }
         let mut states = StringMap::new();
         for name in home.same_data(&peer.name, namespace) {
-            let state = crate::storage::state_of(home, foreign, &Key::new(namespace, &name));
+            let state = crate::storage::same_data_state(home, foreign, &Key::new(namespace, &name));
             states.insert(name, state.name().to_owned());
         }
         states

@@ -5,9 +5,10 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Controller;
-use super::plan::lifecycle::{Found, State, Watches};
+use super::plan::lifecycle::{Found, Watches};
 use crate::k8s::problems::Problem;
 use crate::k8s::{Error, Failure};
+use crate::model::namespace::state::State;
 use crate::ownership::plan::Owner;
 
 /// The task that runs the watches of one foreign namespace.

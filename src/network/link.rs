@@ -8,23 +8,25 @@ use serde_json::json;
 
 use super::Context;
 use super::plan::layout::{self, Discovered, OtherPeer};
-use super::plan::{Addressing, Decision, gateway_url};
+use super::plan::{Decision, gateway_url};
 use crate::account::credential::{self, DEFAULT_KEY};
 use crate::api::condition::{self, Cause};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
 use crate::cluster::{Config, Home};
+use crate::copies::plan::generated::addresses_of;
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
 use crate::k8s::{Cluster, Error, Failure, Side};
-use crate::namespaces::plan::Eligibility;
+use crate::model::namespace::Eligibility;
+use crate::model::network::Addressing;
+use crate::model::network::layout::Layout;
+use crate::model::pod::record::may_run;
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Hint, converge};
-use crate::pods::plan::record::may_run;
-use crate::reflection::plan::generated::addresses_of;
 use crate::telemetry::metrics::METRICS;
 use crate::tunnel::plan::{
-    GATEWAY, HOME_NAMESPACE, LINK_KEY, Layout, LinkOrder, LinkReport, Transport, aliases, link_secret, peer_namespace,
+    GATEWAY, HOME_NAMESPACE, LINK_KEY, LinkOrder, LinkReport, Transport, aliases, link_secret, peer_namespace,
 };
 
 const PERIOD_WHILE_UP: Duration = Duration::from_secs(1);

@@ -12,12 +12,11 @@ use tokio::sync::Notify;
 
 use crate::api::condition;
 use crate::api::foreign_cluster::NetworkMode;
-use crate::canary::plan::{Proof, proof};
-use crate::cluster::BoundPods;
-use crate::cluster::{Config, Home, Peer, PeerNodes};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::connection::Connection;
+use crate::cluster::{BoundPods, Config, Home, Peer, PeerNodes};
 use crate::k8s::{Cluster, Error, Handlers};
-use crate::namespaces::bindings::Bindings;
-use crate::peering::health::Connection;
+use crate::model::test_result::{TestResult, test_result};
 use crate::tunnel::plan::LinkReport;
 
 const RETRY: std::time::Duration = std::time::Duration::from_millis(200);
@@ -87,9 +86,9 @@ impl Context {
         let home_ranges = self.home_pod_ranges();
         let peer_ranges = self.peer_pod_ranges();
         let recorded = self.recorded_ranges(config, &peer_ranges).await?;
-        let failed_test = match proof(&self.peer.latest(), condition::PODS_REACHABLE) {
-            Proof::Failed(message) => Some(message),
-            Proof::Passed | Proof::Pending | Proof::Inconclusive(_) => None,
+        let failed_test = match test_result(&self.peer.latest(), condition::PODS_REACHABLE) {
+            TestResult::Failed(message) => Some(message),
+            TestResult::Passed | TestResult::Pending | TestResult::Inconclusive(_) => None,
         };
         let record = Record { ranges: recorded, failed_test };
         self.publish(plan::decide(&config.spec().network, &home_ranges, &peer_ranges, record), config);
@@ -103,15 +102,18 @@ impl Context {
     /// is no record yet, the ranges that its nodes have `shown` are recorded.
     async fn recorded_ranges(&self, config: &Config, shown: &[IpNet]) -> Result<Vec<IpNet>, Error> {
         let latest = self.peer.latest();
-        let recorded =
-            latest.status.as_ref().map(|status| plan::stated(&status.foreign_pod_ranges)).unwrap_or_default();
+        let recorded = latest
+            .status
+            .as_ref()
+            .map(|status| crate::model::network::ranges::stated(&status.foreign_pod_ranges))
+            .unwrap_or_default();
         if !recorded.is_empty() || shown.is_empty() || config.spec().network.mode != NetworkMode::Direct {
             return Ok(recorded);
         }
         // Pods that have an address keep it, also where the CNI ignores the nodes' ranges.
         self.home_pods.listed().await;
         let pods = self.home_pods.values();
-        let in_use = pods.iter().flat_map(|pod| crate::pods::plan::addresses(&pod.open().outline));
+        let in_use = pods.iter().flat_map(|pod| crate::model::pod::addresses(&pod.open().outline));
         let ranges = plan::widened(shown.iter().copied().chain(in_use.map(IpNet::from)));
         let texts = ranges.iter().map(ToString::to_string).collect();
         self.home.change_status(&self.home_api, &self.peer, |status| status.foreign_pod_ranges = texts).await?;

@@ -36,7 +36,7 @@ pub(super) async fn run(cx: &Context, node: &str) {
 
 /// The lease as it should be now. `None` until home has the Node.
 fn renewed_lease(cx: &Context, name: &str) -> Option<Lease> {
-    let node = cx.home.nodes.get(&Key::global(name))?;
+    let node = cx.home.nodes.get(&Key::cluster_scoped(name))?;
     let uid = &node.of_peer(&cx.peer.name)?.object.meta.uid;
     let mut metadata = ObjectMeta { owner_references: Some(vec![owner_reference::<Node>(name, uid)]), ..named(name) };
     // The latency and the tunnel's report ride along because this write happens anyway.

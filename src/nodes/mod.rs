@@ -10,27 +10,27 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use parking_lot::Mutex;
-use plan::platform::Platform;
-use plan::{Backing, Wanted, capacity};
+use plan::{Backing, Wanted};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::account::rights::READ_PODS_FLAG;
-use crate::api::condition;
-use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{Config, ForeignObjects, Home, Peer, PeerNodes};
+use crate::cluster::connection::Connection;
+use crate::cluster::{BoundPods, Config, ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::rate_limiter::RateLimiter;
 use crate::k8s::raw::Raw;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, WorkQueue};
-use crate::kubelet::{self, Kubelet};
-use crate::nodes::plan::partition::VirtualNodeSpec;
-use crate::peering::health::Connection;
-use crate::pods::plan::home::HomePod;
-use crate::pods::plan::record::was_started;
+use crate::kubelet;
+use crate::kubelet::Kubelet;
+use crate::model::node::capacity;
+use crate::model::node::partition::VirtualNodeSpec;
+use crate::model::node::platform::Platform;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::record::was_started;
 use crate::tunnel::plan::LinkReport;
 
 /// A busy peer's free capacity changes all the time; home's scheduler does not need each step.
@@ -147,7 +147,7 @@ impl Controller {
         if let Some(running) = self.running.lock().get(name) {
             return Ok(running.clone());
         }
-        let advertised = self.live(name).as_ref().and_then(plan::kubelet_port);
+        let advertised = self.live(name).as_ref().and_then(crate::model::node::home::kubelet_port);
         let (listener, port) = self.cx.kubelet.listen(advertised).await.map_err(|error| {
             Failure::Unreachable(format!("cannot listen for the kubelet API: {error}; check --kubelet-port"))
         })?;
@@ -202,7 +202,7 @@ impl Controller {
             ))
         } else if !refusals.is_empty() {
             Err(Cause::new(Reason::NodeRefused, enumerate(refusals)))
-        } else if wanted.iter().all(|name| home.nodes.get(&Key::global(*name)).is_some()) {
+        } else if wanted.iter().all(|name| home.nodes.get(&Key::cluster_scoped(*name)).is_some()) {
             Ok(Cause::new(Reason::Registered, format!("Shown as {}.", enumerate(&wanted))))
         } else {
             Err(Cause::new(Reason::Registering, "The virtual nodes appear once the peer has been read."))
@@ -211,7 +211,7 @@ impl Controller {
 
     /// The Node of this name, if home has one and it is this peer's.
     fn live(&self, name: &str) -> Option<Node> {
-        let node = self.cx.home.nodes.get(&Key::global(name))?;
+        let node = self.cx.home.nodes.get(&Key::cluster_scoped(name))?;
         Some(node.of_peer(&self.cx.peer.name)?.object.open())
     }
 
@@ -282,7 +282,7 @@ impl Controller {
     async fn create(&self, wanted: &Wanted<'_>) -> Result<Option<Raw>, Error> {
         let Context { home, home_api, home_pods, .. } = &*self.cx;
         let name = &wanted.node_spec.name;
-        if home.nodes.get(&Key::global(name)).is_some() {
+        if home.nodes.get(&Key::cluster_scoped(name)).is_some() {
             return Ok(None);
         }
         // Home deletes the pods of a missing node, so one that has pods comes back even while the peer is down.

@@ -10,7 +10,7 @@ use crate::telemetry::metrics::METRICS;
 pub(super) async fn serve(listener: TcpListener, ready: watch::Receiver<bool>) {
     server::serve(listener, |stream| {
         let ready = ready.clone();
-        server::converse(stream, move |request| std::future::ready(answer(request.uri().path(), *ready.borrow())))
+        server::serve_http(stream, move |request| std::future::ready(answer(request.uri().path(), *ready.borrow())))
     })
     .await;
 }

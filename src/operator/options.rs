@@ -7,11 +7,11 @@ use std::sync::Arc;
 use tracing::level_filters::LevelFilter;
 
 use super::{Error, io};
-use crate::account::credential::Rules;
+use crate::account::credential::KubeconfigRules;
 use crate::cluster::Settings;
 use crate::k8s::names::{host_and_port, is_dns_label};
 use crate::kubelet::{ClientTrust, certificate};
-use crate::nodes::plan::platform::{AddressType, Platform};
+use crate::model::node::platform::{AddressType, Platform};
 use crate::ownership::plan::Filter;
 use crate::telemetry::logs;
 use crate::tls::ClientAuthority;
@@ -118,7 +118,7 @@ impl Options {
             cluster_domain: self.cluster_domain.clone(),
             api_server: self.home_api_server.clone(),
             filter: Filter { extra: self.kept_home.iter().filter(|prefix| !prefix.is_empty()).cloned().collect() },
-            credential_rules: Rules {
+            credential_rules: KubeconfigRules {
                 allowed_commands: self.allowed_commands.clone(),
                 allow_loopback: std::env::var_os("KUBERNETES_SERVICE_HOST").is_none(),
             },

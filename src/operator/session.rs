@@ -13,14 +13,14 @@ use tracing::Instrument;
 
 use super::leader::Leader;
 use crate::api::ForeignCluster;
+use crate::cluster::bindings::Bindings;
+use crate::cluster::connection::Connection;
 use crate::cluster::{BoundPods, ForeignObjects, Peer, PeerNodes, PeerView};
 use crate::k8s::events::Recorder;
 use crate::k8s::fence::Fence;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Side};
-use crate::namespaces::bindings::Bindings;
-use crate::peering::health::Connection;
 use crate::pods::dependency::PodDependency;
 use crate::pods::events::ScaleUps;
 use crate::reflection::SyncStatus;

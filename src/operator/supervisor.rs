@@ -13,7 +13,7 @@ use super::session;
 use crate::api::{ForeignCluster, keys};
 use crate::cluster::Peer;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Absence, Error, Handlers, RequeueAfter, WorkQueue, finalizer};
+use crate::k8s::{Error, Handlers, NotFoundExt, RequeueAfter, WorkQueue, finalizer};
 
 const WORKERS: usize = 8;
 

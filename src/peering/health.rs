@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Secret;
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::credentials::{self, Loaded};
-use super::{notice, probe};
+use super::credentials::Loaded;
+use super::{credentials, notice, probe};
 use crate::account::Terms;
 use crate::account::credential::Credential;
 use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{Config, EXCESS_PAUSE, Home, Peer};
+use crate::cluster::connection::Connection;
+use crate::cluster::{BoundPods, Config, EXCESS_PAUSE, Home, Peer};
 use crate::k8s::informer::TOLERANCE;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::{Problem, Problems};
@@ -28,15 +27,6 @@ const PERIOD: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
 /// The deadline of each call in a probe.
 const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What the health check knows and others need.
-#[derive(Default)]
-pub struct Connection {
-    /// How long the latest probe took, unless it failed.
-    pub latency: Mutex<Option<Duration>>,
-    /// The credential in use, which home's gateway needs too.
-    pub credential: Mutex<Option<Credential>>,
-}
 
 /// What the health check of one peer uses.
 pub struct Context {

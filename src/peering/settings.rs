@@ -17,7 +17,7 @@ use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::names::is_dns_label;
 use crate::k8s::resources::{Resources, mistake_in};
 use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue};
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 
 /// How often a mistake is checked again. A missing class or node may yet be made, and we do not watch classes.
 const RECHECK: Duration = Duration::from_secs(10);
@@ -135,7 +135,7 @@ fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Opti
 mod tests {
     use super::*;
     use crate::fixtures::{real_node, typed};
-    use crate::nodes::plan::partition::node_specs;
+    use crate::model::node::partition::node_specs;
 
     #[test]
     fn a_capacity_or_a_pool_without_effect_is_named() {

@@ -6,10 +6,10 @@ use tokio::sync::Notify;
 
 use crate::api::ForeignCluster;
 use crate::cluster::{BoundPods, Config, FollowedNode, Home, Peer};
+use crate::copies::plan::PeerSettings;
 use crate::k8s::Handlers;
 use crate::k8s::object::MetaExt;
-use crate::nodes::plan::partition::{self, VirtualNodeSpec};
-use crate::reflection::plan::PeerSettings;
+use crate::model::node::partition::{self, VirtualNodeSpec};
 
 pub struct Context {
     pub home: Arc<Home>,
@@ -49,7 +49,7 @@ impl Context {
         let _handlers = Handlers::of(&trigger)
             .on(&home.foreign_clusters.changes, |trigger, change| trigger.wake_if(change.key.name == trigger.peer.name))
             .on(&home.nodes.changes, |trigger, change| {
-                trigger.wake_if(partition::peer_of(&change.key.name) == Some(&trigger.peer.name));
+                trigger.wake_if(partition::peer_in_name(&change.key.name) == Some(&trigger.peer.name));
             })
             .on(&home_pods.changes, |trigger, change| {
                 trigger.wake_if(change.new.is_none() && trigger.peer.config().nodes.iter().any(|node| node.retired));

@@ -8,21 +8,19 @@ use jiff::Timestamp;
 use super::unattended;
 use crate::account::Grant;
 use crate::account::description::summary;
-use crate::api::condition;
-use crate::api::condition::{Cause, ConditionStatus};
+use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{Config, ForeignObjects, Home, Identity, Peer, PeerState};
+use crate::cluster::{BoundPods, Config, ForeignObjects, Home, Identity, Peer, PeerState};
+use crate::copies::plan::KINDS;
 use crate::k8s::events::{NewEvent, Recorder};
 use crate::k8s::names::digest;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::{Problem, Problems};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::pods::plan::Phase;
-use crate::reflection::plan::KINDS;
+use crate::model::network::layout::Layout;
+use crate::model::pod::Phase;
 use crate::telemetry::metrics::METRICS;
-use crate::tunnel::plan::Layout;
 
 const GAUGE_PERIOD: Duration = Duration::from_secs(5);
 
@@ -134,14 +132,14 @@ impl Context {
         let synced = self.synced();
         let config = peer.config();
         let state = peer.state.borrow().clone();
-        let Some(old) = home.foreign_clusters.get(&Key::global(&peer.name)) else { return Ok(None) };
+        let Some(old) = home.foreign_clusters.get(&Key::cluster_scoped(&peer.name)) else { return Ok(None) };
         if old.metadata.uid() != peer.uid || home.unreadable_peer(&peer.name).is_some() {
             return Ok(None);
         }
         let Some(ready) = self.readiness(&state, config.generation()) else { return Ok(None) };
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
-        if let Some(wait) = unattended::hold(&status.conditions, started, Timestamp::now()) {
+        if let Some(wait) = unattended::time_to_leave_alone(&status.conditions, started, Timestamp::now()) {
             return Ok(Some(wait));
         }
         status.observed_generation = config.generation();
@@ -179,8 +177,9 @@ impl Context {
         }
         let nodes = self.home.nodes.lookup(&self.peer.name);
         let virtual_nodes = nodes.iter().filter_map(|(_, node)| node.as_virtual());
-        let cordoned: Vec<_> = virtual_nodes.map(|node| crate::nodes::plan::is_cordoned(&node.object.open())).collect();
-        crate::nodes::plan::scheduling(is_suspended, &cordoned)
+        let cordoned: Vec<_> =
+            virtual_nodes.map(|node| crate::model::node::home::is_cordoned(&node.object.open())).collect();
+        crate::model::node::home::scheduling(is_suspended, &cordoned)
     }
 
     /// Sets a condition in the status, and its gauge.

@@ -7,16 +7,15 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 
 use super::credentials;
-use crate::api::condition::Cause;
+use crate::api::condition::{self, Cause};
+use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::api::{condition, keys};
-use crate::cluster::BoundPods;
-use crate::cluster::{Config, Home, Peer};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, Config, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue, finalizer};
-use crate::namespaces::bindings::Bindings;
 use crate::ownership::plan::peer_selector;
 use crate::pods::plan::lifecycle::{Ending, Observed};
 use crate::pods::plan::status;
@@ -131,7 +130,7 @@ impl Context {
             let lost = Observed::Ended(None, Ending::Disrupted);
             let ended = status::report(&pod, &lost, None, &peer.addressing(), Timestamp::now());
             pods.change(Some("status"), &pod, &ended).await?;
-            pods.delete_within(&key.name, summary.uid(), Some(0), FORCED).await?;
+            pods.delete_with_grace(&key.name, summary.uid(), Some(0), FORCED).await?;
         }
         let selector = peer_selector(peer.home_id(), &peer.name);
         let message = format!(

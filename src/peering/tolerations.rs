@@ -9,8 +9,8 @@ use crate::account::Grant;
 use crate::cluster::{Peer, PeerNodes};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
-use crate::pods::dependency::{PodDependency, Subject, Unready};
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
+use crate::pods::dependency::{BoundPod, PodDependency, Unready};
 
 /// The step of a pod's translation that filters its tolerations.
 pub struct Tolerations {
@@ -19,12 +19,12 @@ pub struct Tolerations {
 }
 
 impl PodDependency for Tolerations {
-    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+    fn rewrite(&self, bound: BoundPod, spec: &mut PodSpec) -> Result<(), Unready> {
         let Some(grant) = self.peer.state.borrow().grant.clone() else { return Ok(()) };
-        let Some(node_spec) = subject.config.node(&subject.home.node) else { return Ok(()) };
+        let Some(node_spec) = bound.config.node(&bound.home.node) else { return Ok(()) };
         if let Some(tolerations) = &mut spec.tolerations {
             tolerations.retain(|toleration| {
-                is_allowed(&grant, toleration, &subject.home.requests)
+                is_allowed(&grant, toleration, &bound.home.requests)
                     || is_of_use(toleration, node_spec, &self.peer_nodes.nodes.values())
             });
             if tolerations.is_empty() {

@@ -44,7 +44,7 @@ pub fn mark(conditions: &mut Vec<Condition>, cause: &Cause, generation: Option<i
 
 /// For how much longer an operator must leave these conditions as they are, after an uninstall marked them.
 /// An operator that started after the mark is a new install, and need not wait.
-pub fn hold(conditions: &[Condition], started: Timestamp, now: Timestamp) -> Option<Duration> {
+pub fn time_to_leave_alone(conditions: &[Condition], started: Timestamp, now: Timestamp) -> Option<Duration> {
     let ready = condition::find(conditions, condition::READY)?;
     let marked = ready.last_transition_time.0;
     if ready.reason != Reason::OperatorUninstalled || marked < started {
@@ -93,7 +93,11 @@ mod tests {
         ] {
             let mut conditions = Vec::new();
             mark(&mut conditions, &cause, None, at(100));
-            assert_eq!(hold(&conditions, at(started), at(now)), held.map(Duration::from_secs), "{cause}");
+            assert_eq!(
+                time_to_leave_alone(&conditions, at(started), at(now)),
+                held.map(Duration::from_secs),
+                "{cause}"
+            );
         }
     }
 }

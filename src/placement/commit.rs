@@ -8,16 +8,16 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::Controller;
-use super::plan::offer::{DELETION_COST, Offer};
-use super::plan::pod_info::PodInfo;
 use super::plan::{PodChange, Verdict};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::events::NewEvent;
 use crate::k8s::object::named;
-use crate::k8s::{Absence, Api, Error, RequeueAfter};
-use crate::nodes::plan::partition;
+use crate::k8s::{Api, Error, NotFoundExt, RequeueAfter};
+use crate::model::node::partition;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::offer::{DELETION_COST, Offer};
 use crate::telemetry::metrics::METRICS;
 
 pub(super) const WRITERS: usize = 8;
@@ -81,7 +81,8 @@ impl Controller {
         match change {
             PodChange::Release(release) => {
                 self.patch(pod, release.patch()).await?;
-                if let Some(peer) = release.offer.as_ref().and_then(|offer| partition::peer_of(offer.node.as_deref()?))
+                if let Some(peer) =
+                    release.offer.as_ref().and_then(|offer| partition::peer_in_name(offer.node.as_deref()?))
                 {
                     METRICS.placements.with_label_values(&[peer, "offered"]).inc();
                 }

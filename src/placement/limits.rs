@@ -8,14 +8,12 @@ use parking_lot::Mutex;
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home};
+use crate::cluster::{BoundPods, ForeignObjects, Home};
 use crate::k8s::resources::{Shortfall, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
-use crate::model::usage::{self, NamespaceUsage};
-use crate::namespaces::plan::settings::void_limit;
-use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
-use crate::pods::plan::record::was_started;
+use crate::model::pod::record::was_started;
+use crate::model::usage::{self, NamespaceUsage, ineffective_limit};
+use crate::pods::dependency::{BoundPod, Pending, PodDependency, Ready, Unready};
 
 pub struct Limits {
     home: Arc<Home>,
@@ -31,12 +29,12 @@ impl Limits {
         Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), admitted }
     }
 
-    fn excess(&self, Subject { home, pod, binding, .. }: Subject) -> Option<Cause> {
+    fn excess(&self, BoundPod { home, pod, binding, .. }: BoundPod) -> Option<Cause> {
         let namespace = &binding.owner.namespace;
         let peer = &binding.owner.peer;
         // A limit that was lowered stops no pod that has run.
         let offloading = self.home.offloading(namespace).filter(|_| !was_started(pod))?;
-        if let Some(mistake) = void_limit(&offloading.spec, peer, &|name| self.home.has_peer(name)) {
+        if let Some(mistake) = ineffective_limit(&offloading.spec, peer, &|name| self.home.has_peer(name)) {
             return Some(mistake);
         }
         let mut left = usage::limits_on(&offloading.spec, peer)?;
@@ -64,9 +62,9 @@ impl Limits {
 }
 
 impl PodDependency for Limits {
-    fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
+    fn ensure<'a>(&'a self, bound: BoundPod<'a>) -> Pending<'a, Ready<'a>> {
         std::future::ready(
-            self.excess(subject).map_or_else(|| Ok(Ready::default()), |why| Err(Unready::Waiting(Some(why)))),
+            self.excess(bound).map_or_else(|| Ok(Ready::default()), |why| Err(Unready::Waiting(Some(why)))),
         )
         .boxed()
     }

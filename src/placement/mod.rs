@@ -22,7 +22,6 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 pub use limits::Limits;
 use parking_lot::Mutex;
-use plan::pod_info::PodInfo;
 use plan::returning::Returns;
 
 use crate::cluster::{Home, HomePods, Peers, PodEntry};
@@ -30,7 +29,8 @@ use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::nodes::plan::HomeNode;
+use crate::model::node::home::HomeNode;
+use crate::model::pod::info::PodInfo;
 use crate::telemetry::metrics::METRICS;
 use crate::ties::configuration::Configuration;
 

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::plan::membership::{Parent, Size};
-use super::plan::pod_info::PodInfo;
 use crate::cluster::Home;
 use crate::k8s::Cluster;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::membership::{Parent, Size};
 
 const LIFE: Duration = Duration::from_secs(30);
 /// An object that was applied along with its pods may yet appear.

@@ -7,13 +7,14 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::Controller;
-use super::plan::membership::Parent;
-use super::plan::pod_info::PodInfo;
 use super::plan::snapshot::{NamespaceRules, PeerInfo, Snapshot, VirtualNodeInfo};
 use super::ties::Alike;
 use crate::api::ForeignCluster;
 use crate::k8s::object::{Key, MetaExt};
-use crate::nodes::plan::{HomeNode, partition};
+use crate::model::node::home::HomeNode;
+use crate::model::node::partition;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::membership::Parent;
 
 const MOST_CHANGES: usize = 256;
 
@@ -70,7 +71,7 @@ impl Controller {
     fn peer_info(&self, resource: Arc<ForeignCluster>) -> PeerInfo {
         let name = resource.metadata.name();
         let nodes = partition::node_specs(name, &resource.spec).into_iter().filter_map(|spec| {
-            let node = self.home.nodes.get(&Key::global(&spec.name))?;
+            let node = self.home.nodes.get(&Key::cluster_scoped(&spec.name))?;
             let node = node.of_peer(name)?;
             Some(VirtualNodeInfo::new(node.extend(&spec), node.summary.clone(), node.is_host))
         });

@@ -8,14 +8,14 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 use super::Controller;
-use super::plan::pod_info::PodInfo;
 use super::plan::snapshot::{PeerInfo, PeerTies};
 use crate::api::Strategy;
 use crate::k8s::object::Key;
 use crate::k8s::{Error, Handlers};
-use crate::nodes::plan::partition;
+use crate::model::node::partition;
+use crate::model::pod::info::PodInfo;
 use crate::ties::configuration::Source;
-use crate::ties::plan::Trip;
+use crate::ties::plan::PodAndPeer;
 use crate::ties::{Lookup, Stores};
 
 /// Pods of one namespace with the same shape and labels, which have the same ties.
@@ -66,7 +66,7 @@ impl Controller {
 
     /// The pods that wait for a site, and the replicas on peers, which may have to move.
     pub(super) fn pods_that_may_have_ties(&self, pods: &[Arc<PodInfo>]) -> Vec<Alike> {
-        let is_abroad = |pod: &PodInfo| pod.node.as_deref().and_then(partition::peer_of).is_some();
+        let is_abroad = |pod: &PodInfo| pod.node.as_deref().and_then(partition::peer_in_name).is_some();
         let mut found = Vec::new();
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let Some(strategy) = self.placing_strategy(&beside[0].key.namespace) else { continue };
@@ -82,7 +82,7 @@ impl Controller {
     pub(super) async fn read_configuration(&self, pods: &[Alike]) -> Result<(), Error> {
         let mut wanted = BTreeSet::new();
         for pod in pods.iter().map(|alike| &alike.pods[0]) {
-            wanted.extend(pod.shape.traits.configuration.iter().map(|used| Source::new(&pod.key.namespace, used)));
+            wanted.extend(pod.shape.facts.configuration.iter().map(|used| Source::new(&pod.key.namespace, used)));
         }
         self.configuration.refresh(&self.api, &self.home.sources, wanted).await
     }
@@ -101,10 +101,10 @@ impl Controller {
         for Alike { strategy, pods } in pods {
             let first = &pods[0];
             let surest = |peer: &PeerInfo| {
-                let trip = Trip {
+                let trip = PodAndPeer {
                     namespace: &first.key.namespace,
                     labels: first.labels(),
-                    traits: &first.shape.traits,
+                    facts: &first.shape.facts,
                     strategy: *strategy,
                     peer: &peer.resource,
                     home,

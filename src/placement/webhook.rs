@@ -15,23 +15,23 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::account::credential;
-use crate::account::credential::secret_value;
+use super::plan::needs_gate;
+use crate::account::credential::{self, secret_value};
 use crate::api::keys;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt, named, owner_reference};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
 use crate::k8s::{Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::model::pod::info::PodInfo;
 use crate::ownership::plan::Serialized;
-use crate::placement::plan::needs_gate;
-use crate::placement::plan::pod_info::PodInfo;
-use crate::tls::{self, Identity, Serving};
+use crate::tls;
+use crate::tls::{CurrentIdentity, Identity};
 
 const REVIEW_LIMIT: usize = 4 << 20;
 
 /// `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret.
 pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
-    let (serving, configurations) = (Arc::<Serving>::default(), Store::default());
+    let (serving, configurations) = (Arc::<CurrentIdentity>::default(), Store::default());
     let (queue, secret) = (Arc::new(WorkQueue::new("", "webhook")), Key::new(&home.settings.namespace, &name));
     let _handlers = Handlers::of(&queue).on(&configurations.changes, |queue, _| queue.add(())).on(
         &home.sources.of::<Secret>().changes,
@@ -44,7 +44,7 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
         let (handshake, home) = (tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)), home.clone());
         async move {
             if let Ok(Ok(stream)) = handshake.await {
-                server::converse(stream, |request| review(&home, request)).await;
+                server::serve_http(stream, |request| review(&home, request)).await;
             }
         }
     };
@@ -69,11 +69,12 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
 async fn keep_trusted(
     home: &Home,
     name: &str,
-    serving: &Serving,
+    serving: &CurrentIdentity,
     configurations: &Store<Serialized<MutatingWebhookConfiguration>>,
 ) -> Result<RequeueAfter, Error> {
     let secrets = home.api.namespaced::<Secret>(&home.settings.namespace);
-    let Some(configuration) = configurations.get(&Key::global(name)).map(|configuration| configuration.open()) else {
+    let Some(configuration) = configurations.get(&Key::cluster_scoped(name)).map(|configuration| configuration.open())
+    else {
         return Ok(None);
     };
     let secret = if let Some(secret) = secrets.get(name).await? {

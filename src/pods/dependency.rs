@@ -11,14 +11,14 @@ use super::Controller;
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::cluster::Config;
+use crate::cluster::bindings::Binding;
 use crate::k8s::{Error, Handlers, Store};
-use crate::namespaces::bindings::Binding;
+use crate::model::pod::home::HomePod;
 use crate::ownership::plan::Serialized;
-use crate::pods::plan::home::HomePod;
 
 /// A home pod whose namespace is open on the peer.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct BoundPod<'a> {
     /// What the store keeps of `pod`.
     pub home: &'a HomePod,
     pub pod: &'a Pod,
@@ -68,12 +68,12 @@ pub struct PerPod<'a> {
 /// One kind of thing that must be on the peer before a foreign pod is created.
 pub trait PodDependency: Send + Sync {
     /// Runs before the foreign pod is created, side by side with the other dependencies.
-    fn ensure<'a>(&'a self, _subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
+    fn ensure<'a>(&'a self, _subject: BoundPod<'a>) -> Pending<'a, Ready<'a>> {
         std::future::ready(Ok(Ready::default())).boxed()
     }
 
     /// Points the foreign pod at what is on the peer. This runs in every translation, so it reads only stores.
-    fn rewrite(&self, _subject: Subject, _spec: &mut PodSpec) -> Result<(), Unready> {
+    fn rewrite(&self, _subject: BoundPod, _spec: &mut PodSpec) -> Result<(), Unready> {
         Ok(())
     }
 
@@ -88,7 +88,7 @@ pub trait PodDependency: Send + Sync {
     }
 
     /// Writes the pod's object anew, when it is missing or due.
-    fn renew<'a>(&'a self, _subject: Subject<'a>) -> Pending<'a, ()> {
+    fn renew<'a>(&'a self, _subject: BoundPod<'a>) -> Pending<'a, ()> {
         std::future::ready(Ok(())).boxed()
     }
 }

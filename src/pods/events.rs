@@ -11,8 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::plan::events::{self, Names};
 use super::plan::hand_back::ScaleUp;
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
 use crate::k8s::informer::Informers;
 use crate::k8s::names::{cut, shorten};
@@ -20,9 +20,9 @@ use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
 use crate::k8s::signal::Signal;
 use crate::k8s::{Handlers, WorkQueue};
-use crate::namespaces::bindings::Bindings;
+use crate::model::claim::location::cache_name;
+use crate::model::claim::volume_name;
 use crate::ownership::plan::Owner;
-use crate::storage::plan::{cache_name, volume_name};
 
 /// What the relay of Events uses.
 pub struct Context {

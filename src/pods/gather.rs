@@ -6,19 +6,19 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::dependency::PodDependency;
 use super::plan::backoff::Backoff;
-use super::plan::foreign::name_prefix;
 use super::plan::hand_back;
-use super::plan::home::HomePod;
 use super::plan::lifecycle::{self, Decision, DependencyObject, DependencyObjects, Permit, View};
-use super::plan::outline::OpenPod;
 use super::{Context, Controller};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
+use crate::cluster::bindings::Binding;
 use crate::k8s::object::Key;
-use crate::namespaces::bindings::Binding;
-use crate::namespaces::plan::lifecycle::State;
-use crate::namespaces::plan::{Eligibility, not_offloaded};
+use crate::model::namespace::state::State;
+use crate::model::namespace::{Eligibility, not_offloaded};
+use crate::model::pod::foreign::name_prefix;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::outline::OpenPod;
 
 impl Controller {
     /// The namespace's state, as it holds for this pod.

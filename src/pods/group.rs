@@ -11,12 +11,12 @@ use serde::de::IgnoredAny;
 use super::Controller;
 use super::plan::assembly::{Assembly, Progress};
 use super::plan::hand_back;
-use super::plan::home::HomePod;
-use super::plan::outline::OpenPod;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Absence, Error};
+use crate::k8s::{Error, NotFoundExt};
+use crate::model::pod::home::HomePod;
+use crate::model::pod::outline::OpenPod;
 use crate::telemetry::metrics::METRICS;
 
 /// The part of a Job's spec that decides whether its pods are handed back.
@@ -52,7 +52,7 @@ impl Controller {
     /// Hands the pod back, with its group. Tells whether it did.
     pub(super) async fn hand_back(&self, key: &Key, home: &OpenPod<'_>) -> Result<bool, Error> {
         let peer = &self.cx.peer.name;
-        let marked_at = hand_back::marked_at(&home.outline);
+        let marked_at = crate::model::pod::handed_back::marked_at(&home.outline);
         let others = self.other_members(key, home.stored);
         let others: Vec<_> =
             others.iter().map(|other| other.open()).filter(|other| !is_successor(&other.outline, marked_at)).collect();
@@ -70,7 +70,7 @@ impl Controller {
         let why = Cause::new(Reason::HandedBack, message);
         let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
         for member in &members {
-            if hand_back::is_marked(&member.outline) {
+            if crate::model::pod::handed_back::is_marked(&member.outline) {
                 continue;
             }
             let metadata = &member.outline.metadata;

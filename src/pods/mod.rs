@@ -16,32 +16,31 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dependency::PodDependency;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::Eviction;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
 use parking_lot::Mutex;
-use plan::Phase;
 use plan::backoff::Backoff;
-use plan::foreign::ForeignPod;
-use plan::home::HomePod;
 use plan::lifecycle::Departed;
 use up_to_date::UpToDate;
 
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer, PeerNodes};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PeerNodes};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, named};
 use crate::k8s::problems::Problems;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Absence, Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::namespaces::bindings::Bindings;
+use crate::k8s::{Cluster, Error, Handlers, NotFoundExt, RequeueAfter, WorkQueue};
+use crate::model::pod::Phase;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::Serialized;
-use crate::pods::dependency::PodDependency;
-use crate::pods::plan::replica_set::ForeignReplicaSet;
 use crate::telemetry::metrics::METRICS;
 
 /// This many workers keep an API server busy. More would only wait there, ahead of everyone else's calls.

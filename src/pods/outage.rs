@@ -6,15 +6,15 @@ use k8s_openapi::api::core::v1::Pod;
 use super::execute::Executor;
 use super::plan::lifecycle::{Ending, Observed, must_leave};
 use super::plan::outage::{self, Tolerance};
-use super::plan::outline::OpenPod;
 use super::{Controller, sooner};
 use crate::api::ForeignCluster;
 use crate::api::condition::{self, Cause};
 use crate::api::reason::Reason;
 use crate::cluster::Config;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Absence, Error, RequeueAfter};
-use crate::namespaces::plan::Eligibility;
+use crate::k8s::{Error, NotFoundExt, RequeueAfter};
+use crate::model::namespace::Eligibility;
+use crate::model::pod::outline::OpenPod;
 
 impl Controller {
     fn tolerance(&self, key: &Key, home: &OpenPod) -> Tolerance {

@@ -8,20 +8,20 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::execute::Executor;
 use super::gather::is_retired;
-use super::plan::foreign::name_prefix;
-use super::plan::home::HomePod;
 use super::plan::lifecycle::{Decision, Departed, Observed, Step};
-use super::plan::outline::OpenPod;
-use super::plan::record::Record;
 use super::{Context, Controller, sooner};
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
+use crate::cluster::bindings::Binding;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, RequeueAfter};
-use crate::namespaces::bindings::Binding;
-use crate::namespaces::plan::Eligibility;
-use crate::namespaces::plan::lifecycle::State;
+use crate::model::namespace::Eligibility;
+use crate::model::namespace::state::State;
+use crate::model::pod::foreign::name_prefix;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::outline::OpenPod;
+use crate::model::pod::record::Record;
 use crate::ownership::plan::is_owned_by;
 
 /// A pass is repeated after this long when the API has contradicted a cache, which will soon catch up.

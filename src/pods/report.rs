@@ -6,12 +6,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Controller;
 use super::plan::lifecycle::Observed;
-use super::plan::outline::OpenPod;
-use super::plan::{addresses, status};
+use super::plan::status;
 use crate::api::condition::Cause;
 use crate::k8s::Error;
 use crate::k8s::object::Key;
-use crate::network::plan::Addressing;
+use crate::model::network::Addressing;
+use crate::model::pod::addresses;
+use crate::model::pod::outline::OpenPod;
 
 impl Controller {
     /// Makes the home pod's status show what was observed, if it does not yet.
@@ -53,7 +54,7 @@ impl Controller {
         // With no grace left, only someone's finalizer keeps the pod.
         if home.outline.metadata.deletion_grace_period_seconds != Some(0) {
             let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
-            pods.delete_within(&key.name, home.uid(), Some(0), "nothing of it is left on the peer").await?;
+            pods.delete_with_grace(&key.name, home.uid(), Some(0), "nothing of it is left on the peer").await?;
         }
         Ok(())
     }

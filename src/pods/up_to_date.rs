@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::plan::stored::fingerprint;
 use crate::k8s::object::Key;
+use crate::model::pod::stored::fingerprint;
 
 #[derive(Default)]
 pub(super) struct UpToDate {

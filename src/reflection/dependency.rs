@@ -15,8 +15,6 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde::Deserialize;
 
 use super::further::KindState;
-use super::plan::addresses::{self, Directory};
-use super::plan::{self, Demand, KINDS, Query, ROOT_CA, Reflector, Role, generated};
 use super::sync_status::{Item, Outcome, SyncStatus};
 use crate::api::condition::Cause;
 use crate::api::foreign_cluster::FurtherKind;
@@ -24,13 +22,15 @@ use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::copies::plan::addresses::{self, Directory};
+use crate::copies::plan::{self, Demand, KINDS, Query, Reflector, Role, generated};
 use crate::k8s::object::{Key, MetaExt, non_empty};
 use crate::k8s::single_flight::SingleFlight;
 use crate::k8s::{Cluster, Error, Handlers};
+use crate::model::pod::references::{ROOT_CA, Reference, VOLUME_ATTRIBUTE};
 use crate::ownership::plan::PartialMetadata;
 use crate::pods::Controller;
-use crate::pods::dependency::{Pending, PodDependency, Ready, Subject, Unready};
-use crate::pods::plan::references::{Reference, VOLUME_ATTRIBUTE};
+use crate::pods::dependency::{BoundPod, Pending, PodDependency, Ready, Unready};
 
 /// A lookup of this name asks for all objects of a kind in the namespace.
 const ALL_NAMES: &str = "";
@@ -77,19 +77,19 @@ impl Copies {
     }
 
     /// Asks home for the objects that the pod names, and for all of the kinds that every pod waits for.
-    async fn look_up_sources(&self, subject: Subject<'_>) -> Result<Vec<Found>, Error> {
-        let namespace = &subject.binding.owner.namespace;
+    async fn look_up_sources(&self, bound: BoundPod<'_>) -> Result<Vec<Found>, Error> {
+        let namespace = &bound.binding.owner.namespace;
         let mut lookups = Vec::new();
-        for reference in subject.home.references.iter() {
+        for reference in bound.home.references.iter() {
             // Home's CA is copied for every pod, and `check` always waits for it.
             let is_root_ca = reference.kind == ConfigMap::KIND && &*reference.name == ROOT_CA;
             if !is_root_ca && let Some(reflector) = KINDS.get(reference.kind) {
-                lookups.push(self.look_up(reflector, Key::new(namespace, &*reference.name), subject.arrived));
+                lookups.push(self.look_up(reflector, Key::new(namespace, &*reference.name), bound.arrived));
             }
         }
         for reflector in KINDS.values() {
             if matches!(reflector.role, Role::Awaited | Role::Required) {
-                lookups.push(self.look_up(reflector, Key::new(namespace, ALL_NAMES), subject.arrived));
+                lookups.push(self.look_up(reflector, Key::new(namespace, ALL_NAMES), bound.arrived));
             }
         }
         try_join_all(lookups).await
@@ -114,11 +114,11 @@ impl Copies {
     }
 
     /// Gives the logical time at which this version of a source, or a later one, was synced. Until then the pod waits.
-    fn synced_at(&self, subject: Subject, reflector: &Reflector, name: &str, version: u64) -> Result<u64, Unready> {
-        let item = Item::of(reflector, Key::new(&subject.binding.owner.namespace, name));
+    fn synced_at(&self, bound: BoundPod, reflector: &Reflector, name: &str, version: u64) -> Result<u64, Unready> {
+        let item = Item::of(reflector, Key::new(&bound.binding.owner.namespace, name));
         let recorded = self.sync_status.get(&item).ok_or(Unready::Waiting(None))?;
         let entry = recorded.entry;
-        if entry.source_version < version || entry.translation_generation < subject.config.translation_generation {
+        if entry.source_version < version || entry.translation_generation < bound.config.translation_generation {
             return Err(Unready::Waiting(None));
         }
         match entry.outcome {
@@ -130,14 +130,14 @@ impl Copies {
     }
 
     /// Checks that everything is synced. On success, gives a warning for each named object that is not copied.
-    fn check(&self, subject: Subject, found: &[Found]) -> Result<Vec<Cause>, Unready> {
-        let owner = &subject.binding.owner;
+    fn check(&self, bound: BoundPod, found: &[Found]) -> Result<Vec<Cause>, Unready> {
+        let owner = &bound.binding.owner;
         let mut warnings = Vec::new();
         let mut services_synced_at = 0;
         for Found { reflector, sources } in found {
             for source in sources.iter() {
                 if let Some(copy) = name_of_copy(reflector, &owner.namespace, source) {
-                    let time = self.synced_at(subject, reflector, copy, source.metadata.version)?;
+                    let time = self.synced_at(bound, reflector, copy, source.metadata.version)?;
                     if reflector.kind == Service::KIND {
                         services_synced_at = services_synced_at.max(time);
                     }
@@ -151,28 +151,28 @@ impl Copies {
         for object in &generated::ALL {
             let reflector = &KINDS[object.kind];
             if object.name != keys::SERVICE_VARIABLES {
-                self.synced_at(subject, reflector, object.name, 0)?;
-            } else if plan::pod::has_service_links(subject.pod) {
-                self.synced_at(subject, reflector, object.name, services_synced_at)?;
+                self.synced_at(bound, reflector, object.name, 0)?;
+            } else if plan::pod::has_service_links(bound.pod) {
+                self.synced_at(bound, reflector, object.name, services_synced_at)?;
             }
         }
-        for kind in &subject.config.spec().reflect {
-            for reference in subject.home.references.iter().filter(|reference| reference.kind == VOLUME_ATTRIBUTE) {
-                self.check_volume_attribute(subject, kind, reference)?;
+        for kind in &bound.config.spec().reflect {
+            for reference in bound.home.references.iter().filter(|reference| reference.kind == VOLUME_ATTRIBUTE) {
+                self.check_volume_attribute(bound, kind, reference)?;
             }
         }
-        self.synced_at(subject, &KINDS[ConfigMap::KIND], keys::HOME_CA, 0)?;
+        self.synced_at(bound, &KINDS[ConfigMap::KIND], keys::HOME_CA, 0)?;
         Ok(warnings)
     }
 
     /// If the attribute of a CSI volume names an object of this further kind, checks that the object is synced.
     fn check_volume_attribute(
         &self,
-        subject: Subject,
+        bound: BoundPod,
         kind: &FurtherKind,
         attribute: &Reference,
     ) -> Result<(), Unready> {
-        match self.foreign.further.get(kind) {
+        match self.sync_status.further_kinds.get(kind) {
             KindState::Starting(why) if may_name(&attribute.name, &kind.resource) => Err(Unready::Waiting(why)),
             KindState::Starting(_) | KindState::Absent(_) => Ok(()),
             KindState::Running { running, problem } => {
@@ -180,9 +180,9 @@ impl Copies {
                 if !running.sources.is_listed("") {
                     return Err(Unready::Waiting(problem));
                 }
-                let source = running.sources.get(&Key::new(&subject.binding.owner.namespace, name));
+                let source = running.sources.get(&Key::new(&bound.binding.owner.namespace, name));
                 if let Some(source) = source.filter(|source| source.meta.reflect != Some(false)) {
-                    self.synced_at(subject, &running.reflector, name, source.meta.version)?;
+                    self.synced_at(bound, &running.reflector, name, source.meta.version)?;
                 }
                 Ok(())
             }
@@ -265,12 +265,12 @@ impl Directory for Copies {
 }
 
 impl PodDependency for Copies {
-    fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
+    fn ensure<'a>(&'a self, bound: BoundPod<'a>) -> Pending<'a, Ready<'a>> {
         async move {
-            let found = self.look_up_sources(subject).await?;
-            let mut warnings = self.check(subject, &found)?;
+            let found = self.look_up_sources(bound).await?;
+            let mut warnings = self.check(bound, &found)?;
             let domain = &self.home.settings.cluster_domain;
-            if let Some(spec) = &subject.pod.spec
+            if let Some(spec) = &bound.pod.spec
                 && let Some(warning) = addresses::warning(spec, domain, &self.peer.addressing(), self)
             {
                 warnings.push(warning);
@@ -280,13 +280,13 @@ impl PodDependency for Copies {
         .boxed()
     }
 
-    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
-        let owner = &subject.binding.owner;
+    fn rewrite(&self, bound: BoundPod, spec: &mut PodSpec) -> Result<(), Unready> {
+        let owner = &bound.binding.owner;
         let domain = &self.home.settings.cluster_domain;
         let api_service = Key::new(&owner.namespace, keys::HOME_API);
         let api_address = self.cluster_ip_of_copy(&api_service).ok_or(Unready::Waiting(None))?;
-        plan::pod::rewrite(subject.pod, &api_address, domain, spec);
-        crate::devices::plan::rewrite(subject.pod, spec).ok_or(Unready::Waiting(None))?;
+        plan::pod::rewrite(bound.pod, &api_address, domain, spec);
+        crate::devices::plan::rewrite(bound.pod, spec).ok_or(Unready::Waiting(None))?;
         let mut aliases = spec.host_aliases.take().unwrap_or_default();
         aliases.extend(addresses::host_aliases(spec, owner, domain, self));
         spec.host_aliases = non_empty(aliases);

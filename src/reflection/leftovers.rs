@@ -17,7 +17,7 @@ use crate::cluster::Peer;
 use crate::k8s::api::Deletes;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::object::MetaExt;
-use crate::k8s::{Absence, Api, Cluster, Error};
+use crate::k8s::{Api, Cluster, Error, NotFoundExt};
 use crate::ownership::plan::Owner;
 
 const RETRY: Duration = Duration::from_secs(5);
@@ -148,7 +148,7 @@ impl<'a> Sweeper<'a> {
         }
         let Some(resource) = on_peer(self.peer_api, kind).await? else { return Ok(true) };
         let mut saw_all = true;
-        for crate::namespaces::bindings::Remaining { namespace, .. } in bindings.remaining() {
+        for crate::cluster::bindings::Remaining { namespace, .. } in bindings.remaining() {
             let Some(binding) = bindings.get(&namespace) else {
                 saw_all = false;
                 continue;

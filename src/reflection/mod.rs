@@ -5,39 +5,34 @@
 mod dependency;
 pub mod further;
 pub mod leftovers;
-pub mod plan;
-mod stores;
 mod sync;
 mod sync_status;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::cluster::PodEntry;
 pub use dependency::Copies;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use plan::{KINDS, NamespaceSet, generated};
-pub use stores::ReflectedStores;
 use sync_status::Item;
 pub use sync_status::SyncStatus;
 
 use crate::api::{ForeignClusterSpec, NamespaceOffloading, keys};
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::cluster::bindings::Bindings;
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PodEntry};
+use crate::copies::plan::{KINDS, NamespaceSet, generated};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::namespaces::bindings::Bindings;
-use crate::namespaces::plan::NamespaceInfo;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::references::Reference;
 use crate::ownership::plan::Serialized;
-use crate::pods::plan::home::HomePod;
-use crate::pods::plan::references::Reference;
 
 const WORKERS: usize = 8;
 /// The least time between two passes that count a namespace's pods for one copy. In a rollout, many changes share a pass.
@@ -254,7 +249,7 @@ impl Controller {
     }
 
     fn queue_readers_of_set(&self, namespaces: &NamespaceSet) {
-        let term = stores::reader_term(namespaces);
+        let term = crate::copies::stores::reader_term(namespaces);
         for kind in KINDS.keys() {
             for (source, _) in self.cx.home.sources[kind].lookup(&term) {
                 self.queue_copy_of(kind, &source);

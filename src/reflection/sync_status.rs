@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::RwLock;
 
 use crate::api::condition::Cause;
+use crate::copies::plan::{Demand, Reflector};
 use crate::k8s::object::Key;
 use crate::k8s::signal::Signal;
-use crate::reflection::plan::{Demand, Reflector};
 
 /// Names one copy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -66,12 +66,13 @@ pub struct Recorded {
     pub time: u64,
 }
 
-/// The entries of all copies on one peer.
+/// The entries of all copies on one peer, and how far each further kind has come.
 #[derive(Default)]
 pub struct SyncStatus {
     entries: RwLock<HashMap<Item, Recorded>>,
     clock: AtomicU64,
     pub changes: Signal<Item>,
+    pub further_kinds: super::further::FurtherKinds,
 }
 
 impl SyncStatus {

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PodSpec};
 
-use super::plan::{self, ClaimState, Need, Source};
+use super::plan;
+use super::plan::Need;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, Home};
 use crate::k8s::Handlers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::model::claim::location::{ClaimState, Source};
 use crate::pods::Controller;
-use crate::pods::dependency::{PodDependency, Subject, Unready};
+use crate::pods::dependency::{BoundPod, PodDependency, Unready};
 
 /// Gives each of a pod's claims its name on the peer.
 pub struct Claims {
@@ -21,7 +23,7 @@ pub struct Claims {
 }
 
 /// How the claim of this name on the peer stands, as a holder of the same data.
-pub fn state_of(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState {
+pub fn same_data_state(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState {
     foreign.claims.wake(&key.namespace);
     let is_unfinished = |name: &str| {
         home.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|(location, _)| location.is_unfinished)
@@ -36,11 +38,11 @@ pub fn state_of(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState 
 
 /// Each method gives a claim's name on the peer, or makes the pod wait.
 impl Claims {
-    fn resolve(&self, subject: Subject, claim: &str) -> Result<String, Unready> {
-        let owner = &subject.binding.owner;
+    fn resolve(&self, bound: BoundPod, claim: &str) -> Result<String, Unready> {
+        let owner = &bound.binding.owner;
         let key = Key::new(&owner.namespace, claim);
         let Some((location, volume)) = self.home.locate_claim(&key) else { return Err(waiting(plan::missing(claim))) };
-        if location.is_unfinished && subject.pod.metadata.label(keys::COPY_HELPER).is_none() {
+        if location.is_unfinished && bound.pod.metadata.label(keys::COPY_HELPER).is_none() {
             let message = format!(
                 "persistentVolumeClaim {claim} is a copy that is not finished. Run its `spillway volume copy` again."
             );
@@ -55,7 +57,7 @@ impl Claims {
     }
 
     fn same_data(&self, peer: &str, claim: &Key, name: &str) -> Result<String, Unready> {
-        let state = state_of(&self.home, &self.foreign, &Key::new(&claim.namespace, name));
+        let state = same_data_state(&self.home, &self.foreign, &Key::new(&claim.namespace, name));
         if let Some(fault) = state.fault(&claim.name, name) {
             return Err(waiting(Cause::new(Reason::SameDataMissing, format!("This pod waits for {peer}: {fault}."))));
         }
@@ -64,7 +66,7 @@ impl Claims {
 
     fn cache(&self, claim: &Key) -> Result<String, Unready> {
         let at_home = self.home.claims.get(claim).ok_or(NOT_YET)?;
-        let name = plan::cache_name(&at_home.meta.uid);
+        let name = crate::model::claim::location::cache_name(&at_home.meta.uid);
         match self.foreign.claims.get(&Key::new(&claim.namespace, &name)) {
             Some(cache) if cache.is_cache && !cache.meta.deleting => Ok(name),
             _ => Err(NOT_YET),
@@ -91,12 +93,12 @@ fn waiting(why: Cause) -> Unready {
 }
 
 impl PodDependency for Claims {
-    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
+    fn rewrite(&self, bound: BoundPod, spec: &mut PodSpec) -> Result<(), Unready> {
         let mut foreign_names = StringMap::new();
-        for claim in subject.home.claims() {
-            foreign_names.insert(claim.to_owned(), self.resolve(subject, claim)?);
+        for claim in bound.home.claims() {
+            foreign_names.insert(claim.to_owned(), self.resolve(bound, claim)?);
         }
-        plan::rewrite(subject.pod, &foreign_names, spec);
+        plan::rewrite(bound.pod, &foreign_names, spec);
         Ok(())
     }
 

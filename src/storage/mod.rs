@@ -6,21 +6,22 @@ pub mod plan;
 
 use std::sync::Arc;
 
-pub use dependency::{Claims, state_of};
+pub use dependency::{Claims, same_data_state};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use plan::{ClaimRef, ForeignClaim, Need, Retention, Source};
+use plan::{ClaimRef, Need};
 use serde_json::json;
 
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{ForeignObjects, Home, Peer};
+use crate::cluster::bindings::{Binding, Bindings};
+use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::namespaces::bindings::{Binding, Bindings};
+use crate::model::claim::location::{ForeignClaim, Source};
+use crate::model::claim::retention::Retention;
 use crate::ownership::plan::{PartialMetadata, is_owned_by};
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
@@ -67,7 +68,8 @@ impl Controller {
             .on(&home.claims.changes, |this, change| {
                 this.queue.add(Item::HomeClaim(change.key.clone()));
                 if let Some(old) = &change.old {
-                    let cache = Key::new(&change.key.namespace, plan::cache_name(&old.meta.uid));
+                    let cache =
+                        Key::new(&change.key.namespace, crate::model::claim::location::cache_name(&old.meta.uid));
                     this.queue.add(Item::ForeignClaim(cache));
                 }
             })
@@ -160,8 +162,8 @@ impl Context {
         };
         let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting) else { return Ok(()) };
         let claim = claim.open();
-        let mistake = match plan::same_data(&claim.metadata) {
-            Ok(named) => plan::unknown_peers(&named, |name| home.has_peer(name)),
+        let mistake = match crate::model::claim::location::same_data(&claim.metadata) {
+            Ok(named) => crate::model::claim::location::unknown_peers(&named, |name| home.has_peer(name)),
             Err(mistake) => Some(mistake),
         };
         if let Some(mistake) = mistake {
@@ -183,12 +185,13 @@ impl Context {
             Some(node) => peer.config().node(node).is_some(),
             None => self.is_used(&claim.metadata.key()),
         };
-        let name = plan::volume_name(claim.metadata.uid());
-        let has_volume = plan::bound_volume(claim).is_some() || home.volumes.get(&Key::global(name)).is_some();
+        let name = crate::model::claim::volume_name(claim.metadata.uid());
+        let has_volume = crate::model::claim::bound_volume(claim).is_some()
+            || home.volumes.get(&Key::cluster_scoped(name)).is_some();
         if !is_for_this_peer || has_volume {
             return Ok(());
         }
-        let Some(class) = home.class_of(claim).filter(plan::is_our_class) else { return Ok(()) };
+        let Some(class) = home.class_of(claim).filter(crate::model::claim::is_our_class) else { return Ok(()) };
         match plan::volume(&binding.owner, claim, &class) {
             Ok(volume) => home.volumes.note("", home_api.all().create(&volume).await?),
             Err(cause) => self.warn(&ClaimRef::to(claim), &cause),
@@ -197,7 +200,7 @@ impl Context {
     }
 
     async fn make_cache(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
-        let cache = plan::cache_claim(&binding.owner, claim, self.peer.config().spec());
+        let cache = crate::model::claim::location::cache_claim(&binding.owner, claim, self.peer.config().spec());
         if self.foreign.claims.get(&Key::new(claim.metadata.namespace(), cache.metadata.name())).is_some() {
             return Ok(());
         }
@@ -268,7 +271,9 @@ impl Context {
 
     /// Takes the next step for a volume at home and its claim on the peer.
     async fn sync_volume(&self, name: &str) -> Result<(), Error> {
-        let Some(volume) = self.home.volumes.get(&Key::global(name)).map(|volume| volume.open()) else { return Ok(()) };
+        let Some(volume) = self.home.volumes.get(&Key::cluster_scoped(name)).map(|volume| volume.open()) else {
+            return Ok(());
+        };
         let Some(binding) = self.binding_of(&volume) else { return Ok(()) };
         let home_claim = plan::claim_of(&volume);
         let claim = self.foreign.claims.get(&Key::new(&binding.owner.namespace, plan::foreign_name(&volume)));

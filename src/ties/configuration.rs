@@ -9,11 +9,11 @@ use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 
-use super::plan::hosts::Contents;
+use crate::copies::stores::ReflectedStores;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error};
-use crate::pods::plan::references::Reference;
-use crate::reflection::ReflectedStores;
+use crate::model::hosts::Contents;
+use crate::model::pod::references::Reference;
 
 /// The placement of every other pod waits for these calls, so they must be brief.
 const TIMEOUT: Duration = Duration::from_secs(2);

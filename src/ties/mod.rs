@@ -17,17 +17,17 @@ use k8s_openapi::api::core::v1::{Service, ServiceAccount};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
 use plan::accounts::{Account, Binding, group_of, user_of};
-use plan::hosts::Contents;
 use plan::{Directory, ServiceInfo};
 
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::copies::stores::ReflectedStores;
 use crate::k8s::Store;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
-use crate::namespaces::plan::{Eligibility, NamespaceInfo, eligibility};
-use crate::nodes::plan::HomeNode;
-use crate::pods::plan::references::Reference;
-use crate::reflection::ReflectedStores;
+use crate::model::hosts::Contents;
+use crate::model::namespace::{Eligibility, NamespaceInfo, eligibility};
+use crate::model::node::home::HomeNode;
+use crate::model::pod::references::Reference;
 
 /// Home's service accounts, and who has which bindings.
 pub struct Identities {
@@ -105,7 +105,7 @@ fn service_info(service: Service) -> ServiceInfo {
 
 impl Directory for Lookup<'_> {
     fn namespace(&self, name: &str) -> Option<Arc<NamespaceInfo>> {
-        self.stores.namespaces.get(&Key::global(name))
+        self.stores.namespaces.get(&Key::cluster_scoped(name))
     }
 
     fn foreign_name(&self, namespace: &str, peer: &ForeignCluster) -> Option<String> {

@@ -4,12 +4,12 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::configuration::Source;
-use super::plan::traits::Traits;
-use super::plan::{Certainty, Tie, Trip};
+use super::plan::{Certainty, PodAndPeer, Tie};
 use super::*;
 use crate::api::Strategy;
 use crate::fixtures::{home_pod, patched, project, raw, typed, yaml};
 use crate::k8s::raw::Projection;
+use crate::model::pod::facts::PodFacts;
 
 const TOKEN: &str = "volumes: [{name: t, projected: {sources: [{serviceAccountToken: {path: token}}]}}]";
 
@@ -30,7 +30,7 @@ fn peer(patch: &str, [network, policies]: [&str; 2]) -> ForeignCluster {
     ];
     let base = json!({"metadata": {"name": "farm"}, "spec": {"kubeconfigSecretRef": {"name": "s"}}, "status": {"version": "v1.34.3", "conditions": conditions}});
     let mut peer: ForeignCluster = project(&patched(base, &yaml(patch)));
-    let subject = crate::canary::plan::setup_digest(&peer);
+    let subject = crate::model::test_result::setup_digest(&peer);
     peer.status.as_mut().unwrap().tested.get_or_insert(subject);
     peer
 }
@@ -115,9 +115,10 @@ fn ties(pod: &Value, strategy: Strategy, peer: &ForeignCluster) -> Vec<Tie> {
         operator_namespace: "spillway-system",
     });
     let pod: Pod = serde_json::from_value(pod.clone()).unwrap();
-    let traits = Traits::of(&pod, pod.spec.as_ref().unwrap());
+    let facts = PodFacts::of(&pod, pod.spec.as_ref().unwrap());
     let labels = pod.metadata.labels.clone().unwrap_or_default();
-    Trip { namespace: pod.metadata.namespace(), labels: &labels, traits: &traits, strategy, peer, home: &home }.ties()
+    PodAndPeer { namespace: pod.metadata.namespace(), labels: &labels, facts: &facts, strategy, peer, home: &home }
+        .ties()
 }
 
 fn naming(host: &str) -> String {

@@ -67,11 +67,11 @@ impl SigningRequest {
 
 /// Holds the identity that a server shows to each new connection.
 #[derive(Debug, Default)]
-pub struct Serving {
+pub struct CurrentIdentity {
     current: RwLock<Option<Arc<CertifiedKey>>>,
 }
 
-impl Serving {
+impl CurrentIdentity {
     pub fn set(&self, identity: &Identity) {
         *self.current.write() = Some(identity.key.clone());
     }
@@ -89,7 +89,7 @@ impl Serving {
     }
 }
 
-impl ResolvesServerCert for Serving {
+impl ResolvesServerCert for CurrentIdentity {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         self.current.read().clone()
     }

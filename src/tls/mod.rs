@@ -4,7 +4,7 @@ mod clients;
 mod identity;
 
 pub use clients::{Caller, ClientAuthority};
-pub use identity::{Identity, SelfSigned, Serving, SigningRequest, expiry_of, self_signed};
+pub use identity::{CurrentIdentity, Identity, SelfSigned, SigningRequest, expiry_of, self_signed};
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is far lighter to build than aws-lc")]
 pub fn provider() -> rustls::crypto::CryptoProvider {

@@ -20,7 +20,7 @@ use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Cluster, Error, Failure, Store};
 use crate::ownership::plan::{Serialized, seal};
 use crate::ownership::{Synced, converge, refresh};
-use crate::pods::dependency::{Pending, PerPod, PodDependency, Ready, Subject, Unready};
+use crate::pods::dependency::{BoundPod, Pending, PerPod, PodDependency, Ready, Unready};
 
 /// A pod this new most likely need not wait, so its tokens are asked for while its other dependencies are checked.
 const JUST_ARRIVED: Duration = Duration::from_millis(50);
@@ -58,7 +58,11 @@ fn unready(pod: &Pod, error: Error) -> Unready {
     if !error.is_refusal() && !error.is_not_found() {
         return Unready::Failed(error, None);
     }
-    let message = format!("Home gives no token for service account {}: {}", plan::account(pod), error.failure);
+    let message = format!(
+        "Home gives no token for service account {}: {}",
+        crate::model::pod::tokens::account(pod),
+        error.failure
+    );
     Unready::Failed(error, Some(Cause::new(Reason::TokenUnavailable, message)))
 }
 
@@ -72,21 +76,27 @@ impl Tokens {
     }
 
     /// Gets from home every token that the pod mounts.
-    async fn issue(&self, subject: Subject<'_>) -> Result<Vec<plan::Issued>, Unready> {
-        let wanted = plan::wanted(subject.pod, subject.config.spec());
-        let requests = wanted.into_iter().map(|spec| self.issue_one(subject.pod, spec));
-        try_join_all(requests).await.map_err(|error| unready(subject.pod, error))
+    async fn issue(&self, bound: BoundPod<'_>) -> Result<Vec<plan::Issued>, Unready> {
+        let wanted = crate::model::pod::tokens::wanted(bound.pod, bound.config.spec());
+        let requests = wanted.into_iter().map(|spec| self.issue_one(bound.pod, spec));
+        try_join_all(requests).await.map_err(|error| unready(bound.pod, error))
     }
 
-    async fn issue_one(&self, pod: &Pod, spec: plan::TokenSpec) -> Result<plan::Issued, Error> {
-        let token = request(&self.home_api, pod.metadata.namespace(), plan::account(pod), spec.request(pod)).await?;
+    async fn issue_one(&self, pod: &Pod, spec: crate::model::pod::tokens::TokenSpec) -> Result<plan::Issued, Error> {
+        let token = request(
+            &self.home_api,
+            pod.metadata.namespace(),
+            crate::model::pod::tokens::account(pod),
+            spec.request(pod),
+        )
+        .await?;
         Ok(plan::Issued { key: spec.key(), token: token.text, expires: token.expires })
     }
 
     /// Writes the pod's Secret, as far as the binding allows.
-    async fn send(&self, subject: Subject<'_>, issued: Vec<plan::Issued>) -> Result<(), Unready> {
-        let binding = subject.binding;
-        let secret = seal(plan::secret(&binding.owner, subject.pod, &issued, Timestamp::now()));
+    async fn send(&self, bound: BoundPod<'_>, issued: Vec<plan::Issued>) -> Result<(), Unready> {
+        let binding = bound.binding;
+        let secret = seal(plan::secret(&binding.owner, bound.pod, &issued, Timestamp::now()));
         let owner_labels = binding.owner.labels();
         let stored = self.secrets().get(&Key::new(&binding.owner.namespace, secret.metadata.name()));
         let synced = if let Some(secrets) = binding.of::<Secret>().writer() {
@@ -101,27 +111,27 @@ impl Tokens {
     }
 
     /// Gives the write that makes the pod's Secret, if the pod needs one and has none.
-    async fn prepare_secret<'a>(&'a self, subject: Subject<'a>) -> Result<Option<Pending<'a, ()>>, Unready> {
-        let pod = subject.pod;
-        if !plan::are_needed(pod, subject.config.spec()) {
+    async fn prepare_secret<'a>(&'a self, bound: BoundPod<'a>) -> Result<Option<Pending<'a, ()>>, Unready> {
+        let pod = bound.pod;
+        if !plan::are_needed(pod, bound.config.spec()) {
             return Ok(None);
         }
         if self.secrets().get(&Key::new(pod.metadata.namespace(), plan::secret_name(pod))).is_some() {
             return Ok(None);
         }
-        if subject.arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED) {
-            let issued = self.issue(subject).await?;
-            return Ok(Some(self.send(subject, issued).boxed()));
+        if bound.arrived.is_some_and(|arrived| arrived.elapsed() < JUST_ARRIVED) {
+            let issued = self.issue(bound).await?;
+            return Ok(Some(self.send(bound, issued).boxed()));
         }
-        Ok(Some(self.renew(subject)))
+        Ok(Some(self.renew(bound)))
     }
 }
 
 impl PodDependency for Tokens {
-    fn ensure<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, Ready<'a>> {
-        let Subject { home, pod, config, .. } = subject;
+    fn ensure<'a>(&'a self, bound: BoundPod<'a>) -> Pending<'a, Ready<'a>> {
+        let BoundPod { home, pod, config, .. } = bound;
         async move {
-            let write_secret = self.prepare_secret(subject).await?;
+            let write_secret = self.prepare_secret(bound).await?;
             let mut warnings = Vec::new();
             if let Some(warning) = plan::withheld(pod, config.spec()) {
                 warnings.push(warning);
@@ -148,8 +158,8 @@ impl PodDependency for Tokens {
         .boxed()
     }
 
-    fn rewrite(&self, subject: Subject, spec: &mut PodSpec) -> Result<(), Unready> {
-        plan::rewrite(subject.pod, subject.config.spec(), spec);
+    fn rewrite(&self, bound: BoundPod, spec: &mut PodSpec) -> Result<(), Unready> {
+        plan::rewrite(bound.pod, bound.config.spec(), spec);
         Ok(())
     }
 
@@ -163,10 +173,10 @@ impl PodDependency for Tokens {
         })
     }
 
-    fn renew<'a>(&'a self, subject: Subject<'a>) -> Pending<'a, ()> {
+    fn renew<'a>(&'a self, bound: BoundPod<'a>) -> Pending<'a, ()> {
         async move {
-            let issued = self.issue(subject).await?;
-            self.send(subject, issued).await
+            let issued = self.issue(bound).await?;
+            self.send(bound, issued).await
         }
         .boxed()
     }

@@ -19,7 +19,7 @@ use crate::cli::progress::{NO_ANSWER, Progress, TimedOut, until};
 use crate::k8s::names::{cut, digest_bytes};
 use crate::k8s::object::{Key, MetaExt, labelled, manifest, named, string_map};
 use crate::k8s::{Api, Cluster, Error, Failure, selector};
-use crate::pods::plan::Phase;
+use crate::model::pod::Phase;
 use crate::pods::plan::platform::OPENSHIFT_NODE;
 
 /// Each pod logs this word.
@@ -228,7 +228,7 @@ impl Canary<'_> {
         let waiting = statuses(pod).next().and_then(|status| status.state.clone()?.waiting).unwrap_or_default();
         let messages = [
             pod.status.as_ref().and_then(|status| status.message.clone()),
-            crate::pods::plan::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone()),
+            crate::model::pod::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone()),
             waiting.message,
             waiting.reason,
             condition::find(&conditions, condition::READY)

@@ -11,7 +11,7 @@ use crate::api::keys;
 use crate::canary::plan::{DEFAULT_IMAGE, container, restricted_pod};
 use crate::k8s::object::{MetaExt, named, string_map};
 use crate::k8s::raw::Projection;
-use crate::placement::plan::pod_info::PodInfo;
+use crate::model::pod::info::PodInfo;
 
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
 

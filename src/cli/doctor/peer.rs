@@ -5,9 +5,9 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::json;
 
-use super::Doctor;
 use super::canary::{Canary, Results};
-use super::plan::{self, Finding};
+use super::plan::Finding;
+use super::{Doctor, plan};
 use crate::api::condition::{
     self, CONNECTED, KUBELET_API_READY, METRICS_AVAILABLE, NETWORK_READY, NODES_READY, PODS_REACHABLE,
     POLICIES_ENFORCED, SYNCED,
@@ -15,12 +15,12 @@ use crate::api::condition::{
 use crate::api::foreign_cluster::{ForeignClusterStatus, NetworkMode};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
-use crate::canary::plan::{Proof, proof};
 use crate::cli::output::Tone;
 use crate::cli::progress::{NO_ANSWER, Progress, TimedOut, until};
 use crate::cli::status::tunnel_report;
 use crate::k8s::object::MetaExt;
-use crate::nodes::plan::partition::main_node_name;
+use crate::model::node::partition::main_node_name;
+use crate::model::test_result::{TestResult, test_result};
 
 /// Gives the message of one of the peer's conditions, as a fault unless the condition is true.
 fn from_condition(peer: &ForeignCluster, kind: &str) -> Finding {
@@ -36,7 +36,7 @@ fn from_condition(peer: &ForeignCluster, kind: &str) -> Finding {
 impl Doctor<'_> {
     /// Has the operator repeat the tests that did not pass, and gives the peer as it is then.
     pub(super) async fn retest(&self, peer: &ForeignCluster) -> Result<ForeignCluster> {
-        let has_failed = |kind| matches!(proof(peer, kind), Proof::Failed(_) | Proof::Inconclusive(_));
+        let has_failed = |kind| matches!(test_result(peer, kind), TestResult::Failed(_) | TestResult::Inconclusive(_));
         let any_has_failed = has_failed(PODS_REACHABLE) || has_failed(POLICIES_ENFORCED);
         if !any_has_failed || !from_condition(peer, CONNECTED).is_fine() {
             return Ok(peer.clone());
@@ -101,7 +101,7 @@ impl Doctor<'_> {
         let severity = if condition::holds(&status.conditions, NETWORK_READY) { Tone::Warning } else { Tone::Bad };
         self.report(&format!("{name} addresses"), severity, from_condition(peer, NETWORK_READY))?;
         for (kind, check) in [(PODS_REACHABLE, "network test"), (POLICIES_ENFORCED, "policy test")] {
-            if proof(peer, kind) != Proof::Pending {
+            if test_result(peer, kind) != TestResult::Pending {
                 self.report(&format!("{name} {check}"), Tone::Warning, from_condition(peer, kind))?;
             }
         }
@@ -186,7 +186,7 @@ impl Doctor<'_> {
         let check = format!("{name} kubelet API");
         let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
         let Err(error) = &results.logs else { return self.pass(&check, "Its logs can be read.") };
-        let port = crate::nodes::plan::kubelet_port(&node).unwrap_or_default();
+        let port = crate::model::node::home::kubelet_port(&node).unwrap_or_default();
         let certificate_fault = match from_condition(peer, KUBELET_API_READY) {
             Finding::Fine(_) => None,
             Finding::Fault(message) => Some(message),

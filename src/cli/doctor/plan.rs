@@ -9,7 +9,7 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
 use crate::k8s::selector;
-use crate::nodes::plan::platform::minor;
+use crate::model::node::platform::minor;
 
 const OLDEST_MINOR: u32 = 31;
 /// Pod fields that are newer than the API types that we are built with do not reach the peer.
@@ -90,7 +90,7 @@ pub fn pod_network(mode: NetworkMode, reached: Reachability) -> Finding {
 
 /// Gives the key of a required spread constraint for which one of these nodes counts, although the pod cannot go there.
 pub fn spread_over<'a>(spec: &'a PodSpec, virtual_nodes: &[Node]) -> Option<&'a str> {
-    for spread in crate::pods::plan::scheduling::required_spread(spec) {
+    for spread in crate::model::pod::topology::required_spread(spec) {
         let honours_taints = spread.node_taints_policy.as_deref() == Some("Honor");
         if !honours_taints && virtual_nodes.iter().any(|node| counts_as_domain(node, spread, spec)) {
             return Some(&spread.topology_key);

@@ -12,7 +12,7 @@ use super::{Doctor, plan};
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
-use crate::nodes::plan::peer_of;
+use crate::model::node::home::owner_of;
 
 /// Whether the object is in a namespace that has one of these NamespaceOffloadings.
 fn is_offloaded(object: &ObjectMeta, offloadings: &[ObjectMeta]) -> bool {
@@ -30,7 +30,7 @@ impl Doctor<'_> {
 
     async fn try_check_side_effects(&mut self, peers: &[ForeignCluster]) -> Result<()> {
         let mut nodes = self.api.all::<Node>().labels(keys::PEER).list().await?;
-        nodes.retain(|node| peers.iter().any(|peer| peer_of(node) == Some(peer.metadata.name())));
+        nodes.retain(|node| peers.iter().any(|peer| owner_of(node) == Some(peer.metadata.name())));
         if nodes.is_empty() {
             return Ok(());
         }

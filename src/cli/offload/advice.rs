@@ -7,7 +7,6 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 use crate::api::condition::{PODS_REACHABLE, POLICIES_ENFORCED};
 use crate::api::{ForeignCluster, NamespaceOffloading};
-use crate::canary::plan::{Proof, proof};
 use crate::cli::access::Access;
 use crate::cli::output::{Tone, say};
 use crate::cli::progress::{Progress, until};
@@ -17,6 +16,7 @@ use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
 use crate::k8s::resources::Resources;
+use crate::model::test_result::{TestResult, test_result};
 
 /// A test that fails takes some 20 s.
 const TEST_PATIENCE: Duration = Duration::from_secs(30);
@@ -48,10 +48,10 @@ pub fn note_foreign_names(offloading: &NamespaceOffloading) {
 pub async fn warn_of_ties(access: &Access, api: &Cluster, offloading: &NamespaceOffloading) -> Result<()> {
     let peers = await_tests(api, offloading, patience(access.timeout)).await?;
     for peer in &peers {
-        let why = match proof(peer, PODS_REACHABLE) {
-            Proof::Passed => continue,
-            Proof::Pending => "Its test is still running; `spillway doctor` says how it ends.".to_owned(),
-            Proof::Inconclusive(why) | Proof::Failed(why) => why,
+        let why = match test_result(peer, PODS_REACHABLE) {
+            TestResult::Passed => continue,
+            TestResult::Pending => "Its test is still running; `spillway doctor` says how it ends.".to_owned(),
+            TestResult::Inconclusive(why) | TestResult::Failed(why) => why,
         };
         say(
             Tone::Warning,
@@ -80,7 +80,8 @@ async fn await_tests(
     until(Duration::ZERO, async || {
         let mut peers: Vec<ForeignCluster> = api.all::<ForeignCluster>().list_as().await?;
         peers.retain(|peer| offloading.foreign_namespace(peer.metadata.name()).is_some());
-        let untested = peers.iter().find(|peer| tests.iter().any(|test| proof(peer, test) == Proof::Pending));
+        let untested =
+            peers.iter().find(|peer| tests.iter().any(|test| test_result(peer, test) == TestResult::Pending));
         Ok(match untested {
             Some(peer) if started.elapsed() < patience => {
                 Progress::Waiting(format!("The operator is testing the network of {}.", peer.metadata.name()))

@@ -16,10 +16,10 @@ use super::access::{Access, Connection, PeerAccess};
 use super::address::Address;
 use super::grant::GrantOptions;
 use super::output::{Format, Preview, Tone, say};
-use super::tunnel::{self, NetworkOptions};
-use super::{doctor, invite, parsers};
+use super::tunnel::NetworkOptions;
+use super::{doctor, invite, parsers, tunnel};
 use crate::account;
-use crate::account::credential::{Credential, DEFAULT_KEY, Rules, SIZE_LIMIT, secret_value};
+use crate::account::credential::{Credential, DEFAULT_KEY, KubeconfigRules, SIZE_LIMIT, secret_value};
 use crate::account::invitation::Invitation;
 use crate::api::condition::{self, READY};
 use crate::api::foreign_cluster::NetworkMode;
@@ -209,7 +209,7 @@ async fn list_namespaces(access: &Access, home: &Connection, name: &str) -> Resu
     let peer = ForeignCluster::new(name, ForeignClusterSpec::default());
     let offloadings = home.api.all::<NamespaceOffloading>().list_as::<NamespaceOffloading>().await?;
     let (using, others): (Vec<_>, Vec<_>) = offloadings.iter().partition(|offloading| {
-        crate::namespaces::plan::refusal(offloading, &StringMap::new(), &peer, &access.operator_namespace).is_none()
+        crate::model::namespace::refusal(offloading, &StringMap::new(), &peer, &access.operator_namespace).is_none()
     });
     if !using.is_empty() {
         let names: Vec<_> = using.iter().map(|offloading| offloading.metadata.namespace()).collect();
@@ -242,7 +242,7 @@ async fn stored_cluster(access: &Access, home: &Connection, name: &str) -> Resul
     let Some(kubeconfig) = secret.as_ref().and_then(|secret| secret_value(secret, DEFAULT_KEY)) else {
         return Ok(None);
     };
-    let rules = Rules { allow_loopback: true, ..Rules::default() };
+    let rules = KubeconfigRules { allow_loopback: true, ..KubeconfigRules::default() };
     Ok(Credential::parse(kubeconfig, &rules).ok().map(|credential| credential.cluster))
 }
 
@@ -308,7 +308,7 @@ fn new_account_name(peer: &str, home_id: &str) -> String {
 }
 
 fn secret(access: &Access, options: &Options, invitation: &Invitation) -> Result<Secret> {
-    let rules = Rules { allow_loopback: options.address.is_given(), ..Rules::default() };
+    let rules = KubeconfigRules { allow_loopback: options.address.is_given(), ..KubeconfigRules::default() };
     let credential = invitation.credential().checked(&rules)?;
     let mut metadata = labelled(&secret_name(&options.name), string_map([(keys::PEER, &options.name)]));
     metadata.namespace = Some(access.operator_namespace.clone());

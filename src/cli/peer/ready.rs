@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use crate::account::credential::{Credential, DEFAULT_KEY, Rules, kept_secret, secret_value};
+use crate::account::credential::{Credential, DEFAULT_KEY, KubeconfigRules, kept_secret, secret_value};
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, condition, keys};
@@ -20,7 +20,7 @@ const SETTLING: Duration = Duration::from_secs(15);
 
 pub async fn await_ready(access: &Access, api: &Cluster, name: &str, secret: &Secret) -> Result<ForeignCluster> {
     let kubeconfig = secret_value(secret, DEFAULT_KEY).unwrap_or_default();
-    let rules = Rules { allow_loopback: true, ..Rules::default() };
+    let rules = KubeconfigRules { allow_loopback: true, ..KubeconfigRules::default() };
     let digest = Credential::parse(kubeconfig, &rules)?.digest();
     let peers = api.all::<ForeignCluster>();
     let secrets = api.namespaced::<Secret>(&access.operator_namespace);

@@ -26,10 +26,9 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::{Resources, format_quantity};
+use crate::model::pod::Phase;
 use crate::model::usage::UsageByNamespace;
-use crate::nodes;
 use crate::peering::unattended;
-use crate::pods::plan::Phase;
 use crate::tunnel::plan::LinkReport;
 
 const BYTES_PER_GIBIBYTE: f64 = 1024.0 * 1024.0 * 1024.0;
@@ -123,7 +122,7 @@ async fn add_nodes(
     is_out_of_date: bool,
 ) -> Result<GatheredPeer> {
     let mut unfinished_pods = Vec::new();
-    for node in nodes.iter().filter(|node| nodes::plan::peer_of(node) == Some(&report.name)) {
+    for node in nodes.iter().filter(|node| crate::model::node::home::owner_of(node) == Some(&report.name)) {
         let name = node.metadata.name();
         let lease = api.namespaced::<Lease>("kube-node-lease").metadata(name).await?.unwrap_or_default();
         if !is_out_of_date {
@@ -156,7 +155,7 @@ fn node_report(node: &Node, pods: &[Pod]) -> NodeReport {
     let allocatable = Resources::parse(node.status.iter().flat_map(|status| &status.allocatable));
     NodeReport {
         name: node.metadata.name().to_owned(),
-        cordoned: nodes::plan::is_cordoned(node),
+        cordoned: crate::model::node::home::is_cordoned(node),
         pods: pods_by_phase,
         resources: resource_uses(&allocatable, &requested),
     }

@@ -10,7 +10,7 @@ use crate::api::reason::Reason;
 use crate::cli::output::one_line;
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
-use crate::placement::plan::pod_info::PodInfo;
+use crate::model::pod::info::PodInfo;
 
 const MOST_ROWS: usize = 20;
 

@@ -10,7 +10,8 @@ use serde_json::json;
 
 use super::location::{HOME, Locator, own_site};
 use super::pods::{Helper, Image};
-use super::stream::{self, Interrupted, mebibytes};
+use super::stream;
+use super::stream::{Interrupted, mebibytes};
 use crate::api::{NamespaceOffloading, keys};
 use crate::cli::access::Access;
 use crate::cli::installed::Installed;
@@ -20,9 +21,9 @@ use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{MetaExt, named};
 use crate::k8s::resources::parse_quantity;
-use crate::nodes::plan::partition::peer_of;
-use crate::pods::plan::Phase;
-use crate::storage::plan::{self as storage, Location};
+use crate::model::claim::location::Location;
+use crate::model::node::partition::peer_in_name;
+use crate::model::pod::Phase;
 use crate::volume_copy::Report;
 
 const TRIES: u32 = 4;
@@ -131,7 +132,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         ),
     );
     if as_peer(to).is_some() {
-        let mut named = storage::same_data(&source.metadata).unwrap_or_default();
+        let mut named = crate::model::claim::location::same_data(&source.metadata).unwrap_or_default();
         named.insert(to.clone(), new_claim.clone());
         let value = named.iter().map(|(peer, name)| format!("{peer}={name}")).collect::<Vec<_>>().join(",");
         say(
@@ -160,7 +161,9 @@ fn source_site(
         format!("{claim} is not bound to a volume. If its data is on a peer, name that with --from")
     })?;
     let has_data = Some(site) == own
-        || as_peer(site).and_then(|peer| location.on(peer)).is_some_and(|source| source != storage::Source::Own);
+        || as_peer(site)
+            .and_then(|peer| location.on(peer))
+            .is_some_and(|source| source != crate::model::claim::location::Source::Own);
     ensure!(has_data, "{claim} has no data on {site}; `spillway volume list` shows where it has");
     Ok(site.to_owned())
 }
@@ -183,10 +186,10 @@ fn writes(pod: &Pod, claim: &str, site: &str) -> bool {
         Some(source) => source.claim_name == claim && source.read_only != Some(true),
         None => {
             volume.ephemeral.is_some()
-                && crate::pods::plan::references::ephemeral_claim(pod.metadata.name(), &volume.name) == claim
+                && crate::model::pod::references::ephemeral_claim(pod.metadata.name(), &volume.name) == claim
         }
     };
-    peer_of(node).unwrap_or(HOME) == site
+    peer_in_name(node).unwrap_or(HOME) == site
         && !Phase::of(pod).is_final()
         && spec.volumes.iter().flatten().any(|volume| is_its(volume) && is_writable(&volume.name))
 }
@@ -222,7 +225,7 @@ async fn new(
 ) -> Result<PersistentVolumeClaim> {
     let (spec, is_abroad) = (source.spec.clone().unwrap_or_default(), as_peer(&options.to).is_some());
     let mut ours = api.all::<StorageClass>().list().await?;
-    ours.retain(storage::is_our_class);
+    ours.retain(crate::model::claim::is_our_class);
     let is_ours = |class: &String| ours.iter().any(|own| own.metadata.name() == class);
     let own_class = spec
         .storage_class_name

@@ -12,9 +12,9 @@ use crate::cli::output::{self, Format, column_width, printable};
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
-use crate::nodes::plan::partition::peer_of;
-use crate::placement::plan::pod_info::PodInfo;
-use crate::storage::plan::{ClaimState, Location};
+use crate::model::claim::location::{ClaimState, Location};
+use crate::model::node::partition::peer_in_name;
+use crate::model::pod::info::PodInfo;
 
 /// A site has this state if a claim's annotation names it, and it does not exist.
 const NO_SUCH_PEER: &str = "NoSuchPeer";
@@ -135,7 +135,7 @@ fn mounting_pods(claim: &str, pods: &[PodInfo]) -> Vec<MountingPod> {
     let mut mounting = Vec::new();
     for pod in pods {
         if pod.claims.iter().any(|name| **name == *claim) {
-            let site = pod.node.as_deref().map(|node| peer_of(node).unwrap_or(HOME).to_owned());
+            let site = pod.node.as_deref().map(|node| peer_in_name(node).unwrap_or(HOME).to_owned());
             mounting.push(MountingPod { name: pod.key.name.clone(), site });
         }
     }

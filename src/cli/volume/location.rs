@@ -8,7 +8,8 @@ use k8s_openapi::api::storage::v1::StorageClass;
 
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
-use crate::storage::plan::{Location, Site, bound_volume};
+use crate::model::claim::location::Location;
+use crate::model::claim::{DataSite, bound_volume};
 
 /// Flags and output use this name for home as a site.
 pub const HOME: &str = "home";
@@ -43,9 +44,9 @@ impl Locator {
 /// Names the site of the claim's own volume: a peer, or `HOME`. A claim that is not bound has none.
 pub fn own_site<'a>(claim: &PersistentVolumeClaim, location: &'a Location) -> Option<&'a str> {
     match &location.site {
-        Site::Peer(peer) => Some(peer),
-        Site::Home | Site::AnyPeer if bound_volume(claim).is_some() => Some(HOME),
-        Site::Home | Site::AnyPeer => None,
+        DataSite::Peer(peer) => Some(peer),
+        DataSite::Home | DataSite::AnyPeer if bound_volume(claim).is_some() => Some(HOME),
+        DataSite::Home | DataSite::AnyPeer => None,
     }
 }
 

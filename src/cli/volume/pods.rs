@@ -13,7 +13,7 @@ use crate::cli::progress::{Progress, until};
 use crate::k8s::Api;
 use crate::k8s::names::{cut, digest_bytes};
 use crate::k8s::object::MetaExt;
-use crate::pods::plan::{self as pods, Phase};
+use crate::model::pod::Phase;
 
 /// The helpers' image, and the Secrets of their namespace that pull it.
 pub struct Image {
@@ -97,7 +97,8 @@ impl<'a> Helper<'a> {
             let status = pod.status.clone().unwrap_or_default();
             let waiting =
                 status.container_statuses.into_iter().flatten().find_map(|own| own.state?.waiting).unwrap_or_default();
-            let unscheduled = pods::condition(&pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone());
+            let unscheduled =
+                crate::model::pod::condition(&pod, "PodScheduled").and_then(|scheduled| scheduled.message.clone());
             let cannot_pull = matches!(waiting.reason.as_deref(), Some("ErrImagePull" | "ImagePullBackOff"));
             let words = [status.message, unscheduled, waiting.message, waiting.reason].into_iter().flatten().next();
             let why = one_line(&words.unwrap_or_default());

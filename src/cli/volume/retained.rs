@@ -4,8 +4,8 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
 use crate::k8s::object::MetaExt;
-use crate::k8s::{Absence, Cluster};
-use crate::storage::plan::{Retention, is_retained};
+use crate::k8s::{Cluster, NotFoundExt};
+use crate::model::claim::retention::{Retention, is_retained};
 
 /// Takes our finalizer off the claims in a namespace of the peer.
 pub async fn release(peer: &Cluster, namespace: &str) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What we know of a kind's objects, cut down to what decisions need.
 //!
 //! Several informers may fill one store, each with a scope of its own; the scope "" stands for the whole store.
-//! Absence means something only once the scope has been listed. The answers to our own writes enter the store at
+//! NotFoundExt means something only once the scope has been listed. The answers to our own writes enter the store at
 //! once, so that no decision is taken on a state older than the last one that we caused.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -163,7 +163,7 @@ impl<T: Projection> Store<T> {
     /// The entries that the index has under this term.
     pub fn lookup(&self, term: &str) -> Vec<(Key, Arc<T>)> {
         let state = self.state.read();
-        let first = IndexEntry { term: term.to_owned(), key: Key::global("") };
+        let first = IndexEntry { term: term.to_owned(), key: Key::cluster_scoped("") };
         let keys = state.index.range(first..).take_while(|entry| entry.term == term).map(|entry| &entry.key);
         keys.filter_map(|key| Some((key.clone(), state.entries.get(key)?.value.clone()))).collect()
     }

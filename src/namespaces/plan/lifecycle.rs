@@ -5,10 +5,11 @@
 
 use std::time::Duration;
 
-pub use super::state::State;
-use super::{Eligibility, messages};
+use super::messages;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::reason::Reason;
+use crate::model::namespace::Eligibility;
+use crate::model::namespace::state::State;
 use crate::ownership::plan::Owner;
 
 const SOON: Duration = Duration::from_secs(1);

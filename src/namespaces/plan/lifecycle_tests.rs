@@ -3,16 +3,18 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use Event::*;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::lifecycle::{Contents, Found, Record, State, Step, View, Watches, decide, foreign_name};
-use super::{Eligibility, Offloaded};
+use super::lifecycle::{Contents, Found, Record, Step, View, Watches, decide, foreign_name};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::copies::plan::{Demand, KINDS, Treatment, Use, treatment};
 use crate::fixtures::{owner, under_seeds};
+use crate::model::namespace::state::State;
+use crate::model::namespace::{Eligibility, Offloaded};
 use crate::ownership::plan::Owner;
-use crate::reflection::plan::{Demand, KINDS, Treatment, Use, treatment};
 
 type Name = &'static str;
 
@@ -39,7 +41,6 @@ enum Event {
     ForgeCopy(Name),
     DeleteCopy(Name),
 }
-use Event::*;
 
 struct Foreign {
     uid: String,
@@ -348,8 +349,10 @@ fn a_namespace_other_than_the_recorded_one_is_adopted_only_if_its_labels_agree_a
 
 #[test]
 fn foreign_pods_that_we_can_no_longer_see_do_not_keep_an_offloading() {
-    let (refused, why) =
-        (Eligibility::Refused(super::not_offloaded("shop")), Cause::new(Reason::NamespaceUnreadable, ""));
+    let (refused, why) = (
+        Eligibility::Refused(crate::model::namespace::not_offloaded("shop")),
+        Cause::new(Reason::NamespaceUnreadable, ""),
+    );
     let status = |contents| super::lifecycle::status_while_unseen(&owner(), &refused, &contents, why.clone());
     assert_eq!(status(Contents { foreign_pods: vec!["web".into()], ..Contents::default() }), None);
     assert!(status(Contents { home_pods: vec!["web".into()], ..Contents::default() }).is_some());

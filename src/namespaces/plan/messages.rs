@@ -1,11 +1,11 @@
 //! What users are told about a namespace that cannot be used on a peer, or cannot leave it yet.
 
-use super::Eligibility;
 use super::lifecycle::{Contents, Found, View};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::names::{enumerate, is_uuid};
+use crate::model::namespace::Eligibility;
 use crate::ownership::plan::Owner;
 
 /// Says that these pods have yet to leave, if there are any.

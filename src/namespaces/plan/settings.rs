@@ -3,28 +3,14 @@
 use crate::api::condition::Cause;
 use crate::api::offloading::OffloadingSpec;
 use crate::api::reason::Reason;
-use crate::k8s::resources::{Resources, mistake_in};
-
-fn no_such_peer(field: &str, name: &str) -> Cause {
-    let fix = "Use a name that `kubectl get foreignclusters` shows, or remove the entry.";
-    Cause::new(Reason::InvalidSetting, format!("spec.{field} has the key {name:?}, and there is no such peer. {fix}"))
-}
-
-/// A limit that limits nothing, and may be meant for this peer. No new pod goes there until it is mended.
-pub fn void_limit(spec: &OffloadingSpec, peer: &str, exists: &dyn Fn(&str) -> bool) -> Option<Cause> {
-    if let Some(limits) = spec.limits.get(peer) {
-        let mistake = mistake_in(limits)?;
-        return Some(Cause::new(Reason::InvalidSetting, format!("spec.limits.{peer} {mistake}")));
-    }
-    let unknown = spec.limits.keys().find(|name| !exists(name))?;
-    Some(no_such_peer("limits", unknown))
-}
+use crate::k8s::resources::Resources;
+use crate::model::usage::{ineffective_limit, no_such_peer};
 
 /// The first setting without effect. `offered` gives what a peer's virtual nodes offer, and `None` if there is no such peer.
 pub fn mistake(spec: &OffloadingSpec, offered: &dyn Fn(&str) -> Option<Resources>) -> Option<Cause> {
     for (peer, limits) in &spec.limits {
         let Some(offered) = offered(peer) else { return Some(no_such_peer("limits", peer)) };
-        if let Some(mistake) = void_limit(spec, peer, &|_| true) {
+        if let Some(mistake) = ineffective_limit(spec, peer, &|_| true) {
             return Some(mistake);
         }
         // A limit of zero may well be about a device that the peer lacks today.
@@ -64,7 +50,7 @@ mod tests {
             let found = mistake(&parsed, &offered).map(|cause| cause.message);
             assert_eq!(found.is_some(), words.is_some(), "{spec}: {found:?}");
             assert!(found.unwrap_or_default().contains(words.unwrap_or_default()), "{spec}");
-            assert_eq!(void_limit(&parsed, "farm", &|peer| offered(peer).is_some()).is_some(), closes, "{spec}");
+            assert_eq!(ineffective_limit(&parsed, "farm", &|peer| offered(peer).is_some()).is_some(), closes, "{spec}");
         }
     }
 }

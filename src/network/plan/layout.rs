@@ -8,9 +8,9 @@ use crate::api::ForeignCluster;
 use crate::api::condition::Cause;
 use crate::api::foreign_cluster::Network;
 use crate::api::reason::Reason;
+use crate::model::network::layout::{End, Layout};
 use crate::tunnel::plan::aliases::{self, AddressSpace, HOME_POOLS, NoRoom};
 use crate::tunnel::plan::manifests::TunnelTerms;
-use crate::tunnel::plan::{End, Layout};
 
 /// The addresses that one cluster is seen to use.
 #[derive(Default)]

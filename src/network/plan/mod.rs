@@ -2,7 +2,7 @@
 
 pub mod layout;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
@@ -10,28 +10,12 @@ use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::{Network, NetworkMode};
 use crate::api::reason::Reason;
 use crate::k8s::names::enumerate;
-pub use crate::tunnel::plan::addresses::stated;
-use crate::tunnel::plan::addresses::{is_ordinary, overlap};
-use crate::tunnel::plan::{Layout, STATUS_PORT};
+use crate::model::network::ranges::{overlap, stated};
+use crate::model::network::{Addressing, is_within};
+use crate::tunnel::plan::STATUS_PORT;
 
 /// Home records at most as many of a peer's ranges as a person may state.
 const MOST_RANGES: usize = 32;
-
-/// Translates pod addresses between home and one peer, and withholds those that may not be published.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Addressing {
-    /// Whether the mode and the ranges allow a path between the clusters' pods.
-    pub has_path: bool,
-    /// Whether addresses are published: there is such a path, and no test has found it broken.
-    published: bool,
-    pub home_ranges: Vec<IpNet>,
-    /// The peer's pod ranges, if a person stated them.
-    stated_bounds: Vec<IpNet>,
-    /// If nobody stated them, the peer's pod ranges as home recorded them when it first saw them.
-    recorded_bounds: Vec<IpNet>,
-    /// The layout of the tunnel, if there is one, also while it is down.
-    pub layout: Option<Layout>,
-}
 
 /// The ranges that a person stated, or else the discovered ones.
 fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
@@ -129,103 +113,6 @@ pub fn gateway_url(cluster_ip: &str) -> Option<http::Uri> {
     format!("http://{address}").parse().ok()
 }
 
-/// Without any bounds, every address is within them.
-fn is_within(bounds: &[IpNet], address: IpAddr) -> bool {
-    bounds.is_empty() || bounds.iter().any(|range| range.contains(&address))
-}
-
-/// A tunnel carries only IPv4.
-fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {
-    if let IpAddr::V4(address) = address { Some(address) } else { None }
-}
-
-/// The address that the peer uses for the pod that home shows under this one, wherever that pod runs.
-fn through_tunnel_to_peer(layout: &Layout, address: IpAddr) -> Option<IpAddr> {
-    let address = ipv4(address)?;
-    layout.home.translate(address).or_else(|| layout.peer.translate_back(address)).map(IpAddr::V4)
-}
-
-impl Addressing {
-    pub fn through_tunnel(home_ranges: Vec<ipnet::Ipv4Net>, layout: Option<Layout>, is_up: bool) -> Self {
-        let has_path = is_up && layout.is_some();
-        Self {
-            has_path,
-            published: has_path,
-            home_ranges: home_ranges.into_iter().map(IpNet::V4).collect(),
-            layout,
-            ..Self::default()
-        }
-    }
-
-    /// Whether a foreign pod has another address at home than the one that it knows itself by.
-    pub fn renames_foreign_pods(&self) -> bool {
-        self.layout.as_ref().is_some_and(|layout| layout.peer.is_aliased())
-    }
-
-    /// Whether a home pod's address means that pod on the peer too.
-    pub fn keeps_addresses(&self) -> bool {
-        match &self.layout {
-            Some(layout) => !layout.home.is_aliased(),
-            None => self.published,
-        }
-    }
-
-    /// The address that home shows for a foreign pod. A peer cannot make it one of home's own pods.
-    pub fn at_home(&self, foreign: &str) -> Option<IpAddr> {
-        if self.published { self.to_test(foreign) } else { None }
-    }
-
-    /// The address at which home can test a foreign pod, also while a failed test keeps addresses from being published.
-    pub fn to_test(&self, foreign: &str) -> Option<IpAddr> {
-        self.translate(foreign).filter(|address| is_within(&self.recorded_bounds, *address))
-    }
-
-    /// The address that home shows for a node of the peer's, which lies outside the pod ranges.
-    pub fn node_at_home(&self, foreign: &str) -> Option<IpAddr> {
-        if self.published { self.translate(foreign) } else { None }
-    }
-
-    /// What an address that the peer reports is at home, if it can be believed.
-    fn translate(&self, foreign: &str) -> Option<IpAddr> {
-        let address = foreign.parse::<IpAddr>().ok()?.to_canonical();
-        if let Some(layout) = &self.layout {
-            return layout.peer.translate(ipv4(address)?).map(IpAddr::V4);
-        }
-        let is_believable =
-            is_ordinary(address) && !self.is_in_home_ranges(address) && is_within(&self.stated_bounds, address);
-        is_believable.then_some(address)
-    }
-
-    fn is_in_home_ranges(&self, address: IpAddr) -> bool {
-        self.home_ranges.iter().any(|range| range.contains(&address))
-    }
-
-    /// The address that the peer uses for a backend of a home Service.
-    pub fn on_peer(&self, home: &str) -> Option<IpAddr> {
-        if !self.published {
-            return None;
-        }
-        let address = home.parse().ok()?;
-        match &self.layout {
-            Some(layout) => through_tunnel_to_peer(layout, address),
-            None => Some(address),
-        }
-    }
-
-    /// Whether home shows a pod under this address: one of its own, or one behind a tunnel.
-    pub fn is_of_a_pod(&self, address: IpAddr) -> bool {
-        self.is_in_home_ranges(address)
-            || self.layout.as_ref().is_some_and(|layout| through_tunnel_to_peer(layout, address).is_some())
-    }
-
-    /// Whether a pod on the peer that uses this address misses the pod that home shows under it.
-    pub fn misleads(&self, address: IpAddr) -> bool {
-        let Some(layout) = &self.layout else { return false };
-        let Some(address) = ipv4(address) else { return false };
-        layout.home.translate(address).is_some_and(|on_peer| on_peer != address)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -294,7 +181,7 @@ mod tests {
         let Decision { addressing, network_ready: status } = decide(&typed("{}"), &[], &[], record);
         assert_eq!(status.unwrap_err().reason, Reason::Unreachable);
         assert_eq!((addressing.at_home("10.2.0.5"), addressing.on_peer("10.1.0.5")), (None, None));
-        assert!(addressing.has_path && addressing.to_test("10.2.0.5").is_some());
+        assert!(addressing.has_path && addressing.address_to_test("10.2.0.5").is_some());
     }
 
     #[test]

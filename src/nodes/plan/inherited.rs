@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::HOSTNAME;
-use super::partition::{NodeSummary, VirtualNodeSpec};
 use crate::k8s::object::StringMap;
+use crate::model::node::HOSTNAME;
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 use crate::ownership::plan::falls_under;
 
 /// With these labels, the node would count in the spread and the routing of workloads that stay home.

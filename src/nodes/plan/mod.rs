@@ -1,61 +1,38 @@
 //! The Node object of a virtual node, merged with what other writers put on it.
 
-pub mod capacity;
-mod home_node;
 mod inherited;
-pub mod partition;
-pub mod platform;
 
 use std::net::SocketAddr;
 
-use home_node::is_peer_reference;
-pub use home_node::{HomeNode, is_cordoned, kubelet_port, peer_of, scheduling};
 pub use inherited::{inherited_labels, shared_features};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-use partition::VirtualNodeSpec;
-use platform::Platform;
 
 use crate::api::condition::{Cause, ConditionStatus, status_text};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, keys};
 use crate::k8s::object::{MetaExt, StringMap, labelled, non_empty, owner_reference, string_map};
 use crate::k8s::resources::Resources;
+use crate::model::node::FIXED_LABELS;
+use crate::model::node::home::{is_peer_reference, owner_of};
+use crate::model::node::partition::VirtualNodeSpec;
+use crate::model::node::platform::Platform;
 use crate::ownership;
-use crate::ownership::plan::Owned;
+use crate::ownership::plan::OwnedKeys;
 
-pub const HOSTNAME: &str = "kubernetes.io/hostname";
 /// How often an unchanged status is written. A kubelet does the same.
 pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 
 /// The scheme of a virtual node's container runtime version and providerID.
 pub const RUNTIME: &str = "spillway://";
 
-/// The labels of every virtual node. Most of them keep the controllers of home's platform away from it.
-const FIXED_LABELS: [(&str, &str); 7] = [
-    (keys::NODE_TYPE, keys::VIRTUAL_KUBELET),
-    (keys::VIRTUAL_NODE, "true"),
-    ("node-role.kubernetes.io/spillway", ""),
-    ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
-    ("node.kubernetes.io/exclude-disruption", "true"),
-    ("kubernetes.azure.com/managed", "false"),
-    ("components.gke.io/gke-unmanaged-node", "true"),
-];
 /// `kubectl get nodes` shows this among the roles.
 const SUSPENDED_ROLE: &str = "node-role.kubernetes.io/suspended";
 
 /// With these annotations, home's autoscalers do not remove the node.
 const KEEP_AWAY: [(&str, &str); 2] =
     [("cluster-autoscaler.kubernetes.io/scale-down-disabled", "true"), ("karpenter.sh/do-not-disrupt", "true")];
-
-/// Whether a label only tells virtual nodes apart, so that it is not looked for on the peer.
-pub fn is_virtual_only(key: &str, node_spec: &VirtualNodeSpec) -> bool {
-    FIXED_LABELS.iter().any(|(fixed, _)| *fixed == key)
-        || key == HOSTNAME
-        || ownership::plan::is_our_key(key)
-        || node_spec.extras.labels.contains_key(key)
-}
 
 /// What the real nodes give a virtual node.
 pub struct Backing {
@@ -139,7 +116,7 @@ impl Wanted<'_> {
     }
 
     /// Until the peer has been read, the node keeps the labels that we gave it before.
-    fn labels(&self, live: &Node, written: &Owned) -> StringMap {
+    fn labels(&self, live: &Node, written: &OwnedKeys) -> StringMap {
         let mut labels = if let Some(backing) = &self.backing {
             backing.labels.clone()
         } else {
@@ -174,7 +151,7 @@ impl Wanted<'_> {
     }
 
     /// The names of the resources that are ours. One stays ours until it has left the status, which is a write of its own.
-    fn resource_names(&self, live: &Node, written: &Owned) -> Vec<String> {
+    fn resource_names(&self, live: &Node, written: &OwnedKeys) -> Vec<String> {
         let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut names = written.resources.clone();
         names.retain(|name| allocatable.is_some_and(|amounts| amounts.contains_key(name)));
@@ -189,14 +166,14 @@ impl Wanted<'_> {
     /// `live` with our labels, annotations and taints. Pass the default for a node that does not exist yet.
     pub fn with_spec(&self, live: &Node) -> Node {
         let name = &self.node_spec.name;
-        let written = Owned::read(&live.metadata);
+        let written = OwnedKeys::read(&live.metadata);
         let taints = self.taints();
         let labels = self.labels(live, &written);
         let mut annotations = self.annotations(live);
-        let owned = Owned {
+        let owned = OwnedKeys {
             taints: taints.iter().map(taint_id).collect(),
             resources: self.resource_names(live, &written),
-            ..Owned::of(&labels, &annotations)
+            ..OwnedKeys::of(&labels, &annotations)
         };
         owned.write(&mut annotations);
 
@@ -222,7 +199,7 @@ impl Wanted<'_> {
         let status = node.status.get_or_insert_default();
         if let Some(backing) = &self.backing {
             status.declared_features = non_empty(backing.features.clone());
-            let ours = Owned::read(&live.metadata).resources;
+            let ours = OwnedKeys::read(&live.metadata).resources;
             for amounts in [&mut status.capacity, &mut status.allocatable] {
                 let amounts = amounts.get_or_insert_default();
                 amounts.retain(|name, _| !ours.contains(name));
@@ -293,9 +270,9 @@ mod tests {
     use serde::Deserialize;
     use serde_json::{Value, json};
 
-    use super::partition::node_specs;
     use super::*;
     use crate::fixtures::{at, items, resources, typed, yaml};
+    use crate::model::node::partition::node_specs;
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {
         let node_spec = &node_specs("p", &typed(&format!("kubeconfigSecretRef: {{name: s}}\n{spec}")))[0];
@@ -373,11 +350,11 @@ mod tests {
             let node = typed(&format!(
                 "{{metadata: {{name: {name}, {metadata}}}, status: {{nodeInfo: {{containerRuntimeVersion: '{runtime}'}}}}}}"
             ));
-            assert_eq!(peer_of(&node), is_ours.then_some("farm"), "{node:?}");
+            assert_eq!(owner_of(&node), is_ours.then_some("farm"), "{node:?}");
         }
         let mut made = converge(&Value::Null, "", Some("{cpu: 1}"), 0);
         made["metadata"]["labels"] = json!({});
-        assert_eq!(peer_of(&Node::deserialize(made).unwrap()), Some("p"));
+        assert_eq!(owner_of(&Node::deserialize(made).unwrap()), Some("p"));
     }
 
     #[test]

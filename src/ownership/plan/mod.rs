@@ -98,7 +98,7 @@ impl Owner {
         mut labels: StringMap,
         mut annotations: StringMap,
     ) -> ObjectMeta {
-        Owned::of(&labels, &annotations).write(&mut annotations);
+        OwnedKeys::of(&labels, &annotations).write(&mut annotations);
         labels.extend(self.labels());
         labels.insert(keys::SOURCE_UID.to_owned(), source_uid.to_owned());
         ObjectMeta { annotations: Some(annotations), ..labelled(name, labels) }
@@ -129,7 +129,7 @@ pub fn seal<K: kube::Resource + Serialize>(mut object: K) -> K {
 /// What we set on an object that others write too. Keys under our own prefix go without saying.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Owned {
+pub struct OwnedKeys {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -140,7 +140,7 @@ pub struct Owned {
     pub resources: Vec<String>,
 }
 
-impl Owned {
+impl OwnedKeys {
     pub fn of(labels: &StringMap, annotations: &StringMap) -> Self {
         let listed = |map: &StringMap| map.keys().filter(|key| !is_our_key(key)).cloned().collect();
         Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
@@ -160,7 +160,7 @@ impl Owned {
 
 /// `live` with our labels and annotations brought up to `wanted`, and everyone else's left as they are.
 pub fn overlay(live: &ObjectMeta, wanted: &ObjectMeta) -> ObjectMeta {
-    let owned = Owned::read(live);
+    let owned = OwnedKeys::read(live);
     let merge = |live: &Option<StringMap>, wanted: &Option<StringMap>, ours: &[String]| {
         let mut map = live.clone().unwrap_or_default();
         map.retain(|key, _| !is_our_key(key) && !ours.contains(key));
@@ -176,7 +176,7 @@ pub fn overlay(live: &ObjectMeta, wanted: &ObjectMeta) -> ObjectMeta {
 
 /// Whether others have put metadata on the object, which an update must keep.
 fn is_shared(metadata: &ObjectMeta) -> bool {
-    let owned = Owned::read(metadata);
+    let owned = OwnedKeys::read(metadata);
     let has_theirs = |map: &Option<StringMap>, ours: &[String]| {
         map.iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))
     };

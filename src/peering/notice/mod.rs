@@ -11,12 +11,11 @@ use plan::Fate;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::BoundPods;
-use crate::cluster::{Home, Peer};
+use crate::cluster::{BoundPods, Home, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::{Cluster, selector};
-use crate::pods::plan::home::HomePod;
+use crate::model::pod::home::HomePod;
 
 const PERIOD: Duration = Duration::from_secs(2);
 
@@ -62,7 +61,7 @@ impl Context {
     /// Whether the pod's virtual node has the taint that keeps a pod like it off. Otherwise the successor of an
     /// evicted pod would come straight back.
     fn node_bars_successor(&self, pod: &HomePod) -> bool {
-        let Some(node) = self.home.nodes.get(&Key::global(&*pod.node)) else { return false };
+        let Some(node) = self.home.nodes.get(&Key::cluster_scoped(&*pod.node)) else { return false };
         let tolerations = pod.object.open().spec.and_then(|spec| spec.tolerations).unwrap_or_default();
         let mut taints = node.summary().taints.iter();
         taints.any(|taint| taint.key == keys::SUSPENDED && !selector::lets_in(taint, &tolerations))

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
-use crate::pods::plan::Phase;
-use crate::pods::plan::home::HomePod;
+use crate::model::pod::Phase;
+use crate::model::pod::home::HomePod;
 
 /// Whether and when a pod is evicted before the account ends.
 #[derive(Clone, Copy, Debug, PartialEq)]

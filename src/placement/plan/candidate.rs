@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use super::hosts::{self, Resident};
-use super::pod_info::{PodInfo, Shape};
+use super::hosts;
+use super::hosts::Resident;
 use super::snapshot::{Access, NamespaceRules, Snapshot, VirtualNodeInfo};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy};
 use crate::k8s::object::Key;
-use crate::storage::plan::{self as storage, Location, Site, Source};
+use crate::model::claim::DataSite;
+use crate::model::claim::location::{Location, Source};
+use crate::model::pod::info::{PodInfo, Shape};
+use crate::storage::plan as storage;
 use crate::ties::plan::Certainty;
 
 /// Why a site is looked for.
@@ -80,7 +83,7 @@ impl<'a> Candidate<'a> {
         let held = self
             .data
             .iter()
-            .find(|(_, data)| data.site == Site::Home && !data.is_portable())
+            .find(|(_, data)| data.site == DataSite::Home && !data.is_portable())
             .map(|(claim, _)| storage::only_at_home(claim));
         if let Some(obstacle) = obstacle {
             return Some(stays(&obstacle.message));
@@ -126,13 +129,13 @@ impl<'a> Candidate<'a> {
 
     /// Such a pod can run on only one peer, whose own scheduler enforces its rules.
     pub fn has_data_abroad(&self) -> bool {
-        self.data.iter().any(|(_, data)| matches!(data.site, Site::Peer(_)) && !data.is_portable())
+        self.data.iter().any(|(_, data)| matches!(data.site, DataSite::Peer(_)) && !data.is_portable())
     }
 
     /// Whether an offer would not do, since home's scheduler cannot bind the pod to this node.
     pub fn needs_our_binding(&self, node: &VirtualNodeInfo) -> bool {
         let spec = &self.shape.spec;
-        let peer = crate::nodes::plan::partition::peer_of(&node.spec.name).unwrap_or_default();
+        let peer = crate::model::node::partition::peer_in_name(&node.spec.name).unwrap_or_default();
         self.pod.has_device_claims()
             || self.data.iter().any(|(_, data)| matches!(data.on(peer), Some(Source::SameData(_) | Source::Cache)))
             || (self.shape.has_host_rules && !node.is_host && hosts::needs_hostname(spec))

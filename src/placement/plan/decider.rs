@@ -6,15 +6,16 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::candidate::Candidate;
-use super::offer::{Offer, PlacedGroup, Release};
-use super::pod_info::{PodInfo, Shape};
-use super::room::{self, HOME};
+use super::release::Release;
+use super::room::HOME;
 use super::site::{Site, Spot, best};
 use super::snapshot::{Access, Sight, Snapshot, VirtualNodeInfo};
-use super::{Decision, Notice, PodChange, Verdict};
+use super::{Decision, Notice, PodChange, Verdict, room};
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::model::pod::info::{PodInfo, Shape};
+use crate::model::pod::offer::{Offer, PlacedGroup};
 use crate::ties::plan::Certainty;
 
 /// How long a pod waits for a namespace or a claim that was applied along with it.
@@ -225,7 +226,7 @@ impl<'a> Decider<'a> {
             self.commit(vec![PodChange::Bind(pod.clone())]);
         }
         // The next node is tried as soon as this offer ends.
-        self.has_passed(offer.at, super::offer::TIMEOUT);
+        self.has_passed(offer.at, crate::model::pod::offer::TIMEOUT);
         self.decision.watches_room = true;
         self.tell(pod, &on_its_way(offer));
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::candidate::Candidate;
 use super::hosts::Resident;
-use super::pod_info::PodInfo;
 use super::site::{Packing, Site};
 use crate::k8s::resources::Resources;
+use crate::model::pod::info::PodInfo;
 
 /// A pod, with its virtual node and its host.
 type Placed<'a> = (Resident<'a>, usize, Option<usize>);

@@ -11,7 +11,7 @@ use crate::account::rights::DEVICES_FLAG;
 use crate::api::{Strategy, keys};
 use crate::k8s::resources::{Shortfall, format_quantity};
 use crate::k8s::selector;
-use crate::storage::plan::{ClaimState, Source};
+use crate::model::claim::location::{ClaimState, Source};
 
 /// One virtual node that the pod's namespace may use, and all that a rule may know about the two.
 pub struct Trial<'t, 'a> {

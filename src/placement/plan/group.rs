@@ -9,9 +9,6 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::candidate::{Candidate, Purpose};
 use super::decider::Decider;
-use super::membership::{LARGEST_GROUP, Membership, Size};
-use super::offer::{Offer, PlacedGroup};
-use super::pod_info::PodInfo;
 use super::room::HOME;
 use super::single::{SCHEDULERS_TURN, other_gates};
 use super::site::{Packing, best};
@@ -23,6 +20,9 @@ use crate::api::reason::Reason;
 use crate::api::{Strategy, keys};
 use crate::k8s::names::{cut, enumerate};
 use crate::k8s::object::Key;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::membership::{LARGEST_GROUP, Membership, Size};
+use crate::model::pod::offer::{Offer, PlacedGroup};
 
 /// Members come one by one and may differ, so a group that lacks some waits this long after the last for more.
 const SETTLING: SignedDuration = SignedDuration::from_secs(3);

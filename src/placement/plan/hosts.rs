@@ -6,14 +6,13 @@ use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, TopologySpreadConstra
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::node_info::Host;
-use super::pod_info::PodInfo;
 use crate::k8s::selector::{self, selects};
-use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::HOSTNAME;
-use crate::nodes::plan::partition::NodeSummary;
-use crate::pods::plan::scheduling::{
-    covers_namespace, required_pod_affinity, required_pod_anti_affinity, required_spread,
-};
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::HOSTNAME;
+use crate::model::node::partition::NodeSummary;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::topology::{required_pod_affinity, required_pod_anti_affinity, required_spread};
+use crate::pods::plan::scheduling::covers_namespace;
 
 /// A home pod that is on a real node, or on its way there.
 #[derive(Clone, Copy)]

@@ -32,13 +32,11 @@ mod displacement;
 mod filter;
 mod group;
 mod hosts;
-pub mod membership;
 mod node_info;
-pub mod offer;
-pub mod pod_info;
 #[cfg(test)]
 mod property_tests;
 mod recall;
+pub mod release;
 pub mod returning;
 mod room;
 mod score;
@@ -55,8 +53,7 @@ use std::sync::Arc;
 use decider::Decider;
 use group::Group;
 use jiff::Timestamp;
-use offer::Release;
-use pod_info::PodInfo;
+use release::Release;
 use serde::{Deserialize, Serialize};
 use snapshot::{NamespaceRules, Snapshot};
 
@@ -64,6 +61,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, Strategy, keys};
 use crate::k8s::object::Key;
+use crate::model::pod::info::PodInfo;
 
 /// A write to one pod that a decision asks for.
 #[derive(Debug, PartialEq)]

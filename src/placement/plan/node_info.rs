@@ -5,12 +5,13 @@ use std::cmp::Reverse;
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::candidate::Candidate;
-use super::hosts::{self, Resident};
+use super::hosts;
+use super::hosts::Resident;
 use super::snapshot::VirtualNodeInfo;
 use crate::devices::plan::{Claim, Device, Devices};
 use crate::k8s::resources::{Resources, format_quantity};
 use crate::k8s::selector;
-use crate::nodes::plan::partition::NodeSummary;
+use crate::model::node::partition::NodeSummary;
 use crate::pods::plan::scheduling;
 
 /// A real node, or one that an autoscaler would add.
@@ -111,9 +112,9 @@ impl<'a> NodeInfo<'a> {
     fn with_admission<T>(&self, pod: Resident, run: impl FnOnce(&dyn Fn(&NodeSummary) -> bool, &PodSpec) -> T) -> T {
         let shape = &pod.pod.shape;
         // The nodes of other pools are not among the hosts, so no terms are needed to keep off them.
-        let abroad = self
-            .shown
-            .map(|node| scheduling::abroad(&shape.spec, &node.spec, &node.summary.labels, &|_| Vec::new(), &[]));
+        let abroad = self.shown.map(|node| {
+            scheduling::constraints_on_peer(&shape.spec, &node.spec, &node.summary.labels, &|_| Vec::new(), &[])
+        });
         let spec = abroad.as_ref().unwrap_or(&shape.spec);
         let none = Resources::default();
         // Only a foreign pod is given tolerations for the taints that are named after its resources.

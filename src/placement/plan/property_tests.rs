@@ -7,10 +7,10 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::decide;
-use super::pod_info::PodInfo;
 use super::world::{GPU, World, member};
 use crate::fixtures::{project, under_seeds};
-use crate::nodes::plan::partition::peer_of;
+use crate::model::node::partition::peer_in_name;
+use crate::model::pod::info::PodInfo;
 
 const LIMIT: i128 = 5;
 
@@ -54,7 +54,7 @@ fn pods(world: &World) -> Vec<PodInfo> {
 /// The peer that a pod is on or was offered to, or "" for home. `None` while it has no place.
 fn site(pod: &PodInfo) -> Option<&str> {
     let offered = pod.offer.as_ref().map(|offer| offer.node.as_deref().unwrap_or_default());
-    pod.node.as_deref().or(offered).map(|node| peer_of(node).unwrap_or_default())
+    pod.node.as_deref().or(offered).map(|node| peer_in_name(node).unwrap_or_default())
 }
 
 fn check(world: &World, is_decision_whole: bool) -> Result<(), TestCaseError> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::PodChange;
 use super::decider::Decider;
-use super::pod_info::PodInfo;
+use crate::model::pod::info::PodInfo;
 use crate::ties::plan::Certainty;
 
 impl Decider<'_> {

@@ -8,13 +8,13 @@ use jiff::{SignedDuration, Timestamp};
 use super::PodChange;
 use super::candidate::{Candidate, Purpose};
 use super::decider::Decider;
-use super::pod_info::PodInfo;
 use super::room::HOME;
 use super::score::StatedRank;
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::selector;
+use crate::model::pod::info::PodInfo;
 
 /// How long an eviction and its replacement get to show.
 const MOVE_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use jiff::SignedDuration;
 
 use super::node_info::{Host, NodeInfo};
-use super::pod_info::PodInfo;
 use super::site::Site;
 use super::snapshot::{PeerInfo, Sight, Snapshot};
-use crate::nodes::plan::capacity::Usage;
+use crate::model::node::capacity::Usage;
+use crate::model::pod::info::PodInfo;
 
 /// The index of home among the sites. Each peer's is one more than its own.
 pub const HOME: usize = 0;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::candidate::{Candidate, Purpose};
 use super::decider::{Decider, SET_UP_TIMEOUT, Template};
-use super::pod_info::PodInfo;
 use super::room::HOME;
 use super::{Notice, Verdict, is_urgent};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{Strategy, keys};
-use crate::namespaces::plan::not_offloaded;
+use crate::model::namespace::not_offloaded;
+use crate::model::pod::info::PodInfo;
 
 pub const SCHEDULERS_TURN: &str = "Home's scheduler has yet to find that it has no room.";
 

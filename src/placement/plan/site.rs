@@ -7,14 +7,14 @@ use super::candidate::Candidate;
 use super::filter::Trial;
 use super::hosts::Resident;
 use super::node_info::NodeInfo;
-use super::pod_info::PodInfo;
-use super::score::{self, Rank};
+use super::score;
+use super::score::Rank;
 use super::snapshot::{Access, NamespaceRules, PeerInfo, Sight};
 use crate::api::Strategy;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::nodes::plan::partition::NodeSummary;
-use crate::storage::plan as storage;
+use crate::model::node::partition::NodeSummary;
+use crate::model::pod::info::PodInfo;
 
 #[derive(Clone, Default)]
 pub struct Site<'a> {
@@ -84,7 +84,7 @@ impl<'a> Site<'a> {
     /// Why the pod cannot go to this site at all.
     fn closure(&self, candidate: &Candidate<'a>) -> Option<String> {
         let Some((index, peer)) = self.peer else {
-            let away = candidate.data.iter().find(|(_, data)| data.site != storage::Site::Home);
+            let away = candidate.data.iter().find(|(_, data)| data.site != crate::model::claim::DataSite::Home);
             let is_alone = candidate.has_company && !self.has_company_for(candidate.resident());
             return away.map(|(claim, _)| format!("does not have the data of claim {claim}")).or_else(|| {
                 is_alone.then(|| "the pods that this one must share a host with run elsewhere".to_owned())

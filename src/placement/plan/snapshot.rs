@@ -6,8 +6,6 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use jiff::Timestamp;
 
 use super::hosts::Resident;
-use super::membership::Parent;
-use super::pod_info::PodInfo;
 use super::returning::Returns;
 use crate::api::condition::{self, Cause};
 use crate::api::offloading::OffloadingSpec;
@@ -16,11 +14,13 @@ use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::devices::plan::{Claim, Devices};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::Resources;
-use crate::namespaces::plan::{self as namespaces, NamespaceInfo};
-use crate::nodes::plan::capacity::{self, Usage};
-use crate::nodes::plan::partition::{self, NodeSummary, VirtualNodeSpec};
-use crate::pods::plan::foreign::ForeignPod;
-use crate::storage::plan::Location;
+use crate::model::claim::location::Location;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::capacity::{self, Usage};
+use crate::model::node::partition::{self, NodeSummary, VirtualNodeSpec};
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::membership::Parent;
 use crate::ties::plan::Tie;
 
 #[derive(Default)]
@@ -73,7 +73,7 @@ impl Snapshot {
 
     /// The index of a virtual node's peer, and its own among that peer's.
     pub(super) fn locate(&self, node: &str) -> Option<(usize, usize)> {
-        let name = partition::peer_of(node)?;
+        let name = partition::peer_in_name(node)?;
         let peer = self.peers.iter().position(|peer| peer.name() == name)?;
         Some((peer, self.peers[peer].nodes.iter().position(|own| own.spec.name == node)?))
     }
@@ -176,13 +176,16 @@ impl NamespaceRules {
     fn access_to(&self, peer: &PeerInfo, snapshot: &Snapshot) -> Access {
         let default = NamespaceOffloading::new(keys::OFFLOADING_NAME, OffloadingSpec::default());
         let offloading = self.offloading.as_deref().unwrap_or(&default);
-        if let Some(refusal) =
-            namespaces::refusal(offloading, &self.namespace.labels, &peer.resource, &snapshot.operator_namespace)
-        {
+        if let Some(refusal) = crate::model::namespace::refusal(
+            offloading,
+            &self.namespace.labels,
+            &peer.resource,
+            &snapshot.operator_namespace,
+        ) {
             return Access::Unselected(refusal);
         }
         let exists = |name: &str| snapshot.peers.iter().any(|peer| peer.name() == name);
-        if let Some(mistake) = namespaces::settings::void_limit(&offloading.spec, peer.name(), &exists) {
+        if let Some(mistake) = crate::model::usage::ineffective_limit(&offloading.spec, peer.name(), &exists) {
             return Access::Closed(mistake.message.trim_end_matches('.').to_owned());
         }
         let conditions = peer.resource.status.as_ref().map_or(&[][..], |status| &status.conditions);

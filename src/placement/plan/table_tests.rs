@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::offer::DELETION_COST;
 use super::world::{GPU, World, member, nodes, told};
 use super::{PodChange, decide};
 use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
-use crate::storage::plan::Site;
+use crate::model::claim::DataSite;
+use crate::model::pod::offer::DELETION_COST;
 use crate::ties::plan::Certainty::{Certain, Pending, Precaution};
 
 /// Each peer's spec, and the GPUs of its real nodes.
@@ -95,7 +95,7 @@ fn each_wait_has_its_reason_with_figures() {
         (REMOTE, "", 1, "spec: {schedulingGates: [{name: theirs}]}", "the scheduling gate theirs"),
     ] {
         let mut world = World::new(offloading, &[0], &[(peer, &[4, 4])]);
-        world.add_claim("local", Site::Home, "");
+        world.add_claim("local", DataSite::Home, "");
         world.add("p", gpus, patch);
         assert_says(&told(&world.settle(), "p"), words);
         assert!(matches!(&*world.places(), "-" | "gated"), "{words}");
@@ -184,7 +184,7 @@ fn a_residents_rule_a_cordoned_domain_and_company_at_home_all_count() {
 #[test]
 fn a_pod_whose_data_is_on_a_peer_goes_only_there_whatever_its_spread() {
     let mut world = World::new("", &[0], &[("priority: 9", &[1]), ("", &[1])]);
-    world.add_claim("c", Site::Peer("b".to_owned()), "");
+    world.add_claim("c", DataSite::Peer("b".to_owned()), "");
     let zones = spread("").replace("kubernetes.io/hostname", "zone");
     world.add(
         "p",
@@ -435,8 +435,8 @@ fn a_pod_goes_home_first_and_else_where_all_its_data_is() {
         ),
     ] {
         let mut world = World::new("", &[1], &[("priority: 9", &[8]), ("", &[8])]);
-        world.add_claim("d", Site::Home, "spillway.dev/same-data: b=mirror");
-        world.add_claim("c", Site::Home, "spillway.dev/cache: 'true'");
+        world.add_claim("d", DataSite::Home, "spillway.dev/same-data: b=mirror");
+        world.add_claim("c", DataSite::Home, "spillway.dev/cache: 'true'");
         let status = std::sync::Arc::make_mut(world.offloading.as_mut().unwrap()).status.as_mut().unwrap();
         status.peers[1].claims.insert("mirror".to_owned(), state.to_owned());
         world.add_many("p", 2, 1, &patch);

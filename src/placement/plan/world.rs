@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::pod_info::PodInfo;
 use super::returning::Returns;
 use super::snapshot::{NamespaceRules, PeerInfo, Sight, Snapshot, VirtualNodeInfo};
 use super::{Decision, PodChange, decide, needs_gate};
@@ -16,10 +15,12 @@ use crate::fixtures::{at, items, patched, project, real_node, text, typed, yaml}
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::capacity::{self, Usage};
-use crate::nodes::plan::partition::{NodeSummary, node_specs};
-use crate::storage::plan::{Location, Site};
+use crate::model::claim::DataSite;
+use crate::model::claim::location::Location;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::capacity::{self, Usage};
+use crate::model::node::partition::{NodeSummary, node_specs};
+use crate::model::pod::info::PodInfo;
 use crate::ties::plan::{Certainty, Tie};
 
 pub const GPU: &str = "a.test/gpu";
@@ -110,7 +111,7 @@ impl World {
         }
     }
 
-    pub fn add_claim(&mut self, name: &str, site: Site, annotations: &str) {
+    pub fn add_claim(&mut self, name: &str, site: DataSite, annotations: &str) {
         let location = Location::of(&typed(&format!("metadata: {{annotations: {{{annotations}}}}}")), None, None);
         self.claims.insert(Key::new("shop", name), Location { site, ..location });
     }
@@ -181,7 +182,7 @@ impl World {
             let patch = match change {
                 PodChange::Release(release) => release.patch(),
                 PodChange::SetDeletionCost(_, cost) => {
-                    json!({"metadata": {"annotations": {super::offer::DELETION_COST: cost.to_string()}}})
+                    json!({"metadata": {"annotations": {crate::model::pod::offer::DELETION_COST: cost.to_string()}}})
                 }
                 PodChange::Bind(_) => continue,
                 PodChange::Evict(..) => {

@@ -8,26 +8,27 @@ use super::Executor;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::cluster::bindings::Binding;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Api, Error};
-use crate::namespaces::bindings::Binding;
+use crate::model::pod::{replica_set, versioned};
 use crate::ownership::plan::is_owned_by;
 use crate::pods::Context;
-use crate::pods::dependency::{Subject, Unready};
+use crate::pods::dependency::{BoundPod, Unready};
 use crate::pods::plan::spec::{self, Translated};
-use crate::pods::plan::{replica_set, versioned, warnings};
+use crate::pods::plan::warnings;
 use crate::telemetry::metrics::METRICS;
 
 impl Executor<'_> {
-    pub(super) async fn create(&mut self, subject: Subject<'_>, name: &str, gated: bool) -> Result<(), Unready> {
+    pub(super) async fn create(&mut self, bound: BoundPod<'_>, name: &str, gated: bool) -> Result<(), Unready> {
         let Context { peer, foreign, recorder, dependencies, .. } = self.cx;
-        let Subject { home, binding, arrived, .. } = subject;
+        let BoundPod { home, binding, arrived, .. } = bound;
         let Some(pods) = binding.of::<Pod>().writer() else { return Ok(()) };
         // The pod waits from before the check, so that no change between the two is missed.
         self.controller.start_waiting(self.key);
-        let checks: Vec<_> = dependencies.iter().map(|dependency| dependency.ensure(subject)).collect();
+        let checks: Vec<_> = dependencies.iter().map(|dependency| dependency.ensure(bound)).collect();
         let ready = join_all(checks).await.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let Translated { mut pod, mut losses, .. } = self.translate(subject)?;
+        let Translated { mut pod, mut losses, .. } = self.translate(bound)?;
         self.controller.stop_waiting(self.key);
 
         pod.metadata.name = Some(name.to_owned());
@@ -44,14 +45,14 @@ impl Executor<'_> {
         }
         pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
         // The warnings are found only now, so they are written before the pod is, where no burst or restart can lose them.
-        losses.extend(warnings::about_addresses(home, subject.pod, &peer.addressing()));
+        losses.extend(warnings::about_addresses(home, bound.pod, &peer.addressing()));
         for loss in losses {
             recorder.write_now(loss.about::<Pod>(self.key, home.uid())).await?;
         }
 
         match pods.create(&pod).await {
             Ok(created) => self.note(&foreign.pods, created),
-            Err(error) if error.is_conflict() => return self.resolve_conflict(subject, &pods, name, error).await,
+            Err(error) if error.is_conflict() => return self.resolve_conflict(bound, &pods, name, error).await,
             Err(error) => return Err(error.into()),
         }
         if let Some(arrived) = arrived {
@@ -70,16 +71,16 @@ impl Executor<'_> {
     /// Finds out whose pod has the name that ours should have.
     async fn resolve_conflict(
         &mut self,
-        subject: Subject<'_>,
+        bound: BoundPod<'_>,
         pods: &Api<Pod>,
         name: &str,
         conflict: Error,
     ) -> Result<(), Unready> {
-        let owner = &subject.binding.owner;
+        let owner = &bound.binding.owner;
         let live = pods.metadata(name).await?;
         let Some(live) = live.filter(|live| !is_owned_by(live, &owner.labels())) else { return Err(conflict.into()) };
         // Our pod may lose a label before home has recorded it.
-        if live.label(keys::SOURCE_UID) == Some(subject.home.uid()) {
+        if live.label(keys::SOURCE_UID) == Some(bound.home.uid()) {
             return Ok(self.restore_labels(&live).await?);
         }
         let place = format!("namespace {} on {}", owner.foreign_namespace, self.cx.peer.name);

@@ -12,19 +12,19 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 use translate::Translation;
 
-use super::dependency::{Subject, Unready};
+use super::dependency::{BoundPod, Unready};
 use super::plan::edits;
-use super::plan::home::HomePod;
 use super::plan::lifecycle::Step;
-use super::plan::outline::OpenPod;
 use super::{Context, Controller, sooner};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
+use crate::cluster::bindings::Binding;
 use crate::k8s::object::Key;
 use crate::k8s::raw::{Projection, Raw};
-use crate::k8s::{Absence, Error, RequeueAfter, Store};
-use crate::namespaces::bindings::Binding;
+use crate::k8s::{Error, NotFoundExt, RequeueAfter, Store};
+use crate::model::pod::home::HomePod;
+use crate::model::pod::outline::OpenPod;
 
 /// A wait that no watch of ours ends is looked at again after this long.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -136,8 +136,8 @@ impl<'a> Executor<'a> {
         let home = translation.home;
         let binding = translation.binding;
         match step {
-            Step::Create { name, gated } => self.create(self.subject(home, binding), name, *gated).await?,
-            Step::Renew { dependency } => self.renew(self.subject(home, binding), *dependency).await?,
+            Step::Create { name, gated } => self.create(self.bound(home, binding), name, *gated).await?,
+            Step::Renew { dependency } => self.renew(self.bound(home, binding), *dependency).await?,
             Step::Release { name, uid } => self.patch_pod(binding, name, edits::release(uid)).await?,
             Step::Expire { name, uid } => self.patch_pod(binding, name, edits::expire(uid)).await?,
             Step::Edit => self.edit(translation).await?,
@@ -149,17 +149,17 @@ impl<'a> Executor<'a> {
     }
 
     /// The pod as its dependencies see it, for which all of its spec is parsed.
-    fn subject(&self, home: &'a OpenPod<'a>, binding: &'a Binding) -> Subject<'a> {
+    fn bound(&self, home: &'a OpenPod<'a>, binding: &'a Binding) -> BoundPod<'a> {
         let arrived = self.controller.arrivals.lock().get(self.key).copied();
-        Subject { home: home.stored, pod: home.whole(), binding, config: self.config, arrived }
+        BoundPod { home: home.stored, pod: home.whole(), binding, config: self.config, arrived }
     }
 
-    async fn renew(&mut self, subject: Subject<'_>, dependency: usize) -> Result<(), Unready> {
+    async fn renew(&mut self, bound: BoundPod<'_>, dependency: usize) -> Result<(), Unready> {
         let dependency = &self.cx.dependencies[dependency];
         let what = dependency.per_pod().map_or("", |per_pod| per_pod.description);
-        if !self.must_pause(subject.home, what) {
-            dependency.renew(subject).await?;
-            self.count_write(subject.home, what);
+        if !self.must_pause(bound.home, what) {
+            dependency.renew(bound).await?;
+            self.count_write(bound.home, what);
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl<'a> Executor<'a> {
         let foreign = &self.cx.foreign;
         match step {
             Step::DeletePod { name, uid, grace, why } => {
-                let deleted = binding.of::<Pod>().cleaner().delete_within(name, uid, *grace, why).await?;
+                let deleted = binding.of::<Pod>().cleaner().delete_with_grace(name, uid, *grace, why).await?;
                 self.note(&foreign.pods, deleted);
             }
             Step::CleanUp { dependency, name, uid, why } => {

@@ -2,13 +2,13 @@
 
 use super::Executor;
 use crate::account::rights::BUDGETS_FLAG;
+use crate::cluster::bindings::Binding;
 use crate::k8s::object::Key;
-use crate::namespaces::bindings::Binding;
+use crate::model::pod::outline::OpenPod;
+use crate::model::pod::stored::fingerprint;
 use crate::pods::Context;
-use crate::pods::dependency::{Subject, Unready};
-use crate::pods::plan::outline::OpenPod;
+use crate::pods::dependency::{BoundPod, Unready};
 use crate::pods::plan::spec::{self, Destination, Translated};
-use crate::pods::plan::stored::fingerprint;
 use crate::pods::plan::{pools, scheduling};
 
 /// The translation of one home pod, which the steps of a pass share.
@@ -29,7 +29,7 @@ impl Translation<'_> {
 
 impl<'a> Executor<'a> {
     pub(super) fn begin_translation(&self, home: &'a OpenPod<'a>, binding: &'a Binding) -> Translation<'a> {
-        let node = self.cx.home.nodes.get(&Key::global(&*home.stored.node));
+        let node = self.cx.home.nodes.get(&Key::cluster_scoped(&*home.stored.node));
         let node = node.as_ref().and_then(|node| node.as_virtual());
         let taint_keys: Vec<_> = node.iter().flat_map(|node| &node.summary.taints).map(|taint| &taint.key).collect();
         let inputs = fingerprint((
@@ -47,7 +47,7 @@ impl<'a> Executor<'a> {
     /// The foreign pod as it should be. If a dependency is not ready, there is none, and the pod waits for that.
     pub(super) fn wanted<'t>(&self, translation: &'t mut Translation<'a>) -> Option<&'t Translated> {
         if !translation.is_made() {
-            match self.translate(self.subject(translation.home, translation.binding)) {
+            match self.translate(self.bound(translation.home, translation.binding)) {
                 Ok(translated) => translation.translated = Some(translated),
                 Err(_) => self.controller.start_waiting(self.key),
             }
@@ -55,29 +55,29 @@ impl<'a> Executor<'a> {
         translation.translated.as_ref()
     }
 
-    pub(super) fn translate(&self, subject: Subject) -> Result<Translated, Unready> {
+    pub(super) fn translate(&self, bound: BoundPod) -> Result<Translated, Unready> {
         let Context { home, peer, peer_nodes, dependencies, .. } = self.cx;
-        let configured = self.config.node(&subject.home.node).ok_or(Unready::Waiting(None))?;
-        let node = home.nodes.get(&Key::global(&configured.name));
+        let configured = self.config.node(&bound.home.node).ok_or(Unready::Waiting(None))?;
+        let node = home.nodes.get(&Key::cluster_scoped(&configured.name));
         let node = node.as_ref().and_then(|node| node.as_virtual());
         let node_labels = node.map(|node| node.summary.labels.clone()).unwrap_or_default();
         let real_nodes = || peer_nodes.nodes.values();
         let mut node_spec = node.map_or_else(|| configured.clone(), |node| node.extend(configured));
-        node_spec.extras.labels.extend(scheduling::withdrawn_labels(subject.pod, &node_labels, real_nodes));
+        node_spec.extras.labels.extend(scheduling::withdrawn_labels(bound.pod, &node_labels, real_nodes));
         let destination = Destination {
-            owner: &subject.binding.owner,
+            owner: &bound.binding.owner,
             peer: self.config.spec(),
             node_spec: &node_spec,
-            resource_tolerations: &scheduling::resource_tolerations(&subject.home.requests, &node_spec, real_nodes),
+            resource_tolerations: &scheduling::resource_tolerations(&bound.home.requests, &node_spec, real_nodes),
             pool_terms: &pools::outside_other_pools(&node_spec, real_nodes),
             node_labels: &node_labels,
-            namespaces: &|test| home.foreign_namespaces(&subject.binding.owner.peer, test),
+            namespaces: &|test| home.foreign_namespaces(&bound.binding.owner.peer, test),
             filter: &home.settings.filter,
             may_hold_up_drains: peer.is_granted(BUDGETS_FLAG),
         };
-        spec::translate(subject.pod, &destination, |spec| {
+        spec::translate(bound.pod, &destination, |spec| {
             for dependency in dependencies.iter() {
-                dependency.rewrite(subject, spec)?;
+                dependency.rewrite(bound, spec)?;
             }
             Ok(())
         })

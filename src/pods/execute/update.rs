@@ -12,10 +12,10 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::k8s::patch::contains;
-use crate::k8s::{Absence, Error, names};
+use crate::k8s::{Error, NotFoundExt, names};
+use crate::model::pod::replica_set::{self, ForeignReplicaSet};
+use crate::model::pod::stored::fingerprint;
 use crate::pods::plan::edits;
-use crate::pods::plan::replica_set::{self, ForeignReplicaSet};
-use crate::pods::plan::stored::fingerprint;
 
 /// Stands for the fact that a translation with these inputs gives a template with this digest.
 fn template_fingerprint(inputs: u64, digest: Option<&str>) -> u64 {

@@ -1,7 +1,7 @@
 //! The members of a group are held behind their gates until all are on the peer, and then released together.
 
-use super::Phase;
-use super::home::HomePod;
+use crate::model::pod::Phase;
+use crate::model::pod::home::HomePod;
 
 /// A group of which some members have yet to reach the peer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +52,7 @@ mod tests {
     use super::Progress::{Absent, Gated, Released};
     use super::*;
     use crate::fixtures::{home_pod, project};
-    use crate::placement::plan::offer::PlacedGroup;
+    use crate::model::pod::offer::PlacedGroup;
 
     fn member(patch: &str, cohort: Option<&str>) -> HomePod {
         let group = PlacedGroup { name: "job".into(), size: Some(2), together: 2, cohort: cohort.map(Into::into) };

@@ -11,8 +11,8 @@ use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap};
+use crate::model::pod::references::{containers_mut, projections_mut};
 use crate::ownership::plan::is_our_key;
-use crate::pods::plan::references::{containers_mut, projections_mut};
 
 /// An API server allows 256 KiB of annotations. The rest is for our own, and for those of the peer's CNI.
 const ROOM: usize = 252 << 10;
@@ -118,7 +118,7 @@ impl Downward<'_> {
                 self.shows_annotations.then(|| map_value(metadata.annotations.as_ref(), subscript))
             }
             "spec.nodeName" => self.home.spec.as_ref()?.node_name.clone(),
-            "spec.serviceAccountName" => Some(crate::tokens::plan::account(self.home).to_owned()),
+            "spec.serviceAccountName" => Some(crate::model::pod::tokens::account(self.home).to_owned()),
             _ => None,
         }
     }

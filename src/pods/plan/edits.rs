@@ -7,14 +7,14 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::foreign::ForeignPod;
 use super::spec::Translated;
-use super::{containers, holds};
 use crate::api::condition::status_text;
 use crate::api::keys;
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap, non_empty, string_map};
 use crate::k8s::patch::{contains, merge_patch};
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::{containers, holds};
 use crate::ownership;
 use crate::ownership::plan::Owner;
 

@@ -5,18 +5,18 @@
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::batch::v1::PodFailurePolicy;
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::Event;
 use serde_json::{Value, json};
 
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::model::pod::handed_back::CONDITION;
 
 const DEFAULT_TIMEOUT: i64 = 300;
 /// An autoscaler that has refused may try another kind of node in its next round, 10 s later.
 const TIMEOUT_AFTER_REFUSAL: i64 = 15;
 const TIMES_LONGER_FOR_A_NEW_NODE: i64 = 3;
-const CONDITION: &str = "DisruptionTarget";
 
 /// What the peer's autoscaler last said about a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,17 +48,6 @@ pub fn timeout(peer: &ForeignClusterSpec, scale_up: Option<ScaleUp>) -> Option<S
         Some(ScaleUp::Refused) => stated.min(TIMEOUT_AFTER_REFUSAL),
         Some(ScaleUp::Begun) => stated.saturating_mul(TIMES_LONGER_FOR_A_NEW_NODE),
     }))
-}
-
-/// When the pod was marked to be handed back.
-pub fn marked_at(pod: &Pod) -> Option<Timestamp> {
-    let mark = super::condition(pod, CONDITION)
-        .filter(|mark| mark.status == "True" && mark.reason.as_deref() == Some(Reason::HandedBack.name()))?;
-    Some(mark.last_transition_time.as_ref()?.0)
-}
-
-pub fn is_marked(pod: &Pod) -> bool {
-    marked_at(pod).is_some()
 }
 
 /// The strategic merge patch of the status that marks a pod.

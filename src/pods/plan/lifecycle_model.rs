@@ -3,23 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use Event::*;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::backoff::Backoff;
-use super::foreign::ForeignPod;
-use super::home::HomePod;
-use super::lifecycle::{Decision, Departed, Permit, Step, View, decide};
-use super::record::Record;
-use super::replica_set::ForeignReplicaSet;
-use super::{Phase, status};
+use super::lifecycle::{Decision, Departed, DependencyObject, DependencyObjects, Permit, Step, View, decide};
+use super::status;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::fixtures::{at, direct, home_pod, patched, project, text, yaml};
+use crate::model::pod::Phase;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::record::Record;
+use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::PartialMetadata;
-use crate::pods::plan::lifecycle::{DependencyObject, DependencyObjects};
 
 const GRACE: i64 = 30;
 
@@ -53,7 +54,6 @@ pub enum Event {
     /// The home pod is deleted by force, and its controller makes another of the same name.
     HomeReplaced,
 }
-use Event::*;
 
 #[derive(Clone, Default)]
 pub struct Abroad {
@@ -132,7 +132,7 @@ impl World {
                 "name": name, "uid": format!("f{}", self.made), "labels": {keys::SOURCE_UID: source},
                 "annotations": {keys::HOME_NAME: "web"}, "ownerReferences": [{"controller": owned}],
             },
-            "spec": {"schedulingGates": if gated { json!(super::replica_set::scheduling_gates()) } else { json!([]) }},
+            "spec": {"schedulingGates": if gated { json!(crate::model::pod::replica_set::scheduling_gates()) } else { json!([]) }},
         }));
     }
 

@@ -8,14 +8,14 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::Value;
 
-use super::home::HomePod;
 use super::lifecycle::{Permit, Step, View, decide, must_leave};
 use super::lifecycle_model::Event::{self, *};
 use super::lifecycle_model::{World, foreign};
-use super::{Phase, holds};
 use crate::fixtures::{at, home_pod, items, patched, project, raw, text, under_seeds, yaml};
 use crate::k8s::raw::Projection;
-use crate::pods::plan::replica_set::ForeignReplicaSet;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::replica_set::ForeignReplicaSet;
+use crate::model::pod::{Phase, holds};
 
 const STATELESS: &str = "{}";
 const ONCE: &str = "spec: {restartPolicy: Never}";

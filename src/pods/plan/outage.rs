@@ -7,12 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use serde_json::{Value, json};
 
-use super::home::HomePod;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
-use crate::placement::plan::membership::Membership;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::membership::Membership;
 
 /// The API server gives this toleration to every pod that states none.
 const DEFAULT_SECONDS: i64 = 300;

@@ -2,20 +2,16 @@
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec, SELinuxOptions};
 
-use super::references::containers_mut;
-use crate::api::condition::Cause;
-use crate::api::reason::Reason;
 use crate::k8s::object::{MetaExt, StringMap, non_empty};
+use crate::model::pod::cloud::{POD_IDENTITY, tie_to_home};
+use crate::model::pod::references::containers_mut;
+use crate::model::pod::tokens::foreign_account;
 use crate::ownership::plan::{falls_under, is_our_key};
-use crate::tokens::plan::foreign_account;
 
 /// Every OpenShift node has this label, and so its virtual node does.
 pub const OPENSHIFT_NODE: &str = "node.openshift.io/os_id";
 /// OpenShift gives each namespace a range of IDs from here up.
 const FIRST_ASSIGNED_ID: i64 = 1_000_000_000;
-const LOAD_BALANCER_GATES: [&str; 3] =
-    ["target-health.elbv2.k8s.aws/", "target-health.alb.ingress.k8s.aws", "cloud.google.com/load-balancer-neg-ready"];
-const POD_IDENTITY: &str = "eks-pod-identity-token";
 const AZURE_VARIABLES: &[&str] =
     &["AZURE_CLIENT_ID", "AZURE_TENANT_ID", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_AUTHORITY_HOST"];
 
@@ -45,25 +41,6 @@ pub fn label_travels(home: &Pod, key: &str) -> bool {
     let is_ours = is_our_key(key) && key != crate::api::keys::GROUP;
     let is_kueues = falls_under(key, super::queue::KUEUE_PREFIX);
     !is_injected && !is_ours && !is_of_home && !is_kueues
-}
-
-/// Why the pod would run on a peer, but not work there. No strategy sends such a pod; its own toleration can.
-pub fn tie_to_home(pod: &Pod) -> Option<Cause> {
-    let spec = pod.spec.as_ref()?;
-    let mut gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
-    let has_pod_identity = spec.volumes.iter().flatten().any(|volume| volume.name == POD_IDENTITY);
-    let why = match gates.find(|gate| LOAD_BALANCER_GATES.iter().any(|prefix| gate.starts_with(prefix))) {
-        Some(gate) => format!(
-            "Its readiness gate {gate} is for a cloud load balancer that targets pods, and that reaches none on a peer. Have it target nodes, or an ingress controller at home."
-        ),
-        None if has_pod_identity && foreign_account(pod).is_none() => {
-            format!(
-                "Its volume {POD_IDENTITY} is for EKS Pod Identity, whose agent runs only on home's nodes. Use IAM roles for service accounts, or an account of the peer's."
-            )
-        }
-        None => return None,
-    };
-    Some(Cause::new(Reason::TiedToHome, format!("This pod would not work on a peer. {why}")))
 }
 
 /// Takes out of the spec what the peer's own admission must fill in anew.

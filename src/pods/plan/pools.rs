@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 
 use crate::k8s::object::StringMap;
 use crate::k8s::selector::requirement;
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 
 const MOST_TERMS: usize = 64;
 
@@ -83,8 +83,8 @@ mod tests {
     use crate::api::foreign_cluster::Pool;
     use crate::fixtures::{real_node, seeded};
     use crate::k8s::selector::allows_node;
-    use crate::nodes::plan::partition::node_specs;
-    use crate::pods::plan::scheduling::abroad;
+    use crate::model::node::partition::node_specs;
+    use crate::pods::plan::scheduling::constraints_on_peer;
 
     fn node_specs_of(selectors: Vec<StringMap>) -> Vec<VirtualNodeSpec> {
         let pools = selectors.into_iter().map(|node_selector| Pool { node_selector, ..Pool::default() }).collect();
@@ -112,7 +112,7 @@ mod tests {
             for node_spec in &node_specs_of(selectors) {
                 let terms = outside_other_pools(node_spec, || present.to_vec());
                 prop_assert!((1..=MOST_TERMS).contains(&terms.len()));
-                let spec = abroad(&PodSpec::default(), node_spec, &StringMap::new(), &|_| Vec::new(), &terms);
+                let spec = constraints_on_peer(&PodSpec::default(), node_spec, &StringMap::new(), &|_| Vec::new(), &terms);
                 for node in present {
                     prop_assert_eq!(allows_node(&spec, "one", &node.labels), node_spec.includes(node));
                 }

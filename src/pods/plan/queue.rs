@@ -5,8 +5,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::api::ForeignClusterSpec;
 use crate::k8s::object::MetaExt;
-use crate::placement::plan::membership::{KUEUE_GROUP, KUEUE_SIZE};
-use crate::placement::plan::offer::PlacedGroup;
+use crate::model::pod::membership::{KUEUE_GROUP, KUEUE_SIZE};
+use crate::model::pod::offer::PlacedGroup;
 
 pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
 
@@ -17,7 +17,7 @@ pub fn join(foreign: &mut Pod, group: Option<&PlacedGroup>, peer: &ForeignCluste
     labels.insert("kueue.x-k8s.io/queue-name".to_owned(), queue.name.clone());
     // Kueue admits no member until all exist, so only those that are sent together form a group there. A ReplicaSet's
     // replacement would have no place in it.
-    let runs_once = foreign.spec.as_ref().is_some_and(super::runs_once);
+    let runs_once = foreign.spec.as_ref().is_some_and(crate::model::pod::runs_once);
     if runs_once
         && let Some(group) = group.filter(|group| group.size.is_some() && group.together > 1)
         && let Some(cohort) = &group.cohort

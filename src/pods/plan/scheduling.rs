@@ -13,17 +13,18 @@ use super::pools::Term;
 use crate::k8s::object::{StringMap, non_empty};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
-use crate::namespaces::plan::{NAME_LABEL, Namespaces};
-use crate::nodes::plan::partition::{NodeSummary, VirtualNodeSpec};
-use crate::nodes::plan::{HOSTNAME, is_virtual_only};
+use crate::model::namespace::{ForeignNamesOf, NAME_LABEL};
+use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
+use crate::model::node::{HOSTNAME, is_virtual_only};
+use crate::model::pod::topology::required_node_rules;
 use crate::ownership::plan::is_our_key;
 
 /// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
-pub fn abroad(
+pub fn constraints_on_peer(
     home: &PodSpec,
     node_spec: &VirtualNodeSpec,
     node_labels: &StringMap,
-    namespaces: Namespaces,
+    namespaces: ForeignNamesOf,
     pool_terms: &[Term],
 ) -> PodSpec {
     let mut node_selector = home.node_selector.clone().unwrap_or_default();
@@ -119,39 +120,6 @@ pub fn resource_tolerations(
     tolerations.collect()
 }
 
-/// The terms of the pod's required affinity to other pods.
-pub fn required_pod_affinity(spec: &PodSpec) -> &[PodAffinityTerm] {
-    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_affinity.as_ref());
-    affinity.and_then(|pods| pods.required_during_scheduling_ignored_during_execution.as_deref()).unwrap_or_default()
-}
-
-/// The terms of the pod's required anti-affinity to other pods.
-pub fn required_pod_anti_affinity(spec: &PodSpec) -> &[PodAffinityTerm] {
-    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.as_ref());
-    affinity.and_then(|pods| pods.required_during_scheduling_ignored_during_execution.as_deref()).unwrap_or_default()
-}
-
-/// The requirements on labels in all terms of the pod's required node affinity.
-fn required_node_rules(spec: &PodSpec) -> impl Iterator<Item = &NodeSelectorRequirement> {
-    let terms = selector::required_terms(spec).into_iter().flatten();
-    terms.flat_map(|term| &term.match_expressions).flatten()
-}
-
-/// The topology spread constraints that the scheduler must satisfy.
-pub fn required_spread(spec: &PodSpec) -> impl Iterator<Item = &TopologySpreadConstraint> {
-    spec.topology_spread_constraints.iter().flatten().filter(|spread| spread.when_unsatisfiable == "DoNotSchedule")
-}
-
-/// Whether any required rule of the pod's is about the hostname label.
-pub fn has_host_rules(spec: &PodSpec) -> bool {
-    let by_selector = spec.node_selector.iter().flat_map(StringMap::keys);
-    let by_node_affinity = required_node_rules(spec).map(|rule| &rule.key);
-    let pod_terms = required_pod_affinity(spec).iter().chain(required_pod_anti_affinity(spec));
-    let by_pod_affinity = pod_terms.map(|term| &term.topology_key);
-    let by_spread = required_spread(spec).map(|spread| &spread.topology_key);
-    by_selector.chain(by_node_affinity).chain(by_pod_affinity).chain(by_spread).any(|key| key == HOSTNAME)
-}
-
 /// Newer API servers merge `matchLabelKeys` into the selector when a pod is made, and refuse to do so twice.
 fn without_merged_keys(spread: &TopologySpreadConstraint) -> TopologySpreadConstraint {
     let rules = spread.label_selector.as_ref().and_then(|selector| selector.match_expressions.as_ref());
@@ -216,7 +184,7 @@ fn translate_pod_terms(
     required: &mut Option<Vec<PodAffinityTerm>>,
     preferred: &mut Option<Vec<WeightedPodAffinityTerm>>,
     node_spec: &VirtualNodeSpec,
-    namespaces: Namespaces,
+    namespaces: ForeignNamesOf,
 ) {
     let translate = |term: &mut PodAffinityTerm| {
         term.match_label_keys = None;
@@ -249,7 +217,7 @@ pub fn covers_namespace(term: &PodAffinityTerm, labels: &StringMap) -> Option<bo
 }
 
 /// Names the foreign namespaces one by one, since they lack home's labels and others on the peer may have them.
-fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: Namespaces) {
+fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: ForeignNamesOf) {
     if covers_namespace(term, &StringMap::new()).is_none() {
         return;
     }
@@ -311,7 +279,7 @@ mod tests {
             (format!("{{matchExpressions: [{farm}]}}, {{matchExpressions: [{gpu}]}}"), PodSpec::default()),
         ] {
             assert_eq!(
-                abroad(&required(&home), &VirtualNodeSpec::default(), &labels, &namespaces, &[]),
+                constraints_on_peer(&required(&home), &VirtualNodeSpec::default(), &labels, &namespaces, &[]),
                 foreign,
                 "{home}"
             );

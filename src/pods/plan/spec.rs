@@ -10,10 +10,10 @@ use crate::api::condition::Cause;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::names;
 use crate::k8s::object::{MetaExt, StringMap, non_empty};
-use crate::namespaces::plan::Namespaces;
-use crate::nodes::plan::partition::VirtualNodeSpec;
+use crate::model::namespace::ForeignNamesOf;
+use crate::model::node::partition::VirtualNodeSpec;
+use crate::model::pod::offer::Offer;
 use crate::ownership::plan::{Filter, Owner};
-use crate::placement::plan::offer::Offer;
 
 /// Where a pod goes: the peer, the foreign namespace and the pool of nodes.
 pub struct Destination<'a> {
@@ -25,7 +25,7 @@ pub struct Destination<'a> {
     pub pool_terms: &'a [super::pools::Term],
     /// These tolerate the taints of real nodes that are named after a resource that the pod asks for.
     pub resource_tolerations: &'a [Toleration],
-    pub namespaces: Namespaces<'a>,
+    pub namespaces: ForeignNamesOf<'a>,
     pub filter: &'a Filter,
     /// The account has the term that lets home delay the peer's drains.
     pub may_hold_up_drains: bool,
@@ -62,7 +62,7 @@ pub fn translate<E>(
     let mut labels = home.metadata.labels.clone().unwrap_or_default();
     labels.retain(|key, _| platform::label_travels(home, key));
     // Karpenter would otherwise end a job to consolidate its node.
-    if destination.may_hold_up_drains && super::runs_once(&spec) {
+    if destination.may_hold_up_drains && crate::model::pod::runs_once(&spec) {
         annotations.entry("karpenter.sh/do-not-disrupt".to_owned()).or_insert_with(|| "true".to_owned());
     }
     annotations.insert(keys::HOME_NAME.to_owned(), home.metadata.name().to_owned());
@@ -80,7 +80,7 @@ pub fn translate<E>(
 /// A spec that holds only the constraints for the peer's scheduler.
 fn constraints(home: &PodSpec, destination: &Destination) -> PodSpec {
     let Destination { node_spec, node_labels, namespaces, pool_terms, resource_tolerations, .. } = *destination;
-    let mut constraints = scheduling::abroad(home, node_spec, node_labels, namespaces, pool_terms);
+    let mut constraints = scheduling::constraints_on_peer(home, node_spec, node_labels, namespaces, pool_terms);
     let mut tolerations = constraints.tolerations.take().unwrap_or_default();
     tolerations.retain(|own| !resource_tolerations.contains(own));
     tolerations.extend_from_slice(resource_tolerations);
@@ -91,7 +91,7 @@ fn constraints(home: &PodSpec, destination: &Destination) -> PodSpec {
 fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
     let home = pod.spec.clone().unwrap_or_default();
     let constraints = constraints(&home, destination);
-    let runs_once = super::runs_once(&home);
+    let runs_once = crate::model::pod::runs_once(&home);
     // No `..`: a field that Kubernetes adds must be decided here.
     let PodSpec {
         active_deadline_seconds,
@@ -200,7 +200,7 @@ pub(super) mod tests {
 
     use super::*;
     use crate::fixtures::{home_pod, owner, typed};
-    use crate::nodes::plan::partition::node_specs;
+    use crate::model::node::partition::node_specs;
 
     pub fn translated(patch: &str, peer: &str) -> Translated {
         let peer = typed(&format!("kubeconfigSecretRef: {{name: s}}\n{peer}"));
@@ -217,7 +217,7 @@ pub(super) mod tests {
         };
         let home: Pod = serde_json::from_value(home_pod(patch)).unwrap();
         let rewrite = |spec: &mut PodSpec| {
-            crate::reflection::plan::pod::rewrite(&home, "10.96.0.9", "cluster.local", spec);
+            crate::copies::plan::pod::rewrite(&home, "10.96.0.9", "cluster.local", spec);
             crate::storage::plan::rewrite(&home, &typed("{data: pvc-1, web-scratch: pvc-2}"), spec);
             crate::tokens::plan::rewrite(&home, &peer, spec);
             Ok::<_, ()>(())
@@ -298,7 +298,10 @@ pub(super) mod tests {
     #[test]
     fn the_api_servers_trust_bundle_becomes_homes_ca() {
         let pod = "spec: {volumes: [{name: v, projected: {sources: [{clusterTrustBundle: {signerName: kubernetes.io/kube-apiserver-serving, path: ca.pem}}]}}]}";
-        assert_eq!(crate::fixtures::project::<super::super::home::HomePod>(&home_pod(pod)).lasting_obstacle(), None);
+        assert_eq!(
+            crate::fixtures::project::<crate::model::pod::home::HomePod>(&home_pod(pod)).lasting_obstacle(),
+            None
+        );
         let source = json!({"configMap": {"name": keys::HOME_CA, "items": [{"key": "ca.crt", "path": "ca.pem"}]}});
         assert_eq!(json!(translated(pod, "").pod)["spec"]["volumes"][0]["projected"]["sources"], json!([source]));
     }

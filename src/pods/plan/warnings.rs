@@ -2,14 +2,13 @@
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::home::HomePod;
-use super::platform;
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::names;
 use crate::k8s::object::MetaExt;
-use crate::network::plan::Addressing;
+use crate::model::network::Addressing;
+use crate::model::pod::home::HomePod;
 
 /// The ways in which the pod expects to be reached, and will not be.
 pub fn about_addresses(home: &HomePod, pod: &Pod, addressing: &Addressing) -> Vec<Cause> {
@@ -37,7 +36,7 @@ fn maps_a_host_port(pod: &Pod) -> bool {
 pub(super) fn about_spec(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     let mut warnings = Vec::new();
     let Some(spec) = &pod.spec else { return warnings };
-    if let Some(tie) = platform::tie_to_home(pod) {
+    if let Some(tie) = crate::model::pod::cloud::tie_to_home(pod) {
         warnings.push(tie);
     }
     if let Some(class) = &spec.priority_class_name

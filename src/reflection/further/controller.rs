@@ -11,15 +11,15 @@ use super::{Context, KindState, RECHECK};
 use crate::api::condition::Cause;
 use crate::api::foreign_cluster::FurtherKind;
 use crate::api::reason::Reason;
+use crate::copies::plan::{Reflector, status_back};
 use crate::k8s::contention::Contention;
 use crate::k8s::informer::{Informer, Informers};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::Problem;
 use crate::k8s::store::Change;
-use crate::k8s::{Absence, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue, names};
+use crate::k8s::{Error, Failure, Handlers, NotFoundExt, RequeueAfter, Store, WorkQueue, names};
+use crate::model::pod::home::HomePod;
 use crate::ownership::plan::{Owner, Serialized};
-use crate::pods::plan::home::HomePod;
-use crate::reflection::plan::{Reflector, status_back};
 use crate::reflection::sync;
 use crate::reflection::sync_status::{Item, Outcome};
 
@@ -76,10 +76,10 @@ pub(super) async fn run(cx: &Context, kind: &FurtherKind, resource: ApiResource,
     let namespaces = Arc::new(WorkQueue::<Key>::new(&peer.name, "further-namespaces"));
     let handlers_bindings = bindings.clone();
     let _namespace_handlers = Handlers::of(&namespaces).on(&peer.resync, move |namespaces, only| match only {
-        Some(namespace) => namespaces.add(Key::global(namespace)),
-        None => namespaces.extend(handlers_bindings.all_open().into_iter().map(Key::global)),
+        Some(namespace) => namespaces.add(Key::cluster_scoped(namespace)),
+        None => namespaces.extend(handlers_bindings.all_open().into_iter().map(Key::cluster_scoped)),
     });
-    namespaces.extend(bindings.all_open().into_iter().map(Key::global));
+    namespaces.extend(bindings.all_open().into_iter().map(Key::cluster_scoped));
 
     let watch_sources = this.at_home.dynamic(&running.reflector.resource).fill(&running.sources);
     let follow_namespaces = namespaces.run(1, |namespace| {

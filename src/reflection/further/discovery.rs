@@ -9,8 +9,8 @@ use crate::api::condition::Cause;
 use crate::api::foreign_cluster::FurtherKind;
 use crate::api::reason::Reason;
 use crate::cluster::Peer;
+use crate::copies::plan::{KINDS, Reflector};
 use crate::k8s::{Cluster, Error};
-use crate::reflection::plan::{KINDS, Reflector};
 
 /// What the two API servers say of a further kind.
 #[derive(Clone, PartialEq)]

@@ -81,7 +81,7 @@ impl Context {
     /// Keeps one task for each kind that the spec names, and removes the copies of kinds that it named before.
     pub async fn run(self) {
         let this = Arc::new(self);
-        let super::Context { peer, home_pods, foreign, .. } = &this.reflection;
+        let super::Context { peer, home_pods, sync_status, .. } = &this.reflection;
         let mut configs = peer.config.subscribe();
         let mut tasks: HashMap<FurtherKind, AbortOnDropHandle<()>> = HashMap::new();
         home_pods.listed().await;
@@ -93,7 +93,7 @@ impl Context {
             for (kind, task) in unwanted {
                 task.abort();
                 task.await.ok();
-                foreign.further.remove(&kind);
+                sync_status.further_kinds.remove(&kind);
             }
             for kind in wanted {
                 let entry = tasks.entry(kind.clone());
@@ -112,16 +112,16 @@ impl Context {
     }
 
     fn publish(&self, kind: &FurtherKind, state: KindState) {
-        self.reflection.foreign.further.set(kind, state);
+        self.reflection.sync_status.further_kinds.set(kind, state);
         self.report();
     }
 
     /// Sets the condition KindsReflected.
     fn report(&self) {
-        let super::Context { peer, foreign, .. } = &self.reflection;
+        let super::Context { peer, sync_status, .. } = &self.reflection;
         let config = peer.config();
         let kinds = &config.spec().reflect;
-        let status = match kinds.iter().find_map(|kind| foreign.further.fault(kind)) {
+        let status = match kinds.iter().find_map(|kind| sync_status.further_kinds.fault(kind)) {
             Some(fault) => Err(fault),
             None if kinds.is_empty() => Ok(Cause::new(Reason::KindsReflected, "No further kind is named.")),
             None => {

@@ -12,19 +12,19 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
+use crate::copies::plan::generated::{self, Generator, Inputs};
+use crate::copies::plan::{self, Demand, PeerSettings, Query, Role, Target, Treatment, Use};
+use crate::copies::stores::parent_name;
 use crate::k8s::Error;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::selector::matcher;
-use crate::namespaces::plan::Eligibility;
+use crate::model::namespace::Eligibility;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::record::was_started;
+use crate::model::pod::references::Reference;
 use crate::ownership::plan::Serialized;
-use crate::pods::plan::home::HomePod;
-use crate::pods::plan::record::was_started;
-use crate::pods::plan::references::Reference;
 use crate::reflection::Context;
-use crate::reflection::plan::generated::{self, Generator, Inputs};
-use crate::reflection::plan::{self, Demand, PeerSettings, Query, Role, Target, Treatment, Use};
-use crate::reflection::stores::parent_name;
 
 /// What the peer should have under one name.
 pub(super) struct Desired {
@@ -168,7 +168,7 @@ impl Pass<'_> {
             demand,
             virtual_nodes: &self.config.nodes,
             namespaces: &|test| home.foreign_namespaces(&peer.name, test),
-            has_namespace: &|name| home.namespaces.get(&Key::global(name)).is_some(),
+            has_namespace: &|name| home.namespaces.get(&Key::cluster_scoped(name)).is_some(),
             pods_elsewhere: &|namespaces, pods| self.pods_elsewhere(namespaces, pods),
             tenant: tenant.as_deref(),
             parent,

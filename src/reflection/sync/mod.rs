@@ -9,17 +9,17 @@ use desired::Desired;
 use kube::core::DynamicObject;
 
 use super::Context;
-use super::plan::generated::{self, Generator};
-use super::plan::{Demand, Reflector};
 use super::sync_status::{Entry, Item, Outcome};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::Config;
+use crate::cluster::bindings::Binding;
+use crate::copies::plan::generated::{self, Generator};
+use crate::copies::plan::{Demand, Reflector};
 use crate::k8s::contention::Contention;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, RequeueAfter, Store};
-use crate::namespaces::bindings::Binding;
 use crate::ownership::plan::{Owner, Serialized};
 use crate::ownership::{Hint, Synced, converge, refresh};
 

@@ -3,9 +3,6 @@
 //! The foreign claim is named after the volume, not the home claim, so that a new claim with an old
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
 
-mod location;
-mod retention;
-
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
     PersistentVolumeClaimVolumeSource, PersistentVolumeSpec, Pod, PodSpec, VolumeNodeAffinity,
@@ -13,48 +10,19 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::Resource;
-pub use location::{ClaimState, ForeignClaim, Location, Source, cache_claim, cache_name, same_data, unknown_peers};
-pub use retention::{Retention, is_retained, retains};
 
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::object::{Key, MetaExt, StringMap, string_map};
 use crate::k8s::selector;
+use crate::model::claim::retention::retains;
+use crate::model::claim::{DataSite, site, volume_name};
+use crate::model::pod::references::ephemeral_claim;
 use crate::ownership::plan::{Owner, PartialMetadata};
-use crate::pods::plan::references::ephemeral_claim;
 
 /// The annotation with which home's scheduler names the node that it chose for a claim's pod.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-
-/// Where a claim's data is, or will be.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Site {
-    Home,
-    /// The claim is of our class and has no volume yet.
-    AnyPeer,
-    Peer(String),
-}
-
-pub fn is_our_class(class: &StorageClass) -> bool {
-    class.provisioner == keys::PROVISIONER
-}
-
-pub fn site(class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> Site {
-    match volume {
-        Some(volume) => volume.metadata.label(keys::PEER).map_or(Site::Home, |peer| Site::Peer(peer.to_owned())),
-        None if class.is_some_and(is_our_class) => Site::AnyPeer,
-        None => Site::Home,
-    }
-}
-
-pub fn volume_name(claim_uid: &str) -> String {
-    format!("pvc-{claim_uid}")
-}
-
-pub fn bound_volume(claim: &PersistentVolumeClaim) -> Option<&str> {
-    claim.spec.as_ref()?.volume_name.as_deref()
-}
 
 /// Identifies a claim at home.
 pub struct ClaimRef<'a> {
@@ -242,9 +210,9 @@ pub fn missing(claim: &str) -> Cause {
 }
 
 /// Why a pod cannot run on one peer, when its claim's data is at this other site.
-pub fn elsewhere(claim: &str, site: &Site) -> Cause {
+pub fn elsewhere(claim: &str, site: &DataSite) -> Cause {
     let place =
-        if let Site::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };
+        if let DataSite::Peer(peer) = site { format!("on the peer {peer}") } else { "in the home cluster".to_owned() };
     Cause::new(
         Reason::DataElsewhere,
         format!(
@@ -302,7 +270,7 @@ mod tests {
         );
         assert_eq!(
             [site(Some(&ours), None), site(None, None), site(None, Some(&on_peer)), site(Some(&ours), Some(&at_home))],
-            [Site::AnyPeer, Site::Home, Site::Peer("farm".into()), Site::Home]
+            [DataSite::AnyPeer, DataSite::Home, DataSite::Peer("farm".into()), DataSite::Home]
         );
     }
 }

@@ -1,30 +1,28 @@
 //! Whether a pod would give a wrong result on a peer, or leak something to it, and the command that changes that.
 
 pub mod accounts;
-pub mod hosts;
 mod services;
-pub mod traits;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use accounts::Account;
-use hosts::Contents;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::core::{ApiResource, GroupVersionKind};
 use serde_json::json;
-use traits::Traits;
 
 use crate::api::condition::{self, Cause};
 use crate::api::foreign_cluster::SameAsHome;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, Strategy, keys};
-use crate::canary::plan::{Proof, proof};
 use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::selector::has_all;
-use crate::namespaces::plan::NamespaceInfo;
-use crate::nodes::plan::platform::minor;
-use crate::pods::plan::references::Reference;
+use crate::model::hosts::Contents;
+use crate::model::namespace::NamespaceInfo;
+use crate::model::node::platform::minor;
+use crate::model::pod::facts::PodFacts;
+use crate::model::pod::references::Reference;
+use crate::model::test_result::{TestResult, test_result};
 
 const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
 
@@ -88,20 +86,20 @@ pub trait Directory {
 }
 
 /// One pod that a strategy might send to one peer.
-pub struct Trip<'a> {
+pub struct PodAndPeer<'a> {
     pub namespace: &'a str,
     /// The pod's labels.
     pub labels: &'a StringMap,
-    pub traits: &'a Traits,
+    pub facts: &'a PodFacts,
     pub strategy: Strategy,
     pub peer: &'a ForeignCluster,
     pub home: &'a dyn Directory,
 }
 
-impl Trip<'_> {
+impl PodAndPeer<'_> {
     /// Every tie, the surest first.
     pub fn ties(&self) -> Vec<Tie> {
-        if self.traits.asks_for_a_peer {
+        if self.facts.asks_for_a_peer {
             // Whoever asks for a peer accepts its ties, but cannot know that it drops a field.
             return self.dropped_field().into_iter().collect();
         }
@@ -141,7 +139,7 @@ impl Trip<'_> {
     /// The pod uses a field that the peer's version of Kubernetes does not know.
     fn dropped_field(&self) -> Option<Tie> {
         let version = minor(self.peer.status.as_ref()?.version.as_deref()?)?;
-        let fields = &self.traits.versioned_fields;
+        let fields = &self.facts.versioned_fields;
         let field = fields.iter().find(|field| field.since.is_some_and(|since| version < since))?;
         Some(Tie {
             fact: format!("uses the field {}, which Kubernetes 1.{version} removes", field.path),
@@ -156,7 +154,7 @@ impl Trip<'_> {
     }
 
     fn unread_configuration(&self) -> Option<Tie> {
-        let mut references = self.traits.configuration.iter();
+        let mut references = self.facts.configuration.iter();
         let unread = references.find(|reference| self.contents(reference).is_none())?;
         let fact = format!("uses {} {}, which could not be read yet", unread.kind, unread.name);
         Some(Tie { fact, fix: "It is tried again.".to_owned(), certainty: Certainty::Pending })
@@ -167,13 +165,13 @@ impl Trip<'_> {
         if self.strategy == Strategy::Remote {
             return None;
         }
-        if self.traits.mounts_token
-            && let Some(account) = &self.traits.account
+        if self.facts.mounts_token
+            && let Some(account) = &self.facts.account
             && let Some(tie) = self.exposed_token_of(account)
         {
             return Some(tie);
         }
-        self.traits.configuration.iter().find_map(|reference| {
+        self.facts.configuration.iter().find_map(|reference| {
             let contents = self.contents(reference)?;
             self.exposed_token_of(contents.token_of.as_ref()?)
         })
@@ -185,10 +183,10 @@ impl Trip<'_> {
         if account.allows(self.peer_name()) {
             return None;
         }
-        let is_own_account = self.traits.account.as_deref() == Some(name);
+        let is_own_account = self.facts.account.as_deref() == Some(name);
         let fact = if let Some(binding) = self.home.binding_of(key) {
             format!("has a token of service account {name}, which has the binding {binding}")
-        } else if is_own_account && let Some(audience) = &self.traits.audience {
+        } else if is_own_account && let Some(audience) = &self.facts.audience {
             format!("has a token of service account {name} for the audience {audience:?}")
         } else {
             return None;
@@ -211,13 +209,13 @@ impl Trip<'_> {
             self.peer.spec.reflect.iter().any(|kind| kind.resource == plural)
         };
         // A CSI volume whose attribute names a copied kind takes its description along.
-        let volume = self.traits.inline_volumes.iter().find(|volume| !volume.attributes.iter().any(is_copied))?;
+        let volume = self.facts.inline_volumes.iter().find(|volume| !volume.attributes.iter().any(is_copied))?;
         let fact = format!("has the inline {} volume {}", volume.source, volume.name);
         self.unless_same_as_home(SameAsHome::InlineVolumes, fact, "such volumes mount the same storage there")
     }
 
     fn node_agent(&self) -> Option<Tie> {
-        if !self.traits.reads_host_address {
+        if !self.facts.reads_host_address {
             return None;
         }
         let fact = "reads status.hostIP, as clients of node agents do".to_owned();
@@ -227,7 +225,7 @@ impl Trip<'_> {
     fn mesh(&self) -> Option<Tie> {
         let namespace = self.home.namespace(self.namespace).unwrap_or_default();
         let mode = self.labels.get(DATAPLANE_MODE).or(namespace.labels.get(DATAPLANE_MODE));
-        let fact = match self.traits.sidecar {
+        let fact = match self.facts.sidecar {
             Some(sidecar) => format!("has the mesh's sidecar {sidecar}"),
             None if mode.is_some_and(|mode| mode == "ambient") => "is in Istio's ambient mesh".to_owned(),
             None => return None,
@@ -236,8 +234,8 @@ impl Trip<'_> {
     }
 
     fn cloud_identity(&self) -> Option<Tie> {
-        let account = self.home.account(&Key::new(self.namespace, self.traits.account.as_ref()?));
-        if !account.has_gke_identity && !self.traits.wants_gke_metadata {
+        let account = self.home.account(&Key::new(self.namespace, self.facts.account.as_ref()?));
+        if !account.has_gke_identity && !self.facts.wants_gke_metadata {
             return None;
         }
         let fact = "has GKE's workload identity".to_owned();
@@ -251,40 +249,40 @@ impl Trip<'_> {
 
     /// The pod backs a Service. A Ready pod that home cannot reach would take the place of one that it can.
     fn unproven_path(&self) -> Option<Tie> {
-        let mut proof = proof(self.peer, condition::PODS_REACHABLE);
-        if proof == Proof::Passed {
+        let mut test_result = test_result(self.peer, condition::PODS_REACHABLE);
+        if test_result == TestResult::Passed {
             // A path that passed its test may be down now.
             let down = self.network_condition().filter(|network| network.status != "True")?;
-            proof = Proof::Inconclusive(down.message.clone());
+            test_result = TestResult::Inconclusive(down.message.clone());
         }
         let services = self.home.services(self.namespace);
         let service = services.iter().find(|service| {
             service.has_cluster_ip && !service.selector.is_empty() && has_all(&service.selector, self.labels)
         })?;
-        unproven(proof, format!("backs Service {}, and home is not proven to reach pods there", service.name))
+        unproven(test_result, format!("backs Service {}, and home is not proven to reach pods there", service.name))
     }
 
     /// The pod is selected by a NetworkPolicy, which the peer may ignore.
     fn unproven_policies(&self) -> Option<Tie> {
-        let proof = proof(self.peer, condition::POLICIES_ENFORCED);
-        if proof == Proof::Passed {
+        let test_result = test_result(self.peer, condition::POLICIES_ENFORCED);
+        if test_result == TestResult::Passed {
             return None;
         }
         let policy = self.home.policy_selecting(self.namespace, self.labels)?;
         let fact = format!("is selected by NetworkPolicy {policy}, and that cluster is not proven to enforce policies");
         let waiver =
             self.unless_same_as_home(SameAsHome::NetworkPolicies, fact, "the pod may run there all the same")?;
-        let tie = unproven(proof, waiver.fact)?;
+        let tie = unproven(test_result, waiver.fact)?;
         Some(Tie { fix: format!("{} {}", tie.fix, waiver.fix), ..tie })
     }
 }
 
 /// The tie of a pod that depends on a test of the peer. It is as sure as the test's result.
-fn unproven(proof: Proof, fact: String) -> Option<Tie> {
-    Some(match proof {
-        Proof::Passed => return None,
-        Proof::Pending => Tie { fact, fix: "A test is under way.".to_owned(), certainty: Certainty::Pending },
-        Proof::Inconclusive(fix) => Tie { fact, fix, certainty: Certainty::Precaution },
-        Proof::Failed(fix) => Tie::new(fact, fix),
+fn unproven(test_result: TestResult, fact: String) -> Option<Tie> {
+    Some(match test_result {
+        TestResult::Passed => return None,
+        TestResult::Pending => Tie { fact, fix: "A test is under way.".to_owned(), certainty: Certainty::Pending },
+        TestResult::Inconclusive(fix) => Tie { fact, fix, certainty: Certainty::Precaution },
+        TestResult::Failed(fix) => Tie::new(fact, fix),
     })
 }

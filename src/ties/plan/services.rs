@@ -5,12 +5,12 @@
 
 use std::net::IpAddr;
 
-use super::hosts::{Host, ServiceName, hosts_in};
-use super::{Certainty, ServiceInfo, Tie, Trip};
+use super::{Certainty, PodAndPeer, ServiceInfo, Tie};
 use crate::api::foreign_cluster::SameAsHome;
 use crate::api::reason::Reason;
-use crate::pods::plan::references::Reference;
-use crate::reflection::plan::generated::is_api_service;
+use crate::copies::plan::generated::is_api_service;
+use crate::model::hosts::{Host, ServiceName, hosts_in};
+use crate::model::pod::references::Reference;
 
 /// Where a pod names a host.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,16 +19,16 @@ enum NamedIn {
     Configuration,
 }
 
-impl Trip<'_> {
+impl PodAndPeer<'_> {
     /// The first host that the pod names, or may use, which means something else on the peer.
     pub(super) fn misleading_service_name(&self) -> Option<Tie> {
         if self.peer.spec.same_as_home.contains(&SameAsHome::Services) {
             return None;
         }
-        if let Some(tie) = self.traits.hosts.iter().find_map(|host| self.misleading_host(host, NamedIn::Spec)) {
+        if let Some(tie) = self.facts.hosts.iter().find_map(|host| self.misleading_host(host, NamedIn::Spec)) {
             return Some(tie);
         }
-        if let Some(tie) = self.traits.configuration.iter().find_map(|used| self.misleading_configuration(used)) {
+        if let Some(tie) = self.facts.configuration.iter().find_map(|used| self.misleading_configuration(used)) {
             return Some(tie);
         }
         self.home.services(self.namespace).iter().find_map(|service| self.misleading_external_name(service))

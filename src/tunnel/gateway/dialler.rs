@@ -12,16 +12,17 @@ use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
 use super::link::{Link, Settings};
-use super::relay::{self, Reaction};
-use super::{Gateway, port_forward};
-use crate::account::credential::{Credential, DEFAULT_KEY, Rules, secret_value};
+use super::relay::Reaction;
+use super::{Gateway, port_forward, relay};
+use crate::account::credential::{Credential, DEFAULT_KEY, KubeconfigRules, secret_value};
 use crate::account::tunnel_end::account_in;
 use crate::k8s::informer::Informers;
 use crate::k8s::names::shorten;
 use crate::k8s::object::Key;
 use crate::k8s::{Handlers, Store, WorkQueue};
+use crate::model::network::layout::Layout;
 use crate::ownership::plan::Serialized;
-use crate::tunnel::plan::{Greeting, LINK_KEY, Layout, LinkOrder};
+use crate::tunnel::plan::{Greeting, LINK_KEY, LinkOrder};
 
 const RETRY: Duration = Duration::from_millis(500);
 const WORKERS: usize = 4;
@@ -35,7 +36,7 @@ struct LinkSecret {
 impl LinkSecret {
     fn read(secret: &Secret) -> Option<Self> {
         let order = serde_json::from_slice(secret_value(secret, LINK_KEY)?).ok()?;
-        let credential = Credential::parse(secret_value(secret, DEFAULT_KEY)?, &Rules::default()).ok()?;
+        let credential = Credential::parse(secret_value(secret, DEFAULT_KEY)?, &KubeconfigRules::default()).ok()?;
         Some(Self { order, credential })
     }
 }

@@ -14,8 +14,9 @@ use tokio::sync::mpsc;
 use tun_rs::{AsyncDevice, DeviceBuilder, GROTable, IDEAL_BATCH_SIZE, VIRTIO_NET_HDR_LEN};
 
 use super::{Gateway, count_drop};
+use crate::model::network::layout::Layout;
 use crate::tunnel::plan::paths::{OutgoingProbe, PROBE_PERIOD, Paths, Probe, Way};
-use crate::tunnel::plan::{Greeting, Layout, LinkReport, MTU, device, frames};
+use crate::tunnel::plan::{Greeting, LinkReport, MTU, device, frames};
 
 /// How often WireGuard's timers are looked at, and how often a link that is down is probed.
 const TICK: Duration = Duration::from_millis(250);

@@ -159,7 +159,7 @@ impl Gateway {
 async fn serve_status(gateway: Arc<Gateway>, listener: TcpListener) {
     server::serve(listener, |stream| {
         let gateway = gateway.clone();
-        server::converse(stream, move |request| std::future::ready(gateway.status(request.uri().path())))
+        server::serve_http(stream, move |request| std::future::ready(gateway.status(request.uri().path())))
     })
     .await;
 }

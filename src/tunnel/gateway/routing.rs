@@ -16,10 +16,11 @@ use super::{Gateway, endpoints};
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{named, string_map};
 use crate::k8s::{Error, RequeueAfter, WorkQueue};
+use crate::model::network::layout::Alias;
 use crate::tunnel::kernel::{AUDIT_PERIOD, Kernel};
 use crate::tunnel::plan::aliases::HOME_POOLS;
 use crate::tunnel::plan::host::{Attachment, Host, Routes};
-use crate::tunnel::plan::{Alias, ROUTES, ROUTES_KEY};
+use crate::tunnel::plan::{ROUTES, ROUTES_KEY};
 
 /// This pause after each pass lets a burst of pod changes become one load of the rules.
 const PASS_SPACING: Duration = Duration::from_millis(100);

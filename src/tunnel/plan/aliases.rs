@@ -7,8 +7,9 @@ use std::net::Ipv4Addr;
 use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::api::core::v1::Service;
 
-use super::{Alias, End, addresses};
 use crate::k8s::names::digest_bytes;
+use crate::model::network::layout::{Alias, End};
+use crate::model::network::ranges;
 
 /// At home, the aliases of peers' pods come from these prefixes.
 pub const HOME_POOLS: [Ipv4Net; 2] =
@@ -23,7 +24,7 @@ const TRANSIT_BLOCK_LENGTH: u8 = 30;
 const WIDENED_LENGTH: u8 = 16;
 
 fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
-    addresses::overlap(&one.into(), &other.into())
+    ranges::overlap(&one.into(), &other.into())
 }
 
 /// Whether a prefix overlaps any of the others.
@@ -46,7 +47,7 @@ pub fn ranges(stated: &[String], discovered: &[IpNet]) -> Vec<Ipv4Net> {
     let mut ranges = if stated.is_empty() {
         only_v4(discovered).into_iter().filter_map(widen).collect()
     } else {
-        only_v4(&addresses::stated(stated))
+        only_v4(&ranges::stated(stated))
     };
     // Sorted like this, a range comes before all that it contains.
     ranges.sort_by_key(|range| (range.network(), range.prefix_len()));

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
+use super::MTU;
 use super::host::Attachment;
-use super::{Alias, MTU};
+use crate::model::network::layout::Alias;
 
 /// The bytes of an IPv4 header and a TCP header, without options.
 const TCP_OVERHEAD: usize = 40;

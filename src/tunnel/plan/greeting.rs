@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
+use crate::model::network::layout::Layout;
 
 /// The version of all that gateways send each other. Raise it when an end of the earlier version would misread that.
 const VERSION: u32 = 1;

@@ -9,9 +9,10 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use super::node_rules::{self, Table};
-use super::{Alias, End, MTU, VXLAN_PORT, device, gateway_rules};
+use super::node_rules::Table;
+use super::{MTU, VXLAN_PORT, device, gateway_rules, node_rules};
 use crate::k8s::names;
+use crate::model::network::layout::{Alias, End};
 
 /// This number is the protocol of our routes, the preference of our routing rules, and the gateway's routing table.
 pub const MARK: u8 = 83;

@@ -2,26 +2,24 @@
 //!
 //! A *link* is the tunnel between home and one peer. It has two *ends*, each with a gateway and its node agents.
 
-pub mod addresses;
 pub mod aliases;
 pub mod exposed;
 pub mod frames;
 mod gateway_rules;
 mod greeting;
 pub mod host;
-mod layout;
 pub mod manifests;
 pub mod nftables;
 mod node_rules;
 pub mod paths;
 
 pub use greeting::Greeting;
-pub use layout::{Alias, End, Layout};
 use serde::{Deserialize, Serialize};
 
 pub use crate::account::tunnel_end::{GATEWAY_POD, peer_namespace};
 use crate::api::reason::Reason;
 use crate::k8s::names;
+use crate::model::network::layout::Layout;
 
 /// This size fits an underlay of 1400 bytes with a CNI's overlay and WireGuard on top, so no ICMP is needed on the way.
 pub const MTU: usize = 1280;

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 
-use super::Alias;
 use super::host::Routes;
+use crate::model::network::layout::Alias;
 
 /// kube-proxy puts this mark on traffic that must come back through the same node.
 const MASQUERADE_MARK: u32 = 0x4000;

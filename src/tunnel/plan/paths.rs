@@ -5,8 +5,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::addresses::is_ordinary;
 use super::{MTU, Transport};
+use crate::model::network::ranges::is_ordinary;
 
 pub const PROBE_PERIOD: Duration = Duration::from_secs(1);
 /// A way counts as working for this long after a probe came back over it.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::view::{DependencyObject, Permit};
 use crate::api::condition::Cause;
-use crate::pods::plan::foreign::ForeignPod;
+use crate::model::pod::foreign::ForeignPod;
 
 #[derive(Debug, Default)]
 pub struct Decision {

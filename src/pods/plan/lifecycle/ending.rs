@@ -6,13 +6,13 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
 use super::{Ending, Observed, Planner, Step};
-use crate::pods::plan::foreign::ForeignPod;
-use crate::pods::plan::{Phase, hand_back, holds};
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::{Phase, holds};
 
 impl Planner<'_> {
     pub(super) fn follow_deletion(&mut self) {
         let pod = &self.home.outline;
-        let ending = if hand_back::is_marked(pod) { Ending::Disrupted } else { Ending::Natural };
+        let ending = if crate::model::pod::handed_back::is_marked(pod) { Ending::Disrupted } else { Ending::Natural };
         self.decision.finished = self.remove_everything(pod.metadata.deletion_grace_period_seconds, ending);
     }
 

@@ -20,11 +20,11 @@ use peer_objects::PeerObjects;
 use planner::Planner;
 pub use view::{Departed, DependencyObject, DependencyObjects, Permit, View};
 
-use super::home::HomePod;
-use super::outline::OpenPod;
-use super::record::was_started;
 use crate::api::keys;
-use crate::placement::plan::offer::Offer;
+use crate::model::pod::home::HomePod;
+use crate::model::pod::offer::Offer;
+use crate::model::pod::outline::OpenPod;
+use crate::model::pod::record::was_started;
 
 pub fn decide(view: &View) -> Decision {
     let mut decision = Decision::default();

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Decision, DependencyObject, Step, View};
-use crate::pods::plan::foreign::ForeignPod;
-use crate::pods::plan::replica_set::ForeignReplicaSet;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::replica_set::ForeignReplicaSet;
 
 pub(super) struct PeerObjects<'a> {
     pub pods: Vec<&'a Arc<ForeignPod>>,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Decision, Departed, PeerObjects, Permit, Step, View, must_leave};
-use crate::pods::plan::foreign::ForeignPod;
-use crate::pods::plan::hand_back;
-use crate::pods::plan::outline::OpenPod;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::outline::OpenPod;
 
 /// Fills in the decision about one home pod. `running`, `waiting` and `ending` hold its other methods.
 pub(super) struct Planner<'a> {
@@ -34,7 +33,7 @@ impl<'a> Planner<'a> {
             self.follow_deletion();
         } else if has_finished {
             self.keep_only_logs();
-        } else if hand_back::is_marked(&self.home.outline) {
+        } else if crate::model::pod::handed_back::is_marked(&self.home.outline) {
             self.decision.steps.push(Step::HandBack);
         } else if self.is_past_deadline() {
             self.expire();

@@ -8,8 +8,8 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::names;
 use crate::k8s::object::MetaExt;
-use crate::pods::plan::Phase;
-use crate::pods::plan::foreign::{ForeignPod, name_prefix};
+use crate::model::pod::Phase;
+use crate::model::pod::foreign::{ForeignPod, name_prefix};
 
 impl Planner<'_> {
     /// Runs a pod that ends by itself, and that must never start twice.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::api::condition::Cause;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::outline::OpenPod;
+use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::PartialMetadata;
 use crate::pods::plan::assembly::Assembly;
 use crate::pods::plan::backoff::Backoff;
-use crate::pods::plan::foreign::ForeignPod;
-use crate::pods::plan::outline::OpenPod;
-use crate::pods::plan::replica_set::ForeignReplicaSet;
 
 /// What exists under one pod name on both sides, and what the operator remembers of it.
 pub struct View<'a> {

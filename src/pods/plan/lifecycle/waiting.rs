@@ -8,9 +8,9 @@ use super::running::is_same;
 use super::{Planner, Step, created, was_offered};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::model::pod::condition;
+use crate::model::pod::foreign::{DEFAULT_GRACE, ForeignPod};
 use crate::pods::plan::backoff::Backoff;
-use crate::pods::plan::condition;
-use crate::pods::plan::foreign::{DEFAULT_GRACE, ForeignPod};
 
 /// A kubelet gives a container at least this many seconds after its grace.
 const KILL_ALLOWANCE: i64 = 3;

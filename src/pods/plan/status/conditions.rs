@@ -7,8 +7,8 @@ use super::Report;
 use super::containers::find;
 use crate::api::condition::{Cause, status_text};
 use crate::k8s::object::MetaExt;
-use crate::pods::plan::foreign::ForeignPod;
-use crate::pods::plan::{condition, holds, is_sidecar};
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::{condition, holds, is_sidecar};
 
 const RESIZE_PENDING: &str = "PodResizePending";
 const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";

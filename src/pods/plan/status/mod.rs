@@ -9,14 +9,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::foreign::ForeignPod;
 use super::lifecycle::Observed;
-use super::record::Record;
-use super::{Phase, holds};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{MetaExt, non_empty};
-use crate::network::plan::Addressing;
+use crate::model::network::Addressing;
+use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::record::Record;
+use crate::model::pod::{Phase, holds};
 
 /// The home pod as it should be. It equals `home` when there is nothing to write. Of the spec, only the outline is read.
 pub fn report(

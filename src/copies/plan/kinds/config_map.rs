@@ -1,0 +1,20 @@
+//! Copies ConfigMaps as they are. Home's CA is always copied, since every pod may need it.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use crate::api::keys;
+use crate::copies::plan::{Demand, PUBLISHED, Reflector, Role};
+use crate::model::pod::references::ROOT_CA;
+
+pub(super) fn reflector() -> Reflector {
+    Reflector {
+        role: Role::Referenced,
+        demand: |query| {
+            if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
+        },
+        renamed: &PUBLISHED,
+        is_managed_elsewhere: |name| name == keys::NAMESPACE_MARKER,
+        is_bulky: true,
+        ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))
+    }
+}

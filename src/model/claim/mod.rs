@@ -1,0 +1,41 @@
+//! Where a claim's data is.
+
+pub mod location;
+pub mod retention;
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+
+use crate::api::keys;
+use crate::k8s::object::MetaExt;
+
+/// Where a claim's data is, or will be.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DataSite {
+    Home,
+    /// The claim is of our class and has no volume yet.
+    AnyPeer,
+    Peer(String),
+}
+
+pub fn is_our_class(class: &StorageClass) -> bool {
+    class.provisioner == keys::PROVISIONER
+}
+
+pub fn site(class: Option<&StorageClass>, volume: Option<&PersistentVolume>) -> DataSite {
+    match volume {
+        Some(volume) => {
+            volume.metadata.label(keys::PEER).map_or(DataSite::Home, |peer| DataSite::Peer(peer.to_owned()))
+        }
+        None if class.is_some_and(is_our_class) => DataSite::AnyPeer,
+        None => DataSite::Home,
+    }
+}
+
+pub fn volume_name(claim_uid: &str) -> String {
+    format!("pvc-{claim_uid}")
+}
+
+pub fn bound_volume(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.spec.as_ref()?.volume_name.as_deref()
+}

@@ -1,0 +1,297 @@
+//! What we keep of a home pod: what kind of pod it is, what it refers to, and whether it can leave home at all.
+
+use std::sync::Arc;
+
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSpec, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+
+pub use super::obstacles::Obstacles;
+use super::offer::{Offer, PlacedGroup};
+use super::outline::OpenPod;
+use super::references::{Reference, references, resource_claims};
+use super::shared_json::SharedJson;
+use super::stored::{StoredPod, fingerprint, split_spec, to_json};
+use super::{Phase, obstacles, outline, shared_json};
+use crate::api::ForeignClusterSpec;
+use crate::api::condition::Cause;
+use crate::k8s::object::{MetaExt, StringMap};
+use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::resources::Resources;
+use crate::k8s::selector::selects;
+
+/// A pod that is bound to a virtual node. The pods of a workload share what is behind each `Arc`.
+#[derive(Clone, Debug)]
+pub struct HomePod {
+    pub object: StoredPod,
+    pub node: Box<str>,
+    pub phase: Phase,
+    pub ready: bool,
+    pub requests: Arc<Resources>,
+    pub references: Arc<[Reference]>,
+    pub controller: Option<Arc<ControllerReference>>,
+    /// The pod ends by itself, so no ReplicaSet may start it again.
+    pub runs_once: bool,
+    /// The pod's group, if that has a size.
+    pub group: Option<Box<PlacedGroup>>,
+    /// This changes with each part of the pod that its translation reads.
+    pub fingerprint: u64,
+    /// The fingerprint of the spec and of the resource claims that the status names.
+    spec_fingerprint: u64,
+    /// The parts of the spec that every pass reads.
+    outline: SharedJson,
+    labels: Arc<StringMap>,
+    /// The version at which we saw the pod stop being healthy, or else zero.
+    unhealthy_since: u64,
+    obstacles: Obstacles,
+}
+
+/// The object that controls a pod.
+#[derive(Debug, PartialEq)]
+pub struct ControllerReference {
+    pub kind: Box<str>,
+    pub uid: Box<str>,
+}
+
+/// What is taken from a pod's spec. A new version of the pod with the same spec takes it from the earlier one.
+struct SpecFacts {
+    json: SharedJson,
+    outline: SharedJson,
+    fingerprint: u64,
+    node: Box<str>,
+    requests: Arc<Resources>,
+    references: Arc<[Reference]>,
+    runs_once: bool,
+    obstacles: Obstacles,
+}
+
+impl SpecFacts {
+    /// `json` is the text of the pod's spec.
+    fn of(pod: &Pod, json: &str, similar: &[&HomePod]) -> Self {
+        let empty = PodSpec::default();
+        let spec = pod.spec.as_ref().unwrap_or(&empty);
+        let requests = Arc::new(Resources::requested_by(spec));
+        let references = references(pod.metadata.name(), spec).into_iter().chain(resource_claims(pod)).collect();
+        Self {
+            json: split_spec(json),
+            outline: split_spec(&to_json(&outline::of_spec(spec))),
+            fingerprint: spec_fingerprint(json, pod.status.as_ref()),
+            node: spec.node_name.as_deref().unwrap_or_default().into(),
+            requests: share(requests, similar.iter().map(|other| &other.requests)),
+            references: share(references, similar.iter().map(|other| &other.references)),
+            runs_once: super::runs_once(spec),
+            obstacles: Obstacles::of(&pod.metadata, spec),
+        }
+    }
+
+    fn kept_from(earlier: &HomePod) -> Self {
+        Self {
+            json: earlier.object.spec.clone(),
+            outline: earlier.outline.clone(),
+            fingerprint: earlier.spec_fingerprint,
+            node: earlier.node.clone(),
+            requests: earlier.requests.clone(),
+            references: earlier.references.clone(),
+            runs_once: earlier.runs_once,
+            obstacles: earlier.obstacles.clone(),
+        }
+    }
+}
+
+/// The status names the claims that were made from the spec's templates, so those names count as part of the spec.
+fn spec_fingerprint(spec: &str, status: Option<&PodStatus>) -> u64 {
+    let claims = status.and_then(|status| status.resource_claim_statuses.as_ref());
+    fingerprint((spec, claims.map(to_json)))
+}
+
+/// The first of `others` that equals the value, or else the value.
+fn share<'a, T: PartialEq + ?Sized + 'a>(value: Arc<T>, mut others: impl Iterator<Item = &'a Arc<T>>) -> Arc<T> {
+    others.find(|other| **other == value).cloned().unwrap_or(value)
+}
+
+fn shared_labels(metadata: &ObjectMeta, similar: &[&HomePod]) -> Arc<StringMap> {
+    let empty = StringMap::new();
+    let labels = metadata.labels.as_ref().unwrap_or(&empty);
+    match similar.iter().find(|other| *other.labels == *labels) {
+        Some(other) => other.labels.clone(),
+        None => Arc::new(labels.clone()),
+    }
+}
+
+fn shared_controller(metadata: &ObjectMeta, similar: &[&HomePod]) -> Option<Arc<ControllerReference>> {
+    let owner = metadata.controller()?;
+    let controller = ControllerReference { kind: owner.kind.as_str().into(), uid: owner.uid.as_str().into() };
+    Some(share(Arc::new(controller), similar.iter().filter_map(|other| other.controller.as_ref())))
+}
+
+impl HomePod {
+    pub fn of(pod: &Pod) -> Self {
+        let spec = SpecFacts::of(pod, &to_json(&pod.spec), &[]);
+        Self::new(&pod.metadata, spec, pod, &to_json(&pod.status), &[])
+    }
+
+    /// Only the status of `with_status` is read, and `status_json` is its text.
+    fn new(metadata: &ObjectMeta, spec: SpecFacts, with_status: &Pod, status_json: &str, similar: &[&Self]) -> Self {
+        let object = StoredPod::new(metadata, spec.json, status_json, similar.iter().map(|other| &other.object));
+        Self {
+            outline: object.share(spec.outline),
+            object,
+            node: spec.node,
+            phase: Phase::of(with_status),
+            ready: super::holds(with_status, "Ready"),
+            requests: spec.requests,
+            references: spec.references,
+            controller: shared_controller(metadata, similar),
+            runs_once: spec.runs_once,
+            group: Offer::of(metadata).and_then(|offer| offer.group).filter(|group| group.size.is_some()),
+            fingerprint: fingerprint((&metadata.uid, &metadata.labels, &metadata.annotations, spec.fingerprint)),
+            spec_fingerprint: spec.fingerprint,
+            labels: shared_labels(metadata, similar),
+            unhealthy_since: 0,
+            obstacles: spec.obstacles,
+        }
+    }
+
+    /// Whether `newer`, which has this status, is a version of this pod with the same `SpecFacts`.
+    fn has_spec_facts_of(&self, newer: &Raw, status: &PodStatus) -> bool {
+        let spec = newer.field_json("spec");
+        // A lasting obstacle may come from the metadata, which can have changed.
+        let is_unhindered = self.obstacles.lasting.is_none() && obstacles::in_metadata(&newer.metadata).is_none();
+        self.uid() == newer.metadata.uid()
+            && is_unhindered
+            && self.spec_fingerprint == spec_fingerprint(spec, Some(status))
+    }
+
+    /// Parses the pod for one pass, without the bulk of its spec.
+    pub fn open(&self) -> OpenPod<'_> {
+        let outline = Pod {
+            metadata: self.object.open_metadata(),
+            spec: Some(self.outline.parse()),
+            status: Some(self.object.open_status()),
+        };
+        OpenPod::new(self, outline)
+    }
+
+    pub fn uid(&self) -> &str {
+        &self.object.meta.uid
+    }
+
+    /// Whether the selector selects the pod. Nothing of the pod is parsed for that.
+    pub fn has_labels_of(&self, selector: &LabelSelector) -> bool {
+        selects(Some(selector), &self.labels)
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.object.meta.deleting
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.is_deleting() || self.phase.is_final()
+    }
+
+    /// Whether a disruption budget counts the pod as healthy.
+    pub fn is_healthy(&self) -> bool {
+        self.ready && !self.is_deleting()
+    }
+
+    /// Whether the pod may have counted as healthy when another object of home's was written at this version.
+    pub fn was_healthy_at(&self, version: u64) -> bool {
+        self.is_healthy() || self.unhealthy_since > version
+    }
+
+    pub fn controller_kind(&self) -> Option<&str> {
+        self.controller.as_ref().map(|controller| &*controller.kind)
+    }
+
+    /// Whether the pod's controller would make another at no cost, which a Job does not.
+    pub fn is_replaceable(&self) -> bool {
+        matches!(self.controller_kind(), Some("ReplicaSet" | "ReplicationController" | "StatefulSet"))
+    }
+
+    /// The names of the pod's persistent volume claims.
+    pub fn claims(&self) -> impl Iterator<Item = &str> {
+        let claims = self.references.iter().filter(|reference| reference.kind == PersistentVolumeClaim::KIND);
+        claims.map(|claim| &*claim.name)
+    }
+
+    /// Whether the pod has an identity or data, so that two copies must never run at once.
+    pub fn is_exclusive(&self) -> bool {
+        self.controller_kind() == Some("StatefulSet") || self.claims().next().is_some()
+    }
+
+    /// Why the pod cannot run on any peer.
+    pub fn lasting_obstacle(&self) -> Option<Cause> {
+        self.obstacles.lasting.as_deref().cloned()
+    }
+
+    /// Why the pod cannot run on this peer.
+    pub fn obstacle(&self, peer: &ForeignClusterSpec) -> Option<Cause> {
+        self.obstacles.on(peer)
+    }
+
+    /// Whether the objects that the pod refers to are needed on the peer.
+    pub fn needs_copies(&self, peer: &ForeignClusterSpec) -> bool {
+        !self.phase.is_final() && self.obstacles.allow(peer)
+    }
+}
+
+impl Projection for HomePod {
+    fn read(object: &Raw) -> Result<Self, Unreadable> {
+        Self::read_beside(object, &[])
+    }
+
+    fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
+        let status_json = object.field_json("status");
+        let status: PodStatus = shared_json::parse(status_json)?;
+        let earlier = similar.first().filter(|earlier| earlier.has_spec_facts_of(object, &status));
+        let mut pod = Pod { status: Some(status), ..Pod::default() };
+        let spec = if let Some(earlier) = earlier {
+            SpecFacts::kept_from(earlier)
+        } else {
+            let spec_json = object.field_json("spec");
+            pod.metadata = object.metadata.clone();
+            pod.spec = Some(shared_json::parse(spec_json)?);
+            SpecFacts::of(&pod, spec_json, similar)
+        };
+        Ok(Self::new(&object.metadata, spec, &pod, status_json, similar))
+    }
+
+    fn inherit(&mut self, earlier: &Self) {
+        if self.uid() == earlier.uid() {
+            self.unhealthy_since =
+                if earlier.is_healthy() { self.object.meta.version } else { earlier.unhealthy_since };
+        }
+    }
+}
+
+/// The whole pod, without the metadata that `Raw` leaves out.
+pub fn read_pod(pod: &Raw) -> Result<Pod, Unreadable> {
+    let (spec, status) = pod.spec_and_status()?;
+    Ok(Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: Some(status) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{home_pod, project};
+
+    #[test]
+    fn obstacles_name_the_field_and_keep_secrets_home() {
+        let strict = ForeignClusterSpec::default();
+        let lenient = ForeignClusterSpec { allow_host_namespaces: true, ..strict.clone() };
+        for (patch, named, allowable) in [
+            ("metadata: {ownerReferences: [{kind: DaemonSet, controller: true}]}", "DaemonSet", false),
+            ("spec: {volumes: [{name: v, hostPath: {path: /}}]}", "spec.volumes[v].hostPath", false),
+            ("spec: {volumes: [{name: v, projected: {sources: [{podCertificate: {}}]}}]}", "podCertificate", false),
+            ("spec: {hostPID: true}", "spec.hostPID", true),
+        ] {
+            let pod = project::<HomePod>(&home_pod(patch));
+            assert!(pod.obstacle(&strict).unwrap().message.contains(named) && !pod.needs_copies(&strict), "{patch}");
+            assert_eq!(
+                (pod.obstacle(&lenient).is_none(), pod.needs_copies(&lenient)),
+                (allowable, allowable),
+                "{patch}"
+            );
+        }
+    }
+}

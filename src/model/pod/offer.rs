@@ -1,0 +1,73 @@
+//! The change that sends a pod on its way, and the record of it that the pod keeps.
+//!
+//! An offer is a toleration for a virtual node's taint. Home's scheduler still does the binding, unless the pod has a
+//! rule about something that exists only abroad.
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use crate::api::keys;
+use crate::k8s::object::MetaExt;
+
+/// How long home's scheduler gets to take up an offer before the next node is tried.
+pub const TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
+pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
+/// All that the next decider must know, so that it can take over at any moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Offer {
+    /// The pod's UID, since templates and backups copy annotations.
+    pub pod: Box<str>,
+    pub at: Timestamp,
+    /// The virtual node, or none for home.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<Box<str>>,
+    /// The real node on which its room was counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Box<str>>,
+    /// The peer's scheduler would not choose that host by itself, so the foreign pod prefers it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub steer: bool,
+    /// We bind the pod ourselves.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bind: bool,
+    /// The pod's deletion cost is ours to keep current.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub owns_cost: bool,
+    /// The pod was sent because nothing tied it to home, so it is taken back if something comes to.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub untied: bool,
+    /// The pod chose the virtual node by its own toleration, so its successor would go nowhere else.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub manual: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<Box<PlacedGroup>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlacedGroup {
+    pub name: String,
+    /// Without one, the members only keep together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u32>,
+    /// How many members there were, which start together on the peer.
+    pub together: u32,
+    /// Names the members of the first decision, as opposed to those that followed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cohort: Option<Box<str>>,
+}
+
+impl Offer {
+    pub fn of(pod: &ObjectMeta) -> Option<Self> {
+        let offer: Self = serde_json::from_str(pod.annotation(keys::OFFER)?).ok()?;
+        (*offer.pod == *pod.uid()).then_some(offer)
+    }
+
+    /// Whether its room is still kept. A member that is pinned to a peer has nowhere else to go.
+    pub fn stands(&self, now: Timestamp) -> bool {
+        now.duration_since(self.at) < TIMEOUT || (self.group.is_some() && self.node.is_some())
+    }
+}

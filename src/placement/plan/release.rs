@@ -1,0 +1,101 @@
+//! The patch that lets a waiting pod go, with or without an offer.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Toleration};
+use serde_json::{Value, json};
+
+use crate::api::keys;
+use crate::k8s::object::{MetaExt, non_empty};
+use crate::k8s::selector;
+use crate::model::node::partition;
+use crate::model::pod::info::PodInfo;
+use crate::model::pod::offer::{DELETION_COST, Offer};
+
+/// Takes our gate off a pod, and says where it may go.
+#[derive(Debug, PartialEq)]
+pub struct Release {
+    pub pod: Arc<PodInfo>,
+    pub offer: Option<Offer>,
+    /// Keeps the pod off home's nodes.
+    pub is_remote: bool,
+    /// The pod chose the node by its own toleration.
+    pub is_manual: bool,
+    /// Keeps the pod off these peers, although it tolerates their taint.
+    pub avoided_peers: Vec<String>,
+    pub deletion_cost: Option<i32>,
+}
+
+impl Release {
+    /// Leaves the pod to home's scheduler.
+    pub fn plain(pod: &Arc<PodInfo>) -> Self {
+        Self {
+            pod: pod.clone(),
+            offer: None,
+            is_remote: false,
+            is_manual: false,
+            avoided_peers: Vec::new(),
+            deletion_cost: None,
+        }
+    }
+
+    /// A merge patch, which fails if the pod has changed since the decision.
+    pub fn patch(&self) -> Value {
+        let Self { pod, offer, .. } = self;
+        let mut patch = json!({"metadata": {"resourceVersion": pod.version.to_string()}});
+        if pod.is_gated() {
+            patch["spec"] = self.narrowing();
+            patch["spec"]["schedulingGates"] =
+                json!(non_empty(pod.other_gates().map(|name| json!({"name": name})).collect()));
+        }
+        if let Some(cost) = self.deletion_cost {
+            patch["metadata"]["annotations"][DELETION_COST] = cost.to_string().into();
+        }
+        let Some(offer) = offer else { return patch };
+        patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
+        if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
+            let added = Toleration {
+                key: Some(keys::VIRTUAL_NODE.to_owned()),
+                operator: Some("Equal".to_owned()),
+                value: Some(node.to_owned()),
+                effect: Some("NoSchedule".to_owned()),
+                toleration_seconds: None,
+            };
+            let own = pod.shape.spec.tolerations.as_deref().unwrap_or_default();
+            if !own.contains(&added) {
+                patch["spec"]["tolerations"] = json!([own, &[added]].concat());
+            }
+        }
+        patch
+    }
+
+    /// The selectors that keep the pod on its site. Kubernetes lets only a gated pod gain them.
+    fn narrowing(&self) -> Value {
+        let mut spec = json!({});
+        if self.is_remote {
+            spec["nodeSelector"][keys::VIRTUAL_NODE] = "true".into();
+        }
+        // Until we have bound a pod, home's scheduler could preempt for it.
+        let pinning = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind);
+        if let Some(peer) = pinning.and_then(|offer| partition::peer_in_name(offer.node.as_deref()?)) {
+            spec["nodeSelector"][keys::PEER] = peer.into();
+        } else if pinning.is_some() && self.pod.shape.may_go_abroad() {
+            spec["affinity"] = self.also_requiring(&selector::requirement(keys::VIRTUAL_NODE, "DoesNotExist", None));
+        } else if !self.avoided_peers.is_empty() {
+            let values = Some(self.avoided_peers.clone());
+            let rule = NodeSelectorRequirement { values, ..selector::requirement(keys::PEER, "NotIn", None) };
+            spec["affinity"] = self.also_requiring(&rule);
+        }
+        spec
+    }
+
+    /// The pod's node affinity, with one more requirement in each of its alternatives.
+    fn also_requiring(&self, rule: &NodeSelectorRequirement) -> Value {
+        let own = selector::required_terms(&self.pod.shape.spec).cloned();
+        let mut node_selector_terms = own.unwrap_or_else(|| vec![NodeSelectorTerm::default()]);
+        for term in &mut node_selector_terms {
+            term.match_expressions.get_or_insert_default().push(rule.clone());
+        }
+        json!(selector::affinity(NodeSelector { node_selector_terms }))
+    }
+}
