@@ -29,6 +29,11 @@ use crate::pods::plan::home::HomePod;
 /// A test that fails takes some 20 s.
 const TEST_PATIENCE: Duration = Duration::from_secs(30);
 
+/// A timeout of zero means no limit.
+fn patience(timeout: Duration) -> Duration {
+    if timeout.is_zero() { TEST_PATIENCE } else { TEST_PATIENCE.min(timeout) }
+}
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The namespace to offload [default: the current one]
@@ -262,7 +267,7 @@ async fn warn_of_ties(access: &Access, home: &Connected, offloading: &NamespaceO
         let mut peers: Vec<ForeignCluster> = home.api.all::<ForeignCluster>().list_as().await?;
         peers.retain(|peer| offloading.foreign_namespace(peer.metadata.name()).is_some());
         let untested = peers.iter().find(|peer| awaited.iter().any(|kind| proof(peer, kind) == Proof::Pending));
-        Ok(match untested.filter(|_| started.elapsed() < TEST_PATIENCE.min(access.timeout)) {
+        Ok(match untested.filter(|_| started.elapsed() < patience(access.timeout)) {
             Some(peer) => {
                 Progress::Waiting(format!("The operator is testing the network of {}.", peer.metadata.name()))
             }

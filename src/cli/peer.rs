@@ -37,7 +37,7 @@ pub struct Options {
     #[arg(value_parser = label_of_at_most::<54>)]
     name: String,
     /// The file that `spillway invite` printed, or - for standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms", "home_prefixes"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["peer_context", "peer_kubeconfig", "terms", "home_prefixes", "peer_pull_secret"])]
     invitation: Option<PathBuf>,
     #[command(flatten)]
     admin: PeerAccess,
