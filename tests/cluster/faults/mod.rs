@@ -120,11 +120,12 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
         let sides = [Arc::downgrade(&rig.home.controls), Arc::downgrade(&rig.peer.controls)];
         let (due, testimony, own) = (due.clone(), witness.testimony.clone(), rig.t.name.clone());
         proxy.controls.treat(move |call| {
-            // Looking into a namespace takes a RoleBinding there, which holds nothing of home's.
+            // Looking into a namespace takes a RoleBinding there, which holds nothing of home's. Nor do the test pods.
             let elsewhere = call
                 .path
                 .split_once("/namespaces/")
-                .filter(|(_, rest)| !rest.contains(&own) && !rest.ends_with("/rolebindings"));
+                .filter(|(_, rest)| !rest.contains(&own) && !rest.ends_with("/rolebindings"))
+                .filter(|(_, rest)| !rest.starts_with("spillway-canary-"));
             if side == Side::Peer && call.is_write && !call.is_deletion && elsewhere.is_some() {
                 testimony.lock().violations.insert(format!("something was sent to {}", call.path));
             }

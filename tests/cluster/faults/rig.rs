@@ -97,7 +97,7 @@ impl Rig {
         t.foreign_cluster.clone_from(&t.name);
         let (home, peer, system) =
             (Proxy::to("home", &t.name), Proxy::to("peer", &t.name), t.home.within("spillway-system"));
-        spillway(&format!("invite {} --kubeconfig @peer", t.name)).ok();
+        spillway(&format!("invite {} --kubeconfig @peer --read-pods", t.name)).ok();
         let [own, theirs] = [system.clone(), t.peer.within(&format!("spillway-account-{}", t.name))]
             .map(|api| api.kubectl(&["create", "token", "spillway", "--duration=24h"]));
         system.make(
