@@ -94,7 +94,8 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     t.configure("sameAsHome: [NetworkPolicies]");
     // The like of a running pod now stays home. That pod runs on, and keeps its ConfigMap.
     tied_to(&t, "twin", &private);
-    t.explains("twin", &private.name);
+    let twin = t.runs_on("twin", &["home-1"]).remove(0);
+    assert_contains(&t.home.event(name_of(&twin), "TiedToHome"), &private.name);
     assert_eq!(t.peer.names("pods", "app=twin"), [""; 0]);
     t.home.patch("configmaps", "settings", "data: {K: two}");
     assert_eq!(uid_of(&t.peer.wait("configmaps", "settings", |copy| copy["data"]["K"] == "two")), uid_of(&settings));
