@@ -21,12 +21,12 @@ fn words(code: &str) -> impl Iterator<Item = &str> {
 }
 
 #[test]
-fn plan_files_do_no_io() {
+fn plans_and_the_model_do_no_io() {
     let io =
         ["async", "tokio", "hyper", "futures", "tracing", "println", "eprintln", "Api", "Cluster", "Store", "METRICS"];
     let paths = ["std::fs", "std::env", "std::process", "std::io", "std::thread", "Socket::", "TcpStream", "::now("];
     let mut plans = sources(Path::new("src"));
-    plans.retain(|(path, _)| path.iter().any(|part| part == "plan" || part == "plan.rs"));
+    plans.retain(|(path, _)| path.iter().any(|part| part == "plan" || part == "plan.rs" || part == "model"));
     assert!(plans.len() > 40, "only {} plan files were found", plans.len());
     for (path, code) in plans {
         let used = words(&code).find(|word| io.contains(word)).or(paths.into_iter().find(|path| code.contains(path)));
@@ -34,14 +34,84 @@ fn plan_files_do_no_io() {
     }
 }
 
-#[test]
-fn the_kubernetes_layer_imports_nothing_of_spillways() {
-    let layer = sources(Path::new("src/k8s"));
-    assert!(layer.len() > 10, "only {} files were found", layer.len());
-    for (path, code) in layer {
-        let outside =
-            code.split("crate::").skip(1).filter_map(|rest| words(rest).next()).find(|module| *module != "k8s");
-        let climbs = code.contains("super::super") || (path.ends_with("mod.rs") && code.contains("super::"));
-        assert!(outside.is_none() && !climbs, "{} imports {outside:?}, or from above its folder", path.display());
+/// Files that only tests use.
+const TEST_AIDS: [&str; 2] = ["world.rs", "lifecycle_model.rs"];
+
+/// The folders that every other may import. Among themselves they follow the table too.
+const BASE: [&str; 6] = ["k8s", "api", "telemetry", "tls", "ownership", "account"];
+
+/// Each folder of src/, and the folders that it may import. A folder names only ones above it, so there is no circle.
+const IMPORTS: [(&str, &[&str]); 26] = [
+    ("k8s", &[]),
+    ("api", &["k8s"]),
+    ("telemetry", &["k8s"]),
+    ("tls", &["k8s"]),
+    ("ownership", &["k8s", "api"]),
+    ("account", &["k8s", "api"]),
+    ("model", &[]),
+    ("devices", &["model"]),
+    ("copies", &["model", "devices"]),
+    ("tunnel", &["model"]),
+    ("volume_copy", &[]),
+    ("cluster", &["model", "devices", "copies"]),
+    ("kubelet", &["model", "cluster"]),
+    ("pods", &["model", "cluster"]),
+    ("tokens", &["model", "cluster", "pods"]),
+    ("storage", &["model", "cluster", "pods"]),
+    ("reflection", &["model", "devices", "copies", "cluster", "pods"]),
+    ("ties", &["model", "copies"]),
+    ("canary", &["model", "cluster", "pods"]),
+    ("network", &["model", "copies", "tunnel", "cluster"]),
+    ("nodes", &["model", "tunnel", "cluster", "kubelet"]),
+    ("namespaces", &["model", "copies", "cluster", "pods", "storage", "reflection"]),
+    ("placement", &["model", "devices", "cluster", "pods", "storage", "ties"]),
+    ("peering", &["model", "copies", "cluster", "pods", "tokens", "canary", "network"]),
+    ("migrate", &["model", "cluster", "nodes", "namespaces"]),
+    ("operator", &[]),
+];
+
+/// These two wire the rest together, so each may import any folder before it.
+const TOP: [&str; 2] = ["operator", "cli"];
+
+/// The folders that this code names after `crate::`, also in a list such as `crate::{pods, nodes}`.
+fn imported_folders(code: &str) -> Vec<&str> {
+    let mut folders = Vec::new();
+    for rest in code.split("crate::").skip(1) {
+        match rest.strip_prefix('{') {
+            Some(list) => folders.extend(words(list.split_once('}').unwrap().0).filter(|word| !word.is_empty())),
+            None => folders.extend(words(rest).next()),
+        }
     }
+    folders
+}
+
+#[test]
+fn folders_import_only_what_the_table_allows() {
+    let order: Vec<_> = IMPORTS.iter().map(|(folder, _)| *folder).chain(["cli"]).collect();
+    for (index, (folder, allowed)) in IMPORTS.iter().enumerate() {
+        assert!(allowed.iter().all(|other| order[..index].contains(other)), "{folder} names a folder below it");
+    }
+    let mut checked = 0;
+    for (path, code) in sources(Path::new("src")) {
+        let parts: Vec<_> = path.iter().map(|part| part.to_str().unwrap()).collect();
+        let ["src", folder, .., file] = parts[..] else { continue };
+        if file.contains("tests") || TEST_AIDS.contains(&file) {
+            continue;
+        }
+        let index =
+            order.iter().position(|known| *known == folder).unwrap_or_else(|| panic!("add {folder} to IMPORTS"));
+        for other in imported_folders(&code) {
+            let is_allowed = other == folder
+                || (order[..index].contains(&other)
+                    && (TOP.contains(&folder)
+                        || IMPORTS[index].1.contains(&other)
+                        || (BASE.contains(&other) && !BASE.contains(&folder))));
+            assert!(is_allowed, "{} must not import {other}", path.display());
+        }
+        // A path that climbs out of its folder would get round the table.
+        let depth = parts.len() - 2 - usize::from(file == "mod.rs");
+        assert!(!code.contains(&"super::".repeat(depth + 1)), "{} climbs out of its folder", path.display());
+        checked += 1;
+    }
+    assert!(checked > 200, "only {checked} files were found");
 }

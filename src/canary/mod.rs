@@ -24,6 +24,7 @@ use crate::api::{ForeignCluster, Strategy, keys};
 use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error, Handlers};
+use crate::model::test_result::setup_digest;
 use crate::model::test_result::{TestResult, test_result};
 
 /// The pause after a test that did not pass. It doubles each time.
@@ -156,7 +157,7 @@ impl Context {
 
     /// Writes a result into the ForeignCluster's status.
     async fn record(&self, resource: &ForeignCluster, condition_type: &str, result: ConditionStatus) {
-        let tested = Some(crate::model::test_result::setup_digest(resource));
+        let tested = Some(setup_digest(resource));
         let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
         let write = || {
             self.home.change_status(&self.home_api, &self.peer, |status| {

@@ -14,6 +14,7 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Api, Cluster};
+use crate::model::node::home::owner_of;
 use crate::model::pod::Phase;
 use crate::model::pod::info::QUESTION;
 use crate::placement::plan::Explanation;
@@ -100,7 +101,7 @@ async fn from_stale_node(api: &Cluster, pod: &Pod) -> Option<Explanation> {
     }
     let name = pod.spec.as_ref()?.node_name.as_deref()?;
     let node = api.all::<Node>().get(name).await.ok()??;
-    let peer = crate::model::node::home::owner_of(&node)?;
+    let peer = owner_of(&node)?;
     let ready = node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")?;
     if ready.status != "Unknown" {
         return None;

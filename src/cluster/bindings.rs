@@ -22,6 +22,7 @@ use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::{Api, Cluster, Error, NotFoundExt, Store};
 use crate::model::claim::retention::Retention;
 use crate::model::namespace::Eligibility;
+use crate::model::namespace::not_offloaded;
 use crate::model::namespace::state::State;
 use crate::model::pod::replica_set;
 use crate::ownership::plan::{Owner, is_owned_by};
@@ -171,7 +172,7 @@ impl Bindings {
             return Eligibility::Unknown(why);
         }
         let Some(offloading) = home.offloading(namespace) else {
-            return Eligibility::Refused(crate::model::namespace::not_offloaded(namespace));
+            return Eligibility::Refused(not_offloaded(namespace));
         };
         if !offloading.metadata.is_deleting()
             && let Some(why) = home.unreadable_peer(&peer.name)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 
+use crate::copies::plan::Reflector;
 use crate::copies::stores::ReflectedStores;
 use crate::k8s::Store;
 use crate::k8s::budget::Budget;
@@ -13,6 +14,7 @@ use crate::k8s::object::Key;
 use crate::model::claim::location::ForeignClaim;
 use crate::model::pod::foreign::{ForeignPod, name_prefix};
 use crate::model::pod::home::HomePod;
+use crate::model::pod::record::Record;
 use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::Owner;
 
@@ -40,7 +42,7 @@ impl ForeignObjects {
         let narrow = |all: Informer| {
             all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
         };
-        let copies = |kind: &crate::copies::plan::Reflector| {
+        let copies = |kind: &Reflector| {
             peer.missing_term(kind)
                 .is_none()
                 .then(|| narrow(informers.dynamic(&kind.resource)).labels(&kind.selector(owner)).lazy())
@@ -83,9 +85,7 @@ impl ForeignObjects {
     pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
         let mut pods = self.pods_of(key);
         pods.retain(|pod| pod.source() == home.uid());
-        let record = (pods.len() > 1)
-            .then(|| crate::model::pod::record::Record::of_metadata(&home.object.open_metadata()))
-            .flatten();
+        let record = (pods.len() > 1).then(|| Record::of_metadata(&home.object.open_metadata())).flatten();
         pods.into_iter()
             .max_by_key(|pod| (record.as_ref().is_some_and(|record| record.uid == pod.uid()), pod.may_be_running()))
     }

@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim};
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::core::v1::{Namespace, Node};
 use tokio::sync::watch;
 
 use crate::account::credential::KubeconfigRules;
 use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::foreign_cluster::ForeignClusterStatus;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::copies::plan::generated::addresses_of;
 use crate::copies::stores::ReflectedStores;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, StringMap};
@@ -18,13 +18,14 @@ use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::k8s::{Cluster, Error, Store};
-use crate::model::claim::location::Location;
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::home::HomeNode;
 use crate::model::node::platform::{AddressType, Platform};
-use crate::ownership::plan::{Filter, Serialized};
+use crate::ownership::plan::Filter;
 
+/// What the operator was started with.
 pub struct Settings {
+    /// The ID with which this home labels its objects on a new peer.
     pub id: String,
     /// The UID of kube-system, even if the ID is set to something else.
     pub cluster_id: String,
@@ -39,9 +40,9 @@ pub struct Settings {
     pub credential_rules: KubeconfigRules,
 }
 
+/// The stores of home's objects that nearly every controller reads. A controller gets its client apart from these.
 pub struct Home {
     pub settings: Settings,
-    pub api: Cluster,
     pub informers: Informers,
     /// The KubeletAPIReady condition, which is the same for every peer.
     pub kubelet_api: watch::Sender<Option<ConditionStatus>>,
@@ -53,10 +54,6 @@ pub struct Home {
     pub nodes: Store<HomeNode>,
     /// The kinds that are copied to peers.
     pub sources: ReflectedStores,
-    pub claims: Store<Serialized<PersistentVolumeClaim>>,
-    /// Ours are indexed by their claim's namespace.
-    pub volumes: Store<Serialized<PersistentVolume>>,
-    pub storage_classes: Store<Serialized<StorageClass>>,
 }
 
 impl Projection for ForeignCluster {
@@ -71,35 +68,35 @@ impl Projection for NamespaceOffloading {
     }
 }
 
+/// One of a peer's virtual nodes, as it exists at home.
+pub struct RegisteredNode {
+    pub name: String,
+    pub uid: String,
+}
+
+fn index_by_foreign_namespace(_: &Key, offloading: &NamespaceOffloading) -> Vec<String> {
+    let peers = offloading.status.iter().flat_map(|status| &status.peers);
+    peers.filter_map(|peer| Some(format!("{}/{}", peer.name, offloading.foreign_namespace(&peer.name)?))).collect()
+}
+
+fn index_by_peer_or_address(_: &Key, node: &HomeNode) -> Vec<String> {
+    match node.as_virtual() {
+        Some(node) => vec![node.peer.clone()],
+        None => node.summary().addresses.iter().map(ToString::to_string).collect(),
+    }
+}
+
 impl Home {
-    pub fn new(settings: Settings, api: Cluster) -> Self {
-        let recorded = |_: &Key, offloading: &NamespaceOffloading| {
-            let peers = offloading.status.iter().flat_map(|status| &status.peers);
-            peers
-                .filter_map(|peer| Some(format!("{}/{}", peer.name, offloading.foreign_namespace(&peer.name)?)))
-                .collect()
-        };
-        let peer = |_: &Key, node: &HomeNode| match node.as_virtual() {
-            Some(node) => vec![node.peer.clone()],
-            None => node.summary().addresses.iter().map(ToString::to_string).collect(),
-        };
-        let namespace = |_: &Key, volume: &Serialized<PersistentVolume>| {
-            let labels = volume.meta.ownership.as_ref().and_then(|_| volume.open().metadata.labels);
-            labels.and_then(|mut labels| labels.remove(keys::NAMESPACE)).into_iter().collect()
-        };
+    pub fn new(settings: Settings, api: &Cluster) -> Self {
         Self {
             settings,
-            informers: Informers::new(&api),
-            api,
+            informers: Informers::new(api),
             kubelet_api: watch::Sender::default(),
             foreign_clusters: Store::default(),
-            offloadings: Store::default().indexed_by(recorded),
+            offloadings: Store::default().indexed_by(index_by_foreign_namespace),
             namespaces: Store::default(),
-            nodes: Store::default().indexed_by(peer),
+            nodes: Store::default().indexed_by(index_by_peer_or_address),
             sources: ReflectedStores::of_sources(),
-            claims: Store::default(),
-            volumes: Store::default().indexed_by(namespace),
-            storage_classes: Store::default(),
         }
     }
 
@@ -110,16 +107,12 @@ impl Home {
             informers.of::<NamespaceOffloading>().fill(&self.offloadings),
             informers.of::<Namespace>().fill(&self.namespaces),
             informers.of::<Node>().fill(&self.nodes),
-            informers.of::<PersistentVolumeClaim>().fill(&self.claims),
-            informers.of::<PersistentVolume>().fill(&self.volumes),
-            informers.of::<StorageClass>().fill(&self.storage_classes),
             self.sources.fill_with_sources(informers),
         );
     }
 
     pub async fn listed(&self) {
         tokio::join!(self.foreign_clusters.listed(""), self.offloadings.listed(""), self.namespaces.listed(""));
-        tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
         tokio::join!(self.nodes.listed(""), self.sources.listed(""));
     }
 
@@ -210,16 +203,19 @@ impl Home {
 
     /// Whether one of home's nodes, Services or API servers has this address.
     pub fn has_address(&self, address: IpAddr) -> bool {
-        let servers = self.api_service().as_ref().map(crate::copies::plan::generated::addresses_of);
+        let servers = self.api_service().as_ref().map(addresses_of);
         !self.nodes.lookup(&address.to_string()).is_empty()
             || self.sources.service_at(address).is_some()
             || servers.is_some_and(|servers| servers.contains(&address))
     }
 
-    /// The names and UIDs of this peer's Nodes.
-    pub fn nodes_of(&self, peer: &str) -> Vec<(String, String)> {
+    pub fn nodes_of(&self, peer: &str) -> Vec<RegisteredNode> {
         let nodes = self.nodes.lookup(peer).into_iter();
-        nodes.filter_map(|(key, node)| Some((key.name, node.as_virtual()?.object.meta.uid.to_string()))).collect()
+        nodes
+            .filter_map(|(key, node)| {
+                Some(RegisteredNode { name: key.name, uid: node.as_virtual()?.object.meta.uid.to_string() })
+            })
+            .collect()
     }
 
     /// Whether a node that is not this peer's has the name.
@@ -230,29 +226,5 @@ impl Home {
     /// The kubernetes Service, or its slice.
     pub fn api_service<K: k8s_openapi::Resource + serde::de::DeserializeOwned>(&self) -> Option<K> {
         self.sources.object(&Key::new("default", "kubernetes"))
-    }
-
-    pub fn class_of(&self, claim: &PersistentVolumeClaim) -> Option<StorageClass> {
-        Some(self.storage_classes.get(&Key::cluster_scoped(claim.spec.as_ref()?.storage_class_name.clone()?))?.open())
-    }
-
-    /// The claims on this peer that the namespace's own name as holding the same data.
-    pub fn same_data(&self, peer: &str, namespace: &str) -> Vec<String> {
-        let annotated =
-            self.claims.under(namespace, "").into_iter().filter(|(_, claim)| claim.json().contains(keys::SAME_DATA));
-        annotated
-            .filter_map(|(_, claim)| {
-                crate::model::claim::location::same_data(&claim.open().metadata).ok()?.remove(peer)
-            })
-            .collect()
-    }
-
-    /// Where a claim's data is, and its volume once it has one. `None` if there is no such claim.
-    pub fn locate_claim(&self, claim: &Key) -> Option<(Location, Option<PersistentVolume>)> {
-        let claim = self.claims.get(claim)?.open();
-        let volume =
-            crate::model::claim::bound_volume(&claim).and_then(|name| self.volumes.get(&Key::cluster_scoped(name)));
-        let volume = volume.map(|volume| volume.open());
-        Some((Location::of(&claim, self.class_of(&claim).as_ref(), volume.as_ref()), volume))
     }
 }

@@ -6,14 +6,16 @@ pub mod connection;
 mod foreign_objects;
 mod home;
 mod home_pods;
+mod home_storage;
 mod inventory;
 mod peer;
 mod peers;
 
 pub use bound_pods::{BoundPods, FollowedNode};
 pub use foreign_objects::ForeignObjects;
-pub use home::{Home, Settings};
+pub use home::{Home, RegisteredNode, Settings};
 pub use home_pods::{HomePods, PodEntry};
+pub use home_storage::{HomeStorage, LocatedClaim};
 pub use inventory::{PeerNodes, RUNNING_PODS};
 pub use peer::{Config, EXCESS_PAUSE, Identity, Peer, PeerState};
 pub use peers::{PeerView, Peers};

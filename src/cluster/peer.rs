@@ -11,6 +11,7 @@ use crate::account::{Grant, Terms};
 use crate::api::condition::{self, Cause, ConditionStatus};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
+use crate::copies::plan::Reflector;
 use crate::k8s::budget::Budget;
 use crate::k8s::events::NewEvent;
 use crate::k8s::names::is_dns_label;
@@ -65,12 +66,19 @@ pub struct Identity {
     pub granted: Vec<&'static str>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObservedCondition {
+    pub status: ConditionStatus,
+    /// The generation of the ForeignCluster that it describes.
+    pub generation: Option<i64>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PeerState {
     /// Kept while the peer is down.
     pub identity: Option<Identity>,
-    /// The ForeignCluster's conditions as far as they are known, each with the generation that it describes.
-    pub conditions: BTreeMap<&'static str, (ConditionStatus, Option<i64>)>,
+    /// The ForeignCluster's conditions, as far as they are known.
+    pub conditions: BTreeMap<&'static str, ObservedCondition>,
     pub addressing: Option<Arc<Addressing>>,
     /// What the peer's admin says that the scoped account may do. It is not vetted, so it is shown only as described.
     pub grant: Option<Arc<Grant>>,
@@ -80,7 +88,7 @@ pub struct PeerState {
 
 impl PeerState {
     pub fn condition(&self, kind: &str) -> Option<&ConditionStatus> {
-        self.conditions.get(kind).map(|(status, _)| status)
+        self.conditions.get(kind).map(|observed| &observed.status)
     }
 
     /// `None` until the first probe has ended.
@@ -179,7 +187,7 @@ impl Peer {
     }
 
     /// The flag of `spillway invite` that this kind needs, if the credential lacks that right.
-    pub fn missing_term(&self, kind: &crate::copies::plan::Reflector) -> Option<&'static str> {
+    pub fn missing_term(&self, kind: &Reflector) -> Option<&'static str> {
         kind.term.filter(|flag| !self.is_granted(flag))
     }
 
@@ -209,8 +217,9 @@ impl Peer {
 
     /// `config` is the one on which the status was found. Tells whether the status is new.
     pub fn set_condition(&self, kind: &'static str, status: ConditionStatus, config: &Config) -> bool {
-        let (is_new, entry) = (self.state.borrow().condition(kind) != Some(&status), (status, config.generation()));
-        self.state.send_if_modified(|state| state.conditions.insert(kind, entry.clone()) != Some(entry));
+        let is_new = self.state.borrow().condition(kind) != Some(&status);
+        let observed = ObservedCondition { status, generation: config.generation() };
+        self.state.send_if_modified(|state| state.conditions.insert(kind, observed.clone()) != Some(observed));
         is_new
     }
 

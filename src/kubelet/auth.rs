@@ -11,7 +11,7 @@ use ring::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 
 use super::plan::Permission;
-use crate::cluster::Home;
+use crate::k8s::Cluster;
 use crate::k8s::Error;
 use crate::k8s::single_flight::SingleFlight;
 use crate::tls::{Caller, ClientAuthority};
@@ -38,7 +38,7 @@ struct Access {
 
 /// Asks home's API who a caller is and what it may do, and remembers the answers briefly.
 pub(super) struct Authorizer {
-    home: Arc<Home>,
+    api: Cluster,
     trust: ClientTrust,
     authority: SingleFlight<(), Option<Arc<ClientAuthority>>>,
     /// The reviews are keyed by a hash, so that no token is kept.
@@ -47,9 +47,9 @@ pub(super) struct Authorizer {
 }
 
 impl Authorizer {
-    pub fn new(home: Arc<Home>, trust: ClientTrust) -> Self {
+    pub fn new(api: Cluster, trust: ClientTrust) -> Self {
         Self {
-            home,
+            api,
             trust,
             authority: SingleFlight::new(ANSWER_LIFETIME),
             tokens: SingleFlight::new(ANSWER_LIFETIME),
@@ -75,7 +75,7 @@ impl Authorizer {
 
     async fn review_token(&self, token: &str) -> Result<Option<Caller>, Error> {
         let spec = TokenReviewSpec { token: token.to_owned(), audiences: None };
-        let review = self.home.api.all().review(&TokenReview { spec, ..TokenReview::default() }).await?;
+        let review = self.api.all().review(&TokenReview { spec, ..TokenReview::default() }).await?;
         let status = review.status.unwrap_or_default();
         if status.authenticated != Some(true) {
             return Ok(None);
@@ -92,7 +92,7 @@ impl Authorizer {
     }
 
     async fn read_published_authority(&self) -> Result<Option<Arc<ClientAuthority>>, Error> {
-        let config_maps = self.home.api.namespaced::<ConfigMap>("kube-system");
+        let config_maps = self.api.namespaced::<ConfigMap>("kube-system");
         let published = config_maps.get("extension-apiserver-authentication").await?;
         let pem = published.and_then(|map| map.data?.remove("client-ca-file"));
         Ok(pem.and_then(|pem| ClientAuthority::from_pem(pem.as_bytes())).map(Arc::new))
@@ -125,7 +125,7 @@ impl Authorizer {
             ..SubjectAccessReviewSpec::default()
         };
         let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-        let status = self.home.api.all().review(&review).await?.status;
+        let status = self.api.all().review(&review).await?.status;
         Ok(status.is_some_and(|status| status.allowed))
     }
 }

@@ -18,7 +18,7 @@ use crate::api::condition::{Cause, ConditionStatus};
 use crate::api::reason::Reason;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Error, Handlers};
+use crate::k8s::{Cluster, Error, Handlers};
 use crate::tls::{self, CurrentIdentity, Identity, SigningRequest};
 
 /// A request that is still unsigned after this long is reported.
@@ -39,15 +39,21 @@ pub enum Source {
 /// Installs certificates, and reports how that went.
 struct Keeper<'a> {
     home: &'a Home,
+    api: &'a Cluster,
     serving: &'a CurrentIdentity,
 }
 
 /// Returns only if a key cannot be made.
-pub async fn run(home: Arc<Home>, serving: Arc<CurrentIdentity>, source: Source) -> Result<(), tls::Error> {
+pub async fn run(
+    home: Arc<Home>,
+    api: Cluster,
+    serving: Arc<CurrentIdentity>,
+    source: Source,
+) -> Result<(), tls::Error> {
     let tls::SelfSigned { certificate_pem: certificate, key_pem: key } =
         tls::self_signed(vec![home.settings.address.to_string()])?;
     serving.set(&Identity::from_pem(certificate.as_bytes(), key.as_bytes())?);
-    let keeper = Keeper { home: &home, serving: &serving };
+    let keeper = Keeper { home: &home, api: &api, serving: &serving };
     match source {
         Source::Secret(name) => keeper.follow_secret(&name).await,
         Source::Request { signer, approve } => keeper.keep_requesting(&signer, approve).await,
@@ -100,7 +106,7 @@ impl Keeper<'_> {
         });
         loop {
             let mut wait = RETRY;
-            if let Ok(secret) = self.home.api.namespaced::<Secret>(&key.namespace).get(name).await {
+            if let Ok(secret) = self.api.namespaced::<Secret>(&key.namespace).get(name).await {
                 match self.install_secret(&key, secret.as_ref()) {
                     Ok(life) => wait = life,
                     Err(cause) => self.set_condition(Err(cause)),
@@ -155,7 +161,7 @@ impl Keeper<'_> {
 
     /// Creates the CertificateSigningRequest, and gives its name.
     async fn submit(&self, request: &SigningRequest, signer: &str, approve: bool) -> Result<String, Error> {
-        let requests = self.home.api.all::<CertificateSigningRequest>();
+        let requests = self.api.all::<CertificateSigningRequest>();
         let spec = CertificateSigningRequestSpec {
             request: ByteString(request.pem.clone().into()),
             signer_name: signer.to_owned(),
@@ -179,7 +185,7 @@ impl Keeper<'_> {
 
     /// Polls the request until it is signed, refused or removed. Gives the certificate chain.
     async fn wait_until_signed(&self, name: &str, signer: &str) -> Result<Vec<u8>, Cause> {
-        let requests = self.home.api.all::<CertificateSigningRequest>();
+        let requests = self.api.all::<CertificateSigningRequest>();
         let asked = Instant::now();
         loop {
             // Signers answer within moments or not at all, so the pauses grow.

@@ -57,10 +57,15 @@ pub struct Kubelet {
 
 impl Kubelet {
     /// The future serves the connections. They outlive a peer's session, so reconnecting cuts no stream.
-    pub fn new(home: Arc<Home>, first_port: u16, trust: ClientTrust) -> (Arc<Self>, impl Future<Output = ()>) {
+    pub fn new(
+        home: Arc<Home>,
+        api: crate::k8s::Cluster,
+        first_port: u16,
+        trust: ClientTrust,
+    ) -> (Arc<Self>, impl Future<Output = ()>) {
         let (arrivals, arrived) = mpsc::channel::<TcpStream>(16);
         let kubelet = Arc::new(Self {
-            authorizer: auth::Authorizer::new(home.clone(), trust),
+            authorizer: auth::Authorizer::new(api, trust),
             home,
             nodes_by_port: Mutex::default(),
             first_port,

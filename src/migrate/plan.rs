@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::names::is_uuid;
 use crate::k8s::object::{MetaExt, owner_reference};
+use crate::model::node::home::owner_of;
 use crate::model::node::partition;
 use crate::namespaces::plan::lifecycle::Found;
 use crate::nodes::plan as nodes;
@@ -15,7 +16,7 @@ use crate::nodes::plan as nodes;
 /// A kubelet can label its own node, so the name must agree with the label, and no real kubelet may report on the node.
 pub fn missing_owner(node: &Node) -> Option<&str> {
     let peer = partition::peer_in_name(node.metadata.name())?;
-    let is_owned = crate::model::node::home::owner_of(node).is_some();
+    let is_owned = owner_of(node).is_some();
     let is_labelled = node.metadata.label(keys::PEER) == Some(peer);
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let runtime = info.map_or("", |info| &info.container_runtime_version);

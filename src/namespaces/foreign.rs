@@ -22,6 +22,7 @@ use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::Raw;
 use crate::k8s::selector::has_all;
 use crate::k8s::{Cluster, Error, Store};
+use crate::model::claim::location::cache_name;
 use crate::model::namespace::NamespaceInfo;
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
 use crate::reflection::leftovers;
@@ -87,9 +88,7 @@ async fn marker_in(api: &Cluster, namespace: &str) -> Result<Option<ObjectMeta>,
 }
 
 fn is_cache(claim: &ObjectMeta) -> bool {
-    claim
-        .label(keys::SOURCE_UID)
-        .is_some_and(|source| claim.name() == crate::model::claim::location::cache_name(source))
+    claim.label(keys::SOURCE_UID).is_some_and(|source| claim.name() == cache_name(source))
 }
 
 impl ForeignNamespaces {

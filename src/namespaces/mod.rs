@@ -23,7 +23,7 @@ use watches::WatchTask;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::cluster::bindings::Bindings;
-use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PeerState};
+use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, Peer, PeerState};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::informer::{Informers, TOLERANCE};
@@ -40,6 +40,7 @@ const WORKERS: usize = 4;
 /// What the namespace controller of one peer uses.
 pub struct Context {
     pub home: Arc<Home>,
+    pub home_storage: Arc<HomeStorage>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub peer_api: Cluster,
@@ -100,11 +101,11 @@ fn affects_status(claim: &Serialized<PersistentVolumeClaim>) -> bool {
 
 impl Controller {
     fn handlers(self: &Arc<Self>) -> Handlers<Self> {
-        let Context { home, peer, peer_informers, foreign, .. } = &self.cx;
+        let Context { home, home_storage, peer, peer_informers, foreign, .. } = &self.cx;
         Handlers::of(self)
             .on(&home.offloadings.changes, |this, change| this.queue.add(change.key.namespace.clone()))
             .on(&home.namespaces.changes, |this, change| this.queue.add(change.key.name.clone()))
-            .on(&home.claims.changes, |this, change| {
+            .on(&home_storage.claims.changes, |this, change| {
                 if change.versions().any(affects_status) {
                     this.queue.add(change.key.namespace.clone());
                 }

@@ -14,15 +14,17 @@ use crate::api::offloading::PeerStatus;
 use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
-use crate::k8s::{Error, Handlers, RequeueAfter, WorkQueue, finalizer};
+use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::home::HomeNode;
+use crate::model::usage::ineffective_limit;
 
 const WORKERS: usize = 4;
 
 /// The running controller. Its queue holds the names of namespaces.
 struct Controller {
     home: Arc<Home>,
+    api: Cluster,
     queue: WorkQueue<String>,
 }
 
@@ -32,8 +34,8 @@ struct PeerAccess {
     refusal: Option<Cause>,
 }
 
-pub async fn run(home: Arc<Home>) {
-    let this = Arc::new(Controller { home, queue: WorkQueue::new("", "offloadings") });
+pub async fn run(home: Arc<Home>, api: Cluster) {
+    let this = Arc::new(Controller { home, api, queue: WorkQueue::new("", "offloadings") });
     let home = &this.home;
     let _handlers = Handlers::of(&this)
         .on(&home.offloadings.changes, |this, change| this.queue.add(change.key.namespace.clone()))
@@ -71,7 +73,7 @@ impl Controller {
             return Ok(None);
         }
         let Some(namespace) = home.namespaces.get(&Key::cluster_scoped(&name)) else { return Ok(None) };
-        let offloadings = kube::Api::namespaced(home.api.kube(), &name);
+        let offloadings = kube::Api::namespaced(self.api.kube(), &name);
         let is_deleted = old.metadata.is_deleting();
         if !finalizer::is_on(&*old, keys::FINALIZER) && !is_deleted {
             finalizer::toggle(&offloadings, keys::FINALIZER, old).await?;
@@ -99,7 +101,7 @@ impl Controller {
         condition::set_valid(&mut status.conditions, mistake, generation, Timestamp::now());
         condition::set(&mut status.conditions, condition::READY, &readiness, generation, Timestamp::now());
         status.observed_generation = generation;
-        let written = home.api.namespaced(&name).change(Some("status"), &*old, &new).await?;
+        let written = self.api.namespaced(&name).change(Some("status"), &*old, &new).await?;
         home.offloadings.note("", written);
         Ok(None)
     }
@@ -114,7 +116,7 @@ impl Controller {
         let wanted = if name == self.home.settings.namespace { None } else { plan::placement_label(offloading) };
         if namespace.labels.get(keys::PLACEMENT).map(String::as_str) != wanted {
             let patch = json!({"metadata": {"labels": {keys::PLACEMENT: wanted}}});
-            self.home.api.all::<Namespace>().merge(name, None, patch).await?;
+            self.api.all::<Namespace>().merge(name, None, patch).await?;
         }
         Ok(())
     }
@@ -138,9 +140,7 @@ impl Controller {
             }
         }
         let exists = |peer: &str| self.home.has_peer(peer);
-        if let Some(mistake) =
-            selected.iter().find_map(|peer| crate::model::usage::ineffective_limit(&offloading.spec, peer, &exists))
-        {
+        if let Some(mistake) = selected.iter().find_map(|peer| ineffective_limit(&offloading.spec, peer, &exists)) {
             return Err(mistake);
         }
         let mut current = entries.to_vec();

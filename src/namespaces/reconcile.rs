@@ -127,7 +127,7 @@ impl Controller {
         eligibility: &Eligibility,
         entry: &StatusEntry,
     ) -> Result<Decision, Error> {
-        let Context { home, peer, bindings, .. } = &self.cx;
+        let Context { home, home_storage, peer, bindings, .. } = &self.cx;
         let Owner { namespace, foreign_namespace, .. } = owner;
         let record = entry.record();
         let recorded_uid = record.as_ref().and_then(|record| record.uid.as_deref());
@@ -161,7 +161,8 @@ impl Controller {
         let mut has_peers_claims = false;
         if decision.step == Some(Step::Release) {
             // Data is at stake, so the decision is made again with the claims that the peer itself lists.
-            let claims = self.foreign_namespaces.claims_in(owner, &home.same_data(&peer.name, namespace)).await?;
+            let claims =
+                self.foreign_namespaces.claims_in(owner, &home_storage.same_data(&peer.name, namespace)).await?;
             has_peers_claims = claims.has_peers_own;
             let contents = Contents { volumes: claims.blocking, ..Contents::default() };
             decision = lifecycle::decide(&View { contents: &contents, ..view });
@@ -288,7 +289,7 @@ impl Controller {
     /// Home's volumes that stand for data of this namespace on the peer.
     fn volumes(&self, namespace: &str) -> Vec<PersistentVolume> {
         let labels = self.cx.peer.owner(namespace, "").labels();
-        let on_any_peer = self.cx.home.volumes.lookup(namespace).into_iter().map(|(_, volume)| volume.open());
+        let on_any_peer = self.cx.home_storage.volumes.lookup(namespace).into_iter().map(|(_, volume)| volume.open());
         on_any_peer.filter(|volume| is_owned_by(&volume.metadata, &labels)).collect()
     }
 

@@ -61,13 +61,13 @@ impl StatusEntry {
 
     /// The state of each claim on the peer that is said to hold the same data. Placement and the CLI read these.
     fn claim_states(&self, cx: &Context, namespace: &str) -> StringMap {
-        let Context { home, peer, foreign, .. } = cx;
+        let Context { home: _, home_storage, peer, foreign, .. } = cx;
         if !foreign.claims.is_listed(namespace) {
             return self.peer_status.as_ref().map(|old| old.claims.clone()).unwrap_or_default();
         }
         let mut states = StringMap::new();
-        for name in home.same_data(&peer.name, namespace) {
-            let state = crate::storage::same_data_state(home, foreign, &Key::new(namespace, &name));
+        for name in home_storage.same_data(&peer.name, namespace) {
+            let state = crate::storage::same_data_state(home_storage, foreign, &Key::new(namespace, &name));
             states.insert(name, state.name().to_owned());
         }
         states

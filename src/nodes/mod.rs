@@ -27,6 +27,7 @@ use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, WorkQueue};
 use crate::kubelet;
 use crate::kubelet::Kubelet;
 use crate::model::node::capacity;
+use crate::model::node::home::kubelet_port;
 use crate::model::node::partition::VirtualNodeSpec;
 use crate::model::node::platform::Platform;
 use crate::model::pod::home::HomePod;
@@ -147,7 +148,7 @@ impl Controller {
         if let Some(running) = self.running.lock().get(name) {
             return Ok(running.clone());
         }
-        let advertised = self.live(name).as_ref().and_then(crate::model::node::home::kubelet_port);
+        let advertised = self.live(name).as_ref().and_then(kubelet_port);
         let (listener, port) = self.cx.kubelet.listen(advertised).await.map_err(|error| {
             Failure::Unreachable(format!("cannot listen for the kubelet API: {error}; check --kubelet-port"))
         })?;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::task::JoinSet;
 
 use super::{supervisor, unreadable};
-use crate::cluster::{Home, HomePods, Peers};
+use crate::cluster::{Home, HomePods, HomeStorage, Peers};
 use crate::k8s::Cluster;
 use crate::k8s::fence::Fence;
 use crate::kubelet::Kubelet;
@@ -15,6 +15,7 @@ use crate::{migrate, namespaces, placement};
 /// What the controllers share for as long as this replica leads.
 pub(super) struct Leader {
     pub home: Arc<Home>,
+    pub storage: Arc<HomeStorage>,
     /// The client for home, which stops writing when the Lease runs out.
     pub api: Cluster,
     pub fence: Fence,
@@ -28,13 +29,13 @@ pub(super) struct Leader {
 /// Returns only if a task has panicked. Dropping the future ends them all.
 pub(super) async fn run(leader: Leader) {
     let leader = Arc::new(leader);
-    let Leader { home, api, pods, peers, .. } = &*leader;
+    let Leader { home, storage, api, pods, peers, .. } = &*leader;
     let mut tasks = JoinSet::new();
     tasks.spawn(pods.clone().watch(home.informers.clone()));
     migrate::home(home, api).await;
-    tasks.spawn(namespaces::offloadings::run(home.clone()));
+    tasks.spawn(namespaces::offloadings::run(home.clone(), api.clone()));
     tasks.spawn(unreadable::run(home.clone(), api.clone()));
-    tasks.spawn(placement::run(home.clone(), api.clone(), pods.clone(), peers.clone()));
+    tasks.spawn(placement::run(home.clone(), storage.clone(), api.clone(), pods.clone(), peers.clone()));
     tasks.spawn(supervisor::run(leader.clone()));
     tasks.join_next().await;
 }

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Home, HomePods, Peers};
+use crate::cluster::{Home, HomePods, HomeStorage, Peers};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Side, server};
 use crate::kubelet::{Kubelet, certificate};
@@ -95,17 +95,20 @@ async fn operate(
     let started = jiff::Timestamp::now();
     let api = Cluster::connect(Side::Home, &config).map_err(Error::Config)?;
     let trust = options.client_trust()?;
-    let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), api));
+    let home = Arc::new(Home::new(options.settings(cluster_id(&api).await, address), &api));
+    let storage = Arc::new(HomeStorage::default());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), home = home.settings.id, "starting");
     let mut tasks = JoinSet::new();
     let watched = home.clone();
-    tasks.spawn(async move { Box::pin(watched.watch()).map(|()| "watches").await });
-    home.listed().await;
+    let watched_storage = storage.clone();
+    let watches = async move { tokio::join!(watched.watch(), watched_storage.watch(&watched.informers)) };
+    tasks.spawn(Box::pin(watches).map(|_| "watches"));
+    tokio::join!(home.listed(), storage.listed());
 
-    let (kubelet, connections) = Kubelet::new(home.clone(), options.kubelet_port, trust);
+    let (kubelet, connections) = Kubelet::new(home.clone(), api.clone(), options.kubelet_port, trust);
     tasks.spawn(connections.map(|()| "kubelet API"));
     let source = options.certificate_source(&home.platform());
-    tasks.spawn(certificate::run(home.clone(), kubelet.serving.clone(), source).map(|outcome| {
+    tasks.spawn(certificate::run(home.clone(), api.clone(), kubelet.serving.clone(), source).map(|outcome| {
         if let Err(error) = outcome {
             tracing::error!(%error);
         }
@@ -113,12 +116,13 @@ async fn operate(
     }));
 
     let lease = Key::new(&home.settings.namespace, lease_name(&home.settings.id, &home.settings.cluster_id));
-    let election = Election::new(&home.api, lease, options.replica_name());
+    let election = Election::new(&api, lease, options.replica_name());
     tasks.spawn(election.clone().watch(home.informers.clone()).map(|()| "Lease"));
     let lead = |fence| {
         leader::run(Leader {
             home: home.clone(),
-            api: home.api.fenced(&fence),
+            storage: storage.clone(),
+            api: api.fenced(&fence),
             fence,
             pods: Arc::new(HomePods::default()),
             peers: Arc::new(Peers::default()),
@@ -131,7 +135,7 @@ async fn operate(
             let listener = server::listen(address, options.webhook_port)
                 .await
                 .map_err(io(format!("listen on port {}; set --webhook-port", options.webhook_port)))?;
-            tasks.spawn(placement::webhook::run(home.clone(), name, listener, ready).map(|()| "webhook"));
+            tasks.spawn(placement::webhook::run(home.clone(), api.clone(), name, listener, ready).map(|()| "webhook"));
         }
         None => {
             ready.send_replace(true);
@@ -142,16 +146,16 @@ async fn operate(
         was_leading = election.run(&stop, lead) => was_leading,
     };
     tokio::time::sleep(LINGER).await;
-    if was_leading && let Err(error) = say_if_unattended(&home, &election).await {
+    if was_leading && let Err(error) = say_if_unattended(&api, &election).await {
         tracing::warn!(%error, "cannot say on the ForeignClusters that the operator has stopped");
     }
     Ok(())
 }
 
 /// A standby takes a released Lease at once. Without one, nobody else would take back the ForeignClusters' Ready.
-async fn say_if_unattended(home: &Home, election: &Election) -> Result<(), crate::k8s::Error> {
+async fn say_if_unattended(api: &Cluster, election: &Election) -> Result<(), crate::k8s::Error> {
     if !election.has_successor().await? {
-        unattended::mark_all(&home.api, &unattended::stopped()).await?;
+        unattended::mark_all(api, &unattended::stopped()).await?;
     }
     Ok(())
 }

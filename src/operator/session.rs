@@ -66,9 +66,9 @@ pub(super) async fn run(leader: Arc<Leader>, first: Arc<ForeignCluster>) {
 
 #[allow(clippy::too_many_lines, reason = "it is one list")]
 fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
-    let Leader { home, kubelet, .. } = leader;
+    let Leader { home, storage: home_storage, kubelet, .. } = leader;
     let peer = Arc::new(Peer::new(home.clone(), peering::spec::first_config(home, resource)));
-    let home_api = home.api.for_peer(&peer.name).fenced(fence);
+    let home_api = leader.api.for_peer(&peer.name).fenced(fence);
     // This is the only client for the peer. Most controllers do not get it, and reach its objects through bindings.
     let peer_api = Cluster::unconfigured(Side::Peer).for_peer(&peer.name).fenced(fence);
     let peer_informers = Informers::new(&peer_api);
@@ -91,7 +91,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
         Box::new(reflection::Copies::new(home, &peer, &home_api, &foreign, &sync_status)) as _,
-        Box::new(sharing!(storage::Claims { home, foreign })) as _,
+        Box::new(sharing!(storage::Claims { home_storage, foreign })) as _,
         Box::new(placement::Limits::new(home, &home_pods, &foreign)) as _,
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
         Box::new(sharing!(peering::tolerations::Tolerations { peer, peer_nodes })) as _,
@@ -119,6 +119,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
             .boxed(),
         sharing!(namespaces::Context {
             home,
+            home_storage,
             peer,
             home_api,
             peer_api,
@@ -149,6 +150,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
         .boxed(),
         sharing!(pods::Context {
             home,
+            home_storage,
             peer,
             home_api,
             peer_problems,
@@ -163,7 +165,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
         .run()
         .boxed(),
         sharing!(pods::events::Context {
-            home,
+            home_storage,
             peer,
             peer_informers,
             home_pods,
@@ -176,7 +178,9 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
         .boxed(),
         reflection::further::Context { reflection: reflection.clone(), peer_api: peer_api.clone() }.run().boxed(),
         reflection.run().boxed(),
-        sharing!(storage::Context { home, peer, home_api, home_pods, foreign, bindings, recorder }).run().boxed(),
+        sharing!(storage::Context { home, home_storage, peer, home_api, home_pods, foreign, bindings, recorder })
+            .run()
+            .boxed(),
         leader.peers.clone().publish(sharing!(PeerView { peer, peer_nodes, foreign, peer_problems })).boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).boxed().await }.boxed(),

@@ -29,6 +29,13 @@ pub(super) struct Loaded {
     renewed: bool,
 }
 
+/// The resourceVersions of the user's Secret and of ours. `None` for one that does not exist.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct SecretVersions {
+    given: Option<u64>,
+    own: Option<u64>,
+}
+
 /// The two Secrets of one peer.
 pub(super) struct Secrets<'a> {
     pub home: &'a Home,
@@ -49,16 +56,18 @@ impl Secrets<'_> {
         string_map([(keys::PEER, self.peer.name.as_str()), (keys::HOME, self.peer.home_id())])
     }
 
-    /// The versions of the user's Secret and of ours.
-    pub fn versions(&self, config: &Config) -> [Option<u64>; 2] {
-        let (secrets, namespace) = (self.home.sources.of::<Secret>(), &self.home.settings.namespace);
-        [config.spec().kubeconfig_secret_ref.name.clone(), self.own_name()]
-            .map(|name| Some(secrets.get(&Key::new(namespace, name))?.meta.version))
+    pub fn versions(&self, config: &Config) -> SecretVersions {
+        let secrets = self.home.sources.of::<Secret>();
+        let version = |name: &str| Some(secrets.get(&Key::new(&self.home.settings.namespace, name))?.meta.version);
+        SecretVersions { given: version(&config.spec().kubeconfig_secret_ref.name), own: version(&self.own_name()) }
     }
 
+    /// The inner error says why the user's Secret holds no usable credential.
     pub async fn load(&self, config: &Config) -> Result<Result<Loaded, Cause>, Error> {
-        let (settings, reference) = (&self.home.settings, &config.spec().kubeconfig_secret_ref);
-        let (secrets, own_name) = (self.api(), self.own_name());
+        let settings = &self.home.settings;
+        let reference = &config.spec().kubeconfig_secret_ref;
+        let secrets = self.api();
+        let own_name = self.own_name();
         let (given, own) = tokio::try_join!(secrets.get(&reference.name), secrets.get(&own_name))?;
         let given = credential::from_secret(given.as_ref(), &settings.namespace, reference)
             .and_then(|bytes| Credential::parse(bytes, &settings.credential_rules));

@@ -64,7 +64,7 @@ struct Versions {
     /// The ForeignCluster's generation.
     generation: Option<i64>,
     /// The resourceVersions of the user's Secret and of our own.
-    secrets: [Option<u64>; 2],
+    secrets: credentials::SecretVersions,
 }
 
 /// Why a probe did not find the peer fit to be served.

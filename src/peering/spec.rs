@@ -32,7 +32,7 @@ impl Trigger {
 }
 
 pub fn first_config(home: &Home, resource: Arc<ForeignCluster>) -> Config {
-    let existing = home.nodes_of(resource.metadata.name()).into_iter().map(|(name, _)| name);
+    let existing = home.nodes_of(resource.metadata.name()).into_iter().map(|node| node.name);
     Config {
         nodes: partition::virtual_nodes(&resource, existing),
         translation_generation: resource.metadata.generation,
@@ -87,7 +87,7 @@ impl Context {
         let resource = peer.latest();
         // A node that the spec no longer asks for stays until its Node and its pods are gone.
         let asked = partition::virtual_nodes(&resource, []);
-        let mut remaining: Vec<_> = home.nodes_of(&peer.name).into_iter().map(|(name, _)| name).collect();
+        let mut remaining: Vec<_> = home.nodes_of(&peer.name).into_iter().map(|node| node.name).collect();
         for node in &old.nodes {
             if asked.iter().all(|other| other.name != node.name) && self.may_have_pods(&node.name) {
                 remaining.push(node.name.clone());

@@ -19,6 +19,7 @@ use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::{Problem, Problems};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::model::network::layout::Layout;
+use crate::model::node::home::is_cordoned;
 use crate::model::pod::Phase;
 use crate::telemetry::metrics::METRICS;
 
@@ -97,8 +98,8 @@ impl Context {
             return Some(teardown.clone());
         }
         let current = |kind| {
-            let (status, observed_generation) = state.conditions.get(kind)?;
-            (*observed_generation == generation).then_some(status)
+            let observed = state.conditions.get(kind)?;
+            (observed.generation == generation).then_some(&observed.status)
         };
         let connected = current(condition::CONNECTED)?;
         let schedulable = current(condition::SCHEDULABLE)?;
@@ -159,8 +160,8 @@ impl Context {
         {
             self.recorder.record(peer.warning(cause));
         }
-        for (kind, (known, _generation)) in &state.conditions {
-            self.show_condition(status, kind, known);
+        for (kind, observed) in &state.conditions {
+            self.show_condition(status, kind, &observed.status);
         }
         self.show_condition(status, condition::READY, &ready);
         self.show_condition(status, condition::SYNCED, &synced);
@@ -177,8 +178,7 @@ impl Context {
         }
         let nodes = self.home.nodes.lookup(&self.peer.name);
         let virtual_nodes = nodes.iter().filter_map(|(_, node)| node.as_virtual());
-        let cordoned: Vec<_> =
-            virtual_nodes.map(|node| crate::model::node::home::is_cordoned(&node.object.open())).collect();
+        let cordoned: Vec<_> = virtual_nodes.map(|node| is_cordoned(&node.object.open())).collect();
         crate::model::node::home::scheduling(is_suspended, &cordoned)
     }
 

@@ -10,6 +10,7 @@ use super::credentials;
 use crate::api::condition::{self, Cause};
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::cluster::RegisteredNode;
 use crate::cluster::bindings::Bindings;
 use crate::cluster::{BoundPods, Config, Home, Peer};
 use crate::k8s::events::Recorder;
@@ -105,7 +106,7 @@ impl Context {
             return Some(draining(format!("Waiting for pods {}.", enumerate(pods))));
         }
         let nodes = home.nodes_of(&peer.name);
-        let (node, _uid) = nodes.first()?;
+        let node = &nodes.first()?.name;
         Some(draining(format!("Removing node {node}.")))
     }
 
@@ -121,7 +122,7 @@ impl Context {
     /// Clears home without the peer's help, and says what stays there.
     async fn abandon(&self) -> Result<(), Error> {
         let Self { home, peer, home_api, .. } = self;
-        for (name, uid) in home.nodes_of(&peer.name) {
+        for RegisteredNode { name, uid } in home.nodes_of(&peer.name) {
             home_api.all::<Node>().delete(&name, &uid, FORCED).await?;
         }
         for (key, summary) in self.home_pods.entries(None) {

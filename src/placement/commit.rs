@@ -41,7 +41,8 @@ impl Controller {
 
     /// One pod that cannot be changed must not hold up the rest, so its failure only pauses that pod.
     async fn attempt(&self, change: &PodChange) -> RequeueAfter {
-        let (error, pod) = (self.write(change).await.err()?, change.pod());
+        let error = self.write(change).await.err()?;
+        let pod = change.pod();
         if error.is_conflict() || error.is_not_found() {
             return Some(CONFLICT_PAUSE);
         }

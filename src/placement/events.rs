@@ -28,43 +28,61 @@ const WAITS: [Reason; 7] = [
     Reason::Preempting,
 ];
 
-/// What each waiting pod was last told for each reason, and when.
-type Told = HashMap<(Box<str>, &'static str), (Arc<Cause>, Instant)>;
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct PodAndReason {
+    uid: Box<str>,
+    reason: &'static str,
+}
+
+/// The last Event of one reason on one pod.
+#[derive(Clone)]
+struct LastEvent {
+    cause: Arc<Cause>,
+    at: Instant,
+}
+
+impl LastEvent {
+    /// Whether the pod need not hear this cause yet.
+    fn stands_for(&self, cause: &Arc<Cause>) -> bool {
+        self.at.elapsed() < if self.cause == *cause { REPETITION } else { SPACING }
+    }
+}
 
 #[derive(Default)]
-pub(super) struct Announcer(Mutex<Told>);
+pub(super) struct Announcer {
+    told: Mutex<HashMap<PodAndReason, LastEvent>>,
+}
 
 impl Announcer {
     pub fn announce(&self, decision: &Decision, recorder: &Recorder) {
-        let mut told = self.0.lock();
+        let mut told = self.told.lock();
+        // A whole decision names every waiting pod, so the others are forgotten.
         let mut earlier = if decision.is_partial { told.clone() } else { std::mem::take(&mut *told) };
-        let (mut worded, mut counts) = (HashMap::new(), [0; WAITS.len()]);
+        // Many pods share one verdict, which is put into words once.
+        let mut causes = HashMap::new();
+        let mut counts = HashMap::<_, i64>::new();
         for (pod, verdict) in decision.verdicts.iter().filter(|(_, verdict)| verdict.notice != Notice::None) {
-            let cause = worded.entry(Arc::as_ptr(verdict)).or_insert_with(|| Arc::new(verdict.in_full()));
-            let subject = (pod.uid.clone(), cause.reason.name());
-            let standing = earlier
-                .remove(&subject)
-                .filter(|(said, at)| at.elapsed() < if said == cause { REPETITION } else { SPACING });
-            let entry = standing.unwrap_or_else(|| {
-                recorder.record(NewEvent {
-                    is_warning: verdict.notice == Notice::Warning,
-                    ..cause.about::<Pod>(&pod.key, &pod.uid)
-                });
-                (cause.clone(), Instant::now())
-            });
-            told.insert(subject, entry);
-            WAITS.iter().position(|reason| *reason == cause.reason).into_iter().for_each(|index| counts[index] += 1);
+            let cause = causes.entry(Arc::as_ptr(verdict)).or_insert_with(|| Arc::new(verdict.in_full()));
+            let key = PodAndReason { uid: pod.uid.clone(), reason: cause.reason.name() };
+            *counts.entry(key.reason).or_default() += 1;
+            if let Some(last) = earlier.remove(&key).filter(|last| last.stands_for(cause)) {
+                told.insert(key, last);
+                continue;
+            }
+            let is_warning = verdict.notice == Notice::Warning;
+            recorder.record(NewEvent { is_warning, ..cause.about::<Pod>(&pod.key, &pod.uid) });
+            told.insert(key, LastEvent { cause: cause.clone(), at: Instant::now() });
         }
         if !decision.is_partial {
-            for (reason, count) in WAITS.iter().zip(counts) {
-                METRICS.waiting_pods.with_label_values(&[reason.name()]).set(count);
+            for reason in WAITS.map(Reason::name) {
+                METRICS.waiting_pods.with_label_values(&[reason]).set(counts.get(reason).copied().unwrap_or(0));
             }
             METRICS.waiting_groups.with_label_values::<&str>(&[]).set(decision.waiting_groups as i64);
         }
     }
 }
 
-/// The replica that decides next reports these.
+/// The next leader reports these.
 impl Drop for Announcer {
     fn drop(&mut self) {
         METRICS.waiting_pods.reset();

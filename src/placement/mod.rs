@@ -24,7 +24,7 @@ pub use limits::Limits;
 use parking_lot::Mutex;
 use plan::returning::Returns;
 
-use crate::cluster::{Home, HomePods, Peers, PodEntry};
+use crate::cluster::{Home, HomePods, HomeStorage, Peers, PodEntry};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
@@ -55,6 +55,7 @@ impl Trigger {
 
 struct Controller {
     home: Arc<Home>,
+    storage: Arc<HomeStorage>,
     api: Cluster,
     trigger: Arc<Trigger>,
     pods: Arc<HomePods>,
@@ -73,9 +74,10 @@ struct Controller {
     recorder: Recorder,
 }
 
-pub async fn run(home: Arc<Home>, api: Cluster, pods: Arc<HomePods>, peers: Arc<Peers>) {
+pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods: Arc<HomePods>, peers: Arc<Peers>) {
     let this = Arc::new(Controller {
         home: home.clone(),
+        storage: storage.clone(),
         trigger: Arc::new(Trigger { queue: WorkQueue::new("", "placement"), watches_room: AtomicBool::new(true) }),
         pods,
         devices: crate::devices::Inventory::default(),
@@ -106,8 +108,8 @@ pub async fn run(home: Arc<Home>, api: Cluster, pods: Arc<HomePods>, peers: Arc<
                 trigger.room_changed();
             }
         })
-        .on(&home.claims.changes, |trigger, _| trigger.room_changed())
-        .on(&home.volumes.changes, |trigger, _| trigger.room_changed());
+        .on(&storage.claims.changes, |trigger, _| trigger.room_changed())
+        .on(&storage.volumes.changes, |trigger, _| trigger.room_changed());
     let _on_devices = this.devices.on_change(Handlers::of(&this.trigger), Trigger::room_changed);
     let _on_ties = this.on_changed_ties();
     let decide = async {

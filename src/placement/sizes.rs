@@ -21,9 +21,16 @@ const LIFE_OF_FAILURE: Duration = Duration::from_secs(2);
 /// Every other pod waits for these calls.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each size, if it could be read, and until when that holds.
+struct Reading {
+    /// `None` if the size could not be read.
+    size: Option<u64>,
+    expires: Instant,
+}
+
 #[derive(Default)]
-pub(super) struct Sizes(Mutex<BTreeMap<Parent, (Option<u64>, Instant)>>);
+pub(super) struct Sizes {
+    known: Mutex<BTreeMap<Parent, Reading>>,
+}
 
 impl Sizes {
     pub async fn of(&self, home: &Home, api: &Cluster, pods: &[Arc<PodInfo>]) -> BTreeMap<Parent, u64> {
@@ -34,17 +41,17 @@ impl Sizes {
         wanted.retain(|parent| {
             home.offloading(&parent.key.namespace).is_some_and(|offloading| offloading.spec.groups.detect)
         });
-        let mut known = std::mem::take(&mut *self.0.lock());
+        let mut known = std::mem::take(&mut *self.known.lock());
         known.retain(|parent, _| wanted.contains(parent));
-        wanted.retain(|parent| known.get(parent).is_none_or(|(_, until)| *until < Instant::now()));
+        wanted.retain(|parent| known.get(parent).is_none_or(|reading| reading.expires < Instant::now()));
         let reads: Vec<_> = wanted.into_iter().map(|parent| async move { (parent, read(api, parent).await) }).collect();
         let mut reads = stream::iter(reads).buffer_unordered(super::commit::WRITERS);
         while let Some((parent, size)) = reads.next().await {
             let life = if size.is_some() || known.contains_key(parent) { LIFE } else { LIFE_OF_FAILURE };
-            known.insert(parent.clone(), (size, Instant::now() + life));
+            known.insert(parent.clone(), Reading { size, expires: Instant::now() + life });
         }
-        let sizes = known.iter().filter_map(|(parent, (size, _))| Some((parent.clone(), (*size)?))).collect();
-        *self.0.lock() = known;
+        let sizes = known.iter().filter_map(|(parent, reading)| Some((parent.clone(), reading.size?))).collect();
+        *self.known.lock() = known;
         sizes
     }
 }
@@ -54,10 +61,8 @@ async fn read(api: &Cluster, parent: &Parent) -> Option<u64> {
     let kind =
         ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, &parent.plural), &parent.plural);
     let objects = api.dynamic(&kind, Some(&parent.key.namespace));
-    let object = tokio::time::timeout(TIMEOUT, objects.get_raw(&parent.key.name))
-        .await
-        .ok()?
-        .inspect_err(|error| error.count(""))
-        .ok()??;
-    Some(parent.size(&object.spec_and_status::<Value, IgnoredAny>().ok()?.0))
+    let answer = tokio::time::timeout(TIMEOUT, objects.get_raw(&parent.key.name)).await.ok()?;
+    let object = answer.inspect_err(|error| error.count("")).ok()??;
+    let (spec, _) = object.spec_and_status::<Value, IgnoredAny>().ok()?;
+    Some(parent.size(&spec))
 }

@@ -20,7 +20,9 @@ const MOST_CHANGES: usize = 256;
 
 impl Controller {
     pub(super) fn snapshot(&self, pods: Vec<Arc<PodInfo>>, alike: &[Alike], sizes: BTreeMap<Parent, u64>) -> Snapshot {
-        let (home, now, mut namespaces) = (&self.home, Instant::now(), HashMap::new());
+        let home = &self.home;
+        let now = Instant::now();
+        let mut namespaces = HashMap::new();
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let namespace = &beside[0].key.namespace;
             namespaces
@@ -41,7 +43,8 @@ impl Controller {
             .nodes
             .select(|_, node| if let HomeNode::Real { summary, .. } = &**node { Some(summary.clone()) } else { None });
         let home_devices = self.devices.devices();
-        let (mut hand_backs, mut paused) = (self.hand_backs.lock(), self.paused.lock());
+        let mut hand_backs = self.hand_backs.lock();
+        let mut paused = self.paused.lock();
         hand_backs.retain(|_, until| *until > now);
         paused.retain(|_, until| *until > now);
         let peers: Vec<_> =
@@ -57,7 +60,7 @@ impl Controller {
             operator_namespace: home.settings.namespace.clone(),
             claims: claims
                 .into_iter()
-                .filter_map(|claim| home.locate_claim(&claim).map(|(site, _)| (claim, site)))
+                .filter_map(|claim| self.storage.locate_claim(&claim).map(|found| (claim, found.location)))
                 .collect(),
             sizes,
             hand_backs: hand_backs.keys().cloned().collect(),

@@ -21,7 +21,7 @@ use crate::api::keys;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt, named, owner_reference};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
-use crate::k8s::{Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
+use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::model::pod::info::PodInfo;
 use crate::ownership::plan::Serialized;
 use crate::tls;
@@ -30,18 +30,23 @@ use crate::tls::{CurrentIdentity, Identity};
 const REVIEW_LIMIT: usize = 4 << 20;
 
 /// `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret.
-pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
-    let (serving, configurations) = (Arc::<CurrentIdentity>::default(), Store::default());
-    let (queue, secret) = (Arc::new(WorkQueue::new("", "webhook")), Key::new(&home.settings.namespace, &name));
+pub async fn run(home: Arc<Home>, api: Cluster, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
+    let serving = Arc::<CurrentIdentity>::default();
+    let configurations = Store::default();
+    let queue = Arc::new(WorkQueue::new("", "webhook"));
+    let secret = Key::new(&home.settings.namespace, &name);
     let _handlers = Handlers::of(&queue).on(&configurations.changes, |queue, _| queue.add(())).on(
         &home.sources.of::<Secret>().changes,
         move |queue, change| {
-            queue.extend((change.key == secret).then_some(()));
+            if change.key == secret {
+                queue.add(());
+            }
         },
     );
     let acceptor = serving.acceptor();
     let connection = |stream| {
-        let (handshake, home) = (tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)), home.clone());
+        let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));
+        let home = home.clone();
         async move {
             if let Ok(Ok(stream)) = handshake.await {
                 server::serve_http(stream, |request| review(&home, request)).await;
@@ -52,7 +57,7 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
         configurations.listed("").await;
         queue.add(());
         let pass = |()| async {
-            let requeue_after = keep_trusted(&home, &name, &serving, &configurations).await?;
+            let requeue_after = keep_trusted(&home, &api, &name, &serving, &configurations).await?;
             trusted.send_replace(true);
             Ok(requeue_after)
         };
@@ -68,11 +73,12 @@ pub async fn run(home: Arc<Home>, name: String, listener: TcpListener, trusted: 
 
 async fn keep_trusted(
     home: &Home,
+    api: &Cluster,
     name: &str,
     serving: &CurrentIdentity,
     configurations: &Store<Serialized<MutatingWebhookConfiguration>>,
 ) -> Result<RequeueAfter, Error> {
-    let secrets = home.api.namespaced::<Secret>(&home.settings.namespace);
+    let secrets = api.namespaced::<Secret>(&home.settings.namespace);
     let Some(configuration) = configurations.get(&Key::cluster_scoped(name)).map(|configuration| configuration.open())
     else {
         return Ok(None);
@@ -92,14 +98,15 @@ async fn keep_trusted(
         };
         secrets.create(&secret).await.map(|_| secret)?
     };
-    let [certificate, key] = ["tls.crt", "tls.key"].map(|key| secret_value(&secret, key).unwrap_or_default());
+    let certificate = secret_value(&secret, "tls.crt").unwrap_or_default();
+    let key = secret_value(&secret, "tls.key").unwrap_or_default();
     let invalid = |_| Failure::Local("the webhook's certificate is not valid; delete its Secret to get a new one");
     serving.set(&Identity::from_pem(certificate, key).map_err(invalid)?);
     let mut trusting = configuration.clone();
     for webhook in trusting.webhooks.iter_mut().flatten() {
         webhook.client_config.ca_bundle = Some(ByteString(certificate.to_vec()));
     }
-    home.api.all().change(None, &configuration, &trusting).await.map(|_| None)
+    api.all().change(None, &configuration, &trusting).await.map(|_| None)
 }
 
 async fn review(home: &Home, request: Request<Incoming>) -> Response {
@@ -116,12 +123,18 @@ async fn review(home: &Home, request: Request<Incoming>) -> Response {
     let Some(request): Option<AdmissionRequest<Pod>> = review.ok().and_then(|review| review.try_into().ok()) else {
         return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
     };
-    let (allowed, offloading) =
-        (AdmissionResponse::from(&request), request.namespace.as_ref().and_then(|name| home.offloading(name)));
-    let pod = request.object.as_ref().map(PodInfo::of).filter(|pod| needs_gate(pod, gate, offloading));
-    let gates = pod.map(|pod| pod.other_gates().chain([gate]).map(|name| json!({"name": name})).collect::<Vec<_>>());
-    let patch = gates.and_then(|gates| {
-        serde_json::from_value(json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}])).ok()
-    });
-    server::json(&patch.and_then(|patch| allowed.clone().with_patch(patch).ok()).unwrap_or(allowed).into_review())
+    server::json(&respond(home, &request, gate).into_review())
+}
+
+/// Allows every pod, and adds the gate to one that placement must see first.
+fn respond(home: &Home, request: &AdmissionRequest<Pod>, gate: &str) -> AdmissionResponse {
+    let allowed = AdmissionResponse::from(request);
+    let Some(pod) = request.object.as_ref().map(PodInfo::of) else { return allowed };
+    let offloading = request.namespace.as_ref().and_then(|name| home.offloading(name));
+    if !needs_gate(&pod, gate, offloading) {
+        return allowed;
+    }
+    let gates: Vec<_> = pod.other_gates().chain([gate]).map(|name| json!({"name": name})).collect();
+    let patch = serde_json::from_value(json!([{"op": "add", "path": "/spec/schedulingGates", "value": gates}]));
+    patch.ok().and_then(|patch| allowed.clone().with_patch(patch).ok()).unwrap_or(allowed)
 }

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::plan::events::{self, Names};
 use super::plan::hand_back::ScaleUp;
 use crate::cluster::bindings::Bindings;
-use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
+use crate::cluster::{BoundPods, ForeignObjects, HomeStorage, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
 use crate::k8s::informer::Informers;
 use crate::k8s::names::{cut, shorten};
@@ -26,7 +26,7 @@ use crate::ownership::plan::Owner;
 
 /// What the relay of Events uses.
 pub struct Context {
-    pub home: Arc<Home>,
+    pub home_storage: Arc<HomeStorage>,
     pub peer: Arc<Peer>,
     pub peer_informers: Informers,
     pub home_pods: Arc<BoundPods>,
@@ -172,7 +172,7 @@ impl Context {
     /// The home claim for which this foreign claim stands.
     fn home_claim(&self, foreign_key: &Key) -> Option<HomeObject> {
         let name = self.foreign.claims.get(foreign_key)?.meta.home_name()?.to_owned();
-        let uid = self.home.claims.get(&Key::new(&foreign_key.namespace, &name))?.meta.uid.to_string();
+        let uid = self.home_storage.claims.get(&Key::new(&foreign_key.namespace, &name))?.meta.uid.to_string();
         let possible_names = [volume_name(&uid), cache_name(&uid), name.clone()];
         if !possible_names.contains(&foreign_key.name) {
             return None;

@@ -99,8 +99,8 @@ impl Controller {
     fn hand_back_after(&self, config: &Config, key: &Key, home: &HomePod) -> Option<SignedDuration> {
         let timeout = hand_back::timeout(config.spec(), self.cx.scale_ups.of(key, home.uid()))?;
         let is_portable = |claim: &str| {
-            let located = self.cx.home.locate_claim(&Key::new(&key.namespace, claim));
-            located.is_some_and(|(location, _)| location.is_portable())
+            let located = self.cx.home_storage.locate_claim(&Key::new(&key.namespace, claim));
+            located.is_some_and(|found| found.location.is_portable())
         };
         home.claims().all(is_portable).then_some(timeout)
     }

@@ -15,6 +15,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, NotFoundExt};
+use crate::model::pod::handed_back::is_marked;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::outline::OpenPod;
 use crate::telemetry::metrics::METRICS;
@@ -70,7 +71,7 @@ impl Controller {
         let why = Cause::new(Reason::HandedBack, message);
         let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
         for member in &members {
-            if crate::model::pod::handed_back::is_marked(&member.outline) {
+            if is_marked(&member.outline) {
                 continue;
             }
             let metadata = &member.outline.metadata;

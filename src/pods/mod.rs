@@ -28,7 +28,7 @@ use up_to_date::UpToDate;
 
 use crate::api::reason::Reason;
 use crate::cluster::bindings::Bindings;
-use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PeerNodes};
+use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, Peer, PeerNodes};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, named};
@@ -52,6 +52,7 @@ const MOST_WORKERS: usize = 64;
 /// What the pods' controller uses.
 pub struct Context {
     pub home: Arc<Home>,
+    pub home_storage: Arc<HomeStorage>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub peer_problems: Arc<Problems>,

@@ -14,6 +14,7 @@ use super::further::discovery::{is_further, served};
 use crate::api::foreign_cluster::FurtherKind;
 use crate::api::{ForeignCluster, keys};
 use crate::cluster::Peer;
+use crate::cluster::bindings::Remaining;
 use crate::k8s::api::Deletes;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::object::MetaExt;
@@ -148,7 +149,7 @@ impl<'a> Sweeper<'a> {
         }
         let Some(resource) = on_peer(self.peer_api, kind).await? else { return Ok(true) };
         let mut saw_all = true;
-        for crate::cluster::bindings::Remaining { namespace, .. } in bindings.remaining() {
+        for Remaining { namespace, .. } in bindings.remaining() {
             let Some(binding) = bindings.get(&namespace) else {
                 saw_all = false;
                 continue;

@@ -23,6 +23,7 @@ use crate::api::{ForeignClusterSpec, NamespaceOffloading, keys};
 use crate::cluster::bindings::Bindings;
 use crate::cluster::{BoundPods, ForeignObjects, Home, Peer, PodEntry};
 use crate::copies::plan::{KINDS, NamespaceSet, generated};
+use crate::copies::stores::reader_term;
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
@@ -249,7 +250,7 @@ impl Controller {
     }
 
     fn queue_readers_of_set(&self, namespaces: &NamespaceSet) {
-        let term = crate::copies::stores::reader_term(namespaces);
+        let term = reader_term(namespaces);
         for kind in KINDS.keys() {
             for (source, _) in self.cx.home.sources[kind].lookup(&term) {
                 self.queue_copy_of(kind, &source);

@@ -9,24 +9,25 @@ use super::plan::Need;
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::{ForeignObjects, Home};
+use crate::cluster::{ForeignObjects, HomeStorage, LocatedClaim};
 use crate::k8s::Handlers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::model::claim::location::cache_name;
 use crate::model::claim::location::{ClaimState, Source};
 use crate::pods::Controller;
 use crate::pods::dependency::{BoundPod, PodDependency, Unready};
 
 /// Gives each of a pod's claims its name on the peer.
 pub struct Claims {
-    pub home: Arc<Home>,
+    pub home_storage: Arc<HomeStorage>,
     pub foreign: Arc<ForeignObjects>,
 }
 
 /// How the claim of this name on the peer stands, as a holder of the same data.
-pub fn same_data_state(home: &Home, foreign: &ForeignObjects, key: &Key) -> ClaimState {
+pub fn same_data_state(home_storage: &HomeStorage, foreign: &ForeignObjects, key: &Key) -> ClaimState {
     foreign.claims.wake(&key.namespace);
     let is_unfinished = |name: &str| {
-        home.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|(location, _)| location.is_unfinished)
+        home_storage.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|found| found.location.is_unfinished)
     };
     match foreign.claims.get(key).filter(|claim| !claim.meta.deleting) {
         None => ClaimState::Missing,
@@ -41,7 +42,9 @@ impl Claims {
     fn resolve(&self, bound: BoundPod, claim: &str) -> Result<String, Unready> {
         let owner = &bound.binding.owner;
         let key = Key::new(&owner.namespace, claim);
-        let Some((location, volume)) = self.home.locate_claim(&key) else { return Err(waiting(plan::missing(claim))) };
+        let Some(LocatedClaim { location, volume }) = self.home_storage.locate_claim(&key) else {
+            return Err(waiting(plan::missing(claim)));
+        };
         if location.is_unfinished && bound.pod.metadata.label(keys::COPY_HELPER).is_none() {
             let message = format!(
                 "persistentVolumeClaim {claim} is a copy that is not finished. Run its `spillway volume copy` again."
@@ -57,7 +60,7 @@ impl Claims {
     }
 
     fn same_data(&self, peer: &str, claim: &Key, name: &str) -> Result<String, Unready> {
-        let state = same_data_state(&self.home, &self.foreign, &Key::new(&claim.namespace, name));
+        let state = same_data_state(&self.home_storage, &self.foreign, &Key::new(&claim.namespace, name));
         if let Some(fault) = state.fault(&claim.name, name) {
             return Err(waiting(Cause::new(Reason::SameDataMissing, format!("This pod waits for {peer}: {fault}."))));
         }
@@ -65,8 +68,8 @@ impl Claims {
     }
 
     fn cache(&self, claim: &Key) -> Result<String, Unready> {
-        let at_home = self.home.claims.get(claim).ok_or(NOT_YET)?;
-        let name = crate::model::claim::location::cache_name(&at_home.meta.uid);
+        let at_home = self.home_storage.claims.get(claim).ok_or(NOT_YET)?;
+        let name = cache_name(&at_home.meta.uid);
         match self.foreign.claims.get(&Key::new(&claim.namespace, &name)) {
             Some(cache) if cache.is_cache && !cache.meta.deleting => Ok(name),
             _ => Err(NOT_YET),
@@ -104,8 +107,8 @@ impl PodDependency for Claims {
 
     fn watch(&self, handlers: Handlers<Controller>) -> Handlers<Controller> {
         handlers
-            .on(&self.home.claims.changes, |pods, change| pods.wake_waiting(Some(&change.key.namespace)))
-            .on(&self.home.volumes.changes, |pods, _| pods.wake_waiting(None))
+            .on(&self.home_storage.claims.changes, |pods, change| pods.wake_waiting(Some(&change.key.namespace)))
+            .on(&self.home_storage.volumes.changes, |pods, _| pods.wake_waiting(None))
             .on(&self.foreign.claims.changes, |pods, change| pods.wake_waiting(Some(&change.key.namespace)))
     }
 }

@@ -16,12 +16,19 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::bindings::{Binding, Bindings};
-use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
+use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, LocatedClaim, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
+use crate::model::claim::bound_volume;
+use crate::model::claim::is_our_class;
+use crate::model::claim::location::cache_claim;
+use crate::model::claim::location::cache_name;
+use crate::model::claim::location::same_data;
+use crate::model::claim::location::unknown_peers;
 use crate::model::claim::location::{ForeignClaim, Source};
 use crate::model::claim::retention::Retention;
+use crate::model::claim::volume_name;
 use crate::ownership::plan::{PartialMetadata, is_owned_by};
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
@@ -39,6 +46,7 @@ enum Item {
 /// What the storage controller of one peer uses.
 pub struct Context {
     pub home: Arc<Home>,
+    pub home_storage: Arc<HomeStorage>,
     pub peer: Arc<Peer>,
     pub home_api: Cluster,
     pub home_pods: Arc<BoundPods>,
@@ -63,17 +71,16 @@ impl Context {
 
 impl Controller {
     fn handlers(self: &Arc<Self>) -> Handlers<Self> {
-        let Context { home, peer, home_pods, foreign, .. } = &self.cx;
+        let Context { home, home_storage, peer, home_pods, foreign, .. } = &self.cx;
         Handlers::of(self)
-            .on(&home.claims.changes, |this, change| {
+            .on(&home_storage.claims.changes, |this, change| {
                 this.queue.add(Item::HomeClaim(change.key.clone()));
                 if let Some(old) = &change.old {
-                    let cache =
-                        Key::new(&change.key.namespace, crate::model::claim::location::cache_name(&old.meta.uid));
+                    let cache = Key::new(&change.key.namespace, cache_name(&old.meta.uid));
                     this.queue.add(Item::ForeignClaim(cache));
                 }
             })
-            .on(&home.volumes.changes, |this, change| this.queue.add(Item::Volume(change.key.name.clone())))
+            .on(&home_storage.volumes.changes, |this, change| this.queue.add(Item::Volume(change.key.name.clone())))
             .on(&foreign.claims.changes, |this, change| {
                 this.queue.add(Item::Volume(change.key.name.clone()));
                 this.queue.add(Item::ForeignClaim(change.key.clone()));
@@ -90,7 +97,7 @@ impl Controller {
                     }
                 }
             })
-            .on(&home.storage_classes.changes, |this, _| this.resync(None))
+            .on(&home_storage.storage_classes.changes, |this, _| this.resync(None))
             .on(&home.foreign_clusters.changes, |this, change| {
                 // A claim's annotation may now name a peer that does not exist.
                 if change.new.is_none() {
@@ -102,12 +109,12 @@ impl Controller {
 
     /// Queues the claims and our volumes of one namespace, or of all.
     fn resync(&self, namespace: Option<&str>) {
-        let Context { home, foreign, .. } = &self.cx;
-        self.queue.extend(home.claims.keys(namespace).into_iter().map(Item::HomeClaim));
+        let Context { home_storage, foreign, .. } = &self.cx;
+        self.queue.extend(home_storage.claims.keys(namespace).into_iter().map(Item::HomeClaim));
         self.queue.extend(foreign.claims.keys(namespace).into_iter().map(Item::ForeignClaim));
         let volumes = match namespace {
-            Some(namespace) => home.volumes.lookup(namespace),
-            None => home.volumes.entries(None),
+            Some(namespace) => home_storage.volumes.lookup(namespace),
+            None => home_storage.volumes.entries(None),
         };
         for (key, volume) in volumes {
             if volume.meta.ownership.is_some() {
@@ -132,7 +139,7 @@ impl Context {
 
     /// A copy's claim on the peer has another name than its volume, which therefore has to be searched for.
     async fn sync_copies(&self, claim: &Key) -> Result<(), Error> {
-        let volumes = self.home.volumes.lookup(&claim.namespace);
+        let volumes = self.home_storage.volumes.lookup(&claim.namespace);
         if volumes.iter().any(|(volume, _)| volume.name == claim.name) {
             return Ok(());
         }
@@ -156,20 +163,20 @@ impl Context {
 
     /// Makes the volume or the cache for a claim whose pod is going to this peer.
     async fn provision(&self, key: &Key) -> Result<(), Error> {
-        let Self { home, peer, bindings, .. } = self;
+        let Self { home, home_storage, peer, bindings, .. } = self;
         let Some(binding) = bindings.get(&key.namespace).filter(|binding| binding.state().may_create()) else {
             return Ok(());
         };
-        let Some(claim) = home.claims.get(key).filter(|claim| !claim.meta.deleting) else { return Ok(()) };
+        let Some(claim) = home_storage.claims.get(key).filter(|claim| !claim.meta.deleting) else { return Ok(()) };
         let claim = claim.open();
-        let mistake = match crate::model::claim::location::same_data(&claim.metadata) {
-            Ok(named) => crate::model::claim::location::unknown_peers(&named, |name| home.has_peer(name)),
+        let mistake = match same_data(&claim.metadata) {
+            Ok(named) => unknown_peers(&named, |name| home.has_peer(name)),
             Err(mistake) => Some(mistake),
         };
         if let Some(mistake) = mistake {
             self.warn(&ClaimRef::to(&claim), &mistake);
         }
-        let Some((location, _)) = home.locate_claim(key) else { return Ok(()) };
+        let Some(LocatedClaim { location, .. }) = home_storage.locate_claim(key) else { return Ok(()) };
         match location.on(&peer.name) {
             Some(Source::Own) => self.make_volume(&binding, &claim).await,
             Some(Source::Cache) if self.is_used(key) => self.make_cache(&binding, &claim).await,
@@ -179,28 +186,28 @@ impl Context {
 
     /// Makes the volume at home that stands for the claim's data on the peer, if it is due.
     async fn make_volume(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
-        let Self { home, peer, home_api, .. } = self;
+        let Self { home_storage, peer, home_api, .. } = self;
         // Home's scheduler names the node, except for a pod that we bound ourselves.
         let is_for_this_peer = match claim.metadata.annotation(plan::SELECTED_NODE) {
             Some(node) => peer.config().node(node).is_some(),
             None => self.is_used(&claim.metadata.key()),
         };
-        let name = crate::model::claim::volume_name(claim.metadata.uid());
-        let has_volume = crate::model::claim::bound_volume(claim).is_some()
-            || home.volumes.get(&Key::cluster_scoped(name)).is_some();
+        let name = volume_name(claim.metadata.uid());
+        let has_volume =
+            bound_volume(claim).is_some() || home_storage.volumes.get(&Key::cluster_scoped(name)).is_some();
         if !is_for_this_peer || has_volume {
             return Ok(());
         }
-        let Some(class) = home.class_of(claim).filter(crate::model::claim::is_our_class) else { return Ok(()) };
+        let Some(class) = home_storage.class_of(claim).filter(is_our_class) else { return Ok(()) };
         match plan::volume(&binding.owner, claim, &class) {
-            Ok(volume) => home.volumes.note("", home_api.all().create(&volume).await?),
+            Ok(volume) => home_storage.volumes.note("", home_api.all().create(&volume).await?),
             Err(cause) => self.warn(&ClaimRef::to(claim), &cause),
         }
         Ok(())
     }
 
     async fn make_cache(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
-        let cache = crate::model::claim::location::cache_claim(&binding.owner, claim, self.peer.config().spec());
+        let cache = cache_claim(&binding.owner, claim, self.peer.config().spec());
         if self.foreign.claims.get(&Key::new(claim.metadata.namespace(), cache.metadata.name())).is_some() {
             return Ok(());
         }
@@ -246,7 +253,7 @@ impl Context {
         let wants_cache = |claim: &ObjectMeta| {
             claim.uid() == cache.meta.source() && claim.annotation(keys::CACHE).is_some_and(keys::is_yes)
         };
-        let stored = self.home.claims.get(&Key::new(&key.namespace, home_name));
+        let stored = self.home_storage.claims.get(&Key::new(&key.namespace, home_name));
         if stored.is_some_and(|claim| wants_cache(&claim.open().metadata)) {
             return Ok(());
         }
@@ -271,7 +278,7 @@ impl Context {
 
     /// Takes the next step for a volume at home and its claim on the peer.
     async fn sync_volume(&self, name: &str) -> Result<(), Error> {
-        let Some(volume) = self.home.volumes.get(&Key::cluster_scoped(name)).map(|volume| volume.open()) else {
+        let Some(volume) = self.home_storage.volumes.get(&Key::cluster_scoped(name)).map(|volume| volume.open()) else {
             return Ok(());
         };
         let Some(binding) = self.binding_of(&volume) else { return Ok(()) };
@@ -299,7 +306,7 @@ impl Context {
         let annotations = json!({keys::FOREIGN_CLAIM: claim.meta.uid});
         let patch = json!({"metadata": {"uid": volume.metadata.uid, "annotations": annotations}});
         let written = self.home_api.all::<PersistentVolume>().merge(volume.metadata.name(), None, patch).await?;
-        self.home.volumes.note("", written);
+        self.home_storage.volumes.note("", written);
         Ok(())
     }
 

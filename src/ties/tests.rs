@@ -10,6 +10,7 @@ use crate::api::Strategy;
 use crate::fixtures::{home_pod, patched, project, raw, typed, yaml};
 use crate::k8s::raw::Projection;
 use crate::model::pod::facts::PodFacts;
+use crate::model::test_result::setup_digest;
 
 const TOKEN: &str = "volumes: [{name: t, projected: {sources: [{serviceAccountToken: {path: token}}]}}]";
 
@@ -30,7 +31,7 @@ fn peer(patch: &str, [network, policies]: [&str; 2]) -> ForeignCluster {
     ];
     let base = json!({"metadata": {"name": "farm"}, "spec": {"kubeconfigSecretRef": {"name": "s"}}, "status": {"version": "v1.34.3", "conditions": conditions}});
     let mut peer: ForeignCluster = project(&patched(base, &yaml(patch)));
-    let subject = crate::model::test_result::setup_digest(&peer);
+    let subject = setup_digest(&peer);
     peer.status.as_mut().unwrap().tested.get_or_insert(subject);
     peer
 }

@@ -18,6 +18,7 @@ use crate::cluster::ForeignObjects;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::ttl_set::TtlSet;
 use crate::k8s::{Cluster, Error, Failure, Store};
+use crate::model::pod::tokens::TokenSpec;
 use crate::ownership::plan::{Serialized, seal};
 use crate::ownership::{Synced, converge, refresh};
 use crate::pods::dependency::{BoundPod, Pending, PerPod, PodDependency, Ready, Unready};
@@ -82,7 +83,7 @@ impl Tokens {
         try_join_all(requests).await.map_err(|error| unready(bound.pod, error))
     }
 
-    async fn issue_one(&self, pod: &Pod, spec: crate::model::pod::tokens::TokenSpec) -> Result<plan::Issued, Error> {
+    async fn issue_one(&self, pod: &Pod, spec: TokenSpec) -> Result<plan::Issued, Error> {
         let token = request(
             &self.home_api,
             pod.metadata.namespace(),

@@ -19,6 +19,7 @@ use crate::cli::output::Tone;
 use crate::cli::progress::{NO_ANSWER, Progress, TimedOut, until};
 use crate::cli::status::tunnel_report;
 use crate::k8s::object::MetaExt;
+use crate::model::node::home::kubelet_port;
 use crate::model::node::partition::main_node_name;
 use crate::model::test_result::{TestResult, test_result};
 
@@ -186,7 +187,7 @@ impl Doctor<'_> {
         let check = format!("{name} kubelet API");
         let node = self.api.all::<Node>().get(&main_node_name(name)).await?.unwrap_or_default();
         let Err(error) = &results.logs else { return self.pass(&check, "Its logs can be read.") };
-        let port = crate::model::node::home::kubelet_port(&node).unwrap_or_default();
+        let port = kubelet_port(&node).unwrap_or_default();
         let certificate_fault = match from_condition(peer, KUBELET_API_READY) {
             Finding::Fine(_) => None,
             Finding::Fault(message) => Some(message),

@@ -26,6 +26,8 @@ use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
 use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::resources::{Resources, format_quantity};
+use crate::model::node::home::is_cordoned;
+use crate::model::node::home::owner_of;
 use crate::model::pod::Phase;
 use crate::model::usage::UsageByNamespace;
 use crate::peering::unattended;
@@ -122,7 +124,7 @@ async fn add_nodes(
     is_out_of_date: bool,
 ) -> Result<GatheredPeer> {
     let mut unfinished_pods = Vec::new();
-    for node in nodes.iter().filter(|node| crate::model::node::home::owner_of(node) == Some(&report.name)) {
+    for node in nodes.iter().filter(|node| owner_of(node) == Some(&report.name)) {
         let name = node.metadata.name();
         let lease = api.namespaced::<Lease>("kube-node-lease").metadata(name).await?.unwrap_or_default();
         if !is_out_of_date {
@@ -155,7 +157,7 @@ fn node_report(node: &Node, pods: &[Pod]) -> NodeReport {
     let allocatable = Resources::parse(node.status.iter().flat_map(|status| &status.allocatable));
     NodeReport {
         name: node.metadata.name().to_owned(),
-        cordoned: crate::model::node::home::is_cordoned(node),
+        cordoned: is_cordoned(node),
         pods: pods_by_phase,
         resources: resource_uses(&allocatable, &requested),
     }

@@ -21,9 +21,13 @@ use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{MetaExt, named};
 use crate::k8s::resources::parse_quantity;
+use crate::model::claim::is_our_class;
 use crate::model::claim::location::Location;
+use crate::model::claim::location::Source;
+use crate::model::claim::location::same_data;
 use crate::model::node::partition::peer_in_name;
 use crate::model::pod::Phase;
+use crate::model::pod::references::ephemeral_claim;
 use crate::volume_copy::Report;
 
 const TRIES: u32 = 4;
@@ -132,7 +136,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         ),
     );
     if as_peer(to).is_some() {
-        let mut named = crate::model::claim::location::same_data(&source.metadata).unwrap_or_default();
+        let mut named = same_data(&source.metadata).unwrap_or_default();
         named.insert(to.clone(), new_claim.clone());
         let value = named.iter().map(|(peer, name)| format!("{peer}={name}")).collect::<Vec<_>>().join(",");
         say(
@@ -161,9 +165,7 @@ fn source_site(
         format!("{claim} is not bound to a volume. If its data is on a peer, name that with --from")
     })?;
     let has_data = Some(site) == own
-        || as_peer(site)
-            .and_then(|peer| location.on(peer))
-            .is_some_and(|source| source != crate::model::claim::location::Source::Own);
+        || as_peer(site).and_then(|peer| location.on(peer)).is_some_and(|source| source != Source::Own);
     ensure!(has_data, "{claim} has no data on {site}; `spillway volume list` shows where it has");
     Ok(site.to_owned())
 }
@@ -184,10 +186,7 @@ fn writes(pod: &Pod, claim: &str, site: &str) -> bool {
     };
     let is_its = |volume: &k8s_openapi::api::core::v1::Volume| match &volume.persistent_volume_claim {
         Some(source) => source.claim_name == claim && source.read_only != Some(true),
-        None => {
-            volume.ephemeral.is_some()
-                && crate::model::pod::references::ephemeral_claim(pod.metadata.name(), &volume.name) == claim
-        }
+        None => volume.ephemeral.is_some() && ephemeral_claim(pod.metadata.name(), &volume.name) == claim,
     };
     peer_in_name(node).unwrap_or(HOME) == site
         && !Phase::of(pod).is_final()
@@ -225,7 +224,7 @@ async fn new(
 ) -> Result<PersistentVolumeClaim> {
     let (spec, is_abroad) = (source.spec.clone().unwrap_or_default(), as_peer(&options.to).is_some());
     let mut ours = api.all::<StorageClass>().list().await?;
-    ours.retain(crate::model::claim::is_our_class);
+    ours.retain(is_our_class);
     let is_ours = |class: &String| ours.iter().any(|own| own.metadata.name() == class);
     let own_class = spec
         .storage_class_name

@@ -8,6 +8,7 @@ use super::PUBLISHED;
 use crate::api::keys;
 use crate::k8s::object::non_empty;
 use crate::model::pod::references::{ContainerParts, ROOT_CA, containers_mut, is_api_server_ca, projections_mut};
+use crate::model::pod::tokens::foreign_account;
 
 pub fn has_service_links(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.enable_service_links != Some(false))
@@ -15,7 +16,7 @@ pub fn has_service_links(pod: &Pod) -> bool {
 
 /// `home_api` is the address, on the peer, of the Service that leads to the home API.
 pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodSpec) {
-    let uses_home_api = crate::model::pod::tokens::foreign_account(home).is_none();
+    let uses_home_api = foreign_account(home).is_none();
     spec.enable_service_links = Some(false);
     for ContainerParts { env, env_from, .. } in containers_mut(spec) {
         for variable in env.iter_mut().flatten() {

@@ -5,7 +5,6 @@ use k8s_openapi::api::core::v1::Pod;
 use super::tokens::foreign_account;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
-use crate::k8s::object::MetaExt;
 
 const LOAD_BALANCER_GATES: [&str; 3] =
     ["target-health.elbv2.k8s.aws/", "target-health.alb.ingress.k8s.aws", "cloud.google.com/load-balancer-neg-ready"];

@@ -12,6 +12,8 @@ use crate::api::keys;
 use crate::k8s::object::MetaExt;
 use crate::k8s::selector;
 use crate::model::hosts::{Host, hosts_in};
+use crate::model::pod::tokens::asked_for;
+use crate::model::pod::tokens::foreign_account;
 
 /// The sidecars of Istio, Linkerd, Kuma and Consul.
 const SIDECARS: [&str; 4] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"];
@@ -111,15 +113,13 @@ fn reads_host_address(spec: &PodSpec) -> bool {
 
 impl PodFacts {
     pub fn of(pod: &Pod, spec: &PodSpec) -> Self {
-        let tokens = crate::model::pod::tokens::asked_for(pod);
+        let tokens = asked_for(pod);
         let is_configuration = |reference: &Reference| {
             reference.kind == Secret::KIND || (reference.kind == ConfigMap::KIND && &*reference.name != ROOT_CA)
         };
         Self {
             asks_for_a_peer: asks_for_a_peer(spec),
-            account: crate::model::pod::tokens::foreign_account(pod)
-                .is_none()
-                .then(|| crate::model::pod::tokens::account(pod).to_owned()),
+            account: foreign_account(pod).is_none().then(|| crate::model::pod::tokens::account(pod).to_owned()),
             mounts_token: !tokens.is_empty(),
             audience: tokens.into_iter().find_map(|token| token.audience),
             inline_volumes: spec.volumes.iter().flatten().filter_map(inline_volume).collect(),

@@ -21,6 +21,8 @@ use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::model::node::partition;
+use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::references::claims_of;
 
 /// The value of `keys::EXPLAIN` that asks for an answer.
 pub const QUESTION: &str = "?";
@@ -185,8 +187,7 @@ impl PodInfo {
             controller: metadata.controller().map(|controller| controller.uid.as_str().into()),
             is_of_replica_set: metadata.controller().is_some_and(|controller| controller.kind == "ReplicaSet"),
             claims: references::claims(metadata.name(), spec).map(Box::from).collect(),
-            device_claims: crate::model::pod::references::claims_of(pod)
-                .map(|claims| claims.into_iter().map(|(_, name)| name.into()).collect()),
+            device_claims: claims_of(pod).map(|claims| claims.into_iter().map(|(_, name)| name.into()).collect()),
             shares_devices: spec.resource_claims.iter().flatten().any(|claim| claim.resource_claim_name.is_some()),
             membership: Membership::of(pod).map(Box::new),
             node: spec.node_name.as_deref().filter(|name| !name.is_empty()).map(Box::from),
@@ -197,7 +198,7 @@ impl PodInfo {
             is_unschedulable: scheduled == Some("Unschedulable") && nominated.is_none(),
             is_ready: crate::model::pod::holds(pod, "Ready"),
             is_deleting: metadata.is_deleting(),
-            is_handed_back: crate::model::pod::handed_back::is_marked(pod),
+            is_handed_back: is_marked(pod),
             is_over_quota: refusal
                 .and_then(|status| status.message.as_ref())
                 .is_some_and(|why| why.contains("exceeded quota")),

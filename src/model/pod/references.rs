@@ -11,8 +11,6 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::resource::v1::ResourceClaim;
 
-use crate::k8s::object::MetaExt;
-
 /// An object of the pod's namespace that the pod names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reference {

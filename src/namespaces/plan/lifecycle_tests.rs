@@ -12,6 +12,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::copies::plan::{Demand, KINDS, Treatment, Use, treatment};
 use crate::fixtures::{owner, under_seeds};
+use crate::model::namespace::not_offloaded;
 use crate::model::namespace::state::State;
 use crate::model::namespace::{Eligibility, Offloaded};
 use crate::ownership::plan::Owner;
@@ -349,10 +350,7 @@ fn a_namespace_other_than_the_recorded_one_is_adopted_only_if_its_labels_agree_a
 
 #[test]
 fn foreign_pods_that_we_can_no_longer_see_do_not_keep_an_offloading() {
-    let (refused, why) = (
-        Eligibility::Refused(crate::model::namespace::not_offloaded("shop")),
-        Cause::new(Reason::NamespaceUnreadable, ""),
-    );
+    let (refused, why) = (Eligibility::Refused(not_offloaded("shop")), Cause::new(Reason::NamespaceUnreadable, ""));
     let status = |contents| super::lifecycle::status_while_unseen(&owner(), &refused, &contents, why.clone());
     assert_eq!(status(Contents { foreign_pods: vec!["web".into()], ..Contents::default() }), None);
     assert!(status(Contents { home_pods: vec!["web".into()], ..Contents::default() }).is_some());

@@ -11,6 +11,7 @@ use crate::api::{ForeignClusterSpec, Strategy};
 use crate::k8s::object::Key;
 use crate::model::claim::DataSite;
 use crate::model::claim::location::{Location, Source};
+use crate::model::node::partition::peer_in_name;
 use crate::model::pod::info::{PodInfo, Shape};
 use crate::storage::plan as storage;
 use crate::ties::plan::Certainty;
@@ -135,7 +136,7 @@ impl<'a> Candidate<'a> {
     /// Whether an offer would not do, since home's scheduler cannot bind the pod to this node.
     pub fn needs_our_binding(&self, node: &VirtualNodeInfo) -> bool {
         let spec = &self.shape.spec;
-        let peer = crate::model::node::partition::peer_in_name(&node.spec.name).unwrap_or_default();
+        let peer = peer_in_name(&node.spec.name).unwrap_or_default();
         self.pod.has_device_claims()
             || self.data.iter().any(|(_, data)| matches!(data.on(peer), Some(Source::SameData(_) | Source::Cache)))
             || (self.shape.has_host_rules && !node.is_host && hosts::needs_hostname(spec))

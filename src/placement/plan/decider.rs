@@ -15,6 +15,7 @@ use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::model::pod::info::{PodInfo, Shape};
+use crate::model::pod::offer::TIMEOUT;
 use crate::model::pod::offer::{Offer, PlacedGroup};
 use crate::ties::plan::Certainty;
 
@@ -226,7 +227,7 @@ impl<'a> Decider<'a> {
             self.commit(vec![PodChange::Bind(pod.clone())]);
         }
         // The next node is tried as soon as this offer ends.
-        self.has_passed(offer.at, crate::model::pod::offer::TIMEOUT);
+        self.has_passed(offer.at, TIMEOUT);
         self.decision.watches_room = true;
         self.tell(pod, &on_its_way(offer));
     }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSele
 use serde_json::{Value, json};
 
 use crate::api::keys;
-use crate::k8s::object::{MetaExt, non_empty};
+use crate::k8s::object::non_empty;
 use crate::k8s::selector;
 use crate::model::node::partition;
 use crate::model::pod::info::PodInfo;

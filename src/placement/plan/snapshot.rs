@@ -21,6 +21,8 @@ use crate::model::node::partition::{self, NodeSummary, VirtualNodeSpec};
 use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::membership::Parent;
+use crate::model::usage::ineffective_limit;
+use crate::model::usage::limits_on;
 use crate::ties::plan::Tie;
 
 #[derive(Default)]
@@ -165,7 +167,7 @@ impl NamespaceRules {
     }
 
     pub(super) fn limits(&self, peer: &str) -> Option<Resources> {
-        crate::model::usage::limits_on(self.spec(), peer)
+        limits_on(self.spec(), peer)
     }
 
     /// One for each of the snapshot's peers. For a namespace that is not offloaded, it is what would hold if it were.
@@ -185,7 +187,7 @@ impl NamespaceRules {
             return Access::Unselected(refusal);
         }
         let exists = |name: &str| snapshot.peers.iter().any(|peer| peer.name() == name);
-        if let Some(mistake) = crate::model::usage::ineffective_limit(&offloading.spec, peer.name(), &exists) {
+        if let Some(mistake) = ineffective_limit(&offloading.spec, peer.name(), &exists) {
             return Access::Closed(mistake.message.trim_end_matches('.').to_owned());
         }
         let conditions = peer.resource.status.as_ref().map_or(&[][..], |status| &status.conditions);

@@ -21,6 +21,7 @@ use crate::model::namespace::NamespaceInfo;
 use crate::model::node::capacity::{self, Usage};
 use crate::model::node::partition::{NodeSummary, node_specs};
 use crate::model::pod::info::PodInfo;
+use crate::model::pod::offer::DELETION_COST;
 use crate::ties::plan::{Certainty, Tie};
 
 pub const GPU: &str = "a.test/gpu";
@@ -182,7 +183,7 @@ impl World {
             let patch = match change {
                 PodChange::Release(release) => release.patch(),
                 PodChange::SetDeletionCost(_, cost) => {
-                    json!({"metadata": {"annotations": {crate::model::pod::offer::DELETION_COST: cost.to_string()}}})
+                    json!({"metadata": {"annotations": {DELETION_COST: cost.to_string()}}})
                 }
                 PodChange::Bind(_) => continue,
                 PodChange::Evict(..) => {

@@ -20,6 +20,7 @@ use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::record::Record;
 use crate::model::pod::replica_set::ForeignReplicaSet;
+use crate::model::pod::replica_set::scheduling_gates;
 use crate::ownership::plan::PartialMetadata;
 
 const GRACE: i64 = 30;
@@ -132,7 +133,7 @@ impl World {
                 "name": name, "uid": format!("f{}", self.made), "labels": {keys::SOURCE_UID: source},
                 "annotations": {keys::HOME_NAME: "web"}, "ownerReferences": [{"controller": owned}],
             },
-            "spec": {"schedulingGates": if gated { json!(crate::model::pod::replica_set::scheduling_gates()) } else { json!([]) }},
+            "spec": {"schedulingGates": if gated { json!(scheduling_gates()) } else { json!([]) }},
         }));
     }
 

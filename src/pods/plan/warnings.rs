@@ -8,6 +8,7 @@ use crate::api::reason::Reason;
 use crate::k8s::names;
 use crate::k8s::object::MetaExt;
 use crate::model::network::Addressing;
+use crate::model::pod::cloud::tie_to_home;
 use crate::model::pod::home::HomePod;
 
 /// The ways in which the pod expects to be reached, and will not be.
@@ -36,7 +37,7 @@ fn maps_a_host_port(pod: &Pod) -> bool {
 pub(super) fn about_spec(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     let mut warnings = Vec::new();
     let Some(spec) = &pod.spec else { return warnings };
-    if let Some(tie) = crate::model::pod::cloud::tie_to_home(pod) {
+    if let Some(tie) = tie_to_home(pod) {
         warnings.push(tie);
     }
     if let Some(class) = &spec.priority_class_name
