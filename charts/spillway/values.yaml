@@ -6,7 +6,7 @@ image:
 # Secrets in the release's namespace, as [{name: registry}]. Home's end of the tunnel gets copies, and no peer does.
 imagePullSecrets: []
 
-# Replicas divide the peers among them, and take over from one another.
+# One replica leads, and the others stand by to take over.
 replicas: 2
 
 # Names this cluster on its peers. Default: the UID of kube-system. Set it before the first

@@ -1,4 +1,4 @@
-//! `spillway explain` says why a pod waits. The replica that places pods answers, through an annotation, since only it sees every peer.
+//! `spillway explain` says why a pod waits. The operator answers, through an annotation, since only it sees every peer.
 
 use std::time::Duration;
 

@@ -15,7 +15,6 @@ use crate::api::reason::Reason;
 use crate::api::{NamespaceOffloading, Strategy};
 use crate::k8s::names::enumerate;
 use crate::k8s::object::{MetaExt, labelled};
-use crate::model::namespace::refusal;
 use crate::ownership::plan::Owner;
 
 /// The Namespace that we create on a peer.
@@ -81,6 +80,7 @@ pub fn renaming(owner: &Owner) -> Option<Cause> {
 mod tests {
     use super::*;
     use crate::fixtures::typed;
+    use crate::model::namespace::refusal;
 
     #[test]
     fn both_sides_must_agree() {

@@ -15,7 +15,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::k8s::object::{MetaExt, StringMap, labelled, non_empty, owner_reference, string_map};
 use crate::k8s::resources::Resources;
 use crate::model::node::FIXED_LABELS;
-use crate::model::node::home::{is_peer_reference, owner_of};
+use crate::model::node::home::is_peer_reference;
 use crate::model::node::partition::VirtualNodeSpec;
 use crate::model::node::platform::Platform;
 use crate::ownership;
@@ -272,6 +272,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{at, items, resources, typed, yaml};
+    use crate::model::node::home::owner_of;
     use crate::model::node::partition::node_specs;
 
     fn converge(live: &Value, spec: &str, offer: Option<&str>, second: i64) -> Value {

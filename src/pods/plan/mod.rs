@@ -20,12 +20,11 @@ pub mod spec;
 pub mod status;
 pub mod warnings;
 
-use crate::model::pod::runs_once;
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::fixtures::typed;
+    use crate::model::pod::runs_once;
 
     #[test]
     fn a_pod_runs_once_if_any_of_its_steps_must_not_be_repeated() {

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Pod, PodSpec, SELinuxOptions};
 
 use crate::k8s::object::{MetaExt, StringMap, non_empty};
-use crate::model::pod::cloud::{POD_IDENTITY, tie_to_home};
+use crate::model::pod::cloud::POD_IDENTITY;
 use crate::model::pod::references::containers_mut;
 use crate::model::pod::tokens::foreign_account;
 use crate::ownership::plan::{falls_under, is_our_key};
@@ -107,6 +107,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::{typed, yaml};
+    use crate::model::pod::cloud::tie_to_home;
 
     const FOREIGN: &str = "{annotations: {spillway.dev/foreign-service-account: cloud}}";
 

@@ -17,7 +17,7 @@ use crate::api::{ForeignClusterSpec, keys};
 use crate::k8s::object::{Key, MetaExt, StringMap, string_map};
 use crate::k8s::selector;
 use crate::model::claim::retention::retains;
-use crate::model::claim::{DataSite, site, volume_name};
+use crate::model::claim::{DataSite, volume_name};
 use crate::model::pod::references::ephemeral_claim;
 use crate::ownership::plan::{Owner, PartialMetadata};
 
@@ -239,6 +239,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::typed;
+    use crate::model::claim::site;
 
     #[test]
     fn data_goes_only_when_released_under_delete_and_is_never_replaced() {
