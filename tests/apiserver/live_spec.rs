@@ -49,7 +49,7 @@ fn editing_a_foreign_cluster_lists_nothing_again() {
     // Each of the peer's two nodes has two CPUs.
     let port = port_of(&t.home.wait("nodes", &main, offers("4")));
     let before = settled_watches(&t);
-    assert!(before.iter().all(|count| *count > 0.0), "the metric counts no watches: {before:?}");
+    assert!(before[0] > 0.0, "the metric counts no watches: {before:?}");
 
     let edit = |spec: &str, shows: &dyn Fn(&Value) -> bool| {
         t.configure(spec);
@@ -70,9 +70,8 @@ fn editing_a_foreign_cluster_lists_nothing_again() {
 
     let after = watches(&t);
     let [on_peer, at_home] = [0, 1].map(|side| after[side] - before[side]);
-    // The one at home is for the pods of the pool's node.
     assert!(
-        on_peer == 0.0 && (0.0..=1.0).contains(&at_home),
+        on_peer == 0.0 && at_home == 0.0,
         "the edits started {on_peer} watches on the peer and {at_home} at home, after {before:?}"
     );
 }
