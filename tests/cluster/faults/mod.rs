@@ -120,12 +120,13 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
         let sides = [Arc::downgrade(&rig.home.controls), Arc::downgrade(&rig.peer.controls)];
         let (due, testimony, own) = (due.clone(), witness.testimony.clone(), rig.t.name.clone());
         proxy.controls.treat(move |call| {
-            // Looking into a namespace takes a RoleBinding there, which holds nothing of home's. Nor do the test pods.
+            // Looking into a namespace takes a RoleBinding there, which holds nothing of home's. Nor do the test pods,
+            // or the patch that takes our labels off a namespace.
             let elsewhere = call
                 .path
                 .split_once("/namespaces/")
                 .filter(|(_, rest)| !rest.contains(&own) && !rest.ends_with("/rolebindings"))
-                .filter(|(_, rest)| !rest.starts_with("spillway-canary-"));
+                .filter(|(_, rest)| rest.contains('/') && !rest.starts_with("spillway-canary-"));
             if side == Side::Peer && call.is_write && !call.is_deletion && elsewhere.is_some() {
                 testimony.lock().violations.insert(format!("something was sent to {}", call.path));
             }
