@@ -23,6 +23,7 @@ use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, Strategy, keys};
 use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::object::MetaExt;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers};
 use crate::model::test_result::setup_digest;
 use crate::model::test_result::{TestResult, test_result};
@@ -90,7 +91,10 @@ impl Context {
             status.observed_generation == resource.metadata.generation
                 && status.cluster_id == self.peer.identity().map(|identity| identity.cluster_id)
         });
-        is_current && self.peer.is_up() && self.peer_nodes.nodes.is_listed("") && !resource.metadata.is_deleting()
+        is_current
+            && self.peer.is_up()
+            && self.peer_nodes.nodes.is_listed(WHOLE_STORE)
+            && !resource.metadata.is_deleting()
     }
 
     /// Whether a strategy may send pods to this peer.
@@ -180,7 +184,7 @@ impl Context {
     async fn remove_retest_annotation(&self) -> Result<(), Error> {
         let patch = json!({"metadata": {"annotations": {keys::RETEST: null}}});
         let written = self.home_api.all::<ForeignCluster>().merge(&self.peer.name, None, patch).await?;
-        self.home.foreign_clusters.note("", written);
+        self.home.foreign_clusters.note(WHOLE_STORE, written);
         Ok(())
     }
 

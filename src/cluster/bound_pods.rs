@@ -11,6 +11,7 @@ use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
 use crate::k8s::signal::Signal;
 use crate::k8s::store::Change;
+use crate::k8s::store::WHOLE_STORE;
 use crate::model::pod::home::HomePod;
 
 pub struct BoundPods {
@@ -25,7 +26,7 @@ pub struct BoundPods {
 struct Index {
     nodes: Vec<FollowedNode>,
     pods: BTreeMap<Key, Arc<HomePod>>,
-    /// The pods of each group that has a size, by the group's namespace and name.
+    /// The pods of each group whose number of members is stated, by the group's namespace and name.
     groups: BTreeMap<Key, BTreeSet<Key>>,
 }
 
@@ -83,13 +84,13 @@ impl BoundPods {
 
     pub fn follow(&self, change: &Change<PodEntry>) {
         let is_ours = |pod: &HomePod| self.index.read().includes(pod);
-        if change.versions().filter_map(|entry| entry.bound.as_deref()).any(is_ours) {
-            self.refresh(&change.key, change.last.as_ref().and_then(|last| last.bound.clone()));
+        if change.old_and_new().filter_map(|entry| entry.bound.as_deref()).any(is_ours) {
+            self.refresh(&change.key, change.final_state.as_ref().and_then(|entry| entry.bound.clone()));
         }
     }
 
     /// The pod is read from the store again, since two tasks may pass its changes on out of order.
-    fn refresh(&self, key: &Key, last: Option<Arc<HomePod>>) {
+    fn refresh(&self, key: &Key, final_state: Option<Arc<HomePod>>) {
         let mut index = self.index.write();
         let new = self.all.store.get(key).and_then(|entry| entry.bound.clone()).filter(|pod| index.includes(pod));
         if index.pods.get(key).map(Arc::as_ptr) == new.as_ref().map(Arc::as_ptr) {
@@ -100,11 +101,12 @@ impl BoundPods {
             index.insert(key, new.clone());
         }
         drop(index);
-        let last = last.filter(|_| new.is_none());
-        self.changes.emit(&Change { key: key.clone(), old, new, last });
+        let final_state = final_state.filter(|_| new.is_none());
+        self.changes.emit(&Change { key: key.clone(), old, new, final_state });
     }
 
-    /// Makes these the peer's nodes. The store must be listed. The pods of other nodes are not gone, so nobody is told.
+    /// Sets the peer's nodes, once the store is listed. Pods that join the index are announced on `changes`.
+    /// Pods that leave it are not, since listeners would take them for deleted.
     pub fn set_nodes(&self, nodes: Vec<FollowedNode>) {
         let mut index = self.index.write();
         if index.nodes == nodes && *self.is_listed.borrow() {
@@ -116,17 +118,16 @@ impl BoundPods {
         for key in dropped {
             index.remove(&key);
         }
-        let is_new = |key: &Key, entry: &PodEntry| {
-            entry.bound.as_ref().is_some_and(|pod| index.includes(pod)) && !index.pods.contains_key(key)
-        };
-        let added = self.all.store.select(|key, entry| is_new(key, entry).then(|| (key.clone(), entry.bound.clone())));
-        let added: Vec<_> = added.into_iter().filter_map(|(key, pod)| Some((key, pod?))).collect();
+        let added = self.all.store.select(|key, entry| {
+            let pod = entry.bound.as_ref()?;
+            (index.includes(pod) && !index.pods.contains_key(key)).then(|| (key.clone(), pod.clone()))
+        });
         for (key, pod) in &added {
             index.insert(key, pod.clone());
         }
         drop(index);
         for (key, pod) in added {
-            self.changes.emit(&Change { key, old: None, new: Some(pod), last: None });
+            self.changes.emit(&Change { key, old: None, new: Some(pod), final_state: None });
         }
         self.is_listed.send_replace(true);
     }
@@ -140,14 +141,14 @@ impl BoundPods {
         self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await.ok();
     }
 
-    /// Whether the pods of this node are all here.
+    /// Whether `set_nodes` has named this node, so that all our pods on it are indexed. A taken node has none of ours.
     pub fn has_node(&self, name: &str) -> bool {
         self.index.read().nodes.iter().any(|node| node.name == name)
     }
 
     /// Takes in the server's answer to a write of ours, if there was one.
     pub fn note(&self, answer: impl Into<Option<Raw>>) {
-        self.all.store.note("", answer);
+        self.all.store.note(WHOLE_STORE, answer);
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<HomePod>> {
@@ -192,8 +193,8 @@ impl BoundPods {
         }
     }
 
-    /// The pods of this pod's group, if that has a size.
-    pub fn members_beside(&self, key: &Key, pod: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
+    /// The pods of this pod's group on this peer, itself included. Empty unless the number of members is stated.
+    pub fn group_members(&self, key: &Key, pod: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
         let index = self.index.read();
         let members = group_of(key, pod).and_then(|group| index.groups.get(&group));
         members.into_iter().flatten().filter_map(|key| Some((key.clone(), index.pods.get(key)?.clone()))).collect()

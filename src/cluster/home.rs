@@ -17,6 +17,7 @@ use crate::k8s::object::{Key, StringMap};
 use crate::k8s::problems::Problem;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Store};
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::home::HomeNode;
@@ -112,8 +113,12 @@ impl Home {
     }
 
     pub async fn listed(&self) {
-        tokio::join!(self.foreign_clusters.listed(""), self.offloadings.listed(""), self.namespaces.listed(""));
-        tokio::join!(self.nodes.listed(""), self.sources.listed(""));
+        tokio::join!(
+            self.foreign_clusters.listed(WHOLE_STORE),
+            self.offloadings.listed(WHOLE_STORE),
+            self.namespaces.listed(WHOLE_STORE)
+        );
+        tokio::join!(self.nodes.listed(WHOLE_STORE), self.sources.listed(WHOLE_STORE));
     }
 
     /// A namespace that the watch has yet to bring has no labels.
@@ -196,7 +201,7 @@ impl Home {
         let mut new = (*old).clone();
         edit(new.status.get_or_insert_default());
         if new.status.clone().unwrap_or_default() != old.status.clone().unwrap_or_default() {
-            self.foreign_clusters.note("", api.all().change(Some("status"), &*old, &new).await?);
+            self.foreign_clusters.note(WHOLE_STORE, api.all().change(Some("status"), &*old, &new).await?);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use crate::api::keys;
 use crate::k8s::Store;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::Key;
+use crate::k8s::store::WHOLE_STORE;
 use crate::model::claim::bound_volume;
 use crate::model::claim::location::{self, Location};
 use crate::ownership::plan::Serialized;
@@ -51,7 +52,11 @@ impl HomeStorage {
     }
 
     pub async fn listed(&self) {
-        tokio::join!(self.claims.listed(""), self.volumes.listed(""), self.storage_classes.listed(""));
+        tokio::join!(
+            self.claims.listed(WHOLE_STORE),
+            self.volumes.listed(WHOLE_STORE),
+            self.storage_classes.listed(WHOLE_STORE)
+        );
     }
 
     pub fn class_of(&self, claim: &PersistentVolumeClaim) -> Option<StorageClass> {

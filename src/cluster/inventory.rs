@@ -13,6 +13,7 @@ use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
 use crate::k8s::signal::Signal;
 use crate::k8s::store::Change;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Handlers, Store};
 use crate::model::node::capacity::{self, OtherPod, Usage};
 use crate::model::node::partition::NodeSummary;
@@ -65,7 +66,7 @@ impl PeerNodes {
         };
         tokio::join!(
             informers.of::<Node>().fill(&self.nodes),
-            self.announce(self.nodes.listed("")),
+            self.announce(self.nodes.listed(WHOLE_STORE)),
             other_pods,
             devices
         );
@@ -83,7 +84,7 @@ impl PeerNodes {
             selectors.iter().map(|selector| running.clone().labels(selector).scope(selector).fill(&self.other_pods));
         let announce = async {
             join_all(selectors.iter().map(|selector| self.other_pods.listed(selector))).await;
-            let _whole = self.other_pods.declare_listed("");
+            let _whole = self.other_pods.declare_listed(WHOLE_STORE);
             self.listings.emit(&());
             std::future::pending::<()>().await;
         };
@@ -107,7 +108,7 @@ impl PeerNodes {
     }
 
     pub fn knows_other_pods(&self) -> bool {
-        self.other_pods.is_listed("")
+        self.other_pods.is_listed(WHOLE_STORE)
     }
 
     pub fn usage_of_others(&self) -> Arc<Usage> {

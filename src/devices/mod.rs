@@ -9,6 +9,7 @@ use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceSlice};
 
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Handlers, Store};
 
 #[derive(Default)]
@@ -33,11 +34,15 @@ impl Inventory {
     }
 
     pub async fn listed(&self) {
-        tokio::join!(self.slices.listed(""), self.classes.listed(""), self.claims.listed(""));
+        tokio::join!(
+            self.slices.listed(WHOLE_STORE),
+            self.classes.listed(WHOLE_STORE),
+            self.claims.listed(WHOLE_STORE)
+        );
     }
 
     pub fn is_listed(&self) -> bool {
-        self.slices.is_listed("") && self.classes.is_listed("") && self.claims.is_listed("")
+        self.slices.is_listed(WHOLE_STORE) && self.classes.is_listed(WHOLE_STORE) && self.claims.is_listed(WHOLE_STORE)
     }
 
     pub fn on_change<C: Send + Sync + 'static>(&self, handlers: Handlers<C>, handler: fn(&C)) -> Handlers<C> {

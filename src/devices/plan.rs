@@ -72,7 +72,7 @@ impl Projection for Slice {
         Ok(Self { node: node_name, driver, pool, devices, selected: Mutex::default() })
     }
 
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let devices: usize = self.devices.iter().map(|(_, json)| 2 * json.get().len() + 128).sum();
         devices + self.driver.len() + self.pool.name.len() + self.node.as_deref().map_or(0, str::len)
     }
@@ -106,7 +106,7 @@ impl Projection for Class {
         })
     }
 
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         512 + self.selectors.iter().map(|expression| expression.len()).sum::<usize>()
     }
 }
@@ -203,7 +203,7 @@ impl Projection for Claim {
         })
     }
 
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let requests =
             self.requests.iter().flatten().map(|request| {
                 96 + request.class.len() + request.selectors.iter().map(|text| text.len()).sum::<usize>()
@@ -262,12 +262,12 @@ impl Device<'_> {
             .or_insert_with(|| selector::evaluate(expression, driver, &described.collect::<Vec<_>>()))[self.index]
     }
 
-    fn is_shared(&self) -> bool {
+    fn has_metadata_of_others(&self) -> bool {
         self.slice.devices[self.index].0.allow_multiple_allocations
     }
 
     pub fn take(&mut self) {
-        self.is_free = self.is_shared();
+        self.is_free = self.has_metadata_of_others();
     }
 }
 

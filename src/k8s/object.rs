@@ -11,7 +11,7 @@ pub fn string_map<const N: usize>(pairs: [(&str, &str); N]) -> StringMap {
 }
 
 /// Roughly the bytes that the map holds on the heap.
-pub fn weight_of(map: &StringMap) -> usize {
+pub fn heap_bytes_of(map: &StringMap) -> usize {
     map.iter().map(|(key, value)| 96 + key.len() + value.len()).sum()
 }
 

@@ -43,7 +43,7 @@ pub trait Projection: Sized + Send + Sync + 'static {
     fn inherit(&mut self, _earlier: &Self) {}
 
     /// Roughly the bytes that it holds on the heap. A projection of a peer's objects must tell, for the budget.
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         0
     }
 }

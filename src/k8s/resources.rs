@@ -94,7 +94,7 @@ impl Resources {
     }
 
     /// Roughly the bytes that the amounts hold on the heap.
-    pub fn weight(&self) -> usize {
+    pub fn heap_bytes(&self) -> usize {
         self.iter().map(|(name, _)| 48 + name.len()).sum()
     }
 
@@ -134,7 +134,7 @@ impl Resources {
     }
 
     /// Whether there is an entry for this resource, even one of zero.
-    pub fn names(&self, name: &str) -> bool {
+    pub fn contains(&self, name: &str) -> bool {
         self.entries.iter().any(|entry| entry.name == name)
     }
 
@@ -142,7 +142,7 @@ impl Resources {
     pub fn shortfall<'a>(&self, request: &'a Self) -> Option<Shortfall<'a>> {
         for (name, wanted) in request.iter() {
             let left = self.get(name);
-            if wanted > 0 && wanted > left && self.names(name) {
+            if wanted > 0 && wanted > left && self.contains(name) {
                 return Some(Shortfall { name, wanted, left });
             }
         }
@@ -152,7 +152,7 @@ impl Resources {
     /// Lowers each amount to its limit, if the limits name one.
     pub fn capped(mut self, limits: &Self) -> Self {
         for entry in &mut self.entries {
-            if limits.names(&entry.name) {
+            if limits.contains(&entry.name) {
                 entry.amount = entry.amount.min(limits.get(&entry.name));
             }
         }

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::Node;
 use crate::api::{ForeignCluster, NamespaceOffloading};
 use crate::cluster::{Home, Peer, PeerState};
 use crate::k8s::object::MetaExt;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::workqueue::backoff;
 use crate::k8s::{Cluster, Error};
 use crate::model::node::partition;
@@ -44,12 +45,12 @@ async fn adopt_node(home: &Home, home_api: &Cluster, name: &str) -> Result<(), E
     let Some(live) = nodes.get_raw(name).await? else { return Ok(()) };
     let node: Node = nodes.parse(&live)?;
     // An earlier leader may have adopted the node a moment ago, and the sessions go by the store.
-    home.nodes.note("", live);
+    home.nodes.note(WHOLE_STORE, live);
     let Some(peer) = plan::missing_owner(&node) else { return Ok(()) };
     // The store lacks a ForeignCluster that cannot be read, and its nodes must be adopted too.
     let Some(foreign_cluster) = home_api.all::<ForeignCluster>().metadata(peer).await? else { return Ok(()) };
     let adopted = plan::with_owner(&node, &foreign_cluster);
-    home.nodes.note("", nodes.change(None, &node, &adopted).await?);
+    home.nodes.note(WHOLE_STORE, nodes.change(None, &node, &adopted).await?);
     tracing::info!(node = name, "gave the virtual node its owner");
     Ok(())
 }
@@ -88,7 +89,7 @@ async fn complete_records(home: &Home, peer: &Peer, home_api: &Cluster, peer_api
         }
         let completed = plan::with_uid(&offloading, &peer.name, &found.uid);
         let offloadings = home_api.namespaced::<NamespaceOffloading>(namespace);
-        home.offloadings.note("", offloadings.change(Some("status"), &offloading, &completed).await?);
+        home.offloadings.note(WHOLE_STORE, offloadings.change(Some("status"), &offloading, &completed).await?);
         tracing::info!(namespace, "recorded the foreign namespace's UID");
     }
     Ok(())

@@ -21,6 +21,7 @@ use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::Raw;
 use crate::k8s::selector::has_all;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Store};
 use crate::model::claim::location::cache_name;
 use crate::model::namespace::NamespaceInfo;
@@ -177,7 +178,7 @@ impl ForeignNamespaces {
     fn note(&self, owner: &Owner, namespace: Raw) {
         let found = describe(&self.peer, owner, &NamespaceInfo::of(&namespace.metadata));
         if found.has_our_labels && found.has_our_tenant {
-            self.labelled.note("", namespace);
+            self.labelled.note(WHOLE_STORE, namespace);
         }
     }
 

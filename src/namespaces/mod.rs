@@ -29,6 +29,7 @@ use crate::k8s::events::Recorder;
 use crate::k8s::informer::{Informers, TOLERANCE};
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::Problem;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::workqueue::backoff;
 use crate::k8s::{Cluster, Handlers, WorkQueue};
 use crate::model::namespace::Eligibility;
@@ -106,7 +107,7 @@ impl Controller {
             .on(&home.offloadings.changes, |this, change| this.queue.add(change.key.namespace.clone()))
             .on(&home.namespaces.changes, |this, change| this.queue.add(change.key.name.clone()))
             .on(&home_storage.claims.changes, |this, change| {
-                if change.versions().any(affects_status) {
+                if change.old_and_new().any(affects_status) {
                     this.queue.add(change.key.namespace.clone());
                 }
             })
@@ -128,7 +129,7 @@ impl Controller {
             })
             .on(&peer_informers.problems.changes, Self::problem_changed)
             .on(&self.foreign_namespaces.labelled.changes, |this, change| {
-                this.queue.extend(change.versions().filter_map(foreign::home_namespace_of));
+                this.queue.extend(change.old_and_new().filter_map(foreign::home_namespace_of));
             })
     }
 
@@ -153,7 +154,7 @@ impl Controller {
     async fn discover(&self) {
         let Context { home, peer, bindings, .. } = &self.cx;
         peer.until(|state| state.addressing.is_some()).await;
-        self.foreign_namespaces.labelled.listed("").await;
+        self.foreign_namespaces.labelled.listed(WHOLE_STORE).await;
         // Recorded namespaces do not need the markers, so they do not wait long for them.
         let began = Instant::now();
         for failures in 1.. {

@@ -14,6 +14,7 @@ use crate::api::offloading::PeerStatus;
 use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue, finalizer};
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::home::HomeNode;
@@ -102,7 +103,7 @@ impl Controller {
         condition::set(&mut status.conditions, condition::READY, &readiness, generation, Timestamp::now());
         status.observed_generation = generation;
         let written = self.api.namespaced(&name).change(Some("status"), &*old, &new).await?;
-        home.offloadings.note("", written);
+        home.offloadings.note(WHOLE_STORE, written);
         Ok(None)
     }
 

@@ -14,6 +14,7 @@ use crate::api::{NamespaceOffloading, keys};
 use crate::cluster::Home;
 use crate::k8s::Error;
 use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::k8s::store::WHOLE_STORE;
 use crate::ownership::plan::Owner;
 
 /// Whether home has recorded the owner's foreign name, on that peer, for another of its namespaces.
@@ -122,7 +123,7 @@ impl StatusEntry {
         }
         entries.sort_by(|one, other| one.name.cmp(&other.name));
         let written = home_api.namespaced(&key.namespace).change(Some("status"), old, &new).await?;
-        home.offloadings.note("", written);
+        home.offloadings.note(WHOLE_STORE, written);
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::cluster::{Config, Home};
 use crate::copies::plan::generated::addresses_of;
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Failure, Side};
 use crate::model::namespace::Eligibility;
 use crate::model::network::Addressing;
@@ -165,7 +166,7 @@ async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
     if !is_current {
         let api = home_api.namespaced(HOME_NAMESPACE);
         let synced = converge(&api, &owner_labels(&peer.name), &secret, Hint::Unknown).await?;
-        secrets.note("", synced.current());
+        secrets.note(WHOLE_STORE, synced.current());
     }
     Ok(())
 }

@@ -15,6 +15,7 @@ use crate::api::foreign_cluster::NetworkMode;
 use crate::cluster::bindings::Bindings;
 use crate::cluster::connection::Connection;
 use crate::cluster::{BoundPods, Config, Home, Peer, PeerNodes};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers};
 use crate::model::test_result::{TestResult, test_result};
 use crate::tunnel::plan::LinkReport;
@@ -38,7 +39,7 @@ impl Context {
     pub async fn run(self) {
         let changed = Arc::new(Notify::new());
         let _handlers = self.notify_of_changes(&changed);
-        self.peer_nodes.nodes.listed("").await;
+        self.peer_nodes.nodes.listed(WHOLE_STORE).await;
         let mut configs = self.peer.config.subscribe();
         loop {
             let config = configs.borrow_and_update().clone();

@@ -23,6 +23,7 @@ use crate::k8s::names::enumerate;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::rate_limiter::RateLimiter;
 use crate::k8s::raw::Raw;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, WorkQueue};
 use crate::kubelet;
 use crate::kubelet::Kubelet;
@@ -243,7 +244,7 @@ impl Controller {
             Some(live) => self.update(live, &wanted).await?,
             None => self.create(&wanted).await?,
         };
-        home.nodes.note("", written);
+        home.nodes.note(WHOLE_STORE, written);
         Ok(Some(if spec.retired { DRAIN_RECHECK } else { RECHECK }))
     }
 
@@ -251,7 +252,7 @@ impl Controller {
     fn backing(&self, spec: &VirtualNodeSpec, live: Option<&Node>) -> Option<Backing> {
         let Context { peer, peer_nodes, .. } = &*self.cx;
         let counts_other_pods = !spec.is_fixed() && peer.is_granted(READ_PODS_FLAG);
-        let is_read = peer_nodes.nodes.is_listed("") && (!counts_other_pods || peer_nodes.knows_other_pods());
+        let is_read = peer_nodes.nodes.is_listed(WHOLE_STORE) && (!counts_other_pods || peer_nodes.knows_other_pods());
         if spec.retired || !is_read {
             return None;
         }

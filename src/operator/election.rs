@@ -18,6 +18,7 @@ use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, labelled, string_map};
 use crate::k8s::raw::Projection;
 use crate::k8s::store::Change;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Api, Cluster, Error, Failure, Handlers, Store};
 use crate::model::lease::{LEASE_DURATION, LeaseInfo, RENEW_DEADLINE, RENEW_PERIOD};
 
@@ -99,7 +100,7 @@ impl Election {
     }
 
     async fn acquire(&self) -> Held {
-        self.store.listed("").await;
+        self.store.listed(WHOLE_STORE).await;
         let mut is_taken = false;
         loop {
             let lease = self.store.get(&self.lease);
@@ -184,7 +185,7 @@ impl Election {
             }
             None => self.api.create(&lease).await?,
         };
-        self.store.note("", written.clone());
+        self.store.note(WHOLE_STORE, written.clone());
         Ok(LeaseInfo::read(&written).map_err(|_| Failure::Malformed("Lease".into()))?)
     }
 }

@@ -101,8 +101,8 @@ async fn operate(
     let mut tasks = JoinSet::new();
     let watched = home.clone();
     let watched_storage = storage.clone();
-    let watches = async move { tokio::join!(watched.watch(), watched_storage.watch(&watched.informers)) };
-    tasks.spawn(Box::pin(watches).map(|_| "watches"));
+    let watching = async move { tokio::join!(watched.watch(), watched_storage.watch(&watched.informers)) };
+    tasks.spawn(Box::pin(watching).map(|_| "watches"));
     tokio::join!(home.listed(), storage.listed());
 
     let (kubelet, connections) = Kubelet::new(home.clone(), api.clone(), options.kubelet_port, trust);

@@ -15,6 +15,7 @@ use crate::api::reason::Reason;
 use crate::cluster::{Config, Home, Peer};
 use crate::k8s::client::config_for;
 use crate::k8s::object::{Key, MetaExt, StringMap, labelled, string_map};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Api, Cluster, Error, Failure};
 use crate::ownership::plan::{is_owned_by, seal};
 use crate::ownership::{Hint, converge};
@@ -94,7 +95,7 @@ impl Secrets<'_> {
         if written.is_none() {
             tracing::warn!(secret = self.own_name(), "cannot keep the credential: another Secret has this name");
         }
-        self.home.sources.of::<Secret>().note("", written);
+        self.home.sources.of::<Secret>().note(WHOLE_STORE, written);
         Ok(())
     }
 

@@ -16,6 +16,7 @@ use crate::api::reason::Reason;
 use crate::cluster::{Config, Home, Peer, PeerNodes};
 use crate::k8s::names::is_dns_label;
 use crate::k8s::resources::{Resources, mistake_in};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, RequeueAfter, WorkQueue};
 use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 
@@ -32,7 +33,7 @@ pub struct Context {
 
 impl Context {
     pub async fn run(self) {
-        self.peer_nodes.nodes.listed("").await;
+        self.peer_nodes.nodes.listed(WHOLE_STORE).await;
         let queue = WorkQueue::new(&self.peer.name, "settings");
         let follow_edits = async {
             let mut configs = self.peer.config.subscribe();
@@ -117,17 +118,19 @@ fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Opti
     if let Some(mistake) = autoscaled.and_then(mistake_in) {
         return Some(format!("{path}.autoscaling.nodeCapacity {mistake}"));
     }
-    let mut offered = Resources::parse(autoscaled.into_iter().chain(&node.capacity.fixed));
+    // Only the names of the resources that the virtual node could ever have matter here.
+    let mut available = Resources::parse(autoscaled.into_iter().chain(&node.capacity.fixed));
     for real in real_nodes.iter().filter(|real| node.includes(real)) {
-        offered.add(&real.allocatable);
+        available.add(&real.allocatable);
     }
-    if offered == Resources::default() {
+    if available == Resources::default() {
         // Without pools, a peer that has no nodes is no mistake in a setting.
+        node.pool.as_ref()?;
         let fix = "Check its labels, or state the nodes to come in autoscaling.";
-        return node.pool.is_some().then(|| format!("{path}.nodeSelector selects no node of the peer. {fix}"));
+        return Some(format!("{path}.nodeSelector selects no node of the peer. {fix}"));
     }
-    let most = Resources::parse(&node.capacity.max);
-    let (name, _) = most.devices().find(|(name, _)| !offered.names(name))?;
+    let limits = Resources::parse(&node.capacity.max);
+    let (name, _) = limits.devices().find(|(name, _)| !available.contains(name))?;
     Some(format!("{path}.capacity.max names {name}, which none of its nodes has. Check its spelling."))
 }
 

@@ -9,6 +9,7 @@ use crate::cluster::{BoundPods, Config, FollowedNode, Home, Peer};
 use crate::copies::plan::PeerSettings;
 use crate::k8s::Handlers;
 use crate::k8s::object::MetaExt;
+use crate::k8s::store::WHOLE_STORE;
 use crate::model::node::partition::{self, VirtualNodeSpec};
 
 pub struct Context {
@@ -57,7 +58,7 @@ impl Context {
         loop {
             // A node is in the config before its pods are in the index, or they would count as those of a retired one.
             self.publish();
-            if all_pods.is_listed("") {
+            if all_pods.is_listed(WHOLE_STORE) {
                 home_pods.set_nodes(peer.config().nodes.iter().map(|node| self.followed(node)).collect());
                 // A retired node may now be known to have no pods.
                 if !self.publish() {
@@ -65,7 +66,7 @@ impl Context {
                 }
             } else {
                 tokio::select! {
-                    () = all_pods.listed("") => {}
+                    () = all_pods.listed(WHOLE_STORE) => {}
                     () = trigger.changed.notified() => {}
                 }
             }

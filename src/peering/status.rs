@@ -17,6 +17,7 @@ use crate::k8s::events::{NewEvent, Recorder};
 use crate::k8s::names::digest;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::{Problem, Problems};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::model::network::layout::Layout;
 use crate::model::node::home::is_cordoned;
@@ -54,7 +55,7 @@ impl Context {
             }
         });
         handlers = handlers.on(&self.home.nodes.changes, |queue, change| {
-            if change.versions().any(|node| node.as_virtual().is_some()) {
+            if change.old_and_new().any(|node| node.as_virtual().is_some()) {
                 queue.add(());
             }
         });
@@ -166,7 +167,7 @@ impl Context {
         self.show_condition(status, condition::READY, &ready);
         self.show_condition(status, condition::SYNCED, &synced);
         let written = self.home_api.all().change(Some("status"), &*old, &new).await?;
-        home.foreign_clusters.note("", written);
+        home.foreign_clusters.note(WHOLE_STORE, written);
         Ok(None)
     }
 

@@ -14,6 +14,7 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::events::NewEvent;
 use crate::k8s::object::named;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Api, Error, NotFoundExt, RequeueAfter};
 use crate::model::node::partition;
 use crate::model::pod::info::PodInfo;
@@ -69,7 +70,7 @@ impl Controller {
 
     async fn patch(&self, pod: &PodInfo, patch: Value) -> Result<(), Error> {
         let written = self.pods_beside(pod).merge(&pod.key.name, None, patch).await?;
-        self.pods.store.note("", written);
+        self.pods.store.note(WHOLE_STORE, written);
         Ok(())
     }
 

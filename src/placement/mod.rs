@@ -28,6 +28,7 @@ use crate::cluster::{Home, HomePods, HomeStorage, Peers, PodEntry};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::Key;
 use crate::k8s::store::Change;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::model::node::home::HomeNode;
 use crate::model::pod::info::PodInfo;
@@ -113,7 +114,7 @@ pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods:
     let _on_devices = this.devices.on_change(Handlers::of(&this.trigger), Trigger::room_changed);
     let _on_ties = this.on_changed_ties();
     let decide = async {
-        tokio::join!(this.pods.store.listed(""), this.devices.listed(), this.identities.listed());
+        tokio::join!(this.pods.store.listed(WHOLE_STORE), this.devices.listed(), this.identities.listed());
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
     };
@@ -130,7 +131,7 @@ impl Controller {
         let info = |entry: &Option<Arc<PodEntry>>| entry.as_ref().and_then(|entry| entry.info.clone());
         let old = info(&change.old);
         let new = info(&change.new);
-        for pod in new.iter().chain(&info(&change.last)) {
+        for pod in new.iter().chain(&info(&change.final_state)) {
             self.remember_hand_back(pod);
         }
         let is_news = match (&old, &new) {
@@ -166,7 +167,7 @@ impl Controller {
     async fn pass(&self) -> Result<RequeueAfter, Error> {
         // Members of a group that came during a gap in the watch would be taken for missing.
         let is_failing = self.home.informers.problems.any(|it| it.is_of::<Pod>() && it.failure().is_some());
-        if is_failing || self.pods.store.is_listing("") {
+        if is_failing || self.pods.store.is_listing(WHOLE_STORE) {
             return Ok(Some(WATCH_RECHECK));
         }
         // A change that comes during the decision may be the one that it finds itself waiting for.

@@ -12,6 +12,7 @@ use crate::api::NamespaceOffloading;
 use crate::cluster::{PeerView, Peers};
 use crate::k8s::Store;
 use crate::k8s::problems::Problem;
+use crate::k8s::store::WHOLE_STORE;
 
 /// How long pods wait for a peer that has not been read yet, before they go to others.
 const FIRST_READING: Duration = Duration::from_secs(10);
@@ -62,7 +63,7 @@ fn failure(view: &PeerView) -> Option<String> {
 
 fn has_listed_its_room(PeerView { peer, peer_nodes, .. }: &PeerView) -> bool {
     let counts_others = peer.is_granted(READ_PODS_FLAG) && peer.config().wants_all_pods();
-    peer_nodes.nodes.is_listed("")
+    peer_nodes.nodes.is_listed(WHOLE_STORE)
         && (!counts_others || peer_nodes.knows_other_pods())
         && (!peer.is_granted(DEVICES_FLAG) || peer_nodes.devices.is_listed())
 }

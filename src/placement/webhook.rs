@@ -21,6 +21,7 @@ use crate::api::keys;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt, named, owner_reference};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
 use crate::model::pod::info::PodInfo;
 use crate::ownership::plan::Serialized;
@@ -54,7 +55,7 @@ pub async fn run(home: Arc<Home>, api: Cluster, name: String, listener: TcpListe
         }
     };
     let keep = async {
-        configurations.listed("").await;
+        configurations.listed(WHOLE_STORE).await;
         queue.add(());
         let pass = |()| async {
             let requeue_after = keep_trusted(&home, &api, &name, &serving, &configurations).await?;

@@ -15,7 +15,7 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, NotFoundExt};
-use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::outline::OpenPod;
 use crate::telemetry::metrics::METRICS;
@@ -30,7 +30,7 @@ struct JobOutline {
 impl Controller {
     /// The pods of the pod's group on this peer, itself among them. Without a group there are none.
     fn group_of(&self, key: &Key, home: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
-        self.cx.home_pods.members_beside(key, home)
+        self.cx.home_pods.group_members(key, home)
     }
 
     /// The pods of the pod's group that are not ending.
@@ -71,7 +71,7 @@ impl Controller {
         let why = Cause::new(Reason::HandedBack, message);
         let pods = self.cx.home_api.namespaced::<Pod>(&key.namespace);
         for member in &members {
-            if is_marked(&member.outline) {
+            if is_handed_back(&member.outline) {
                 continue;
             }
             let metadata = &member.outline.metadata;

@@ -172,9 +172,9 @@ impl Controller {
         if let Some(old) = &change.old
             && change.new.as_ref().is_none_or(|new| new.uid() != old.uid())
         {
-            self.note_departure(home_key(old), old, change.last.as_ref());
+            self.note_departure(home_key(old), old, change.final_state.as_ref());
         }
-        for pod in change.versions() {
+        for pod in change.old_and_new() {
             self.changed_on_peer(home_key(pod));
         }
         if let Some(new) = &change.new
@@ -220,7 +220,7 @@ impl Controller {
     }
 
     fn dependency_object_changed(&self, change: &Change<Serialized>) {
-        for name in change.versions().filter_map(|object| object.meta.home_name()) {
+        for name in change.old_and_new().filter_map(|object| object.meta.home_name()) {
             self.changed_on_peer(Key::new(&change.key.namespace, name));
         }
     }

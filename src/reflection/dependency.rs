@@ -26,6 +26,7 @@ use crate::copies::plan::addresses::{self, Directory};
 use crate::copies::plan::{self, Demand, KINDS, Query, Reflector, Role, generated};
 use crate::k8s::object::{Key, MetaExt, non_empty};
 use crate::k8s::single_flight::SingleFlight;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers};
 use crate::model::pod::references::{ROOT_CA, Reference, VOLUME_ATTRIBUTE};
 use crate::ownership::plan::PartialMetadata;
@@ -177,7 +178,7 @@ impl Copies {
             KindState::Starting(_) | KindState::Absent(_) => Ok(()),
             KindState::Running { running, problem } => {
                 let Some(name) = running.reflector.named_by(attribute) else { return Ok(()) };
-                if !running.sources.is_listed("") {
+                if !running.sources.is_listed(WHOLE_STORE) {
                     return Err(Unready::Waiting(problem));
                 }
                 let source = running.sources.get(&Key::new(&bound.binding.owner.namespace, name));

@@ -141,7 +141,7 @@ impl Controller {
         let old_labels = change.old.as_ref().map(|namespace| &namespace.labels);
         let new_labels = change.new.as_ref().map(|namespace| &namespace.labels);
         if old_labels != new_labels {
-            for namespace in change.versions() {
+            for namespace in change.old_and_new() {
                 self.queue_readers_of(namespace);
             }
         }
@@ -157,7 +157,7 @@ impl Controller {
         let config = self.cx.peer.config();
         let runs_elsewhere =
             |pod: &PodEntry| !pod.addresses.is_empty() && pod.node().is_some_and(|node| config.node(node).is_none());
-        if !change.versions().any(runs_elsewhere) {
+        if !change.old_and_new().any(runs_elsewhere) {
             return;
         }
         let namespace = &change.key.namespace;

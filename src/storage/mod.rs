@@ -19,6 +19,7 @@ use crate::cluster::bindings::{Binding, Bindings};
 use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, LocatedClaim, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
 use crate::model::claim::bound_volume;
 use crate::model::claim::is_our_class;
@@ -84,7 +85,7 @@ impl Controller {
             .on(&foreign.claims.changes, |this, change| {
                 this.queue.add(Item::Volume(change.key.name.clone()));
                 this.queue.add(Item::ForeignClaim(change.key.clone()));
-                for name in change.versions().filter_map(|claim| claim.meta.home_name()) {
+                for name in change.old_and_new().filter_map(|claim| claim.meta.home_name()) {
                     this.queue.add(Item::HomeClaim(Key::new(&change.key.namespace, name)));
                 }
             })
@@ -200,7 +201,7 @@ impl Context {
         }
         let Some(class) = home_storage.class_of(claim).filter(is_our_class) else { return Ok(()) };
         match plan::volume(&binding.owner, claim, &class) {
-            Ok(volume) => home_storage.volumes.note("", home_api.all().create(&volume).await?),
+            Ok(volume) => home_storage.volumes.note(WHOLE_STORE, home_api.all().create(&volume).await?),
             Err(cause) => self.warn(&ClaimRef::to(claim), &cause),
         }
         Ok(())
@@ -306,7 +307,7 @@ impl Context {
         let annotations = json!({keys::FOREIGN_CLAIM: claim.meta.uid});
         let patch = json!({"metadata": {"uid": volume.metadata.uid, "annotations": annotations}});
         let written = self.home_api.all::<PersistentVolume>().merge(volume.metadata.name(), None, patch).await?;
-        self.home_storage.volumes.note("", written);
+        self.home_storage.volumes.note(WHOLE_STORE, written);
         Ok(())
     }
 

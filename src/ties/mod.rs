@@ -24,6 +24,7 @@ use crate::copies::stores::ReflectedStores;
 use crate::k8s::Store;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::{Key, MetaExt, StringMap};
+use crate::k8s::store::WHOLE_STORE;
 use crate::model::hosts::Contents;
 use crate::model::namespace::{Eligibility, NamespaceInfo, eligibility};
 use crate::model::node::home::HomeNode;
@@ -55,9 +56,9 @@ impl Identities {
 
     pub async fn listed(&self) {
         tokio::join!(
-            self.service_accounts.listed(""),
-            self.role_bindings.listed(""),
-            self.cluster_role_bindings.listed("")
+            self.service_accounts.listed(WHOLE_STORE),
+            self.role_bindings.listed(WHOLE_STORE),
+            self.cluster_role_bindings.listed(WHOLE_STORE)
         );
     }
 }

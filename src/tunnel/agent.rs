@@ -11,6 +11,7 @@ use super::plan::host::{Host, Routes};
 use super::plan::{ROUTES, ROUTES_KEY};
 use crate::k8s::informer::Informers;
 use crate::k8s::object::Key;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Handlers, Store};
 use crate::ownership::plan::Serialized;
 
@@ -46,7 +47,7 @@ fn stored_routes(maps: &ConfigMaps, namespace: &str) -> Option<Routes> {
 async fn follow_routes(maps: &ConfigMaps, kernel: &mut Kernel, namespace: &str, node: Ipv4Addr) {
     let changed = Arc::new(Notify::new());
     let _handlers = Handlers::of(&changed).on(&maps.changes, |changed, _| changed.notify_one());
-    maps.listed("").await;
+    maps.listed(WHOLE_STORE).await;
     // A predecessor that was killed may have left routes that nobody remembers.
     kernel.clear().await;
     let mut is_clear = true;

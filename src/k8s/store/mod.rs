@@ -1,7 +1,7 @@
 //! What we know of a kind's objects, cut down to what decisions need.
 //!
-//! Several informers may fill one store, each with a scope of its own; the scope "" stands for the whole store.
-//! NotFoundExt means something only once the scope has been listed. The answers to our own writes enter the store at
+//! Several informers may fill one store, each with a scope of its own; `WHOLE_STORE` is the scope of all of it.
+//! Absence means something only once the scope has been listed. The answers to our own writes enter the store at
 //! once, so that no decision is taken on a state older than the last one that we caused.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -16,19 +16,22 @@ use super::object::{Key, MetaExt};
 use super::raw::{Projection, Raw, Unreadable};
 use super::signal::Signal;
 
+pub const WHOLE_STORE: &str = "";
+
 const ENTRY_OVERHEAD: usize = 256;
 
 pub struct Change<T> {
     pub key: Key,
     pub old: Option<Arc<T>>,
-    /// When the object is gone, this is `None` and `last` is its final state, if the server told it.
+    /// When the object is gone, this is `None`.
     pub new: Option<Arc<T>>,
-    pub last: Option<Arc<T>>,
+    /// The object as it was deleted, if the server told that.
+    pub final_state: Option<Arc<T>>,
 }
 
 impl<T> Change<T> {
     /// The object before and after the change, where it exists.
-    pub fn versions(&self) -> impl Iterator<Item = &T> {
+    pub fn old_and_new(&self) -> impl Iterator<Item = &T> {
         self.old.iter().chain(&self.new).map(Arc::as_ref)
     }
 }
@@ -275,9 +278,9 @@ impl<T: Projection> Store<T> {
     pub fn load(&self, objects: Vec<Raw>) {
         self.state.write().scopes.entry(String::new()).or_default();
         for object in objects {
-            self.store("", &object, Origin::List);
+            self.store(WHOLE_STORE, &object, Origin::List);
         }
-        self.end_listing("");
+        self.end_listing(WHOLE_STORE);
     }
 
     /// Has a scope that no informer fills count as listed.
@@ -335,7 +338,7 @@ impl<T: Projection> Store<T> {
             self.extract(state, |entry| entry.scope == id && entry.listing != listing)
         };
         for (key, entry) in gone {
-            self.changes.emit(&Change { key, old: Some(entry.value), new: None, last: None });
+            self.changes.emit(&Change { key, old: Some(entry.value), new: None, final_state: None });
         }
         self.announce(scope);
     }
@@ -350,7 +353,7 @@ impl<T: Projection> Store<T> {
         }
         // Parsing is the costly part, so it runs outside the lock.
         let value = self.read(&key, self.get(&key).as_deref(), object);
-        let weight = value.as_ref().map_or_else(|why| why.0.len(), |value| value.weight());
+        let weight = value.as_ref().map_or_else(|why| why.0.len(), |value| value.heap_bytes());
         let charge = match &self.budget {
             Some(budget) => Some(budget.charge(ENTRY_OVERHEAD + key.name.len() + key.namespace.len() + weight).ok()?),
             None => None,
@@ -381,7 +384,7 @@ impl<T: Projection> Store<T> {
             state.index.insert(IndexEntry { term, key: key.clone() });
         }
         drop(state);
-        self.changes.emit(&Change { key, old, new: Some(value), last: None });
+        self.changes.emit(&Change { key, old, new: Some(value), final_state: None });
         None
     }
 
@@ -445,8 +448,8 @@ impl<T: Projection> Store<T> {
             self.unindex(state, &key, &entry.value);
             entry.value
         };
-        let last = self.read(&key, Some(&old), object).ok();
-        self.changes.emit(&Change { key, old: Some(old), new: None, last });
+        let final_state = self.read(&key, Some(&old), object).ok();
+        self.changes.emit(&Change { key, old: Some(old), new: None, final_state });
     }
 }
 

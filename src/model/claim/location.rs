@@ -143,8 +143,8 @@ impl Projection for ForeignClaim {
         })
     }
 
-    fn weight(&self) -> usize {
-        self.meta.weight()
+    fn heap_bytes(&self) -> usize {
+        self.meta.heap_bytes()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::api::condition::Cause;
 use crate::api::offloading::Reflection;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
-use crate::k8s::object::{MetaExt, StringMap, weight_of};
+use crate::k8s::object::{MetaExt, StringMap, heap_bytes_of};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::selector::selects;
 use crate::ownership::plan::PartialMetadata;
@@ -33,8 +33,8 @@ impl Projection for NamespaceInfo {
         Ok(Self::of(&namespace.metadata))
     }
 
-    fn weight(&self) -> usize {
-        self.meta.weight() + weight_of(&self.labels)
+    fn heap_bytes(&self) -> usize {
+        self.meta.heap_bytes() + heap_bytes_of(&self.labels)
     }
 }
 

@@ -35,8 +35,8 @@ impl Projection for OtherPod {
         Ok(Self { requests: Resources::requested_by(&spec), node: spec.node_name.unwrap_or_default().into() })
     }
 
-    fn weight(&self) -> usize {
-        self.node.len() + self.requests.weight()
+    fn heap_bytes(&self) -> usize {
+        self.node.len() + self.requests.heap_bytes()
     }
 }
 

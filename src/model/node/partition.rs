@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::api::foreign_cluster::{Autoscaling, Capacity, NodeExtras, Pool};
 use crate::api::{ForeignCluster, ForeignClusterSpec, keys};
-use crate::k8s::object::{MetaExt, StringMap, weight_of};
+use crate::k8s::object::{MetaExt, StringMap, heap_bytes_of};
 use crate::k8s::outline::ConditionOutline;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::{Quantities, Resources};
@@ -167,11 +167,11 @@ fn weight_of_taint(taint: &Taint) -> usize {
 }
 
 impl Projection for NodeSummary {
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let taints: usize = self.taints.iter().map(weight_of_taint).sum();
         let features: usize = self.features.iter().map(|feature| 32 + feature.len()).sum();
         let addresses = 32 * (self.pod_ranges.len() + self.addresses.len());
-        weight_of(&self.labels) + taints + self.allocatable.weight() + features + addresses
+        heap_bytes_of(&self.labels) + taints + self.allocatable.heap_bytes() + features + addresses
     }
 
     fn read(node: &Raw) -> Result<Self, Unreadable> {

@@ -182,7 +182,7 @@ fn is_at_fault(pod: &Pod, is_deleting: bool) -> bool {
 }
 
 impl Projection for ForeignPod {
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let node = self.node.as_deref().map_or(0, str::len);
         let message = self.unschedulable.as_ref().map_or(0, |unschedulable| unschedulable.message.len());
         self.object.size() + self.name.len() + node + message

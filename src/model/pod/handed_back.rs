@@ -14,6 +14,6 @@ pub fn marked_at(pod: &Pod) -> Option<Timestamp> {
     Some(mark.last_transition_time.as_ref()?.0)
 }
 
-pub fn is_marked(pod: &Pod) -> bool {
+pub fn is_handed_back(pod: &Pod) -> bool {
     marked_at(pod).is_some()
 }

@@ -21,7 +21,7 @@ use crate::k8s::object::{Key, MetaExt, StringMap};
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::model::node::partition;
-use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::references::claims_of;
 
 /// The value of `keys::EXPLAIN` that asks for an answer.
@@ -37,10 +37,13 @@ pub struct Shape {
     pub priority: i32,
     pub may_preempt: bool,
     pub runs_once: bool,
-    pub has_host_rules: bool,
+    pub has_hostname_rules: bool,
+    /// Why the pod cannot run on a peer at all, such as a hostPath volume.
     pub obstacles: Obstacles,
+    /// Why the pod would start on a peer but not work there, such as EKS Pod Identity.
     pub tie: Option<Cause>,
-    /// Empty once the pod is bound at home.
+    /// What the pod uses that may keep it off some peers: its account, inline volumes, sidecar and so on.
+    /// This is empty once the pod is bound to a real node at home.
     pub facts: PodFacts,
 }
 
@@ -65,13 +68,13 @@ impl Shape {
             priority: spec.priority.unwrap_or(0),
             may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
             runs_once: crate::model::pod::runs_once(spec),
-            has_host_rules: crate::model::pod::topology::has_host_rules(spec),
+            has_hostname_rules: crate::model::pod::topology::has_hostname_rules(spec),
             obstacles: Obstacles::of(&pod.metadata, spec),
             tie: tie_to_home(pod),
         }
     }
 
-    /// The virtual nodes whose taint the pod tolerates by name, as an offer has it do.
+    /// The virtual nodes that the pod tolerates by name. Each offer adds such a toleration.
     pub fn offers(&self) -> impl Iterator<Item = &str> {
         let tolerations = self.spec.tolerations.iter().flatten();
         tolerations.filter(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE)).filter_map(|own| own.value.as_deref())
@@ -81,30 +84,28 @@ impl Shape {
         self.spec.tolerations.iter().flatten().any(|own| own.key.as_deref().is_none_or(str::is_empty))
     }
 
-    /// Whether the pod tolerates the taint of any virtual node.
+    /// Whether the pod tolerates at least one virtual node.
     pub fn may_go_abroad(&self) -> bool {
-        self.spec
-            .tolerations
-            .iter()
-            .flatten()
-            .any(|own| matches!(own.key.as_deref(), None | Some("" | keys::VIRTUAL_NODE)))
+        let mut tolerations = self.spec.tolerations.iter().flatten();
+        self.tolerates_all() || tolerations.any(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE))
     }
 }
 
-/// The last shape of each workload and size, by their hash.
+/// The latest shape for each controller, offered node and set of requests, by a hash of those.
 #[derive(Default)]
 pub struct Shapes(Mutex<HashMap<u64, Weak<Shape>>>);
 
 impl Shapes {
     /// Replaces the pod's shape by an equal one that another pod has.
     pub fn share(&self, pod: &mut PodInfo) {
-        let workload = pod.controller.as_deref().unwrap_or(&pod.key.namespace);
+        let controller_or_namespace = pod.controller.as_deref().unwrap_or(&pod.key.namespace);
+        // An offer appends its toleration, so the last one names the offered node, if there is one.
         let offered = pod.shape.spec.tolerations.iter().flatten().last().map(|toleration| &toleration.value);
         let is_at_home = pod.node.as_deref().is_some_and(is_at_home);
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let hash = hasher.hash_one((workload, offered, is_at_home, &pod.shape.requests));
+        let hash = hasher.hash_one((controller_or_namespace, offered, is_at_home, &pod.shape.requests));
         let mut shapes = self.0.lock();
-        // Unused shapes are dropped whenever the map is full, and the room left keeps that rare.
+        // When the map is full, unused shapes are dropped. Room for as many again as are left keeps that sweep rare.
         if shapes.len() == shapes.capacity() {
             shapes.retain(|_, known| known.strong_count() > 0);
             let live = shapes.len();
@@ -142,11 +143,13 @@ pub struct PodInfo {
     /// The UID of its controller.
     pub controller: Option<Box<str>>,
     pub is_of_replica_set: bool,
+    /// The names of its persistent volume claims.
     pub claims: Box<[Box<str>]>,
     /// The names of its resource claims, or `None` until all have been generated.
     pub device_claims: Option<Box<[Box<str>]>>,
     /// It names a resource claim, which other pods may name too.
     pub shares_devices: bool,
+    /// The group that the pod belongs to, if any.
     pub membership: Option<Box<Membership>>,
     pub node: Option<Box<str>>,
     pub nominated: Option<Box<str>>,
@@ -157,6 +160,7 @@ pub struct PodInfo {
     pub is_unschedulable: bool,
     pub is_ready: bool,
     pub is_deleting: bool,
+    /// The pod could not start on its peer in time, so it is being deleted and its replacement can go elsewhere.
     pub is_handed_back: bool,
     /// The peer's quota refuses its foreign pod.
     pub is_over_quota: bool,
@@ -198,7 +202,7 @@ impl PodInfo {
             is_unschedulable: scheduled == Some("Unschedulable") && nominated.is_none(),
             is_ready: crate::model::pod::holds(pod, "Ready"),
             is_deleting: metadata.is_deleting(),
-            is_handed_back: is_marked(pod),
+            is_handed_back: is_handed_back(pod),
             is_over_quota: refusal
                 .and_then(|status| status.message.as_ref())
                 .is_some_and(|why| why.contains("exceeded quota")),
@@ -225,12 +229,13 @@ impl PodInfo {
         self.claims.is_empty() && !self.has_device_claims() && self.membership.is_none()
     }
 
-    /// What the pods that are made from one template have in common.
-    pub fn template(&self) -> &str {
+    /// This is equal for pods of one template: the controller's UID, or the labels of a pod that has no controller.
+    pub fn template_id(&self) -> &str {
         self.controller.as_deref().unwrap_or(&self.labels.json)
     }
 
-    /// What a virtual node is avoided for after it has handed this pod back.
+    /// The group's name, or else the controller's UID. A virtual node that hands a pod back gets no pod of the same
+    /// workload for a while.
     pub fn workload(&self) -> Option<&str> {
         self.membership.as_ref().map(|membership| membership.group.as_str()).or(self.controller.as_deref())
     }
@@ -241,7 +246,7 @@ impl PodInfo {
 
     /// Whether our webhook's gate holds it.
     pub fn is_gated(&self) -> bool {
-        self.other_gates().count() < self.gates.len()
+        self.gates.iter().any(|gate| OUR_GATES.contains(&&**gate))
     }
 
     pub fn has_device_claims(&self) -> bool {

@@ -69,8 +69,8 @@ impl Projection for ForeignReplicaSet {
         })
     }
 
-    fn weight(&self) -> usize {
-        self.meta.weight()
+    fn heap_bytes(&self) -> usize {
+        self.meta.heap_bytes()
     }
 }
 

@@ -72,7 +72,7 @@ impl StoredPod {
     /// The bytes that the pod would hold if it shared nothing, since a peer can delete its siblings at any time.
     pub fn size(&self) -> usize {
         let texts = self.metadata.size() + self.spec.size() + self.status.size();
-        texts + self.meta.weight() + WorkloadTexts::LARGEST_SIZE
+        texts + self.meta.heap_bytes() + WorkloadTexts::LARGEST_SIZE
     }
 
     /// Whether the spec's JSON contains this text.
@@ -194,10 +194,10 @@ mod tests {
     fn a_foreign_pod_weighs_the_same_whether_or_not_it_shares() {
         let pods = workload::<ForeignPod>();
         assert!(unshared_size(&pods[4].object) < 600);
-        assert_eq!(pods[4].weight(), read::<ForeignPod>(&running(4), &[]).weight());
+        assert_eq!(pods[4].heap_bytes(), read::<ForeignPod>(&running(4), &[]).heap_bytes());
         assert_eq!(pods[4].object.open(), read::<ForeignPod>(&running(4), &[]).object.open());
         let bulky = patched(running(4), &json!({"status": {"unknown": "x".repeat(50_000)}}));
-        assert!(read(&bulky, &[&pods[4]]).weight() > 50_000);
+        assert!(read(&bulky, &[&pods[4]]).heap_bytes() > 50_000);
     }
 
     #[test]

@@ -30,7 +30,7 @@ pub fn required_spread(spec: &PodSpec) -> impl Iterator<Item = &TopologySpreadCo
 }
 
 /// Whether any required rule of the pod's is about the hostname label.
-pub fn has_host_rules(spec: &PodSpec) -> bool {
+pub fn has_hostname_rules(spec: &PodSpec) -> bool {
     let by_selector = spec.node_selector.iter().flat_map(StringMap::keys);
     let by_node_affinity = required_node_rules(spec).map(|rule| &rule.key);
     let pod_terms = required_pod_affinity(spec).iter().chain(required_pod_anti_affinity(spec));

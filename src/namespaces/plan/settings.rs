@@ -15,8 +15,8 @@ pub fn mistake(spec: &OffloadingSpec, offered: &dyn Fn(&str) -> Option<Resources
         }
         // A limit of zero may well be about a device that the peer lacks today.
         let limits = Resources::parse([limits]);
-        let is_offer_known = offered.names("pods");
-        if is_offer_known && let Some((name, _)) = limits.devices().find(|(name, _)| !offered.names(name)) {
+        let is_offer_known = offered.contains("pods");
+        if is_offer_known && let Some((name, _)) = limits.devices().find(|(name, _)| !offered.contains(name)) {
             let message = format!("spec.limits.{peer} names {name}, which {peer} does not offer. Check its spelling.");
             return Some(Cause::new(Reason::InvalidSetting, message));
         }

@@ -175,7 +175,7 @@ pub fn overlay(live: &ObjectMeta, wanted: &ObjectMeta) -> ObjectMeta {
 }
 
 /// Whether others have put metadata on the object, which an update must keep.
-fn is_shared(metadata: &ObjectMeta) -> bool {
+fn has_metadata_of_others(metadata: &ObjectMeta) -> bool {
     let owned = OwnedKeys::read(metadata);
     let has_theirs = |map: &Option<StringMap>, ours: &[String]| {
         map.iter().flatten().any(|(key, _)| !is_our_key(key) && !ours.contains(key))

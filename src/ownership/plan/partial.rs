@@ -56,11 +56,12 @@ impl PartialMetadata {
         }
     }
 
-    /// Like `of`, but also finds out whether the object is wholly ours. The kinds that are updated whole need that.
+    /// Like `of`, but also sets `wholly_ours`. Such an object can be overwritten without reading it first, since
+    /// nobody else's metadata would be lost.
     pub fn of_copy(metadata: &ObjectMeta) -> Self {
         let mut partial = Self::of(metadata);
         if let Some(ownership) = &mut partial.ownership {
-            ownership.wholly_ours = !super::is_shared(metadata);
+            ownership.wholly_ours = !super::has_metadata_of_others(metadata);
         }
         partial
     }
@@ -86,7 +87,7 @@ impl Projection for PartialMetadata {
         Ok(Self::of(&object.metadata))
     }
 
-    fn weight(&self) -> usize {
+    fn heap_bytes(&self) -> usize {
         let texts = [&self.uid, self.source(), self.digest().unwrap_or_default(), self.home_name().unwrap_or_default()];
         texts.map(str::len).iter().sum()
     }
@@ -102,7 +103,7 @@ pub struct Serialized<K = IgnoredAny> {
 }
 
 impl<K: DeserializeOwned + Default> Serialized<K> {
-    /// Parses the object. It was parsed once before it was stored, so this cannot fail.
+    /// Parses the object, which `read` has checked. A store that keeps only metadata has no text, and gives the default.
     pub fn open(&self) -> K {
         self.open_as().unwrap_or_default()
     }
@@ -126,7 +127,7 @@ impl<K: DeserializeOwned + 'static> Projection for Serialized<K> {
         Ok(Self { meta: PartialMetadata::of_copy(&object.metadata), json, kind: PhantomData })
     }
 
-    fn weight(&self) -> usize {
-        self.json.len() + self.meta.weight()
+    fn heap_bytes(&self) -> usize {
+        self.json.len() + self.meta.heap_bytes()
     }
 }

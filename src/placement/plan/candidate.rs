@@ -139,7 +139,7 @@ impl<'a> Candidate<'a> {
         let peer = peer_in_name(&node.spec.name).unwrap_or_default();
         self.pod.has_device_claims()
             || self.data.iter().any(|(_, data)| matches!(data.on(peer), Some(Source::SameData(_) | Source::Cache)))
-            || (self.shape.has_host_rules && !node.is_host && hosts::needs_hostname(spec))
+            || (self.shape.has_hostname_rules && !node.is_host && hosts::needs_hostname(spec))
             || (self.has_data_abroad() && hosts::lacks_topology(spec, &node.summary))
     }
 }

@@ -78,7 +78,7 @@ impl Packing<'_> {
         let overfills = |free: &Resources| contested().any(|(name, amount)| amount > free.get(name));
         let mut spots = self.spots.iter().filter(|spot| spot.node == *node).peekable();
         let allowance = self.site.allowance(member).filter(|_| pod.key.namespace == member.pod.key.namespace);
-        allowance.is_some_and(|left| contested().any(|(name, amount)| left.names(name) && amount > left.get(name)))
+        allowance.is_some_and(|left| contested().any(|(name, amount)| left.contains(name) && amount > left.get(name)))
             || (spots.peek().is_some() && overfills(&room.free))
             || host.is_some_and(|host| spots.any(|spot| spot.host == Some(host)) && overfills(&room.hosts[host].free))
     }

@@ -104,7 +104,7 @@ pub(super) fn rules<'a>(
     let needs_company =
         pod.may_need_company() && (!attracts(&pod) || hosts.iter().flat_map(|host| &host.residents).any(attracts));
     move |host| {
-        let has_rules = pod.pod.shape.has_host_rules || host.has_rules;
+        let has_rules = pod.pod.shape.has_hostname_rules || host.has_rules;
         !(has_rules && host.residents.iter().any(|other| pod.repels(other) || other.repels(&pod)))
             && (!needs_company || host.residents.iter().any(attracts))
             && limits.iter().all(|(spread, most)| count(spread, host) <= *most)

@@ -223,7 +223,7 @@ impl<'a> NodeInfo<'a> {
             host.devices[device].take();
         }
         host.free.deduct(&pod.pod.shape.requests);
-        host.has_rules |= pod.pod.shape.has_host_rules;
+        host.has_rules |= pod.pod.shape.has_hostname_rules;
         host.residents.push(pod);
         self.promise_host();
     }

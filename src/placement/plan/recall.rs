@@ -15,13 +15,13 @@ impl Decider<'_> {
             return;
         }
         let replicas = || snapshot.pods.iter().filter(|pod| pod.is_of_replica_set);
-        let mut moving: BTreeSet<_> = replicas().filter(|pod| pod.is_deleting).map(|pod| pod.template()).collect();
+        let mut moving: BTreeSet<_> = replicas().filter(|pod| pod.is_deleting).map(|pod| pod.template_id()).collect();
         for pod in replicas().filter(|pod| was_sent_by_chance(pod) && !snapshot.paused.contains(&pod.uid)) {
             let Some((peer, _)) = pod.node.as_deref().and_then(|node| snapshot.locate(node)) else { continue };
             let Some(tie) = snapshot.tie(pod, peer).filter(|tie| tie.certainty == Certainty::Certain) else { continue };
             // The rest follow as each one goes.
             self.decision.watches_room = true;
-            if moving.insert(pod.template()) && !self.is_full() {
+            if moving.insert(pod.template_id()) && !self.is_full() {
                 self.commit(vec![PodChange::Evict(pod.clone(), tie.cause(snapshot.peers[peer].name()))]);
             }
         }

@@ -68,7 +68,7 @@ impl<'a> Decider<'a> {
                 .iter()
                 .filter(|pod| pod.is_of_replica_set && snapshot.rules_for(pod).spec().return_home.is_some())
             {
-                sets.entry(pod.template()).or_default().push(pod);
+                sets.entry(pod.template_id()).or_default().push(pod);
             }
         }
         for (controller, pods) in sets {

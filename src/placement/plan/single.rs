@@ -84,8 +84,8 @@ impl<'a> Decider<'a> {
         }
         let has_ties = self.snapshot.ties.contains_key(&pod.uid);
         let is_alike =
-            pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_host_rules && !has_ties;
-        let template = (Arc::as_ptr(&pod.shape), pod.key.namespace.as_str(), pod.template(), pod.is_gated());
+            pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_hostname_rules && !has_ties;
+        let template = (Arc::as_ptr(&pod.shape), pod.key.namespace.as_str(), pod.template_id(), pod.is_gated());
         let known = self
             .misfits
             .get(&template)

@@ -22,7 +22,6 @@ pub mod warnings;
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use crate::fixtures::typed;
     use crate::model::pod::runs_once;
 

@@ -17,6 +17,7 @@ use crate::k8s::informer::{Informer, Informers};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::problems::Problem;
 use crate::k8s::store::Change;
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Error, Failure, Handlers, NotFoundExt, RequeueAfter, Store, WorkQueue, names};
 use crate::model::pod::home::HomePod;
 use crate::ownership::plan::{Owner, Serialized};
@@ -87,7 +88,7 @@ pub(super) async fn run(cx: &Context, kind: &FurtherKind, resource: ApiResource,
         std::future::ready(Ok(None))
     });
     let sync_objects = async {
-        running.sources.listed("").await;
+        running.sources.listed(WHOLE_STORE).await;
         this.objects.run(WORKERS, |key| this.reconcile(key)).await;
     };
     tokio::join!(watch_sources, follow_namespaces, sync_objects, this.keep_publishing());
@@ -95,7 +96,7 @@ pub(super) async fn run(cx: &Context, kind: &FurtherKind, resource: ApiResource,
 
 /// Queues the objects of the kind that a pod names, before or after its change.
 fn queue_named_objects(objects: &WorkQueue<Key>, reflector: &Reflector, change: &Change<HomePod>) {
-    for reference in change.versions().flat_map(|pod| pod.references.iter()) {
+    for reference in change.old_and_new().flat_map(|pod| pod.references.iter()) {
         if let Some(name) = reflector.named_by(reference) {
             objects.add(Key::new(&change.key.namespace, name));
         }
@@ -187,7 +188,7 @@ impl Controller<'_> {
         let at_home = self.cx.reflection.home_api.dynamic(&reflector.resource, Some(&key.namespace));
         let written = at_home.merge(&key.name, Some("status"), patch).await.found()?;
         self.contention.wrote(&intent);
-        sources.note("", written);
+        sources.note(WHOLE_STORE, written);
         Ok(None)
     }
 }

@@ -14,6 +14,7 @@ use crate::api::keys;
 use crate::k8s::informer::Informers;
 use crate::k8s::object::MetaExt;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
+use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Handlers, Store};
 use crate::ownership::plan::PartialMetadata;
 use crate::tunnel::plan::exposed::{self, Backends, OpenedBy};
@@ -103,7 +104,7 @@ impl Inventory {
     }
 
     pub async fn pods_listed(&self) {
-        self.pods.listed("").await;
+        self.pods.listed(WHOLE_STORE).await;
     }
 
     pub fn foreign_namespaces(&self) -> Vec<String> {

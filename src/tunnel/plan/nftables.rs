@@ -1,7 +1,7 @@
 //! Encodes a node's NAT rules as netlink messages. The numbers are those of `linux/netfilter/nf_tables.h`.
 //!
 //! No `nft` is safe on a node. It reads the sets of every table before it acts, and versions up to 1.1.1 crash on the
-//! notes that later ones attach to a set. These messages read only our own table, and attach no notes.
+//! user data that later ones attach to a set. These messages read only our own table, and attach none.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 
 use super::node_rules::{Chain, Elements, Pair, Set, Statement, Table};
 
-// The types of messages.
+// The types of messages. The high byte is NFTABLES_SUBSYSTEM, and the low byte is the kernel's NFT_MSG_*.
 const NEW_TABLE: u16 = 0x0a00;
 const DELETE_TABLE: u16 = 0x0a02;
 const NEW_CHAIN: u16 = 0x0a03;
@@ -31,6 +31,7 @@ const APPEND: u16 = 0x800;
 const NESTED: u16 = 0x8000;
 
 /// The types of attributes, under the kernel's names without their prefix `NFTA_`.
+/// `DREG` is a destination register, and `SREG` a source register.
 mod nfta {
     pub const TABLE_NAME: u16 = 1;
     pub const CHAIN_TABLE: u16 = 1;
@@ -98,7 +99,8 @@ const ELEMENTS_PER_MESSAGE: usize = 1024;
 const VERDICT_REGISTER: u32 = 0;
 const FIRST_REGISTER: u32 = 1;
 const SECOND_REGISTER: u32 = 2;
-/// The second four bytes of the first register.
+/// The kernel numbers the same storage twice: as 16-byte registers from 1, and as 4-byte ones from 8. So this is
+/// bytes 4 to 7 of register 1, where the second part of a key goes.
 const FIRST_REGISTER_CONTINUED: u32 = 9;
 
 // Where an IPv4 header has its addresses.
@@ -113,6 +115,7 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
+/// nftables wants numbers in network order, though netlink's own headers are in the host's.
 fn number(kind: u16, value: u32) -> Vec<u8> {
     attribute(kind, &value.to_be_bytes())
 }
@@ -228,6 +231,7 @@ fn source_nat() -> Vec<u8> {
 /// Translates the destination into the prefix whose first and last addresses are in the two registers.
 fn destination_nat_by_prefix() -> Vec<u8> {
     const DESTINATION: u32 = 1;
+    // This flag replaces the network bits, and keeps the host bits.
     const NETMAP: u32 = 1 << 6;
     let attributes = [
         number(nfta::NAT_TYPE, DESTINATION),
@@ -248,14 +252,14 @@ fn drop_packet() -> Vec<u8> {
 impl Statement {
     fn expressions(&self) -> Vec<Vec<u8>> {
         const MARK: u32 = 3;
-        const OUTPUT_NAME: u32 = 7;
+        const OUTPUT_DEVICE_NAME: u32 = 7;
         const DEVICE_NAME_LENGTH: usize = 16;
         let source = load_address(FIRST_REGISTER, SOURCE_OFFSET);
         match self {
             Self::LeavesBy(device) => {
                 let mut name = device.as_bytes().to_vec();
                 name.resize(DEVICE_NAME_LENGTH, 0);
-                vec![load_meta(OUTPUT_NAME), equals(&name)]
+                vec![load_meta(OUTPUT_DEVICE_NAME), equals(&name)]
             }
             Self::SourceWithin(prefix) => within(SOURCE_OFFSET, *prefix),
             Self::DestinationWithin(prefix) => within(DESTINATION_OFFSET, *prefix),
@@ -266,7 +270,9 @@ impl Statement {
                 load_destination_port(FIRST_REGISTER_CONTINUED),
                 look_up(set),
             ],
+            // A register holds the mark in the host's order.
             Self::LacksMark(bits) => vec![load_meta(MARK), mask(bits.to_ne_bytes()), equals(&[0; 4])],
+            // Translating the source to itself stops later rules from translating it.
             Self::KeepSource => vec![source, source_nat()],
             Self::SourceTo(address) => vec![load_constant(FIRST_REGISTER, *address), source_nat()],
             Self::DestinationTo(prefix) => vec![
@@ -330,6 +336,7 @@ impl Set {
     fn messages(&self, table: &str, id: u32) -> Vec<u8> {
         let keys = self.elements.keys();
         // A set of a stated size is never rehashed, so it is listed in the same order each time.
+        // That matters, since changes are noticed by a digest of the listing.
         let size = keys.values.len().max(1) as u32;
         let definition = [
             text(nfta::SET_TABLE, table),

@@ -7,13 +7,13 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
 use super::{Ending, Observed, Planner, Step};
 use crate::model::pod::foreign::ForeignPod;
-use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::{Phase, holds};
 
 impl Planner<'_> {
     pub(super) fn follow_deletion(&mut self) {
         let pod = &self.home.outline;
-        let ending = if is_marked(pod) { Ending::Disrupted } else { Ending::Natural };
+        let ending = if is_handed_back(pod) { Ending::Disrupted } else { Ending::Natural };
         self.decision.finished = self.remove_everything(pod.metadata.deletion_grace_period_seconds, ending);
     }
 

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Decision, Departed, PeerObjects, Permit, Step, View, must_leave};
 use crate::model::pod::foreign::ForeignPod;
-use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::outline::OpenPod;
 
 /// Fills in the decision about one home pod. `running`, `waiting` and `ending` hold its other methods.
@@ -34,7 +34,7 @@ impl<'a> Planner<'a> {
             self.follow_deletion();
         } else if has_finished {
             self.keep_only_logs();
-        } else if is_marked(&self.home.outline) {
+        } else if is_handed_back(&self.home.outline) {
             self.decision.steps.push(Step::HandBack);
         } else if self.is_past_deadline() {
             self.expire();

@@ -7,7 +7,7 @@ use super::conditions::{Verdict, true_condition};
 use crate::api::condition::{Cause, status_text};
 use crate::k8s::names::shorten;
 use crate::model::pod::foreign::ForeignPod;
-use crate::model::pod::handed_back::is_marked;
+use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::{Phase, condition};
 use crate::pods::plan::lifecycle::Ending;
 
@@ -63,7 +63,7 @@ impl Report<'_> {
 
     /// Says that the pod did not fail by its own fault, in the words of our hand-back or of the peer, if there are any.
     fn disrupt(&mut self, foreign: &Pod) {
-        let source = if is_marked(self.home) { self.home } else { foreign };
+        let source = if is_handed_back(self.home) { self.home } else { foreign };
         let stated = condition(source, DISRUPTION_TARGET).filter(|stated| stated.status == "True");
         let disruption = stated.cloned().unwrap_or_else(|| PodCondition {
             type_: DISRUPTION_TARGET.to_owned(),
