@@ -5,7 +5,9 @@ use crate::harness::*;
 fn admin_kubeconfig(cluster: &str, cluster_patch: &str, user: Option<&str>) -> Value {
     let mut kubeconfig = yaml(&std::fs::read_to_string(lab_file(&format!("{cluster}/kubeconfig"))).unwrap());
     kubeconfig["clusters"][0]["cluster"] = merged(kubeconfig["clusters"][0]["cluster"].take(), &yaml(cluster_patch));
-    user.into_iter().for_each(|user| kubeconfig["users"][0]["user"] = yaml(user));
+    if let Some(user) = user {
+        kubeconfig["users"][0]["user"] = yaml(user);
+    }
     kubeconfig
 }
 

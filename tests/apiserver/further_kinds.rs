@@ -18,8 +18,12 @@ fn define(cluster: &Api, kind: &str) {
 #[test]
 fn a_kind_is_copied_once_it_is_on_both_sides_and_granted() {
     let t = Case::with_own_peer(Site::Peer, "--reflect widgets.kinds.lab.test,gadgets.kinds.lab.test");
-    ["Widget", "Gadget", "Gizmo"].iter().for_each(|kind| define(&t.home, kind));
-    ["Widget", "Gizmo"].iter().for_each(|kind| define(&t.peer, kind));
+    for kind in ["Widget", "Gadget", "Gizmo"] {
+        define(&t.home, kind);
+    }
+    for kind in ["Widget", "Gizmo"] {
+        define(&t.peer, kind);
+    }
     let kinds = json!(
         ["widgets", "gadgets", "gizmos"]
             .map(|plural| json!({"group": "kinds.lab.test", "resource": plural, "statusBack": plural == "widgets"}))

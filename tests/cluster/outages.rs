@@ -231,7 +231,9 @@ fn a_soak_returns_to_its_baseline() {
                 ]
             })
             .collect();
-        streams.iter_mut().for_each(|stream| drop(stream.line()));
+        for stream in &mut streams {
+            stream.line();
+        }
         let _quiet = abandon(&["logs", "-f", "app"]);
         until(|| operator_metric("spillway_streams"), |open| *open >= 7.0);
         churn.home.wait("jobs", "churn", |job| holds(job, "Complete"));

@@ -90,7 +90,9 @@ fn unoffloading_brings_home_the_pods_that_never_started() {
             |pods| pods.len() == 2 && pods.iter().all(|pod| pod["status"]["reason"] == "ForeignRefused"),
         );
         t.home.delete("namespaceoffloadings", "offloading");
-        refused.iter().for_each(|pod| t.home.gone("pods", name_of(pod)));
+        for pod in &refused {
+            t.home.gone("pods", name_of(pod));
+        }
         t.home.gone("namespaceoffloadings", "offloading");
         if site == Site::Unstated {
             assert!(t.home.replicas("web", 2).iter().all(|pod| pod["spec"]["nodeName"] == "home-1"));

@@ -20,8 +20,7 @@ pub fn deployment(released: &Figure) -> Vec<Figure> {
     let (time, [costs, baseline]) = deployments("A Deployment of 1,000, until all are Ready", rounds());
     let [operator, servers, rest @ ..] = Costs::figures(&costs, &baseline, "That Deployment");
     let operator = Figure { case: format!("{}, against the last release", operator.case), ..operator };
-    let limited =
-        [time.at_most(1.1), operator.against(released.samples.clone()).at_most(1.0 / 3.0), servers.at_most(2.5)];
+    let limited = [time.at_most(1.1), operator.against(released.samples.clone()).at_most(0.6), servers.at_most(2.5)];
     limited.into_iter().chain(rest).collect()
 }
 

@@ -107,7 +107,9 @@ fn relist() {
         let has_failed = |line: &&str| line.contains("cannot watch") && line.contains(kind);
         until(operator_log, |log| log.lines().filter(has_failed).count() >= watches);
     }
-    sides.iter().for_each(|(port, ..)| reject("-D", *port));
+    for (port, ..) in &sides {
+        reject("-D", *port);
+    }
     // Home pods, foreign pods, ReplicaSets and Secrets, in pages.
     wait_for(Duration::from_secs(1), || meter::calls(r#"code="200""#) - lists >= (4 * GROUP * GROUPS / 50) as f64);
     meter::await_quiet();

@@ -72,7 +72,9 @@ fn pipe(t: &Case, source: &Path) -> f64 {
             .create(merged(t.template("tar", IDLE, &mount), &yaml("{kind: Pod, metadata: {name: tar}}")));
     }
     let ends = ends.map(|(cluster, _)| cluster.within("default"));
-    ends.iter().for_each(|cluster| drop(cluster.ready("tar")));
+    for cluster in &ends {
+        cluster.ready("tar");
+    }
     // `kubectl exec` can lose the end of an output that is read slowly, so zeros follow the archive.
     let script = r#"set -o pipefail
         "$0" --kubeconfig "$1" exec tar -- sh -c 'tar -cC /data . && dd if=/dev/zero bs=1M count=16' |
@@ -85,8 +87,12 @@ fn pipe(t: &Case, source: &Path) -> f64 {
         "",
     )
     .ok();
-    ends.iter().for_each(|cluster| cluster.delete("pods", "tar"));
-    ends.iter().for_each(|cluster| cluster.gone("pods", "tar"));
+    for cluster in &ends {
+        cluster.delete("pods", "tar");
+    }
+    for cluster in &ends {
+        cluster.gone("pods", "tar");
+    }
     let seconds = started.elapsed().as_secs_f64();
     std::fs::remove_dir_all(target).unwrap();
     seconds

@@ -165,7 +165,9 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
         due.send(false).ok();
     });
     assert!(witness.testimony.lock().violations.is_empty());
-    [&rig.home, &rig.peer].iter().for_each(|proxy| proxy.controls.heal());
+    for proxy in [&rig.home, &rig.peer] {
+        proxy.controls.heal();
+    }
     rig.operator.peak_memory();
     writes.load(SeqCst)
 }
