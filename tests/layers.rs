@@ -66,7 +66,7 @@ const IMPORTS: [(&str, &[&str]); 26] = [
     ("namespaces", &["model", "copies", "cluster", "pods", "storage", "reflection"]),
     ("placement", &["model", "devices", "cluster", "pods", "storage", "ties"]),
     ("peering", &["model", "copies", "cluster", "pods", "tokens", "canary", "network"]),
-    ("migrate", &["model", "cluster", "nodes", "namespaces"]),
+    ("migrate", &["model", "cluster", "namespaces"]),
     ("operator", &[]),
 ];
 

@@ -1,58 +1,26 @@
 //! Brings what an earlier release stored up to date. No other code knows an old format.
 //!
-//! The first release gave a virtual node no owner, and recorded a foreign namespace by its name alone. Both releases
-//! divided the work by Leases. Each migration can be repeated.
+//! The first release recorded a foreign namespace by its name alone, and both releases divided the work by Leases.
+//! Each migration can be repeated.
 
 mod leases;
 mod plan;
 
-use k8s_openapi::api::core::v1::Node;
-
-use crate::api::{ForeignCluster, NamespaceOffloading};
+use crate::api::NamespaceOffloading;
 use crate::cluster::{Home, Peer, PeerState};
 use crate::k8s::object::MetaExt;
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::workqueue::backoff;
 use crate::k8s::{Cluster, Error};
-use crate::model::node::partition;
 use crate::namespaces;
 
-/// Waits for older replicas to end, and makes each ForeignCluster the owner of its virtual nodes. It retries until done.
-///
-/// Home's stores must have listed. No session may start before this ends, or it would take such a node for a stranger's.
+/// Waits for the replicas of an earlier release to end, and removes their Leases. It retries until that is done.
 pub async fn home(home: &Home, home_api: &Cluster) {
     for failures in 1.. {
-        let Err(error) = migrate_home(home, home_api).await else { return };
-        tracing::warn!(%error, "cannot migrate what an earlier release stored");
+        let Err(error) = leases::remove(&home_api.namespaced(&home.settings.namespace)).await else { return };
+        tracing::warn!(%error, "cannot remove the Leases of an earlier release");
         tokio::time::sleep(backoff(failures, &error)).await;
     }
-}
-
-async fn migrate_home(home: &Home, home_api: &Cluster) -> Result<(), Error> {
-    leases::remove(&home_api.namespaced(&home.settings.namespace)).await?;
-    let candidates = home.nodes.select(|key, node| {
-        let is_unowned = node.as_virtual().is_none();
-        (is_unowned && partition::peer_in_name(&key.name).is_some()).then(|| key.name.clone())
-    });
-    for name in candidates {
-        adopt_node(home, home_api, &name).await?;
-    }
-    Ok(())
-}
-
-async fn adopt_node(home: &Home, home_api: &Cluster, name: &str) -> Result<(), Error> {
-    let nodes = home_api.all::<Node>();
-    let Some(live) = nodes.get_raw(name).await? else { return Ok(()) };
-    let node: Node = nodes.parse(&live)?;
-    // An earlier leader may have adopted the node a moment ago, and the sessions go by the store.
-    home.nodes.note(WHOLE_STORE, live);
-    let Some(peer) = plan::missing_owner(&node) else { return Ok(()) };
-    // The store lacks a ForeignCluster that cannot be read, and its nodes must be adopted too.
-    let Some(foreign_cluster) = home_api.all::<ForeignCluster>().metadata(peer).await? else { return Ok(()) };
-    let adopted = plan::with_owner(&node, &foreign_cluster);
-    home.nodes.note(WHOLE_STORE, nodes.change(None, &node, &adopted).await?);
-    tracing::info!(node = name, "gave the virtual node its owner");
-    Ok(())
 }
 
 /// Adds the foreign namespace's UID to each of this peer's records that lacks it, and retries after a failure.

@@ -8,16 +8,10 @@ use serde::de::IgnoredAny;
 use crate::k8s::object::MetaExt;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 
-const LEADER_LEASE: &str = "spillway-leader";
 pub const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A leader that has not renewed for this long stops writing, well before another may start.
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 pub const RENEW_PERIOD: Duration = Duration::from_secs(3);
-
-/// Operators that are given different home IDs are different homes, each with a leader of its own.
-pub fn lease_name(home_id: &str, cluster_id: &str) -> String {
-    if home_id == cluster_id { LEADER_LEASE.to_owned() } else { format!("{LEADER_LEASE}-{home_id}") }
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LeaseInfo {

@@ -77,14 +77,17 @@ impl Election {
 
     /// Runs `lead` whenever this replica holds the Lease. Returns after `stop`, and tells whether it led until then.
     pub async fn run<F: Future<Output = ()>>(&self, stop: &CancellationToken, lead: impl Fn(Fence) -> F) -> bool {
-        while let Some(mut held) = stop.run_until_cancelled(self.acquire()).await {
+        while let Some(mut held) = self.acquire(stop).await {
             tracing::info!(lease = self.lease.name, "holding the Lease");
+            let mut leading = Box::pin(lead(held.fence.clone()));
             tokio::select! {
-                () = lead(held.fence.clone()) => {}
+                () = &mut leading => {}
                 () = self.keep(&mut held) => tracing::warn!(lease = self.lease.name, "lost the Lease"),
                 () = stop.cancelled() => {}
             }
+            // Stopping the watches empties the stores, so writing must end first.
             held.fence.move_to(Instant::now());
+            drop(leading);
             self.release().await;
             if stop.is_cancelled() {
                 return true;
@@ -99,8 +102,9 @@ impl Election {
         Ok(lease.is_some_and(|lease| lease.is_held_by_another_than(&self.replica)))
     }
 
-    async fn acquire(&self) -> Held {
-        self.store.listed(WHOLE_STORE).await;
+    /// Gives `None` after `stop`. A write that is under way is awaited, so that a Lease once taken is released.
+    async fn acquire(&self, stop: &CancellationToken) -> Option<Held> {
+        stop.run_until_cancelled(self.store.listed(WHOLE_STORE)).await?;
         let mut is_taken = false;
         loop {
             let lease = self.store.get(&self.lease);
@@ -113,11 +117,11 @@ impl Election {
             if wait.is_zero() {
                 let sent_at = Instant::now();
                 match self.swap(lease.as_deref(), &self.replica).await {
-                    Ok(lease) => return Held { lease, fence: Fence::at(sent_at + RENEW_DEADLINE) },
+                    Ok(lease) => return Some(Held { lease, fence: Fence::at(sent_at + RENEW_DEADLINE) }),
                     Err(_) => wait = RETRY,
                 }
             }
-            timeout(wait, self.holder_changed.notified()).await.ok();
+            stop.run_until_cancelled(timeout(wait, self.holder_changed.notified())).await?.ok();
         }
     }
 

@@ -26,7 +26,6 @@ use crate::cluster::{Home, HomePods, HomeStorage, Peers};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Cluster, Side, server};
 use crate::kubelet::{Kubelet, certificate};
-use crate::model::lease::lease_name;
 use crate::peering::unattended;
 use crate::placement;
 
@@ -115,7 +114,7 @@ async fn operate(
         "certificate"
     }));
 
-    let lease = Key::new(&home.settings.namespace, lease_name(&home.settings.id, &home.settings.cluster_id));
+    let lease = Key::new(&home.settings.namespace, &options.leader_lease);
     let election = Election::new(&api, lease, options.replica_name());
     tasks.spawn(election.clone().watch(home.informers.clone()).map(|()| "Lease"));
     let lead = |fence| {

@@ -26,6 +26,9 @@ pub struct Options {
     /// This replica's name, which no other running process may have [default: a random one]
     #[arg(long, env = "POD_NAME")]
     replica_name: Option<String>,
+    /// The Lease by which the replicas elect their leader
+    #[arg(long, value_name = "NAME", default_value = "spillway-leader", value_parser = home_id)]
+    pub leader_lease: String,
     /// Names this cluster on its peers [default: the UID of kube-system]
     #[arg(long, value_parser = home_id)]
     home_id: Option<String>,

@@ -329,6 +329,7 @@ impl<'a> Monitor<'a> {
         });
         if is_new {
             self.has_rights = false;
+            self.cx.peer.resync.emit(&None);
         }
         Ok(())
     }

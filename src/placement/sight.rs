@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use super::plan::snapshot::Sight;
 use crate::account::rights::{DEVICES_FLAG, READ_PODS_FLAG};
-use crate::api::NamespaceOffloading;
+use crate::api::{ForeignCluster, NamespaceOffloading};
 use crate::cluster::{PeerView, Peers};
 use crate::k8s::Store;
+use crate::k8s::object::MetaExt;
 use crate::k8s::problems::Problem;
 use crate::k8s::store::WHOLE_STORE;
 
@@ -28,12 +29,15 @@ impl Sights {
         Self { peers, unread_since: Mutex::default() }
     }
 
-    pub fn get(&self, peer: &str, offloadings: &Store<NamespaceOffloading>) -> Sight {
+    pub fn get(&self, resource: &ForeignCluster, offloadings: &Store<NamespaceOffloading>) -> Sight {
+        let peer = resource.metadata.name();
         let view = self.peers.get(peer);
         if let Some(why) = view.as_deref().and_then(failure) {
             return Sight::Failing(why);
         }
-        let view = view.filter(|view| has_listed_its_room(view));
+        // After an edit, the session may not yet watch what the new spec needs.
+        let is_current = |view: &PeerView| view.peer.config().generation() >= resource.metadata.generation;
+        let view = view.filter(|view| is_current(view) && has_listed_its_room(view));
         if view.as_ref().is_some_and(|view| has_listed_our_pods(view, offloadings)) {
             self.unread_since.lock().remove(peer);
         } else if self.unread_since.lock().entry(peer.to_owned()).or_insert_with(Instant::now).elapsed() < FIRST_READING

@@ -78,6 +78,6 @@ impl Controller {
             let node = node.of_peer(name)?;
             Some(VirtualNodeInfo::new(node.extend(&spec), node.summary.clone(), node.is_host))
         });
-        PeerInfo { nodes: nodes.collect(), sight: self.sights.get(name, &self.home.offloadings), resource }
+        PeerInfo { nodes: nodes.collect(), sight: self.sights.get(&resource, &self.home.offloadings), resource }
     }
 }

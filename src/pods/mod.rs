@@ -111,7 +111,7 @@ impl Context {
             waiting: Mutex::default(),
             cx: self,
         });
-        let Self { peer, peer_problems, home_pods, foreign, bindings, dependencies, .. } = &this.cx;
+        let Self { peer, peer_problems, peer_nodes, home_pods, foreign, bindings, dependencies, .. } = &this.cx;
         let mut handlers = Handlers::of(&this)
             .on(&home_pods.changes, Controller::home_changed)
             .on(&foreign.pods.changes, Controller::foreign_changed)
@@ -121,6 +121,16 @@ impl Context {
             .on(&peer_problems.changes, |this, problem| {
                 if problem.is_lasting() {
                     this.resync(problem.namespace.as_deref());
+                }
+            });
+        // A ReplicaSet's template also depends on the peer's nodes and on the addresses of Services there.
+        handlers = handlers
+            .on(&foreign.copies.of::<k8s_openapi::api::core::v1::Service>().changes, |this, _| {
+                this.up_to_date.count_resync()
+            })
+            .on(&peer_nodes.nodes.changes, |this, change| {
+                if change.old != change.new {
+                    this.up_to_date.count_resync();
                 }
             });
         for dependency in dependencies.iter() {

@@ -80,11 +80,16 @@ pub fn is_peer_reference(owner: &OwnerReference) -> bool {
     owner.kind == ForeignCluster::kind(&()) && owner.api_version.starts_with(keys::PREFIX)
 }
 
-/// The ForeignCluster whose virtual node this is. The node's name and its owner must agree.
+/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, so the name must always agree.
 pub fn owner_of(node: &Node) -> Option<&str> {
     let peer = partition::peer_in_name(node.metadata.name())?;
     let is_owned = node.metadata.owners().iter().any(|owner| is_peer_reference(owner) && owner.name == peer);
-    is_owned.then_some(peer)
+    // A deletion with `--cascade=orphan` takes the owner off a node whose pods must still be drained.
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    let runtime = info.map_or("", |info| &info.container_runtime_version);
+    let has_real_kubelet = !runtime.is_empty() && !runtime.starts_with(super::RUNTIME);
+    let is_orphan = node.metadata.label(keys::PEER) == Some(peer) && !has_real_kubelet;
+    (is_owned || is_orphan).then_some(peer)
 }
 
 pub fn is_cordoned(node: &Node) -> bool {

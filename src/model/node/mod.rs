@@ -10,6 +10,8 @@ use partition::VirtualNodeSpec;
 use crate::api::keys;
 use crate::ownership;
 
+/// The scheme of a virtual node's container runtime version and providerID.
+pub const RUNTIME: &str = "spillway://";
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// The labels of every virtual node. Most of them keep the controllers of home's platform away from it.

@@ -15,6 +15,7 @@ use crate::api::{ForeignCluster, keys};
 use crate::k8s::object::{MetaExt, StringMap, labelled, non_empty, owner_reference, string_map};
 use crate::k8s::resources::Resources;
 use crate::model::node::FIXED_LABELS;
+use crate::model::node::RUNTIME;
 use crate::model::node::home::is_peer_reference;
 use crate::model::node::partition::VirtualNodeSpec;
 use crate::model::node::platform::Platform;
@@ -23,9 +24,6 @@ use crate::ownership::plan::OwnedKeys;
 
 /// How often an unchanged status is written. A kubelet does the same.
 pub const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
-
-/// The scheme of a virtual node's container runtime version and providerID.
-pub const RUNTIME: &str = "spillway://";
 
 /// `kubectl get nodes` shows this among the roles.
 const SUSPENDED_ROLE: &str = "node-role.kubernetes.io/suspended";
@@ -336,12 +334,12 @@ mod tests {
     }
 
     #[test]
-    fn a_node_is_ours_by_its_owner_and_its_name_but_never_by_a_label() {
+    fn a_node_is_ours_by_its_name_and_its_owner_but_never_by_a_label_alone() {
         let owned = "ownerReferences: [{apiVersion: spillway.dev/v1alpha1, kind: ForeignCluster, name: farm}]";
         let labelled = "labels: {spillway.dev/peer: farm}";
         for (name, metadata, runtime, is_ours) in [
             ("spillway-farm", owned, "", true),
-            ("spillway-farm.gpu", labelled, "spillway://0.1.0", false),
+            ("spillway-farm.gpu", labelled, "spillway://0.1.0", true),
             ("spillway-farm.gpu", labelled, "containerd://2", false),
             ("spillway-farm", "labels: {}", "", false),
             ("spillway-farmer", labelled, "", false),

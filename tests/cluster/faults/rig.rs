@@ -41,6 +41,7 @@ impl Operator {
             "--replica-name",
             &self.name,
             &format!("--metrics-port={}", self.metrics_port),
+            &format!("--leader-lease=spillway-leader-{}", self.name),
             "--home-id",
             &self.name,
             "--kubelet-secret=none",
