@@ -70,7 +70,7 @@ fn unsafe_field(message: String) -> Cause {
     Cause::new(Reason::KubeconfigUnsafe, message)
 }
 
-/// The Secret in which the operator keeps a credential that it has seen work.
+/// The name of the operator's own Secret, in which it keeps and renews a credential that it has seen work.
 pub fn kept_secret(peer: &str) -> String {
     format!("spillway-credential-{peer}")
 }
@@ -219,7 +219,7 @@ fn with_only(entry: &Value, fields: &[&str]) -> Value {
     Value::Object(kept)
 }
 
-/// A field that names a file does no harm if the field with that file's content is set too, since that one wins.
+/// A field that names a file does no harm if the field with that file's content is set too, since the content wins.
 fn check_embedded(entry: &Value, file_field: &str, content_field: &str) -> Result<(), Cause> {
     if is_set(&entry[file_field]) && !is_set(&entry[content_field]) {
         return Err(unsafe_field(format!(
@@ -333,6 +333,7 @@ impl Credential {
         STANDARD.decode(self.user["client-certificate-data"].as_str()?).ok()
     }
 
+    /// Identifies the credential without revealing it.
     pub fn digest(&self) -> String {
         crate::k8s::names::digest(&self.to_kubeconfig())
     }

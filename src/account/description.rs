@@ -1,4 +1,7 @@
 //! An account's terms in words, for the lender's commands and for home's status.
+//!
+//! The lender is the peer's admin. A term is one thing that the lender allows or limits for a home's account there, and
+//! a `Grant` holds all of an account's terms.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +28,7 @@ fn amounts(amounts: &StringMap) -> String {
     list(amounts.iter().map(|(name, amount)| format!("{name}={amount}")))
 }
 
-/// A limit that lists no names at all allows any.
+/// `None` allows any name, while an empty list allows none.
 fn allowed(names: Option<&Vec<String>>) -> String {
     names.map_or("any".to_owned(), list)
 }

@@ -1,4 +1,6 @@
 //! An invitation: a scoped account's credential as text that survives mail and chat.
+//!
+//! The peer's admin prints an invitation with `spillway invite`, and home's admin passes it to `spillway peer`.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +25,7 @@ pub struct Invitation {
     /// The peer's address and certificate authority, as the `cluster` of a kubeconfig.
     pub cluster: Value,
     pub token: String,
-    /// The peer has a gateway for this account.
+    /// The peer runs a gateway, which is its end of the tunnel, for this account.
     pub tunnel: bool,
     /// The capacity that home is to show, whatever the peer's nodes have.
     pub capacity: Option<BTreeMap<String, String>>,

@@ -1,4 +1,8 @@
 //! The scoped account: all that a home may do on a peer, limited by RBAC and admission policies alone.
+//!
+//! A term is one thing that the peer's admin allows or limits. `Grant` holds all of them, and `Terms` is the part that
+//! the operator must obey by itself. Both are annotations on the account's own namespace, which holds its
+//! ServiceAccount. The account's pods run in other namespaces, the foreign ones.
 
 pub mod credential;
 pub mod description;
@@ -66,7 +70,7 @@ pub fn account_of(user: &str) -> Option<&str> {
     (name == SERVICE_ACCOUNT && names::is_account(account)).then_some(account)
 }
 
-/// When the account will be revoked, if its namespace says that notice is given.
+/// When the account will be revoked, if the peer's admin has announced that on the account's own namespace.
 pub fn notice_in(namespace: &ObjectMeta) -> Option<Timestamp> {
     namespace.annotation(keys::NOTICE)?.parse().ok()
 }
@@ -108,7 +112,7 @@ impl Terms {
         format!("a token of this account may last at most {} seconds", self.token_seconds)
     }
 
-    /// These terms, with only those of the optional ones that the earlier terms had too.
+    /// These terms, without the optional rights that the `earlier` terms lacked.
     pub fn within(mut self, earlier: &Self) -> Self {
         self.disruption_budgets &= earlier.disruption_budgets;
         self.devices &= earlier.devices;
@@ -121,7 +125,7 @@ impl Terms {
         format!("{}:workload", self.role())
     }
 
-    /// The labels that the account's policy demands of each foreign namespace.
+    /// The labels that the account's policy demands of each foreign namespace. `TENANT` says which account may use it.
     pub fn namespace_labels(&self) -> StringMap {
         StringMap::from([
             (keys::TENANT.to_owned(), self.account.clone()),
@@ -147,6 +151,7 @@ pub struct Grant {
     /// Beyond `limits.tolerations`, a pod may tolerate a taint that is named after a resource that it asks for.
     pub resource_taints: bool,
     pub load_balancers: bool,
+    /// These limit classes and tolerations. Amounts are in `quotas`.
     pub limits: AllowedClasses,
 }
 

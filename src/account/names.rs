@@ -1,4 +1,6 @@
 //! The names and amounts that a term can hold, by Kubernetes' rules.
+//!
+//! A term is one thing that a peer's admin allows or limits for an account, such as a quota or a list of classes.
 
 use super::LONGEST_NAME;
 use crate::k8s::names::is_dns_label;
@@ -52,7 +54,7 @@ fn is_node_resource(name: &str) -> bool {
     name == "pods" || is_compute(name) || is_extended(name)
 }
 
-/// Whether a quota counts this resource. An API server accepts any name with a slash, but ignores the others.
+/// Whether a quota counts this resource. An API server accepts any name with a slash, even one that nothing counts.
 fn is_quota_resource(name: &str) -> bool {
     if let Some((class, counted)) = name.split_once(".storageclass.storage.k8s.io/") {
         is_subdomain(class) && STORAGE.contains(&counted)

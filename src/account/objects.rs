@@ -1,4 +1,8 @@
 //! The objects that make up an account on the peer: its namespace, service account, roles and policies.
+//!
+//! `Grant` is all that the peer's admin allows, and `Terms` is the part that the operator reads. The label `ACCOUNT`
+//! marks the objects that the account consists of, and `TENANT` the namespaces in which it may run pods. A reserved
+//! namespace is one of the latter that the admin made, so that the account cannot delete it.
 
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota, ResourceQuotaSpec, Secret, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject};
@@ -12,7 +16,7 @@ use super::{DURABLE_SECRET, Grant, RBAC, SERVICE_ACCOUNT, Terms, policies, tunne
 use crate::api::keys;
 use crate::k8s::object::{MetaExt, StringMap, labelled, manifest, string_map};
 
-/// The subject for the service account `spillway` of a namespace. The operator's has that name, as each account's has.
+/// The RBAC subject for the ServiceAccount `spillway` of a namespace. The operator and every account use that name.
 pub fn service_account_in(namespace: String) -> Subject {
     Subject {
         kind: "ServiceAccount".to_owned(),

@@ -1,5 +1,8 @@
 //! The two admission policies of a scoped account: one on the account's own calls, and one on all workloads that enter
 //! its namespaces, whoever makes them. Their rules are CEL expressions.
+//!
+//! `Grant` is all that the peer's admin allows, and `Terms` is the part that the operator reads. A namespace is the
+//! account's if its label `TENANT` names the account. It is also `RESERVED` if the admin made it, not the account.
 
 use k8s_openapi::api::admissionregistration::v1::{
     MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
@@ -219,9 +222,10 @@ struct ClassField {
 
 /// What a request that does not set a class gets.
 enum WhenUnset {
-    /// A pod without a class gets nothing special, and one that earlier terms admitted keeps its class.
+    /// A pod without a class gets nothing special. A pod that earlier terms admitted keeps its class.
     Allowed,
-    /// A claim or an Ingress without a class gets whichever will have it, or the one in this deprecated annotation.
+    /// A claim or an Ingress without a class could get any class, such as the one that this deprecated annotation
+    /// names.
     Refused { annotation: &'static str },
 }
 
@@ -317,7 +321,7 @@ impl Policy {
         let name = format!("{}.{}.spillway.dev", terms.account, self.name);
         let metadata = terms.metadata(&name, None);
         // An API server converts the objects for CEL once to match, and three more times to validate. Pods are many and
-        // large, so one that keeps every rule does not match.
+        // large, so a pod that obeys every rule is made not to match, and skips validation.
         let pod_rules = self.rules.iter().filter(|rule| rule.resource == "pods");
         let breaks_a_rule: String = pod_rules.map(|rule| format!(" || !({})", rule.expression)).collect();
         let expression =

@@ -1,4 +1,7 @@
 //! The rights that the operator needs on a peer. `invite` grants these, and the operator checks for them.
+//!
+//! The lender is the peer's admin, and the borrower is home. An optional right is a term, which the lender grants with
+//! the flag in the `_FLAG` constant beside it. To reflect a kind is to copy its objects to the peer.
 
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 use k8s_openapi::api::rbac::v1::PolicyRule;

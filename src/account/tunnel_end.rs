@@ -1,6 +1,9 @@
 //! The end of the tunnel that an account can include: its terms, and its objects.
 //!
 //! The objects come from the file that the chart uses. Home's end is rendered from it in the same way.
+//!
+//! An end is one cluster's half of the tunnel: a gateway pod, and an agent on each node. An alias is a range that
+//! stands for one of home's pod ranges on the peer, where the real range cannot be routed.
 
 use ipnet::Ipv4Net;
 use k8s_openapi::api::rbac::v1::{PolicyRule, Subject};
@@ -58,7 +61,7 @@ pub struct PodSettings<'a> {
     pub priority_class: &'a str,
 }
 
-/// The name of the copy that an end has of a Secret. The chart names its copies the same way.
+/// The name of a pull secret's copy in an end's namespace. The chart names its copies the same way.
 pub fn pull_secret_copy(source: &str) -> String {
     let name = source.rsplit_once('/').map_or(source, |(_, name)| name);
     format!("spillway-pull-{name}")

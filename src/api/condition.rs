@@ -11,6 +11,7 @@ use crate::k8s::names::shorten;
 use crate::k8s::object::Key;
 use crate::k8s::problems::Problem;
 
+// These are the types of the custom resources' conditions.
 pub const READY: &str = "Ready";
 pub const CONNECTED: &str = "Connected";
 pub const SCHEDULABLE: &str = "Schedulable";
@@ -38,7 +39,7 @@ impl Cause {
         Self { reason, message: shorten(message.into()) }
     }
 
-    /// For the owner of an object whose write must wait, since something keeps undoing it.
+    /// Tells the user that our writes to `what` are slowed down, since something on the peer keeps undoing them.
     pub fn write_undone(peer: &str, what: &str) -> Self {
         let fix = "Exempt it from the webhook or controller there that does so, or agree with it at home.";
         let fault =
@@ -46,12 +47,12 @@ impl Cause {
         Self::new(Reason::WriteUndone, format!("{fault} {fix}"))
     }
 
-    /// A Warning on an object of this kind.
+    /// Makes a Warning Event about an object of the kind `K`.
     pub fn about<K: kube::Resource<DynamicType = ()>>(&self, key: &Key, uid: &str) -> NewEvent {
         self.about_any(&ApiResource::erase::<K>(&()), key, uid)
     }
 
-    /// A Warning on an object of a kind that is not known at compile time.
+    /// Makes a Warning Event about an object of a kind that is not known at compile time.
     pub fn about_any(&self, kind: &ApiResource, key: &Key, uid: &str) -> NewEvent {
         NewEvent {
             about: reference(kind, key, uid),
@@ -64,6 +65,7 @@ impl Cause {
     }
 }
 
+/// A `Problem` is what a watch reports: its own failure, or an object that it cannot parse.
 impl From<Problem> for Cause {
     fn from(problem: Problem) -> Self {
         let reason = if problem.is_stale() { Reason::WatchFailing } else { Reason::ObjectUnreadable };
@@ -101,7 +103,8 @@ pub fn set_valid(conditions: &mut Vec<Condition>, mistake: Option<Cause>, genera
     }
 }
 
-/// Records a status, keeping the transition time while the status stands and `Ready` on top.
+/// Sets the condition of the type `kind`. Its transition time changes only with its status, and `Ready` is sorted
+/// first.
 pub fn set(
     conditions: &mut Vec<Condition>,
     kind: &str,

@@ -352,7 +352,7 @@ pub struct Classes {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ForeignClusterStatus {
-    /// Ready, Connected, NodesReady, Synced, NetworkReady, PodsReachable, PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected and Valid.
+    /// Ready, Connected, Schedulable, NodesReady, Synced, NetworkReady, PodsReachable, PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected, TermsKnown and Valid.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "super::condition::readable")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

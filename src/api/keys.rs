@@ -3,38 +3,60 @@
 pub(crate) const PREFIX: &str = "spillway.dev/";
 
 // The owner of an object that we made on a peer.
+/// The ID of the home cluster, which is by default the UID of its `kube-system`.
 pub const HOME: &str = "spillway.dev/home";
+/// The ForeignCluster's name. Virtual nodes have this label too.
 pub const PEER: &str = "spillway.dev/peer";
+/// The namespace's name at home.
 pub const NAMESPACE: &str = "spillway.dev/namespace";
+/// The UID of the home object that this one stands for. On the operator's copy of a credential, a digest of the
+/// original.
 pub const SOURCE_UID: &str = "spillway.dev/source-uid";
 
 // Virtual nodes. `VIRTUAL_NODE` is both the taint and a label.
 pub const VIRTUAL_NODE: &str = "spillway.dev/virtual-node";
 pub const POOL: &str = "spillway.dev/pool";
+/// The taint of a virtual node that takes no new pods, as when its peer is suspended or is ending the account.
 pub const SUSPENDED: &str = "spillway.dev/suspended";
+/// The taint of a virtual node whose peer answers, but rejects the credential or withholds a right.
 pub const REFUSING: &str = "spillway.dev/refusing";
+/// On a virtual node's Lease, the tunnel's state as JSON.
 pub(crate) const TUNNEL: &str = "spillway.dev/tunnel";
+/// On a virtual node's Lease, how long the peer's API takes to answer.
 pub(crate) const LATENCY: &str = "spillway.dev/latency-ms";
 /// The label by which other software knows a virtual node, with the value `VIRTUAL_KUBELET`.
 pub(crate) const NODE_TYPE: &str = "type";
 pub(crate) const VIRTUAL_KUBELET: &str = "virtual-kubelet";
 
 // Set by users.
+/// Says whether this object is copied to peers.
 pub const REFLECT: &str = "spillway.dev/reflect";
+/// On a Service, the type of its copy.
 pub const FOREIGN_TYPE: &str = "spillway.dev/foreign-type";
 pub const KEEP_NODE_PORTS: &str = "spillway.dev/keep-node-ports";
+/// On a pod, the peer's ServiceAccount that it runs as.
 pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
+/// On a ForeignCluster, lets its deletion finish without the peer.
 pub const FORCE: &str = "spillway.dev/force-unpeer";
+/// On a ForeignCluster, the ID of a cluster that has replaced the peer.
 pub const ACCEPT_CLUSTER: &str = "spillway.dev/accept-cluster";
+/// On a NamespaceOffloading, the UID of a foreign namespace that has replaced the recorded one.
 pub const ACCEPT_NAMESPACE: &str = "spillway.dev/accept-namespace";
+/// Exempts a pod from its namespace's strategy.
 pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
+/// On the UDP Service of a tunnel's gateway, more addresses at which it can be reached.
 pub const ENDPOINTS: &str = "spillway.dev/endpoints";
+/// The label that sends a namespace's new pods through our webhook. The operator sets it from the strategy.
 pub const PLACEMENT: &str = "spillway.dev/placement";
 pub const GROUP: &str = "spillway.dev/group";
 pub const GROUP_SIZE: &str = "spillway.dev/group-size";
+/// On a claim, the peers' own claims that hold the same data.
 pub const SAME_DATA: &str = "spillway.dev/same-data";
+/// On a claim, says that its pods may run elsewhere without its data.
 pub const CACHE: &str = "spillway.dev/cache";
+/// On a ServiceAccount, the peers that may have its tokens.
 pub const ALLOW_PEERS: &str = "spillway.dev/allow-peers";
+/// On a ForeignCluster, has the operator repeat the network tests that did not pass.
 pub const RETEST: &str = "spillway.dev/retest";
 
 // Our own bookkeeping.
@@ -43,24 +65,35 @@ pub const FINALIZER: &str = "spillway.dev/drain";
 pub(crate) const DIGEST: &str = "spillway.dev/digest";
 /// Lists the labels, annotations, taints and resources that we set on an object that others write too.
 pub(crate) const OWNED: &str = "spillway.dev/owned";
+/// On a ForeignCluster, the value that the label `HOME` has on that peer.
 pub const HOME_ID: &str = "spillway.dev/home-id";
+/// On an object on a peer, the name of the home object that it stands for.
 pub const HOME_NAME: &str = "spillway.dev/home-name";
+/// On a home pod, which foreign pod stands for it.
 pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
 /// On a volume, the UID of the claim that holds its data on the peer.
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
+/// On a foreign pod, the images and resources that we last sent.
 pub(crate) const SENT: &str = "spillway.dev/sent";
+/// On a pod's token Secret, when to renew its tokens.
 pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
 /// The pod's tolerations of an outage were Kubernetes' default, so their times are ours to set.
 pub(crate) const DEFAULT_TOLERATIONS: &str = "spillway.dev/default-tolerations";
+/// On a home pod, where placement has decided to send it.
 pub(crate) const OFFER: &str = "spillway.dev/offer";
+/// On a pod, the question of `spillway explain`, and then the operator's answer.
 pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
 /// On a virtual node, says that none of the real nodes that exist has room for a small pod.
 pub(crate) const NO_REAL_ROOM: &str = "spillway.dev/no-real-room";
+/// On a ForeignCluster, the kubeconfig context that `spillway peer` was given, for `unpeer` to use.
 pub(crate) const PEER_CONTEXT: &str = "spillway.dev/peer-context";
+/// On a tunnel's namespace, the pull secrets that the CLI copies into it.
 pub(crate) const PULL_SECRETS: &str = "spillway.dev/pull-secrets";
+/// On a ForeignCluster, the kinds of `spec.reflect`, now or earlier, that may have copies on the peer.
 pub(crate) const COPIED_KINDS: &str = "spillway.dev/copied-kinds";
 /// Keeps a claim on the peer while its volume's reclaim policy is Retain.
 pub(crate) const RETAIN_FINALIZER: &str = "spillway.dev/retain";
+/// Starts the annotations that carry a home pod's downward API values to its foreign pod.
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
 // The claims and the helper pods of `spillway volume copy`.
@@ -70,17 +103,24 @@ pub(crate) const FOREIGN_NAME: &str = "spillway.dev/foreign-name";
 pub(crate) const COPY_HELPER: &str = "spillway.dev/copy-helper";
 
 // Scheduling gates.
+/// Holds back a foreign pod. The webhook puts the other three gates on home pods, by their namespace's strategy.
 pub const HOLD_GATE: &str = "spillway.dev/hold";
 pub const OVERFLOW_GATE: &str = "spillway.dev/overflow";
 pub const ANYWHERE_GATE: &str = "spillway.dev/anywhere";
 pub const REMOTE_GATE: &str = "spillway.dev/remote";
 
 // The scoped account on a peer.
+/// Names the account on each object that it consists of, such as its roles and policies.
 pub const ACCOUNT: &str = "spillway.dev/account";
+/// Names the account on each namespace in which it may run pods.
 pub const TENANT: &str = "spillway.dev/tenant";
+/// Marks a namespace that the peer's admin made for the account.
 pub const RESERVED: &str = "spillway.dev/reserved";
+/// On the account's own namespace, all that the peer's admin allows, as JSON.
 pub(crate) const GRANT: &str = "spillway.dev/grant";
+/// On the account's own namespace, the part of the grant that the operator must obey by itself.
 pub(crate) const TERMS: &str = "spillway.dev/terms";
+/// On the account's own namespace, the time at which the peer's admin will revoke it.
 pub(crate) const NOTICE: &str = "spillway.dev/notice-until";
 
 // Objects of ours in every foreign namespace.
@@ -93,10 +133,12 @@ pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
 pub(crate) const NAMESPACE_MARKER: &str = "spillway-claim";
 pub(crate) const TOKEN_PREFIX: &str = "spillway-token-";
 
+/// The provisioner of the StorageClasses whose volumes are made on a peer.
 pub const PROVISIONER: &str = "spillway.dev/peer";
+/// The name of every NamespaceOffloading.
 pub const OFFLOADING_NAME: &str = "offloading";
 
-/// Reads a user's annotation. Anything else counts as no, so that a mistyped opt-out sends nothing.
+/// Reads a user's annotation. Anything but "true" counts as no, so that a mistyped opt-out sends nothing.
 pub(crate) fn is_yes(value: &str) -> bool {
     value.trim().eq_ignore_ascii_case("true")
 }

@@ -128,7 +128,8 @@ impl NamespaceOffloading {
         peers.filter(|peer| peer.foreign_namespace.is_some()).map(|peer| peer.name.as_str())
     }
 
-    /// The namespace that home holds for this one on the peer, by its own record.
+    /// The name of the foreign namespace that the status records for this peer, unless someone has replaced that
+    /// namespace.
     pub(crate) fn foreign_namespace(&self, peer: &str) -> Option<&str> {
         let entry = self.peer_status(peer)?;
         if entry.reason == Reason::NamespaceReplaced {

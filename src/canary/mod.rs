@@ -2,6 +2,9 @@
 //!
 //! The tests run once a strategy may send pods there. What has passed is on record in the ForeignCluster's status,
 //! and is not tested again while the cluster and the network settings stay the same.
+//!
+//! A *trial* is one run of the test pods. There is a *path* if the network mode and the pod ranges let the two
+//! clusters' pods reach each other. `resource` is the peer's ForeignCluster.
 
 pub mod plan;
 mod trial;
@@ -161,6 +164,7 @@ impl Context {
 
     /// Writes a result into the ForeignCluster's status.
     async fn record(&self, resource: &ForeignCluster, condition_type: &str, result: ConditionStatus) {
+        // The digest identifies the cluster and network settings. Results that were found under others are dropped.
         let tested = Some(setup_digest(resource));
         let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
         let write = || {

@@ -1,4 +1,7 @@
-//! What the tests of a peer have shown, and the pods that they run.
+//! The pods and the NetworkPolicy that test a peer, and the advice that results give.
+//!
+//! One test shows whether home reaches a server pod on the peer. The other shows whether a policy stops a client pod
+//! there from calling that server.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -30,7 +33,8 @@ pub const LABEL: &str = "spillway.dev/canary";
 const LIFE_SECONDS: i64 = 300;
 const NON_ROOT_USER: i64 = 65532;
 
-/// How the peering gets a tunnel. The context's name is the user's text, so only a plain one is put in.
+/// Says how the peering gets a tunnel. The kubeconfig context's name is the user's text and goes into a shell command,
+/// so only a plain name is put in.
 pub fn tunnel_advice(peer: &ForeignCluster) -> String {
     let name = peer.metadata.name();
     let is_plain =
@@ -70,7 +74,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// Gives `None` if no real node would take the pods, which must not make an autoscaler add one.
+    /// Gives `None` if no real node would take the pods, since a test must not make an autoscaler add a node.
     pub fn new(
         name: String,
         label: String,

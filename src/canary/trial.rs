@@ -1,4 +1,7 @@
 //! Runs the tests once: starts a server pod on the peer, which the operator calls, and then a client beside it.
+//!
+//! The *terms* are what the peer's admin has granted to our scoped account. If they *reserve* namespaces, the account
+//! can make none, so the tests borrow a foreign namespace.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -129,6 +132,8 @@ impl<'a> Trial<'a> {
         if retry_for(SETTLING, || call(SocketAddr::new(address, PORT), &name)).await.is_ok() {
             return Ok(Cause::new(Reason::Reachable, "A pod on the peer answered the operator."));
         }
+        // Loopback servers are allowed only where the operator runs outside a cluster, and there silence proves
+        // nothing.
         if home.settings.credential_rules.allow_loopback {
             return Err(not_tested(
                 &peer.name,
@@ -194,7 +199,8 @@ async fn make_namespace(peer: &Peer, api: &Cluster) -> Result<String, String> {
     Ok(name)
 }
 
-/// Retries, since a new namespace refuses pods until it has its service account, and us until our binding is known.
+/// Retries, since a new namespace refuses pods until it has its service account, and refuses us until our RoleBinding
+/// takes effect.
 async fn create<K>(objects: &Api<K>, object: &K) -> Result<(), String>
 where
     K: kube::Resource + serde::Serialize + serde::de::DeserializeOwned,

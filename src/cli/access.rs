@@ -50,11 +50,11 @@ impl PeerAccess {
     }
 }
 
-/// A connection is to one cluster that has answered, with the credential of whoever runs the command.
+/// A connection to a cluster that has answered, with the credential of whoever runs the command.
 pub struct Connection {
     pub api: Cluster,
     pub config: Config,
-    /// The proxy that the kubeconfig names may be of use from another machine, unlike the environment's.
+    /// The proxy that the kubeconfig itself names. Unlike one from the environment, it may also serve the operator.
     pub stated_proxy: Option<String>,
     /// A cluster's ID is the UID of kube-system, and is empty for someone who may not read that.
     pub id: String,

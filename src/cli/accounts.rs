@@ -1,4 +1,8 @@
 //! `spillway accounts` shows a peer's admin the accounts there, with their terms and what they use.
+//!
+//! An account is what another cluster, its home, acts as here, and its terms are what the admin allows it. The label
+//! `ACCOUNT` marks the namespaces that the account consists of, and `TENANT` those in which it runs pods. A notice is
+//! the announced time at which the account will be revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -118,6 +122,7 @@ async fn usage(api: &Cluster, namespace: &str) -> Result<Usage> {
     for pod in api.namespaced::<Pod>(namespace).fields(RUNNING_PODS).list_as::<OtherPod>().await? {
         requests.add(&pod.requests);
     }
+    // The account's quota has the same name as its ServiceAccount.
     let stored = api.namespaced::<ResourceQuota>(namespace).get(SERVICE_ACCOUNT).await?.unwrap_or_default();
     let mut used = stored.status.and_then(|status| status.used).unwrap_or_default();
     let mut quota = BTreeMap::new();

@@ -1,4 +1,7 @@
 //! Chooses the peer's address and CA that are stored for the operator, which need not be those that its admin uses.
+//!
+//! The result goes into an invitation, which is the peer's address with an account's token. A cluster entry is the
+//! `cluster` part of a kubeconfig.
 
 use anyhow::Result;
 use base64::Engine;
@@ -47,9 +50,9 @@ impl Address {
         self.peer_server.is_some() || self.known.is_some()
     }
 
-    /// Replaces the invitation's address with the known one, and then with the flags'.
+    /// Replaces the invitation's address with the one that an earlier run stored, and then with that of the flags.
     pub fn apply(&self, invitation: &mut Invitation) {
-        // At the admin's own address, the admin's CA is the fresher one.
+        // If both name the same server, the invitation stays as it is, since its CA is the fresher one.
         if let Some(known) = &self.known
             && known["server"] != invitation.cluster["server"]
         {

@@ -1,4 +1,4 @@
-//! Applies the manifests of an account or of a tunnel's end.
+//! Applies the manifests of a scoped account, or of one cluster's end of the tunnel.
 
 use anyhow::{Context, Result};
 use kube::core::DynamicObject;

@@ -1,4 +1,6 @@
 //! Starts the tunnel's two daemons. Each works in the namespace of its own pod.
+//!
+//! The gateway carries pod traffic to and from the other cluster. The agent, on each node, routes that traffic to it.
 
 use anyhow::{Context, Result, anyhow};
 use tokio::signal::unix::{Signal, SignalKind, signal};

@@ -1,4 +1,6 @@
 //! `spillway explain` says why a pod waits. The operator answers, through an annotation, since only it sees every peer.
+//!
+//! A site is a place where the pod could run: home, or a virtual node.
 
 use std::time::Duration;
 
@@ -94,7 +96,7 @@ async fn annotate(pods: &Api<Pod>, pod: &Pod, value: Value) -> Result<()> {
     }
 }
 
-/// With no operator, nobody updates an offloaded pod. Only its node shows that, to those who may read it.
+/// With no operator, nobody updates an offloaded pod. The only sign is that its node's Ready condition is Unknown.
 async fn from_stale_node(api: &Cluster, pod: &Pod) -> Option<Explanation> {
     if Phase::of(pod).is_final() {
         return None;

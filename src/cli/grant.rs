@@ -1,4 +1,7 @@
 //! Turns the flags that say what a scoped account may do into its grant. Each flag changes only its own term.
+//!
+//! A term is one thing that the peer's admin allows or limits, and a `Grant` holds all of an account's terms. A
+//! reserved namespace is one that the admin makes for the account, which can then make none itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

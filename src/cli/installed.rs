@@ -9,7 +9,7 @@ use crate::k8s::Cluster;
 #[derive(Clone, Default)]
 pub struct Installed {
     pub image: Option<String>,
-    /// The pull secrets are named in the operator's namespace.
+    /// The names of pull secrets in the operator's namespace.
     pub pull_secrets: Vec<String>,
     /// The class is empty if the operator has none.
     pub priority_class: String,

@@ -1,4 +1,7 @@
 //! Gives a home notice that its account will be revoked, and waits while it moves out.
+//!
+//! A notice is a deadline that the peer's admin writes on the account's own namespace, which holds its ServiceAccount.
+//! Home's operator reads it there. The account's pods and claims are in other namespaces, its work namespaces.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +24,7 @@ const DEFAULT_LENGTH: Duration = Duration::from_mins(5);
 const TIME_TO_START_A_COPY: Duration = Duration::from_mins(1);
 const POLL: Duration = Duration::from_secs(2);
 
-/// A notice gives home time to move this work off the cluster.
+/// What the account still has on this cluster, which a notice gives home time to move.
 struct Work {
     /// Only unfinished pods that have a node count.
     pods: usize,

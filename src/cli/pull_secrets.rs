@@ -1,4 +1,6 @@
 //! Copies image pull secrets into the namespace of a tunnel's end. A Secret never leaves its cluster.
+//!
+//! An end is one cluster's half of the tunnel, whose pods run Spillway's image.
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Secret;
@@ -31,7 +33,7 @@ pub async fn read(api: &Cluster, source: &str) -> Result<Option<Secret>> {
     Ok(Some(secret))
 }
 
-/// Where the source is gone, an earlier copy stays as it is.
+/// Copies the Secret `source` into `namespace`. If the source is gone, an earlier copy stays as it is.
 pub async fn copy(api: &Cluster, source: &str, namespace: &str) -> Result<()> {
     if let Some(Secret { type_, data, .. }) = read(api, source).await? {
         let copy = Secret { metadata: named(&pull_secret_copy(source)), type_, data, ..Secret::default() };

@@ -1,4 +1,8 @@
 //! Removes a scoped account from a peer: first its means to act, last the policies that held it in.
+//!
+//! The label `ACCOUNT` marks the objects that the account consists of, and `TENANT` the namespaces in which it runs
+//! pods. Such a namespace is `RESERVED` if the peer's admin made it. A notice is the time that home gets to move out.
+//! Further kinds are the custom resources that the account was allowed to write.
 
 use std::time::Duration;
 
@@ -71,6 +75,7 @@ pub async fn run(api: &Cluster, account: &str, delete_data: bool, timeout: Durat
     for namespace in &namespaces {
         let name = namespace.name();
         if delete_data || api.namespaced::<PersistentVolumeClaim>(name).list_metadata().await?.is_empty() {
+            // Our finalizer on claims whose volumes have the policy Retain would hold up the namespace's deletion.
             retained::release(api, name).await?;
             api.all::<Namespace>().delete(name, namespace.uid(), WHY).await?;
             deleted.push(name);
@@ -111,7 +116,8 @@ fn report_kept(account: &str, kept: &[&ObjectMeta]) -> Result<()> {
     let mut left_by_home = Vec::new();
     let mut with_volumes = Vec::new();
     for namespace in kept {
-        // Home has emptied such a namespace and left it on purpose, for the claims that this cluster's admin made there.
+        // Home takes the label `PEER` off a namespace that it has emptied and left, for the claims that this cluster's
+        // admin made there.
         if namespace.label(keys::HOME).is_some() && namespace.label(keys::PEER).is_none() {
             left_by_home.push(namespace.name());
         } else {

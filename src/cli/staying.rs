@@ -1,4 +1,8 @@
 //! Lists the workloads of a namespace that would stay home, by cause, before any pod waits for that reason.
+//!
+//! An obstacle is something in a pod's spec with which it cannot run on a peer, such as a `hostPath` volume. With a tie
+//! it would run there, but fail or leak, as when it calls a Service that the peer lacks. A pod's facts are the parts of
+//! its spec from which ties are found. This file asks the operator's own code for both kinds of cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,14 +35,16 @@ use crate::ties::{Identities, Lookup, Stores};
 /// A paragraph names at most this many workloads.
 const MOST_LINES: usize = 20;
 
-/// A snapshot lists once the objects that the operator watches to find what ties a pod to home.
+/// One listing of the objects that the operator watches to find ties.
 pub struct HomeSnapshot<'a> {
     api: &'a Cluster,
     operator_namespace: &'a str,
     namespaces: Store<NamespaceInfo>,
     offloadings: Store<NamespaceOffloading>,
     nodes: Store<HomeNode>,
+    /// Home's objects of the kinds that are copied to peers.
     sources: ReflectedStores,
+    /// Home's ServiceAccounts and role bindings.
     identities: Identities,
 }
 
@@ -102,6 +108,7 @@ impl<'a> HomeSnapshot<'a> {
             let facts = PodFacts::of(&workload.pod, &workload.pod.spec.clone().unwrap_or_default());
             candidates.push(Candidate { workload, facts });
         }
+        // The ConfigMaps and Secrets that the pods use are read too, since an address in one can be a tie.
         let used = candidates.iter().flat_map(|candidate| &candidate.facts.configuration);
         let used = used.map(|used| Source::new(namespace, used)).collect();
         let configuration = Configuration::default();

@@ -1,4 +1,8 @@
 //! Sets up and removes the two ends of the tunnel.
+//!
+//! An end is one cluster's half of the tunnel: a gateway pod, and an agent on each node. The peer routes a pod range of
+//! home as it is (a real range), or under an alias, which is another range that stands for it. Aliases come from the
+//! account's `pools`. The account's terms, which the peer's admin grants, store both.
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::{IpNet, Ipv4Net};
@@ -108,7 +112,7 @@ impl NetworkOptions {
     }
 
     /// Gives the account's terms for a tunnel, if it is to have one.
-    /// `peer` is `None` in a dry run. `offered` are home's ranges, taken if the peer has no use for them.
+    /// `peer` is `None` in a dry run. Of home's `offered` ranges, those that are free on the peer become real ranges.
     pub async fn terms(
         &self,
         peer: Option<&Cluster>,

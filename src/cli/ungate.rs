@@ -1,5 +1,7 @@
 //! `spillway ungate` is run by the chart before it is uninstalled. Afterwards, nobody would lift our gates
 //! or say that the peers are no longer served.
+//!
+//! Our webhook puts a scheduling gate on new pods, which the operator lifts once it has chosen where they run.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,7 +27,7 @@ pub async fn run(access: &Access) -> Result<()> {
     let webhooks = api.all::<MutatingWebhookConfiguration>();
     webhooks.merge("spillway-webhook", None, json!({"webhooks": null})).await.found()?;
     lift_gates(&api, access.timeout).await?;
-    // This must not hold up an uninstall.
+    // Each ForeignCluster's Ready condition becomes Unknown. A failure to write that must not hold up an uninstall.
     if let Err(error) = unattended::mark_all(&api, &unattended::uninstalled()).await {
         say(Tone::Warning, &error.to_string());
     }
@@ -54,6 +56,7 @@ async fn lift_gates(api: &Cluster, timeout: Duration) -> Result<()> {
 /// A pod that keeps its gate is found again in the next round.
 async fn lift_gate(api: &Cluster, pod: Arc<PodInfo>) {
     let pods = api.namespaced::<Pod>(&pod.key.namespace);
+    // A plain release takes our gate off, and leaves the pod to home's scheduler.
     let patched = pods.merge(&pod.key.name, None, Release::plain(&pod).patch()).await.found();
     if let Err(error) = patched
         && !error.is_conflict()

@@ -21,6 +21,7 @@ pub async fn run(access: &Access, namespace: Option<String>) -> Result<()> {
         say(Tone::Good, &format!("{namespace} is not offloaded."));
         return Ok(());
     };
+    // This fails if a volume of the namespace has its data on a peer.
     guard_volumes(&home.api, &format!("{}={namespace}", keys::NAMESPACE)).await?;
     offloadings.delete(keys::OFFLOADING_NAME, offloading.metadata.uid(), "unoffload").await?;
     until(access.timeout, async || {
@@ -40,7 +41,8 @@ pub async fn run(access: &Access, namespace: Option<String>) -> Result<()> {
     Ok(())
 }
 
-/// Remote keeps a pod off home's nodes with a selector that cannot be taken back, so one that still waits must be replaced.
+/// The strategy Remote pins a pod to peers with a node selector that cannot be removed. So a pod that still waits is
+/// deleted, if its controller makes another at no cost.
 pub async fn replace_pinned_pods(api: &Cluster, namespace: &str) -> Result<()> {
     let pods = api.namespaced::<Pod>(namespace);
     let waiting = pods.clone().fields("spec.nodeName=").list().await.unwrap_or_default();

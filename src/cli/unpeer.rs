@@ -1,4 +1,7 @@
 //! `spillway unpeer` deletes a ForeignCluster, follows its drain, and removes what `peer` made.
+//!
+//! That includes the scoped account on the peer, which only the peer's admin's credential can revoke. Without
+//! `--force`, `guard_volumes` stops the command while a volume has its data on that peer.
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Event, Node, Pod, Secret};
@@ -63,7 +66,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     }
 }
 
-/// The operator guards the data too, so this is only advice.
+/// Names the claims that have data on the peer. The operator guards that data itself, so this is only advice.
 async fn warn_of_data(api: &Cluster, name: &str) {
     for claim in volume::list::gather(api, None).await.unwrap_or_default() {
         if let Some(warning) = claim.warning(name) {

@@ -15,7 +15,7 @@ pub struct Workload {
     pub pod: Pod,
 }
 
-/// This is only for advice, so a list that we may not read is passed over.
+/// The workloads are listed only for advice, so a list that cannot be read is passed over.
 async fn of_kind<K>(api: &Cluster, namespace: &str, template: fn(K) -> Option<PodTemplateSpec>) -> Vec<Workload>
 where
     K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned,

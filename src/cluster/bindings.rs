@@ -1,4 +1,8 @@
 //! The state of each home namespace on one peer. Controllers reach a foreign namespace only through its binding.
+//!
+//! The *record* is the foreign namespace's name and UID in the NamespaceOffloading's status. A *gap* is a break in the
+//! watch on the peer's namespaces, during which one may be replaced unseen. After a gap, a binding creates nothing
+//! until it is *confirmed*, which is when the peer has shown the recorded UID again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,10 +33,12 @@ use crate::ownership::plan::{Owner, is_owned_by};
 
 /// A foreign namespace whose watches have listed, with the calls that its state allows. A binding serves for one pass.
 pub struct Binding {
+    /// The names of home, the peer and both namespaces, from which our labels on the peer are made.
     pub owner: Arc<Owner>,
+    /// Whether home let the namespace use this peer when the binding was taken.
     pub eligibility: Eligibility,
     state: State,
-    /// The namespace of this name is known to be the recorded one.
+    /// Whether the peer has shown the recorded UID since the last gap.
     is_confirmed: bool,
     api: Cluster,
 }
@@ -84,14 +90,16 @@ impl Binding {
         true
     }
 
-    /// Gates a ReplicaSet's template. That is part of deleting it, and sends nothing of home's.
+    /// Puts a scheduling gate in a ReplicaSet's template, so that no further pod of it can start. Every state allows
+    /// this, since it is part of deleting the ReplicaSet and sends nothing of home's.
     pub async fn gate_replica_set(&self, name: &str, uid: &str) -> Result<Option<Raw>, Error> {
         let template = json!({"spec": {"schedulingGates": replica_set::scheduling_gates()}});
         let patch = json!({"metadata": {"uid": uid}, "spec": {"template": template}});
         self.of::<ReplicaSet>().api.merge(name, None, patch).await.found()
     }
 
-    /// Holds or releases a claim's data. That follows its volume in every state, and sends nothing of home's.
+    /// Adds or removes the finalizer that keeps a claim and its data on the peer. Every state allows this, since it
+    /// follows the reclaim policy of the volume at home and sends nothing of home's.
     pub async fn set_retention(&self, name: &str, uid: &str, change: Retention) -> Result<Option<Raw>, Error> {
         self.of::<PersistentVolumeClaim>().api.merge_strategically(name, None, change.patch(uid)).await.found()
     }
@@ -184,7 +192,8 @@ impl Bindings {
         crate::model::namespace::eligibility(&offloading, labels, &peer.latest(), &home.settings.namespace)
     }
 
-    /// Nothing is evicted or deleted on a store's word that the namespace has no NamespaceOffloading.
+    /// Whether home really refuses the namespace this peer. A missing NamespaceOffloading is checked with the API
+    /// server, since nothing may be evicted or deleted on a store's word.
     pub async fn confirms_refusal(&self, namespace: &str) -> Result<bool, Error> {
         if self.home.is_offloaded(namespace) {
             return Ok(matches!(self.eligibility(namespace), Eligibility::Refused(_)));
@@ -218,9 +227,9 @@ impl Bindings {
         is_new
     }
 
-    /// `None` if the namespace has nothing on the peer and has not been asked for.
+    /// The namespace's state. `None` if it has nothing on the peer and has not been asked for.
     pub fn state(&self, namespace: &str) -> Option<State> {
-        // Entries are made before the set is complete, so this is read first.
+        // Completeness is read first. Otherwise an entry that is made between the two reads would seem not to exist.
         let is_complete = self.is_complete();
         match self.entries.read().get(namespace) {
             Some(entry) => Some(entry.state.clone()),
@@ -229,6 +238,7 @@ impl Bindings {
         }
     }
 
+    /// Whether the namespace has a binding.
     pub fn is_open(&self, namespace: &str) -> bool {
         self.entries.read().get(namespace).is_some_and(|entry| entry.state.is_open())
     }
@@ -237,7 +247,7 @@ impl Bindings {
         self.entries.read().iter().filter(|(_, entry)| entry.state.is_open()).map(|(name, _)| name.clone()).collect()
     }
 
-    /// A foreign pod that we did not see go was gone by this time.
+    /// Since when the namespace has been watched. A foreign pod that we did not see go was gone by this time.
     pub fn watched_since(&self, namespace: &str) -> Timestamp {
         let own = self.entries.read().get(namespace).map(|entry| entry.watched_since);
         own.or(*self.complete_since.read()).unwrap_or_else(Timestamp::now)

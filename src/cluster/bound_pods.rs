@@ -30,10 +30,11 @@ struct Index {
     groups: BTreeMap<Key, BTreeSet<Key>>,
 }
 
+/// A virtual node whose pods the index is to hold.
 #[derive(Clone, PartialEq)]
 pub struct FollowedNode {
     pub name: String,
-    /// Someone else's node has the name, and its pods are none of our business.
+    /// Whether someone else's node has this name. The pods on such a node are left out of the index.
     pub is_taken: bool,
 }
 
@@ -82,6 +83,7 @@ impl BoundPods {
         &self.all
     }
 
+    /// Applies a change in the store of all pods to the index, if the pod is or was on one of this peer's nodes.
     pub fn follow(&self, change: &Change<PodEntry>) {
         let is_ours = |pod: &HomePod| self.index.read().includes(pod);
         if change.old_and_new().filter_map(|entry| entry.bound.as_deref()).any(is_ours) {
@@ -89,7 +91,8 @@ impl BoundPods {
         }
     }
 
-    /// The pod is read from the store again, since two tasks may pass its changes on out of order.
+    /// Reads the pod from the store again, since two tasks may pass its changes on out of order. `final_state` is the
+    /// pod as it was deleted, if the API server told that.
     fn refresh(&self, key: &Key, final_state: Option<Arc<HomePod>>) {
         let mut index = self.index.write();
         let new = self.all.store.get(key).and_then(|entry| entry.bound.clone()).filter(|pod| index.includes(pod));
@@ -193,7 +196,8 @@ impl BoundPods {
         }
     }
 
-    /// The pods of this pod's group on this peer, itself included. Empty unless the number of members is stated.
+    /// The pods of this pod's group on this peer, itself included. Empty unless the group states how many members it
+    /// has.
     pub fn group_members(&self, key: &Key, pod: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
         let index = self.index.read();
         let members = group_of(key, pod).and_then(|group| index.groups.get(&group));

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 
 use crate::account::credential::Credential;
 
-/// What the health check knows and others need.
+/// The health check writes these fields, and other controllers read them.
 #[derive(Default)]
 pub struct Connection {
     /// How long the latest probe took, unless it failed.
     pub latency: Mutex<Option<Duration>>,
-    /// The credential in use, which home's gateway needs too.
+    /// The credential in use. Home's tunnel gateway needs it too, to reach the peer's gateway by a port-forward.
     pub credential: Mutex<Option<Credential>>,
 }

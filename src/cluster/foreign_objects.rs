@@ -1,4 +1,7 @@
 //! Our own objects on one peer.
+//!
+//! A *lazy* watch lists once, and if it finds nothing, begins only when it is *woken*, before our first write of that
+//! kind. A `Reflector` describes one kind that is copied to peers.
 
 use std::sync::Arc;
 
@@ -22,12 +25,13 @@ use crate::ownership::plan::Owner;
 pub struct ForeignObjects {
     pub pods: Store<ForeignPod>,
     pub replica_sets: Store<ForeignReplicaSet>,
-    /// All of them, since a claim that the peer's admin made may hold the same data as one at home.
+    /// All claims, not only ours, since a claim that the peer's admin made may hold the same data as one at home.
     pub claims: Store<ForeignClaim>,
     pub copies: ReflectedStores,
 }
 
 impl ForeignObjects {
+    /// Makes empty stores, whose memory counts against the peer's budget.
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self {
             pods: Store::within(budget),
@@ -42,6 +46,7 @@ impl ForeignObjects {
         let narrow = |all: Informer| {
             all.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector())
         };
+        // A kind that needs a right which the credential lacks is not watched.
         let copies = |kind: &Reflector| {
             peer.missing_term(kind)
                 .is_none()
@@ -60,7 +65,7 @@ impl ForeignObjects {
         );
     }
 
-    /// Watches the kinds that are made for any pod.
+    /// Wakes the lazy watches on ReplicaSets and Secrets, which any pod may need.
     pub fn expect_pods(&self, namespace: &str) {
         self.replica_sets.wake(namespace);
         self.copies.of::<k8s_openapi::api::core::v1::Secret>().wake(namespace);
@@ -81,9 +86,11 @@ impl ForeignObjects {
         near.into_iter().map(|(_, pod)| pod).filter(|pod| pod.home_name() == home.name).collect()
     }
 
-    /// The foreign pod whose status the home pod shows.
+    /// The foreign pod whose status the home pod shows. Among several, the one that the home pod's annotation records
+    /// comes first, and then one that may be running.
     pub fn current_pod(&self, key: &Key, home: &HomePod) -> Option<Arc<ForeignPod>> {
         let mut pods = self.pods_of(key);
+        // A foreign pod's source is the UID of the home pod for which it was made.
         pods.retain(|pod| pod.source() == home.uid());
         let record = (pods.len() > 1).then(|| Record::of_metadata(&home.object.open_metadata())).flatten();
         pods.into_iter()

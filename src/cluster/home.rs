@@ -1,4 +1,7 @@
 //! The home cluster: our settings, and the watches that all peers share.
+//!
+//! An object is *unreadable* if this release cannot parse it. Its watch reports that as a problem, and the object must
+//! not be taken for absent.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -33,10 +36,12 @@ pub struct Settings {
     pub namespace: String,
     /// Where the API server reaches this process.
     pub address: IpAddr,
-    /// Overrides what the platform suggests.
+    /// The type under which virtual nodes publish `address`, if it is not to be inferred from home's real nodes.
     pub address_type: Option<AddressType>,
     pub cluster_domain: String,
+    /// The URL at which foreign pods reach home's API server, if one was given.
     pub api_server: Option<String>,
+    /// Removes the labels and annotations that are not sent to a peer.
     pub filter: Filter,
     pub credential_rules: KubeconfigRules,
 }
@@ -53,7 +58,7 @@ pub struct Home {
     pub namespaces: Store<NamespaceInfo>,
     /// Virtual nodes are indexed by their peer, and real ones by their addresses.
     pub nodes: Store<HomeNode>,
-    /// The kinds that are copied to peers.
+    /// Home's objects of the kinds that are copied to peers.
     pub sources: ReflectedStores,
 }
 
@@ -121,7 +126,7 @@ impl Home {
         tokio::join!(self.nodes.listed(WHOLE_STORE), self.sources.listed(WHOLE_STORE));
     }
 
-    /// A namespace that the watch has yet to bring has no labels.
+    /// What is kept of a namespace. One that the watch has not brought yet reads as having no labels.
     pub fn namespace(&self, name: &str) -> Arc<NamespaceInfo> {
         self.namespaces.get(&Key::cluster_scoped(name)).unwrap_or_default()
     }
@@ -161,16 +166,18 @@ impl Home {
         Some(self.offloading(namespace)?.foreign_namespace(peer)?.to_owned())
     }
 
-    /// Of the namespaces whose labels pass the test.
+    /// The names on this peer of the home namespaces whose labels pass the test.
     pub fn foreign_namespaces(&self, peer: &str, test: &dyn Fn(&StringMap) -> bool) -> Vec<String> {
         let chosen = self.namespaces.select(|key, namespace| test(&namespace.labels).then(|| key.name.clone()));
         chosen.iter().filter_map(|namespace| self.foreign_namespace(peer, namespace)).collect()
     }
 
+    /// When the namespace's NamespaceOffloading was deleted, if it is being deleted.
     pub fn unoffloaded_at(&self, namespace: &str) -> Option<jiff::Timestamp> {
         Some(self.offloading(namespace)?.metadata.deletion_timestamp.as_ref()?.0)
     }
 
+    /// What home's platform needs of a virtual node, as home's real nodes show it.
     pub fn platform(&self) -> Platform {
         let found = Platform::of(self.nodes.values().iter().map(Arc::as_ref));
         Platform { address_type: self.settings.address_type.unwrap_or(found.address_type), ..found }
@@ -228,7 +235,7 @@ impl Home {
         self.nodes.get(&Key::cluster_scoped(node)).is_some_and(|node| node.of_peer(peer).is_none())
     }
 
-    /// The kubernetes Service, or its slice.
+    /// The Service `default/kubernetes`, or its EndpointSlice.
     pub fn api_service<K: k8s_openapi::Resource + serde::de::DeserializeOwned>(&self) -> Option<K> {
         self.sources.object(&Key::new("default", "kubernetes"))
     }

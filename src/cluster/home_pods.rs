@@ -1,4 +1,7 @@
 //! Every pod at home, from one watch. Placement reads them all, and each peer's controllers those on its nodes.
+//!
+//! To save memory, the pods of a workload share what they have in common: most of their JSON text, and their *shape*,
+//! which is the parts of the spec that decide where a pod fits.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,7 +27,7 @@ pub struct PodEntry {
 }
 
 impl PodEntry {
-    /// Whether a NetworkPolicy would treat the two alike.
+    /// Whether both pods have the same addresses and labels, so that a NetworkPolicy would treat them alike.
     pub fn is_same_endpoint(&self, other: &Self) -> bool {
         let labels = self.info.as_deref().map(PodInfo::labels_as_json);
         self.addresses == other.addresses && labels == other.info.as_deref().map(PodInfo::labels_as_json)
@@ -48,6 +51,7 @@ impl Projection for PodEntry {
         Self::read_beside(object, &[])
     }
 
+    /// `similar` has entries that are already in the store, with which the new entry may share its text.
     fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
         let pod = read_pod(object)?;
         let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
@@ -63,6 +67,7 @@ impl Projection for PodEntry {
         Ok(entry)
     }
 
+    /// Takes over what only the previous entry under this name could tell, namely since when the pod is unhealthy.
     fn inherit(&mut self, earlier: &Self) {
         if let Some(bound) = self.bound.as_mut().and_then(Arc::get_mut)
             && let Some(earlier) = &earlier.bound

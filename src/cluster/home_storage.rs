@@ -1,4 +1,6 @@
 //! Home's claims, volumes and storage classes.
+//!
+//! The stores keep each object as JSON text (`Serialized`), which `open` parses.
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -19,6 +21,7 @@ pub struct HomeStorage {
     pub storage_classes: Store<Serialized<StorageClass>>,
 }
 
+/// Where a claim's data is, and the volume at home that the claim is bound to.
 pub struct LocatedClaim {
     pub location: Location,
     /// `None` until the claim is bound.
@@ -64,7 +67,8 @@ impl HomeStorage {
         Some(self.storage_classes.get(&Key::cluster_scoped(name))?.open())
     }
 
-    /// The claims on this peer that the namespace's own claims name as holding the same data.
+    /// The names of the claims on this peer that, by a `same-data` annotation, hold the data of a claim in the
+    /// namespace.
     pub fn same_data(&self, peer: &str, namespace: &str) -> Vec<String> {
         let mut names = Vec::new();
         for (_, claim) in self.claims.under(namespace, "") {

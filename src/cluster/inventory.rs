@@ -21,20 +21,23 @@ use crate::model::node::partition::NodeSummary;
 /// The field selector for the pods that take room on a node.
 pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
 
+/// The stores from which the room on one peer is counted.
 pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
-    /// Listed only while some virtual node offers what is free, and only if the credential may read them.
+    /// The pods of the peer's other users. They are watched only while some virtual node's capacity is counted and not
+    /// fixed, and only if the credential may read them.
     other_pods: Store<OtherPod>,
-    /// The sums over `other_pods`. A reader keeps the sums that it got, so a change meanwhile copies them.
+    /// The sums of the requests of `other_pods`. They are copied on write, so a reader keeps the sums that it got.
     usage: Mutex<Arc<Usage>>,
     pub usage_changes: Signal<()>,
-    /// Listed only if the account may see devices.
+    /// The devices of dynamic resource allocation. They are watched only if the account may see them.
     pub devices: Inventory,
-    /// The nodes, the other pods or the devices have been listed.
+    /// Fires when the nodes, the other pods or the devices have been listed.
     pub listings: Signal<()>,
 }
 
 impl PeerNodes {
+    /// Makes empty stores, whose memory counts against the peer's budget.
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self {
             nodes: Store::within(budget),
@@ -78,12 +81,14 @@ impl PeerNodes {
     }
 
     async fn watch_other_pods(&self, peer: &Peer, informers: &Informers) {
+        // No single label selector matches all pods but ours, so several watches each fill a scope of the store.
         let selectors = capacity::selectors_of_others(peer.home_id(), &peer.name);
         let running = informers.of::<Pod>().fields(RUNNING_PODS);
         let watches =
             selectors.iter().map(|selector| running.clone().labels(selector).scope(selector).fill(&self.other_pods));
         let announce = async {
             join_all(selectors.iter().map(|selector| self.other_pods.listed(selector))).await;
+            // The store counts as listed for as long as this guard lives.
             let _whole = self.other_pods.declare_listed(WHOLE_STORE);
             self.listings.emit(&());
             std::future::pending::<()>().await;

@@ -1,4 +1,8 @@
 //! One peer as controllers see it: its name, its present spec, and how it is doing. It holds no client and no store.
+//!
+//! A scoped account's *terms* are the limits that the operator must know to stay within it; any other credential has
+//! none. A single *term* is an optional right, named by its flag of `spillway invite`. A *retired* virtual node is no
+//! longer asked for, and stays in the config until it is drained and removed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +25,7 @@ use crate::model::network::Addressing;
 use crate::model::node::partition::VirtualNodeSpec;
 use crate::ownership::plan::Owner;
 
+/// How many bytes the stores of one peer's objects may hold together.
 const CACHE_LIMIT: usize = 192 << 20;
 /// How long a peer that overfilled our caches is left alone before we try again.
 pub const EXCESS_PAUSE: std::time::Duration = std::time::Duration::from_mins(5);
@@ -42,6 +47,7 @@ impl Config {
         self.resource.metadata.generation
     }
 
+    /// Whether the ForeignCluster is being deleted.
     pub fn is_leaving(&self) -> bool {
         self.resource.metadata.is_deleting()
     }
@@ -50,7 +56,7 @@ impl Config {
         self.nodes.iter().find(|node| node.name == name)
     }
 
-    /// Free capacity is found from the peer's pods, if they may be read, unless all capacity is fixed.
+    /// Whether the pods of the peer's other users are needed to count free capacity. Fixed capacity needs none.
     pub fn wants_all_pods(&self) -> bool {
         self.nodes.iter().any(|node| !node.is_fixed() && !node.retired)
     }
@@ -73,14 +79,17 @@ pub struct ObservedCondition {
     pub generation: Option<i64>,
 }
 
+/// What the session's controllers have found out about the peer. It is kept only in memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PeerState {
-    /// Kept while the peer is down.
+    /// Who last answered. This is kept while the peer is down.
     pub identity: Option<Identity>,
     /// The ForeignCluster's conditions, as far as they are known.
     pub conditions: BTreeMap<&'static str, ObservedCondition>,
+    /// How pod addresses are translated between the clusters. `None` until the network controller has decided.
     pub addressing: Option<Arc<Addressing>>,
-    /// What the peer's admin says that the scoped account may do. It is not vetted, so it is shown only as described.
+    /// What the peer's admin says that the scoped account may do. It is not vetted, so it is shown only through
+    /// `Grant::describe`.
     pub grant: Option<Arc<Grant>>,
     /// When the peer's admin will revoke the account.
     pub notice: Option<Timestamp>,
@@ -91,7 +100,7 @@ impl PeerState {
         self.conditions.get(kind).map(|observed| &observed.status)
     }
 
-    /// `None` until the first probe has ended.
+    /// The Connected condition. `None` until the first probe has ended.
     pub fn health(&self) -> Option<&ConditionStatus> {
         self.condition(condition::CONNECTED)
     }
@@ -109,7 +118,7 @@ pub struct Peer {
     /// An edit of the spec reaches the running controllers through this.
     pub config: watch::Sender<Arc<Config>>,
     pub state: watch::Sender<PeerState>,
-    /// Shared by every store of the peer's objects.
+    /// The limit on memory that all stores of the peer's objects share.
     pub budget: Arc<Budget>,
     /// Asks every controller to look again at one home namespace, or at all.
     pub resync: Signal<Option<String>>,
@@ -129,7 +138,7 @@ impl Peer {
         }
     }
 
-    /// A pass takes this once, so that it sees one generation throughout.
+    /// The present config. A pass takes it once, so that the pass sees one generation throughout.
     pub fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
     }
@@ -140,12 +149,13 @@ impl Peer {
         stored.filter(|stored| stored.metadata.uid() == self.uid).unwrap_or_else(|| self.config().resource.clone())
     }
 
-    /// The ID that home had when it first served this peer. A backup carries it to a cluster that has another.
+    /// The ID that home had when it first served this peer. It is kept on the ForeignCluster, so that a cluster which
+    /// is restored from a backup still owns the objects on the peer.
     pub fn recorded_home_id(resource: &ForeignCluster) -> Option<&str> {
         resource.metadata.annotation(keys::HOME_ID).filter(|id| is_dns_label(id))
     }
 
-    /// The ID on all that this home has on the peer.
+    /// The ID with which this home labels all its objects on the peer.
     pub fn home_id(&self) -> &str {
         &self.home_id
     }
@@ -168,11 +178,12 @@ impl Peer {
         self.state.borrow().is_up() && !self.budget.was_exceeded()
     }
 
-    /// `None` until the first probe has ended.
+    /// The Connected condition, which an overfilled budget overrides. `None` until the first probe has ended.
     pub fn health(&self) -> Option<ConditionStatus> {
         self.excess().map(Err).or_else(|| self.state.borrow().health().cloned())
     }
 
+    /// Why the peer is not served, if its objects have overfilled the budget.
     pub fn excess(&self) -> Option<Cause> {
         let message = "The peer's objects take more than 192 MiB to keep in view, so nothing is done there. If it is that large, set spec.capacity.fixed, which needs no view of its other pods.";
         self.budget.was_exceeded().then(|| Cause::new(Reason::PeerTooLarge, message))
@@ -206,7 +217,7 @@ impl Peer {
         self.state.borrow().identity.as_ref().is_some_and(|known| known.granted.contains(&flag))
     }
 
-    /// The scoped account in use, which the tenant label of our namespaces names.
+    /// The name of the scoped account in use. On the peer, each of the account's namespaces has it as its tenant label.
     pub fn tenant(&self) -> Option<String> {
         Some(self.terms()?.account)
     }
@@ -215,7 +226,8 @@ impl Peer {
         self.state.borrow().addressing.clone().unwrap_or_default()
     }
 
-    /// `config` is the one on which the status was found. Tells whether the status is new.
+    /// Sets a condition in memory, and tells whether its status is new. `config` is the config that the caller judged
+    /// by.
     pub fn set_condition(&self, kind: &'static str, status: ConditionStatus, config: &Config) -> bool {
         let is_new = self.state.borrow().condition(kind) != Some(&status);
         let observed = ObservedCondition { status, generation: config.generation() };

@@ -18,10 +18,11 @@ pub struct PeerView {
     pub peer_problems: Arc<Problems>,
 }
 
+/// The views of the running sessions, by the peer's name.
 #[derive(Default)]
 pub struct Peers {
     views: Mutex<HashMap<String, Arc<PeerView>>>,
-    /// The room on some peer may have changed.
+    /// Fires when the room on some peer may have changed.
     pub changes: Signal<()>,
 }
 

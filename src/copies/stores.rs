@@ -1,4 +1,8 @@
 //! One store for each built-in kind, of the sources at home or of the copies on a peer.
+//!
+//! A `Reflector` describes how one kind is copied. A *bulky* kind, such as Secret, is stored as metadata only. An
+//! EndpointSlice's *parent* is its Service. A *scope* is the part of a store that one watch fills: one namespace, or
+//! the whole store if its name is empty.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -16,7 +20,8 @@ use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
 use crate::ownership::plan::Serialized;
 
-/// `kubectl apply` repeats up to 256 KiB of an object's data in its metadata, and a page is held whole.
+/// The page size for listing bulky kinds. It is small, since `kubectl apply` repeats up to 256 KiB of an object's data
+/// in its metadata, and a page is held whole.
 const BULKY_PAGE: u32 = 20;
 
 /// The objects of each built-in kind in one cluster.
@@ -37,7 +42,7 @@ impl ReflectedStores {
         Self { by_kind }
     }
 
-    /// Makes the stores for the copies on one peer.
+    /// Makes the stores for the copies on one peer. `budget` limits the memory that this peer's objects may take.
     pub fn of_copies(budget: &Arc<Budget>) -> Self {
         let mut by_kind = BTreeMap::new();
         for (kind, reflector) in KINDS.iter() {

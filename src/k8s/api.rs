@@ -56,12 +56,12 @@ struct Objects {
     selectors: ListParams,
 }
 
-/// The size to ask for after a page was too large, unless it held only one object.
+/// The page size to ask for after a page was too large, or `None` if that page held only one object.
 pub(super) fn smaller_page(size: u32) -> Option<u32> {
     (size > 1).then(|| size.div_ceil(4))
 }
 
-/// kube escapes a namespace but does not check it, and servers resolve `..`. No namespace is named `-`.
+/// Replaces an invalid namespace with `-`, which cannot exist. kube does not check the name, and servers resolve `..`.
 fn safe_namespace(namespace: &str) -> &str {
     if is_dns_label(namespace) { namespace } else { "-" }
 }
@@ -165,7 +165,7 @@ impl Objects {
     }
 }
 
-/// kube gives the plain kind `List` to an answer that states none.
+/// Whether the answer is really a list. kube gives the plain kind `List` to an answer that states no kind.
 fn is_list<T: Clone>(page: &ObjectList<T>) -> bool {
     page.types.kind.strip_suffix("List").is_some_and(|kind| !kind.is_empty())
 }
@@ -268,7 +268,7 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
         T::read(object).map_err(|why| self.objects.unreadable(object, &why))
     }
 
-    /// Deletes the object with this UID, and logs why. It is no error if that object is gone or has a successor.
+    /// Deletes the object with this UID, and logs why. It is no error if that object is gone or another has its name.
     /// Gives the object if it is still terminating. `grace` is in seconds.
     pub async fn delete_with_grace(
         &self,
@@ -336,7 +336,8 @@ impl<K: Resource + Serialize, Access: MayUpdate> Api<K, Access> {
         self.objects.call(name, subresource, Call::Patch(Patch::Strategic(patch))).await
     }
 
-    /// Writes what differs between `old` and `new`, unless the object has changed or gone since `old` was read.
+    /// Writes what differs between `old` and `new`. Gives `None` if nothing differs or the object is gone, and fails
+    /// with a conflict if the object has changed since `old` was read.
     pub async fn change(&self, subresource: Option<&str>, old: &K, new: &K) -> Result<Option<Raw>, Error> {
         let Some(mut patch) = merge_patch(&json!(old), &json!(new)) else { return Ok(None) };
         patch["metadata"]["resourceVersion"] = json!(old.meta().resource_version);

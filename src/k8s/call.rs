@@ -32,7 +32,7 @@ pub enum Expected {
     NewObject,
     /// The answer is of any kind, since a subresource has a kind of its own.
     AnyKind,
-    /// The answer is the object that was named. It has no version if someone else's delete came first.
+    /// The answer is the object that was named. It has no resourceVersion if someone else's delete came first.
     DeletedObject,
 }
 

@@ -1,4 +1,7 @@
-//! The client for one cluster. Each of its calls has a deadline, passes the fence, and is counted.
+//! The client for one cluster. Each of its calls has a deadline, and is counted.
+//!
+//! A client may have a *fence*: the moment at which the leader's Lease runs out, after which no write is sent. A
+//! *variant* of a client, as `for_peer`, `fenced` and `within` make, has other settings but the same connections.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -26,6 +29,7 @@ const PEER_VALUES: usize = 500_000;
 pub enum Side {
     Home,
     Peer,
+    /// The status port of the tunnel's gateway at home, which is no API server.
     Gateway,
 }
 
@@ -228,7 +232,8 @@ pub fn stated_proxy(kubeconfig: &Kubeconfig) -> Option<&str> {
     cluster.cluster.as_ref()?.proxy_url.as_deref().filter(|proxy| !proxy.is_empty())
 }
 
-/// Loads the current context. As for kubectl, a stated proxy always holds, and the environment's never for loopback.
+/// Loads the current context. As with kubectl, a proxy that the kubeconfig states is always used, and the environment's
+/// proxy is not used for a loopback server.
 pub async fn load(kubeconfig: Kubeconfig) -> Result<kube::Config, KubeconfigError> {
     let stated = stated_proxy(&kubeconfig).map(str::to_owned);
     let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;

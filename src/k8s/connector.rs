@@ -22,9 +22,9 @@ pub type Connector = HttpsConnector<Dialer>;
 
 /// The two ways to connect to one API server.
 pub struct Connectors {
-    /// This one speaks HTTP/2 where the server offers it.
+    /// This connector speaks HTTP/2 where the server offers it, so that requests share a connection.
     pub multiplexed: Connector,
-    /// This one speaks HTTP/1.1, which upgrades need.
+    /// This connector speaks HTTP/1.1, for a request that needs a connection to itself, as an upgrade does.
     pub exclusive: Connector,
 }
 

@@ -1,6 +1,7 @@
 //! Slows a write that something on the other side keeps undoing.
 //!
-//! A write is known by its intent: what it writes, and the state that asked for it. So a new state is never delayed.
+//! A write is known by its *intent*: any hashable value that covers what is written and the state that asked for it. So
+//! only a repeat is delayed, and never the write for a new state.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};

@@ -57,10 +57,10 @@ pub enum Failure {
     Malformed(std::borrow::Cow<'static, str>),
     #[error("the answer was past the limit of 32 MiB and 500,000 values")]
     TooLarge,
-    /// The object exists, but this version cannot make sense of it.
+    /// The object exists, but this release of Spillway cannot parse it.
     #[error("{0}")]
     Unreadable(String),
-    /// The write was not sent, since the client's fence is passed.
+    /// The write was not sent, since the leader's Lease has run out or the peer's session has ended.
     #[error("this replica is no longer the leader, or has stopped serving the peer")]
     Fenced,
     /// A fault of this process, and not of a server.
@@ -99,7 +99,7 @@ impl Failure {
     /// The server understood the request and said no, so that a person must act.
     pub fn is_refusal(&self) -> bool {
         match self {
-            // A cluster that has run out of Service addresses or node ports answers so too.
+            // A failing webhook gives a 500, and so does a cluster that has run out of Service addresses or node ports.
             Self::Status { code: 500, message, .. } => {
                 message.contains("webhook") || message.contains("failed to allocate")
             }
@@ -175,7 +175,7 @@ impl From<kube::Error> for Failure {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => (*status).into(),
-            // kube does not ask for a name that no object can have.
+            // kube refuses to send a request for an invalid name. No object can have that name, so it is not found.
             kube::Error::BuildRequest(kube::core::request::Error::Validation(message)) => {
                 Self::Status { code: 404, reason: "NotFound".to_owned(), message, retry_after: None }
             }

@@ -1,4 +1,7 @@
 //! Writes Events in the background, at a bounded rate, and each one only once.
+//!
+//! Our *own* Events are those that Spillway raises. A *peer's* Events are those of foreign pods, which are relayed to
+//! their home pods. A *routine* Event is one that is no Warning.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -41,7 +44,7 @@ pub struct NewEvent {
     pub message: String,
     /// How often it has happened.
     pub count: i32,
-    /// The node whose kubelet it is from, unless it is our own.
+    /// The node whose kubelet the Event is shown as coming from, or `None` if it comes from Spillway.
     pub kubelet: Option<String>,
 }
 
@@ -205,7 +208,8 @@ impl Recorder {
         self.wake.notify_one();
     }
 
-    /// Writes an Event that nothing would record a second time, and so must not wait in memory.
+    /// Writes an Event at once. This is for an Event that no later pass would raise again, which a restart would lose
+    /// from the queue.
     pub async fn write_now(&self, event: NewEvent) -> Result<(), Error> {
         if !self.backlog.lock().is_recorded(&event) {
             event.write(&self.cluster).await?;

@@ -1,6 +1,7 @@
 //! The moment after which a client may no longer write.
 //!
-//! It is checked at each call, so that a process that was paused cannot write before its timers tell it to stop.
+//! The leader moves the fence forward as it renews its Lease. The fence is checked at each write, so that a process
+//! that was paused cannot write before its timers tell it to stop.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -21,7 +22,7 @@ impl Fence {
         Self { moment: Arc::new(Mutex::new(moment)), closed: CancellationToken::new() }
     }
 
-    /// A fence at the same moment, which also closes when its guard is dropped.
+    /// A fence that moves and closes with this one, and also closes when its guard is dropped. Each session has one.
     pub fn branch(&self) -> (Self, DropGuard) {
         let closed = self.closed.child_token();
         let branch = Self { moment: self.moment.clone(), closed: closed.clone() };

@@ -1,4 +1,7 @@
 //! Watches that never end, and that fill stores.
+//!
+//! A *scope* is the named part of a store that one informer fills. A lazy informer leaves an empty scope *dormant*,
+//! without a watch, until the scope is *woken* before our first write there.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -21,12 +24,13 @@ use super::{Cluster, Failure};
 
 /// A list that has brought nothing for this long hangs.
 const LIST_TIMEOUT: Duration = Duration::from_mins(1);
-/// A watch resumes where it stopped, which cannot work on a server that was restored or replaced.
+/// After this many failures in a row we list again, since a watch cannot resume on a restored or replaced server.
 const FAILURES_BEFORE_RELIST: u32 = 3;
 
 /// How long calls may fail, as they do while an API server restarts, before what we know counts as stale.
 pub const TOLERANCE: Duration = Duration::from_secs(15);
-/// A watch that has begun says nothing, so one that failed before counts as mended after this long without an error.
+/// A watch gives no sign that it has begun, so after a failure it counts as mended once this long passes without an
+/// error.
 const PROBATION: Duration = Duration::from_secs(2);
 
 /// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
@@ -102,22 +106,23 @@ impl Informer {
         Self { config: self.config.page_size(objects), ..self }
     }
 
-    /// For a store that several informers fill.
+    /// Names the part of the store that this informer fills, for a store that several informers share.
     pub fn scope(self, scope: &str) -> Self {
         Self { scope: scope.to_owned(), ..self }
     }
 
-    /// Makes `namespace` both the scope and the namespace in the keys.
+    /// Makes `namespace` both the scope and the namespace in the keys. So a foreign namespace's objects are found under
+    /// the name of their home namespace.
     pub fn filed_under(self, namespace: &str) -> Self {
         Self { refiled: true, ..self.scope(namespace) }
     }
 
-    /// For a kind that the server may lack. It then counts as listed, and empty.
+    /// Allows the server to lack the kind, which then counts as listed and empty.
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
 
-    /// For objects that only we make. If the list brings none, the watch begins only once the scope is woken.
+    /// Puts the watch off until the scope is woken, if the list is empty. This suits objects that only we make.
     pub fn lazy(self) -> Self {
         Self { is_lazy: true, ..self }
     }
@@ -179,7 +184,7 @@ impl Informer {
         self.source.problems.report(&self.resource, self.refiled.then(|| self.scope.clone()), fault)
     }
 
-    /// Reports the error if it says something new.
+    /// Starts or continues an outage. It is reported again only if its reason has changed, or it has become stale.
     fn fail(&self, earlier: Option<Outage>, error: &Failure, was_listing: bool) -> Outage {
         let since = earlier.as_ref().map_or_else(Instant::now, |outage| outage.since);
         let is_stale = since.elapsed() > TOLERANCE;
@@ -193,7 +198,8 @@ impl Informer {
         }
     }
 
-    /// After each list, `dormancy` may give a wait to take the place of the watch.
+    /// Lists and watches for ever. With `M`, the server sends only metadata. After each list, `dormancy` may give a
+    /// future; no watch then starts, and we list again when that future is ready.
     async fn watch<'a, const M: bool>(
         &self,
         convert: fn(Raw<M>) -> Raw,
@@ -230,7 +236,7 @@ impl Informer {
                             failures = 0;
                             turn = None;
                             page_size = self.config.page_size;
-                            // A list that works says nothing of a watch that did not.
+                            // The outage is over, unless only a list has worked and it was the watch that failed.
                             outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
                         was_listed |= ends_list;
@@ -255,7 +261,7 @@ impl Informer {
                     break;
                 }
                 if self.is_optional && listing && error.code() == Some(404) {
-                    // What was listed before is kept, since a proxy may say this too.
+                    // What was listed before is kept, since a 404 may also come from a proxy.
                     if !was_listed {
                         was_listed = true;
                         on_event(Event::Init);
@@ -272,7 +278,7 @@ impl Informer {
                 if failures == FAILURES_BEFORE_RELIST {
                     tracing::info!(kind = self.resource.kind, %error, "cannot watch; will list again");
                 }
-                // The watcher lists again by itself after a version has expired, which is routine.
+                // The watcher lists again by itself after a resourceVersion has expired, which is routine.
                 if listing || error.code() != Some(410) {
                     outage = Some(self.fail(outage, &error, listing));
                 }
@@ -290,7 +296,7 @@ impl Informer {
 
 /// An object that cannot be read. It counts as a problem, and against the budget, until this is dropped.
 struct Unparsed {
-    /// The list under way has brought it.
+    /// Whether the latest list, or the watch since then, has brought the object.
     is_listed: bool,
     _reported: Reported,
     _skipped: Skipped,
@@ -299,9 +305,9 @@ struct Unparsed {
 /// The failures of one watch since it last worked.
 struct Outage {
     since: Instant,
-    /// Whether the last of them was a list's.
+    /// Whether the last failure was that of a list.
     was_listing: bool,
-    /// Whether it was reported as having outlasted the tolerance.
+    /// Whether the outage was reported as having outlasted `TOLERANCE`.
     is_stale: bool,
     reason: &'static str,
     _reported: Reported,

@@ -17,7 +17,7 @@ pub fn digest_bytes(bytes: &[u8]) -> String {
     format!("{:016x}", u64::from_be_bytes(start))
 }
 
-/// The start of a name, ending as a name must.
+/// The first `length` bytes of a name at most, without a trailing dash or dot, which no name may have.
 pub fn cut(name: &str, length: usize) -> &str {
     name[..name.floor_char_boundary(length)].trim_end_matches(['-', '.'])
 }
@@ -61,7 +61,7 @@ pub fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.split('-').all(is_hex)
 }
 
-/// Names the first few of many.
+/// Joins the first five names for a message, and says how many more there are.
 pub fn enumerate<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 5;
     let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();

@@ -15,7 +15,7 @@ pub fn heap_bytes_of(map: &StringMap) -> usize {
     map.iter().map(|(key, value)| 96 + key.len() + value.len()).sum()
 }
 
-/// The API server omits an empty list, so ours compare equal to its own only if we do the same.
+/// Gives `None` for an empty list. The API server omits empty lists, so our objects must too, to compare equal.
 pub fn non_empty<T>(list: Vec<T>) -> Option<Vec<T>> {
     (!list.is_empty()).then_some(list)
 }
@@ -80,7 +80,7 @@ pub trait MetaExt {
     fn namespace(&self) -> &str;
     fn uid(&self) -> &str;
     fn key(&self) -> Key;
-    /// The resourceVersion as a number, or zero if it is none.
+    /// The resourceVersion as a number, or zero if it is absent or no number.
     fn version(&self) -> u64;
     fn is_deleting(&self) -> bool;
     fn label(&self, key: &str) -> Option<&str>;

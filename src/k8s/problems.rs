@@ -16,7 +16,7 @@ use super::{Cluster, Failure};
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub kind: String,
-    /// The namespace under which the watch files its objects, if it serves only one.
+    /// The home namespace whose foreign namespace is watched, or `None` for any other watch.
     pub namespace: Option<String>,
     pub fault: Fault,
     /// The message names the fault and its fix, for a user. An interruption has none.
@@ -75,7 +75,7 @@ pub struct Problems {
     pub changes: Signal<Problem>,
 }
 
-/// The problem is over when this is dropped.
+/// A guard for a reported problem, which is over when the guard is dropped.
 pub(super) struct Reported {
     problems: Arc<Problems>,
     id: u64,

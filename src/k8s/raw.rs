@@ -34,21 +34,23 @@ pub trait Projection: Sized + Send + Sync + 'static {
 
     fn read(object: &Raw) -> Result<Self, Unreadable>;
 
-    /// Like `read`, but may share parts with `similar`: the earlier version, if there is one, and then other objects.
+    /// Like `read`, but may save memory by sharing equal parts with `similar`. That holds the store's earlier value for
+    /// this object, if there is one, and then the values next to it in key order.
     fn read_beside(object: &Raw, _similar: &[&Self]) -> Result<Self, Unreadable> {
         Self::read(object)
     }
 
-    /// Takes over what only an earlier version under the same name could tell.
+    /// Carries over, from the store's earlier value under the same name, what the new object no longer shows.
     fn inherit(&mut self, _earlier: &Self) {}
 
-    /// Roughly the bytes that it holds on the heap. A projection of a peer's objects must tell, for the budget.
+    /// Roughly the bytes that the value holds on the heap. A projection of a peer's objects must implement this, since
+    /// a peer's stores have a memory budget.
     fn heap_bytes(&self) -> usize {
         0
     }
 }
 
-/// With `METADATA_ONLY`, kube asks the server for partial object metadata.
+/// An object of any kind, of which only the metadata is parsed. With `METADATA_ONLY`, the server sends nothing else.
 #[derive(Clone)]
 pub struct Raw<const METADATA_ONLY: bool = false> {
     /// Without managed fields and the last applied configuration, which are large and decide nothing.
@@ -59,6 +61,7 @@ pub struct Raw<const METADATA_ONLY: bool = false> {
     fields: BTreeMap<String, Box<RawValue>>,
 }
 
+/// Reads an `ObjectMeta`, but skips its managed fields.
 #[derive(Deserialize)]
 #[serde(remote = "ObjectMeta", rename_all = "camelCase")]
 struct SmallMeta {
@@ -84,7 +87,7 @@ struct SmallMeta {
 #[derive(Default, Deserialize)]
 struct Metadata(#[serde(with = "SmallMeta")] ObjectMeta);
 
-/// The default stands for a field that is absent or null.
+/// Parses one top-level field, and gives the default if it is absent or null.
 fn field<T: DeserializeOwned + Default>(fields: &BTreeMap<String, Box<RawValue>>, name: &str) -> serde_json::Result<T> {
     serde_json::from_str(fields.get(name).map_or("null", |json| json.get())).map(Option::unwrap_or_default)
 }
@@ -112,7 +115,7 @@ impl Raw {
         Ok((field(&self.fields, "spec")?, field(&self.fields, "status")?))
     }
 
-    /// The object's JSON with only the metadata that is kept. Empty if the rest was dropped.
+    /// The object's JSON with only the metadata that is kept. It is empty if all but the metadata was dropped.
     pub fn compact(&self) -> Result<Box<str>, Unreadable> {
         if self.fields.is_empty() {
             return Ok(Box::default());

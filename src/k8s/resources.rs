@@ -126,7 +126,7 @@ impl Resources {
         self.adjust(other, -1);
     }
 
-    /// Like `adjust`, for limits: a resource that they do not name is not counted.
+    /// Like `adjust`, for when `self` holds limits: a resource that `self` does not name is not counted.
     pub fn adjust_named(&mut self, other: &Self, times: i128) {
         for entry in &mut self.entries {
             entry.amount = entry.amount.saturating_add(other.get(&entry.name).saturating_mul(times));
@@ -138,7 +138,8 @@ impl Resources {
         self.entries.iter().any(|entry| entry.name == name)
     }
 
-    /// The first of these limits that a request would pass. A resource that they do not name is not limited.
+    /// Takes `self` as limits, and gives the first that the request exceeds. A resource without an entry is not
+    /// limited.
     pub fn shortfall<'a>(&self, request: &'a Self) -> Option<Shortfall<'a>> {
         for (name, wanted) in request.iter() {
             let left = self.get(name);

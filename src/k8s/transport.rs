@@ -43,7 +43,7 @@ pub struct Transport {
 struct Endpoint {
     connector: Connector,
     connections: Mutex<Vec<Connection>>,
-    /// This client opens an HTTP/1.1 connection for each request.
+    /// This client opens an HTTP/1.1 connection for each request, which has it to itself, as logs and upgrades need.
     exclusive: Client<Connector, Body>,
     base: BaseUriLayer,
     auth: Option<AuthLayer>,
@@ -110,7 +110,7 @@ impl Endpoint {
         let auth = config.auth_layer().map_err(Failure::from)?;
         let mut for_tls = config.clone();
         if auth.is_some() {
-            // A credential plugin may ask for a login. One that gave a token need not run again for a certificate.
+            // A credential plugin may prompt for a login, so if it gave a token it is not run again for a certificate.
             for_tls.auth_info.exec = None;
         }
         let Connectors { multiplexed, exclusive } = connector::build(&for_tls)?;
@@ -172,6 +172,7 @@ pub struct Reply {
     size: ReplySize,
     /// A watch ends when this completes, so that it starts again with the new credential.
     replaced: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+    /// This reference counts the reply as one of its connection's streams.
     _connection: Connection,
 }
 

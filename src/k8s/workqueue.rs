@@ -1,4 +1,6 @@
 //! A work queue of keys: each waits once, is worked on by one worker at a time, and backs off alone.
+//!
+//! A *pass* is one reconcile of one key. *Routine* keys, which most likely need nothing, wait in a slower lane.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::fmt::Debug;
@@ -96,7 +98,7 @@ struct State<K> {
     timers: Timers<K>,
     /// How many passes in a row have failed, for each key whose last one did.
     failures: HashMap<K, u32>,
-    /// No key is taken until then, since a server that asks us to wait means all our calls.
+    /// No key is taken until then, since a server's Retry-After applies to all our calls.
     paused_until: Option<Instant>,
 }
 

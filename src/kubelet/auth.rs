@@ -40,6 +40,7 @@ struct Access {
 pub(super) struct Authorizer {
     api: Cluster,
     trust: ClientTrust,
+    /// A `SingleFlight` caches answers by key, and lets concurrent callers share one call.
     authority: SingleFlight<(), Option<Arc<ClientAuthority>>>,
     /// The reviews are keyed by a hash, so that no token is kept.
     tokens: SingleFlight<Vec<u8>, Option<Caller>>,

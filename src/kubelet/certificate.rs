@@ -40,6 +40,7 @@ pub enum Source {
 struct Keeper<'a> {
     home: &'a Home,
     api: &'a Cluster,
+    /// The certificate and key that the server presents at present.
     serving: &'a CurrentIdentity,
 }
 
@@ -89,7 +90,7 @@ impl Keeper<'_> {
             return Err(fault(Reason::CertificateExpired, &message));
         };
         self.serving.set(&identity);
-        let message = format!("CurrentIdentity with a certificate from {origin}.");
+        let message = format!("Serving with a certificate from {origin}.");
         self.set_condition(Ok(Cause::new(Reason::CertificateIssued, message)));
         Ok(life)
     }
@@ -169,6 +170,7 @@ impl Keeper<'_> {
             ..CertificateSigningRequestSpec::default()
         };
         let metadata = ObjectMeta { generate_name: Some("spillway-".to_owned()), ..ObjectMeta::default() };
+        // `review` is a create that parses the answer, which has the generated name.
         let mut created = requests.review(&CertificateSigningRequest { metadata, spec, status: None }).await?;
         if approve {
             created.status.get_or_insert_default().conditions = Some(vec![CertificateSigningRequestCondition {

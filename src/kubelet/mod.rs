@@ -40,6 +40,7 @@ pub struct Backend {
 struct ServedNode {
     name: String,
     backend: Arc<Backend>,
+    /// The usage counters of the node and its pods.
     meter: Mutex<plan::usage::Meter>,
 }
 
@@ -56,7 +57,8 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// The future serves the connections. They outlive a peer's session, so reconnecting cuts no stream.
+    /// Also returns the future that serves all connections. They outlive a peer's session, so a new session cuts no
+    /// stream.
     pub fn new(
         home: Arc<Home>,
         api: crate::k8s::Cluster,
@@ -89,7 +91,7 @@ impl Kubelet {
         }
     }
 
-    /// Takes the port that the node already advertises if it is free, and otherwise the first that is.
+    /// Listens on the port that the node already advertises if it is free, and otherwise on the first free port.
     pub async fn listen(&self, advertised: Option<u16>) -> std::io::Result<(TcpListener, u16)> {
         let ports = self.first_port..self.first_port.saturating_add(PORT_COUNT);
         let preferred = advertised.filter(|port| ports.contains(port));
@@ -124,6 +126,7 @@ impl Kubelet {
         let connection =
             routes::Connection { kubelet: &self, port: local.port(), chain: &chain, splice: Mutex::default() };
         server::serve_http(stream, |request| connection.answer(request)).await;
+        // After an upgrade, the splice copies bytes between the caller and the peer until the stream ends.
         if let Some(splice) = connection.splice.into_inner() {
             splice.await;
         }

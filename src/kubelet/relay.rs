@@ -1,4 +1,7 @@
 //! Relays a stream to the foreign pod's subresource, byte for byte, so SPDY and WebSocket both work.
+//!
+//! A *stream* is a request for logs, exec, attach or port-forward. It reaches the peer through the *binding* of the
+//! pod's namespace, which is the handle for all calls into that foreign namespace.
 
 use std::time::Duration;
 
@@ -86,6 +89,7 @@ pub(super) async fn open(
     stream: &Stream,
     mut request: Request<Incoming>,
 ) -> Result<Opened, Error> {
+    // Until the peer's session has indexed this node's pods, a pod that is not found may still exist.
     if !backend.home_pods.has_node(node) {
         return Ok(text(StatusCode::SERVICE_UNAVAILABLE, RECONNECTING).into());
     }
@@ -123,7 +127,7 @@ pub(super) async fn open(
 
 fn destination(backend: &Backend, node: &str, stream: &Stream) -> Option<Destination> {
     let home = backend.home_pods.get(&stream.pod)?;
-    // What a user types must not reach a pod that the peer made up for one that never left home.
+    // The peer could make up a foreign pod for a home pod that was never sent there. A user's input must not reach it.
     if *home.node != *node || !was_started(&home.open().outline) {
         return None;
     }
@@ -149,7 +153,8 @@ fn no_destination(backend: &Backend, stream: &Stream) -> Response {
     }
 }
 
-/// Neither protocol half-closes, so the end of one direction ends both, and an abandoned stream leaves nothing open.
+/// Neither SPDY nor WebSocket half-closes, so the end of one direction ends both, and an abandoned stream leaves
+/// nothing open.
 async fn splice(home: OnUpgrade, foreign: OnUpgrade, _counted: Counted) {
     let Ok((home, foreign)) = tokio::try_join!(home, foreign) else { return };
     let (mut from_home, mut to_home) = tokio::io::split(TokioIo::new(home));

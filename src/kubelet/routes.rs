@@ -22,7 +22,7 @@ pub(super) struct Connection<'a> {
     pub port: u16,
     /// The client's certificates.
     pub chain: &'a [CertificateDer<'static>],
-    /// What is to become of the connection once it has been upgraded.
+    /// The future that copies bytes to and from the peer, once a request has upgraded the connection.
     pub splice: Mutex<Option<Splice>>,
 }
 

@@ -1,4 +1,7 @@
 //! Reads the peer's metrics API when someone asks a virtual node for usage.
+//!
+//! A *sample* is one container's usage at one moment. A node's *meter* adds samples up into the counters that a kubelet
+//! serves.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +21,7 @@ use crate::k8s::Cluster;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::raw::Raw;
 
-/// We answer with what we have by then, since metrics-server itself waits only 10 s.
+/// After this long we answer with the samples that have come, since metrics-server itself waits only 10 s.
 const TIMEOUT: Duration = Duration::from_secs(7);
 const DISCOVERY_PERIOD: Duration = Duration::from_secs(20);
 const CONCURRENT_READS: usize = 8;
@@ -47,6 +50,7 @@ pub(super) async fn read<T>(node: &ServedNode, render: impl FnOnce(&Meter) -> T)
 async fn read_namespace(node: &ServedNode, binding: Binding) -> Vec<Sample> {
     let kind = GroupVersionKind::gvk("metrics.k8s.io", "v1beta1", "PodMetrics");
     let resource = ApiResource::from_gvk_with_plural(&kind, "pods");
+    // `cleaner` gives the client that may only read and delete, which every state of a binding allows.
     match binding.dynamic(&resource).cleaner().list_raw().await {
         Ok(listed) => {
             let namespace = &binding.owner.namespace;
@@ -64,6 +68,7 @@ fn samples_of_pod(node: &ServedNode, namespace: &str, metrics: &Raw) -> Option<V
     let Backend { home_pods, foreign, .. } = &*node.backend;
     let foreign_pod = foreign.pods.get(&Key::new(namespace, metrics.metadata.name()))?;
     let home_pod = home_pods.get(&Key::new(namespace, foreign_pod.home_name()))?;
+    // `source` is the UID of the home pod for which the foreign pod was made.
     if !foreign_pod.may_be_running() || home_pod.uid() != foreign_pod.source() || *home_pod.node != node.name {
         return None;
     }

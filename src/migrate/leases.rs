@@ -17,6 +17,7 @@ fn is_held(lease: &Lease) -> bool {
     lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).is_some_and(|holder| !holder.is_empty())
 }
 
+/// Waits until the old Leases are all released or have stopped being renewed, and then deletes them.
 pub async fn remove(api: &Api<Lease>) -> Result<(), Error> {
     let mut seen = Vec::new();
     let mut changed_at = Instant::now();

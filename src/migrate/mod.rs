@@ -2,6 +2,8 @@
 //!
 //! The first release recorded a foreign namespace by its name alone, and both releases divided the work by Leases.
 //! Each migration can be repeated.
+//!
+//! A *record* is a foreign namespace's name and UID in a NamespaceOffloading's status.
 
 mod leases;
 mod plan;

@@ -1,4 +1,6 @@
 //! Which objects are in the first release's format, and what they become.
+//!
+//! That release's *record* of a foreign namespace, in the NamespaceOffloading's status, had the name but no UID.
 
 use crate::api::NamespaceOffloading;
 use crate::k8s::names::is_uuid;
@@ -17,6 +19,8 @@ pub fn name_without_uid<'a>(offloading: &'a NamespaceOffloading, peer: &str) -> 
 ///
 /// Home chose the name, so a peer that lies gets only what home would send to that name in any case.
 pub fn may_record(found: &Found, is_recorded_for_another: bool) -> bool {
+    // The tenant label names the scoped account, and no other account can forge it. An unmarked namespace is one that
+    // was reserved for the account and is not claimed, or that was left standing for its data.
     let is_ours = found.has_our_tenant && (found.has_our_labels || found.is_unmarked);
     is_ours && !found.deleting && !is_recorded_for_another && is_uuid(&found.uid)
 }

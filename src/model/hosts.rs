@@ -1,4 +1,6 @@
 //! Finds the names and addresses in a text that may be those of Services or pods at home.
+//!
+//! A pod that mentions such a *host* may not reach it from a peer, so `ties` checks each one.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};

@@ -16,6 +16,7 @@ pub const RENEW_PERIOD: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LeaseInfo {
     pub uid: String,
+    /// The Lease's resourceVersion.
     pub version: Option<String>,
     /// The holder is empty once the Lease is released.
     pub holder: String,

@@ -11,7 +11,7 @@ use crate::k8s::resources::{Resources, mistake_in};
 /// The sums of the requests of one namespace's pods.
 #[derive(Default)]
 pub struct NamespaceUsage {
-    /// Of the pods that have not finished. This is what limits apply to.
+    /// The requests of the pods that have not finished. Limits apply to these.
     pub requested: Resources,
     pub running: Resources,
 }
@@ -55,7 +55,8 @@ pub fn no_such_peer(field: &str, name: &str) -> Cause {
     Cause::new(Reason::InvalidSetting, format!("spec.{field} has the key {name:?}, and there is no such peer. {fix}"))
 }
 
-/// A limit that limits nothing, and may be meant for this peer. No new pod goes there until it is mended.
+/// The mistake in a limit that has no effect and may be meant for this peer: an entry that is invalid, or one under the
+/// name of no peer. No new pod goes to the peer until it is mended.
 pub fn ineffective_limit(spec: &OffloadingSpec, peer: &str, exists: &dyn Fn(&str) -> bool) -> Option<Cause> {
     if let Some(limits) = spec.limits.get(peer) {
         let mistake = mistake_in(limits)?;

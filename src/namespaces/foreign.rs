@@ -1,6 +1,9 @@
 //! Finds, takes and gives up foreign namespaces. We make our own, or mark one that the peer's admin reserved.
 //!
-//! The *marker* is a ConfigMap in a reserved namespace that says which home namespace uses it.
+//! The *marker* is a ConfigMap in a reserved namespace that says which home namespace uses it. An `Owner` names one
+//! home namespace on one peer. The *terms* are what the peer's admin has granted to our account, and the *tenant* label
+//! names that account. A *cache* is a claim that starts empty on the peer, in place of a home claim, and may be
+//! dropped.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -202,7 +205,7 @@ impl ForeignNamespaces {
     }
 
     async fn mark(&self, owner: &Owner) -> Result<(), Error> {
-        // Noted first, since the marker may be made although its answer is lost.
+        // The marker is noted first, since the peer may create it even if the answer is lost.
         self.marked.lock().insert(owner.namespace.clone(), owner.foreign_namespace.clone());
         let metadata = owner.metadata(keys::NAMESPACE_MARKER, &owner.home, StringMap::new(), StringMap::new());
         let marker = ConfigMap { metadata, ..ConfigMap::default() };
@@ -226,7 +229,7 @@ impl ForeignNamespaces {
         Ok(true)
     }
 
-    /// A scoped account gives itself its rights in each namespace that it made.
+    /// Creates the RoleBinding with which a scoped account gives itself its rights in a namespace that it made.
     pub async fn authorise(&self, owner: &Owner, uid: &str) -> Result<(), Error> {
         let Some(terms) = self.peer.terms().filter(|terms| terms.reserved.is_empty()) else { return Ok(()) };
         let name = &owner.foreign_namespace;
@@ -246,7 +249,8 @@ impl ForeignNamespaces {
         }
     }
 
-    /// `same_data` names the claims on the peer that home's claims say hold the same data.
+    /// Lists and sorts the namespace's claims. `same_data` names the claims on the peer that home's claims say hold the
+    /// same data, which count as the peer's own.
     pub async fn claims_in(&self, owner: &Owner, same_data: &[String]) -> Result<Claims, Error> {
         let listed = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
         let mut claims = Claims::default();
@@ -285,7 +289,7 @@ impl ForeignNamespaces {
             markers.delete_if(keys::NAMESPACE_MARKER, why, |marker| is_owned_by(marker, &owner.labels())).await?;
             self.marked.lock().remove(&owner.namespace);
         } else {
-            // Without this label the namespace is no longer watched, and the other two let home take it up again.
+            // Without the peer label the namespace is no longer watched. Our other labels let home take it up again.
             let patch = json!({"metadata": {"uid": found.uid, "labels": {keys::PEER: null}}});
             namespaces.merge(name, None, patch).await?;
         }

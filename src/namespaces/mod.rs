@@ -1,6 +1,10 @@
 //! Takes each home namespace through its life on one peer.
 //!
 //! This file starts the controller. `reconcile` has its pass over one namespace, and `plan::lifecycle` its decisions.
+//!
+//! An `Owner` names one home namespace on one peer. A *reserved* namespace is one that the peer's admin made for our
+//! account in advance, and its *marker* is a ConfigMap that says which home namespace uses it. A *gap* is a break in
+//! the watch on the peer's namespaces, during which one may be replaced unseen.
 
 mod foreign;
 pub mod offloadings;
@@ -94,7 +98,8 @@ impl Context {
     }
 }
 
-/// Whether a home claim has a bearing on the states of claims that the NamespaceOffloading's status lists.
+/// Whether a home claim affects the NamespaceOffloading's status. That lists the state of each claim on the peer which
+/// is said to hold the same data as a claim at home.
 fn affects_status(claim: &Serialized<PersistentVolumeClaim>) -> bool {
     let metadata = claim.open().metadata;
     metadata.annotation(keys::SAME_DATA).is_some() || metadata.annotation(keys::COPY_UNFINISHED).is_some()
@@ -172,7 +177,8 @@ impl Controller {
         peer.resync.emit(&None);
     }
 
-    /// Stores a namespace's state in the bindings, and wakes the other controllers if the state is new.
+    /// Stores a namespace's state in the bindings, and wakes the other controllers if the state is new. `blocker` is
+    /// what keeps an unwanted namespace on the peer.
     fn publish(&self, owner: &Owner, state: State, blocker: Option<Cause>) {
         let Context { home, peer, bindings, .. } = &self.cx;
         let is_finished = matches!(state, State::Lost(_)) && !home.is_offloaded(&owner.namespace);

@@ -32,6 +32,7 @@ struct Controller {
 /// Whether a namespace may use one peer.
 struct PeerAccess {
     peer: String,
+    /// Why the namespace may not use the peer, or `None` if it may.
     refusal: Option<Cause>,
 }
 
@@ -91,6 +92,7 @@ impl Controller {
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
         status.peers.retain(|entry| exists(&entry.name));
+        // A session removes its entry once the namespace has left its peer. After the last, the finalizer comes off.
         if is_deleted && status.peers.is_empty() {
             finalizer::toggle(&offloadings, keys::FINALIZER, old).await?;
             return Ok(None);

@@ -1,4 +1,8 @@
 //! One pass over one home namespace: gather the facts, decide, act, publish the state, and store the record.
+//!
+//! An `Owner` names one home namespace on one peer. To *acquire* a foreign namespace is to make or take it, and to
+//! *release* it is to delete it, or what is ours in it. A *gap* is a break in the watch on the peer's namespaces,
+//! during which one may be replaced unseen.
 
 use std::time::Instant;
 
@@ -87,7 +91,8 @@ impl Controller {
         self.keep_watching(&owner, found.as_ref()).await
     }
 
-    /// If the ForeignCluster were deleted before it names the cluster, nobody would clean up there.
+    /// Whether the ForeignCluster's status has the ID of the cluster that answers. Nothing is made there before that,
+    /// since nobody would clean it up if the ForeignCluster were deleted.
     fn is_cluster_recorded(&self) -> bool {
         let recorded = self.cx.peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
         self.cx.peer.identity().is_some_and(|identity| Some(identity.cluster_id) == recorded)
@@ -170,11 +175,13 @@ impl Controller {
 
         self.keep_watching(owner, found.filter(|_| decision.watch)).await?;
         if decision.step == Some(Step::Acquire) {
-            // Publishing that the namespace is on its way would clear each pod's reason, should the peer refuse again.
+            // No state is published here. Should the peer keep refusing, each try would clear the reason that pods
+            // show.
             decision.record = Some(self.acquire(owner, found).await?);
             return Ok(decision);
         }
         self.publish(owner, decision.state.clone(), decision.blocker.clone());
+        // After a gap, the binding creates nothing until the recorded UID is confirmed here.
         if is_recorded && lookup.is_current && bindings.confirm(namespace, gaps) {
             peer.resync.emit(&Some(namespace.clone()));
         }
@@ -203,7 +210,8 @@ impl Controller {
         Ok(Record { name: owner.foreign_namespace.clone(), uid: Some(uid) })
     }
 
-    /// A NamespaceOffloading that cannot be read may hold the record of what looks like an orphan.
+    /// Whether the release is safe. An unreadable NamespaceOffloading may hold the record of what looks like an orphan,
+    /// and the store's word that a namespace has no NamespaceOffloading is checked with the API server.
     async fn may_release(&self, namespace: &str, is_recorded: bool) -> Result<bool, Error> {
         let are_records_known = self.cx.home.unreadable::<NamespaceOffloading>(|_| true).is_none();
         if !is_recorded && !are_records_known {
@@ -256,7 +264,8 @@ impl Controller {
         Ok(is_draining.then_some(LATER))
     }
 
-    /// A refusal of a namespace that home wants shows at once, and any other failure once it has lasted.
+    /// Shows a failed pass in the status: at once if the peer refuses a wanted namespace, and otherwise once it has
+    /// lasted.
     async fn report_failure(
         &self,
         owner: &Owner,

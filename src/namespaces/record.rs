@@ -1,4 +1,7 @@
 //! Reads and writes one peer's entry in a NamespaceOffloading's status, which is home's record of the foreign namespace.
+//!
+//! A *pass* is one reconciliation of one namespace. An `Owner` names one home namespace on one peer. A *remark* is the
+//! message of a status that is ready all the same.
 
 use std::sync::Arc;
 
@@ -60,7 +63,8 @@ impl StatusEntry {
         self.offloading.as_ref()?.metadata.annotation(keys::ACCEPT_NAMESPACE)
     }
 
-    /// The state of each claim on the peer that is said to hold the same data. Placement and the CLI read these.
+    /// The state of each claim on the peer that a home claim's same-data annotation names. Placement and the CLI read
+    /// these states.
     fn claim_states(&self, cx: &Context, namespace: &str) -> StringMap {
         let Context { home: _, home_storage, peer, foreign, .. } = cx;
         if !foreign.claims.is_listed(namespace) {
@@ -74,7 +78,7 @@ impl StatusEntry {
         states
     }
 
-    /// The reason NamespaceReplaced is all that says that the recorded namespace is gone, so no other fault may hide it.
+    /// Only the reason NamespaceReplaced shows that the recorded namespace is gone, so no other fault may overwrite it.
     fn would_hide_replacement(&self, new: &PeerStatus) -> bool {
         let Some(old) = &self.peer_status else { return false };
         let is_other_fault = !new.ready && new.reason != Reason::NamespaceReplaced && new.reason != Reason::Pending;

@@ -1,4 +1,7 @@
 //! Starts and stops the watches on the objects in each foreign namespace.
+//!
+//! An `Owner` names one home namespace on one peer, and `Found` is the namespace that has its foreign name there. A
+//! watch is *stale* once it has failed for so long that its store cannot be trusted.
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
@@ -44,6 +47,7 @@ impl Controller {
             self.stop_watches(owner).await;
         }
         let Some(found) = found else { return Ok(()) };
+        // A scoped account needs its RoleBinding in the namespace before it can watch there.
         if !found.deleting && (!is_watched || self.has_refused_watch(&owner.namespace)) {
             self.foreign_namespaces.authorise(owner, &found.uid).await?;
         }

@@ -1,4 +1,7 @@
 //! The operator's part in a tunnel: it orders the link from home's gateway, and follows the link's health.
+//!
+//! A *link* is the tunnel between home and one peer. Its *order* is a Secret that home's gateway watches, with the
+//! peer's credential and the *layout*: the addresses under which each cluster's pods show in the other.
 
 use std::time::{Duration, Instant};
 
@@ -34,7 +37,7 @@ const PERIOD_WHILE_UP: Duration = Duration::from_secs(1);
 const PERIOD_WHILE_DOWN: Duration = Duration::from_millis(500);
 const GATEWAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A link that has worked may be down for this long before that is published, so that it can change its transport
-/// without every endpoint being withdrawn.
+/// without every pod address being withdrawn from the other cluster.
 const TOLERANCE: Duration = Duration::from_secs(5);
 
 /// The labels that mark a link's Secret as this peer's.
@@ -105,6 +108,7 @@ fn discover_peer(cx: &Context) -> Discovered {
 
 fn choose_layout(cx: &Context, config: &Config) -> Result<Layout, Cause> {
     let latest = cx.peer.latest();
+    // The terms are what the peer's admin allows our scoped account.
     let terms = cx.peer.terms().and_then(|terms| terms.tunnel);
     let published = cx.peer.state.borrow().addressing.as_ref().and_then(|addressing| addressing.layout.clone());
     let earlier = published.or_else(|| layout::stored(&latest));
@@ -127,6 +131,7 @@ fn reachable_namespaces(cx: &Context) -> Vec<String> {
             home.offloading(name).is_some_and(|offloading| offloading.foreign_namespace(&peer.name).is_some());
         is_recorded && matches!(bindings.eligibility(name), Eligibility::Granted(_))
     };
+    // A namespace that no longer uses the peer stays reachable while a pod of it may still run there.
     let has_pods_there =
         |name: &str| home_pods.any(name, |pod| !pod.phase.is_final() && may_run(&pod.open().outline, Timestamp::now()));
     let mut namespaces: Vec<_> =
@@ -139,7 +144,7 @@ fn reachable_namespaces(cx: &Context) -> Vec<String> {
 /// Writes the Secret from which home's gateway learns the link's layout and the peer's credential.
 async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
     let Context { home, peer, home_api, home_pods, bindings, connection, .. } = cx;
-    // The peer's teardown is about to remove the order.
+    // The ForeignCluster is being deleted and has no namespace left on the peer, so its teardown will remove the order.
     if peer.config().is_leaving() && bindings.remaining().is_empty() {
         return Ok(());
     }
@@ -158,6 +163,7 @@ async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
     let key = Key::new(HOME_NAMESPACE, link_secret(&peer.name));
     let metadata = labelled(&key.name, string_map([(keys::PEER, &peer.name), (keys::SOURCE_UID, &peer.uid)]));
     let data = [(LINK_KEY, json!(order).to_string()), (DEFAULT_KEY, credential.to_kubeconfig().to_string())];
+    // Sealing adds a digest of the content, by which a store that keeps only metadata shows whether to write.
     let secret = seal(credential::secret(metadata, data));
 
     let secrets = home.sources.of::<Secret>();

@@ -1,4 +1,7 @@
 //! Pod traffic between the clusters: which addresses are published across, and the operator's part in a tunnel.
+//!
+//! To *publish* a pod's address is to show it in the other cluster's objects. An `Addressing` tells the other
+//! controllers whether to do so, and how to translate the address. A *link* is the tunnel between home and one peer.
 
 pub mod link;
 pub mod plan;
@@ -44,6 +47,7 @@ impl Context {
         loop {
             let config = configs.borrow_and_update().clone();
             if config.spec().network.mode == NetworkMode::Tunnel {
+                // This returns once the mode is no longer Tunnel.
                 link::run(&self).await;
                 *self.tunnel.lock() = None;
                 continue;
@@ -87,6 +91,7 @@ impl Context {
         let home_ranges = self.home_pod_ranges();
         let peer_ranges = self.peer_pod_ranges();
         let recorded = self.recorded_ranges(config, &peer_ranges).await?;
+        // `canary` tests the network with a pod on the peer, and leaves the result in this condition.
         let failed_test = match test_result(&self.peer.latest(), condition::PODS_REACHABLE) {
             TestResult::Failed(message) => Some(message),
             TestResult::Passed | TestResult::Pending | TestResult::Inconclusive(_) => None,

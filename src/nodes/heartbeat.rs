@@ -39,7 +39,7 @@ fn renewed_lease(cx: &Context, name: &str) -> Option<Lease> {
     let node = cx.home.nodes.get(&Key::cluster_scoped(name))?;
     let uid = &node.of_peer(&cx.peer.name)?.object.meta.uid;
     let mut metadata = ObjectMeta { owner_references: Some(vec![owner_reference::<Node>(name, uid)]), ..named(name) };
-    // The latency and the tunnel's report ride along because this write happens anyway.
+    // The probe's latency and the tunnel's health are put on the lease, because this write happens anyway.
     let milliseconds = cx.connection.latency.lock().map(|latency| format!("{:.1}", latency.as_secs_f64() * 1000.0));
     metadata.annotate(keys::LATENCY, milliseconds.unwrap_or_default());
     metadata.annotate(keys::TUNNEL, json!(*cx.tunnel.lock()).to_string());

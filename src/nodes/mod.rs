@@ -1,4 +1,8 @@
 //! Keeps one peer's virtual nodes registered and up to date, and runs each one's heartbeat and kubelet port.
+//!
+//! A virtual node is *retired* when the ForeignCluster no longer asks for it or is being deleted. It is removed once it
+//! is *drained*, which is when none of its pods may still run on the peer. Its *backing* is the labels, capacity and
+//! features that it takes from the peer's real nodes.
 
 mod heartbeat;
 pub mod plan;
@@ -53,6 +57,7 @@ pub struct Context {
     pub kubelet: Arc<Kubelet>,
     pub kubelet_backend: Arc<kubelet::Backend>,
     pub connection: Arc<Connection>,
+    /// The latest report on the tunnel to this peer, which the heartbeat puts on each node's lease.
     pub tunnel: Arc<Mutex<Option<LinkReport>>>,
 }
 
@@ -287,7 +292,8 @@ impl Controller {
         if home.nodes.get(&Key::cluster_scoped(name)).is_some() {
             return Ok(None);
         }
-        // Home deletes the pods of a missing node, so one that has pods comes back even while the peer is down.
+        // A new node waits until the peer has been read. But home deletes the pods of a missing node, so a node that
+        // has pods comes back even while the peer is down.
         if wanted.backing.is_none() && !home_pods.values().iter().any(|pod| *pod.node == **name) {
             return Ok(None);
         }
@@ -300,6 +306,7 @@ impl Controller {
         pods.into_iter().collect()
     }
 
+    /// Whether the node's pods are all known, and none of them may still run on the peer.
     fn is_drained(&self, node: &str) -> bool {
         self.cx.home_pods.has_node(node) && !self.pods_on(node).iter().any(|(key, pod)| self.may_run_on_peer(key, pod))
     }
@@ -308,7 +315,8 @@ impl Controller {
         !pod.phase.is_final() && (!self.cx.foreign.pods_of(key).is_empty() || was_started(&pod.open().outline))
     }
 
-    /// The node goes first, so that nothing more is bound to it. Its remaining pods are finished or never started.
+    /// Deletes the Node first, so that nothing more is bound to it, and then its pods, which have finished or never
+    /// started.
     async fn remove(&self, name: &str, node: Option<Node>) -> Result<(), Error> {
         if let Some(node) = node {
             self.cx.home_api.all::<Node>().delete(name, node.metadata.uid(), "it is retired and drained").await?;

@@ -1,6 +1,9 @@
 //! Elects the leader, by one Lease. Every write to it is a compare-and-swap.
 //!
 //! No clock is compared with another's. The Lease has expired when this replica has not seen it change for its duration.
+//!
+//! The *fence* is the moment after which the leader's clients refuse to write. Each renewal moves it forward, and it
+//! passes before another replica may take the Lease.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

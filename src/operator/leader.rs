@@ -18,8 +18,10 @@ pub(super) struct Leader {
     pub storage: Arc<HomeStorage>,
     /// The client for home, which stops writing when the Lease runs out.
     pub api: Cluster,
+    /// The Lease's deadline, which the leader's clients check before each write.
     pub fence: Fence,
     pub pods: Arc<HomePods>,
+    /// The sessions' stores, as placement reads them.
     pub peers: Arc<Peers>,
     pub kubelet: Arc<Kubelet>,
     /// When this process started.

@@ -31,6 +31,7 @@ use crate::placement;
 
 /// The API server goes on calling our webhook and kubelet API for a moment after we are told to stop.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long a shutdown may take after the signal, before the process ends anyway.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +74,7 @@ pub async fn run(options: Options, config: kube::Config) -> Result<(), Error> {
     }
 }
 
+/// Waits for the UID of the kube-system namespace, which identifies the home cluster.
 async fn cluster_id(api: &Cluster) -> String {
     loop {
         match api.all::<Namespace>().metadata("kube-system").await {
@@ -151,7 +153,8 @@ async fn operate(
     Ok(())
 }
 
-/// A standby takes a released Lease at once. Without one, nobody else would take back the ForeignClusters' Ready.
+/// Sets Ready to Unknown on each ForeignCluster if no other replica has taken the Lease, which a standby does at once.
+/// Otherwise they would go on showing Ready with no operator running.
 async fn say_if_unattended(api: &Cluster, election: &Election) -> Result<(), crate::k8s::Error> {
     if !election.has_successor().await? {
         unattended::mark_all(api, &unattended::stopped()).await?;

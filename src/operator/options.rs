@@ -27,10 +27,10 @@ pub struct Options {
     #[arg(long, env = "POD_NAME")]
     replica_name: Option<String>,
     /// The Lease by which the replicas elect their leader
-    #[arg(long, value_name = "NAME", default_value = "spillway-leader", value_parser = home_id)]
+    #[arg(long, value_name = "NAME", default_value = "spillway-leader", value_parser = dns_label)]
     pub leader_lease: String,
     /// Names this cluster on its peers [default: the UID of kube-system]
-    #[arg(long, value_parser = home_id)]
+    #[arg(long, value_parser = dns_label)]
     home_id: Option<String>,
     /// The home API's address as foreign pods reach it [default: the endpoints of the kubernetes Service]
     #[arg(long, value_name = "URL", value_parser = https_url)]
@@ -66,7 +66,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     kubelet_client_ca: Option<PathBuf>,
     /// Serve the placement webhook, whose Service and configuration have this name
-    #[arg(long, value_name = "NAME", value_parser = home_id)]
+    #[arg(long, value_name = "NAME", value_parser = dns_label)]
     pub webhook_name: Option<String>,
     /// The webhook's port
     #[arg(long, default_value_t = 9443)]
@@ -79,7 +79,7 @@ pub struct Options {
     pub log_level: LevelFilter,
 }
 
-fn home_id(text: &str) -> Result<String, &'static str> {
+fn dns_label(text: &str) -> Result<String, &'static str> {
     is_dns_label(text).then(|| text.to_owned()).ok_or("use at most 63 lower-case letters, digits and dashes")
 }
 

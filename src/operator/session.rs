@@ -51,11 +51,13 @@ pub(super) async fn run(leader: Arc<Leader>, first: Arc<ForeignCluster>) {
         let resource =
             stored.filter(|stored| stored.metadata.uid == first.metadata.uid).unwrap_or_else(|| first.clone());
         let mut tasks = JoinSet::new();
-        // Stopping the watches empties the stores, so writing must end first. Declared after the tasks, this is dropped before them.
+        // Stopping the watches empties the stores, so writing must end first. Dropping `writing` closes the session's
+        // fence, which refuses all further writes. It is declared after the tasks, so an abort drops it first too.
         let (fence, writing) = leader.fence.branch();
         for controller in controllers(&leader, resource, &fence) {
             tasks.spawn(controller.in_current_span());
         }
+        // The session starts over as soon as any one of its controllers ends.
         tasks.join_next().await;
         drop(writing);
         tasks.shutdown().await;
@@ -64,6 +66,7 @@ pub(super) async fn run(leader: Arc<Leader>, first: Arc<ForeignCluster>) {
     }
 }
 
+/// Builds the state that one peer's controllers share, and gives each controller as a future.
 #[allow(clippy::too_many_lines, reason = "it is one list")]
 fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) -> Vec<BoxFuture<'static, ()>> {
     let Leader { home, storage: home_storage, kubelet, .. } = leader;
@@ -83,6 +86,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
     let sync_status = Arc::new(SyncStatus::default());
     let scale_ups = Arc::new(ScaleUps::default());
     let connection = Arc::new(Connection::default());
+    // The network controller puts its latest report on the tunnel here, for the nodes' heartbeats.
     let tunnel = Arc::new(Mutex::default());
 
     let kubelet_backend = Arc::new(sharing!(kubelet::Backend { peer, home_pods, foreign, bindings }));

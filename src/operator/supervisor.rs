@@ -1,4 +1,7 @@
-//! The ForeignCluster controller. It keeps one session running for each.
+//! The ForeignCluster controller. It keeps one session running for each ForeignCluster.
+//!
+//! The *home ID* labels all that this home has on a peer. It is recorded in an annotation on the ForeignCluster before
+//! the session starts, and a change of that annotation restarts the session.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -65,14 +68,14 @@ impl Supervisor {
         Ok(None)
     }
 
-    /// `None` if this ForeignCluster has no session.
+    /// The home ID of this ForeignCluster's session. `None` if it has no session.
     fn home_id_in_use(&self, resource: &ForeignCluster) -> Option<String> {
         let sessions = self.sessions.lock();
         let session = sessions.get(resource.metadata.name())?;
         (session.uid == resource.metadata.uid()).then(|| session.home_id.clone())
     }
 
-    /// An annotation that someone has removed or spoilt is put back as it was.
+    /// Writes the home ID annotation. If someone has removed or spoilt it, the ID that is in use is put back.
     async fn record_home_id(&self, resource: &ForeignCluster, in_use: Option<&str>) -> Result<(), Error> {
         let annotations = json!({keys::HOME_ID: in_use.unwrap_or(&self.leader.home.settings.id)});
         let patch =

@@ -1,4 +1,4 @@
-//! Says so on a custom resource that this version cannot read, since no other controller sees it.
+//! Sets Ready to False on each custom resource that this release cannot parse, since no other controller sees it.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ async fn mark_all<K: kube::Resource<DynamicType = ()> + 'static>(home: &Home, ap
     queue.run(1, |key| mark::<K>(home, api, key)).await;
 }
 
-/// The object is handled as one of an unknown kind, which to this version it is.
+/// Writes the reason into the object's Ready condition. The object is read untyped, since its type cannot parse it.
 async fn mark<K: kube::Resource<DynamicType = ()>>(
     home: &Home,
     api: &Cluster,

@@ -1,4 +1,7 @@
 //! Makes one object of any kind match what is wanted, and touches only objects that carry our labels.
+//!
+//! A copy's *source* is the home object that it stands for, whose UID is in a label. An object is *sealed* when
+//! `plan::seal` has annotated it with a digest of its content.
 
 pub mod plan;
 
@@ -87,7 +90,7 @@ pub async fn converge<K: Object>(
     }
 }
 
-/// Writes on the hint's word, without a read. `None` if the hint allows no such write, or turns out wrong.
+/// Writes without a read, trusting the hint. Returns `None` if the hint allows no such write, or turns out wrong.
 async fn write_unread<K: Object>(objects: &Api<K>, wanted: &K, hint: Hint<'_>) -> Result<Option<Synced>, Error> {
     match hint {
         Hint::Unknown => Ok(None),
@@ -120,7 +123,8 @@ async fn recreate<K: Object>(objects: &Api<K>, live: &Raw, wanted: &K, why: &str
     objects.create(wanted).await.map(Synced::Written)
 }
 
-/// Brings a copy of the same source up to date, and makes none. A peer cannot name the UID of what it was never sent.
+/// Updates an existing copy of the same source, and never creates one. A peer cannot obtain an object by faking a copy,
+/// since it does not know the UID of a source that it was never sent.
 pub async fn refresh<K: Object>(
     objects: &Api<K, impl MayUpdate>,
     owner: &StringMap,
@@ -134,7 +138,8 @@ pub async fn refresh<K: Object>(
     }
 }
 
-/// Controllers pass labels on to what they derive from our objects; the digest is on ours alone.
+/// Whether we made the object. Labels do not prove that, since controllers pass them on to what they derive from our
+/// objects, but only ours have the digest.
 fn is_copy(live: &ObjectMeta, owner: &StringMap) -> bool {
     plan::is_owned_by(live, owner) && live.annotation(keys::DIGEST).is_some()
 }
@@ -144,7 +149,7 @@ fn has_same_source(live: &ObjectMeta, wanted: &ObjectMeta) -> bool {
 }
 
 async fn update<K: Object>(objects: &Api<K, impl MayUpdate>, live: &Raw, wanted: &K) -> Result<Synced, Error> {
-    // The digest is among the annotations, so this also finds what the source has lost.
+    // `contains` overlooks a field that the source has lost, but such a loss also changes the digest annotation.
     if contains(&objects.parse(live)?, &json!(wanted)) {
         return Ok(Synced::Unchanged(live.clone()));
     }

@@ -26,11 +26,11 @@ pub(super) struct Loaded {
     pub credential: Credential,
     /// A digest of the user's kubeconfig.
     origin: String,
-    /// It differs from the user's, since its token was renewed.
+    /// Whether the credential differs from the user's, because its token was renewed.
     renewed: bool,
 }
 
-/// The resourceVersions of the user's Secret and of ours. `None` for one that does not exist.
+/// The resourceVersions of the user's Secret (`given`) and of our copy (`own`). `None` means that it does not exist.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct SecretVersions {
     given: Option<u64>,
@@ -63,7 +63,8 @@ impl Secrets<'_> {
         SecretVersions { given: version(&config.spec().kubeconfig_secret_ref.name), own: version(&self.own_name()) }
     }
 
-    /// The inner error says why the user's Secret holds no usable credential.
+    /// Reads both Secrets, and picks the credential to use. The outer error is a failed call at home, and the inner one
+    /// says why the user's Secret holds no usable credential.
     pub async fn load(&self, config: &Config) -> Result<Result<Loaded, Cause>, Error> {
         let settings = &self.home.settings;
         let reference = &config.spec().kubeconfig_secret_ref;
@@ -76,6 +77,7 @@ impl Secrets<'_> {
         let own = own.filter(|own| is_owned_by(&own.metadata, &self.own_labels())).and_then(|own| {
             let credential =
                 Credential::parse(credential::secret_value(&own, DEFAULT_KEY)?, &settings.credential_rules).ok()?;
+            // On this Secret, the label holds the digest of the user's kubeconfig, and not a UID.
             let origin = own.metadata.label(keys::SOURCE_UID)?.to_owned();
             Some(Loaded { renewed: credential.digest() != origin, credential, origin })
         });
@@ -86,6 +88,7 @@ impl Secrets<'_> {
         })
     }
 
+    /// Saves the credential in our own Secret.
     pub async fn keep(&self, loaded: &Loaded) -> Result<(), Error> {
         let mut labels = self.own_labels();
         labels.insert(keys::SOURCE_UID.to_owned(), loaded.origin.clone());
@@ -105,7 +108,8 @@ impl Secrets<'_> {
     }
 }
 
-/// A scoped account's expiring token is renewed on first use, since an invitation's is short, and then at half its life.
+/// Gives the credential with a new token, if one is due. A scoped account's expiring token is renewed on first use,
+/// since the token in an invitation is short-lived, and from then on at half its life.
 pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Result<Option<Loaded>, Error> {
     let Some(credential::TokenLife { issued, expires }) = loaded.credential.token().and_then(credential::token_life)
     else {
@@ -120,8 +124,9 @@ pub(super) async fn renew(api: &Cluster, loaded: &Loaded, terms: &Terms) -> Resu
     Ok(Some(Loaded { credential: loaded.credential.with_token(&token), origin: loaded.origin.clone(), renewed: true }))
 }
 
+/// Makes the peer's client use this credential.
 pub(super) async fn configure(api: &Cluster, credential: &Credential) -> Result<(), Cause> {
-    // The libraries' own words could quote the credential.
+    // The libraries' error messages could quote the credential, so they are not passed on.
     let unusable = |part: &str| {
         Cause::new(
             Reason::KubeconfigInvalid,
@@ -132,7 +137,7 @@ pub(super) async fn configure(api: &Cluster, credential: &Credential) -> Result<
         .await
         .ok_or_else(|| unusable("server, proxy-url, certificate authority or user"))?;
     let api = api.clone();
-    // An allowed credential plugin runs here.
+    // Configuring may run an allowed credential plugin, which blocks.
     match tokio::task::spawn_blocking(move || api.configure(Some(&config)).is_ok()).await {
         Ok(true) => Ok(()),
         _ if credential.runs_command() => Err(Cause::new(

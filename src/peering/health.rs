@@ -1,4 +1,8 @@
 //! Connects to the peer, and keeps probing it.
+//!
+//! A scoped account's *terms* are the limits that the operator must know to stay within it. Its *grant* is all that the
+//! peer's admin has allowed, terms included, and a *notice* is the time at which that admin will revoke it. The peer's
+//! *identity* is its cluster ID and version, with our terms and optional rights there.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,7 +47,7 @@ pub struct Context {
 struct Monitor<'a> {
     cx: &'a Context,
     secrets: credentials::Secrets<'a>,
-    /// The versions from which `in_use` was loaded. `None` makes the next probe load it again.
+    /// The versions of the objects from which `in_use` was loaded. `None` makes the next probe load it again.
     loaded_from: Option<Versions>,
     /// The credential that the peer's client has, or why it has none.
     in_use: Result<Loaded, Cause>,
@@ -162,8 +166,8 @@ impl<'a> Monitor<'a> {
         self.was_up() && self.last_answer.elapsed() < TOLERANCE
     }
 
-    /// Until the first probe has ended, the stored status tells. A restart of ours must not make the peer look down
-    /// any sooner than it otherwise would.
+    /// Whether the peer counted as up. Until the first probe has ended, the stored status tells, since a restart of
+    /// ours must not make the peer look down any sooner than it otherwise would.
     fn was_up(&self) -> bool {
         let latest = self.cx.peer.latest();
         let stored =
@@ -196,7 +200,7 @@ impl<'a> Monitor<'a> {
     /// A peer that has more objects than we may cache is left alone for a while, and then read afresh.
     fn check_cache_budget(&self, config: &Config) -> Result<(), ProbeFailure> {
         let Some(excess) = self.cx.peer.excess() else { return Ok(()) };
-        // An edit may be the very one that the message asks for.
+        // An edit of the spec may be the fix that the condition's message asks for, so it ends the pause.
         let was_edited = self.loaded_from.is_some_and(|versions| versions.generation != config.generation());
         if was_edited || self.last_answer.elapsed() > EXCESS_PAUSE {
             return Err(ProbeFailure::Outdated);
@@ -240,7 +244,7 @@ impl<'a> Monitor<'a> {
                 METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(latency.as_secs_f64());
                 self.examine(&api, cluster_id, credential).await
             }
-            // The rights in our namespaces are bound apart from this one, so their pods can still be served.
+            // Our namespaces have role bindings of their own, so their pods can be served without the right to probe.
             Err(error) if error.code() == Some(403) && self.leads_to_known_cluster && probe::knows_us(&api).await => {
                 self.has_rights = false;
                 Ok(vec![probe::RIGHT_TO_PROBE.to_owned()])
@@ -334,7 +338,7 @@ impl<'a> Monitor<'a> {
         Ok(())
     }
 
-    /// Fails if the cluster that answers is home itself, or another than before.
+    /// Fails if the cluster that answers is home itself, or is not the cluster that answered before.
     async fn check_cluster_id(&self, cluster_id: &str) -> Result<(), ProbeFailure> {
         let Context { home, peer, home_pods, .. } = self.cx;
         if cluster_id == home.settings.cluster_id {

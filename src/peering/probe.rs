@@ -1,4 +1,7 @@
 //! Asks a peer who it is and what we may do there, and puts each failure in words that name the fix.
+//!
+//! A scoped account's *terms* are the limits that the operator must know to stay within it, and its *grant* is all that
+//! the peer's admin has allowed. Both are read from the account's namespace. Any other credential has neither.
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
@@ -86,9 +89,10 @@ pub(super) async fn identify(api: &Cluster, cluster_id: String) -> Result<Identi
 
 /// The rights that a credential needs across the whole peer. Only a scoped account has terms.
 fn needed_rights(terms: Option<&Terms>) -> Vec<Right> {
+    // An account for which the peer's admin has reserved namespaces can make none of its own.
     let makes_namespaces = terms.is_none_or(|terms| terms.reserved.is_empty());
     let mut needed = rights::cluster_wide(makes_namespaces);
-    // A scoped account gets these in each namespace as it makes it.
+    // A scoped account gets the workload rights in each namespace that it makes, and so needs none across the peer.
     if terms.is_none() {
         needed.extend(rights::WORKLOAD);
     }

@@ -1,4 +1,7 @@
 //! Follows a ForeignCluster's spec: publishes each generation, and keeps the index of the pods on its virtual nodes.
+//!
+//! To *publish* is to hand the session's controllers a new `Config`. A virtual node is *retired* when the spec no
+//! longer asks for it or the ForeignCluster is being deleted. It stays in the config until it is drained and removed.
 
 use std::sync::Arc;
 
@@ -32,6 +35,7 @@ impl Trigger {
     }
 }
 
+/// The config with which a session starts. The peer's existing Nodes that are not asked for are in it as retired.
 pub fn first_config(home: &Home, resource: Arc<ForeignCluster>) -> Config {
     let existing = home.nodes_of(resource.metadata.name()).into_iter().map(|node| node.name);
     Config {
@@ -56,7 +60,7 @@ impl Context {
                 trigger.wake_if(change.new.is_none() && trigger.peer.config().nodes.iter().any(|node| node.retired));
             });
         loop {
-            // A node is in the config before its pods are in the index, or they would count as those of a retired one.
+            // A node enters the config before its pods enter the index, or they would count as a retired node's pods.
             self.publish();
             if all_pods.is_listed(WHOLE_STORE) {
                 home_pods.set_nodes(peer.config().nodes.iter().map(|node| self.followed(node)).collect());
@@ -77,11 +81,12 @@ impl Context {
         FollowedNode { name: node.name.clone(), is_taken: self.home.is_name_taken(&self.peer.name, &node.name) }
     }
 
+    /// Whether the node has pods, or the index does not cover the node yet and so cannot tell.
     fn may_have_pods(&self, node: &str) -> bool {
         !self.home_pods.has_node(node) || self.home_pods.values().iter().any(|pod| *pod.node == *node)
     }
 
-    /// Tells whether there was anything new to publish.
+    /// Publishes a new config if the generation or the virtual nodes have changed, and tells whether it did.
     fn publish(&self) -> bool {
         let Self { home, peer, .. } = self;
         let old = peer.config();
@@ -98,6 +103,7 @@ impl Context {
         if nodes == old.nodes && resource.metadata.generation == old.generation() {
             return false;
         }
+        // `PeerSettings` has the fields of the spec that shape the copies on the peer.
         let translates_alike = PeerSettings::of(old.spec()) == PeerSettings::of(&resource.spec);
         let translation_generation =
             if translates_alike { old.translation_generation } else { resource.metadata.generation };

@@ -1,4 +1,8 @@
 //! Writes a ForeignCluster's status, and keeps its gauges.
+//!
+//! The session's controllers set their conditions in the peer's in-memory `PeerState`, and this one writes them out.
+//! The scoped account's *terms* are what the peer's admin allows it, and the `Grant` is that admin's full statement of
+//! them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -121,7 +125,8 @@ impl Context {
 
     /// The Synced condition.
     fn synced(&self) -> ConditionStatus {
-        // An unreadable resource of ours has a condition of its own.
+        // A ForeignCluster or NamespaceOffloading that cannot be parsed says so in its own Ready condition. A watch on
+        // those kinds that keeps failing (is stale) still counts here.
         let matters = |problem: &Problem| !Home::concerns_our_resources(problem) || problem.is_stale();
         match self.all_problems.iter().find_map(|problems| problems.find(matters)) {
             Some(cause) => Err(cause),
@@ -141,6 +146,7 @@ impl Context {
         let Some(ready) = self.readiness(&state, config.generation()) else { return Ok(None) };
         let mut new = (*old).clone();
         let status = new.status.get_or_insert_default();
+        // An uninstall has just set Ready to Unknown, which a replica that is about to stop must not undo.
         if let Some(wait) = unattended::time_to_leave_alone(&status.conditions, started, Timestamp::now()) {
             return Ok(Some(wait));
         }
@@ -150,7 +156,7 @@ impl Context {
             show_identity(status, identity);
             self.show_terms(status, state.grant.as_deref());
         }
-        // A tunnel keeps its stored layout until it has another.
+        // The layout is the addresses of both ends of the tunnel. A tunnel keeps the stored one until it has another.
         if let Some(addressing) = &state.addressing
             && (addressing.layout.is_some() || config.spec().network.mode != NetworkMode::Tunnel)
         {
@@ -196,7 +202,7 @@ impl Context {
             status.conditions.retain(|condition| condition.type_ != condition::TERMS_KNOWN);
             return;
         };
-        // A long message is cut, so the digest comes first.
+        // A long message is cut, so the digest comes first, where a change to any term still shows.
         let terms = summary(&description);
         let known = Cause::new(Reason::TermsKnown, format!("Revision {}; {terms}", digest(&description)));
         if let Some(old) = condition::find(&status.conditions, condition::TERMS_KNOWN)

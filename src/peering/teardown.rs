@@ -1,4 +1,7 @@
 //! Lets go of a deleted ForeignCluster once the other controllers have emptied both sides, or when forced.
+//!
+//! To *let go* is to remove our finalizer. Until then, the Ready condition shows the *blocker*, which is what the
+//! teardown waits for. A forced teardown *abandons* the peer: it clears home, and leaves our namespaces there.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,10 +65,12 @@ impl Context {
                 return Ok(Some(RECHECK));
             }
         }
-        // A canary test may have been under way. Its pods end by themselves, so a failure here holds nothing up.
+        // A test of the peer's network or policies may have been under way. Its pods end by themselves, so a failure
+        // here holds nothing up.
         if peer.is_up() {
             crate::canary::remove_leftovers(home, peer, &self.peer_api).await.ok();
         }
+        // The link is the tunnel between home's gateway and this peer's, if there is one.
         crate::network::link::cancel(home, home_api, &peer.name).await?;
         credentials::Secrets { home, home_api, peer }.discard().await?;
         finalizer::toggle(&kube::Api::all(home_api.kube()), keys::FINALIZER, latest).await?;
@@ -73,7 +78,7 @@ impl Context {
         Ok(None)
     }
 
-    /// The pods that we still wait for. One that only someone's finalizer keeps is not among them.
+    /// The pods that we still wait for. A finished pod that only someone's finalizer keeps is not among them.
     fn remaining_pods(&self) -> Vec<Key> {
         self.home_pods.select(|key, pod| {
             let is_done = pod.is_deleting() && pod.phase.is_final();
@@ -110,7 +115,7 @@ impl Context {
         Some(draining(format!("Removing node {node}.")))
     }
 
-    /// Why we cannot clean up on the peer, if we cannot. A notice stops only new pods.
+    /// Why we cannot clean up on the peer, if we cannot. Notice that the account will be revoked stops only new pods.
     fn unavailability(&self) -> Option<Cause> {
         let schedulable = self.peer.state.borrow().condition(condition::SCHEDULABLE).cloned()?;
         let down = schedulable.err().filter(|cause| cause.reason != Reason::NoticeGiven)?;
@@ -128,6 +133,7 @@ impl Context {
         for (key, summary) in self.home_pods.entries(None) {
             let pods = home_api.namespaced(&key.namespace);
             let pod = summary.object.open();
+            // The pod fails with `DisruptionTarget`, as it would if the peer had lost it.
             let lost = Observed::Ended(None, Ending::Disrupted);
             let ended = status::report(&pod, &lost, None, &peer.addressing(), Timestamp::now());
             pods.change(Some("status"), &pod, &ended).await?;

@@ -1,5 +1,8 @@
 //! Drops from a foreign pod the tolerations that the account's policy forbids and that are of no use on the peer.
 //! The peer would otherwise refuse the pod for them.
+//!
+//! The *grant* is the peer's admin's statement of what the scoped account may do. It can list the taint keys that pods
+//! may tolerate, and an admission policy on the peer enforces that list.
 
 use std::sync::Arc;
 
@@ -43,8 +46,9 @@ fn is_allowed(grant: &Grant, toleration: &Toleration, requests: &Resources) -> b
     is_listed || (grant.resource_taints && names_requested_device)
 }
 
-/// Whether the toleration opens a node of the pool. Placement may have counted on that, so it is sent even if it is
-/// forbidden, and the peer's refusal then names the flag that allows it.
+/// Whether the virtual node's settings have the toleration, or it lets a pod onto a tainted real node behind that
+/// node. Placement may have counted on such a toleration, so it is sent even if it is forbidden. The peer's refusal
+/// then names the flag that allows it.
 fn is_of_use(toleration: &Toleration, node_spec: &VirtualNodeSpec, nodes: &[Arc<NodeSummary>]) -> bool {
     if node_spec.tolerations.contains(toleration) {
         return true;

@@ -1,4 +1,7 @@
 //! Says on each ForeignCluster that no operator keeps its status any longer.
+//!
+//! To *mark* a ForeignCluster is to set its Ready condition to Unknown. The last leader does so as it stops, and the
+//! chart's hook does so at an uninstall.
 
 use std::time::Duration;
 
@@ -60,7 +63,7 @@ pub async fn mark_all(api: &Cluster, cause: &Cause) -> Result<(), Error> {
     outcomes.into_iter().collect()
 }
 
-/// The object is handled as one of an unknown kind, since this version may be unable to read its spec.
+/// Marks one ForeignCluster. It is read untyped, since this release may be unable to parse its spec.
 async fn mark_one(api: &Cluster, name: &str, cause: &Cause) -> Result<(), Error> {
     let peers = api.dynamic(&ApiResource::erase::<ForeignCluster>(&()), None);
     let mut attempt = 1;

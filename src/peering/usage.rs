@@ -7,6 +7,7 @@ use crate::cluster::{BoundPods, Home};
 use crate::model::usage::UsageByNamespace;
 use crate::telemetry::metrics::METRICS;
 
+/// Keeps one peer's metrics of requested resources and of resource-seconds.
 pub(super) struct Meter {
     sampled: Instant,
     /// The resources that each namespace has series for.
@@ -18,6 +19,7 @@ impl Meter {
         Self { sampled: Instant::now(), series: BTreeMap::new() }
     }
 
+    /// Sets the gauges, and charges the running pods for all the time since the last sample.
     pub fn sample(&mut self, home: &Home, peer: &str, pods: &BoundPods) {
         let seconds = self.sampled.elapsed().as_secs_f64();
         self.sampled = Instant::now();
@@ -48,6 +50,7 @@ impl Meter {
     }
 }
 
+/// Converts an amount as `Resources` holds it to whole units, such as cores or bytes.
 fn units(thousandths: i128) -> f64 {
     thousandths as f64 / 1000.0
 }

@@ -1,4 +1,7 @@
 //! Writes the changes of a decision.
+//!
+//! To *release* a pod is to take our scheduling gate off it, with or without an offer. A *verdict* is what was decided
+//! about an unbound pod, and why.
 
 use std::time::{Duration, Instant};
 
@@ -22,14 +25,15 @@ use crate::model::pod::offer::{DELETION_COST, Offer};
 use crate::telemetry::metrics::METRICS;
 
 pub(super) const WRITERS: usize = 8;
-/// By then the watch has brought the version that won.
+/// The pause after a conflict, by whose end the watch has brought the write that won.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_secs(2);
-/// A pod that its disruption budget protects is no victim for this long.
+/// After a disruption budget has refused a pod's eviction, placement leaves that pod alone for this long.
 const BUDGET_PAUSE: Duration = Duration::from_secs(30);
 
 impl Controller {
-    /// Tells when to try again, if anything failed.
+    /// Writes one list of changes, and tells when to try again if any failed. The first change must succeed before the
+    /// rest are sent, since the offer on a group's first member commits the others.
     pub(super) async fn commit(&self, changes: &[PodChange]) -> RequeueAfter {
         let (first, rest) = changes.split_first()?;
         if let Some(pause) = self.attempt(first).await {
@@ -64,6 +68,7 @@ impl Controller {
         Some(FAILURE_PAUSE)
     }
 
+    /// A client for the pods in this pod's namespace.
     fn pods_beside(&self, pod: &PodInfo) -> Api<Pod> {
         self.api.namespaced(&pod.key.namespace)
     }
@@ -103,12 +108,13 @@ impl Controller {
         }
     }
 
+    /// Binds the pod, if its offer says that we do so and not home's scheduler.
     async fn bind(&self, pod: &PodInfo, offer: Option<&Offer>) -> Result<(), Error> {
         let Some(node) = offer.filter(|offer| offer.bind).and_then(|offer| offer.node.as_deref()) else {
             return Ok(());
         };
         let metadata = ObjectMeta { uid: Some(pod.uid.to_string()), ..named(&pod.key.name) };
-        // Only a binding that names this kind gives the pod its node's zone and region labels.
+        // The API server gives the pod its node's zone and region labels only if the target's kind is stated.
         let target = ObjectReference {
             kind: Some("Node".to_owned()),
             name: Some(node.to_owned()),

@@ -1,4 +1,7 @@
 //! Tells waiting pods why they wait, and counts them.
+//!
+//! A *verdict* is what was decided about an unbound pod, and why. Its `Notice` says which type of Event the pod gets,
+//! if any. A *partial* decision stopped at its limit of changes, before it had looked at every waiting pod.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,9 +16,9 @@ use crate::api::reason::Reason;
 use crate::k8s::events::{NewEvent, Recorder};
 use crate::telemetry::metrics::METRICS;
 
-/// The figures in a message change with every pod that comes or goes, so a pod hears of that only so often.
+/// The least time between a pod's Events of one reason, whose figures change with every pod that comes or goes.
 const SPACING: Duration = Duration::from_secs(30);
-/// The API server keeps an Event for an hour.
+/// An unchanged Event is repeated after this long, since the API server keeps it for only an hour.
 const REPETITION: Duration = Duration::from_mins(50);
 /// The reasons for which a pod counts as waiting.
 const WAITS: [Reason; 7] = [
@@ -82,7 +85,7 @@ impl Announcer {
     }
 }
 
-/// The next leader reports these.
+/// Clears the gauges when this replica stops leading, since the next leader reports them.
 impl Drop for Announcer {
     fn drop(&mut self) {
         METRICS.waiting_pods.reset();

@@ -1,4 +1,6 @@
-//! A namespace's limits as a pod dependency. Placement keeps within them; this holds the pods that place themselves too.
+//! Keeps a bound pod from starting on a peer while it would exceed its NamespaceOffloading's limits there.
+//!
+//! Placement already keeps within the limits. This check also covers pods that reach a virtual node without an offer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,6 +31,8 @@ impl Limits {
         Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), admitted }
     }
 
+    /// Why the limits hold the pod back, if they do. Otherwise a new pod is noted as admitted. The `home` in the
+    /// argument is the home pod.
     fn excess(&self, BoundPod { home, pod, binding, .. }: BoundPod) -> Option<Cause> {
         let namespace = &binding.owner.namespace;
         let peer = &binding.owner.peer;

@@ -1,4 +1,8 @@
 //! Places unbound pods, over all peers and home.
+//!
+//! Each pass takes a snapshot, has `plan` decide, and writes the changes. A *tie* is a reason why a pod would go wrong
+//! on a peer or leak something to it, and keeps the pod off that peer. A *verdict* is what was decided about an unbound
+//! pod, and why. A *partial* decision stopped at its limit of changes, so the next one follows at once.
 
 mod commit;
 mod events;
@@ -43,6 +47,7 @@ const WATCH_RECHECK: Duration = Duration::from_millis(250);
 /// Asks for decisions. There is one key, since each offer changes the room for the next.
 struct Trigger {
     queue: WorkQueue<()>,
+    /// Whether something waits for room, so that any change in the room calls for another decision.
     watches_room: AtomicBool,
 }
 
@@ -61,14 +66,19 @@ struct Controller {
     trigger: Arc<Trigger>,
     pods: Arc<HomePods>,
     devices: crate::devices::Inventory,
+    /// Gives each peer's nodes and pods, or the reason why they cannot be seen.
     sights: sight::Sights,
+    /// How many members each group has, where an object other than its pods states that.
     sizes: sizes::Sizes,
+    /// Home's service accounts and role bindings, since an account's rights can be a tie.
     identities: crate::ties::Identities,
+    /// The hosts that pods' ConfigMaps and Secrets name, since a host at home can be a tie.
     configuration: Configuration,
-    /// Until when each virtual node is avoided for each workload.
+    /// Until when a workload avoids a virtual node that handed its pod back, by the workload and the node's name.
     hand_backs: Mutex<HashMap<(Key, Box<str>), Instant>>,
-    /// Until when each pod is left alone, by its UID.
+    /// Until when each pod is left alone after a failed write, by its UID.
     paused: Mutex<HashMap<Box<str>, Instant>>,
+    /// What one decision tells the next about moving running replicas to a better site.
     returns: Mutex<Returns>,
     pacing: Mutex<pacing::Pacing>,
     announcer: events::Announcer,
@@ -160,6 +170,8 @@ impl Controller {
         }
     }
 
+    /// Whether the pod waits and concerns us: it has our gate, `spillway explain` asks about it, or its namespace is
+    /// offloaded.
     fn waits_for_us(&self, pod: &PodInfo) -> bool {
         pod.is_waiting() && (pod.is_gated() || pod.is_asked || self.home.offloading(&pod.key.namespace).is_some())
     }
@@ -170,7 +182,7 @@ impl Controller {
         if is_failing || self.pods.store.is_listing(WHOLE_STORE) {
             return Ok(Some(WATCH_RECHECK));
         }
-        // A change that comes during the decision may be the one that it finds itself waiting for.
+        // The decision may turn out to wait for room, so no change in the room may be missed while it is made.
         self.trigger.watches_room.store(true, SeqCst);
         self.sights.retain(|peer| self.home.has_peer(peer));
         let mut retries = Vec::new();
@@ -205,7 +217,7 @@ impl Controller {
         Ok(retries.into_iter().min())
     }
 
-    /// Tells when to try again, if anything failed.
+    /// Writes the decision's Events, changes and answers to `spillway explain`. Tells when to try again, if any failed.
     async fn carry_out(&self, decision: &plan::Decision) -> RequeueAfter {
         self.announcer.announce(decision, &self.recorder);
         let commits: Vec<_> = decision.changes.iter().map(|changes| self.commit(changes)).collect();
@@ -217,6 +229,7 @@ impl Controller {
     }
 }
 
+/// Whether we are to set the pod's `pod-deletion-cost` annotation, and have not yet done so.
 fn lacks_deletion_cost(pod: &PodInfo) -> bool {
     pod.deletion_cost.is_none() && pod.offer.as_ref().is_some_and(|offer| offer.owns_cost)
 }

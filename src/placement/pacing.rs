@@ -1,4 +1,7 @@
 //! Spaces out decisions. Each looks at every pod, so on a large, busy cluster one must serve many changes.
+//!
+//! Each decision adds to a debt of time, which is *paid* as time passes. The next decision waits only for the part of
+//! the debt that exceeds `BURST`.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +11,8 @@ const PAUSE_PER_POD: Duration = Duration::from_micros(200);
 /// Decisions follow one another at once until this much is owed.
 const BURST: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// While pods wait, this catches what ends by time alone, such as the avoidance of a node.
+/// While pods wait, a decision is repeated this often at most, to notice what ends by time alone, such as the avoidance
+/// of a node that handed a pod back.
 const RECHECK: Duration = Duration::from_secs(10);
 const LONGEST_RECHECK: Duration = Duration::from_mins(1);
 
@@ -28,7 +32,7 @@ impl Pacing {
     }
 }
 
-/// Rechecking takes a quarter of a percent of a core.
+/// The pause before a decision is repeated unprompted. Within its bounds, it holds that to 0.25% of a core.
 pub(super) fn recheck_after(taken: Duration) -> Duration {
     (400 * taken).clamp(RECHECK, LONGEST_RECHECK)
 }

@@ -1,4 +1,7 @@
 //! Takes what a decision needs from the stores of each peer's session.
+//!
+//! A `Sight` is what a decision sees of one peer: its nodes, pods and devices, or that they are still being read, or
+//! why they cannot be.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -58,6 +61,7 @@ impl Sights {
     }
 }
 
+/// Why the peer's stores cannot be trusted: a watch across the peer keeps failing, or they have overfilled.
 fn failure(view: &PeerView) -> Option<String> {
     if let Some(stale) = view.peer_problems.stale_everywhere::<Problem>() {
         return Some(stale.message.trim_end_matches('.').to_owned());

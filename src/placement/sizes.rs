@@ -1,4 +1,8 @@
-//! Reads the sizes of detected groups from the objects that state them. Most clusters lack those kinds, so none is watched.
+//! Reads the sizes of detected groups from the objects that state them.
+//!
+//! A group's *size* is its number of members. A group is *detected* when another tool's labels or annotations on the
+//! pods define it, and its *parent* is the object that states the size. Most clusters lack those kinds, so none is
+//! watched.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,10 +19,11 @@ use crate::k8s::Cluster;
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::membership::{Parent, Size};
 
+/// How long a reading is used before the parent is read again.
 const LIFE: Duration = Duration::from_secs(30);
-/// An object that was applied along with its pods may yet appear.
+/// A first read that fails is repeated sooner, since a parent that was applied along with its pods may yet appear.
 const LIFE_OF_FAILURE: Duration = Duration::from_secs(2);
-/// Every other pod waits for these calls.
+/// The deadline of one read. It is short, since the whole decision waits for these calls.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Reading {
@@ -33,6 +38,7 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
+    /// The sizes of the groups that have waiting pods. A parent that cannot be read is left out.
     pub async fn of(&self, home: &Home, api: &Cluster, pods: &[Arc<PodInfo>]) -> BTreeMap<Parent, u64> {
         let members = pods.iter().filter(|pod| pod.is_waiting()).filter_map(|pod| pod.membership.as_ref());
         let mut wanted: BTreeSet<_> = members

@@ -1,4 +1,8 @@
-//! Takes the snapshot from the stores.
+//! Takes from the stores the snapshot, which is all that one placement decision may know.
+//!
+//! A *tie* is a reason why a pod must not go to a peer, and `alike` has the pods in sets that have the same ties.
+//! `sizes` has each group's number of members, by the object that states it. A *sight* is what can be seen of a peer's
+//! nodes and pods.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -16,6 +20,7 @@ use crate::model::node::partition;
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::membership::Parent;
 
+/// A decision stops at this many changes, and leaves the remaining pods to the next.
 const MOST_CHANGES: usize = 256;
 
 impl Controller {
@@ -23,6 +28,7 @@ impl Controller {
         let home = &self.home;
         let now = Instant::now();
         let mut namespaces = HashMap::new();
+        // The pods are sorted by key, so each chunk is one whole namespace.
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let namespace = &beside[0].key.namespace;
             namespaces

@@ -1,4 +1,8 @@
 //! Finds, before each decision, which peers each pod must not be sent to.
+//!
+//! A *tie* is a reason why a pod would go wrong on a peer, or leak something to it. A pod's *shape* is the parts of its
+//! spec that placement needs, and its *facts* are what that spec uses that may be a tie. Its *configuration* is the
+//! ConfigMaps and Secrets that it uses, which may name hosts at home.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -25,6 +29,7 @@ pub(super) struct Alike {
 }
 
 impl Controller {
+    /// Asks for a decision when an object that can make or lift a tie changes.
     pub(super) fn on_changed_ties(self: &Arc<Self>) -> Handlers<Self> {
         let Self { home, identities, .. } = &**self;
         let mut handlers = Handlers::of(self)
@@ -60,6 +65,7 @@ impl Controller {
         }
     }
 
+    /// The namespace's strategy, if it is offloaded and leaves the choice of a site to us.
     fn placing_strategy(&self, namespace: &str) -> Option<Strategy> {
         Some(self.home.offloading(namespace)?.spec.strategy).filter(|strategy| *strategy != Strategy::Manual)
     }
@@ -79,6 +85,7 @@ impl Controller {
         found
     }
 
+    /// Brings up to date what is known of the ConfigMaps and Secrets that these pods use.
     pub(super) async fn read_configuration(&self, pods: &[Alike]) -> Result<(), Error> {
         let mut wanted = BTreeSet::new();
         for pod in pods.iter().map(|alike| &alike.pods[0]) {
@@ -87,6 +94,7 @@ impl Controller {
         self.configuration.refresh(&self.api, &self.home.sources, wanted).await
     }
 
+    /// Gives, by pod UID, the most certain tie against each peer, in the order of `peers`. Pods with none are left out.
     pub(super) fn ties(&self, pods: &[Alike], peers: &[PeerInfo]) -> HashMap<Box<str>, PeerTies> {
         let home = &Lookup::new(Stores {
             namespaces: &self.home.namespaces,

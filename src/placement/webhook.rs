@@ -30,7 +30,8 @@ use crate::tls::{CurrentIdentity, Identity};
 
 const REVIEW_LIMIT: usize = 4 << 20;
 
-/// `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret.
+/// Serves the webhook. `name` is that of the Service, of the MutatingWebhookConfiguration and of our Secret. `trusted`
+/// is set once the first pass over the certificate has succeeded, which makes the replica ready.
 pub async fn run(home: Arc<Home>, api: Cluster, name: String, listener: TcpListener, trusted: watch::Sender<bool>) {
     let serving = Arc::<CurrentIdentity>::default();
     let configurations = Store::default();
@@ -72,6 +73,7 @@ pub async fn run(home: Arc<Home>, api: Cluster, name: String, listener: TcpListe
     tokio::join!(watch, keep, server::serve(listener, connection));
 }
 
+/// Serves the certificate in our Secret, which is made if it is missing, and sets it as each webhook's `caBundle`.
 async fn keep_trusted(
     home: &Home,
     api: &Cluster,
@@ -110,6 +112,7 @@ async fn keep_trusted(
     api.all().change(None, &configuration, &trusting).await.map(|_| None)
 }
 
+/// Answers one AdmissionReview. The path names the namespace's strategy, and each strategy has its own gate.
 async fn review(home: &Home, request: Request<Incoming>) -> Response {
     let gate = match request.uri().path() {
         "/overflow" => keys::OVERFLOW_GATE,

@@ -33,7 +33,8 @@ impl Adoption {
         }
     }
 
-    /// Whether it is this pod's turn. If not, it is queued again when it is.
+    /// Whether the pod may get its ReplicaSet now. If not, the pod joins the line, and is reconciled when its turn
+    /// comes.
     pub fn take_turn(&self, key: &Key) -> bool {
         let mut turns = self.turns.lock();
         if !turns.contains_key(key) {

@@ -1,4 +1,6 @@
 //! The interface to what a pod needs on the peer: copies, claims, tokens. The session lists the implementations.
+//!
+//! A *cause* is a reason and a message for the user. A *translation* makes the foreign pod's spec from the home pod's.
 
 use std::time::Instant;
 
@@ -16,7 +18,7 @@ use crate::k8s::{Error, Handlers, Store};
 use crate::model::pod::home::HomePod;
 use crate::ownership::plan::Serialized;
 
-/// A home pod whose namespace is open on the peer.
+/// A home pod, with the binding through which its foreign namespace is reached.
 #[derive(Clone, Copy)]
 pub struct BoundPod<'a> {
     /// What the store keeps of `pod`.
@@ -24,7 +26,7 @@ pub struct BoundPod<'a> {
     pub pod: &'a Pod,
     pub binding: &'a Binding,
     pub config: &'a Config,
-    /// When we first saw the pod, unless it was there before us.
+    /// When we first saw the pod, unless it is older than this controller or has been Ready since.
     pub arrived: Option<Instant>,
 }
 
@@ -57,11 +59,12 @@ pub struct Ready<'a> {
 pub struct PerPod<'a> {
     pub kind: ApiResource,
     pub store: &'a Store<Serialized>,
-    /// How an Event speaks of them.
+    /// What an Event calls these objects.
     pub description: &'static str,
     /// What their names start with, for a pod of this name.
     pub prefix: fn(&str) -> String,
-    /// Whether the pod needs one. This runs on every pass, so it gets only the outline of the spec: see `plan::outline`.
+    /// Whether the pod needs such an object. This runs on every pass, so it gets only the outline of the spec: see
+    /// `model::pod::outline`.
     pub is_needed: fn(&Pod, &ForeignClusterSpec) -> bool,
 }
 

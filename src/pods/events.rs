@@ -1,4 +1,7 @@
 //! Shows the Events of foreign pods and claims on their home objects, and notes what the peer's autoscaler says.
+//!
+//! What the autoscaler says sets how long a pod may wait on the peer before it is handed back. An `Owner` names one
+//! home namespace and its foreign namespace on one peer.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -102,7 +105,7 @@ impl Context {
     }
 
     fn start_or_stop_watch(self: &Arc<Self>, namespace: String, watches: &Watches) {
-        // What a namespace that home does not hold says about home's objects is not passed on.
+        // Events are not passed on from a foreign namespace that has no binding or is orphaned.
         let Some(binding) = self.bindings.get(&namespace).filter(|binding| binding.state().may_update()) else {
             watches.lock().remove(&namespace);
             return;

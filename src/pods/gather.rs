@@ -1,4 +1,8 @@
 //! Gathers from the stores all that the decision about one pod name is made from.
+//!
+//! A virtual node is *retired* when its pool or its ForeignCluster is being removed. An *obstacle* is something in the
+//! pod that keeps it from running on this peer, such as a hostPath volume. A *dependency* keeps something on the peer
+//! for a pod, such as its token Secret.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::apps::v1::ReplicaSet;
@@ -64,6 +68,7 @@ impl Controller {
         let retired = stored.is_some_and(|home| is_retired(config, home));
         let retirement = retired.then(|| Cause::new(Reason::NodeRetired, "The virtual node is being removed."));
         let obstacle = stored.and_then(|home| home.obstacle(config.spec()));
+        // `Upkeep` keeps what has started current but creates nothing, and `Nothing` allows only removals.
         let permit = match obstacle.as_ref().or(state.why_inactive()).or(retirement.as_ref()) {
             None => Permit::All,
             Some(why) if obstacle.is_none() && state.may_update() => Permit::Upkeep(why),
@@ -95,7 +100,8 @@ impl Controller {
         self.backoffs.lock().get(key)?.of(home.uid())
     }
 
-    /// How long the peer gets to take the pod, unless the pod's successor could only come back here, for its data.
+    /// How long the peer gets to take the pod before it is handed back. `None` if handing back is off, or if a claim's
+    /// data is only on this peer, so that a successor would come here again.
     fn hand_back_after(&self, config: &Config, key: &Key, home: &HomePod) -> Option<SignedDuration> {
         let timeout = hand_back::timeout(config.spec(), self.cx.scale_ups.of(key, home.uid()))?;
         let is_portable = |claim: &str| {

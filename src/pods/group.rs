@@ -1,4 +1,8 @@
 //! What is done for all the members of a group on one peer: they are released together, and handed back together.
+//!
+//! Each member's foreign pod is created behind our scheduling gate, and is *released* when that gate is removed. A pod
+//! is *marked* with a `DisruptionTarget` condition before it is handed back. A Job is *willing* if its
+//! `podFailurePolicy` ignores that condition.
 
 use std::sync::Arc;
 
@@ -57,7 +61,8 @@ impl Controller {
         let others = self.other_members(key, home.stored);
         let others: Vec<_> =
             others.iter().map(|other| other.open()).filter(|other| !is_successor(&other.outline, marked_at)).collect();
-        // This pod is marked first and deleted last, so that it brings a restart back here.
+        // This pod is marked first and deleted last, so that after a restart its mark makes the operator finish the
+        // rest.
         let members: Vec<_> = std::iter::once(home).chain(&others).collect();
         if marked_at.is_none()
             && let Some(member) = self.first_irreplaceable(&members).await?

@@ -1,4 +1,8 @@
 //! Runs the pods of one peer's virtual nodes there, and brings their status home.
+//!
+//! The queue's key is a home pod's name. For each, `reconcile` gathers what exists, has `plan::lifecycle` decide, and
+//! has `execute` write. A *dependency* puts something on the peer that a pod needs: copies, claims or tokens. A
+//! *resync* queues every pod name of a namespace, or of all.
 
 mod adoption;
 pub mod dependency;
@@ -70,10 +74,11 @@ pub struct Controller {
     cx: Context,
     queue: WorkQueue<Key>,
     adoption: adoption::Adoption,
+    /// Counts repeated writes, to pause those that something on the peer keeps undoing.
     contention: Contention,
     /// When we first saw each pod that has yet to be Ready.
     arrivals: Mutex<HashMap<Key, Instant>>,
-    /// The foreign pod that went last under each home pod's name.
+    /// The foreign pod that disappeared most recently under each home pod's name.
     departed: Mutex<HashMap<Key, Departed>>,
     backoffs: Mutex<HashMap<Key, PodBackoff>>,
     up_to_date: UpToDate,
@@ -201,6 +206,7 @@ impl Controller {
         if let Some(departed) = Departed::of(pod, last, now) {
             self.departed.lock().insert(key.clone(), departed);
         }
+        // A spare is a ReplicaSet's pod that never left our scheduling gate, so its going is no loss.
         if !pod.is_spare() {
             let mut backoffs = self.backoffs.lock();
             let earlier = backoffs.get(&key).and_then(|earlier| earlier.of(pod.source()));
@@ -209,7 +215,7 @@ impl Controller {
         }
     }
 
-    /// The last member to reach the peer lets the others go.
+    /// Queues a group's members once the last has its foreign pod, so that their scheduling gates are removed.
     fn wake_group_if_assembled(&self, key: &Key) {
         let Some(home) = self.cx.home_pods.get(key).filter(|home| home.group.is_some()) else { return };
         if self.assembly(key, &home).is_none_or(|assembly| assembly.lacks_only_unbound) {

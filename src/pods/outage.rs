@@ -1,4 +1,8 @@
 //! What is done for a pod while its foreign pod cannot be seen, and the tolerations that prepare it for that.
+//!
+//! A pod's *tolerance* is how long it waits for a *silent* peer, one whose API does not answer, before it is *given up*
+//! and fails. A *lasting obstacle*, such as a hostPath volume, keeps a pod from running on any peer. `report` writes
+//! the home pod's status from an `Observed`.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -86,7 +90,8 @@ impl Controller {
         Ok(())
     }
 
-    /// While we cannot see the foreign pod, only one that never got there can be let go. A reason means that this lasts.
+    /// Handles a pod whose foreign pod cannot be seen. Its deletion is completed only if it never started or has ended.
+    /// `why` is given if the wait is not a brief one, and then shows in the pod's status.
     pub(super) async fn while_unseen(
         &self,
         config: &Config,

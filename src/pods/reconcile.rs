@@ -1,4 +1,8 @@
 //! One pass over one pod name: gather, decide, act on the peer, then write the status at home.
+//!
+//! The *record* is the home pod's annotation that names its foreign pod. A *sweep* removes what a home pod that is gone
+//! left on the peer. A *blocker* is what holds the pod up, and shows in its status. A virtual node is *retired* when
+//! its pool or its ForeignCluster is being removed.
 
 use std::time::Duration;
 
@@ -36,14 +40,15 @@ impl Controller {
         let binding = bindings.get(&key.namespace);
         foreign.expect_pods(&key.namespace);
         let state = self.namespace_state(&key, binding.as_ref());
-        // After a restart nearly every pod is Ready in a namespace that is still syncing. Each is resynced when its binding opens.
+        // After a restart, nearly every pod is Ready in a namespace that is still syncing. Each is queued again when
+        // its binding opens.
         if health.is_ok() && state == State::Syncing(None) && stored.as_deref().is_some_and(HomePod::is_healthy) {
             return Ok(None);
         }
         let opened = stored.as_deref().map(HomePod::open);
         let home = opened.as_ref();
         match home {
-            // The tolerations come before anything starts. The write brings the pod round again.
+            // The tolerations come before anything starts. Writing them queues the pod again.
             Some(home) if self.set_tolerations(&key, home).await? => return Ok(None),
             Some(_) => {}
             None => self.up_to_date.forget(&key),
@@ -107,7 +112,7 @@ impl Controller {
         Ok(sooner(timer, executor.requeue_after))
     }
 
-    /// An edit may just have raised the foreign pod's generation, which its kubelet has yet to observe.
+    /// Reads the observed pod from the store again, since an edit in this pass may have raised its generation.
     fn refresh(&self, key: &Key, observed: &mut Observed) {
         if let Observed::Live(seen) = observed
             && let Some(edited) = self.cx.foreign.pods.get(&Key::new(&key.namespace, &*seen.name))
@@ -162,10 +167,11 @@ impl Controller {
         Ok(selected.into_iter().find(|live| !live.is_deleting() && !is_owned_by(live, &binding.owner.labels())))
     }
 
-    /// What cannot be undone is not done on a cache's word that a home pod is gone.
+    /// Whether a sweep may go ahead. It cannot be undone, so the API server must confirm that the home pod is gone.
     async fn is_sweep_confirmed(&self, key: &Key, decision: &Decision) -> Result<bool, Error> {
         let Some(source) = decision.sweeps.as_ref().filter(|_| !decision.steps.is_empty()) else { return Ok(true) };
-        // Whose a foreign pod is comes from its labels, so home's records have the last word.
+        // A foreign pod's labels name its home pod, but can be edited on the peer, so home's records have the last
+        // word.
         for step in &decision.steps {
             if let Step::DeletePod { name, uid, .. } = step
                 && self.is_recorded(&key.namespace, name, uid)

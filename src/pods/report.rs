@@ -1,4 +1,7 @@
 //! Writes a home pod's status, and deletes the pod once nothing of it is left on the peer.
+//!
+//! A *blocker* is what holds the pod up, and shows in its status and in an Event. The *record* is the home pod's
+//! annotation that names its foreign pod.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;

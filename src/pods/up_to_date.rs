@@ -1,4 +1,7 @@
 //! Remembers with which inputs each pod was last found up to date on the peer, so that it is not translated again.
+//!
+//! To *translate* a home pod is to work out its foreign pod, and the *inputs* are what that reads. A *fingerprint* is a
+//! hash of them. The *template* is that of the foreign pod's ReplicaSet.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};

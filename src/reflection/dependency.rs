@@ -2,6 +2,10 @@
 //!
 //! Watches lag one another, so home's API is asked which objects exist after the pod has arrived.
 //! Pods that arrive together share each answer.
+//!
+//! A `Reflector` describes a copied kind, and its `Role` says whether a pod waits for the objects that it names
+//! (`Referenced`), for all (`Awaited`, `Required`) or for none. *Generated* objects have no source: every foreign
+//! namespace gets them. A *further kind* is one that the ForeignCluster's `spec.reflect` adds.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -77,7 +81,7 @@ impl Copies {
         }
     }
 
-    /// Asks home for the objects that the pod names, and for all of the kinds that every pod waits for.
+    /// Asks home for the objects that the pod names, and for every object of the kinds that all pods wait for.
     async fn look_up_sources(&self, bound: BoundPod<'_>) -> Result<Vec<Found>, Error> {
         let namespace = &bound.binding.owner.namespace;
         let mut lookups = Vec::new();
@@ -96,6 +100,7 @@ impl Copies {
         try_join_all(lookups).await
     }
 
+    /// Asks home about `key`, or shares the answer to a call that was made after `since`.
     async fn look_up(&self, reflector: &'static Reflector, key: Key, since: Option<Instant>) -> Result<Found, Error> {
         let objects = self.home_api.dynamic(&reflector.resource, Some(&key.namespace));
         let name = key.name.clone();
@@ -114,11 +119,13 @@ impl Copies {
         Ok(Found { reflector, sources })
     }
 
-    /// Gives the logical time at which this version of a source, or a later one, was synced. Until then the pod waits.
+    /// Gives the time, on `SyncStatus`'s logical clock, at which this resourceVersion of a source or a later one was
+    /// synced. Until then the pod waits.
     fn synced_at(&self, bound: BoundPod, reflector: &Reflector, name: &str, version: u64) -> Result<u64, Unready> {
         let item = Item::of(reflector, Key::new(&bound.binding.owner.namespace, name));
         let recorded = self.sync_status.get(&item).ok_or(Unready::Waiting(None))?;
         let entry = recorded.entry;
+        // The translation generation rises when the ForeignCluster's fields that shape copies change.
         if entry.source_version < version || entry.translation_generation < bound.config.translation_generation {
             return Err(Unready::Waiting(None));
         }
@@ -149,6 +156,7 @@ impl Copies {
                 }
             }
         }
+        // The service variables must have been generated after the last Service was synced.
         for object in &generated::ALL {
             let reflector = &KINDS[object.kind];
             if object.name != keys::SERVICE_VARIABLES {
@@ -190,7 +198,7 @@ impl Copies {
         }
     }
 
-    /// Reads nothing else of the copy, since this runs for each translation of a pod.
+    /// Parses only the cluster IP of the Service's copy, since this runs for each translation of a pod.
     fn cluster_ip_of_copy(&self, service: &Key) -> Option<String> {
         #[derive(Deserialize)]
         struct Outline {
@@ -222,7 +230,7 @@ fn name_of_copy<'a>(reflector: &Reflector, namespace: &str, source: &'a Source) 
 
 /// Whether a pod keeps waiting if the copy cannot be made.
 fn is_essential(reflector: &Reflector, name: &str) -> bool {
-    // Only resolvers that skip the hosts file need this one, so a full quota of Services stops no pod.
+    // Only resolvers that skip the hosts file need the Service `kubernetes`, so a full quota of Services stops no pod.
     if name == keys::API_NAME && matches!(&*reflector.kind, Service::KIND | EndpointSlice::KIND) {
         return false;
     }
@@ -230,13 +238,14 @@ fn is_essential(reflector: &Reflector, name: &str) -> bool {
     reflector.role != Role::Awaited || generated::find(&reflector.kind, name).is_some()
 }
 
-/// Whether any pod may wait for this copy. The slices and budgets that change with each pod's health hold up none.
+/// Whether any pod may wait for this copy. No pod waits for the slices and budgets that change with pods' health.
 fn may_hold_up_pods(item: &Item) -> bool {
     let is_independent = KINDS.get(&*item.kind).is_some_and(|reflector| reflector.role == Role::Independent);
     !is_independent || generated::find(&item.kind, &item.key.name).is_some()
 }
 
-/// Whether a volume's attribute, as `key=value`, may be called after a kind of which only the plural is known yet.
+/// Whether the key of a volume's attribute, given as `key=value`, may be the singular of `plural`. Until discovery
+/// answers, only the kind's plural is known.
 fn may_name(attribute: &str, plural: &str) -> bool {
     let key = attribute.split('=').next().unwrap_or_default();
     let after_stem = key.strip_suffix('y').and_then(|stem| plural.strip_prefix(stem));

@@ -2,6 +2,9 @@
 //!
 //! A kind may leave the spec while the operator or the peer is down. So an annotation of the ForeignCluster lists
 //! each kind, as RESOURCE.GROUP, until its copies are seen to be gone.
+//!
+//! A *further kind* is one that the ForeignCluster's `spec.reflect` adds to the built-in copied kinds. The *terms* are
+//! what the peer's admin has granted to our account.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -40,7 +43,7 @@ fn kinds_in_annotation(peer: &Peer) -> BTreeSet<String> {
 pub fn kinds_with_copies(peer: &Peer) -> BTreeSet<String> {
     let mut kinds = kinds_in_spec(peer);
     kinds.extend(kinds_in_annotation(peer));
-    // The kinds that the account is granted make up for an annotation that was lost.
+    // The kinds that the account is granted stand in for the annotation, in case that was lost.
     if let Some(terms) = peer.terms() {
         kinds.extend(terms.reflect);
     }
@@ -68,7 +71,8 @@ pub async fn on_peer(peer_api: &Cluster, kind: &str) -> Result<Option<ApiResourc
 pub async fn remove(objects: Api<DynamicObject, Deletes>, owner: &Owner, why: &str) -> Result<(), Error> {
     let objects = objects.labels(&owner.selector());
     for object in objects.list_metadata().await.found()?.unwrap_or_default() {
-        // What a controller on the peer made for a copy may have its labels, and goes with it.
+        // Only our copies have the digest annotation. What a controller on the peer made for a copy may have our labels
+        // too, and is deleted with that copy.
         if object.annotation(keys::DIGEST).is_some() && object.controller().is_none() {
             objects.delete(object.name(), object.uid(), why).await?;
         }
@@ -76,7 +80,7 @@ pub async fn remove(objects: Api<DynamicObject, Deletes>, owner: &Owner, why: &s
     Ok(())
 }
 
-/// Deletes the copies of kinds that have left the spec, and keeps the annotation.
+/// Deletes the copies of kinds that have left the spec, and keeps the annotation up to date.
 pub(super) struct Sweeper<'a> {
     cx: &'a super::Context,
     peer_api: &'a Cluster,
@@ -107,7 +111,7 @@ impl<'a> Sweeper<'a> {
         }
     }
 
-    /// A kind that fails holds up no other. The last failure is returned.
+    /// Sweeps each unwanted kind once. A kind that fails holds up no other, and the last failure is returned.
     async fn pass(&mut self, named: &BTreeSet<String>) -> Result<(), Error> {
         let mut annotated = kinds_in_annotation(&self.cx.peer);
         if !named.is_subset(&annotated) {

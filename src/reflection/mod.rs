@@ -1,6 +1,10 @@
 //! Keeps the copies on one peer in step with their sources at home.
 //!
 //! This file queues the copies that each change may affect. `sync` then handles one copy, of whichever kind.
+//!
+//! *Reflection* is this copying, and a `Reflector` describes how one kind is copied. A namespace is *open* while it has
+//! a binding. *Generated* objects have no source: every foreign namespace gets them. The *readers* of a namespace are
+//! the sources whose translation looks at it, as a NetworkPolicy's namespace selector does.
 
 mod dependency;
 pub mod further;
@@ -56,6 +60,7 @@ pub struct Context {
 struct Controller {
     cx: Context,
     queue: WorkQueue<Item>,
+    /// Slows the writes that something on the peer keeps undoing.
     contention: Contention,
     /// The copies for which pods were counted within the last `RECOUNT_SPACING`.
     just_counted: TtlSet<Item>,
@@ -95,6 +100,7 @@ impl Controller {
         if reflector.reads_pods && self.just_counted.has(&item) {
             return Ok(Some(RECOUNT_SPACING));
         }
+        // A term is an optional right of our account on the peer. Some kinds cannot be written without theirs.
         let fault = peer.missing_term(reflector).map(|flag| peer.lacking_term(&reflector.resource.plural, flag));
         let kind = sync::Kind {
             reflector,
@@ -112,7 +118,7 @@ impl Controller {
 
     fn copy_changed(&self, kind: &'static str, change: &Change<Serialized>) {
         self.queue.add(Item::new(kind, change.key.clone()));
-        // An object may be synced before the watch shows that its copy is gone.
+        // A parent may be synced before the watch shows that its copy is gone, so its dependents are queued again.
         if change.new.is_none() {
             self.queue_dependents(kind, &change.key);
         }
@@ -155,6 +161,7 @@ impl Controller {
             return;
         }
         let config = self.cx.peer.config();
+        // `config.node` finds only this peer's virtual nodes.
         let runs_elsewhere =
             |pod: &PodEntry| !pod.addresses.is_empty() && pod.node().is_some_and(|node| config.node(node).is_none());
         if !change.old_and_new().any(runs_elsewhere) {
@@ -227,7 +234,8 @@ impl Controller {
         }
     }
 
-    /// Queues the copies that depend on this one: its children, and for a Service the service variables.
+    /// Queues the copies that depend on this copy. For a Service, they are its EndpointSlices and the service
+    /// variables.
     fn queue_dependents(&self, kind: &str, key: &Key) {
         for (child_kind, reflector) in KINDS.iter() {
             if reflector.parent.is_some_and(|parent| parent.kind == kind) {

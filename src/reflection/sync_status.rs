@@ -1,8 +1,8 @@
-//! What reflection last did about each object, which is what a new pod waits on.
+//! What the last sync of each copy did, which is what a new pod waits on.
 //!
-//! An entry says which version of its source was synced, and with what outcome. It exists only while the object is in
-//! demand and its namespace is open. Entries are stamped by one logical clock, so a pod can tell that the service
-//! variables were generated after the last of its Services was synced.
+//! An entry says which resourceVersion of its source was synced, and with what outcome. It exists only while the object
+//! is to be copied and its namespace has a binding. Entries are stamped by one logical clock, so a pod can tell that
+//! the service variables were generated after the last of its Services was synced.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -37,24 +37,27 @@ impl Item {
 /// How a sync ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// The copy was found or made right, and has this version.
+    /// The copy was found or made right, and has this resourceVersion.
     Copied(u64),
     /// There is to be no copy.
     Withheld,
     /// The name belongs to someone else on the peer.
     Taken(Cause),
+    /// The copy cannot be made, as when the peer refuses it or its source cannot be parsed.
     Refused(Cause),
 }
 
 /// The inputs and the outcome of the last sync of one copy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// For a generated object, which has no source, this is the logical time at which its inputs were read.
+    /// The source's resourceVersion. For the service variables, which have no source, this is the logical time at which
+    /// their inputs were read.
     pub source_version: u64,
-    /// The `Config::translation_generation` under which the copy was synced.
+    /// The ForeignCluster's generation in which the fields that shape copies had last changed, as of this sync.
     pub translation_generation: Option<i64>,
+    /// Why the object is copied.
     pub demand: Demand,
-    /// The digest of the copy that was wanted.
+    /// The hash of the copy that was wanted.
     pub digest: Option<String>,
     pub outcome: Outcome,
 }
@@ -66,7 +69,7 @@ pub struct Recorded {
     pub time: u64,
 }
 
-/// The entries of all copies on one peer, and how far each further kind has come.
+/// The entries of all copies on one peer, and the state of each kind that the ForeignCluster's `spec.reflect` adds.
 #[derive(Default)]
 pub struct SyncStatus {
     entries: RwLock<HashMap<Item, Recorded>>,

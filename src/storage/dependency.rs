@@ -1,4 +1,8 @@
 //! A pod's claims as a dependency: the pod waits until each has its data on this peer.
+//!
+//! On a peer, a pod mounts one of three things for a home claim: the claim behind its *own* volume, a claim that its
+//! annotation says holds the *same data*, or a *cache*, which starts empty. A claim is *unfinished* while `spillway
+//! volume copy` has yet to fill it.
 
 use std::sync::Arc;
 
@@ -23,8 +27,9 @@ pub struct Claims {
     pub foreign: Arc<ForeignObjects>,
 }
 
-/// How the claim of this name on the peer stands, as a holder of the same data.
+/// The state of a claim on the peer that is said to hold the same data as a claim at home.
 pub fn same_data_state(home_storage: &HomeStorage, foreign: &ForeignObjects, key: &Key) -> ClaimState {
+    // A namespace's claims may not be watched until their store is woken.
     foreign.claims.wake(&key.namespace);
     let is_unfinished = |name: &str| {
         home_storage.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|found| found.location.is_unfinished)
@@ -45,6 +50,7 @@ impl Claims {
         let Some(LocatedClaim { location, volume }) = self.home_storage.locate_claim(&key) else {
             return Err(waiting(plan::missing(claim)));
         };
+        // Only the pod that fills a copy may mount it before it is finished.
         if location.is_unfinished && bound.pod.metadata.label(keys::COPY_HELPER).is_none() {
             let message = format!(
                 "persistentVolumeClaim {claim} is a copy that is not finished. Run its `spillway volume copy` again."
@@ -76,6 +82,7 @@ impl Claims {
         }
     }
 
+    /// The foreign claim behind a volume of our StorageClass is usable once the volume has recorded its UID.
     fn own(&self, namespace: &str, volume: &PersistentVolume) -> Result<String, Unready> {
         let name = plan::foreign_name(volume);
         let found = self.foreign.claims.get(&Key::new(namespace, name));

@@ -1,5 +1,9 @@
 //! Provisions the claims of our StorageClass on the peer, and reclaims them as their policy says.
 //! Also keeps the empty claims that stand for caches there.
+//!
+//! A claim of our class gets a stand-in *volume* at home, and its data is in a *foreign claim* on the peer. A *cache*
+//! is a home claim whose annotation says that an empty claim on a peer will do. A *copy* is a claim that `spillway
+//! volume copy` fills, and the *same-data* annotation names claims on peers that hold a home claim's data.
 
 mod dependency;
 pub mod plan;
@@ -138,7 +142,8 @@ impl Context {
         Ok(None)
     }
 
-    /// A copy's claim on the peer has another name than its volume, which therefore has to be searched for.
+    /// Syncs the volumes whose data is in this foreign claim. A copy's foreign claim is not named after its volume, so
+    /// the volume has to be searched for.
     async fn sync_copies(&self, claim: &Key) -> Result<(), Error> {
         let volumes = self.home_storage.volumes.lookup(&claim.namespace);
         if volumes.iter().any(|(volume, _)| volume.name == claim.name) {
@@ -178,6 +183,7 @@ impl Context {
             self.warn(&ClaimRef::to(&claim), &mistake);
         }
         let Some(LocatedClaim { location, .. }) = home_storage.locate_claim(key) else { return Ok(()) };
+        // `Own` means that the claim's own volume is on this peer, or may be made there.
         match location.on(&peer.name) {
             Some(Source::Own) => self.make_volume(&binding, &claim).await,
             Some(Source::Cache) if self.is_used(key) => self.make_cache(&binding, &claim).await,
@@ -224,6 +230,7 @@ impl Context {
     ) -> Result<(), Error> {
         let Some(claims) = binding.of().writer() else { return Ok(()) };
         let namespace = &home_claim.key.namespace;
+        // A namespace's claims may not be watched until their store is woken.
         self.foreign.claims.wake(namespace);
         match claims.create(wanted).await {
             Ok(created) => {
@@ -246,7 +253,7 @@ impl Context {
         existing.is_some_and(|existing| Some(existing.meta.source()) != wanted.metadata.label(keys::SOURCE_UID))
     }
 
-    /// A cache goes with its claim at home, or with that claim's annotation.
+    /// Deletes a cache once its claim at home is gone, or has lost the annotation.
     async fn expire_cache(&self, key: &Key) -> Result<(), Error> {
         let Some(cache) = self.foreign.claims.get(key).filter(|cache| !cache.meta.deleting) else { return Ok(()) };
         let Some(binding) = self.bindings.get(&key.namespace) else { return Ok(()) };

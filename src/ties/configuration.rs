@@ -1,4 +1,7 @@
 //! Reads the ConfigMaps and Secrets that pods use, and keeps only the hosts that they name. No store has their data.
+//!
+//! A host that means something else on a peer is a *tie*: a reason to keep the pod at home. `Contents` has those hosts
+//! and, for a token Secret, the name of its service account.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -34,7 +37,7 @@ impl Source {
 
 /// What was read of one object.
 struct Reading {
-    /// The version is zero if the object did not exist.
+    /// The object's resourceVersion, or zero if it did not exist.
     version: u64,
     contents: Arc<Contents>,
 }

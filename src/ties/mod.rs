@@ -1,6 +1,9 @@
 //! Finds what ties a pod to home: the reasons why it would go wrong on a peer, or leak something to it.
 //!
 //! Placement asks, and so do `offload` and `doctor` for the lists that they print.
+//!
+//! Each such reason is a *tie*. `plan` finds the ties, and this file answers its questions about home from the stores.
+//! Here a *binding* is a RoleBinding or a ClusterRoleBinding.
 
 pub mod configuration;
 pub mod plan;
@@ -69,8 +72,10 @@ pub struct Stores<'a> {
     pub namespaces: &'a Store<NamespaceInfo>,
     pub offloadings: &'a Store<NamespaceOffloading>,
     pub nodes: &'a Store<HomeNode>,
+    /// Home's objects of the kinds that are copied, such as Services and NetworkPolicies.
     pub sources: &'a ReflectedStores,
     pub identities: &'a Identities,
+    /// What has been read of the ConfigMaps and Secrets that pods use.
     pub configuration: &'a Configuration,
     pub operator_namespace: &'a str,
 }

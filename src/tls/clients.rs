@@ -41,7 +41,7 @@ impl ClientAuthority {
     }
 }
 
-/// Checks only that the client holds its certificate's key.
+/// Checks only that the client holds its certificate's key. `ClientAuthority` judges the signer after the handshake.
 #[derive(Debug)]
 pub(super) struct AnyClient {
     algorithms: WebPkiSupportedAlgorithms,

@@ -76,7 +76,7 @@ impl CurrentIdentity {
         *self.current.write() = Some(identity.key.clone());
     }
 
-    /// Asks clients for a certificate without requiring one; `ClientAuthority` judges it afterwards.
+    /// Asks clients for a certificate without requiring one. `ClientAuthority` judges that certificate afterwards.
     pub fn acceptor(self: &Arc<Self>) -> tokio_rustls::TlsAcceptor {
         #[expect(clippy::expect_used, reason = "the provider supports the default versions")]
         let builder = rustls::ServerConfig::builder_with_provider(Arc::new(super::provider()))

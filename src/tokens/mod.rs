@@ -1,4 +1,7 @@
 //! Gets home's service account tokens for foreign pods, and keeps them in one Secret on the peer for each pod.
+//!
+//! `Tokens` is a `PodDependency`: the pods' controller calls it before it creates a foreign pod, and again when the
+//! Secret is due for renewal.
 
 pub mod plan;
 
@@ -30,7 +33,8 @@ const JUST_ARRIVED: Duration = Duration::from_millis(50);
 pub struct Tokens {
     home_api: Cluster,
     foreign: Arc<ForeignObjects>,
-    /// The UIDs of the controllers, or bare pods, that were warned of their token files' owner. One pod of each is enough.
+    /// The UIDs of the controllers, or bare pods, that were warned that their token files belong to root on a peer. One
+    /// Warning for each workload is enough.
     warned: TtlSet<Box<str>>,
 }
 
@@ -100,6 +104,7 @@ impl Tokens {
         let secret = seal(plan::secret(&binding.owner, bound.pod, &issued, Timestamp::now()));
         let owner_labels = binding.owner.labels();
         let stored = self.secrets().get(&Key::new(&binding.owner.namespace, secret.metadata.name()));
+        // An Active namespace may create the Secret. A Paused or Draining one may only update it.
         let synced = if let Some(secrets) = binding.of::<Secret>().writer() {
             Some(converge(&secrets, &owner_labels, &secret, stored.as_deref().into()).await?)
         } else if let Some(secrets) = binding.of::<Secret>().updater() {

@@ -122,7 +122,7 @@ fn use_home_tokens(home: &Pod, peer: &ForeignClusterSpec, spec: &mut PodSpec) {
     }
 }
 
-/// What the Secrets of every pod that ever had this name start with.
+/// The prefix that the names of the token Secrets of all pods of this name share.
 pub fn secret_prefix(home_name: &str) -> String {
     format!("{}{}-", keys::TOKEN_PREFIX, names::digest_bytes(home_name.as_bytes()))
 }
@@ -138,7 +138,7 @@ pub struct Issued {
     pub expires: Timestamp,
 }
 
-/// A token is renewed earlier than at a kubelet's 80% of its life, since a Secret takes up to a sync period to reach the pod.
+/// When to renew a token: at 60% of its life and not at a kubelet's 80%, since a Secret is slow to reach the pod.
 fn renewal(now: Timestamp, expires: Timestamp) -> Timestamp {
     let life = expires.duration_since(now);
     let wait = (life * 6 / 10).clamp(SignedDuration::from_secs(30), SignedDuration::from_hours(24));

@@ -1,4 +1,7 @@
 //! The node agent, which carries a node's traffic for the other cluster to the gateway.
+//!
+//! The *gateway* is the pod at this cluster's end of the tunnel; it writes `Routes` into a ConfigMap. A `Host` is all
+//! the devices, routes and rules that the agent wants in its node's kernel.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -54,6 +57,7 @@ async fn follow_routes(maps: &ConfigMaps, kernel: &mut Kernel, namespace: &str, 
     loop {
         let wanted = stored_routes(maps, namespace).and_then(|routes| Host::agent(namespace, node, &routes));
         if let Some(host) = &wanted {
+            // `true` asks for an audit, which restores whatever someone else has removed from the kernel.
             if let Err(error) = kernel.apply(host, true).await {
                 tracing::error!(%error);
             }

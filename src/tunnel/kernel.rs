@@ -1,4 +1,7 @@
 //! Puts a `Host` into the kernel with `ip`, `bridge`, and `nft` or netlink, and notices when someone has undone it.
+//!
+//! A `Host` is all the devices, routes, neighbours and nftables rules that the tunnel's gateway wants in its pod, or
+//! that an agent wants on its node.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -56,6 +59,7 @@ async fn batch(program: &'static str, commands: &[String]) -> Result<Vec<u8>, Er
 pub struct Kernel {
     /// The name of both the VXLAN device and the nftables table.
     name: String,
+    /// The arguments of `ip rule` that identify an agent's routing rule.
     agent_rule: String,
     /// What we last applied, or tried to.
     applied: Option<Host>,
@@ -137,6 +141,7 @@ impl Kernel {
         }
         let rewrite_all = !is_intact || earlier.setup != wanted.setup;
         if rewrite_all {
+            // A setup command fails if its device or rule exists already, so errors are ignored.
             batch("ip", &wanted.setup).await.ok();
         }
         for program in [Program::Bridge, Program::Ip] {

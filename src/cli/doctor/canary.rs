@@ -22,12 +22,12 @@ use crate::k8s::{Api, Cluster, Error, Failure, selector};
 use crate::model::pod::Phase;
 use crate::pods::plan::platform::OPENSHIFT_NODE;
 
-/// Each pod logs this word.
+/// Each pod logs this word, so finding it shows that logs can be read through home.
 const GREETING: &str = "canary";
 /// The probes get this long once both pods run.
 const PROBE_PATIENCE: Duration = Duration::from_secs(20);
 const UNPRIVILEGED_USER: i64 = 65532;
-/// Any answer will do: busybox cannot speak TLS well enough to ask more.
+/// This probe passes on any HTTP answer from home's API, since busybox cannot speak TLS well enough to ask more.
 const ASK_HOME_API: &str =
     r#"timeout 2 wget -qO- "http://$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT" 2>&1 | grep -q HTTP/"#;
 
@@ -37,10 +37,10 @@ pub struct Canary<'a> {
     pub peer: &'a str,
     /// A real node has room behind each of these virtual nodes.
     pub nodes: &'a [&'a str],
-    /// This offloaded namespace is used in place of a new one.
+    /// An offloaded namespace to run in. Without one, the test makes its own.
     pub namespace: Option<&'a str>,
     pub image: &'a str,
-    /// Whether the pods should reach each other, so that it is worth waiting for.
+    /// Whether the pods should reach each other. If not, the test does not wait for that.
     pub expects_network: bool,
     pub timeout: Duration,
 }
@@ -83,7 +83,7 @@ struct Created {
 }
 
 impl Canary<'_> {
-    /// Removes what it made, also when interrupted.
+    /// Runs the test, and then deletes its objects, also when interrupted.
     pub async fn run(&self) -> Result<Results> {
         let digest = digest_bytes(format!("{}{}", self.peer, jiff::Timestamp::now()).as_bytes());
         let name = format!("spillway-canary-{}", cut(&digest, 6));
@@ -152,6 +152,7 @@ impl Canary<'_> {
         let mut pod = restricted_pod(metadata, vec![container("network", self.image, &serve, &fetch)], user);
         // An admin's pod would otherwise get the constraint anyuid, which assigns no user.
         pod.metadata.annotate("openshift.io/required-scc", "restricted-v2");
+        // The namespace's strategy must not move the pod, whose affinity says where it runs.
         pod.metadata.annotate(keys::OWN_PLACEMENT, "true");
         let spec = pod.spec.get_or_insert_default();
         if end == End::Peer {

@@ -16,7 +16,7 @@ use crate::model::pod::info::PodInfo;
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
 
 impl Doctor<'_> {
-    /// Tells whether an operator may be running. One outside the cluster cannot be seen, and is assumed to run.
+    /// Tells whether an operator may be running. An operator outside the cluster cannot be seen, and is assumed to run.
     pub(super) async fn check_operator(&mut self) -> Result<bool> {
         let namespace = &self.access.operator_namespace;
         let Some(deployment) = self.api.namespaced::<Deployment>(namespace).get("spillway").await? else {
@@ -50,6 +50,7 @@ impl Doctor<'_> {
             return self.warn("webhook", format!("It is not installed, so {effect}. Set the chart's webhook.enabled."));
         }
         let namespaces = self.api.all::<Namespace>();
+        // With this label, the webhook must put a scheduling gate on each new pod of the namespace.
         let metadata = ObjectMeta {
             generate_name: Some("spillway-canary-".to_owned()),
             labels: Some(string_map([(keys::PLACEMENT, "Remote")])),

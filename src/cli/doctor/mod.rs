@@ -1,4 +1,6 @@
 //! `spillway doctor` runs checks. Each says what it found and, if that is a fault, how to fix it.
+//!
+//! One check is the canary: a pod at home and a pod on the peer, which try logs, the network and home's API.
 
 mod canary;
 mod installation;
@@ -50,7 +52,7 @@ struct Check {
     message: String,
 }
 
-/// Each check is printed here as it ends.
+/// Where each check is printed as it ends.
 #[derive(Clone, Copy)]
 enum Destination {
     StandardOutput,

@@ -23,7 +23,7 @@ fn other_policy_kinds() -> Vec<GroupVersionKind> {
 }
 
 impl Doctor<'_> {
-    /// Someone who may not read all of home can still check a peer, so a failure to read is no fault.
+    /// Someone who may not read all of home can still check a peer, so a failure to read is only a warning.
     pub(super) async fn check_namespaces(&mut self, peers: &[ForeignCluster]) -> Result<()> {
         if let Err(error) = self.try_check_namespaces(peers).await {
             self.warn("namespaces", format!("What would stay home is not known: {error:#}"))?;
@@ -44,6 +44,7 @@ impl Doctor<'_> {
         }
         for offloading in &offloadings {
             let check = format!("namespace {}", offloading.metadata.namespace());
+            // The condition `Valid` is present only while a setting is mistaken.
             if let Some(status) = &offloading.status
                 && let Some(mistake) = condition::find(&status.conditions, condition::VALID)
             {

@@ -1,4 +1,7 @@
 //! Checks one peer: its conditions, and then what a pod there can do.
+//!
+//! The operator runs two tests of its own, whose results are the conditions `PodsReachable` and `PoliciesEnforced`. The
+//! canary is this command's test: a pod on each cluster, which try logs, the network and home's API.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -23,7 +26,8 @@ use crate::model::node::home::kubelet_port;
 use crate::model::node::partition::main_node_name;
 use crate::model::test_result::{TestResult, test_result};
 
-/// Gives the message of one of the peer's conditions, as a fault unless the condition is true.
+/// Gives the message of one of the peer's conditions. It is a fault if the condition is not true, or if the pod ranges
+/// are unknown.
 fn from_condition(peer: &ForeignCluster, kind: &str) -> Finding {
     match peer.status.as_ref().and_then(|status| condition::find(&status.conditions, kind)) {
         Some(found) if found.status == "True" && found.reason != Reason::RangesUnknown => {
@@ -106,6 +110,7 @@ impl Doctor<'_> {
                 self.report(&format!("{name} {check}"), Tone::Warning, from_condition(peer, kind))?;
             }
         }
+        // The condition `Valid` is present only while a setting is mistaken.
         if let Some(mistake) = condition::find(&status.conditions, condition::VALID) {
             self.fail(&format!("{name} settings"), &mistake.message)?;
         }
@@ -132,9 +137,12 @@ impl Doctor<'_> {
     ) -> Result<()> {
         let name = peer.metadata.name();
         let mut nodes = self.api.all::<Node>().labels(&format!("{}={name}", keys::PEER)).list_metadata().await?;
+        // A canary pod must not make the peer's autoscaler add a node.
         nodes.retain(|node| node.annotation(keys::NO_REAL_ROOM).is_none());
         let nodes: Vec<_> = nodes.iter().map(MetaExt::name).collect();
         let namespace = self.access.namespace.as_deref();
+        // A reserved namespace is one that the peer's admin made. An account that has any cannot make one for the
+        // canary.
         let why_not = if peer.spec.suspend {
             format!("the peer is suspended. Run: spillway resume {name}")
         } else if status.scheduling.as_deref() == Some("Cordoned") {

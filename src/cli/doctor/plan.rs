@@ -28,7 +28,7 @@ impl Finding {
     }
 }
 
-/// The canary pods reached each other's Services in these directions.
+/// The directions in which the two test pods, one on each cluster, reached each other's Services.
 #[derive(Clone, Copy)]
 pub struct Reachability {
     pub home_to_peer: bool,
@@ -89,7 +89,8 @@ pub fn pod_network(mode: NetworkMode, reached: Reachability) -> Finding {
     Finding::Fault(format!("Pod traffic does not get through {broken}. {fix}"))
 }
 
-/// Gives the key of a required spread constraint for which one of these nodes counts, although the pod cannot go there.
+/// Gives the topology key of a required spread constraint that counts a virtual node as a domain, although the pod
+/// cannot go there.
 pub fn spread_over<'a>(spec: &'a PodSpec, virtual_nodes: &[Node]) -> Option<&'a str> {
     for spread in required_spread(spec) {
         let honours_taints = spread.node_taints_policy.as_deref() == Some("Honor");

@@ -1,4 +1,5 @@
-//! Finds what a peering affects at home although it does not use the peer. Kubernetes leaves no way to prevent these.
+//! Finds the objects at home that a peering affects although they do not use the peer. Kubernetes leaves no way to
+//! prevent that.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +21,7 @@ fn is_offloaded(object: &ObjectMeta, offloadings: &[ObjectMeta]) -> bool {
 }
 
 impl Doctor<'_> {
-    /// This is only advice, so what cannot be read is no fault.
+    /// These checks are only advice, so a failure to read is only a warning.
     pub(super) async fn check_side_effects(&mut self, peers: &[ForeignCluster]) -> Result<()> {
         if let Err(error) = self.try_check_side_effects(peers).await {
             self.warn("home", format!("What the peering affects is not known: {error:#}"))?;
@@ -73,7 +74,7 @@ impl Doctor<'_> {
             let fault = format!(
                 "{namespace}/{name} has a pod on a virtual node, which stays Pending and holds up its rollouts."
             );
-            // EKS undoes edits to its add-ons, and this one passes over nodes with that label.
+            // EKS undoes edits to its add-ons, but aws-node already avoids nodes with the label that the fix names.
             let fix = if namespace == "kube-system" && name == "aws-node" {
                 "Add eks.amazonaws.com/compute-type: hybrid to the ForeignCluster's spec.node.labels.".to_owned()
             } else {

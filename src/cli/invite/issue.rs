@@ -1,4 +1,8 @@
 //! Writes an account's objects on the peer, removes those that its terms no longer have, and makes its invitation.
+//!
+//! A `Grant` is all that the peer's admin allows the account, and its `terms` are the part that home's operator reads.
+//! The label `TENANT` marks the namespaces in which the account runs pods, and `RESERVED` those of them that the admin
+//! made. The workload role holds the account's rights within those namespaces.
 
 use std::time::Duration;
 
@@ -60,6 +64,7 @@ pub async fn issue(
     if !grant.terms.disruption_budgets {
         remove_budgets(api, &namespaces).await?;
     }
+    // Inviting again cancels a revocation that was announced.
     notice::withdraw(api, name).await?;
     if let Some(stored) = &stored {
         report_changes(stored, grant);

@@ -1,4 +1,8 @@
 //! `spillway invite` lets a peer's admin make, change, rotate or revoke the account of another cluster.
+//!
+//! An invitation is the account's token and the peer's address, as text for home's admin. A `Grant` holds the account's
+//! terms, which are what the peer's admin allows it. A durable account has a token that never expires. A notice gives
+//! home time to move out before the account is revoked.
 
 mod issue;
 mod token;
@@ -41,7 +45,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "dry_run")]
     rotate: bool,
     /// Give home notice, and then delete the account and its namespaces
-    #[arg(long, conflicts_with_all = ["terms", "rotate", "output", "peer_server", "valid_for", "network", "image", "home_prefixes", "peer_pod_ranges"])]
+    #[arg(long, conflicts_with_all = ["terms", "rotate", "output", "peer_server", "valid_for", "network", "image", "home_prefixes", "peer_pod_ranges", "peer_pull_secret"])]
     revoke: bool,
     /// With --revoke: how long home has to move its work and fetch its data; 0 for no notice [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = parsers::duration, requires = "revoke")]
@@ -63,6 +67,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         return run_revoke(access, &options).await;
     }
     if let Some(format) = options.preview.format() {
+        // A dry run reads no cluster, so it starts from the defaults of a new account.
         let mut grant = options.terms.grant(name, None, false)?;
         grant.terms.tunnel = options.network.terms(None, name, None, &[]).await?;
         options.check_against(&grant)?;
@@ -174,7 +179,7 @@ pub async fn grant_for(
     Ok(grant)
 }
 
-/// Admission gives the cluster's default class to every pod that names none, so terms without it refuse them all.
+/// Admission gives the default PriorityClass to every pod that names none, so terms without it refuse all such pods.
 /// The class is added if the admin has never stated a list. Otherwise its absence gets a warning.
 async fn admit_default_priority(api: &Cluster, grant: &mut Grant, is_unstated: bool) -> Result<()> {
     let Some(allowed) = &mut grant.limits.priority_classes else { return Ok(()) };

@@ -1,4 +1,7 @@
 //! Makes the token of an invitation, and ends all tokens of an account.
+//!
+//! An invitation carries the account's first token to home, which renews it. A durable account has instead a token that
+//! never expires, which Kubernetes writes into a Secret.
 
 use std::time::Duration;
 
@@ -62,7 +65,7 @@ pub async fn end_all(api: &Cluster, terms: &Terms, timeout: Duration) -> Result<
     let waiting = "The peer's token controller has not removed the durable token.";
     let secrets = kube::Api::namespaced(api.kube(), &namespace);
     until_object(timeout, secrets, DURABLE_SECRET, waiting, |secret: Option<&Secret>| secret.is_none()).await?;
-    // Any sooner, an old token could ask for one of the new ServiceAccount.
+    // Without this wait, an old token that is still cached could request a token of the new ServiceAccount.
     say(Tone::Waiting, "The API servers are forgetting the old tokens.");
     tokio::time::sleep(TOKEN_CACHE).await;
     Ok(())

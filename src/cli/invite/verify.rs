@@ -59,7 +59,8 @@ pub async fn with_working_address(
     Ok(invitation)
 }
 
-/// A new policy takes a moment to be enforced. The first of these ways to act as the account that works decides.
+/// Waits until the account's new policy is enforced. Each of `configs` is a way to act as the account, and the first
+/// that works decides.
 async fn await_policy(configs: &[kube::Config], terms: &Terms, timeout: Duration) -> Result<Outcome> {
     let mut clients = Vec::new();
     for config in configs {
@@ -84,7 +85,7 @@ async fn await_policy(configs: &[kube::Config], terms: &Terms, timeout: Duration
     .await
 }
 
-/// Asks for a token that the account's policy must refuse. One that slips through is dropped here.
+/// Asks for a token that lasts too long, which the account's policy must refuse. If it is issued, it is discarded.
 async fn try_policy(as_account: &Cluster, terms: &Terms) -> Result<Progress<Outcome>, Error> {
     match tokens::request(as_account, &terms.namespace(), SERVICE_ACCOUNT, lasting(terms.token_seconds + 1)).await {
         Err(error) if error.to_string().contains(&terms.token_limit()) => Ok(Progress::Done(Outcome::PolicyEnforced)),

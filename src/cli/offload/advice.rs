@@ -1,4 +1,7 @@
 //! Tells the user what may surprise them about a namespace that was just offloaded.
+//!
+//! A tie is something about a pod that would fail or leak on a peer, and so keeps it off that peer. The tests are the
+//! operator's: whether home reaches the peer's pods, and whether the peer enforces NetworkPolicies.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +24,7 @@ use crate::model::test_result::{TestResult, test_result};
 /// A test that fails takes some 20 s.
 const TEST_PATIENCE: Duration = Duration::from_secs(30);
 
-/// A timeout of zero means no limit.
+/// How long to wait for the tests. A `timeout` of zero means that the user set no limit.
 fn patience(timeout: Duration) -> Duration {
     if timeout.is_zero() { TEST_PATIENCE } else { TEST_PATIENCE.min(timeout) }
 }

@@ -89,7 +89,8 @@ fn manifests(options: &Options, namespace: &str) -> Vec<DynamicObject> {
     let mut manifests = Vec::new();
     let strategy = options.strategy.unwrap_or_default();
     let with_strategy = NamespaceOffloading::new("", OffloadingSpec { strategy, ..OffloadingSpec::default() });
-    // Under Overflow only groups and urgent pods need the label, and the file would take over the namespace for it.
+    // The label sends the namespace's pods through our webhook. Under Overflow, only groups and pods with a priority
+    // need that, which is not worth making the printed manifests own the Namespace.
     if strategy != Strategy::Overflow
         && let Some(label) = namespaces::plan::placement_label(&with_strategy)
     {
@@ -120,6 +121,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     advice::note_foreign_names(&offloading);
     let strategy = offloading.spec.strategy;
     if strategy != Strategy::Remote {
+        // Pods that were made under Remote and still wait can never run at home, so they are made anew.
         replace_pinned_pods(&home.api, &namespace).await?;
     }
     if strategy == Strategy::Overflow {
@@ -144,6 +146,7 @@ async fn check_peers(api: &Cluster, options: &Options, namespace: &str) -> Resul
     if !options.peers.is_empty() {
         let on_other_peers =
             format!("{}={namespace},{} notin ({})", keys::NAMESPACE, keys::PEER, options.peers.join(","));
+        // This fails if a volume of the namespace has its data on a peer that would be dropped.
         guard_volumes(api, &on_other_peers).await?;
     }
     Ok(())
@@ -245,7 +248,8 @@ fn refuses_name(peer: &PeerStatus, generation: Option<i64>) -> bool {
         && (peer.reason == Reason::NamespaceTaken || peer.reason == Reason::NamespaceNotReserved)
 }
 
-/// Lists the names to try on a peer: those reserved for the account, or else variants with home's ID.
+/// Lists the names to try on a peer: the namespaces that its admin made for the account, or else variants with home's
+/// ID.
 async fn candidate_names(home: &Connection, peer: &str, namespace: &str) -> Result<Vec<String>> {
     let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(peer).await?;
     let reserved = peer.and_then(|peer| peer.status).unwrap_or_default().reserved_namespaces;

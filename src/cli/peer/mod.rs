@@ -1,4 +1,8 @@
 //! `spillway peer` goes from an invitation, or from the peer's admin's kubeconfig, to a Ready ForeignCluster.
+//!
+//! An invitation is the peer's address with the token of a scoped account there. Given the admin's kubeconfig, this
+//! command makes the account and the invitation itself. A grant is what that account is allowed. The canary is the
+//! closing test, with a pod on each cluster.
 
 mod ready;
 
@@ -92,6 +96,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         ),
         None => list_namespaces(access, &home, &options.name).await?,
     }
+    // For a tunnel, these are the pod ranges of home that the peer may be able to route unchanged.
     let home_ranges = options.network.learn_from(&home.api, &access.operator_namespace).await?;
     let invitation = if let Some(invitation) = given {
         check_account(&home, existing.as_ref(), &invitation.account).await?;
@@ -246,7 +251,7 @@ async fn stored_cluster(access: &Access, home: &Connection, name: &str) -> Resul
     Ok(Credential::parse(kubeconfig, &rules).ok().map(|credential| credential.cluster))
 }
 
-/// Refuses to change the account of a peer in use. Another would have no rights in the namespaces that the present one made.
+/// Refuses to change the account of a peer in use, since a new account has no rights in the old one's namespaces.
 async fn check_account(home: &Connection, existing: Option<&ForeignCluster>, account: &str) -> Result<()> {
     let Some(existing) = existing else { return Ok(()) };
     let present_account = existing.status.as_ref().and_then(|status| status.account.as_deref());
@@ -279,7 +284,7 @@ async fn invite_ourselves(
         peer.id != home.id,
         "the peer's context leads to the home cluster itself. Give home as --context and the other cluster as --peer-context"
     );
-    // Checked before anything is made on the peer.
+    // The address is checked before anything is made on the peer.
     let server = peer.config.cluster_url.to_string();
     ensure!(
         options.address.is_given() || !crate::k8s::names::is_loopback(&server),

@@ -27,7 +27,8 @@ pub async fn await_ready(access: &Access, api: &Cluster, name: &str, secret: &Se
     let mut failing_since = None;
     until(access.timeout, async || {
         let peer: ForeignCluster = peers.get_as(name).await?.context("the ForeignCluster was deleted meanwhile")?;
-        // The operator keeps a credential once it has seen it work. Until then, the status may be about an earlier one.
+        // Once a credential works, the operator copies it into its own Secret, whose label `SOURCE_UID` holds the
+        // original's digest. Until then, the status may be about an earlier credential.
         let kept = secrets.metadata(&kept_secret(name)).await?.unwrap_or_default();
         let is_kept = kept.label(keys::SOURCE_UID) == Some(&digest);
         let conditions = peer.status.clone().unwrap_or_default().conditions;

@@ -1,4 +1,7 @@
 //! Reads home's objects, and makes the report from them.
+//!
+//! `is_out_of_date` means that no operator runs, so that nobody updates the statuses. A `Raw` is an object whose spec
+//! and status are not parsed yet, so that one that cannot be read still gets a row.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +51,7 @@ struct StatedStrategy {
     strategy: String,
 }
 
-/// The parts of the report that are about namespaces are made from each peer's pods.
+/// A peer's report, with the pods from which the rows about namespaces are made.
 struct GatheredPeer {
     report: PeerReport,
     unfinished_pods: Vec<Pod>,
@@ -138,7 +141,8 @@ async fn add_nodes(
     Ok(GatheredPeer { report, unfinished_pods })
 }
 
-/// Gives the tunnel's state as of a virtual node's last heartbeat, unless the conditions, which are written at once, contradict it.
+/// Gives the tunnel's state from a virtual node's Lease, unless `NetworkReady` contradicts it. The condition is written
+/// at once, and the Lease only at the next heartbeat.
 pub fn tunnel_report(lease: &ObjectMeta, conditions: &[Condition]) -> Option<LinkReport> {
     let report: LinkReport = serde_json::from_str(lease.annotation(keys::TUNNEL)?).ok()?;
     report.agrees_with(&condition::find(conditions, condition::NETWORK_READY)?.reason).then_some(report)

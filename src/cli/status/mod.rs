@@ -68,7 +68,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     }
 }
 
-/// A cluster that only lends has no operator, and its admin wants another command.
+/// A cluster that is only a peer has no operator. If it has accounts, the error also names `spillway accounts`.
 async fn point_to_accounts(access: &Access, error: anyhow::Error) -> anyhow::Error {
     // An error of the connection itself would only be met again.
     if error.is::<crate::k8s::Error>() {

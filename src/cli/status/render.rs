@@ -22,7 +22,7 @@ pub fn render(report: &Report, coloured: bool) -> String {
     page.lines.join("\n") + "\n"
 }
 
-/// Names the accounts on this cluster, and the command that says more.
+/// Names the accounts that other clusters have on this one, and the command that says more.
 pub fn lending(accounts: &BTreeSet<String>) -> String {
     format!("This cluster lends to {}. For their terms and use, run: spillway accounts", enumerate(accounts))
 }

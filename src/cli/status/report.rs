@@ -29,6 +29,7 @@ pub struct Usage {
     pub peer: String,
     pub namespace: String,
     pub requests: Quantities,
+    /// The most that the NamespaceOffloading lets the namespace request on that peer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Quantities>,
 }
@@ -42,6 +43,7 @@ pub struct PeerReport {
     pub suspended: bool,
     pub version: Option<String>,
     pub latency_ms: Option<f64>,
+    /// The state of the tunnel to this peer, as home's end of it reports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tunnel: Option<LinkReport>,
     pub conditions: Vec<Condition>,

@@ -65,6 +65,7 @@ pub async fn unbound(api: &Cluster, is_shown: impl Fn(&str) -> bool) -> Result<V
             let events = api.namespaced::<Event>(namespace).fields("source=spillway").list().await;
             events_by_namespace.insert(namespace, events.unwrap_or_default());
         }
+        // A pod's workload is its group, or else its controller.
         let workload = (namespace, pod.workload().unwrap_or(&pod.uid));
         let index = *row_of_workload.entry(workload).or_insert(rows.len());
         match rows.get_mut(index) {

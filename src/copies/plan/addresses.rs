@@ -1,4 +1,7 @@
 //! Home's names and addresses in a foreign pod: the host aliases that keep names true, and Warnings for the rest.
+//!
+//! A namespace is *renamed* if its foreign namespace has another name, so that the peer's DNS does not know
+//! `SERVICE.NAMESPACE`. `Addressing` says how the address of a pod in one cluster reads in the other.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -97,7 +100,7 @@ fn host_alias(service: &Key, domain: &str, directory: &dyn Directory) -> Option<
     Some(HostAlias { ip: address.to_string(), hostnames: Some(hostnames) })
 }
 
-/// The Warning for what the pod mentions and will not reach.
+/// The Warning about the hosts that the pod mentions and will not reach from the peer.
 pub fn warning(spec: &PodSpec, domain: &str, addressing: &Addressing, directory: &dyn Directory) -> Option<Cause> {
     let fault_of = |host: &str| match host.parse() {
         Ok(address) => fault_of_address(address, addressing, directory),

@@ -1,4 +1,9 @@
 //! What every foreign namespace gets besides copies: the way to the home API, and service variables.
+//!
+//! The *service variables* are those that a kubelet sets for each Service, such as `DB_SERVICE_HOST`. The way home has
+//! two Services: `HOME_API`, whose address pods get as a host alias, and `API_NAME` (`kubernetes`), for resolvers that
+//! skip the hosts file. An `Owner` names one home namespace on one peer, and gives the labels that mark its objects
+//! there.
 
 use std::net::IpAddr;
 
@@ -85,7 +90,7 @@ pub fn is_api_service(key: &Key) -> bool {
     key.namespace == "default" && key.name == keys::API_NAME
 }
 
-/// Gives a generated object our metadata and its digest.
+/// Gives a generated object our metadata and its digest, a hash that shows later whether it is up to date.
 fn with_metadata(
     owner: &Owner,
     name: &str,
@@ -122,7 +127,8 @@ struct ApiBackends {
     port: i32,
 }
 
-/// Leads into the tunnel, or to the stated server if that is an address, or else to those of the kubernetes Service.
+/// Chooses the tunnel if no server is stated, or the stated server if that is an IP address. Otherwise it takes the
+/// backends of home's kubernetes Service.
 fn api_backends(inputs: &Inputs) -> Option<ApiBackends> {
     if inputs.server.is_none()
         && let Some(transit) = inputs.transit

@@ -1,4 +1,7 @@
 //! Which objects are copied to a peer, and what their copies are.
+//!
+//! `Demand` says whether and why an object is to be copied. A kind's `Role` says how pods depend on it: they name the
+//! `Referenced` objects that they need, and none may run without the `Required` ones, which are NetworkPolicies.
 
 pub mod addresses;
 pub mod generated;
@@ -42,9 +45,9 @@ pub enum Treatment {
 /// Decides by the state of the namespace. `used` searches its pods, and is called only where the answer matters.
 pub fn treatment(state: &State, role: Role, demand: Demand, used: impl FnOnce() -> Use) -> Treatment {
     match state {
-        // Pods may still be stopping there.
+        // Pods may still be stopping there, and must keep their policies.
         State::Orphaned(_) if role == Role::Required => Treatment::Leave,
-        // Whether the source exists plays no part, so that a forged copy learns nothing.
+        // Whether the source exists plays no part, so that a peer cannot learn that by forging a copy.
         State::Orphaned(_) => Treatment::Remove,
         State::Syncing(_) | State::Lost(_) => Treatment::Leave,
         _ if demand == Demand::None => Treatment::Remove,

@@ -1,4 +1,7 @@
-//! Points a foreign pod at the objects that reflection generates or renames.
+//! Points a foreign pod at the objects that Spillway generates or renames in its foreign namespace.
+//!
+//! The generated objects lead to the home API and hold the service variables. The *published* ConfigMaps are the CA
+//! bundles that a cluster writes into every namespace, so home's have other names on the peer.
 
 use k8s_openapi::api::core::v1::{
     ConfigMapEnvSource, ConfigMapProjection, EnvFromSource, EnvVar, HostAlias, KeyToPath, Pod, PodSpec, Volume,
@@ -14,8 +17,10 @@ pub fn has_service_links(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.enable_service_links != Some(false))
 }
 
-/// `home_api` is the address, on the peer, of the Service that leads to the home API.
+/// Rewrites `spec`, which is the foreign pod's. `home_api` is the address, on the peer, of the Service that leads to
+/// the home API.
 pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodSpec) {
+    // A pod that runs as a service account of the peer's talks to the peer's API instead.
     let uses_home_api = foreign_account(home).is_none();
     spec.enable_service_links = Some(false);
     for ContainerParts { env, env_from, .. } in containers_mut(spec) {
@@ -55,7 +60,7 @@ fn rewrite_variable(variable: &mut EnvVar, uses_home_api: bool) {
     if let Some(reference) = variable.value_from.as_mut().and_then(|source| source.config_map_key_ref.as_mut()) {
         rename_published(&mut reference.name);
     }
-    // At home the API's address is exempt from a proxy, and here its name must be.
+    // At home the API's address is exempt from a proxy. On the peer the pod calls it by name, so the name must be too.
     if uses_home_api
         && variable.name.eq_ignore_ascii_case("no_proxy")
         && let Some(hosts) = &mut variable.value

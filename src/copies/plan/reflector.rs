@@ -1,4 +1,8 @@
 //! Describes a copied kind: all that the code which syncs every kind must know about it.
+//!
+//! A *source* is an object at home, and its *translation* makes the copy. A *further kind* is one that the
+//! ForeignCluster's `spec.reflect` adds to the built-in ones. An `Owner` names one home namespace on one peer, and
+//! gives the labels that mark its objects there.
 
 use std::borrow::Cow;
 use std::net::IpAddr;
@@ -37,7 +41,8 @@ pub struct Rename {
     pub on_peer: &'static str,
 }
 
-/// Says of a kind that each of its objects belongs to an object of another kind, and is copied only if that one is.
+/// The kind that a child kind's objects belong to, as an EndpointSlice does to its Service. A child is copied only if
+/// its parent is.
 #[derive(Clone, Copy)]
 pub struct Parent {
     pub kind: &'static str,
@@ -53,13 +58,13 @@ pub struct Label {
 /// What pods have to do with a kind's copies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// A pod waits for those that it names, and does not start without them.
+    /// A pod waits for the copies that it names, and does not start without them.
     Referenced,
-    /// Every pod waits until each has been tried, and starts without those that failed.
+    /// Every pod waits until each copy has been tried, and starts without the copies that failed.
     Awaited,
-    /// No pod starts without all of them, and they stay for as long as the foreign namespace does.
+    /// No pod starts without all the copies, and they stay for as long as the foreign namespace does.
     Required,
-    /// No pod waits for them.
+    /// No pod waits for the copies.
     Independent,
 }
 
@@ -78,13 +83,14 @@ pub struct Query<'a> {
     pub key: &'a Key,
     /// What the object's annotation spillway.dev/reflect says.
     pub annotation: Option<bool>,
+    /// The NamespaceOffloading's `reflection`, which says whether all Secrets or ConfigMaps are copied.
     pub policy: Reflection,
     /// Tells whether a pod on the peer names the object. It searches the pods, so it is called only if needed.
     pub is_referenced: &'a dyn Fn() -> bool,
 }
 
 impl Query<'_> {
-    /// The demand where the kind is copied to this extent. The annotation overrides the extent.
+    /// The object's demand, if `extent` says which objects of its kind are copied. Its annotation overrides the extent.
     pub fn under(&self, extent: Extent) -> Demand {
         match self.annotation {
             Some(true) => Demand::Specific,
@@ -95,12 +101,12 @@ impl Query<'_> {
     }
 }
 
-/// The parts of a ForeignCluster's spec that shape copies. An edit of anything else makes none anew.
+/// The parts of a ForeignCluster's spec that shape copies. An edit of anything else causes no new translation.
 #[derive(Clone, Copy, PartialEq)]
 pub struct PeerSettings<'a> {
     pub home_api: &'a HomeApi,
     pub classes: &'a Classes,
-    /// `spec.sameAsHome` says that a Service's name leads to the same there.
+    /// `spec.sameAsHome` says that a Service's name leads to the same thing on the peer as at home.
     pub has_same_services: bool,
 }
 
@@ -119,11 +125,14 @@ pub type PodsElsewhere<'a> = &'a dyn Fn(Option<&LabelSelector>, Option<&LabelSel
 pub struct Target<'a> {
     pub owner: &'a Owner,
     pub peer: PeerSettings<'a>,
+    /// Removes the labels and annotations that stay home.
     pub filter: &'a Filter,
+    /// How the address of a pod in one cluster reads in the other.
     pub addressing: &'a Addressing,
     pub demand: Demand,
     pub virtual_nodes: &'a [VirtualNodeSpec],
-    /// A kind that uses this must say so in `reads_namespaces`.
+    /// Gives the foreign names of the offloaded namespaces whose labels pass a test. A kind that uses this must say so
+    /// in `reads_namespaces`.
     pub namespaces: ForeignNamesOf<'a>,
     /// Tells whether home has a namespace of this name.
     pub has_namespace: &'a dyn Fn(&str) -> bool,
@@ -133,7 +142,7 @@ pub struct Target<'a> {
     pub cluster_domain: &'a str,
     /// The namespace's home pods that are bound to this peer. This is empty unless the kind has `reads_pods`.
     pub pods: &'a [Arc<HomePod>],
-    /// The scoped account, if one is in use.
+    /// The name of the scoped account, if one is in use. The tenant label of our foreign namespaces has this value.
     pub tenant: Option<&'a str>,
 }
 
@@ -215,7 +224,7 @@ impl Reflector {
         Self::with_defaults(K::KIND.into(), ApiResource::erase::<K>(&()), Box::new(translate_json))
     }
 
-    /// Copies the objects that pods name, of a kind that a ForeignCluster names. All of each travels but its status.
+    /// Copies the objects of a further kind that pods name. Each object travels whole, except for its status.
     pub fn further(resource: ApiResource) -> Self {
         let kind = format!("{}.{}", resource.kind, resource.group);
         let types = TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() };

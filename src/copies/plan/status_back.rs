@@ -1,4 +1,6 @@
 //! The status of a copy, as its source at home shows it.
+//!
+//! This serves the kinds in a ForeignCluster's `spec.reflect` that have `statusBack` set.
 
 use kube::core::DynamicObject;
 use serde_json::{Value, json};

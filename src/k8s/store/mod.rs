@@ -3,6 +3,9 @@
 //! Several informers may fill one store, each with a scope of its own; `WHOLE_STORE` is the scope of all of it.
 //! Absence means something only once the scope has been listed. The answers to our own writes enter the store at
 //! once, so that no decision is taken on a state older than the last one that we caused.
+//!
+//! A *version* is a resourceVersion, and a *listing* is one full list of a scope. A scope is *dormant* until it has had
+//! an object or is *woken*; a lazy informer does not watch it until then.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -18,6 +21,7 @@ use super::signal::Signal;
 
 pub const WHOLE_STORE: &str = "";
 
+/// Roughly the bytes that an entry costs the budget, besides its key's text and what its value holds on the heap.
 const ENTRY_OVERHEAD: usize = 256;
 
 pub struct Change<T> {
@@ -42,9 +46,9 @@ struct Entry<T> {
     version: u64,
     /// The ID of the scope that stored it.
     scope: u32,
-    /// The listing during or after which this entry was last stored.
+    /// The number of the listing during or after which the object was last seen.
     listing: u32,
-    /// From the answer to a write of ours, and not yet seen by the watch.
+    /// Whether the entry is from the answer to a write of ours, and the watch has not yet delivered that version.
     ahead: bool,
     _charge: Option<Charge>,
 }
@@ -55,15 +59,15 @@ struct Scope {
     id: u32,
     /// How many lists have begun.
     listing: u32,
-    /// Some list has ended.
+    /// Whether any list has ended.
     listed: bool,
-    /// A list has begun and not ended.
+    /// Whether a list has begun and not ended.
     is_listing: bool,
-    /// Its objects are filed under its name, in place of their own namespace.
+    /// Whether the objects' keys have the scope's name in place of their own namespace.
     refiled: bool,
     /// The newest version that the watch has delivered.
     watched: u64,
-    /// It has had an object, or may be about to.
+    /// Whether the scope has had an object, or we are about to write one.
     is_awake: bool,
 }
 
@@ -89,7 +93,7 @@ struct State<T> {
 pub struct Store<T> {
     state: RwLock<State<T>>,
     pub changes: Signal<Change<T>>,
-    /// One for each scope that someone waits on, so that news of one namespace wakes no other.
+    /// A notifier for each scope that someone waits on, so that news of one namespace wakes no other.
     progress: Mutex<HashMap<String, Arc<Notify>>>,
     budget: Option<Arc<Budget>>,
     indexer: Indexer<T>,
@@ -119,7 +123,7 @@ pub(super) enum Origin {
     Write,
 }
 
-/// An object that could not be parsed. Whoever remembers that holds its share of the budget.
+/// An object that could not be parsed. Remembering it takes memory too, so this is charged to the budget.
 pub(super) struct Skipped {
     pub key: Key,
     pub why: Unreadable,
@@ -143,6 +147,7 @@ impl<T: Projection> Drop for OpenScope<'_, T> {
 }
 
 impl<T: Projection> Store<T> {
+    /// A store whose entries are charged to this memory budget. An object that does not fit is not stored.
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self { budget: Some(budget.clone()), ..Self::default() }
     }
@@ -247,7 +252,7 @@ impl<T: Projection> Store<T> {
         }
     }
 
-    /// Starts the scope's watch, if a lazy informer has put that off. This comes before any write there.
+    /// Starts the scope's watch, if a lazy informer has put that off. Call this before any write to the scope.
     pub fn wake(&self, scope: &str) {
         if self.is_dormant(scope) {
             if let Some(scope) = self.state.write().scopes.get_mut(scope) {
@@ -327,7 +332,7 @@ impl<T: Projection> Store<T> {
         }
     }
 
-    /// Whatever the listing did not bring was deleted while nobody watched.
+    /// Removes the entries that the listing did not bring, since their objects were deleted while nobody watched.
     pub(super) fn end_listing(&self, scope: &str) {
         let gone: Vec<_> = {
             let state = &mut *self.state.write();
@@ -343,7 +348,7 @@ impl<T: Projection> Store<T> {
         self.announce(scope);
     }
 
-    /// What was known of an object that cannot be read is kept.
+    /// Stores the object if it is news. If it cannot be parsed, its earlier entry is kept and `Skipped` says why.
     pub(super) fn store(&self, scope: &str, object: &Raw, origin: Origin) -> Option<Skipped> {
         self.wake(scope);
         let key = self.key(scope, object);
@@ -419,12 +424,13 @@ impl<T: Projection> Store<T> {
     fn admit(state: &mut State<T>, scope: &str, key: &Key, version: u64, origin: Origin) -> bool {
         let Some(scope) = state.scopes.get_mut(scope) else { return false };
         if origin == Origin::Write {
-            // The watch is past this write, and may have seen the object deleted since.
+            // A write that the watch has passed is no news, and the watch may have seen the object deleted since.
             return version > scope.watched && state.entries.get(key).is_none_or(|entry| version > entry.version);
         }
         scope.watched = scope.watched.max(version);
         let Some(entry) = state.entries.get_mut(key) else { return true };
-        // Otherwise a list is the truth, even an older one: the server may have been restored.
+        // Our write beats an older version from the watch, or from a list that began before the write. A later list
+        // wins even with an older version, since the server may have been restored.
         let ours_is_newer =
             entry.ahead && entry.version > version && (origin == Origin::Watch || entry.listing == scope.listing);
         entry.listing = scope.listing;

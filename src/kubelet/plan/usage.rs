@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::{Quantities, parse_quantity};
 
-/// No value is less than this, since metrics-server drops a whole pod or node over a zero.
+/// No CPU rate or counter is less than this, since metrics-server drops a whole pod or node over a zero.
 const LEAST_CORES: f64 = 1e-9;
 /// A container that is first seen at a lower age than this is counted from its start.
 const YOUNG_SECONDS: i64 = 60;
@@ -143,7 +143,8 @@ fn counter_at(sample: &Sample, earlier: Option<&Container>) -> f64 {
     if sample.at.duration_since(sample.started).as_secs() < YOUNG_SECONDS {
         return LEAST_CORES + cpu_seconds(sample.cores, sample.started, sample.at);
     }
-    // metrics-server may hold a reading from before our restart, and would take a whole past for one scrape's use.
+    // An older container starts near zero. metrics-server may hold a reading from before our restart, and would take an
+    // estimate of the container's whole life for the use since that reading.
     LEAST_CORES
 }
 

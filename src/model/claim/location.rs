@@ -1,4 +1,7 @@
 //! The sites on which a claim at home has data: its own, those that its annotations name, and caches.
+//!
+//! A *site* is home or one peer, and a *claim* is a PersistentVolumeClaim. A user can annotate a claim with the claims
+//! on peers that hold the *same data*, or as a *cache*, for which an empty claim on any peer will do.
 
 use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -35,7 +38,7 @@ pub struct Location {
 /// What a pod mounts on one peer in place of the claim.
 #[derive(Debug, PartialEq)]
 pub enum Source<'a> {
-    /// The foreign claim of the claim's own volume.
+    /// The claim on the peer that backs the home claim's own volume.
     Own,
     /// The claim of this name, which is said to hold the same data.
     SameData(&'a str),
@@ -83,7 +86,7 @@ fn required_nodes(volume: &PersistentVolume) -> Option<NodeSelector> {
 
 /// Reads the same-data annotation into the name of a claim for each peer.
 ///
-/// An annotation that is wrong anywhere counts nowhere, so that a slip never sends a pod to other data.
+/// One wrong entry voids the whole annotation, so that a slip never sends a pod to other data.
 pub fn same_data(claim: &ObjectMeta) -> Result<StringMap, Cause> {
     let annotation = claim.annotation(keys::SAME_DATA).unwrap_or_default();
     let mut named = StringMap::new();
@@ -136,6 +139,7 @@ impl Projection for ForeignClaim {
         let (IgnoredAny, StatusOutline { phase }) = claim.spec_and_status()?;
         let meta = PartialMetadata::of(&claim.metadata);
         Ok(Self {
+            // `source` is the UID of the home claim that this claim stands for.
             is_cache: claim.metadata.name() == cache_name(meta.source()),
             is_retained: super::retention::is_retained(&claim.metadata),
             is_bound: phase.as_deref() == Some("Bound"),

@@ -1,4 +1,7 @@
 //! Where a claim's data is.
+//!
+//! A claim of *our class* has a StorageClass with Spillway's provisioner. Its data is on a peer, and its
+//! PersistentVolume at home has a label that names that peer.
 
 pub mod location;
 pub mod retention;

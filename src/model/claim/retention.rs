@@ -1,4 +1,7 @@
 //! Makes the reclaim policy `Retain` hold on the peer too: a finalizer keeps the claim there until a person lets it go.
+//!
+//! The *volume* is the PersistentVolume at home. Its data is held by a *foreign claim*, a PersistentVolumeClaim on the
+//! peer.
 
 use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

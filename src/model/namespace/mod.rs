@@ -57,7 +57,7 @@ pub struct Offloaded {
     pub outage_tolerance: Option<i64>,
 }
 
-/// `labels` are the namespace's, if its watch has brought it.
+/// Decides whether the namespace may use the peer. `labels` is `None` until the watch has brought the namespace.
 pub fn eligibility(
     offloading: &NamespaceOffloading,
     labels: Option<&StringMap>,

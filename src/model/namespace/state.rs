@@ -6,7 +6,7 @@ use crate::api::condition::Cause;
 /// How a home namespace stands on one peer.
 #[derive(Clone, Debug, PartialEq)]
 pub enum State {
-    /// There may be objects on the peer that we cannot see. With a reason, that is not about to end.
+    /// There may be objects on the peer that we cannot see. A cause is given if that will not end soon by itself.
     Syncing(Option<Cause>),
     Active,
     /// Home's own objects cannot be read, so nothing is created and nothing is taken away.

@@ -1,6 +1,9 @@
 //! The addresses under which each cluster's pods show in the other.
 //!
 //! Each gateway translates its own cluster's addresses, so that every address inside a tunnel is unique.
+//!
+//! A *link* is the tunnel between home and one peer, and a *gateway* is the pod at each end of it. The link's *layout*
+//! gives each pod range of both clusters an *alias*: the range under which the other cluster sees it.
 
 use std::net::Ipv4Addr;
 

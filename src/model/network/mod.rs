@@ -1,4 +1,8 @@
 //! How the address of a pod in one cluster reads in the other.
+//!
+//! An address is *published* when it is written into a home pod's status or a copied EndpointSlice. *Bounds* are the
+//! ranges within which a peer's pod addresses are believed. A tunnel's *layout* maps each cluster's pod ranges to the
+//! ranges under which the other sees them.
 
 pub mod layout;
 pub mod ranges;
@@ -12,7 +16,7 @@ use ranges::is_ordinary;
 /// Translates pod addresses between home and one peer, and withholds those that may not be published.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Addressing {
-    /// Whether the mode and the ranges allow a path between the clusters' pods.
+    /// Whether the ForeignCluster's network mode and the pod ranges allow a path between the clusters' pods.
     pub has_path: bool,
     /// Whether addresses are published: there is such a path, and no test has found it broken.
     pub published: bool,
@@ -114,7 +118,7 @@ impl Addressing {
             || self.layout.as_ref().is_some_and(|layout| through_tunnel_to_peer(layout, address).is_some())
     }
 
-    /// Whether a pod on the peer that uses this address misses the pod that home shows under it.
+    /// Whether this is the address of a pod at home that the peer knows under another address.
     pub fn misleads(&self, address: IpAddr) -> bool {
         let Some(layout) = &self.layout else { return false };
         let Some(address) = ipv4(address) else { return false };

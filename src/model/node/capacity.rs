@@ -1,4 +1,7 @@
 //! What a virtual node offers.
+//!
+//! *Others* are the pods on the peer that this home did not send through this ForeignCluster. What they request is not
+//! free. *Nodes to come* are those that the peer's autoscaler may still add.
 
 use std::collections::HashMap;
 
@@ -23,7 +26,7 @@ pub struct OtherPod {
     pub requests: Resources,
 }
 
-/// Label selectors that between them take each pod once, apart from this home's pods for this peer.
+/// Two label selectors that together select each pod on the peer once, except this home's pods for this peer.
 pub fn selectors_of_others(home: &str, peer: &str) -> [String; 2] {
     [format!("{}!={home}", keys::HOME), format!("{}={home},{}!={peer}", keys::HOME, keys::PEER)]
 }
@@ -75,7 +78,7 @@ impl Usage {
     }
 }
 
-/// A resource whose stated amount is past what we can count.
+/// The name of a resource whose amount in the ForeignCluster cannot be parsed into a number that we can count.
 pub fn uncountable(node_spec: &VirtualNodeSpec) -> Option<&str> {
     let promised = node_spec.autoscaling.iter().map(|autoscaling| &autoscaling.node_capacity);
     let mut amounts = node_spec.capacity.fixed.iter().chain(&node_spec.capacity.max).chain(promised).flatten();

@@ -31,7 +31,8 @@ pub struct VirtualNode {
 }
 
 impl VirtualNode {
-    /// The spec with the labels that an admin has added, which like its own only choose the virtual node.
+    /// The spec, extended by the labels that others have put on the node. Like the spec's own labels, they only select
+    /// the virtual node, and are not looked for on the peer.
     pub fn extend(&self, node_spec: &VirtualNodeSpec) -> VirtualNodeSpec {
         let mut extended = node_spec.clone();
         extended.extras.labels.extend(self.added_labels.clone());
@@ -117,7 +118,7 @@ pub fn kubelet_port(node: &Node) -> Option<u16> {
 impl Projection for HomeNode {
     fn read(node: &Raw) -> Result<Self, Unreadable> {
         let summary = NodeSummary::read(node)?;
-        // Only a node with such a name is parsed whole.
+        // Only a node that is named like a virtual node is parsed whole.
         if partition::peer_in_name(&summary.name).is_some()
             && let Some(peer) = owner_of(&node.parse()?)
         {

@@ -1,4 +1,7 @@
 //! The virtual nodes that a ForeignCluster asks for, and which real nodes back each.
+//!
+//! Each real node of the peer belongs to the first pool that selects it, or else to the *main* virtual node. A virtual
+//! node is *retired* once its pool is removed or its ForeignCluster is being deleted.
 
 use std::collections::BTreeSet;
 
@@ -45,7 +48,7 @@ pub fn peer_in_name(node: &str) -> Option<&str> {
     node.strip_prefix(NODE_PREFIX)?.split('.').next()
 }
 
-/// The nodes that the ForeignCluster asks for, and as retired ones those of `existing` that it no longer does.
+/// The nodes that the ForeignCluster asks for, and then, marked as retired, each other node in `existing`.
 pub fn virtual_nodes(peer: &ForeignCluster, existing: impl IntoIterator<Item = String>) -> Vec<VirtualNodeSpec> {
     let mut nodes = node_specs(peer.metadata.name(), &peer.spec);
     for node in &mut nodes {
@@ -150,7 +153,7 @@ fn names_request(taint: &Taint, requests: &Resources) -> bool {
 }
 
 impl NodeSummary {
-    /// The taints that are named after a resource that the pod asks for, as on GPU nodes. Its foreign pod tolerates those.
+    /// The taints that are named after a resource in `requests`, as on GPU nodes. A foreign pod tolerates such taints.
     pub fn resource_taints<'a>(&'a self, requests: &'a Resources) -> impl Iterator<Item = &'a Taint> {
         self.taints.iter().filter(|taint| names_request(taint, requests))
     }

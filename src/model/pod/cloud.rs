@@ -1,4 +1,6 @@
 //! What ties a pod to home's cloud.
+//!
+//! A *tie* is a reason why a pod would start on a peer but go wrong there, so placement keeps it home.
 
 use k8s_openapi::api::core::v1::Pod;
 
@@ -11,7 +13,8 @@ const LOAD_BALANCER_GATES: [&str; 3] =
 
 pub const POD_IDENTITY: &str = "eks-pod-identity-token";
 
-/// Why the pod would run on a peer, but not work there. No strategy sends such a pod; its own toleration can.
+/// Why the pod would run on a peer, but not work there. Placement never sends such a pod, but it can still go by a
+/// toleration of its own.
 pub fn tie_to_home(pod: &Pod) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let mut gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);

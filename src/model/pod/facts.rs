@@ -1,4 +1,7 @@
 //! What a pod's own spec shows of its ties to home.
+//!
+//! A *tie* is a reason why a pod would go wrong on a peer, or leak something to it. *Facts* are what the pod uses that
+//! may turn out to be one. `ties` judges them against each peer.
 
 use std::collections::BTreeSet;
 
@@ -30,11 +33,12 @@ pub struct PodFacts {
     /// The audience of a token that is not for home's API.
     pub audience: Option<String>,
     pub inline_volumes: Vec<InlineVolume>,
+    /// A variable of the pod reads `status.hostIP`, as one does to call an agent on its node.
     pub reads_host_address: bool,
     /// The name of a service mesh's container.
     pub sidecar: Option<&'static str>,
     pub wants_gke_metadata: bool,
-    /// The hosts in the pod's commands and variables.
+    /// The DNS names and IP addresses in the pod's commands and variables.
     pub hosts: BTreeSet<Host>,
     /// The ConfigMaps and Secrets that the pod uses.
     pub configuration: Vec<Reference>,

@@ -1,4 +1,7 @@
 //! What we keep of a foreign pod.
+//!
+//! *Our scheduling gate* keeps a foreign pod from running until we release it. An *edit* is a patch that brings a home
+//! pod's changes to its foreign pod. A *fingerprint* is a hash that tells whether a value has changed.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
@@ -37,7 +40,7 @@ pub struct ForeignPod {
     pub own_grace: i64,
     /// The seconds of grace that the pod's deletion gave it.
     pub deletion_grace: Option<i64>,
-    /// The second at which the pod's deletion was first asked for.
+    /// When the pod's deletion was first requested, in seconds since the Unix epoch.
     pub asked_to_go: Option<i64>,
     pub unschedulable: Option<Box<Unschedulable>>,
     /// This changes with each part of the pod's metadata and spec that an edit compares.
@@ -126,7 +129,8 @@ impl ForeignPod {
         !self.is_deleting() && !self.phase.is_final()
     }
 
-    /// Whether the pod is a ReplicaSet's gated spare, which comes and goes without our doing.
+    /// Whether the pod is a spare: one that has a controller and is still gated, as when a ReplicaSet makes one too
+    /// many.
     pub fn is_spare(&self) -> bool {
         self.gated && self.owned
     }
@@ -168,14 +172,15 @@ const NODE_FAULTS: [&str; 9] = [
     "VolumeAttachmentLimitExceeded",
 ];
 
+/// Whether a pod that should keep running has ended by its own fault, and not by its node's or by a disruption.
 fn is_at_fault(pod: &Pod, is_deleting: bool) -> bool {
     let is_disrupted = super::holds(pod, "DisruptionTarget");
-    // A pod that is evicted for its own overrun storage, and exits cleanly, ends so with no reason.
+    // A pod that is evicted for exceeding its storage limit, and exits cleanly, is Succeeded with no reason.
     if Phase::of(pod) == Phase::Succeeded {
         return !is_deleting && !is_disrupted;
     }
     let Some(PodStatus { reason: Some(reason), message, .. }) = &pod.status else { return false };
-    // A node under pressure rejects with the reason that it also gives for a pod's overrun storage.
+    // A node under pressure rejects a pod as `Evicted`, which is also the reason for exceeding a storage limit.
     let is_pressure = reason == "Evicted" && message.as_ref().is_some_and(|text| text.starts_with("Pod was rejected"));
     let is_node_fault = NODE_FAULTS.iter().any(|fault| reason.starts_with(fault));
     Phase::of(pod) == Phase::Failed && !is_pressure && !is_disrupted && !is_node_fault
@@ -188,7 +193,8 @@ impl Projection for ForeignPod {
         self.object.size() + self.name.len() + node + message
     }
 
-    /// The kubelet's own delete, once the pod has stopped, moves the deletion's time to after the stop.
+    /// Keeps the time of the first request to delete the pod. The kubelet deletes it again once it has stopped, which
+    /// would move that time to after the stop.
     fn inherit(&mut self, earlier: &Self) {
         if self.uid() == earlier.uid() && self.is_deleting() {
             self.asked_to_go = earlier.asked_to_go.or(self.asked_to_go);
@@ -199,6 +205,7 @@ impl Projection for ForeignPod {
         Self::read_beside(object, &[])
     }
 
+    /// `similar` has the stored version of this pod first, if there is one, and then other pods to share text with.
     fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
         let metadata = &object.metadata;
         let spec_json = object.field_json("spec");

@@ -1,4 +1,8 @@
 //! What we keep of a home pod: what kind of pod it is, what it refers to, and whether it can leave home at all.
+//!
+//! An *obstacle* is something in a pod that keeps it from running on a peer, such as a hostPath volume; a *lasting* one
+//! holds for every peer. A *fingerprint* is a hash that tells whether a value has changed. `similar` has the stored
+//! version of the same pod first, if there is one, and then other pods with which memory may be shared.
 
 use std::sync::Arc;
 
@@ -32,16 +36,16 @@ pub struct HomePod {
     pub controller: Option<Arc<ControllerReference>>,
     /// The pod ends by itself, so no ReplicaSet may start it again.
     pub runs_once: bool,
-    /// The pod's group, if that has a size.
+    /// The pod's group, if it states how many members it has. Only such a group is released and handed back as one.
     pub group: Option<Box<PlacedGroup>>,
     /// This changes with each part of the pod that its translation reads.
     pub fingerprint: u64,
     /// The fingerprint of the spec and of the resource claims that the status names.
     spec_fingerprint: u64,
-    /// The parts of the spec that every pass reads.
+    /// The parts of the spec that every pass of the pods' controller reads.
     outline: SharedJson,
     labels: Arc<StringMap>,
-    /// The version at which we saw the pod stop being healthy, or else zero.
+    /// The resourceVersion at which we saw the pod stop being healthy, or else zero.
     unhealthy_since: u64,
     obstacles: Obstacles,
 }
@@ -194,7 +198,7 @@ impl HomePod {
         self.ready && !self.is_deleting()
     }
 
-    /// Whether the pod may have counted as healthy when another object of home's was written at this version.
+    /// Whether the pod may have counted as healthy when another object of home's was written at this resourceVersion.
     pub fn was_healthy_at(&self, version: u64) -> bool {
         self.is_healthy() || self.unhealthy_since > version
     }

@@ -1,4 +1,7 @@
 //! What placement keeps of each unfinished pod at home. There may be many, so those of one workload share their shape.
+//!
+//! A pod's *shape* is what it asks of the place where it runs. An *offer* is placement's decision for a pod: a
+//! toleration for one virtual node, and an annotation that records it. *Abroad* means on a peer.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -132,22 +135,24 @@ impl PartialEq for Labels {
     }
 }
 
+/// What placement keeps of one pod.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodInfo {
     pub key: Key,
     pub uid: Box<str>,
+    /// The pod's resourceVersion.
     pub version: u64,
     pub created: Timestamp,
     pub shape: Arc<Shape>,
     labels: Labels,
-    /// The UID of its controller.
+    /// The UID of the pod's controller.
     pub controller: Option<Box<str>>,
     pub is_of_replica_set: bool,
-    /// The names of its persistent volume claims.
+    /// The names of the pod's persistent volume claims.
     pub claims: Box<[Box<str>]>,
-    /// The names of its resource claims, or `None` until all have been generated.
+    /// The names of the pod's resource claims, or `None` until all have been generated.
     pub device_claims: Option<Box<[Box<str>]>>,
-    /// It names a resource claim, which other pods may name too.
+    /// The pod names an existing resource claim, which other pods may name too.
     pub shares_devices: bool,
     /// The group that the pod belongs to, if any.
     pub membership: Option<Box<Membership>>,
@@ -164,7 +169,7 @@ pub struct PodInfo {
     pub is_handed_back: bool,
     /// The peer's quota refuses its foreign pod.
     pub is_over_quota: bool,
-    /// It has opted out of its namespace's strategy.
+    /// The pod has opted out of its namespace's placement strategy.
     pub places_itself: bool,
     /// `spillway explain` waits for an answer.
     pub is_asked: bool,
@@ -211,7 +216,7 @@ impl PodInfo {
         }
     }
 
-    /// Whether the two differ in more than their version, which alone is no news.
+    /// Whether the two differ in more than their resourceVersion.
     pub fn differs_from(&self, other: &Self) -> bool {
         *self != Self { version: self.version, ..other.clone() }
     }
@@ -244,7 +249,7 @@ impl PodInfo {
         self.gates.iter().map(AsRef::as_ref).filter(|gate| !OUR_GATES.contains(gate))
     }
 
-    /// Whether our webhook's gate holds it.
+    /// Whether the pod is behind a scheduling gate that our webhook added.
     pub fn is_gated(&self) -> bool {
         self.gates.iter().any(|gate| OUR_GATES.contains(&&**gate))
     }
@@ -257,7 +262,7 @@ impl PodInfo {
         self.node.is_none() && !self.is_deleting
     }
 
-    /// Whether placement may have something to do for it now.
+    /// Whether placement may have something to do for the pod now.
     pub fn is_waiting(&self) -> bool {
         self.is_unbound()
             && (self.is_gated()
@@ -266,7 +271,7 @@ impl PodInfo {
                 || self.offer.as_ref().is_some_and(|offer| offer.bind))
     }
 
-    /// The order of service: the most important first, and then the oldest.
+    /// The key by which waiting pods are sorted: the highest priority first, and then the oldest.
     pub fn turn(&self) -> (i64, Timestamp, &Key) {
         (-i64::from(self.shape.priority), self.created, &self.key)
     }

@@ -1,4 +1,7 @@
 //! Which group a pod belongs to, and where that group's size is stated.
+//!
+//! A *group* is a set of pods that must run on one cluster, and its *size* is how many of them run at once. A user
+//! names a group with a label, or it is *detected* from the marks of a JobSet, Kueue, Kubeflow and the like.
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -13,7 +16,7 @@ pub const KUEUE_SIZE: &str = "kueue.x-k8s.io/pod-group-total-count";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Membership {
-    /// The group's name in its namespace. That of a detected one starts with its kind.
+    /// The group's name in its namespace. A detected group's name starts with its kind, as in `JobSet/train`.
     pub group: String,
     pub is_detected: bool,
     pub size: Size,
@@ -21,10 +24,11 @@ pub struct Membership {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Size {
-    /// The members only keep together.
+    /// No size is stated, so the members go to one cluster but need not all fit at once.
     Unstated,
-    /// As an annotation of the pod spells it.
+    /// An annotation of the pod states the size. The text is not yet parsed.
     Stated(String),
+    /// The size must be read from this object.
     Of(Parent),
 }
 
@@ -37,7 +41,7 @@ pub struct Parent {
 }
 
 impl Membership {
-    /// The chart's webhook has a condition for each of these keys.
+    /// The pod's group, if it has one. The chart's webhook has a match condition for each key that is read here.
     pub fn of(pod: &Pod) -> Option<Self> {
         let metadata = &pod.metadata;
         let size = metadata.annotation(keys::GROUP_SIZE).map(|size| Size::Stated(size.to_owned()));
@@ -52,6 +56,7 @@ impl Membership {
     }
 }
 
+/// The kind, name and size of the group that another controller's labels or annotations put the pod in.
 fn detect(Pod { metadata, spec, .. }: &Pod) -> Option<(&str, &str, Size)> {
     let stated = |key| Some(Size::Stated(metadata.annotation(key)?.to_owned()));
     let of = |kind, name, api_version: &str, plural: &str| {
@@ -110,7 +115,7 @@ fn kubeflow(metadata: &ObjectMeta) -> Option<(&str, &str, &str)> {
 }
 
 impl Parent {
-    /// How many pods the object with this spec runs at once. An elastic one counts as 1, and so as no group.
+    /// How many pods the object with this spec runs at once. An elastic job counts as 1, and so as no group.
     pub fn size(&self, spec: &Value) -> u64 {
         let count = |value: &Value| value.as_u64().unwrap_or(1);
         let at_once = |job: &Value| count(&job["parallelism"]).min(job["completions"].as_u64().unwrap_or(u64::MAX));

@@ -1,4 +1,7 @@
 //! What keeps a pod from running on a peer at all.
+//!
+//! An *obstacle* is something in the pod that no foreign pod could honour. A *lasting* one holds for every peer; the
+//! use of a node's network, PID or IPC namespace is an obstacle only where the ForeignCluster does not allow it.
 
 use k8s_openapi::api::core::v1::{PodSpec, Volume, VolumeProjection};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

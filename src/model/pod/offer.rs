@@ -1,7 +1,7 @@
 //! The change that sends a pod on its way, and the record of it that the pod keeps.
 //!
 //! An offer is a toleration for a virtual node's taint. Home's scheduler still does the binding, unless the pod has a
-//! rule about something that exists only abroad.
+//! rule about something that exists only on the peer.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -14,7 +14,7 @@ use crate::k8s::object::MetaExt;
 pub const TIMEOUT: SignedDuration = SignedDuration::from_secs(15);
 pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
-/// All that the next decider must know, so that it can take over at any moment.
+/// Placement's decision for one pod, with all that a new leader must know to take over at any moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Offer {
@@ -24,7 +24,7 @@ pub struct Offer {
     /// The virtual node, or none for home.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<Box<str>>,
-    /// The real node on which its room was counted.
+    /// The real node on which room for the pod was counted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Box<str>>,
     /// The peer's scheduler would not choose that host by itself, so the foreign pod prefers it.
@@ -36,7 +36,7 @@ pub struct Offer {
     /// The pod's deletion cost is ours to keep current.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub owns_cost: bool,
-    /// The pod was sent because nothing tied it to home, so it is taken back if something comes to.
+    /// Placement found no reason to keep the pod at home, so the pod is taken back if such a reason appears.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub untied: bool,
     /// The pod chose the virtual node by its own toleration, so its successor would go nowhere else.
@@ -46,16 +46,17 @@ pub struct Offer {
     pub group: Option<Box<PlacedGroup>>,
 }
 
+/// What an offer records of the pod's group.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PlacedGroup {
     pub name: String,
-    /// Without one, the members only keep together.
+    /// How many members the group states. Without a size, they go to one cluster but need not all fit at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<u32>,
-    /// How many members there were, which start together on the peer.
+    /// How many members were sent together. They wait for each other on the peer.
     pub together: u32,
-    /// Names the members of the first decision, as opposed to those that followed.
+    /// An ID that the members of the group's first placement share, and that members which come later lack.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cohort: Option<Box<str>>,
 }
@@ -66,7 +67,8 @@ impl Offer {
         (*offer.pod == *pod.uid()).then_some(offer)
     }
 
-    /// Whether its room is still kept. A member that is pinned to a peer has nowhere else to go.
+    /// Whether room is still reserved for the pod. An offer of a peer to a group's member never times out, since the
+    /// member has nowhere else to go.
     pub fn stands(&self, now: Timestamp) -> bool {
         now.duration_since(self.at) < TIMEOUT || (self.group.is_some() && self.node.is_some())
     }

@@ -1,4 +1,7 @@
 //! A home pod as one pass reads it: with only an outline of its spec, until something must be sent to the peer.
+//!
+//! A *pass* is one reconcile of the pod. The *outline* is the few fields of the spec that every pass needs, which are
+//! far cheaper to parse than the whole.
 
 use std::sync::OnceLock;
 
@@ -15,6 +18,7 @@ pub struct OpenPod<'a> {
     pub stored: &'a HomePod,
     /// The pod's metadata and status, and the parts of its spec that `of_spec` keeps.
     pub outline: Pod,
+    /// The annotation that says which foreign pod stands for this pod.
     pub record: Option<Record>,
     whole: OnceLock<Pod>,
 }

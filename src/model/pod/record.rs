@@ -44,7 +44,8 @@ pub fn was_started(pod: &Pod) -> bool {
     Record::of(pod).is_some() || pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
 }
 
-/// Whether home still expects the pod to run abroad. After its grace, only the peer's word would keep it.
+/// Whether home still expects the pod to run on the peer. Once a deleted pod's grace is over, it does not, whatever the
+/// peer says.
 pub fn may_run(pod: &Pod, now: jiff::Timestamp) -> bool {
     was_started(pod) && pod.metadata.deletion_timestamp.as_ref().is_none_or(|deadline| now < deadline.0)
 }

@@ -1,6 +1,7 @@
 //! The objects that a pod names. This decides which Secrets leave home.
 //!
-//! No pattern of a source has `..`, so that a source which Kubernetes adds breaks the build until someone decides on it.
+//! The patterns here list every field, without `..`, so that a new kind of volume or variable source in Kubernetes
+//! breaks the build until someone decides on it.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +19,7 @@ pub struct Reference {
     pub name: Box<str>,
 }
 
-/// This stands for the kind in a reference by a CSI volume's attribute, whose name is then `key=value` with the key in lower case.
+/// The `kind` of a reference that is a CSI volume's attribute. Its name is `key=value`, with the key in lower case.
 pub const VOLUME_ATTRIBUTE: &str = "volumeAttribute";
 
 /// The references that a walk through a spec has found so far.

@@ -26,7 +26,7 @@ pub struct ForeignReplicaSet {
 }
 
 impl ForeignReplicaSet {
-    /// Whether the two differ in nothing but their version.
+    /// Whether the two differ in nothing but their resourceVersion.
     pub fn is_like(&self, other: &Self) -> bool {
         *other == Self { meta: PartialMetadata { version: other.meta.version, ..self.meta.clone() }, ..*self }
     }
@@ -57,7 +57,7 @@ impl Projection for ForeignReplicaSet {
             found.r#type == "ReplicaFailure" && found.reason.as_deref() == Some("FailedCreate")
         };
         let mut meta = PartialMetadata::of(&set.metadata);
-        // The selector says whose it is, since unlike the label it cannot be edited.
+        // The home pod's UID is taken from the selector, since unlike the label that cannot be edited.
         if let Some(source) = spec.selector.match_labels.as_ref().and_then(|labels| labels.get(keys::SOURCE_UID)) {
             meta.ownership.get_or_insert_default().source = source.as_str().into();
         }
@@ -79,7 +79,8 @@ pub fn scheduling_gates() -> Vec<PodSchedulingGate> {
     vec![PodSchedulingGate { name: keys::HOLD_GATE.to_owned() }]
 }
 
-/// The ReplicaSet for a foreign pod. Its digest is that of `pod`, and so tells whether the template is current, the gate aside.
+/// The ReplicaSet for a foreign pod. It is annotated with a digest of `pod`, which later tells whether its template is
+/// current. The digest does not cover the scheduling gate.
 pub fn build(owner: &Owner, pod: &Pod, gated: bool) -> ReplicaSet {
     let source = pod.metadata.label(keys::SOURCE_UID).unwrap_or_default();
     let mut spec = pod.spec.clone().unwrap_or_default();

@@ -1,4 +1,7 @@
 //! A pod as a store holds it. There are two for each offloaded pod, so the pods of a workload share most of their text.
+//!
+//! A pod's *siblings* are the other pods of its workload. Each JSON text is split into the pod's *own* values, such as
+//! its name and addresses, and the rest, of which siblings hold one copy. To *open* a text is to parse it.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
@@ -81,6 +84,7 @@ impl StoredPod {
     }
 }
 
+/// Splits a spec's JSON into the values that differ among siblings and the text that they can share.
 pub(super) fn split_spec(json: &str) -> SharedJson {
     SharedJson::split(json, |field| matches!(field, "nodeName" | "hostname" | "claimName"))
 }

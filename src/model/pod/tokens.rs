@@ -11,7 +11,7 @@ use crate::k8s::object::MetaExt;
 /// The peer's admin can read a pod's tokens, so none lasts longer than this.
 const LONGEST_SECONDS: i64 = 24 * 3600;
 
-/// The default token volume asks for this, which an API server takes as leave to give a year.
+/// The default token volume asks for exactly this lifetime, which an API server may extend to a year.
 const STRETCHED_SECONDS: i64 = 3607;
 
 /// What a projected volume asks of a token.
@@ -34,7 +34,7 @@ impl TokenSpec {
         names::digest(&json!([self.audience, self.seconds]))
     }
 
-    /// Clients that never read their token again count on the default one to last, so it gets the most that any does.
+    /// The lifetime to ask for. The default token gets the longest, since some clients never read it again.
     fn granted_seconds(&self) -> i64 {
         if self.seconds == STRETCHED_SECONDS { LONGEST_SECONDS } else { self.seconds.min(LONGEST_SECONDS) }
     }

@@ -2,6 +2,10 @@
 //!
 //! Only home's objects allow anything to be sent: the eligibility, and the record of the foreign namespace's name and
 //! UID. Labels on the peer let a namespace be adopted under the name that home asked for, or be cleaned up.
+//!
+//! A *reserved* namespace is one that the peer's admin made for our account in advance, and its *marker* is a ConfigMap
+//! that says which home namespace uses it. To *adopt* a namespace is to record its UID. The *tenant* label names the
+//! scoped account that a namespace belongs to.
 
 use std::time::Duration;
 
@@ -59,13 +63,14 @@ pub struct Contents {
 
 /// All the facts that a decision rests on.
 pub struct View<'a> {
-    /// The owner's foreign namespace is the name that was looked up.
+    /// The home namespace and the peer. `owner.foreign_namespace` is the name that was looked up.
     pub owner: &'a Owner,
     pub eligibility: &'a Eligibility,
     pub record: Option<&'a Record>,
     /// The status says at present that the namespace is ready on this peer.
     pub was_ready: bool,
-    /// An absence, or a UID other than the recorded one, is the API server's word and not a cache's.
+    /// What the peer has under that name. An absence, or a UID other than the recorded one, is the API server's word
+    /// and not a cache's.
     pub found: Option<&'a Found>,
     /// The UID that someone at home has accepted in place of the recorded one.
     pub accepted_uid: Option<&'a str>,
@@ -79,7 +84,9 @@ pub struct View<'a> {
     pub contents: &'a Contents,
     /// One of home's volumes there has the reclaim policy Retain.
     pub retains_data: bool,
+    /// The ForeignCluster is being deleted.
     pub is_unpeering: bool,
+    /// The home namespace is gone, or is being deleted.
     pub is_deleted_at_home: bool,
 }
 
@@ -117,7 +124,8 @@ fn pending() -> Cause {
     Cause::new(Reason::Pending, "Reading the foreign namespace.")
 }
 
-/// The name to look up. `in_volumes` gives the one that home's volumes name, and `labelled` one that has our labels.
+/// The name to look up on the peer. `in_volumes` gives the namespace that home's volumes point to, and `labelled` gives
+/// a namespace that has our labels.
 pub fn foreign_name(
     eligibility: &Eligibility,
     record: Option<&Record>,
@@ -179,7 +187,7 @@ impl View<'_> {
             }
         }
         if self.record.is_some() {
-            // The record goes first, so that a restart after the next step adopts what that step made.
+            // The old record is removed first, so that a restart after the next step adopts what that step made.
             return Decision { record: None, ..self.continue_at_once() };
         }
         match self.why_name_is_unusable() {
@@ -354,7 +362,8 @@ impl View<'_> {
         self.wait_in(State::Syncing(Some(messages::terminating(self))))
     }
 
-    /// After a restart, what the status says most likely still holds.
+    /// Waits for the watches to list. A status that is ready stays so, since after a restart it most likely still
+    /// holds.
     fn wait_for_listing(&self) -> Decision {
         let status = if self.was_ready { Ok(ready()) } else { Err(pending()) };
         Decision { peer_status: Some(status), watch: true, requeue_after: Some(SOON), ..self.continue_at_once() }
@@ -369,7 +378,7 @@ impl View<'_> {
         }
     }
 
-    /// Removes the record once home's own pods have left.
+    /// Removes the record once home's own pods have left, by giving no `peer_status`.
     fn let_go(&self, state: State) -> Decision {
         let peer_status = messages::draining(self.owner, &self.contents.home_pods).map(Err);
         let requeue_after = (peer_status.is_some() || self.found.is_some()).then_some(SOON);

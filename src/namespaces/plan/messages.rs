@@ -1,4 +1,8 @@
 //! What users are told about a namespace that cannot be used on a peer, or cannot leave it yet.
+//!
+//! An `Owner` names one home namespace on one peer, and `Found` is the namespace that has its foreign name there. The
+//! *tenant* label names the scoped account that a namespace belongs to. A *reserved* namespace is one that the peer's
+//! admin made for our account in advance.
 
 use super::lifecycle::{Contents, Found, View};
 use crate::api::condition::Cause;
@@ -88,6 +92,7 @@ fn how_to_rename(peer: &str) -> String {
     format!("Set another in spec.foreignNames.{peer} of the NamespaceOffloading; `spillway offload` picks one.")
 }
 
+/// Says that the foreign name is also another home namespace's name, whose DNS names so mislead on the peer.
 pub(super) fn shadowing(owner: &Owner) -> Cause {
     let Owner { peer, namespace, foreign_namespace: name, .. } = owner;
     let message = format!(

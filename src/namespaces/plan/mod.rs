@@ -1,4 +1,7 @@
-//! Which namespaces use which peers, and what stands for one there.
+//! Decisions about offloaded namespaces: the Namespace to make on a peer, and the label and readiness to show at home.
+//!
+//! An `Owner` names one home namespace on one peer, and gives the labels that mark its objects there. `Terms` are what
+//! the peer's admin has granted to our scoped account.
 
 pub mod lifecycle;
 #[cfg(test)]
@@ -39,7 +42,8 @@ pub fn placement_label(offloading: &NamespaceOffloading) -> Option<&'static str>
     }
 }
 
-/// `selected` names the peers that the namespace may use; `refusals` says why not the others.
+/// A NamespaceOffloading's Ready condition. `selected` names the peers that the namespace may use, and `refusals` says
+/// why it may not use the others.
 pub fn readiness(selected: &[&str], refusals: &[Cause], peer_statuses: &[PeerStatus]) -> ConditionStatus {
     let settled: Vec<_> = peer_statuses.iter().filter(|entry| entry.reason != Reason::Pending).collect();
     let not_ready = settled.iter().filter(|entry| !entry.ready);

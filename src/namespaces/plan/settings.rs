@@ -10,11 +10,13 @@ use crate::model::usage::{ineffective_limit, no_such_peer};
 pub fn mistake(spec: &OffloadingSpec, offered: &dyn Fn(&str) -> Option<Resources>) -> Option<Cause> {
     for (peer, limits) in &spec.limits {
         let Some(offered) = offered(peer) else { return Some(no_such_peer("limits", peer)) };
+        // `no_such_peer` is reported above, so this check may take every peer to exist.
         if let Some(mistake) = ineffective_limit(spec, peer, &|_| true) {
             return Some(mistake);
         }
         // A limit of zero may well be about a device that the peer lacks today.
         let limits = Resources::parse([limits]);
+        // Every node offers `pods`, so without that resource nothing is known yet of what the peer offers.
         let is_offer_known = offered.contains("pods");
         if is_offer_known && let Some((name, _)) = limits.devices().find(|(name, _)| !offered.contains(name)) {
             let message = format!("spec.limits.{peer} names {name}, which {peer} does not offer. Check its spelling.");

@@ -1,4 +1,7 @@
 //! Chooses the layout of one peer's tunnel: the prefixes under which each cluster's pods show in the other.
+//!
+//! Each pod range gets an *alias* of the same size: the range itself where that is free and allowed (it is then
+//! *real*), or else a prefix from a *pool* of unused addresses. An `End` holds one cluster's aliases.
 
 use std::net::IpAddr;
 
@@ -51,7 +54,7 @@ pub fn stored(resource: &ForeignCluster) -> Option<Layout> {
 /// All that the choice depends on.
 pub struct View<'a> {
     pub network: &'a Network,
-    /// The account's terms for a tunnel, if it has one.
+    /// What the peer's admin allows our scoped account's tunnel, or `None` if the account has no tunnel.
     pub terms: Option<&'a TunnelTerms>,
     pub home: &'a Discovered,
     pub peer: &'a Discovered,
@@ -135,7 +138,7 @@ fn home_on_peer(
     for other in view.other_peers {
         with_other_peers.extend(other.end.ranges.iter().map(|range| range.alias));
     }
-    // If there is no room for them all, home's own pods come first.
+    // If there is no room for the other peers' ranges too, only home's own get an alias.
     aliases::place(&with_other_peers, &space, earlier).or_else(|_| aliases::place(home_ranges, &space, earlier))
 }
 

@@ -1,4 +1,8 @@
 //! Decides which pod addresses may be published in the other cluster, and what they are there.
+//!
+//! To *publish* an address is to show it in the other cluster's objects. The clusters have a *path* if the mode is
+//! Direct and their pod ranges do not overlap. A foreign pod's address must lie within the *bounds*: the peer's ranges
+//! as a person stated them, or else as home first recorded them.
 
 pub mod layout;
 
@@ -39,11 +43,11 @@ pub fn widened(ranges: impl IntoIterator<Item = IpNet>) -> Vec<IpNet> {
 pub struct Record {
     /// The peer's pod ranges as they were first seen.
     pub ranges: Vec<IpNet>,
-    /// The message of a test that got no answer from a pod there.
+    /// The message of the last network test, if it got no answer from a pod on the peer.
     pub failed_test: Option<String>,
 }
 
-/// What to publish, and what to say about it.
+/// Which addresses to publish, and the condition that reports this.
 pub struct Decision {
     pub addressing: Addressing,
     /// The status of the condition `NetworkReady`.

@@ -1,4 +1,7 @@
 //! The labels and features that a virtual node takes from the real nodes behind it.
+//!
+//! A virtual node *draws on* the real nodes that it selects and on which its ordinary pods may be scheduled. *Features*
+//! are the names in a Node's `status.declaredFeatures`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +12,8 @@ use crate::ownership::plan::falls_under;
 
 /// With these labels, the node would count in the spread and the routing of workloads that stay home.
 const TOPOLOGY: [&str; 3] = ["topology.kubernetes.io/", "failure-domain.beta.kubernetes.io/", "topology.gke.io/"];
-/// Our kubelet API relays an upgrade as it comes, so this feature is not for the peer's kubelets to declare.
+/// This feature is never inherited. Our kubelet API relays an HTTP upgrade as it comes, so what the peer's kubelets
+/// declare does not apply to it.
 const WEB_SOCKETS: &str = "ExtendWebSocketsToKubelet";
 
 /// Labels by which a controller at home would take the node for one of its own, or that admins trust for isolation.
@@ -43,7 +47,7 @@ pub fn inherited_labels<'a>(
     labels
 }
 
-/// `None` if there are no nodes.
+/// The labels that have the same value on every node. `None` if there are no nodes.
 fn shared_labels<'a>(mut nodes: impl Iterator<Item = &'a NodeSummary>) -> Option<StringMap> {
     let mut shared = nodes.next()?.labels.clone();
     for node in nodes {
@@ -73,7 +77,7 @@ fn commonest_value<'a>(nodes: impl Iterator<Item = &'a NodeSummary>, key: &str) 
     counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value)
 }
 
-/// The features that every real node declares, in order. The scheduler keeps a pod that needs one off other nodes.
+/// The features that every real node declares, sorted. The scheduler keeps a pod off nodes that lack one that it needs.
 pub fn shared_features<'a>(
     node_spec: &VirtualNodeSpec,
     nodes: impl IntoIterator<Item = &'a NodeSummary>,

@@ -1,4 +1,8 @@
 //! The Node object of a virtual node, merged with what other writers put on it.
+//!
+//! `live` is the Node as home has it now. `written` is the list, kept in an annotation on the Node, of the labels,
+//! annotations, taints and resources that we set before; only those are ours to remove. A *retired* node is no longer
+//! asked for, and is being drained.
 
 mod inherited;
 
@@ -41,7 +45,7 @@ pub struct Backing {
     pub features: Vec<String>,
 }
 
-/// All the facts from which a virtual node's Node object is made.
+/// Everything from which a virtual node's Node object is made.
 pub struct Wanted<'a> {
     pub peer: &'a str,
     /// The ForeignCluster's UID.
@@ -58,11 +62,12 @@ pub struct Wanted<'a> {
     pub platform: Platform,
     /// Where this process serves the node's kubelet API.
     pub kubelet: SocketAddr,
-    /// The peer's Kubernetes version, which shows only where home's nodes tell none.
+    /// The peer's Kubernetes version. It is shown as the kubelet's version only if home's real nodes give none.
     pub version: Option<&'a str>,
 }
 
-/// A peer that says no is alive, and so are its pods. Kubernetes would evict them from a node that is not Ready.
+/// Whether the peer answers but refuses us. Such a peer is alive, and so are its pods, so its node stays Ready.
+/// Otherwise Kubernetes would evict them.
 pub fn is_refusal(cause: &Cause) -> bool {
     matches!(cause.reason, Reason::InsufficientRights | Reason::CredentialRejected | Reason::CredentialExpired)
 }
@@ -96,7 +101,7 @@ fn merge_taints(taints: &mut Vec<Taint>, wanted: Vec<Taint>, written: &[String])
 impl Wanted<'_> {
     fn taints(&self) -> Vec<Taint> {
         let mut taints = vec![new_taint(keys::VIRTUAL_NODE, Some(&self.node_spec.name), "NoSchedule")];
-        // The pods that fetch a volume tolerate this one.
+        // The pods of `spillway volume copy` tolerate this taint, so data can still be fetched.
         if self.suspended || self.has_notice || self.node_spec.retired {
             taints.push(new_taint(keys::SUSPENDED, None, "NoSchedule"));
         }
@@ -148,7 +153,8 @@ impl Wanted<'_> {
         annotations
     }
 
-    /// The names of the resources that are ours. One stays ours until it has left the status, which is a write of its own.
+    /// The names of the resources that we manage in the node's status. A dropped name stays listed until it has left
+    /// the status, since the status is written apart from this list.
     fn resource_names(&self, live: &Node, written: &OwnedKeys) -> Vec<String> {
         let allocatable = live.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut names = written.resources.clone();
@@ -236,7 +242,7 @@ impl Wanted<'_> {
         for kind in ["MemoryPressure", "DiskPressure", "PIDPressure"] {
             set_condition(conditions, absent(kind), now);
         }
-        // A cloud's route controller puts its own reason back, so both would write for ever.
+        // A cloud's route controller puts its own reason back, so replacing that would make it and us write for ever.
         let is_routed = conditions.iter().any(|found| found.type_ == "NetworkUnavailable" && found.status == "False");
         if !is_routed {
             set_condition(conditions, absent("NetworkUnavailable"), now);

@@ -1,4 +1,6 @@
 //! Which labels and annotations travel, who owns an object, and how ours are merged with other writers'.
+//!
+//! A key *travels* if it is copied to the peer. A copy's *source* is the home object that it stands for.
 
 mod partial;
 
@@ -126,7 +128,7 @@ pub fn seal<K: kube::Resource + Serialize>(mut object: K) -> K {
     object
 }
 
-/// What we set on an object that others write too. Keys under our own prefix go without saying.
+/// The keys that we set on an object that others write too. Keys under our own prefix are always ours, and not listed.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct OwnedKeys {
@@ -146,7 +148,7 @@ impl OwnedKeys {
         Self { labels: listed(labels), annotations: listed(annotations), ..Self::default() }
     }
 
-    /// Reads the record from an object's annotation. One that is absent or malformed lists nothing.
+    /// Reads the keys from an object's annotation. An absent or malformed annotation lists none.
     pub fn read(metadata: &ObjectMeta) -> Self {
         serde_json::from_str(metadata.annotation(keys::OWNED).unwrap_or_default()).unwrap_or_default()
     }
@@ -186,10 +188,11 @@ fn has_metadata_of_others(metadata: &ObjectMeta) -> bool {
         || has_theirs(&metadata.annotations, &owned.annotations)
 }
 
-/// The metadata for an update that needs no read first, if the cached object is outdated and wholly ours.
+/// The metadata for an update that needs no read first, if the cached object is outdated and has only our metadata.
 /// The server refuses such an update if the object has changed since.
 pub fn blind_update(cached: &PartialMetadata, wanted: &ObjectMeta) -> Option<ObjectMeta> {
     let ownership = cached.ownership.as_ref()?;
+    // `version` is the resourceVersion, or zero if that is unknown.
     if !ownership.wholly_ours || cached.deleting || cached.version == 0 {
         return None;
     }

@@ -1,4 +1,7 @@
 //! The projections that serve for any kind: an object's identity with our marks on it, alone or beside its JSON.
+//!
+//! A *projection* is what a store keeps of an object. Our *marks* are the labels and annotations that we put on what we
+//! make.
 
 use std::marker::PhantomData;
 
@@ -34,7 +37,7 @@ pub struct Ownership {
     pub home_name: Option<Box<str>>,
     /// When the tokens in a Secret are to be renewed.
     pub renew_at: Option<Timestamp>,
-    /// Nobody else has put metadata on the object. Only `PartialMetadata::of_copy` finds that out.
+    /// Whether nobody else has put metadata on the object. It is false unless `PartialMetadata::of_copy` has checked.
     pub wholly_ours: bool,
 }
 

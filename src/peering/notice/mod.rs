@@ -1,4 +1,7 @@
 //! Moves what can be moved off a peer whose admin has given notice, and warns the rest.
+//!
+//! A *notice* is the admin's announcement of a deadline at which our scoped account will be revoked. The time until
+//! then is the *grace*, in which pods can finish and their data can be fetched.
 
 pub mod plan;
 

@@ -1,4 +1,6 @@
 //! What becomes of each pod once the peer's admin has given notice.
+//!
+//! A *notice* is the admin's announcement of a deadline at which our scoped account will be revoked.
 
 use jiff::Timestamp;
 

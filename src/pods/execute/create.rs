@@ -1,4 +1,7 @@
 //! Creates a foreign pod, once all that it depends on is on the peer.
+//!
+//! A *dependency* puts something on the peer that the pod needs, such as its copies or tokens. *Losses* are warnings
+//! about what the pod asks for and will not get there. A *gated* pod is created behind our scheduling gate.
 
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
@@ -23,8 +26,9 @@ impl Executor<'_> {
     pub(super) async fn create(&mut self, bound: BoundPod<'_>, name: &str, gated: bool) -> Result<(), Unready> {
         let Context { peer, foreign, recorder, dependencies, .. } = self.cx;
         let BoundPod { home, binding, arrived, .. } = bound;
+        // There is no writer unless the namespace's state allows objects to be created.
         let Some(pods) = binding.of::<Pod>().writer() else { return Ok(()) };
-        // The pod waits from before the check, so that no change between the two is missed.
+        // The pod is listed as waiting before its dependencies are checked, so that a change during the check wakes it.
         self.controller.start_waiting(self.key);
         let checks: Vec<_> = dependencies.iter().map(|dependency| dependency.ensure(bound)).collect();
         let ready = join_all(checks).await.into_iter().collect::<Result<Vec<_>, _>>()?;
@@ -44,7 +48,8 @@ impl Executor<'_> {
             pod.metadata.owner_references = Some(vec![controller]);
         }
         pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
-        // The warnings are found only now, so they are written before the pod is, where no burst or restart can lose them.
+        // Warnings are found only at creation, so they are written before the pod, where no burst or restart can lose
+        // them.
         losses.extend(warnings::about_addresses(home, bound.pod, &peer.addressing()));
         for loss in losses {
             recorder.write_now(loss.about::<Pod>(self.key, home.uid())).await?;

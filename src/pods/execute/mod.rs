@@ -1,4 +1,8 @@
 //! Carries out the steps of a decision.
+//!
+//! `plan::lifecycle` makes the decision, and each `Step` is one write. A step is either a *removal* or *upkeep*, which
+//! creates or updates. The binding gives a `writer` or an `updater` only if the namespace's state allows such calls. A
+//! *blocker* is what holds the pod up, and shows in its status.
 
 mod create;
 mod translate;
@@ -38,7 +42,7 @@ const REPLICA_SET: &str = "the pod's ReplicaSet";
 #[derive(Hash)]
 struct Intent<'a> {
     home_uid: &'a str,
-    /// This is absent if the write would be the same whatever the home pod says.
+    /// The home pod's resourceVersion, unless the write would be the same whatever the home pod says.
     home_version: Option<u64>,
     what: &'a str,
 }
@@ -86,7 +90,8 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// Removal stops at the first failure, since its order matters. Upkeep goes on past one.
+    /// Takes the steps in order. A failed removal ends the run, since removals depend on their order. Failed upkeep
+    /// does not.
     pub async fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
         let mut outcome = Ok(());
         let mut translation = None;
@@ -139,6 +144,7 @@ impl<'a> Executor<'a> {
             Step::Create { name, gated } => self.create(self.bound(home, binding), name, *gated).await?,
             Step::Renew { dependency } => self.renew(self.bound(home, binding), *dependency).await?,
             Step::Release { name, uid } => self.patch_pod(binding, name, edits::release(uid)).await?,
+            // This gives the foreign pod a deadline of one second, so that its kubelet ends it and its logs stay.
             Step::Expire { name, uid } => self.patch_pod(binding, name, edits::expire(uid)).await?,
             Step::Edit => self.edit(translation).await?,
             Step::CreateReplicaSet => self.create_replica_set(translation).await?,
@@ -216,7 +222,7 @@ impl<'a> Executor<'a> {
                 self.warn(&Cause::new(Reason::DrainBlocked, message));
                 self.requeue_after = Some(RECHECK);
             }
-            // The deletion of its namespace takes the pod.
+            // The pod's namespace is being deleted, which removes the pod anyway.
             Err(error) if error.failure.to_string().contains("it is being terminated") => {}
             evicted => evicted?,
         }
@@ -240,7 +246,7 @@ impl<'a> Executor<'a> {
         Some(cause)
     }
 
-    /// Whether a write must wait, because it has been undone too often.
+    /// Whether a write must wait, because something on the peer has undone it too often.
     fn must_pause(&mut self, home: &HomePod, what: &str) -> bool {
         let Some(pause) = self.controller.contention.pause(Intent::new(home, what)) else { return false };
         self.warn(&Cause::write_undone(&self.cx.peer.name, what));

@@ -1,4 +1,7 @@
 //! Gathers what a pod's translation reads from the stores, and translates the pod only when a step asks for that.
+//!
+//! A *translation* makes the wanted foreign pod from the home pod. That is costly, so a hash of its *inputs* is kept,
+//! and a pod whose inputs have not changed is not translated again.
 
 use super::Executor;
 use crate::account::rights::BUDGETS_FLAG;
@@ -63,6 +66,8 @@ impl<'a> Executor<'a> {
         let node_labels = node.map(|node| node.summary.labels.clone()).unwrap_or_default();
         let real_nodes = || peer_nodes.nodes.values();
         let mut node_spec = node.map_or_else(|| configured.clone(), |node| node.extend(configured));
+        // Labels that the pod requires and that no node has any more are treated as the virtual node's own, so that the
+        // foreign pod does not require them.
         node_spec.extras.labels.extend(scheduling::withdrawn_labels(bound.pod, &node_labels, real_nodes));
         let destination = Destination {
             owner: &bound.binding.owner,

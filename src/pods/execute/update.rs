@@ -1,4 +1,8 @@
 //! Keeps a foreign pod and its ReplicaSet up to date. What was so before, with the same inputs, is not checked again.
+//!
+//! The *inputs* are a hash of what the home pod's translation into a foreign pod reads. `wanted` makes that
+//! translation, `must_pause` holds back a write that the peer keeps undoing, and `note` puts a write's answer into its
+//! store.
 
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
@@ -17,7 +21,7 @@ use crate::model::pod::replica_set::{self, ForeignReplicaSet};
 use crate::model::pod::stored::fingerprint;
 use crate::pods::plan::edits;
 
-/// Stands for the fact that a translation with these inputs gives a template with this digest.
+/// A hash that records that a translation with these inputs gives a template with this digest.
 fn template_fingerprint(inputs: u64, digest: Option<&str>) -> u64 {
     fingerprint((inputs, digest))
 }

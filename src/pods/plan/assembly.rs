@@ -1,4 +1,7 @@
 //! The members of a group are held behind their gates until all are on the peer, and then released together.
+//!
+//! *Assembly* is that wait. A group's `together` is how many members placement sent at once, and its `cohort` is an ID
+//! that those members share.
 
 use crate::model::pod::Phase;
 use crate::model::pod::home::HomePod;
@@ -19,7 +22,8 @@ pub enum Progress {
 }
 
 impl Assembly {
-    /// What the pod still waits for, given all the pods of its group on the peer, itself among them.
+    /// What the pod still waits for, or `None` if it may start. `members` are its group's pods on the peer, itself
+    /// included.
     pub fn of<'a>(home: &HomePod, members: impl Iterator<Item = (&'a HomePod, Progress)>) -> Option<Self> {
         let group = home.group.as_ref().filter(|group| group.together > 1 && !home.ready)?;
         let mut arrived = 0;

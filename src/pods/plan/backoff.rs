@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-/// A drain moves a pod once or twice, which must cost no time.
+/// This many losses in a series cause no pause, since a drain moves a pod once or twice.
 const FREE_LOSSES: u32 = 2;
 /// The pauses are in seconds.
 const FIRST_PAUSE: i64 = 5;

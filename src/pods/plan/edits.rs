@@ -2,6 +2,8 @@
 //!
 //! Images and resources are compared with what we last sent, not with what the pod has:
 //! the peer's admission may have changed those, and we do not fight it.
+//!
+//! An *edit* is one patch of the foreign pod. *Live* is that pod as it is, and *wanted* is the home pod's translation.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
@@ -52,12 +54,13 @@ pub fn release(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"name": keys::HOLD_GATE, "$patch": "delete"}]}})
 }
 
-/// The patch that has its kubelet end a foreign pod.
+/// The patch that makes the kubelet end a foreign pod, by a deadline that has passed. Unlike a deletion, it keeps the
+/// logs.
 pub fn expire(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}})
 }
 
-/// Makes a foreign pod or its ReplicaSet known as ours again.
+/// The patch that puts our labels and annotations back on a foreign pod or its ReplicaSet.
 pub fn relabel(owner: &Owner, home: &Pod, uid: &str) -> Value {
     let annotations = string_map([(keys::HOME_NAME, home.metadata.name())]);
     let ours = owner.metadata("", home.metadata.uid(), StringMap::new(), annotations);

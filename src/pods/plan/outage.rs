@@ -2,6 +2,9 @@
 //!
 //! Kubernetes evicts the pods of a NotReady node after five minutes. The foreign pod runs on meanwhile, so that would
 //! run a job twice and then discard the older run. Only a pod that its controller replaces at no cost may go so.
+//!
+//! A pod's *tolerance* is how long it waits for a silent peer before it is given up. An *exclusive* pod is a
+//! StatefulSet member or has claims, so two copies of it must never run at once.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
@@ -53,7 +56,8 @@ fn tolerations(pod: &Pod) -> &[Toleration] {
     pod.spec.as_ref().and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default()
 }
 
-/// The time that the pod's author chose. A pod that tolerates every taint has no toleration about outages.
+/// The time that the pod's author chose, or `None` for Kubernetes' default. A pod with no toleration about outages must
+/// tolerate every taint, or the API server would have added one.
 fn own_tolerance(pod: &Pod) -> Option<Tolerance> {
     if pod.metadata.annotation(keys::DEFAULT_TOLERATIONS).is_some() {
         return None;
@@ -83,7 +87,8 @@ pub fn toleration_patch(pod: &Pod, tolerance: Tolerance) -> Option<Value> {
     let mut wanted = tolerations(pod).to_vec();
     for toleration in wanted.iter_mut().filter(|own| is_about_outages(own)) {
         if has_defaults {
-            // A shorter time is kept by failing the pod, and must not evict it while the operator restarts.
+            // We enforce a shorter time by failing the pod. As a toleration it could evict the pod while the operator
+            // restarts.
             toleration.toleration_seconds = tolerance.max(Tolerance::Seconds(DEFAULT_SECONDS)).seconds();
         } else if Tolerance::of(toleration) < tolerance {
             toleration.toleration_seconds = tolerance.seconds();

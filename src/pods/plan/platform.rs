@@ -1,4 +1,7 @@
 //! What the admission of home's platform put into a pod, and that would be wrong on a peer.
+//!
+//! A label *travels* if the foreign pod gets it. A pod's *foreign account* is a service account of the peer's that it
+//! asks to run as, in place of its account at home.
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec, SELinuxOptions};
 

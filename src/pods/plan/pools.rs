@@ -38,7 +38,8 @@ pub fn outside_other_pools<N: AsRef<NodeSummary>>(
     terms
 }
 
-/// `pools` has what a node that matches `path` must still have to be in each pool, and `nodes` the nodes that match it.
+/// Adds to `terms` the leaves below `path`, the requirements chosen so far. `pools` has the labels that a node on this
+/// path still needs to be in each pool, and `nodes`, if given, has the labels of the real nodes on this path.
 fn branch(pools: &[StringMap], path: &Term, nodes: Option<&[&StringMap]>, terms: &mut Vec<Term>) {
     // Nodes that do not exist yet most likely have none of the labels, so that branch is always kept.
     let is_deserted = nodes.is_some_and(<[_]>::is_empty) && path.iter().any(|rule| rule.operator == "In");

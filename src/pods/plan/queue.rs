@@ -1,4 +1,6 @@
 //! What makes a foreign pod join a queue of the peer's Kueue.
+//!
+//! A group's `together` is how many members placement sent at once, and its `cohort` is an ID that those members share.
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -10,7 +12,8 @@ use crate::model::pod::offer::PlacedGroup;
 
 pub const KUEUE_PREFIX: &str = "kueue.x-k8s.io/";
 
-/// Kueue forbids changing these keys, so they are left out of the record of what we own, and edits pass over them.
+/// Adds Kueue's labels and annotations, if the ForeignCluster names a queue. Kueue forbids changing them, so they are
+/// not listed among the keys that we own, and later patches leave them out.
 pub fn join(foreign: &mut Pod, group: Option<&PlacedGroup>, peer: &ForeignClusterSpec) {
     let Some(queue) = &peer.queue else { return };
     let labels = foreign.metadata.labels.get_or_insert_default();

@@ -1,4 +1,7 @@
 //! Which of a pod's scheduling constraints apply on the peer, and those that its pool adds.
+//!
+//! A *virtual-only* label exists only on the virtual node, so a rule about it is dropped on the peer. `pool_terms` are
+//! the node affinity terms that keep a pod off the real nodes of other pools.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -157,7 +160,7 @@ fn required_terms(
     pool_terms: &[Term],
 ) -> Vec<NodeSelectorTerm> {
     let mut terms = selector::required_terms(home).cloned().unwrap_or_default();
-    // Terms are alternatives. One that did not choose this virtual node must not widen the choice abroad.
+    // Terms are alternatives. A term that does not match this virtual node must not widen the choice on the peer.
     if terms.iter().any(|term| selector::term_matches(term, &node_spec.name, node_labels)) {
         terms.retain(|term| selector::term_matches(term, &node_spec.name, node_labels));
     }

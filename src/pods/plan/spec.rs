@@ -1,4 +1,7 @@
 //! The foreign pod for a home pod. Every field passes unless a reason is given here.
+//!
+//! Making it is called *translating* the pod. A *dependency* puts something on the peer that the pod needs: copies,
+//! claims or tokens. The *offer* is the annotation in which placement recorded where it sent the pod.
 
 use k8s_openapi::api::core::v1::{EphemeralContainer, Namespace, Pod, PodSpec, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -17,6 +20,7 @@ use crate::ownership::plan::{Filter, Owner};
 
 /// Where a pod goes: the peer, the foreign namespace and the pool of nodes.
 pub struct Destination<'a> {
+    /// The home namespace and its foreign namespace, which also give the labels that mark an object as ours.
     pub owner: &'a Owner,
     pub peer: &'a ForeignClusterSpec,
     pub node_spec: &'a VirtualNodeSpec,
@@ -26,6 +30,7 @@ pub struct Destination<'a> {
     /// These tolerate the taints of real nodes that are named after a resource that the pod asks for.
     pub resource_tolerations: &'a [Toleration],
     pub namespaces: ForeignNamesOf<'a>,
+    /// Decides which of the pod's annotations stay home.
     pub filter: &'a Filter,
     /// The account has the term that lets home delay the peer's drains.
     pub may_hold_up_drains: bool,
@@ -48,6 +53,7 @@ pub fn translate<E>(
 ) -> Result<Translated, E> {
     let mut spec = foreign_spec(home, destination);
     let offer = Offer::of(&home.metadata).unwrap_or_default();
+    // Placement counted on one real node, which the peer's scheduler would not choose by itself.
     if offer.steer
         && offer.node.as_deref() == Some(&destination.node_spec.name)
         && let Some(host) = &offer.host

@@ -19,6 +19,7 @@ pub fn about_addresses(home: &HomePod, pod: &Pod, addressing: &Addressing) -> Ve
                        If it advertises that address, pods at home cannot use it. Advertise a DNS name, or give the clusters disjoint ranges.";
         warnings.push(Cause::new(Reason::AddressIsAliased, message));
     }
+    // There is a layout only if the peer is reached through the tunnel.
     if addressing.layout.is_some() && maps_a_host_port(pod) {
         let message = "The tunnel does not lead to the peer's nodes, so status.hostIP is the pod's own address, where a hostPort does not answer. Use the containerPort.";
         warnings.push(Cause::new(Reason::HostPortUnreachable, message));
@@ -37,6 +38,7 @@ fn maps_a_host_port(pod: &Pod) -> bool {
 pub(super) fn about_spec(pod: &Pod, peer: &ForeignClusterSpec) -> Vec<Cause> {
     let mut warnings = Vec::new();
     let Some(spec) = &pod.spec else { return warnings };
+    // A tie is a reason why the pod would start on the peer but not work there.
     if let Some(tie) = tie_to_home(pod) {
         warnings.push(tie);
     }

@@ -1,4 +1,7 @@
 //! Watches one further kind in both clusters, syncs its copies, and brings their status back.
+//!
+//! A *further kind* is one that the ForeignCluster's `spec.reflect` adds to the built-in copied kinds. Its `Reflector`
+//! describes how it is copied. A namespace is *open* while it has a binding.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -45,6 +48,7 @@ struct Controller<'a> {
     objects: Arc<WorkQueue<Key>>,
     /// The task that watches the copies, for each open namespace.
     watches: Mutex<HashMap<String, AbortOnDropHandle<()>>>,
+    /// Slows the writes that something keeps undoing.
     contention: Contention,
 }
 
@@ -105,6 +109,7 @@ fn queue_named_objects(objects: &WorkQueue<Key>, reflector: &Reflector, change: 
 
 /// Watches the copies in one namespace, and queues the namespace's sources once the copies are known.
 async fn watch_copies(running: Arc<RunningKind>, objects: Arc<WorkQueue<Key>>, informer: Informer, owner: Arc<Owner>) {
+    // The copies are stored under the home namespace's name, so that a copy and its source have the same key.
     let informer = informer.namespace(&owner.foreign_namespace).filed_under(&owner.namespace).labels(&owner.selector());
     let queue_sources = async {
         running.copies.listed(&owner.namespace).await;
@@ -132,6 +137,7 @@ impl Controller<'_> {
         }
     }
 
+    /// Keeps the kind's state current for waiting pods and for the condition KindsReflected.
     async fn keep_publishing(&self) {
         loop {
             let state = KindState::Running { running: self.running.clone(), problem: self.watch_problem() };

@@ -1,4 +1,7 @@
 //! Finds the version of a further kind that both clusters serve.
+//!
+//! A *further kind* is one that the ForeignCluster's `spec.reflect` adds to the built-in copied kinds. The *terms* are
+//! what the peer's admin has granted to our account, and list the further kinds that it may write.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
 use kube::core::{ApiResource, GroupVersionKind};
@@ -15,10 +18,10 @@ use crate::k8s::{Cluster, Error};
 /// What the two API servers say of a further kind.
 #[derive(Clone, PartialEq)]
 pub(super) enum Discovery {
-    /// Home has no such objects, or they are not ours to copy.
+    /// Home does not serve the kind, or the kind cannot be copied as the spec asks.
     Absent(Cause),
     Found {
-        /// The version to copy.
+        /// The kind, in the API version to copy.
         resource: ApiResource,
         /// Why the peer cannot have copies, if it cannot.
         fault: Option<Cause>,
@@ -97,7 +100,7 @@ fn lack_of_grant(peer: &Peer, name: &str) -> Option<Cause> {
     if kinds.iter().any(|granted| granted == name) {
         return None;
     }
-    // The peer wrote this list, and a person pastes the command into a shell.
+    // The peer wrote this list and a person pastes the command into a shell, so only valid names are kept.
     kinds.retain(|kind| rights::may_reflect(kind));
     kinds.push(name.to_owned());
     Some(peer.lacking_term(name, &format!("{REFLECT_FLAG} {}", kinds.join(","))))

@@ -22,9 +22,9 @@ use crate::cluster::PeerState;
 use crate::k8s::Cluster;
 use crate::k8s::names::enumerate;
 
-/// CRDs are not watched, so one that is installed later is found within this time.
+/// CRDs are not watched, so discovery is repeated this often to find a CRD that is installed later.
 const RECHECK: Duration = Duration::from_secs(5);
-/// A kind that works is seldom removed, and its watches would say so.
+/// Discovery is repeated less often for a kind that works, since it is seldom removed and its watches would say so.
 const RECHECK_WORKING: Duration = Duration::from_mins(1);
 
 /// How far the copying of one further kind has come.
@@ -32,7 +32,7 @@ const RECHECK_WORKING: Duration = Duration::from_mins(1);
 pub(super) enum KindState {
     /// Discovery has not answered yet. The cause says why it fails, if it does.
     Starting(Option<Cause>),
-    /// Home has no such objects, or they are not ours to copy.
+    /// Home does not serve the kind, or the kind cannot be copied as the spec asks.
     Absent(Cause),
     Running {
         running: Arc<RunningKind>,

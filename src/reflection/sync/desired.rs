@@ -1,4 +1,8 @@
 //! Gathers what the plan needs to know, and so finds what one copy should be.
+//!
+//! A `Reflector` describes how one kind is copied, and its `Role` says how pods depend on that kind. `Demand` says
+//! whether and why an object is to be copied. A *generated* object has no source, and a *bulky* kind is stored as
+//! metadata only. An EndpointSlice's *parent* is its Service.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -28,7 +32,7 @@ use crate::reflection::Context;
 
 /// What the peer should have under one name.
 pub(super) struct Desired {
-    /// As in `Entry::source_version`.
+    /// The source's resourceVersion or, for the service variables, the time on `SyncStatus`'s logical clock.
     pub source_version: u64,
     pub demand: Demand,
     /// This is `None` if there should be no copy, and an error if there cannot be one.
@@ -38,6 +42,7 @@ pub(super) struct Desired {
 impl Desired {
     const NOTHING: Self = Self { source_version: 0, demand: Demand::None, object: Ok(None) };
 
+    /// The hash of the wanted copy, which that copy carries in an annotation.
     pub fn digest(&self) -> Option<&str> {
         match &self.object {
             Ok(Some(object)) => object.metadata.annotation(keys::DIGEST),
@@ -76,7 +81,7 @@ impl Pass<'_> {
         let reflector = self.kind.reflector;
         let policy = match &self.binding.eligibility {
             Eligibility::Granted(offloaded) => offloaded.reflection,
-            // Such a namespace has no policy, and `plan::treatment` narrows the widest one.
+            // Such a namespace has no `reflection` setting to go by. `plan::treatment` limits what is sent to it.
             Eligibility::Refused(_) | Eligibility::Unknown(_) => Reflection::ALL,
         };
         let is_referenced = &|| reflector.role == Role::Referenced && self.is_used_by(|_| true);
@@ -84,6 +89,7 @@ impl Pass<'_> {
     }
 
     fn use_by_pods(&self) -> Use {
+        // `open` parses the stored pod, and `outline` has the few of its fields that controllers read.
         if self.is_used_by(|pod| !pod.is_deleting() && was_started(&pod.open().outline)) {
             Use::Live
         } else if self.is_used_by(|_| true) {
@@ -114,7 +120,8 @@ impl Pass<'_> {
         }
         let at_home = self.cx.home_api.dynamic(&reflector.resource, Some(&self.home_key.namespace));
         let Some(whole) = at_home.get_as::<Serialized>(&self.home_key.name).await? else { return Ok(None) };
-        // The demand was judged by the stored annotation. The watch will bring the new one.
+        // The demand was judged by a `spillway.dev/reflect` annotation that has since changed. The watch brings another
+        // pass.
         if whole.meta.reflect != stored.meta.reflect {
             return Ok(None);
         }
@@ -195,7 +202,8 @@ impl Pass<'_> {
         self.cx.home_pods.under(&self.home_key.namespace, "").into_iter().map(|(_, pod)| pod).collect()
     }
 
-    /// Implements `Target::pods_elsewhere`.
+    /// The addresses at home of the selected pods that do not run on this peer. Without a selector of namespaces, only
+    /// the source's namespace is searched.
     fn pods_elsewhere(&self, namespaces: Option<&LabelSelector>, pods: Option<&LabelSelector>) -> Vec<IpAddr> {
         let home = &self.cx.home;
         let namespaces = match namespaces.map(matcher) {
@@ -221,6 +229,7 @@ impl Pass<'_> {
         let Context { home, peer, sync_status, .. } = self.cx;
         // The clock is read before the Services are, so the variables cover every Service that was synced by then.
         let source_version = if self.item.key.name == keys::SERVICE_VARIABLES { sync_status.time() } else { 0 };
+        // The layout is the tunnel's address plan, in which home's transit address leads to the home API.
         let inputs = Inputs {
             owner: &self.binding.owner,
             server: self.config.spec().home_api.server.as_deref().or(home.settings.api_server.as_deref()),

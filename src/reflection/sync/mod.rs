@@ -1,4 +1,8 @@
 //! Brings one copy, of any kind, into line with its source. `desired` finds what it should be, and this file writes it.
+//!
+//! A `Reflector` describes how one kind is copied. A *generated* object has no source: every foreign namespace gets it.
+//! Each object that we write carries a *digest*, a hash of what we wrote. A name is *taken* if an object on the peer
+//! that is not ours has it, and *reserved* if Spillway needs it there for an object of its own.
 
 mod desired;
 
@@ -117,7 +121,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Records a Warning on the source.
+    /// Records a Warning Event on the source.
     fn warn(&self, cause: &Cause) {
         if let Some(source) = &self.source {
             self.cx.recorder.record(cause.about_any(&self.kind.reflector.resource, &self.home_key, &source.meta.uid));
@@ -133,6 +137,7 @@ impl Pass<'_> {
         }
     }
 
+    /// Notes the outcome in `SyncStatus`, where waiting pods look for it.
     fn record(&self, desired: &Desired, outcome: Outcome) {
         if desired.demand == Demand::None {
             self.cx.sync_status.set(self.item, None);
@@ -198,7 +203,9 @@ impl Pass<'_> {
     async fn write(&self, wanted: &DynamicObject) -> Result<Option<Synced>, Error> {
         let resource = &self.kind.reflector.resource;
         let owner_labels = self.binding.owner.labels();
+        // A kind with no copy in a namespace is not watched there until it is woken.
         self.kind.copies.wake(&self.item.key.namespace);
+        // `converge` creates or updates a copy. `refresh` only updates, for the states that allow no creation.
         if let Some(objects) = self.binding.dynamic(resource).writer() {
             let was_taken = self.last.as_ref().is_some_and(|last| matches!(last.outcome, Outcome::Taken(_)));
             let hint = if was_taken { Hint::Unknown } else { self.copy.as_deref().into() };
@@ -231,7 +238,7 @@ impl Pass<'_> {
                 self.warn(&cause);
                 Outcome::Taken(cause)
             }
-            // The end of the earlier copy brings this key back.
+            // The watch queues this key again once the earlier copy is gone.
             Synced::Leaving => {
                 let why = "its earlier copy is still being deleted. If this lasts, remove its finalizers there.";
                 Outcome::Refused(Cause::new(Reason::PredecessorLingers, not_copied(why)))

@@ -2,6 +2,9 @@
 //!
 //! The foreign claim is named after the volume, not the home claim, so that a new claim with an old
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
+//!
+//! An `Owner` names one home namespace on one peer, and gives the labels that mark its objects there. A volume
+//! *retains* its data if its reclaim policy is Retain.
 
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
@@ -106,13 +109,15 @@ pub fn foreign_namespace(volume: &PersistentVolume) -> Option<String> {
     volume.spec.as_ref()?.csi.as_ref()?.volume_handle.split('/').nth(1).map(str::to_owned)
 }
 
-/// The name of the claim that holds a volume's data. A copy's has the home claim's name, so that same-data can name it.
+/// The name of the foreign claim that holds a volume's data. One that `spillway volume copy` fills keeps the home
+/// claim's name, so that a same-data annotation can name it.
 pub fn foreign_name(volume: &PersistentVolume) -> &str {
     let handle = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()?.volume_handle.split('/').nth(2));
     handle.unwrap_or(volume.metadata.name())
 }
 
-/// Whether a claim of that name is the one that was made for this volume, and not another with retained data.
+/// Whether the foreign claim that has the volume's `foreign_name` was made for this volume, and does not hold the
+/// retained data of another.
 pub fn stands_for(volume: &PersistentVolume, claim: &PartialMetadata) -> bool {
     let is_recorded = volume.metadata.annotation(keys::FOREIGN_CLAIM) == Some(&claim.uid);
     let is_named_after_volume = foreign_name(volume) == volume.metadata.name();
@@ -163,7 +168,7 @@ pub enum Need {
     Lost(Cause),
 }
 
-/// `foreign` is the claim on the peer that stands for the volume, if there is one.
+/// Finds the next step. `foreign` is the claim on the peer that stands for the volume, if there is one.
 pub fn need(volume: &PersistentVolume, foreign: Option<&PartialMetadata>) -> Need {
     let is_released = volume.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Released");
     if is_released {

@@ -1,4 +1,7 @@
 //! What is kept of home's service accounts and role bindings.
+//!
+//! A peer's admin can read the tokens of pods there. So a pod whose account has a binding stays home, unless the
+//! account's annotation allows that peer.
 
 use k8s_openapi::api::rbac::v1::{RoleRef, Subject};
 use serde::Deserialize;

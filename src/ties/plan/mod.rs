@@ -1,4 +1,8 @@
 //! Whether a pod would give a wrong result on a peer, or leak something to it, and the command that changes that.
+//!
+//! Each such reason is a *tie*, and is found from the pod's *facts*: what its own spec shows. A ForeignCluster's
+//! `sameAsHome` lifts ties, by stating that something works on the peer as at home. A peer is *unproven* until test
+//! pods have shown that home reaches its pods, or that it enforces NetworkPolicies.
 
 pub mod accounts;
 mod services;
@@ -79,7 +83,7 @@ pub trait Directory {
     /// The name of a NetworkPolicy that selects pods with these labels.
     fn policy_selecting(&self, namespace: &str, labels: &StringMap) -> Option<String>;
     fn account(&self, account: &Key) -> Arc<Account>;
-    /// The name of a binding that gives this account rights of its own.
+    /// The name of a RoleBinding or ClusterRoleBinding that gives this account rights of its own.
     fn binding_of(&self, account: &Key) -> Option<String>;
     /// What a ConfigMap or a Secret holds, or `None` if it has not been read.
     fn contents(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>>;
@@ -100,7 +104,8 @@ impl PodAndPeer<'_> {
     /// Every tie, the surest first.
     pub fn ties(&self) -> Vec<Tie> {
         if self.facts.asks_for_a_peer {
-            // Whoever asks for a peer accepts its ties, but cannot know that it drops a field.
+            // A pod that itself selects or tolerates a peer accepts its ties. Its author cannot know of a dropped
+            // field.
             return self.dropped_field().into_iter().collect();
         }
         let found = [
@@ -247,7 +252,8 @@ impl PodAndPeer<'_> {
         condition::find(&self.peer.status.as_ref()?.conditions, condition::NETWORK_READY)
     }
 
-    /// The pod backs a Service. A Ready pod that home cannot reach would take the place of one that it can.
+    /// The pod backs a Service. If home cannot reach it on the peer, it would count as a Ready replica and serve nobody
+    /// at home.
     fn unproven_path(&self) -> Option<Tie> {
         let mut test_result = test_result(self.peer, condition::PODS_REACHABLE);
         if test_result == TestResult::Passed {

@@ -1,7 +1,10 @@
-//! The ties of a pod that names Services or pods at home.
+//! The ties of a pod that names Services or pods at home. A *tie* is a reason to keep a pod off a peer.
 //!
 //! On the peer, such a name may lead nowhere, or to a stranger's Service that then gets the pod's passwords.
-//! A tie's words repeat nothing of a host but the names of objects, since the host may come from a Secret.
+//! A tie's message quotes only the names of objects and never the host itself, since the host may come from a Secret.
+//!
+//! `facts` is what the pod's spec shows, and its *configuration* is the ConfigMaps and Secrets that it uses. A name is
+//! *qualified* if it has `.svc` in it, and *absolute* if it ends in a dot.
 
 use std::net::IpAddr;
 
@@ -85,6 +88,7 @@ impl PodAndPeer<'_> {
         let Some(tunnel) = self.peer.status.as_ref().and_then(|status| status.tunnel.as_ref()) else {
             return self.network_condition().is_some_and(|network| network.reason == Reason::RangesOverlap);
         };
+        // A range's alias is the prefix under which the peer sees that range through the tunnel.
         let mut aliased = tunnel.home.ranges.iter().filter(|pods| pods.range != pods.alias);
         aliased.any(|pods| pods.range.parse::<ipnet::IpNet>().is_ok_and(|range| range.contains(&address)))
     }
@@ -120,7 +124,7 @@ impl PodAndPeer<'_> {
         let foreign = self.home.foreign_name(namespace, self.peer).filter(|foreign| foreign != namespace)?;
         let services = self.home.services(namespace);
         let service = services.iter().find(|service| service.name == name.service.name)?;
-        // These rules are those by which `reflection::plan::addresses` makes the aliases.
+        // These rules are those by which `copies::plan::addresses` makes the aliases.
         let fits_hosts_file = service.has_cluster_ip && !name.is_absolute && !name.names_a_pod;
         let is_covered = named_in == NamedIn::Spec || namespace == self.namespace;
         if fits_hosts_file && is_covered {

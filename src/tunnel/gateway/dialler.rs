@@ -1,4 +1,8 @@
 //! Home's part in making links: it calls a peer's gateway for each Secret that the operator leaves for it.
+//!
+//! A *link* is the tunnel to one peer, and the operator's *order* for it names the peer and the *layout*: the addresses
+//! under which each cluster's pods show in the other. To *call* is to open a port-forward and exchange *greetings*,
+//! which carry each gateway's public key and its *endpoints*, the UDP addresses at which it may be reached.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -110,6 +114,7 @@ async fn hang_up(gateway: &Gateway, LinkTask { peer, call, task }: LinkTask) {
     task.await.ok();
     let Some(link) = gateway.links.write().remove(&peer) else { return };
     let call = call.borrow().clone();
+    // A greeting without a layout is a farewell.
     let farewell = gateway.greeting();
     converse(gateway, &link, &call, farewell, |_| Reaction::HangUp("said farewell".to_owned())).await;
 }
@@ -132,11 +137,14 @@ async fn keep_calling(gateway: &Gateway, link: &Link, mut calls: watch::Receiver
     }
 }
 
+/// Acts on the greeting with which the peer's gateway has answered ours.
 fn accept_answer(gateway: &Gateway, link: &Link, call: &Call, answer: &Greeting) -> Reaction {
+    // The scoped account's name only goes into a command that a message suggests, so a placeholder will do.
     let account = account_in(&call.namespace).unwrap_or("ACCOUNT");
     if let Some(objection) = answer.objection_at_home(account) {
         return Reaction::HangUp(objection);
     }
+    // The link takes the peer's key and endpoints, and starts a WireGuard session if the key is new.
     link.meet(gateway, answer);
     *link.trouble.lock() = None;
     Reaction::Continue

@@ -1,4 +1,7 @@
 //! Finds the addresses at which the other end may reach this gateway over UDP.
+//!
+//! These addresses are the gateway's *endpoints*, which have nothing to do with Kubernetes' kind of that name. The
+//! gateway sends them to the other cluster's gateway, which probes them.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -36,7 +39,7 @@ fn endpoint(address: &str, port: i32) -> Option<SocketAddr> {
     Some(SocketAddr::new(address.parse().ok()?, port.try_into().ok()?))
 }
 
-/// Lists first what an admin stated, then the load balancer, and then the node port on our own node.
+/// Lists first the addresses in the Service's annotation, then its load balancer's, and then its node port on our node.
 fn udp_endpoints(service: &Service, node: &Node) -> Vec<SocketAddr> {
     let stated = service.metadata.annotation(keys::ENDPOINTS).unwrap_or_default();
     let mut endpoints: Vec<_> = stated.split(',').filter_map(|endpoint| endpoint.trim().parse().ok()).collect();

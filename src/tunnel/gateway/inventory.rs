@@ -27,7 +27,7 @@ const OUR_SLICES: &str = "endpointslice.kubernetes.io/managed-by=spillway.dev";
 struct PodAddresses {
     /// The pod's own address, which it lacks if it uses its node's.
     address: Option<Ipv4Addr>,
-    /// The address of the pod's node. An offloaded pod has none, since it is reached through another link.
+    /// The address of the pod's node. A pod on a virtual node has none, since it is reached through its peer's tunnel.
     node: Option<Ipv4Addr>,
     is_on_host_network: bool,
 }
@@ -67,13 +67,13 @@ impl Projection for PodAddresses {
     }
 }
 
-/// The gateway's stores. At home, only that of the pods is filled.
+/// The gateway's stores. Home's gateway fills only `pods`.
 #[derive(Default)]
 pub(super) struct Inventory {
     pods: Store<PodAddresses>,
-    /// The namespaces that have the account's tenant label.
+    /// The foreign namespaces of the home that this gateway serves. Their label `TENANT` names its scoped account.
     foreign_namespaces: Store<PartialMetadata>,
-    // These copies say which backends at home anyone on the peer may call.
+    // These copies of home's objects say which backends at home anyone on the peer may call.
     services: Store<OpenedBy<Service>>,
     ingresses: Store<OpenedBy<Ingress>>,
     slices: Store<Backends>,
@@ -93,6 +93,7 @@ impl Inventory {
             .on(&self.ingresses.changes, |gateway, _| gateway.changed.notify_one())
             .on(&self.slices.changes, |gateway, _| gateway.changed.notify_one());
         let pods = informers.of::<Pod>().fields(BOUND_AND_UNFINISHED).fill(&self.pods);
+        // Only a peer's gateway is given an account.
         let Some(account) = &gateway.options.account else { return pods.await };
         tokio::join!(
             pods,

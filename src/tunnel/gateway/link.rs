@@ -1,4 +1,8 @@
 //! One link: a TUN device, a WireGuard session, and the ways to the other gateway.
+//!
+//! A *link* is the tunnel between home and one peer. A *way* is a UDP address of the other gateway, or the *relay*: a
+//! port-forward through the peer's API server. Over the relay the gateways exchange *greetings*, which carry the
+//! sender's public key and its *endpoints*, the UDP addresses at which it may be reached.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -26,6 +30,7 @@ const LARGEST_READ: usize = VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET;
 /// What is to be routed over a link.
 #[derive(Clone)]
 pub(super) struct Settings {
+    /// The addresses under which each cluster's pods show in the other.
     pub layout: Layout,
     /// At home, the namespaces whose pods the peer may reach.
     pub namespaces: Vec<String>,
@@ -45,6 +50,7 @@ pub(super) struct Link {
     tun: AsyncDevice,
     started: Instant,
     session: Mutex<Option<Session>>,
+    /// The known ways, and which of them have answered a probe lately.
     paths: Mutex<Paths>,
     /// The queue of the port-forward over which the other gateway last greeted us.
     pub relay: Mutex<Option<mpsc::Sender<Vec<u8>>>>,
@@ -287,8 +293,8 @@ impl Link {
         }
     }
 
-    /// Acts on a WireGuard message that came this way, and tells whether it was this link's. A packet that it carries
-    /// goes into the inbox.
+    /// Acts on a WireGuard message that came this way, and tells whether the message was this link's.
+    /// A packet that the message carries goes into the inbox.
     pub fn receive(&self, gateway: &Gateway, way: Way, bytes: &[u8], inbox: &mut Inbox) -> bool {
         let source = match way {
             Way::Udp(address) => address,

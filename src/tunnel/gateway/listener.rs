@@ -1,4 +1,8 @@
 //! A peer's part in making its link: it waits for home's port-forward, and holds home to the admin's terms.
+//!
+//! The *link* is the tunnel to home. Home opens each port-forward with a *greeting*: its public key, its *endpoints*
+//! (UDP addresses), and the *layout* (the addresses under which each cluster's pods show in the other). A greeting
+//! without a layout is a *farewell*.
 
 use std::sync::Arc;
 
@@ -50,10 +54,12 @@ async fn connection(gateway: Arc<Gateway>, link: Arc<Link>, stream: TcpStream) {
 /// Sets the link up as home's greeting asks, or takes it down after a farewell or a greeting that we refuse.
 fn answer(gateway: &Gateway, link: &Link, greeting: &Greeting) -> Greeting {
     let account = gateway.options.account.as_deref().unwrap_or_default();
+    // `claimable` has the prefixes that the peer's admin allows home's pods to show under.
     let refusal = greeting.objection_on_peer(account, &gateway.options.claimable);
     if refusal.is_none()
         && let Some(layout) = &greeting.layout
     {
+        // The link takes home's key and endpoints, and starts a WireGuard session if the key is new.
         link.meet(gateway, greeting);
         *link.settings.lock() = Some(Settings { layout: layout.clone(), namespaces: Vec::new() });
     } else {

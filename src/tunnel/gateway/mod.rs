@@ -2,6 +2,9 @@
 //!
 //! A gateway's key is made at start and never stored. Home's gateway learns the peer's, and tells it the
 //! layout, through a port-forward, which then also carries the packets for as long as UDP does not.
+//!
+//! A *link* is the tunnel between home and one peer, and its *layout* gives the addresses under which each cluster's
+//! pods show in the other. A *greeting* is the first message that each gateway sends over the port-forward.
 
 mod dialler;
 mod endpoints;
@@ -127,7 +130,7 @@ impl Gateway {
         self.options.account.is_none()
     }
 
-    /// Our greeting, without a layout or a refusal.
+    /// Our key and endpoints as a greeting. Home's gateway adds a layout to it, and a peer's may add a refusal.
     fn greeting(&self) -> Greeting {
         Greeting {
             key: PublicKey::from(&self.key).to_bytes(),

@@ -37,7 +37,7 @@ pub(super) fn outgoing(messages: impl Sink<Message, Error = tungstenite::Error>)
     })
 }
 
-/// The bytes of the data channel. A message that has none gives an empty piece.
+/// Yields the bytes of the data channel. Any other message yields an empty piece, or an error if it reports one.
 pub(super) fn incoming(
     messages: impl Stream<Item = Result<Message, tungstenite::Error>>,
 ) -> impl Stream<Item = Result<Bytes, String>> {

@@ -1,4 +1,7 @@
 //! Carries a link's frames over a byte stream through the peer's API server.
+//!
+//! A *link* is the tunnel between home and one peer, and this stream, a port-forward, is its *relay*. A *frame* holds a
+//! WireGuard packet or a *greeting*, in which a gateway states its public key and its UDP addresses.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -24,7 +27,7 @@ const LARGEST_WRITE: usize = 128 << 10;
 pub(super) enum Reaction {
     /// Uses the stream for packets from now on.
     Continue,
-    /// Sends this greeting back, and then does the same.
+    /// Sends this greeting back, and then uses the stream for packets.
     Answer(Greeting),
     /// Ends the stream, for this reason.
     HangUp(String),
@@ -74,6 +77,7 @@ async fn read<E: ToString>(
 ) -> String {
     let mut incoming = pin!(incoming);
     let mut buffer = BytesMut::new();
+    // The inbox collects decrypted packets, so that many enter the TUN device in one write.
     let mut inbox = Inbox::default();
     loop {
         match tokio::time::timeout(SILENCE, incoming.next()).await {

@@ -1,4 +1,8 @@
 //! Keeps the gateway's routes and rules, and its agents' instructions, in step with links and pods.
+//!
+//! A *link* is the tunnel between home and one peer, and an *agent* is the daemon on each node that sends traffic to
+//! the gateway. A link's *layout* gives each pod range an *alias*, the prefix under which it shows in the other
+//! cluster.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddrV4;
@@ -69,8 +73,10 @@ impl Router<'_> {
         }
     }
 
+    /// With `audit`, the pass also checks that nobody has changed our routes and rules in the kernel.
     async fn reconcile(&self, kernel: &mut Kernel, audit: bool) {
         let foreign_namespaces = self.inventory.foreign_namespaces();
+        // These are the backends at home that anyone on the peer may call.
         let exposed = self.inventory.exposed(&foreign_namespaces);
         let mut links = Vec::new();
         let mut attachments = Vec::new();
@@ -98,6 +104,7 @@ impl Router<'_> {
         }
     }
 
+    /// Describes a link for the kernel, as seen from this gateway's side of it.
     fn attachment(
         &self,
         link: &Link,
@@ -144,7 +151,8 @@ impl Router<'_> {
         if self.gateway.is_at_home() {
             return routes;
         }
-        // Home chooses the aliases, so they apply only to its own pods, and only within the pools that no network uses.
+        // Home chooses the aliases, so the agents apply them only for home's foreign pods, and only within
+        // `HOME_POOLS`, which no real network uses.
         let is_in_a_pool = |alias: &Alias| HOME_POOLS.iter().any(|pool| pool.contains(&alias.alias));
         Routes {
             aliases: our_aliases().copied().filter(is_in_a_pool).collect(),

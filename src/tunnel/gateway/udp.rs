@@ -1,4 +1,7 @@
 //! The gateway's one UDP socket. A run of packets of equal size takes one system call, in both directions.
+//!
+//! A *link* is the tunnel to one other gateway, and all links share this socket. An *inbox* collects decrypted packets,
+//! so that many enter a link's TUN device in one write.
 
 use std::collections::HashMap;
 use std::io::IoSliceMut;
@@ -40,7 +43,7 @@ impl Socket {
     pub async fn bind() -> std::io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, WIREGUARD_PORT)).await?;
         let state = UdpSocketState::new((&socket).into())?;
-        // NET_ADMIN lets us pass the system's limit, which holds only three bursts.
+        // NET_ADMIN lets us exceed the system's limit on the buffer's size, at which it would hold only three bursts.
         if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER).is_err() {
             state.set_recv_buffer_size((&socket).into(), BUFFER)?;
         }

@@ -1,6 +1,10 @@
 //! Chooses the prefixes under which one cluster's pods show in the other.
 //!
 //! Aliases come from 240.0.0.0/4, which Linux routes and no network assigns.
+//!
+//! An *alias* is a prefix that stands for a pod range of the same size, and a *pool* is a prefix from which aliases are
+//! taken. An `End` is one cluster's aliases and its *transit* address, which stands for all of it that is not a pod. A
+//! *link* is the tunnel between home and one peer.
 
 use std::net::Ipv4Addr;
 
@@ -103,7 +107,8 @@ pub struct AddressSpace<'a> {
     pub pools: &'a [Ipv4Net],
     /// The prefixes that no alias may overlap.
     pub in_use: &'a [Ipv4Net],
-    /// The prefixes of links that must give way to this one. An alias that we have may overlap them, but no new one.
+    /// The prefixes of younger peers' links, which must give way to this one. An alias that we already have may overlap
+    /// them, but a new alias may not.
     pub avoided: &'a [Ipv4Net],
     /// Whether a range may show there under its real addresses.
     pub allows_real: &'a dyn Fn(&Ipv4Net) -> bool,
@@ -143,7 +148,7 @@ impl AddressSpace<'_> {
     }
 }
 
-/// The pools have no free prefix for this range, which is 0.0.0.0/32 if they have none for the transit address.
+/// The pools have no free prefix for this range. The range 0.0.0.0/32 stands for the transit address.
 #[derive(Debug, PartialEq)]
 pub struct NoRoom {
     pub range: Ipv4Net,

@@ -1,4 +1,4 @@
-//! The backends at home that anyone on the peer may call, since home has opened their Service there.
+//! The backends at home that anyone on the peer may call, since their Service's copy there is open to outside callers.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddrV4;
@@ -69,7 +69,8 @@ impl Projection for Backends {
     }
 }
 
-/// The backends of the `open` Services. Only the account's own `namespaces` count, since any user of the peer can give
+/// The backends of the `open` Services. Only this home's foreign `namespaces` count, since any user of the peer can
+/// give
 /// an object our labels.
 pub fn endpoints(open: &BTreeSet<&Key>, slices: &[Arc<Backends>], namespaces: &[String]) -> BTreeSet<SocketAddrV4> {
     let is_exposed = |service: &Key| open.contains(service) && namespaces.contains(&service.namespace);

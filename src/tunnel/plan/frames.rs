@@ -1,4 +1,7 @@
 //! Carries WireGuard packets and greetings on a byte stream. Each frame follows two bytes that give its length.
+//!
+//! The stream is a port-forward between two gateways. A *greeting* is the JSON message in which a gateway states its
+//! public key and its UDP addresses.
 
 use bytes::{Buf, BufMut, BytesMut};
 

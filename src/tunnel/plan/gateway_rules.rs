@@ -1,4 +1,7 @@
 //! The NAT and filter rules of a gateway, as a script for `nft`.
+//!
+//! An `Attachment` describes one *link*, the tunnel between home and one peer. In the other cluster, each of our pod
+//! ranges shows as its *alias*, a prefix of the same size, and every other sender as our *transit* address.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -78,6 +81,7 @@ impl Rules {
             self.accepts.push(format!("{outgoing} accept"));
             return;
         }
+        // The set that is named after the device holds the link's `reachable` pods.
         self.accepts.push(format!("{outgoing} ip saddr @{device} accept"));
         // A node's agent puts the node's address only on connections that are allowed.
         self.sets.push(address_set(&format!("{device}_nodes"), nodes));

@@ -1,4 +1,7 @@
 //! The first message that two gateways exchange, and when one refuses the other.
+//!
+//! A *link* is the tunnel between home and one peer, and its *layout* gives the addresses under which each cluster's
+//! pods show in the other. An *account* is home's scoped account on the peer, which has a gateway of its own.
 
 use std::cmp::Ordering;
 use std::net::SocketAddr;
@@ -8,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::network::layout::Layout;
 
-/// The version of all that gateways send each other. Raise it when an end of the earlier version would misread that.
+/// The version of the gateways' protocol. Raise it when a gateway of the earlier version would misread a message.
 const VERSION: u32 = 1;
 
 /// A greeting that states no version has the first.
@@ -46,19 +49,20 @@ struct Versioned {
 }
 
 impl Greeting {
-    /// Reads only the version of a greeting that has another than ours, since its other fields may mean anything.
+    /// Parses a greeting. If its version is not ours, only the version is read, since other fields may mean anything.
     pub fn parse(json: &[u8]) -> Option<Self> {
         let Versioned { version } = serde_json::from_slice(json).ok()?;
         if version == VERSION { serde_json::from_slice(json).ok() } else { Some(Self { version, ..Self::default() }) }
     }
 
     /// Why the gateway of this account refuses this greeting from home, if it does.
+    /// `claimable` has the prefixes that the peer's admin allows home's pods to show under.
     pub fn objection_on_peer(&self, account: &str, claimable: &[Ipv4Net]) -> Option<String> {
         let versions = Versions { home: self.version, peer: VERSION };
         versions.mismatch(account).or_else(|| self.layout.as_ref()?.objection(claimable))
     }
 
-    /// Why home's gateway has no link after this answer from the account's gateway, if it has none.
+    /// Why this answer from the account's gateway sets up no link, or `None` if it sets one up.
     pub fn objection_at_home(&self, account: &str) -> Option<String> {
         let versions = Versions { home: VERSION, peer: self.version };
         versions.mismatch(account).or_else(|| Some(format!("the peer's gateway refuses: {}", self.refusal.as_ref()?)))

@@ -2,6 +2,9 @@
 //!
 //! Traffic takes VXLAN both ways between a node and the gateway, since many CNIs drop a packet that
 //! leaves a pod with a source address that is not the pod's.
+//!
+//! A *link* is the tunnel between home and one peer. An `End` says how one of the two clusters shows in the other: each
+//! pod range as its *alias*, a prefix of the same size, and all else as one transit address.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -51,7 +54,7 @@ impl Program {
 pub struct Host {
     /// The name of both the VXLAN device and the nftables table.
     pub name: String,
-    /// The commands for `ip` that make the devices and the routing rule. One that was run before fails harmlessly.
+    /// The commands for `ip` that make the devices and the routing rule. Repeating a command does no harm.
     pub setup: Vec<String>,
     /// Each entry, and the remaining arguments of the command that writes it.
     pub entries: BTreeMap<Entry, String>,

@@ -8,13 +8,14 @@ use crate::account::service_account_in;
 use crate::account::tunnel_end::TemplateValues;
 pub use crate::account::tunnel_end::{PodSettings, TunnelTerms, pull_secret_copy};
 
+/// The manifests of home's gateway and node agents, with the rights that they and the operator need.
 pub fn home(pods: &PodSettings, operator_namespace: &str) -> Vec<DynamicObject> {
     let values = TemplateValues {
         namespace: HOME_NAMESPACE,
         pods,
         gateway_arguments: vec!["gateway".to_owned()],
         user: service_account_in(operator_namespace.to_owned()),
-        // The operator orders each link by writing a Secret.
+        // The operator asks the gateway for the tunnel to each peer by writing a Secret.
         user_rule: Right::new("", &["secrets"], &["create", "update", "delete"]).rule(),
     };
     values.render()

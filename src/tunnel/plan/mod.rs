@@ -60,6 +60,7 @@ pub struct LinkOrder {
     pub peer: String,
     /// The namespace of the gateway on the peer.
     pub gateway_namespace: String,
+    /// The addresses under which each cluster's pods show in the other.
     pub layout: Layout,
     /// The home namespaces whose pods the peer may reach.
     pub namespaces: Vec<String>,

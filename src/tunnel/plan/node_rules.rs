@@ -1,4 +1,7 @@
 //! The NAT rules that an agent keeps on its node. `nftables` encodes them for the kernel.
+//!
+//! The *agent* sends its node's traffic for the other cluster to the tunnel's gateway, which gives it the `Routes`. An
+//! *alias* is the prefix under which a pod range shows in the other cluster. The set `guests` holds the foreign pods.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -93,11 +96,11 @@ pub(super) fn table(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
     let mut sets = Vec::new();
     let mut arriving = Vec::new();
     let mut leaving = Vec::new();
-    // Translating a pod's address to itself, ahead of the CNI's masquerading, is what keeps it.
+    // A pod keeps its source address because we translate that to itself, ahead of the CNI's masquerading.
     for range in &routes.local {
         leaving.push(vec![into_tunnel(), SourceWithin(*range), LacksMark(MASQUERADE_MARK), KeepSource]);
     }
-    // All else gets the node's address. That hides the source from the gateway, so on a peer it is checked here.
+    // Other senders get the node's address. That hides them from the gateway, so on a peer they are checked here.
     if let Some(host_network_nodes) = &routes.host_network_nodes {
         let callers = routes.foreign_pods.union(host_network_nodes).copied().collect();
         sets.push(Set { name: "callers", elements: Elements::Addresses(callers) });

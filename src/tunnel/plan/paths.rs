@@ -1,6 +1,7 @@
 //! Chooses the way that a link's packets take. Every way is probed at full size, and UDP wins whenever it works.
 //!
-//! All times here count from the link's start.
+//! A *link* is the tunnel between home and one peer. A gateway *advertises* its *endpoints*, the UDP addresses at which
+//! it may be reached, in its *greeting*, the first message that it sends. All times here count from the link's start.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -149,7 +150,7 @@ impl Paths {
     pub fn heard(&mut self, way: Way, now: Duration) {
         if let Some(path) = self.entry(way, now) {
             path.heard = now;
-            // On a busy stream probes queue behind data, which proves just as much.
+            // On a busy relay, probes queue behind data. That data shows just as well that the relay works.
             if way == Way::Relay && path.works(now) {
                 path.answered = Some(now);
             }

@@ -10,6 +10,7 @@ use crate::copies::plan::{Draft, Reflector, Target};
 use crate::k8s::object::MetaExt;
 
 pub(super) fn reflector() -> Reflector {
+    // The term is the flag of `spillway invite` without which our account may not write budgets.
     Reflector { term: Some(BUDGETS_FLAG), reads_pods: true, ..Reflector::of(translate) }
 }
 
@@ -22,13 +23,15 @@ struct PodsOnPeer {
 }
 
 impl PodsOnPeer {
+    /// `budget_version` is the budget's resourceVersion, which dates its status.
     fn count(selector: &LabelSelector, budget_version: u64, target: &Target) -> Self {
         let mut counts = Self::default();
         for pod in target.pods.iter().filter(|pod| pod.has_labels_of(selector)) {
             if !pod.phase.is_final() {
                 counts.unfinished += 1;
             }
-            // Home's count lags our pods. One that has just gone down here must not pass for a healthy one elsewhere.
+            // The budget's status lags the pods. A pod that has just gone down on the peer must not pass for a healthy
+            // pod elsewhere.
             if pod.was_healthy_at(budget_version) {
                 counts.counted_healthy += 1;
             }
@@ -40,7 +43,7 @@ impl PodsOnPeer {
 /// How many pods must stay healthy on the peer.
 fn min_available(budget: &ObjectMeta, status: &PodDisruptionBudgetStatus, on_peer: &PodsOnPeer) -> i32 {
     let has_failed = status.conditions.iter().flatten().any(|condition| condition.reason == "SyncFailed");
-    // Home allows no eviction while it has not counted.
+    // Home allows no eviction while the budget's status is out of date, so the copy allows none either.
     if has_failed || status.observed_generation != budget.generation {
         return on_peer.unfinished;
     }
@@ -57,7 +60,7 @@ fn translate(budget: PodDisruptionBudget, target: &Target, _: &mut Draft) -> Opt
         return None;
     }
     let needed = min_available(&budget.metadata, &status, &on_peer);
-    // A reserved namespace may also hold pods of the peer's own.
+    // A namespace that the peer's admin reserved for us may also hold the peer's own pods, so only ours are selected.
     selector.match_labels.get_or_insert_default().insert(keys::HOME.to_owned(), target.owner.home.clone());
     let spec = PodDisruptionBudgetSpec {
         selector: Some(selector),

@@ -1,4 +1,7 @@
 //! Copies EndpointSlices. The peer publishes the backends that run there, so copies carry only those that run elsewhere.
+//!
+//! A slice is copied only if its *parent*, the Service, is. The *marker* label tells our slices from those that the
+//! peer makes for the Service's copy. A *node-local* Service has `internalTrafficPolicy: Local`.
 
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::Service;

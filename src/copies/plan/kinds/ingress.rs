@@ -6,6 +6,7 @@ use crate::api::offloading::Extent;
 use crate::copies::plan::{Draft, Reflector, Target};
 
 pub(super) fn reflector() -> Reflector {
+    // No pod refers to an Ingress, so under this extent only the annotation `spillway.dev/reflect` asks for a copy.
     Reflector { demand: |query| query.under(Extent::Referenced), ..Reflector::of(translate) }
 }
 

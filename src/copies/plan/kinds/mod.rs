@@ -1,4 +1,6 @@
 //! Lists the built-in kinds that are copied to peers. Each has a file here, with its `Reflector`.
+//!
+//! A `Reflector` says which objects of a kind are copied, how each is translated, and whether pods wait for the copies.
 
 mod config_map;
 mod disruption_budget;

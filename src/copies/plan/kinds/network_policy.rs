@@ -2,6 +2,9 @@
 //!
 //! Kubernetes calls an entry of a rule's `from` or `to` a peer. Here it is an *entry*, since the peer is the other cluster.
 //! A selector matches only pods on the peer, so a copy names the selected pods that run elsewhere by their addresses.
+//!
+//! The *layout* is the tunnel's address plan. It gives each of home's pod ranges an *alias*: the prefix of the same
+//! size under which the peer sees that range.
 
 use ipnet::IpNet;
 use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyPeer};
@@ -19,6 +22,7 @@ use crate::model::namespace::NAME_LABEL;
 use crate::model::network::Addressing;
 
 pub(super) fn reflector() -> Reflector {
+    // `Required` means that no pod starts on the peer until every policy of its namespace is there.
     Reflector { role: Role::Required, reads_namespaces, ..Reflector::of(translate) }
 }
 
@@ -36,6 +40,7 @@ fn entries_of(json: &str) -> Vec<NetworkPolicyPeer> {
     entries
 }
 
+/// The namespaces that the policy's selectors may match. The copy is made anew when one of them changes.
 fn reads_namespaces(json: &str) -> Vec<NamespaceSet> {
     let selectors = entries_of(json).into_iter().filter_map(|entry| entry.namespace_selector);
     // Every selected namespace has each of the selector's labels, so any one label finds them all.
@@ -86,7 +91,8 @@ struct RuleTranslator<'a> {
 }
 
 impl RuleTranslator<'_> {
-    /// Translates a rule's entries, and tells whether the rule stays. With no entry left, it would admit everybody.
+    /// Translates a rule's entries, and tells whether the rule stays. A rule that loses all its entries must go, since
+    /// it would admit everybody.
     fn translate(&mut self, field: &str, entries: &mut Option<Vec<NetworkPolicyPeer>>, dns_only: bool) -> bool {
         let Some(entries) = entries.as_mut().filter(|entries| !entries.is_empty()) else { return true };
         for entry in std::mem::take(entries) {
@@ -179,7 +185,8 @@ fn translate_selectors(entry: &NetworkPolicyPeer, dns_only: bool, target: &Targe
     let translated = if dns_only && selects(Some(selector), &kube_system) {
         LabelSelector { match_labels: Some(kube_system), match_expressions: None }
     } else {
-        // Anyone's namespace may carry our labels. The API server sets the name's label, and admission guards the tenant's.
+        // Anyone's namespace may carry our labels, so the selector uses two that cannot be forged: the name, which the
+        // API server sets, and the tenant, which names our account and which admission guards.
         let foreign_names = non_empty((target.namespaces)(&matcher(selector)))?;
         let by_name = LabelSelectorRequirement {
             key: NAME_LABEL.to_owned(),

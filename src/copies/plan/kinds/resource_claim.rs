@@ -1,4 +1,8 @@
 //! Copies ResourceClaims. Only the spec travels, and the peer's scheduler allocates its own devices.
+//!
+//! A claim is copied while a pod on the peer names it. The `term` is the flag of `spillway invite` that lets our
+//! account write claims. An *optional* kind may be missing from a cluster, and a *bulky* one is watched as metadata
+//! only.
 
 use k8s_openapi::api::resource::v1::ResourceClaim;
 

@@ -1,4 +1,7 @@
 //! Copies Secrets. Service account tokens and Helm's releases travel only if a pod or their annotation asks.
+//!
+//! A demand is `Blanket` where a Secret is copied only because all are, and `Specific` where a pod or its annotation
+//! asks. The Secrets that are *managed elsewhere* hold pods' tokens. A *bulky* kind is watched as metadata only.
 
 use k8s_openapi::api::core::v1::Secret;
 
@@ -20,7 +23,7 @@ pub(super) fn reflector() -> Reflector {
     }
 }
 
-/// Some types go only where a pod names them, so a reference counts even where all Secrets are copied.
+/// References are checked first, even where all Secrets are copied, since some types travel only on a specific demand.
 fn demand(query: &Query) -> Demand {
     match query.under(Extent::Referenced) {
         Demand::None if query.policy.secrets == Extent::All => query.under(Extent::All),

@@ -24,10 +24,11 @@ const CLOUD_ANNOTATIONS: [&str; 7] = [
 ];
 
 pub(super) fn reflector() -> Reflector {
+    // Pods wait until each Service has been tried. Copies are stored whole, since their cluster IPs are needed.
     Reflector { role: Role::Awaited, reads_copies: true, reads_namespaces, ..Reflector::of(translate) }
 }
 
-/// An ExternalName may lead into any namespace.
+/// An ExternalName may lead into any namespace, so its copy is made anew when any namespace changes.
 fn reads_namespaces(json: &str) -> Vec<NamespaceSet> {
     if json.contains("\"externalName\"") { vec![NamespaceSet::All] } else { Vec::new() }
 }
@@ -108,7 +109,8 @@ pub(super) fn is_node_local(spec: &ServiceSpec) -> bool {
     spec.internal_traffic_policy.as_deref() == Some("Local")
 }
 
-/// Turns the name of one of home's Services into that of its copy. Gives `None` where it could lead to a stranger.
+/// Turns the DNS name of one of home's Services into that of its copy. Gives `None` where the name could lead to a
+/// stranger's Service on the peer.
 fn external_name(name: String, target: &Target, draft: &mut Draft) -> Option<String> {
     let owner = target.owner;
     let domain = target.cluster_domain;

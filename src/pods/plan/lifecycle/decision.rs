@@ -1,4 +1,7 @@
 //! What a decision about one pod name consists of: the steps to take, and the status to show at home.
+//!
+//! The *recorded* foreign pod is the one whose UID is in an annotation of the home pod. A *dependency* keeps an object
+//! on the peer for the pod, such as its token Secret, and a step names it by its index in the `View`.
 
 use std::sync::Arc;
 
@@ -16,9 +19,9 @@ pub struct Decision {
     pub blocker: Option<Cause>,
     /// The steps remove what belongs to the home pod with this UID, which the cache says is gone.
     pub sweeps: Option<String>,
-    /// The decision rests on the absence of a recorded foreign pod.
+    /// The decision assumes that the recorded foreign pod is gone, which must be checked with the peer's API server.
     pub presumes_lost: bool,
-    /// The decision takes the ReplicaSet to be without a pod.
+    /// The decision assumes that the ReplicaSet has no pod, which must be checked too.
     pub awaits_replacement: bool,
     /// Nothing is left on the peer, so the home pod is deleted once its status is written.
     pub finished: bool,
@@ -90,6 +93,7 @@ impl Step {
         Self::CleanUp { dependency, name: object.name.clone(), uid: object.meta.uid.to_string(), why }
     }
 
+    /// Whether the permit allows this step.
     pub(super) fn is_within(&self, permit: Permit) -> bool {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
@@ -133,8 +137,8 @@ pub enum Observed {
     /// The foreign pod cannot be seen, so what we know of it is stale.
     Silence,
     Live(Arc<ForeignPod>),
-    /// A replacement is still to come, after this foreign pod if we saw one.
+    /// The pod is between two foreign pods: the next has yet to run. This holds the earlier one, if we saw it.
     Between(Option<Arc<ForeignPod>>),
-    /// The home pod ends, after this foreign pod if we saw one.
+    /// The home pod ends. This holds its last foreign pod, if we saw one.
     Ended(Option<Arc<ForeignPod>>, Ending),
 }

@@ -1,4 +1,9 @@
 //! How a home pod ends: by its deletion, its deadline, or the fate of its foreign pod.
+//!
+//! `own` is what exists on the peer for this home pod, and `recorded()` is the foreign pod whose UID the home pod has
+//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at
+//! once. To *gate* a ReplicaSet is to put our scheduling gate into its template, so that its next pod cannot run.
+//! `observed` is what the home pod's status will show.
 
 use std::sync::Arc;
 
@@ -23,7 +28,7 @@ impl Planner<'_> {
         self.own.remove(self.decision, None, finished.map(|pod| pod.uid()), "its home pod has finished");
     }
 
-    /// A run-once pod takes its deadline along to the peer, so only the others' is ours to enforce.
+    /// Whether the pod's `activeDeadlineSeconds` have passed. The peer enforces those of a run-once pod itself.
     pub(super) fn is_past_deadline(&mut self) -> bool {
         if self.home.stored.runs_once {
             return false;
@@ -41,6 +46,7 @@ impl Planner<'_> {
             Some(pod) if pod.phase.is_final() => self.finish_with(pod, Ending::Deadline),
             Some(pod) => {
                 self.own.gate_replica_set(self.decision);
+                // `Expire` gives the foreign pod a deadline, so that its kubelet ends it and its logs stay.
                 if !pod.has_deadline {
                     self.decision.steps.push(Step::Expire { name: pod.name.to_string(), uid: pod.uid().to_owned() });
                 }
@@ -52,7 +58,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Ends the home pod with this foreign one, once no replacement of that can be running.
+    /// Ends the home pod as `last` ended, and deletes any replacement. An exclusive pod ends only once those have
+    /// stopped.
     pub(super) fn finish_with(&mut self, last: &Arc<ForeignPod>, ending: Ending) {
         self.own.gate_replica_set(self.decision);
         let mut has_replacement = false;
@@ -86,8 +93,9 @@ impl Planner<'_> {
         is_done
     }
 
-    /// A restart keeps a pod's emptyDir, so a replacement without it must not pass for one. A pod without a controller
-    /// would have no successor, and is better replaced than lost.
+    /// Whether the pod must fail because its emptyDir went with its foreign pod. A replacement would show as a restart,
+    /// and a restart keeps that volume. A pod without a controller would have no successor, and is better
+    /// replaced than lost.
     pub(super) fn has_lost_its_empty_dir(&self) -> bool {
         let pod = &self.home.outline;
         let is_lost = self.recorded_uid.is_some() && self.recorded().is_none_or(|pod| !pod.is_active());
@@ -104,6 +112,8 @@ impl Planner<'_> {
         for replacement in self.own.pods.iter().filter(|pod| pod.is_active() && !pod.gated) {
             self.decision.steps.push(Step::delete_pod(replacement, None, "it lacks its predecessor's emptyDir"));
         }
+        // The pod ends only once no copy of an exclusive pod can still be running. Until then it shows as being
+        // replaced.
         self.decision.observed = if self.is_alone(None) {
             Observed::Ended(self.last_seen(), Ending::Disrupted)
         } else {
@@ -130,10 +140,11 @@ fn finished_at(container: &ContainerStatus) -> Option<i64> {
     Some(terminated.finished_at.as_ref()?.0.as_second())
 }
 
-/// How a run-once pod that has finished ended. One that exits cleanly on the peer's SIGTERM has not done its work.
+/// How a finished run-once pod ended. A pod that exits cleanly on the peer's SIGTERM has not done its work.
 pub(super) fn ending_of(foreign: &ForeignPod) -> Ending {
     let pod = foreign.with_only_status();
     let finished = container_statuses(&pod).filter_map(finished_at).max();
+    // `asked_to_go` is when the pod's deletion was first requested.
     let was_cut_short = foreign.asked_to_go.is_some_and(|asked| finished.is_none_or(|finished| finished >= asked));
     let was_disrupted = foreign.phase == Phase::Failed && holds(&pod, "DisruptionTarget");
     if was_cut_short || was_disrupted { Ending::Disrupted } else { Ending::Natural }

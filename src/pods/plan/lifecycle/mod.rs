@@ -1,9 +1,12 @@
 //! What to do next about one pod name, given all that exists under it on both sides.
 //!
-//! Each decision is only the next safe move; every write brings the name round again.
+//! Each decision is only the next safe move; every write causes another decision.
 //! Work that must not run twice is created behind a gate, which lifts only once home has recorded it.
 //! A foreign pod comes before its ReplicaSet, and is deleted before it too. Nothing is made under a name while
 //! anything of an earlier home pod of that name remains.
+//!
+//! Home *records* a foreign pod by writing its UID into an annotation of the home pod. An object's *source* is the UID
+//! of the home pod that it was made for. An *offer* is placement's annotation on a pod that it sent to a peer.
 
 mod decision;
 mod ending;
@@ -66,8 +69,8 @@ fn created(pod: &Pod) -> Timestamp {
     pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
 }
 
-/// Whether emptying its namespace evicts the pod. One that chose the virtual node by itself, and came after the
-/// offloading ended, stays Pending: its successor would only do the same.
+/// Whether the pod is evicted when its namespace stops using the peer. A pod that chose the virtual node itself after
+/// the offloading ended stays Pending: its successor would only do the same.
 pub fn must_leave(home: &HomePod, pod: &Pod, unoffloaded: Option<Timestamp>) -> bool {
     let came_earlier = unoffloaded.is_some_and(|ended| created(pod) <= ended);
     was_started(pod) || was_offered(pod) || (came_earlier && home.lasting_obstacle().is_none())

@@ -1,4 +1,7 @@
 //! What exists on the peer for one home pod, and the order in which it is removed.
+//!
+//! A *dependency's object* is one that is made for each pod, such as its token Secret. A *gated* pod is behind our
+//! scheduling gate, and a gated ReplicaSet has that gate in its template.
 
 use std::sync::Arc;
 
@@ -53,6 +56,8 @@ impl<'a> PeerObjects<'a> {
                 decision.steps.push(Step::delete_pod(pod, grace, why));
             }
         }
+        // The garbage collector would cut a longer grace down to the one in the pod's spec, so the ReplicaSet then
+        // stays.
         let would_be_cut_short =
             |pod: &&Arc<ForeignPod>| pod.may_be_running() && grace.is_some_and(|asked| asked > pod.own_grace);
         if has_replica_set && !self.pods.iter().any(would_be_cut_short) {

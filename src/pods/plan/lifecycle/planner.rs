@@ -1,4 +1,8 @@
 //! The decision about a home pod that exists: which stage of its life it is in, and what every stage needs to know.
+//!
+//! Home *records* a foreign pod by writing its UID into an annotation of the home pod. The view's *permit* says whether
+//! objects may be created on the peer, only updated, or only removed. A *lasting obstacle*, such as a hostPath volume,
+//! keeps a pod from running on any peer.
 
 use std::sync::Arc;
 
@@ -46,7 +50,7 @@ impl<'a> Planner<'a> {
     fn run_as_permitted(&mut self) {
         let is_evicted = self.view.draining && self.must_leave();
         match self.view.permit {
-            // Anyone on the peer can label a pod with this one's UID, so such a pod earns nothing.
+            // Only home's word that the pod has started counts, since anyone on the peer can label a pod with its UID.
             Permit::Upkeep(why) | Permit::Nothing(why) if !self.home.was_started() => {
                 self.decision.blocker = Some(why.clone());
                 if !is_evicted && !self.view.permit.allows_updates() {
@@ -80,7 +84,7 @@ impl<'a> Planner<'a> {
         self.recorded_uid.is_some() && self.recorded().is_none()
     }
 
-    /// The foreign pod that went last, if it stood for this home pod.
+    /// The foreign pod that disappeared most recently, if it stood for this home pod and no other is recorded.
     pub fn departed(&self) -> Option<&'a Departed> {
         let departed = self.view.departed?;
         let is_own = departed.pod.source() == self.home.uid();

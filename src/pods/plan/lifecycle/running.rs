@@ -1,4 +1,9 @@
 //! How a home pod gets its foreign pod and keeps it: once for run-once work, and with a ReplicaSet for the rest.
+//!
+//! `own` is what exists on the peer for this home pod, and `recorded()` is the foreign pod whose UID the home pod has
+//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at
+//! once. A *gated* pod is behind our scheduling gate until it is *released*. `observed` is what the home pod's status
+//! will show.
 
 use std::sync::Arc;
 
@@ -15,7 +20,8 @@ impl Planner<'_> {
     /// Runs a pod that ends by itself, and that must never start twice.
     pub(super) fn run_once(&mut self) {
         let current = if self.recorded_uid.is_some() { self.recorded() } else { self.own.pods.first().copied() };
-        // Any other was made from a stale store after the real pod was recorded. It is gated, so it has not run.
+        // Any other foreign pod was made from a stale store after the real one was recorded. It is gated, so it has not
+        // run.
         for pod in &self.own.pods {
             if !is_same(pod, current) && !pod.is_deleting() {
                 self.decision.steps.push(Step::delete_pod(pod, None, "home has recorded another"));
@@ -66,12 +72,14 @@ impl Planner<'_> {
             self.replace_lost_pod(keeps_being_lost);
             return;
         };
+        // A gated pod is not released during a backoff, nor while another copy of an exclusive pod may be running.
         if current.gated && (!self.is_alone(Some(current)) || self.is_backing_off()) {
             self.decision.observed = Observed::Between(self.last_seen());
             return;
         }
         self.keep_current(current);
         if !current.gated {
+            // The template keeps its gate if we must release each replacement, or until the pod has been adopted.
             self.keep_replica_set(self.home.stored.is_exclusive() || !current.owned || keeps_being_lost);
         }
         self.hand_back_if_stuck(current);
@@ -87,7 +95,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Sees to a foreign pod when there is no active one, which is also how the first is made.
+    /// Gets the pod a new foreign pod when it has no active one, from its ReplicaSet or by creating one, as for the
+    /// first.
     fn replace_lost_pod(&mut self, keeps_being_lost: bool) {
         self.decision.observed =
             if self.home.was_started() { Observed::Between(self.last_seen()) } else { Observed::Nothing };
@@ -136,6 +145,7 @@ impl Planner<'_> {
                 return;
             }
         }
+        // Nothing is created while objects of an earlier home pod of this name are being removed.
         if self.decision.sweeps.is_none() {
             let gated = self.must_be_recorded_first() || self.view.assembly.is_some();
             self.decision.steps.push(Step::Create { name, gated });

@@ -21,6 +21,7 @@ pub struct View<'a> {
     /// Steps name a dependency by its index here.
     pub dependencies: &'a [DependencyObjects],
     pub departed: Option<&'a Departed>,
+    /// The pause that recent losses of foreign pods call for.
     pub backoff: Option<Backoff>,
     /// A foreign pod that is gone, and that we did not see go, was gone by this time.
     pub watched_since: Timestamp,
@@ -46,7 +47,8 @@ pub struct Departed {
 }
 
 impl Departed {
-    /// `last` is the pod's final state, if the watch told it. Gives `None` if the pod cannot have started.
+    /// `cached` is what the store last held, and `last` is the final state, if the watch told it. Gives `None` if the
+    /// pod cannot have started.
     pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
         // A pod that had finished before anyone deleted it is remembered so.
         let had_finished = cached.phase.is_final() && !cached.is_deleting();
@@ -60,7 +62,7 @@ impl Departed {
     }
 }
 
-/// What home lets the peer have of this pod, and why not more.
+/// Which writes home allows on the peer for this pod. The cause says why it allows no more.
 #[derive(Clone, Copy)]
 pub enum Permit<'a> {
     All,

@@ -1,4 +1,9 @@
 //! What a pod waits for, and for how long: its group, an earlier copy of itself, a backoff, or room on the peer.
+//!
+//! An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at once. `own` is what
+//! exists on the peer for this home pod, and the *recorded* foreign pod is the one whose UID the home pod has in an
+//! annotation. The decision's *blocker* is the reason for a wait that the pod's status shows. `has_come` and
+//! `has_passed` also set a timer if the time is still ahead.
 
 use std::sync::Arc;
 
@@ -59,7 +64,7 @@ impl Planner<'_> {
         true
     }
 
-    /// Whether no copy of the pod but `except` can be running, or that does not matter.
+    /// Whether no copy of the pod but `except` can be running. This is always true of a pod that is not exclusive.
     pub(super) fn is_alone(&mut self, except: Option<&Arc<ForeignPod>>) -> bool {
         let has_other = self.own.pods.iter().any(|pod| !is_same(pod, except) && pod.may_be_running());
         if has_other && self.home.stored.is_exclusive() {
@@ -68,7 +73,8 @@ impl Planner<'_> {
         self.has_outlasted_forced_deletion()
     }
 
-    /// A forced deletion on the peer removes the object first, and the kubelet then takes its time.
+    /// Whether the containers of an exclusive pod's vanished foreign pod must have stopped by now. A forced deletion
+    /// removes the object at once, while they get their whole grace period.
     pub(super) fn has_outlasted_forced_deletion(&mut self) -> bool {
         if !self.home.stored.is_exclusive() {
             return true;
@@ -103,7 +109,7 @@ impl Planner<'_> {
         is_refused && self.has_waited_too_long(None)
     }
 
-    /// Whether to hand the pod back. Only one that we placed has anywhere else to go.
+    /// Whether to hand the pod back. Only a pod that placement sent here has anywhere else to go.
     fn has_waited_too_long(&mut self, stuck_since: Option<Timestamp>) -> bool {
         let Some(timeout) = self.view.hand_back_after else { return false };
         let home = self.home.stored;

@@ -1,4 +1,7 @@
 //! The conditions of a home pod, in the words that a kubelet would use.
+//!
+//! `self.home` is the home pod as stored, and `self.status` is its new status in the making. A parameter named `pod`
+//! holds the foreign pod's status.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -110,7 +113,7 @@ impl Report<'_> {
         }
     }
 
-    /// Says as a kubelet does that the pod keeps its size. That is no reason of the pod as a whole.
+    /// Shows a refused resize in a condition, as a kubelet does, and not in the pod's `status.reason`.
     pub(super) fn refuse_resize(&mut self, refusal: &Cause) {
         let earlier = condition(self.home, RESIZE_PENDING).and_then(|old| old.last_transition_time.clone());
         let since = earlier.unwrap_or(self.now.clone());

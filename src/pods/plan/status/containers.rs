@@ -1,4 +1,7 @@
 //! The statuses of a home pod's containers, which outlast the foreign pods that run them.
+//!
+//! `theirs` is the foreign pod's status. The *record* is the home pod's annotation that names its foreign pod, and
+//! counts the restarts in earlier ones.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,7 @@
 //! The last status of a home pod: whether it succeeded, and if not, why.
+//!
+//! `theirs` is the last foreign pod's status. The `blocker` is the reason and message that the pod's status should
+//! give.
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 

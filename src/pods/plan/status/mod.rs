@@ -1,4 +1,7 @@
 //! The home pod's status, merged field by field from what was observed on the peer.
+//!
+//! The *blocker* is what holds the pod up, and becomes its `status.reason`. The *record* is the home pod's annotation
+//! that names its foreign pod. `Addressing` says under which address home shows a foreign pod.
 
 mod conditions;
 mod containers;
@@ -98,7 +101,7 @@ impl Report<'_> {
     fn observe_generation(&mut self, observed: &Observed) {
         let generation = self.home.metadata.generation;
         let seen = self.status.observed_generation;
-        // Older API servers drop the field, so it alone is a reason to write only where it is stored.
+        // Older API servers drop this field, so a stale value causes a write only if the server has stored one.
         let is_behind = seen.is_some() && seen != generation;
         if !is_behind && Some(&self.status) == self.home.status.as_ref() {
             return;
@@ -176,6 +179,7 @@ impl Report<'_> {
         self.status.host_ips = self.status.host_ip.clone().map(|ip| vec![HostIP { ip }]);
     }
 
+    /// Shows the pod as not ready while it is between the foreign pod `last` and its replacement.
     fn await_replacement(&mut self, last: Option<&ForeignPod>) {
         if let Some(last) = last {
             self.follow(last);
