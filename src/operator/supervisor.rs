@@ -1,7 +1,8 @@
 //! The ForeignCluster controller. It keeps one session running for each ForeignCluster.
 //!
-//! The *home ID* labels all that this home has on a peer. It is recorded in an annotation on the ForeignCluster before
-//! the session starts, and a change of that annotation restarts the session.
+//! The *home ID* labels all that this home has on a peer. It is `--home-id`, or else the UID of home's kube-system.
+//! It is recorded in an annotation on the ForeignCluster before the session starts, so that a home restored from a
+//! backup still owns its objects. A change of that annotation restarts the session.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -48,6 +49,8 @@ impl Supervisor {
             self.stop(&key.name).await;
             return Ok(None);
         };
+        // A deleted ForeignCluster keeps its session, which cleans up the peer and then removes the finalizer.
+        // On a live one `toggle` adds the finalizer. That write, like the home ID's below, brings the next pass.
         if !finalizer::is_on(&*resource, keys::FINALIZER) {
             if resource.metadata.is_deleting() {
                 self.stop(&key.name).await;
@@ -75,7 +78,7 @@ impl Supervisor {
         (session.uid == resource.metadata.uid()).then(|| session.home_id.clone())
     }
 
-    /// Writes the home ID annotation. If someone has removed or spoilt it, the ID that is in use is put back.
+    /// Writes the home ID annotation. If it was removed or is not a DNS label, the ID that is in use is put back.
     async fn record_home_id(&self, resource: &ForeignCluster, in_use: Option<&str>) -> Result<(), Error> {
         let annotations = json!({keys::HOME_ID: in_use.unwrap_or(&self.leader.home.settings.id)});
         let patch =

@@ -3,7 +3,8 @@
 //! Placement asks, and so do `offload` and `doctor` for the lists that they print.
 //!
 //! Each such reason is a *tie*. `plan` finds the ties, and this file answers its questions about home from the stores.
-//! Here a *binding* is a RoleBinding or a ClusterRoleBinding.
+//! Here a *binding* is a RoleBinding or a ClusterRoleBinding, an *account* is a ServiceAccount at home, and a *group*
+//! is the RBAC group of all ServiceAccounts of a namespace.
 
 pub mod configuration;
 pub mod plan;
@@ -94,6 +95,7 @@ impl<'a> Lookup<'a> {
         Self { stores, services: RefCell::default(), policies: RefCell::default() }
     }
 
+    /// Parses all of the namespace's objects of one kind. One that does not parse is left out.
     fn parsed<K: k8s_openapi::Resource + serde::de::DeserializeOwned>(&self, namespace: &str) -> Vec<K> {
         self.stores.sources.of::<K>().under(namespace, "").iter().filter_map(|(_, object)| object.open_as()).collect()
     }
@@ -138,6 +140,7 @@ impl Directory for Lookup<'_> {
     }
 
     fn is_in_pod_range(&self, address: IpAddr) -> bool {
+        // Nodes have no namespace, so they are stored under "".
         self.stores.nodes.any("", |node| node.pod_ranges().iter().any(|range| range.contains(&address)))
     }
 
@@ -151,6 +154,7 @@ impl Directory for Lookup<'_> {
     }
 
     fn account(&self, account: &Key) -> Arc<Account> {
+        // An unknown account counts as one without annotations, so it names no peer that may have its tokens.
         self.stores.identities.service_accounts.get(account).unwrap_or_default()
     }
 
@@ -166,6 +170,7 @@ impl Directory for Lookup<'_> {
         None
     }
 
+    /// The hosts that a ConfigMap or a Secret mentions, and whose token it holds. `None` if it has not been read.
     fn contents(&self, namespace: &str, reference: &Reference) -> Option<Arc<Contents>> {
         self.stores.configuration.get(namespace, reference)
     }

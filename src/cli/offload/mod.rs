@@ -1,4 +1,7 @@
 //! `spillway offload` writes a namespace's NamespaceOffloading, and waits until it is in effect.
+//!
+//! Its *strategy* says where pods go: `Overflow` to a peer once home is full, `Anywhere` where home's scheduler
+//! prefers, `Remote` only to peers, and `Manual` where their own tolerations and selectors say.
 
 mod advice;
 
@@ -89,8 +92,9 @@ fn manifests(options: &Options, namespace: &str) -> Vec<DynamicObject> {
     let mut manifests = Vec::new();
     let strategy = options.strategy.unwrap_or_default();
     let with_strategy = NamespaceOffloading::new("", OffloadingSpec { strategy, ..OffloadingSpec::default() });
-    // The label sends the namespace's pods through our webhook. Under Overflow, only groups and pods with a priority
-    // need that, which is not worth making the printed manifests own the Namespace.
+    // The label sends the namespace's pods through our webhook. The operator sets it too, but pods that are applied
+    // with these manifests could come first. Under Overflow few pods need the webhook, so no Namespace is printed:
+    // deleting the manifests would delete it too.
     if strategy != Strategy::Overflow
         && let Some(label) = namespaces::plan::placement_label(&with_strategy)
     {
@@ -121,7 +125,8 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     advice::note_foreign_names(&offloading);
     let strategy = offloading.spec.strategy;
     if strategy != Strategy::Remote {
-        // Pods that were made under Remote and still wait can never run at home, so they are made anew.
+        // Remote *pins* a pod to peers with a node selector that cannot be removed. Such a pod that still waits can
+        // never run at home, so it is deleted if its controller will make another.
         replace_pinned_pods(&home.api, &namespace).await?;
     }
     if strategy == Strategy::Overflow {
@@ -144,6 +149,7 @@ async fn check_peers(api: &Cluster, options: &Options, namespace: &str) -> Resul
         ensure!(found.is_some(), no_such_peer(peer));
     }
     if !options.peers.is_empty() {
+        // This selects the namespace's PersistentVolumes on every peer that --peer does not name.
         let on_other_peers =
             format!("{}={namespace},{} notin ({})", keys::NAMESPACE, keys::PEER, options.peers.join(","));
         // This fails if a volume of the namespace has its data on a peer that would be dropped.
@@ -171,6 +177,7 @@ async fn put_into_effect(
         wanted.data["spec"]["peerSelector"] = selecting(&names);
     }
     if options.all_peers && existing.is_some() {
+        // In a merge patch, null removes the selector, and no selector means every peer.
         wanted.data["spec"]["peerSelector"] = Value::Null;
     }
     let written = match existing {
@@ -188,7 +195,8 @@ async fn put_into_effect(
     };
 
     let offloading = await_ready(access, options, home, namespace).await?;
-    // Someone who may not list the peers has now learnt them from the status.
+    // For someone who may not list the peers, the object was made without a selector, and so selects later peers too.
+    // Its status now names the present ones, so it is narrowed to those.
     if selects_present_peers && present_peers.is_none() {
         let names: Vec<_> = offloading.peers().map(str::to_owned).collect();
         offloadings.merge(keys::OFFLOADING_NAME, None, json!({"spec": {"peerSelector": selecting(&names)}})).await?;
@@ -256,6 +264,8 @@ async fn candidate_names(home: &Connection, peer: &str, namespace: &str) -> Resu
     if !reserved.is_empty() {
         return Ok(reserved);
     }
+    // The account may not make a name that starts with "kube-". 50 + "-" + 6 + "-9" stays within a name's 63 bytes.
+    // The ID is the UID of home's kube-system. It is empty for someone who may not read that, which leaves a last dash.
     let with_id = format!("{}-{}", cut(namespace.trim_start_matches("kube-"), 50), cut(&home.id, 6));
     let base = with_id.trim_end_matches('-');
     let mut names = vec![base.to_owned()];

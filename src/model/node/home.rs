@@ -15,7 +15,11 @@ use crate::ownership::plan::{OwnedKeys, Serialized};
 
 /// One of home's nodes.
 pub enum HomeNode {
-    Real { summary: std::sync::Arc<NodeSummary>, origin: Origin },
+    /// `origin` is the node's cloud provider and kubelet version, from which home's platform, such as GKE, is told.
+    Real {
+        summary: std::sync::Arc<NodeSummary>,
+        origin: Origin,
+    },
     Virtual(Box<VirtualNode>),
 }
 
@@ -25,14 +29,14 @@ pub struct VirtualNode {
     pub summary: NodeSummary,
     /// Someone has given the node a hostname label, so home's scheduler takes it for one host.
     pub is_host: bool,
-    /// The labels that other writers have put on the node.
+    /// The labels that other writers have put on the node, and those under our own prefix.
     added_labels: StringMap,
     pub object: Serialized<Node>,
 }
 
 impl VirtualNode {
-    /// The spec, extended by the labels that others have put on the node. Like the spec's own labels, they only select
-    /// the virtual node, and are not looked for on the peer.
+    /// Adds `added_labels` to `extras`, the labels and taints that the ForeignCluster asks for on this node. A pod may
+    /// select the virtual node by such a label, but the peer's real nodes need not have it.
     pub fn extend(&self, node_spec: &VirtualNodeSpec) -> VirtualNodeSpec {
         let mut extended = node_spec.clone();
         extended.extras.labels.extend(self.added_labels.clone());
@@ -81,13 +85,15 @@ pub fn is_peer_reference(owner: &OwnerReference) -> bool {
     owner.kind == ForeignCluster::kind(&()) && owner.api_version.starts_with(keys::PREFIX)
 }
 
-/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, so the name must always agree.
+/// The ForeignCluster whose virtual node this is. A kubelet can label its own node, so a label is not enough: the
+/// node must also be named `spillway-<peer>` or `spillway-<peer>.<pool>`.
 pub fn owner_of(node: &Node) -> Option<&str> {
     let peer = partition::peer_in_name(node.metadata.name())?;
     let is_owned = node.metadata.owners().iter().any(|owner| is_peer_reference(owner) && owner.name == peer);
     // A deletion with `--cascade=orphan` takes the owner off a node whose pods must still be drained.
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let runtime = info.map_or("", |info| &info.container_runtime_version);
+    // Our virtual nodes report a runtime version that starts with `spillway://`.
     let has_real_kubelet = !runtime.is_empty() && !runtime.starts_with(super::RUNTIME);
     let is_orphan = node.metadata.label(keys::PEER) == Some(peer) && !has_real_kubelet;
     (is_owned || is_orphan).then_some(peer)
@@ -97,7 +103,8 @@ pub fn is_cordoned(node: &Node) -> bool {
     node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
 }
 
-/// One word for whether a peer takes new pods, given which of its nodes are cordoned.
+/// One word for whether a peer takes new pods, given whether its ForeignCluster has turned that off
+/// (`suspended`), and which of its virtual nodes are cordoned.
 pub fn scheduling(suspended: bool, cordoned: &[bool]) -> &'static str {
     if suspended {
         "Suspended"

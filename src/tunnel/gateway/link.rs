@@ -3,6 +3,9 @@
 //! A *link* is the tunnel between home and one peer. A *way* is a UDP address of the other gateway, or the *relay*: a
 //! port-forward through the peer's API server. Over the relay the gateways exchange *greetings*, which carry the
 //! sender's public key and its *endpoints*, the UDP addresses at which it may be reached.
+//!
+//! A *probe* is a full-size packet, not IP, that travels inside the tunnel and that the other gateway sends back. A
+//! *path* is a way with the results of its probes. The *best* one is one that works, over UDP if possible.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -81,13 +84,15 @@ pub(super) struct Inbox {
     buffers: Vec<Vec<u8>>,
     /// How many of the buffers hold a packet. The others are kept to be used again.
     filled: usize,
+    /// This is tun-rs's working space for merging one flow's packets into one large packet (generic receive offload).
     table: GROTable,
 }
 
 impl Inbox {
     fn push(&mut self, packet: &[u8]) {
         if self.filled == self.buffers.len() {
-            // Each buffer has room for the packets that may be merged into it. Pages that are never written cost nothing.
+            // tun-rs merges packets into a buffer only if its capacity covers them and twice the virtio header, which
+            // precedes each packet on this device. Pages that are never written cost nothing.
             self.buffers.push(Vec::with_capacity(2 * VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET));
         }
         let buffer = &mut self.buffers[self.filled];
@@ -114,6 +119,7 @@ impl Inbox {
 
 impl Link {
     pub fn open(name: &str) -> std::io::Result<Arc<Self>> {
+        // The device is named "spt" and a digest of `name`. `offload` is the kernel's segmentation offload.
         let device = device("spt", name);
         Ok(Arc::new(Self {
             tun: DeviceBuilder::new().name(&device).offload(true).build_async().map_err(explain_refusal)?,
@@ -141,6 +147,8 @@ impl Link {
         let mut session = self.session.lock();
         let mut paths = self.paths.lock();
         if session.as_ref().is_none_or(|session| session.other_key != other.key) {
+            // There is no preshared key, and no persistent keepalive. All links share `indices`, which keeps the numbers
+            // of their sessions apart, and `limiter`, which limits the rate of handshakes.
             let wireguard = Tunn::new(
                 gateway.key.clone(),
                 PublicKey::from(other.key),
@@ -181,7 +189,7 @@ impl Link {
     }
 
     /// Sends all that the kernel routes into the TUN device to the other gateway. One read brings up to 64 KiB of a TCP
-    /// flow, which leaves again in one write.
+    /// flow into `raw`, which tun-rs cuts into `packets` of at most the MTU. Each is encrypted, and all leave together.
     async fn forward(&self, gateway: &Gateway) {
         let mut raw = vec![0; LARGEST_READ];
         let mut packets = vec![vec![0; MTU]; IDEAL_BATCH_SIZE];
@@ -298,6 +306,7 @@ impl Link {
     pub fn receive(&self, gateway: &Gateway, way: Way, bytes: &[u8], inbox: &mut Inbox) -> bool {
         let source = match way {
             Way::Udp(address) => address,
+            // The limiter needs a sender's address, and the relay has none, so this one stands in.
             Way::Relay => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
         };
         let message = match gateway.limiter.verify_packet(source, Packet::from_bytes(bytes.into())) {
