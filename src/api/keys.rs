@@ -33,6 +33,7 @@ pub(crate) const VIRTUAL_KUBELET: &str = "virtual-kubelet";
 pub const REFLECT: &str = "spillway.dev/reflect";
 /// On a Service, the type of its copy.
 pub const FOREIGN_TYPE: &str = "spillway.dev/foreign-type";
+/// On a Service, asks the peer for the same node ports.
 pub const KEEP_NODE_PORTS: &str = "spillway.dev/keep-node-ports";
 /// On a pod, the peer's ServiceAccount that it runs as.
 pub const FOREIGN_ACCOUNT: &str = "spillway.dev/foreign-service-account";
@@ -48,7 +49,9 @@ pub const OWN_PLACEMENT: &str = "spillway.dev/own-placement";
 pub const ENDPOINTS: &str = "spillway.dev/endpoints";
 /// The label that sends a namespace's new pods through our webhook. The operator sets it from the strategy.
 pub const PLACEMENT: &str = "spillway.dev/placement";
+/// The label that names a pod's group.
 pub const GROUP: &str = "spillway.dev/group";
+/// On a pod, how many pods its group has.
 pub const GROUP_SIZE: &str = "spillway.dev/group-size";
 /// On a claim, the peers' own claims that hold the same data.
 pub const SAME_DATA: &str = "spillway.dev/same-data";
@@ -60,6 +63,7 @@ pub const ALLOW_PEERS: &str = "spillway.dev/allow-peers";
 pub const RETEST: &str = "spillway.dev/retest";
 
 // Our own bookkeeping.
+/// Keeps a deleted ForeignCluster or NamespaceOffloading until we have cleaned up after it.
 pub const FINALIZER: &str = "spillway.dev/drain";
 /// A digest of an object as we wrote it.
 pub(crate) const DIGEST: &str = "spillway.dev/digest";
@@ -97,9 +101,13 @@ pub(crate) const RETAIN_FINALIZER: &str = "spillway.dev/retain";
 pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 
 // The claims and the helper pods of `spillway volume copy`.
+/// On the new claim, where its data came from.
 pub const COPY_OF: &str = "spillway.dev/copy-of";
+/// On the new claim until it is filled, the site that the data goes to.
 pub const COPY_UNFINISHED: &str = "spillway.dev/copy-unfinished";
+/// On a claim whose own name is the value, has its claim on the peer take that name too.
 pub(crate) const FOREIGN_NAME: &str = "spillway.dev/foreign-name";
+/// Labels a helper pod, which alone may mount an unfinished copy on a peer.
 pub(crate) const COPY_HELPER: &str = "spillway.dev/copy-helper";
 
 // Scheduling gates.

@@ -54,7 +54,7 @@ pub struct NetworkOptions {
     operator: Installed,
 }
 
-/// A cluster uses these IPv4 ranges.
+/// The IPv4 ranges that one cluster uses.
 struct Ranges {
     pods: Vec<Ipv4Net>,
     nodes_and_services: Vec<Ipv4Net>,
@@ -112,6 +112,7 @@ impl NetworkOptions {
     }
 
     /// Gives the account's terms for a tunnel, if it is to have one.
+    /// `stored` has the terms that the account already has, and `offered` is what `learn_from` gave.
     /// `peer` is `None` in a dry run. Of home's `offered` ranges, those that are free on the peer become real ranges.
     pub async fn terms(
         &self,
@@ -139,6 +140,7 @@ impl NetworkOptions {
         let pools = if let Some(stored) = stored {
             stored.pools.clone()
         } else {
+            // A block is one account's share of the range from which the peer takes aliases.
             let block = aliases::free_block(&taken, account);
             vec![block.context("the peer has no block of aliases left. Revoke an account that has a tunnel")?]
         };
@@ -203,7 +205,7 @@ impl NetworkOptions {
     }
 }
 
-/// Leaves alone an end that the chart or a person made.
+/// Applies the manifests of home's end, unless the chart or a person made that end.
 pub async fn set_up_home(api: &Cluster, objects: &[DynamicObject]) -> Result<()> {
     let existing = api.all::<Namespace>().metadata(HOME_NAMESPACE).await?;
     if existing.is_some_and(|existing| !is_made_by_cli(&existing)) {

@@ -24,8 +24,8 @@ pub const RUNNING_PODS: &str = "spec.nodeName!=,status.phase!=Succeeded,status.p
 /// The stores from which the room on one peer is counted.
 pub struct PeerNodes {
     pub nodes: Store<NodeSummary>,
-    /// The pods of the peer's other users. They are watched only while some virtual node's capacity is counted and not
-    /// fixed, and only if the credential may read them.
+    /// The pods of the peer's other users. They are watched only if the credential may read them, and only while some
+    /// virtual node's capacity is counted from what is free, and not stated as `fixed` in the ForeignCluster.
     other_pods: Store<OtherPod>,
     /// The sums of the requests of `other_pods`. They are copied on write, so a reader keeps the sums that it got.
     usage: Mutex<Arc<Usage>>,
@@ -53,6 +53,7 @@ impl PeerNodes {
         let _handlers = Handlers::of(self).on(&self.other_pods.changes, Self::count);
         peer.until(PeerState::is_up).await;
         let other_pods = async {
+            // An optional right is known by the flag of `spillway invite` that grants it.
             while peer.is_granted(READ_PODS_FLAG) {
                 peer.until_config(Config::wants_all_pods).await;
                 tokio::select! {

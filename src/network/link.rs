@@ -46,6 +46,7 @@ fn owner_labels(peer: &str) -> StringMap {
 }
 
 /// Keeps the link ordered and its health published, until the spec no longer asks for a tunnel.
+/// Publishing sets the condition NetworkReady, and tells the peer's other controllers how to translate pod addresses.
 pub(super) async fn run(cx: &Context) {
     let mut last_up = status_says_up(&cx.peer.latest()).then(Instant::now);
     let mut monitor = Monitor { cx, gateway: None, counted: LinkReport::default() };
@@ -171,6 +172,7 @@ async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
     let is_current = secrets.get(&key).is_some_and(|stored| stored.meta.digest() == digest);
     if !is_current {
         let api = home_api.namespaced(HOME_NAMESPACE);
+        // This creates or updates the Secret, unless one of that name is not ours.
         let synced = converge(&api, &owner_labels(&peer.name), &secret, Hint::Unknown).await?;
         secrets.note(WHOLE_STORE, synced.current());
     }
@@ -253,6 +255,7 @@ impl GatewayClient {
     fn new(cluster_ip: &str, peer: &str) -> Result<Self, Error> {
         let url = gateway_url(cluster_ip).ok_or_else(|| Failure::Malformed("address".into()))?;
         let mut config = kube::Config::new(url);
+        // The status port speaks plain HTTP, so there is no certificate to check.
         config.accept_invalid_certs = true;
         let client = Cluster::connect(Side::Gateway, &config)?.for_peer(peer).within(GATEWAY_TIMEOUT);
         Ok(Self { cluster_ip: cluster_ip.to_owned(), client })

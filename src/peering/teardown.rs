@@ -95,6 +95,7 @@ impl Context {
         if was_connected && let Some(unavailable) = self.unavailability() {
             return Some(unavailable);
         }
+        // Until all our foreign namespaces are known, an empty `namespaces` proves nothing.
         if was_connected && !bindings.is_complete() {
             return Some(draining("Reading the peer.".to_owned()));
         }

@@ -118,6 +118,7 @@ impl Context {
     }
 
     async fn follow(self: Arc<Self>, owner: Arc<Owner>) {
+        // `filed_under` keys the watch by the home namespace's name, as the stores in `foreign` are keyed.
         let events =
             self.peer_informers.of::<Event>().namespace(&owner.foreign_namespace).filed_under(&owner.namespace);
         events.fields("involvedObject.apiVersion=v1").follow(|event: &Raw| self.relay(&owner, event)).await;
@@ -160,6 +161,7 @@ impl Context {
     fn home_pod(&self, foreign_key: &Key, foreign_uid: &str, event: &Event) -> Option<HomeObject> {
         let foreign = self.foreign.pods.get(foreign_key).filter(|pod| pod.uid() == foreign_uid)?;
         let home = self.home_pods.get(&Key::new(&foreign_key.namespace, foreign.home_name()))?;
+        // A lasting obstacle is one that keeps the pod from running on any peer.
         if home.uid() != foreign.source() || home.lasting_obstacle().is_some() {
             return None;
         }
@@ -176,6 +178,8 @@ impl Context {
     fn home_claim(&self, foreign_key: &Key) -> Option<HomeObject> {
         let name = self.foreign.claims.get(foreign_key)?.meta.home_name()?.to_owned();
         let uid = self.home_storage.claims.get(&Key::new(&foreign_key.namespace, &name))?.meta.uid.to_string();
+        // A claim on the peer has the name of the home claim's volume, or the home claim's own if `volume copy` made
+        // it. Or it is a *cache*: an empty stand-in for a home claim whose pods can do without its data.
         let possible_names = [volume_name(&uid), cache_name(&uid), name.clone()];
         if !possible_names.contains(&foreign_key.name) {
             return None;

@@ -1,7 +1,10 @@
-//! What a virtual node offers.
+//! Counts a virtual node's allocatable resources. An `offer` here is such an amount, not placement's offer to a pod.
 //!
 //! *Others* are the pods on the peer that this home did not send through this ForeignCluster. What they request is not
 //! free. *Nodes to come* are those that the peer's autoscaler may still add.
+//!
+//! A virtual node *includes* the peer's real nodes that belong to it by their labels. It *draws on* those of them whose
+//! taints it tolerates. A taint that is named after one of the node's extended resources, such as a GPU, is no bar.
 
 use std::collections::HashMap;
 
@@ -113,7 +116,7 @@ pub fn allocatable<'a>(
         offer.adjust(&stated(&autoscaling.node_capacity), nodes_to_come as i128);
     }
     for node in nodes.into_iter().filter(|node| node_spec.draws_on(node)) {
-        // A cordoned node's resources stay listed, at zero.
+        // The resources of a node that is cordoned or not Ready stay listed, at zero.
         let share = if node.schedulable { 100 } else { 0 };
         offer.add(&others.free_on(node).percent(share));
     }
@@ -129,6 +132,7 @@ pub fn has_real_room<'a>(
     let is_roomy = |free: Resources| {
         free.get("cpu") >= SMALL_POD_CPU && free.get("memory") >= SMALL_POD_MEMORY && free.get("pods") > 0
     };
+    // Unlike `draws_on`, this leaves out a node with an untolerated GPU taint, since a small pod asks for no GPU.
     let is_open = |node: &NodeSummary| node.schedulable && node.lets_in(&node_spec.tolerations, &Resources::default());
     nodes.into_iter().any(|node| node_spec.includes(node) && is_open(node) && is_roomy(others.free_on(node)))
 }

@@ -150,7 +150,8 @@ impl ForeignPod {
     }
 }
 
-/// What the names of a home pod's foreign pods start with; Kubernetes cuts a generated name's base at 58.
+/// What the names of a home pod's foreign pods start with. Kubernetes cuts a generated name's base at 58 characters,
+/// and 57 leaves room for the dash that follows.
 pub fn name_prefix(home_name: &str) -> &str {
     crate::k8s::names::cut(home_name, 57)
 }

@@ -1,7 +1,8 @@
 //! Watches one further kind in both clusters, syncs its copies, and brings their status back.
 //!
 //! A *further kind* is one that the ForeignCluster's `spec.reflect` adds to the built-in copied kinds. Its `Reflector`
-//! describes how it is copied. A namespace is *open* while it has a binding.
+//! describes how it is copied. A namespace is *open* while it has a *binding*, the handle through which controllers
+//! reach its foreign namespace.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -58,6 +59,7 @@ pub(super) async fn run(cx: &Context, kind: &FurtherKind, resource: ApiResource,
     let running = Arc::new(RunningKind {
         reflector: Reflector::further(resource),
         sources: Store::default(),
+        // The budget is a memory limit that all stores of this peer's objects share.
         copies: Store::within(&peer.budget),
         fault,
     });
@@ -115,6 +117,7 @@ async fn watch_copies(running: Arc<RunningKind>, objects: Arc<WorkQueue<Key>>, i
         running.copies.listed(&owner.namespace).await;
         objects.extend(running.sources.keys(Some(&owner.namespace)));
     };
+    // A lazy informer that lists no copy puts off its watch until we make one.
     tokio::join!(informer.lazy().fill(&running.copies), queue_sources);
 }
 
@@ -187,6 +190,7 @@ impl Controller<'_> {
         let Some(copy) = read(copies) else { return Ok(None) };
         let Some(patch) = status_back::patch(&source, &copy) else { return Ok(None) };
         // A controller at home, or another peer, may write the same status.
+        // The intent identifies this write, so that only repeats of it are slowed.
         let intent = (copy.metadata.uid(), names::digest(&copy.data["status"]));
         if let Some(pause) = self.contention.pause(&intent) {
             return Ok(Some(pause));
@@ -194,6 +198,7 @@ impl Controller<'_> {
         let at_home = self.cx.reflection.home_api.dynamic(&reflector.resource, Some(&key.namespace));
         let written = at_home.merge(&key.name, Some("status"), patch).await.found()?;
         self.contention.wrote(&intent);
+        // The store takes in our write at once, without waiting for the watch.
         sources.note(WHOLE_STORE, written);
         Ok(None)
     }

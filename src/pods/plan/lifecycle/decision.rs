@@ -2,6 +2,9 @@
 //!
 //! The *recorded* foreign pod is the one whose UID is in an annotation of the home pod. A *dependency* keeps an object
 //! on the peer for the pod, such as its token Secret, and a step names it by its index in the `View`.
+//!
+//! The `View` is the decision's input: all that exists under the pod name in both clusters. Its *permit* says which
+//! writes home allows on the peer for this pod: all, only updates and removals, or only removals.
 
 use std::sync::Arc;
 
@@ -35,6 +38,7 @@ pub enum Step {
     /// Creates the foreign pod.
     Create {
         name: String,
+        /// The pod gets our scheduling gate, so that it cannot start before a `Release`.
         gated: bool,
     },
     /// Takes our scheduling gate off the foreign pod.
@@ -93,7 +97,7 @@ impl Step {
         Self::CleanUp { dependency, name: object.name.clone(), uid: object.meta.uid.to_string(), why }
     }
 
-    /// Whether the permit allows this step.
+    /// Whether the permit allows this step. Steps that only stop or remove something are always allowed.
     pub(super) fn is_within(&self, permit: Permit) -> bool {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
