@@ -610,8 +610,9 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready, Connected, NodesReady, Synced, NetworkReady, PodsReachable,
-                  PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected and Valid.
+                  Ready, Connected, Schedulable, NodesReady, Synced, NetworkReady, PodsReachable,
+                  PoliciesEnforced, KubeletAPIReady, MetricsAvailable, KindsReflected, TermsKnown
+                  and Valid.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
