@@ -24,12 +24,12 @@ use crate::api::condition::{self, Cause, ConditionStatus, PODS_REACHABLE, POLICI
 use crate::api::foreign_cluster::NetworkMode;
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, Strategy, keys};
-use crate::cluster::{Config, Home, Peer, PeerNodes};
+use crate::cluster::{Config, Home, Peer, PeerNodes, PeerState};
 use crate::k8s::object::MetaExt;
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers};
 use crate::model::test_result::setup_digest;
-use crate::model::test_result::{TestResult, test_result};
+use crate::model::test_result::{TestResult, is_inconclusive, test_result};
 
 /// The pause after a test that did not pass. It doubles each time.
 const FIRST_PAUSE: Duration = Duration::from_mins(1);
@@ -77,6 +77,8 @@ impl Context {
                     () = self.test(&resource, is_asked) => {}
                     // The result would be out of date.
                     () = peer.until_config(|config| is_superseded(&resource, config)) => {}
+                    // The network test should not wait for the end of a policy test.
+                    () = peer.until(has_path), if !circumstances.has_path => {}
                 }
                 last_tested = Some(circumstances);
                 retry_at = Instant::now() + pause;
@@ -155,7 +157,10 @@ impl Context {
             return None;
         }
         let why = match resource.spec.network.mode {
-            NetworkMode::Tunnel => return Some(not_tested(&self.peer.name, "the tunnel is down")),
+            NetworkMode::Tunnel => {
+                let message = "The tunnel is down; `spillway status` says why. The test runs once it is up.";
+                return Some(Cause::new(Reason::TunnelDown, message));
+            }
             NetworkMode::Direct => "The clusters' pod ranges overlap.",
             NetworkMode::None => "The network mode is None.",
         };
@@ -166,7 +171,7 @@ impl Context {
     async fn record(&self, resource: &ForeignCluster, condition_type: &str, result: ConditionStatus) {
         // The digest identifies the cluster and network settings. Results that were found under others are dropped.
         let tested = Some(setup_digest(resource));
-        let is_inconclusive = result.as_ref().is_err_and(|why| why.reason == Reason::NotTested);
+        let could_not_run = result.as_ref().is_err_and(|why| is_inconclusive(why.reason.name()));
         let write = || {
             self.home.change_status(&self.home_api, &self.peer, |status| {
                 if status.tested != tested {
@@ -174,9 +179,9 @@ impl Context {
                     status.tested.clone_from(&tested);
                 }
                 let earlier = condition::find(&status.conditions, condition_type);
-                let was_conclusive = earlier.is_some_and(|earlier| earlier.reason != Reason::NotTested);
+                let was_conclusive = earlier.is_some_and(|earlier| !is_inconclusive(&earlier.reason));
                 // A test that could not be run again does not undo what an earlier one found.
-                if is_inconclusive && was_conclusive {
+                if could_not_run && was_conclusive {
                     return;
                 }
                 condition::set(&mut status.conditions, condition_type, &result, None, Timestamp::now());
@@ -209,4 +214,8 @@ fn is_superseded(tested: &ForeignCluster, config: &Config) -> bool {
     }
     let spec = config.spec();
     config.is_leaving() || spec.network != tested.spec.network || spec.canary_image != tested.spec.canary_image
+}
+
+fn has_path(state: &PeerState) -> bool {
+    state.addressing.as_ref().is_some_and(|addressing| addressing.has_path)
 }

@@ -131,7 +131,7 @@ impl Context {
         // A ReplicaSet's template also depends on the peer's nodes and on the addresses of Services there.
         handlers = handlers
             .on(&foreign.copies.of::<k8s_openapi::api::core::v1::Service>().changes, |this, _| {
-                this.up_to_date.count_resync()
+                this.up_to_date.count_resync();
             })
             .on(&peer_nodes.nodes.changes, |this, change| {
                 if change.old != change.new {
