@@ -9,8 +9,8 @@ imagePullSecrets: []
 # One replica leads, and the others stand by to take over.
 replicas: 2
 
-# Names this cluster on its peers. Default: the UID of kube-system. Set it before the first
-# peering if you may ever restore this cluster from a backup, and never change it afterwards.
+# Names this cluster on its peers. Default: the UID of kube-system. Each new ForeignCluster records
+# it in the annotation spillway.dev/home-id, so a change affects only later peerings.
 homeId: ""
 # The home API's address as foreign pods reach it, such as https://api.example.com:6443.
 # Default: the endpoints of the kubernetes Service.

@@ -129,6 +129,7 @@ async fn load(kubeconfig: Option<Kubeconfig>) -> Result<Config> {
 async fn connect(kubeconfig: Option<Kubeconfig>) -> Result<Connection> {
     let stated_proxy = kubeconfig.as_ref().and_then(client::stated_proxy).map(str::to_owned);
     let config = load(kubeconfig).await?;
+    // A peer reached as its admin is `Side::Home` too: errors say "in this cluster", and JSON values are not limited.
     let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
     let kube_system = match api.all::<Namespace>().metadata("kube-system").await {
         // Someone with rights in one namespace can still offload it.

@@ -55,7 +55,8 @@ pub fn is_dns_label(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.chars().all(fits) && !name.starts_with('-') && !name.ends_with('-')
 }
 
-/// Whether the text is a UID as an API server makes them. A peer's UID goes into a command only if it is.
+/// Whether the text is a UID as an API server makes them. A UID that a peer reports must pass this before it goes into
+/// a command that a person may paste into a shell.
 pub fn is_uuid(text: &str) -> bool {
     let is_hex = |part: &str| part.chars().all(|character| character.is_ascii_hexdigit());
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.split('-').all(is_hex)

@@ -36,7 +36,9 @@ struct Supervisor {
 
 pub(super) async fn run(leader: Arc<Leader>) {
     let resources = &leader.home.foreign_clusters;
+    // The first argument names a peer in metrics and logs. This queue belongs to no one peer.
     let queue = Arc::new(WorkQueue::new("", "foreignclusters"));
+    // Each change queues its ForeignCluster for as long as `_handlers` lives.
     let _handlers = Handlers::of(&queue).on(&resources.changes, |queue, change| queue.add(change.key.clone()));
     queue.extend(resources.keys(None));
     let supervisor = Supervisor { leader: leader.clone(), sessions: Mutex::default() };

@@ -110,6 +110,7 @@ fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Opti
         None => "spec".to_owned(),
     };
     let autoscaled = node.autoscaling.as_ref().map(|autoscaling| &autoscaling.node_capacity);
+    // `mistake_in` finds a resource name that no pod could request, or an amount that is too large.
     if let Some(mistake) = node.capacity.fixed.as_ref().and_then(mistake_in) {
         return Some(format!("{path}.capacity.fixed {mistake}"));
     }
@@ -131,6 +132,7 @@ fn node_mistake(node: &VirtualNodeSpec, real_nodes: &[Arc<NodeSummary>]) -> Opti
         return Some(format!("{path}.nodeSelector selects no node of the peer. {fix}"));
     }
     let limits = Resources::parse(&node.capacity.max);
+    // `devices` are the extended resources, such as GPUs, whose limit is above zero.
     let (name, _) = limits.devices().find(|(name, _)| !available.contains(name))?;
     Some(format!("{path}.capacity.max names {name}, which none of its nodes has. Check its spelling."))
 }

@@ -3,6 +3,10 @@
 //! A `Grant` is all that the peer's admin allows the account, and its `terms` are the part that home's operator reads.
 //! The label `TENANT` marks the namespaces in which the account runs pods, and `RESERVED` those of them that the admin
 //! made. The workload role holds the account's rights within those namespaces.
+//!
+//! An *invitation* is the peer's address with a token of the account, which home's admin passes to `spillway peer`. The
+//! *policies* are the ValidatingAdmissionPolicies that limit the account. A *durable* account has a token that never
+//! expires, in a Secret.
 
 use std::time::Duration;
 
@@ -31,6 +35,7 @@ use crate::k8s::object::MetaExt;
 const WHY_DELETED: &str = "the terms no longer have it";
 
 /// Makes or updates the account, and gives its invitation once its limits are seen to hold.
+/// `address` has the flags that say how home's operator reaches the peer.
 pub async fn issue(
     peer: &Connection,
     grant: &Grant,
@@ -152,6 +157,7 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, namespaces: &[Object
     for namespace in &grant.terms.reserved {
         let has_quota = grant.quotas.iter().any(|(limited, _)| limited == namespace);
         if !has_quota {
+            // The quota has the same name as the account's ServiceAccount.
             api.namespaced::<ResourceQuota>(namespace).delete_if(SERVICE_ACCOUNT, WHY_DELETED, is_ours).await?;
         }
     }
@@ -164,7 +170,7 @@ async fn retire_earlier_terms(api: &Cluster, grant: &Grant, namespaces: &[Object
 /// Deletes the account's disruption budgets, which it can no longer do itself.
 async fn remove_budgets(api: &Cluster, namespaces: &[ObjectMeta]) -> Result<()> {
     for namespace in namespaces {
-        // A reserved namespace may also hold the admin's own budgets.
+        // A reserved namespace may also hold the admin's own budgets. Only ours have the label `HOME`.
         let selector = if namespace.label(keys::RESERVED).is_some() { keys::HOME } else { "" };
         let budgets = api.namespaced::<PodDisruptionBudget>(namespace.name()).labels(selector);
         for budget in budgets.list_metadata().await? {

@@ -27,7 +27,7 @@ const HTTPS_PORT: u16 = 443;
 /// What the generated objects of one namespace are made from.
 pub struct Inputs<'a> {
     pub owner: &'a Owner,
-    /// The home API's address, if a person stated it.
+    /// The home API's address, if the ForeignCluster's `homeApi.server` or `--home-api-server` states it.
     pub server: Option<&'a str>,
     /// Under a tunnel, the address that leads to the home API.
     pub transit: Option<IpAddr>,
@@ -97,6 +97,7 @@ fn with_metadata(
     labels: StringMap,
     object: &(impl kube::Resource<DynamicType = ()> + serde::Serialize),
 ) -> DynamicObject {
+    // A generated object has no source at home, so the home ID takes the place of a source's UID.
     sealed(object, owner.metadata(name, &owner.home, labels, StringMap::new()))
 }
 

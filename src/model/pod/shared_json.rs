@@ -45,7 +45,7 @@ impl SharedJson {
             }
         }
         common.push_str(&json[copied..]);
-        // Both are copied, since shrinking a buffer would leave a hole after each pod.
+        // Both are copied at their exact size, since shrinking a buffer would leave a gap in the heap after each pod.
         Self { common: Arc::new(common.as_str().to_owned()), own: own.as_str().into() }
     }
 

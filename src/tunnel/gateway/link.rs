@@ -163,7 +163,7 @@ impl Link {
         paths.advertise(&other.endpoints, self.now());
     }
 
-    /// Forgets the other gateway, and all that it asked for.
+    /// Forgets the other gateway, the ways to it, and the link's settings.
     pub fn forget(&self) {
         *self.session.lock() = None;
         *self.settings.lock() = None;

@@ -15,7 +15,9 @@ use crate::model::pod::outline::OpenPod;
 
 /// Fills in the decision about one home pod. `running`, `waiting` and `ending` hold its other methods.
 pub(super) struct Planner<'a> {
+    /// What exists under this pod's name on both sides, and what the operator remembers of it.
     pub view: &'a View<'a>,
+    /// The home pod. `stored` is what the store keeps of it, and `outline` is the pod with only part of its spec.
     pub home: &'a OpenPod<'a>,
     /// The UID of the foreign pod that home has recorded.
     pub recorded_uid: Option<&'a str>,
@@ -33,6 +35,7 @@ impl<'a> Planner<'a> {
     pub fn decide(mut self) {
         let has_finished = self.home.stored.phase.is_final();
         let was_seen_to_finish = self.departed().is_some_and(|departed| departed.pod.phase.is_final());
+        // The store may be wrong that the foreign pod is gone, so this flag has the controller ask the peer.
         self.decision.presumes_lost = self.lacks_recorded_pod() && !has_finished && !was_seen_to_finish;
         if self.home.stored.is_deleting() {
             self.follow_deletion();
@@ -47,6 +50,8 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Runs the pod, unless it has not started and nothing may be created: `Upkeep` allows only updates and removals,
+    /// and `Nothing` only removals. The pod then waits, and its status and an Event give the reason, its `blocker`.
     fn run_as_permitted(&mut self) {
         let is_evicted = self.view.draining && self.must_leave();
         match self.view.permit {
@@ -65,6 +70,8 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Whether the pod is evicted while home empties its namespace or node. `unoffloaded` is the time at which the
+    /// namespace's NamespaceOffloading was deleted.
     fn must_leave(&self) -> bool {
         let is_on_peer = !self.own.pods.is_empty() && self.home.stored.lasting_obstacle().is_none();
         is_on_peer || must_leave(self.home.stored, &self.home.outline, self.view.unoffloaded)
