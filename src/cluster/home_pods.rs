@@ -12,9 +12,9 @@ use crate::k8s::Store;
 use crate::k8s::informer::Informers;
 use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::model::node::partition;
-use crate::model::pod::Phase;
 use crate::model::pod::home::{HomePod, read_pod};
 use crate::model::pod::info::{PodInfo, Shapes};
+use crate::model::pod::{Phase, addresses};
 
 /// What is kept of one pod.
 pub struct PodEntry {
@@ -42,8 +42,7 @@ fn own_addresses(pod: &Pod) -> Box<[IpAddr]> {
     if pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)) {
         return Box::default();
     }
-    let shown = pod.status.iter().flat_map(|status| &status.pod_ips).flatten();
-    shown.filter_map(|address| address.ip.parse().ok()).collect()
+    addresses(pod).into()
 }
 
 impl Projection for PodEntry {

@@ -16,11 +16,16 @@ pub fn guest(flags: &str) -> Case {
     t
 }
 
-/// Does a scheduler's and a kubelet's part, where the peer has neither. Gives the foreign pod.
-pub fn run_on_peer(t: &Case, pod: &str, node: &str) -> Value {
+/// Does a scheduler's part, where the peer has none.
+pub fn bind_on_peer(t: &Case, pod: &str, node: &str) {
     t.peer.wait("pods", pod, |pod| pod.is_object() && pod["spec"]["schedulingGates"].is_null());
     let binding = format!("{{apiVersion: v1, kind: Binding, metadata: {{name: {pod}}}, target: {{name: {node}}}}}");
     t.peer.post("pods", &format!("{pod}/binding"), &binding).unwrap();
+}
+
+/// Does a scheduler's and a kubelet's part, where the peer has neither. Gives the foreign pod.
+pub fn run_on_peer(t: &Case, pod: &str, node: &str) -> Value {
+    bind_on_peer(t, pod, node);
     let container = "{name: main, image: x, imageID: x, ready: true, restartCount: 0, state: {running: {}}}";
     let conditions = "[{type: Ready, status: 'True'}, {type: ContainersReady, status: 'True'}]";
     let started = format!("phase: Running, startTime: '{:.0}'", jiff::Timestamp::now());

@@ -1,14 +1,11 @@
 //! What becomes of pods while their peer cannot be seen.
 
+use crate::guests::bind_on_peer;
 use crate::harness::*;
 
 /// Binds a foreign pod and shows it as running, as the peer's scheduler and kubelet would.
 fn start(t: &Case, name: &str, address: &str) {
-    t.peer.wait("pods", name, |pod| pod.is_object() && pod["spec"]["schedulingGates"].is_null());
-    let binding =
-        json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "peer-1"}});
-    let path = format!("{}/{name}/binding", t.peer.path("pods"));
-    t.peer.kubectl(&["create", "--raw", &path, "-f", &t.file("binding", binding.to_string())]);
+    bind_on_peer(t, name, "peer-1");
     let status = format!(
         "status: {{phase: Running, startTime: '2026-01-01T00:00:00Z', podIP: {address}, podIPs: [{{ip: {address}}}]}}"
     );

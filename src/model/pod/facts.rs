@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::Resource;
-use k8s_openapi::api::core::v1::{ConfigMap, Container, NodeSelectorTerm, Pod, PodSpec, Secret, Toleration, Volume};
+use k8s_openapi::api::core::v1::{ConfigMap, NodeSelectorTerm, Pod, PodSpec, Secret, Toleration, Volume};
 
+use super::containers;
 use super::references::{ROOT_CA, Reference, references};
 use super::versioned;
 use super::versioned::Field;
@@ -79,10 +80,6 @@ fn inline_volume(volume: &Volume) -> Option<InlineVolume> {
         None => Vec::new(),
     };
     Some(InlineVolume { name: volume.name.clone(), source, attributes })
-}
-
-fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.init_containers.iter().flatten().chain(&spec.containers)
 }
 
 fn asks_for_a_peer(spec: &PodSpec) -> bool {

@@ -70,8 +70,7 @@ impl Projection for Backends {
 }
 
 /// The backends of the `open` Services. Only this home's foreign `namespaces` count, since any user of the peer can
-/// give
-/// an object our labels.
+/// give an object our labels.
 pub fn endpoints(open: &BTreeSet<&Key>, slices: &[Arc<Backends>], namespaces: &[String]) -> BTreeSet<SocketAddrV4> {
     let is_exposed = |service: &Key| open.contains(service) && namespaces.contains(&service.namespace);
     slices.iter().filter(|slice| is_exposed(&slice.service)).flat_map(|slice| slice.endpoints.clone()).collect()
