@@ -50,14 +50,29 @@ spec:
               groups:
                 description: How groups of pods are placed.
                 properties:
+                  bindForOtherSchedulers:
+                    description: >-
+                      Let Spillway bind a pod that names another scheduler, such as Volcano, where
+                      that cannot see the pod's data, devices or hosts on a peer. Such a pod passes by
+                      that scheduler's queue.
+                    type: boolean
                   detect:
                     default: true
                     description: >-
                       Also take for groups the pods of a JobSet, a LeaderWorkerSet, a Kubeflow job, a
-                      pod group, or an Indexed Job with a subdomain.
+                      pod group, or an Indexed Job with a subdomain. So too Ray, Spark and Dask,
+                      unless every peer's pods keep their addresses at home.
                     type: boolean
+                  recoverAfterSeconds:
+                    description: >-
+                      How long a group's site gets to replace a lost member, before the group
+                      restarts whole on another site. Default 60.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   whenNoneFits:
-                    description: "Wait: keep the members gated. Home: leave them to home's scheduler and autoscaler. By default, Wait for labelled groups and Home for detected ones."
+                    description: "Wait: keep the members gated. Home: leave them to home's scheduler, which may start some of them. By default a group waits, unless it is detected and no peer may ever take it."
                     enum:
                     - Wait
                     - Home

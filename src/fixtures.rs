@@ -46,7 +46,7 @@ pub fn at(second: i64) -> Timestamp {
 }
 
 pub fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, max_shrink_time: 10_000, ..Config::default() }
 }
 
 /// Checks a property under several seeds, which each explore other orders of events.

@@ -35,7 +35,7 @@ fn plans_and_the_model_do_no_io() {
 }
 
 /// Files that only tests use.
-const TEST_AIDS: [&str; 2] = ["world.rs", "lifecycle_model.rs"];
+const TEST_AIDS: [&str; 3] = ["world.rs", "world_peers.rs", "lifecycle_model.rs"];
 
 /// The folders that every other may import. Among themselves they follow the table too.
 const BASE: [&str; 6] = ["k8s", "api", "telemetry", "tls", "ownership", "account"];

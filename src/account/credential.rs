@@ -1,4 +1,4 @@
-//! Reads a peer's kubeconfig, which is input: it may not make us run programs or read our own files.
+//! Reads a peer's kubeconfig, which is not trusted: it may not make us run programs or read our own files.
 //!
 //! The kubeconfig is vetted as an untyped document, so that each fault in it can be named without quoting it.
 

@@ -103,7 +103,8 @@ impl Invitation {
         invitation.vetted().map_err(Error::Invalid)
     }
 
-    /// The digest shows only that nothing was lost on the way. The invitation's author may have written anything.
+    /// Checks the account's name and the capacity. The digest shows only that nothing was lost on the way, and the
+    /// invitation's author may have written anything.
     fn vetted(self) -> Result<Self, String> {
         if !super::names::is_account(&self.account) {
             return Err("it does not name an account".to_owned());
@@ -131,7 +132,8 @@ impl Invitation {
         if self.cluster["server"] == server {
             return;
         }
-        // The certificate is known to cover the admin's loopback address, and may cover no other.
+        // The peer's certificate is known to be valid for the loopback address that its admin used, and may not be for
+        // the new one. So TLS goes on checking it against the old host name.
         if let Some(old_server) = self.cluster["server"].as_str()
             && names::is_loopback(old_server)
             && self.cluster["tls-server-name"].is_null()

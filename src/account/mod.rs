@@ -76,8 +76,8 @@ pub fn notice_in(namespace: &ObjectMeta) -> Option<Timestamp> {
 }
 
 impl Terms {
-    /// Names a field that `spillway invite` cannot have written for this account. The peer writes the terms, and home
-    /// puts them into commands and labels.
+    /// Names the first field with a value that `spillway invite` would never write for this account. Home checks this
+    /// because the terms come from the peer, and go into commands and labels.
     pub fn invalid_field(&self, account: &str) -> Option<&'static str> {
         if self.account != account {
             Some("account")
@@ -172,7 +172,8 @@ impl Grant {
         let mut stored: Value = serde_json::from_str(namespace.annotation(keys::GRANT)?).ok()?;
         let has_capacity = !stored["capacity"].is_null();
         let limits_tolerations = !stored["limits"]["tolerations"].is_null();
-        // An account that was made before these three were terms keeps what it always had.
+        // A grant from an earlier release lacks these three fields. Each gets the value that keeps the account's rights
+        // as they were.
         let fields = stored.as_object_mut()?;
         fields.entry("readPods").or_insert(Value::Bool(!has_capacity));
         fields.entry("nodePorts").or_insert(Value::Bool(true));

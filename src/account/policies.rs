@@ -17,7 +17,8 @@ use super::{Grant, NAMESPACE_PREFIX, POD_SECURITY_LABEL, RBAC, SERVICE_ACCOUNT, 
 use crate::api::keys;
 use crate::k8s::object::{manifest, string_map};
 
-/// An object that earlier terms admitted must still be able to lose its finalizers.
+/// Exempts an object that is being deleted. If the terms have become stricter since it was made, the update that
+/// removes its finalizers must still pass.
 const IS_BEING_DELETED: &str = "has(object.metadata.deletionTimestamp)";
 /// The plugins DefaultTolerationSeconds and PodTolerationRestriction give ordinary pods these tolerations.
 const ADDED_BY_ADMISSION: [&str; 3] =
@@ -46,7 +47,7 @@ impl Rule {
     }
 }
 
-/// JSON strings and lists are CEL literals too, so the admin's text stays text.
+/// Writes a value as a CEL literal. JSON strings and lists are valid CEL, so the admin's text cannot become code.
 fn literal(value: impl serde::Serialize) -> String {
     json!(value).to_string()
 }
@@ -143,8 +144,8 @@ fn account_rules(terms: &Terms) -> Vec<Rule> {
     let mut rules = new_namespace_rules(terms);
     rules.extend(existing_namespace_rules(terms));
     rules.extend([
-        // The account may write a pod's status, for readiness gates. But a tunnel lets home reach whatever address
-        // one of the account's pods shows.
+        // The account may write a pod's status, for readiness gates. But a tunnel lets home reach whatever address is
+        // in the status of the account's pods, so a forged one would open other pods or nodes to home.
         Rule::new(
             "pods",
             keeps("status", &["podIP", "podIPs", "hostIP", "hostIPs"]),
@@ -388,7 +389,8 @@ fn workload_policy(grant: &Grant) -> Policy {
     Policy { name: "workloads", resources, condition, rules: workload_rules(grant) }
 }
 
-/// The account's own policy comes last, so that once it is seen to refuse a call, the other is in force too.
+/// Both policies with their bindings, in the order of creation. The one on the account's own calls comes last, so that
+/// once it is seen to refuse a call, the one on workloads is in force too.
 pub(super) fn objects(grant: &Grant) -> Vec<DynamicObject> {
     let mut objects = workload_policy(grant).into_objects(&grant.terms);
     objects.extend(account_policy(&grant.terms).into_objects(&grant.terms));

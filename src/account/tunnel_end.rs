@@ -101,7 +101,8 @@ impl TemplateValues<'_> {
         }
         let documents: Vec<serde_json::Value> = serde_saphyr::from_multiple(&text).unwrap_or_default();
         let mut objects: Vec<DynamicObject> = serde_json::from_str(&json!(documents).to_string()).unwrap_or_default();
-        // Manifests are printed, so the Namespace, which comes first, only names the Secrets that are to be copied into it.
+        // A dry run prints these objects, so they must not hold the pull Secrets. The first object, the Namespace,
+        // names those in an annotation instead, and the CLI copies them when it applies the objects.
         if !pods.pull_secrets.is_empty()
             && let Some(namespace) = objects.first_mut()
         {

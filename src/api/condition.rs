@@ -80,7 +80,8 @@ pub fn status_text(holds: bool) -> String {
     if holds { "True" } else { "False" }.to_owned()
 }
 
-/// The schema accepts times that we cannot represent. Such a condition is left out, and so is written anew.
+/// Parses the conditions that can be parsed. The CRD's schema accepts times that we cannot represent, and a condition
+/// with such a time is left out, so that its controller writes it anew.
 pub fn readable<'de, D: Deserializer<'de>>(conditions: D) -> Result<Vec<Condition>, D::Error> {
     let conditions = Vec::<serde_json::Value>::deserialize(conditions)?;
     Ok(conditions.iter().filter_map(|condition| Condition::deserialize(condition).ok()).collect())
@@ -95,7 +96,8 @@ pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
 }
 
-/// `Valid` shows only while a setting is mistaken, so that a sound object has one condition fewer to read.
+/// Sets `Valid` to False if a setting is mistaken, and removes it otherwise, so that a correct object has one condition
+/// fewer to read.
 pub fn set_valid(conditions: &mut Vec<Condition>, mistake: Option<Cause>, generation: Option<i64>, now: Timestamp) {
     match mistake {
         Some(mistake) => set(conditions, VALID, &Err(mistake), generation, now),

@@ -92,7 +92,7 @@ pub struct ForeignClusterSpec {
     /// Offload pods that use hostNetwork, hostPID or hostIPC. They get those of the peer's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_host_namespaces: bool,
-    /// How long a pod may stay unschedulable or queued on the peer, or refused by it, before it is deleted with its group, so that its successor goes elsewhere. It holds for pods that their controller replaces at no cost. Default 300; 0 means never.
+    /// How long the peer gets to take a pod that it has queued, cannot schedule yet, or is starting. Then a reservation is withdrawn, or a stateless replica deleted, so that another site is tried. Default 300; 0 means never.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub hand_back_after_seconds: Option<i64>,

@@ -77,14 +77,23 @@ pub const HOME_NAME: &str = "spillway.dev/home-name";
 pub const FOREIGN_POD: &str = "spillway.dev/foreign-pod";
 /// On a volume, the UID of the claim that holds its data on the peer.
 pub(crate) const FOREIGN_CLAIM: &str = "spillway.dev/foreign-claim-uid";
+/// On a claim on a peer, says that only reserved pods have used it, so that it is empty.
+pub(crate) const PROVISIONAL: &str = "spillway.dev/provisional";
 /// On a foreign pod, the images and resources that we last sent.
 pub(crate) const SENT: &str = "spillway.dev/sent";
+/// On a foreign pod that was created held, the name of the ConfigMap without which its containers cannot start.
+pub(crate) const HELD_BY: &str = "spillway.dev/held-by";
+/// On a foreign pod that was released, for how many seconds its kubelet had held it.
+pub(crate) const HELD_FOR: &str = "spillway.dev/held-for-seconds";
 /// On a pod's token Secret, when to renew its tokens.
 pub(crate) const RENEW_AT: &str = "spillway.dev/renew-at";
-/// The pod's tolerations of an outage were Kubernetes' default, so their times are ours to set.
+/// On a home pod, says that the times for which it tolerates an unreachable or not-ready node came from Kubernetes'
+/// defaults and not from its author, so we may change them.
 pub(crate) const DEFAULT_TOLERATIONS: &str = "spillway.dev/default-tolerations";
 /// On a home pod, where placement has decided to send it.
 pub(crate) const OFFER: &str = "spillway.dev/offer";
+/// Labels the pods in the operator's namespace that show home's autoscaler what one waiting group needs.
+pub const STAND_IN: &str = "spillway.dev/stand-in";
 /// On a pod, the question of `spillway explain`, and then the operator's answer.
 pub(crate) const EXPLAIN: &str = "spillway.dev/explain";
 /// On a virtual node, says that none of the real nodes that exist has room for a small pod.
@@ -105,13 +114,14 @@ pub(crate) const DOWNWARD_PREFIX: &str = "downward.spillway.dev/";
 pub const COPY_OF: &str = "spillway.dev/copy-of";
 /// On the new claim until it is filled, the site that the data goes to.
 pub const COPY_UNFINISHED: &str = "spillway.dev/copy-unfinished";
-/// On a claim whose own name is the value, has its claim on the peer take that name too.
+/// On a claim at home, gives its claim on the peer the same name. It counts only if its value is that name.
 pub(crate) const FOREIGN_NAME: &str = "spillway.dev/foreign-name";
 /// Labels a helper pod, which alone may mount an unfinished copy on a peer.
 pub(crate) const COPY_HELPER: &str = "spillway.dev/copy-helper";
 
 // Scheduling gates.
-/// Holds back a foreign pod. The webhook puts the other three gates on home pods, by their namespace's strategy.
+/// Keeps a foreign pod from being scheduled. Despite its name, it is not the ConfigMap that held pods wait for. The
+/// webhook puts the other three gates on home pods, by their namespace's strategy.
 pub const HOLD_GATE: &str = "spillway.dev/hold";
 pub const OVERFLOW_GATE: &str = "spillway.dev/overflow";
 pub const ANYWHERE_GATE: &str = "spillway.dev/anywhere";
@@ -132,13 +142,20 @@ pub(crate) const TERMS: &str = "spillway.dev/terms";
 pub(crate) const NOTICE: &str = "spillway.dev/notice-until";
 
 // Objects of ours in every foreign namespace.
+/// The Service and EndpointSlice that lead to home's API server, and the ConfigMap of variables that point to it.
 pub(crate) const HOME_API: &str = "spillway-home-api";
-/// With this name, DNS leads home under a name that every API server's certificate covers.
+/// A second Service that leads to home's API server. Every API server's certificate covers this name.
 pub(crate) const API_NAME: &str = "kubernetes";
+/// The copy of home's `kube-root-ca.crt`.
 pub(crate) const HOME_CA: &str = "spillway-home-ca";
+/// The ConfigMap with the environment variables that Kubernetes gives a pod for each Service.
 pub(crate) const SERVICE_VARIABLES: &str = "spillway-services";
 /// The ConfigMap that says which home namespace uses a reserved namespace.
 pub(crate) const NAMESPACE_MARKER: &str = "spillway-claim";
+/// Starts the name of the ConfigMap that releases the held pods of one reservation.
+pub(crate) const HOLD_PREFIX: &str = "spillway-hold-";
+/// Starts the name of the empty ConfigMap that is a run-once pod's controller, if the ForeignCluster names a scheduler.
+pub(crate) const OWNER_PREFIX: &str = "spillway-owner-";
 pub(crate) const TOKEN_PREFIX: &str = "spillway-token-";
 
 /// The provisioner of the StorageClasses whose volumes are made on a peer.

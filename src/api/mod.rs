@@ -2,6 +2,7 @@
 
 pub(crate) mod condition;
 pub mod foreign_cluster;
+pub mod group_placement;
 pub mod keys;
 pub mod offloading;
 pub(crate) mod reason;
@@ -9,12 +10,13 @@ pub(crate) mod reason;
 mod schema_tests;
 
 pub use foreign_cluster::{ForeignCluster, ForeignClusterSpec};
+pub use group_placement::GroupPlacement;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::CustomResourceExt;
 pub use offloading::{NamespaceOffloading, Strategy};
 
-/// The CustomResourceDefinitions of both custom resources.
-pub(crate) fn definitions() -> [CustomResourceDefinition; 2] {
+/// The CustomResourceDefinitions of all custom resources.
+pub(crate) fn definitions() -> [CustomResourceDefinition; 3] {
     let mut offloading = NamespaceOffloading::crd();
     // kube always requires the spec. Every field of this one is optional, so the API server fills in an empty one.
     for version in &mut offloading.spec.versions {
@@ -26,7 +28,12 @@ pub(crate) fn definitions() -> [CustomResourceDefinition; 2] {
             spec.default = Some(JSON(serde_json::json!({})));
         }
     }
-    [ForeignCluster::crd(), offloading]
+    let mut placement = GroupPlacement::crd();
+    // Only the operator writes this kind, so one call may write both its spec and its status.
+    for version in &mut placement.spec.versions {
+        version.subresources = None;
+    }
+    [ForeignCluster::crd(), offloading, placement]
 }
 
 /// A label selector whose operators are checked. A mistyped one would select nothing, and so drain every pod.

@@ -91,16 +91,23 @@ pub struct ReturnHome {
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Groups {
-    /// Also take for groups the pods of a JobSet, a LeaderWorkerSet, a Kubeflow job, a pod group, or an Indexed Job with a subdomain.
+    /// Also take for groups the pods of a JobSet, a LeaderWorkerSet, a Kubeflow job, a pod group, or an Indexed Job with a subdomain. So too Ray, Spark and Dask, unless every peer's pods keep their addresses at home.
     pub detect: bool,
-    /// Wait: keep the members gated. Home: leave them to home's scheduler and autoscaler. By default, Wait for labelled groups and Home for detected ones.
+    /// Wait: keep the members gated. Home: leave them to home's scheduler, which may start some of them. By default a group waits, unless it is detected and no peer may ever take it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub when_none_fits: Option<WhenNoneFits>,
+    /// How long a group's site gets to replace a lost member, before the group restarts whole on another site. Default 60.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub recover_after_seconds: Option<i64>,
+    /// Let Spillway bind a pod that names another scheduler, such as Volcano, where that cannot see the pod's data, devices or hosts on a peer. Such a pod passes by that scheduler's queue.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bind_for_other_schedulers: bool,
 }
 
 impl Default for Groups {
     fn default() -> Self {
-        Self { detect: true, when_none_fits: None }
+        Self { detect: true, when_none_fits: None, recover_after_seconds: None, bind_for_other_schedulers: false }
     }
 }
 

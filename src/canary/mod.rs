@@ -90,7 +90,8 @@ impl Context {
         }
     }
 
-    /// Whether the status describes this generation of a peer that answers.
+    /// Whether the tests can run: the peer answers, its nodes are listed, the ForeignCluster is not being deleted, and
+    /// its status describes the present generation and cluster.
     fn is_ready(&self, resource: &ForeignCluster) -> bool {
         let is_current = resource.status.as_ref().is_some_and(|status| {
             status.observed_generation == resource.metadata.generation
@@ -109,7 +110,8 @@ impl Context {
         })
     }
 
-    /// Runs the tests that have not passed. `is_asked` says that a person asked for them, by the annotation.
+    /// Runs the tests that have not passed. `is_asked` says that a person asked for them with the annotation
+    /// `keys::RETEST`.
     async fn test(&self, resource: &ForeignCluster, is_asked: bool) {
         let mut due_conditions = Vec::new();
         if test_result(resource, PODS_REACHABLE) != TestResult::Passed {
@@ -120,7 +122,7 @@ impl Context {
         }
         let tests_policies = match test_result(resource, POLICIES_ENFORCED) {
             TestResult::Passed => false,
-            // A cluster's CNI seldom changes.
+            // A cluster's CNI seldom changes, so a failed policy test is repeated only on request.
             TestResult::Failed(_) => is_asked,
             TestResult::Pending | TestResult::Inconclusive(_) => true,
         };

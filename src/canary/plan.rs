@@ -119,8 +119,8 @@ impl Run {
         pod
     }
 
-    /// An open policy overrides any that isolates the namespace. A closed one has no rule in either direction, since
-    /// kube-router lets an egress rule admit what the same policy's ingress does not.
+    /// The policy for `Allowed` overrides any other that isolates the namespace. The one for `Denied` has no rule in
+    /// either direction, since kube-router lets an egress rule admit what the same policy's ingress does not.
     pub fn policy(&self, traffic: Traffic) -> NetworkPolicy {
         let is_open = matches!(traffic, Traffic::Allowed);
         let metadata = self.metadata(&self.name);

@@ -132,8 +132,8 @@ impl<'a> Trial<'a> {
         if retry_for(SETTLING, || call(SocketAddr::new(address, PORT), &name)).await.is_ok() {
             return Ok(Cause::new(Reason::Reachable, "A pod on the peer answered the operator."));
         }
-        // Loopback servers are allowed only where the operator runs outside a cluster, and there silence proves
-        // nothing.
+        // `allow_loopback` is set only when the operator runs outside a cluster. From there it may have no route to any
+        // pod, so the lack of an answer proves nothing.
         if home.settings.credential_rules.allow_loopback {
             return Err(not_tested(
                 &peer.name,
@@ -178,7 +178,8 @@ impl<'a> Trial<'a> {
             has_readiness(&self.pods, name, true).await?;
             return Ok(false);
         }
-        // Only if the client gets through again was it the policy that stopped it.
+        // The client may have failed for another reason. The policy is proven only if lifting it lets the client
+        // through.
         self.set_policy(Traffic::Allowed).await?;
         retry_for(SETTLING, || has_readiness(&self.pods, name, true)).await?;
         Ok(true)
@@ -240,7 +241,7 @@ fn why_not_ready(pod: &Pod) -> String {
     }
 }
 
-/// Fetches the server's hosts file, which must have its name: at home, the address could be another pod's.
+/// Fetches the server pod's hosts file, which must contain `name`: at home, the address could be another pod's.
 async fn call(address: SocketAddr, name: &str) -> Result<(), String> {
     let mut answer = Vec::new();
     let exchange = async {

@@ -129,7 +129,8 @@ async fn load(kubeconfig: Option<Kubeconfig>) -> Result<Config> {
 async fn connect(kubeconfig: Option<Kubeconfig>) -> Result<Connection> {
     let stated_proxy = kubeconfig.as_ref().and_then(client::stated_proxy).map(str::to_owned);
     let config = load(kubeconfig).await?;
-    // A peer reached as its admin is `Side::Home` too: errors say "in this cluster", and JSON values are not limited.
+    // `Side::Home` is used even for a peer that is reached with its admin's credential. Errors then say "in this
+    // cluster", and the limit on the JSON values in a peer's answers does not apply.
     let api = Cluster::connect(Side::Home, &config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
     let kube_system = match api.all::<Namespace>().metadata("kube-system").await {
         // Someone with rights in one namespace can still offload it.

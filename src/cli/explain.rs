@@ -1,6 +1,7 @@
-//! `spillway explain` says why a pod waits. The operator answers, through an annotation, since only it sees every peer.
+//! `spillway explain` says why a pod or a group waits. For a pod the operator answers, through an annotation, since only
+//! it sees every peer. For a group, its GroupPlacement has the answer.
 //!
-//! A site is a place where the pod could run: home, or a virtual node.
+//! A site is a place where the pods could run: home, or a virtual node.
 
 use std::time::Duration;
 
@@ -9,22 +10,27 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::{Value, json};
 
 use super::access::Access;
+use super::groups::{self, Group, means_kind};
 use super::output;
-use super::output::{Format, printable};
+use super::output::{Format, one_line, printable};
 use super::progress::{NO_ANSWER, Progress, until};
+use crate::api::group_placement::GroupState;
 use crate::api::keys;
 use crate::api::reason::Reason;
+use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Api, Cluster};
 use crate::model::node::home::owner_of;
 use crate::model::pod::Phase;
 use crate::model::pod::info::QUESTION;
+use crate::model::pod::membership::Membership;
 use crate::placement::plan::Explanation;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The pod, as NAME or pod/NAME
-    pod: String,
+    /// A pod, a group or a workload, such as web-0, pod/web-0, group/run-7, jobset/train or lws/llm
+    #[arg(value_name = "[KIND/]NAME")]
+    target: String,
     /// Print for a program to read
     #[arg(long, short, value_enum)]
     output: Option<Format>,
@@ -33,21 +39,83 @@ pub struct Options {
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let namespace = access.chosen_namespace(None).await?;
     let home = access.home().await?;
-    let name = ["pod/", "pods/"].iter().find_map(|kind| options.pod.strip_prefix(kind)).unwrap_or(&options.pod);
     let pods = home.api.namespaced::<Pod>(&namespace);
-    let pod = get_pod(&pods, &namespace, name).await?;
-    let explanation = if let Some(explanation) = from_stale_node(&home.api, &pod).await {
-        explanation
-    } else if let Some(explanation) = from_own_status(&pod) {
-        explanation
-    } else {
-        ask_operator(&pods, &pod, access.timeout).await?
+    let pod = match options.target.split_once('/') {
+        Some((kind, name)) if means_kind(kind, "Pod") => Some(get_pod(&pods, &namespace, name).await?),
+        Some(_) => None,
+        None => pods.get(&options.target).await?,
     };
-    let text = match options.output {
-        Some(format) => format.render(&explanation)?,
-        None => render(&explanation),
+    let text = if let Some(pod) = pod {
+        let explanation = explain_pod(&home.api, &pod, access.timeout).await?;
+        match options.output {
+            Some(format) => format.render(&explanation)?,
+            None => render(&explanation),
+        }
+    } else {
+        let groups = find_groups(&home.api, &namespace, &options.target).await?;
+        match options.output {
+            Some(format) => format.render(&json!({"groups": groups}))?,
+            None => groups.iter().map(Group::render).collect::<Vec<_>>().join("\n"),
+        }
     };
     output::print(&text)
+}
+
+async fn find_groups(api: &Cluster, namespace: &str, target: &str) -> Result<Vec<Group>> {
+    let mut groups = match groups::list(api, Some(namespace)).await {
+        Ok(groups) => groups,
+        // A name without a kind most likely means a pod, so the error first says that there is no such pod.
+        Err(error) if !target.contains('/') => {
+            bail!("{}. Groups could not be read: {error}", no_such_pod(namespace, target))
+        }
+        Err(error) if error.code() == Some(404) => {
+            bail!("this cluster has no GroupPlacements. Upgrade Spillway's chart, or name one of the group's pods")
+        }
+        Err(error) => return Err(error).context("cannot read the groups. Name one of the group's pods instead"),
+    };
+    if !groups.iter().any(|group| group.is_meant_by(target)) {
+        bail!(no_such_group(namespace, target, &groups));
+    }
+    groups.retain(|group| group.is_meant_by(target));
+    Ok(groups)
+}
+
+fn no_such_pod(namespace: &str, name: &str) -> String {
+    format!("there is no pod {name:?} in {namespace}; -n names another namespace")
+}
+
+fn no_such_group(namespace: &str, target: &str, groups: &[Group]) -> String {
+    let sought = if target.contains('/') { "group" } else { "pod or group" };
+    let existing = if groups.is_empty() {
+        "It has no groups: a group shows once it has a pod".to_owned()
+    } else {
+        one_line(&format!("Its groups are {}", enumerate(groups.iter().map(|group| &group.name))))
+    };
+    format!("there is no {sought} {target:?} in {namespace}; -n names another namespace. {existing}")
+}
+
+async fn explain_pod(api: &Cluster, pod: &Pod, timeout: Duration) -> Result<Explanation> {
+    if let Some(explanation) = from_stale_node(api, pod).await {
+        return Ok(explanation);
+    }
+    let namespace = pod.metadata.namespace();
+    let Some(mut explanation) = from_own_status(pod) else {
+        return ask_operator(&api.namespaced(namespace), pod, timeout).await;
+    };
+    if !Phase::of(pod).is_final() && Membership::of(pod).is_some() {
+        // Someone who may not read groups still gets the rest.
+        let groups = groups::list(api, Some(namespace)).await.unwrap_or_default();
+        explanation.message.extend(trouble_of_group(pod, &groups));
+    }
+    Ok(explanation)
+}
+
+/// A sentence about the pod's group, if that is degraded or being evicted. The pod's own status may not show this.
+fn trouble_of_group(pod: &Pod, groups: &[Group]) -> Option<String> {
+    let is_in_trouble = |group: &&Group| group.is_degraded() || group.status.state == GroupState::Evicting;
+    let group = groups.iter().filter(is_in_trouble).find(|group| group.has_bound_member(pod))?;
+    let trouble = format!(" Its group {} is {}. {}", group.name, group.state_and_site(), group.status.message);
+    Some(one_line(trouble.trim_end()))
 }
 
 fn render(Explanation { reason, message, sites }: &Explanation) -> String {
@@ -57,10 +125,11 @@ fn render(Explanation { reason, message, sites }: &Explanation) -> String {
 
 async fn get_pod(pods: &Api<Pod>, namespace: &str, name: &str) -> Result<Pod> {
     let pod = pods.get(name).await?;
-    pod.with_context(|| format!("there is no pod {name:?} in {namespace}; -n names another namespace"))
+    pod.with_context(|| no_such_pod(namespace, name))
 }
 
-/// Puts the question on the pod, waits for the operator to replace it with the answer, and removes that.
+/// Sets the pod's `EXPLAIN` annotation to `QUESTION`, waits for the operator to replace that with the answer, and then
+/// removes the annotation.
 async fn ask_operator(pods: &Api<Pod>, pod: &Pod, timeout: Duration) -> Result<Explanation> {
     annotate(pods, pod, QUESTION.into()).await?;
     let answer =
@@ -113,7 +182,8 @@ async fn from_stale_node(api: &Cluster, pod: &Pod) -> Option<Explanation> {
     Some(Explanation { reason: Reason::PeerUnavailable.name().to_owned(), message, sites: Vec::new() })
 }
 
-/// Once placement is done with a pod, the pod itself tells all there is.
+/// Explains a pod that is bound, has ended or is being deleted, from its status. Gives `None` for a pod that still
+/// waits for a node, which only the operator can explain.
 fn from_own_status(pod: &Pod) -> Option<Explanation> {
     let node = pod.spec.as_ref()?.node_name.as_deref();
     let phase = Phase::of(pod);
@@ -127,4 +197,32 @@ fn from_own_status(pod: &Pod) -> Option<Explanation> {
         None => return None,
     };
     Some(Explanation { reason: status.reason.unwrap_or_else(|| phase.name().to_owned()), message, sites: Vec::new() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::groups::tests::group;
+    use crate::fixtures::home_pod;
+
+    #[test]
+    fn a_bound_member_tells_of_its_groups_trouble() {
+        let pod = serde_json::from_value(home_pod("metadata: {labels: {spillway.dev/group: g}}")).unwrap();
+        for (status, expected) in [
+            ("state: Running", None),
+            ("state: Running, degradedSince: '2026-01-01T00:00:00Z'", Some(" Its group g is Degraded on farm. Why.")),
+            ("state: Evicting", Some(" Its group g is Evicting from farm. Why.")),
+        ] {
+            let groups = [group("g", &format!("{status}, site: farm, message: Why."))];
+            assert_eq!(trouble_of_group(&pod, &groups).as_deref(), expected);
+        }
+    }
+
+    #[test]
+    fn a_name_that_matches_nothing_is_answered_with_the_groups_that_exist() {
+        assert_eq!(
+            no_such_group("shop", "job/train", &[group("JobSet/train", "state: Waiting")]),
+            "there is no group \"job/train\" in shop; -n names another namespace. Its groups are JobSet/train"
+        );
+    }
 }

@@ -78,7 +78,7 @@ pub struct GrantOptions {
     resource_taints: Option<bool>,
 }
 
-/// One use of `--reserve` names a namespace, and changes to its quota.
+/// One `--reserve` flag: a namespace, and the changes to its quota. It is unrelated to a reservation of room for pods.
 #[derive(Clone)]
 struct Reservation {
     namespace: String,

@@ -9,6 +9,7 @@ mod daemons;
 mod doctor;
 mod explain;
 mod grant;
+mod groups;
 mod installed;
 mod invite;
 mod kubeconfig;
@@ -63,7 +64,7 @@ enum Command {
     Offload(offload::Options),
     /// Show peers and offloaded namespaces
     Status(status::Options),
-    /// Say why a pod waits, and what each site lacks
+    /// Say why a pod or a group waits, and what each site lacks
     Explain(explain::Options),
     /// Test the installation with real pods, and say how to fix what fails
     Doctor(doctor::Options),
@@ -101,7 +102,7 @@ enum Command {
     /// Print the CustomResourceDefinitions
     Crds {
         /// Print only the one with this plural name
-        #[arg(value_parser = ["foreignclusters", "namespaceoffloadings"])]
+        #[arg(value_parser = ["foreignclusters", "namespaceoffloadings", "groupplacements"])]
         plural: Option<String>,
     },
 }
@@ -111,7 +112,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let arguments = parse_arguments();
     crate::tls::provider().install_default().ok();
-    // Two threads: one may be busy, and heartbeats must go on. More would only cost memory.
+    // Two threads, so that the operator's heartbeats go on while one is busy. More would only cost memory.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let outcome = match runtime {
         Ok(runtime) => runtime.block_on(run(arguments)),

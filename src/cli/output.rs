@@ -36,7 +36,7 @@ impl Format {
             return Ok(escaped_json(value));
         }
         let yaml = serde_saphyr::to_string(value)?;
-        // Where the YAML leaves a control character unescaped, JSON stands in, which is YAML too.
+        // If the YAML has an unescaped control character, JSON is printed instead, since JSON is valid YAML.
         let document = if yaml.contains(drives_a_terminal) { escaped_json(value) } else { yaml };
         Ok(format!("---\n{document}"))
     }
@@ -134,7 +134,7 @@ impl Tone {
         }
     }
 
-    /// Further lines are indented, so that none passes for a message of its own.
+    /// Formats a message. Its lines after the first are indented, so that none looks like a message of its own.
     pub fn line(self, message: &str, coloured: bool) -> String {
         let label = self.paint(&format!("{}:", self.word()), coloured);
         let indented = printable(message).replace('\n', "\n  ");

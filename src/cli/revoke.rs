@@ -1,4 +1,5 @@
-//! Removes a scoped account from a peer: first its means to act, last the policies that held it in.
+//! Removes a scoped account from a peer: first its ServiceAccount and roles, and last the admission policies that limit
+//! it.
 //!
 //! The label `ACCOUNT` marks the objects that the account consists of, and `TENANT` the namespaces in which it runs
 //! pods. Such a namespace is `RESERVED` if the peer's admin made it. A notice is the time that home gets to move out.
@@ -26,7 +27,7 @@ use crate::k8s::{Api, Cluster, Error};
 
 const WHY: &str = "the account is revoked";
 
-/// Lists the namespaces that the account uses, and then those that it consists of.
+/// Lists the namespaces in which the account runs pods, and then those of its ServiceAccount and its tunnel end.
 async fn namespaces_of(api: &Cluster, account: &str) -> Result<Vec<ObjectMeta>, Error> {
     let mut found = work_namespaces(api, account).await?;
     let own = format!("{}={account},!{}", keys::ACCOUNT, keys::TENANT);
@@ -116,8 +117,8 @@ fn report_kept(account: &str, kept: &[&ObjectMeta]) -> Result<()> {
     let mut left_by_home = Vec::new();
     let mut with_volumes = Vec::new();
     for namespace in kept {
-        // Home takes the label `PEER` off a namespace that it has emptied and left, for the claims that this cluster's
-        // admin made there.
+        // When home leaves a namespace that holds claims made by the peer's admin, it empties the namespace and removes
+        // the label `PEER`, instead of deleting it.
         if namespace.label(keys::HOME).is_some() && namespace.label(keys::PEER).is_none() {
             left_by_home.push(namespace.name());
         } else {
@@ -146,7 +147,8 @@ async fn empty(api: &Cluster, namespace: &ObjectMeta, further_kinds: &[String]) 
     kinds.sort_by_key(|kind| kind.resource != "replicasets");
     for rights::GroupResource { resource: plural, group } in kinds {
         let Some(resource) = discover(api, plural, group).await? else { continue };
-        // A reserved namespace may also hold the admin's own settings. Nothing may go on running there.
+        // A reserved namespace may also hold the admin's own objects, so only those with the label `HOME` are deleted.
+        // But all pods and ReplicaSets are, since nothing may go on running there.
         let is_shared = namespace.label(keys::RESERVED).is_some() && !matches!(plural, "pods" | "replicasets");
         let selector = if is_shared { keys::HOME } else { "" };
         let objects = api.dynamic(&resource, Some(namespace.name())).labels(selector);

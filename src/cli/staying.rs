@@ -131,7 +131,8 @@ impl<'a> HomeSnapshot<'a> {
         Ok(paragraphs)
     }
 
-    /// A pod that exists stands for its workload, since it has what admission adds, such as a sidecar.
+    /// Lists the namespace's workloads, each with one pod to judge it by. Its newest pod is preferred to its template,
+    /// since a real pod has what admission adds, such as a sidecar.
     async fn workloads(&self, namespace: &str) -> Result<Vec<Workload>> {
         let mut pods = self.api.namespaced::<Pod>(namespace).list().await?;
         pods.retain(|pod| !Phase::of(pod).is_final() && !pod.metadata.is_deleting());
@@ -157,7 +158,7 @@ impl<'a> HomeSnapshot<'a> {
         Ok(found)
     }
 
-    /// Adds the token volume that admission would.
+    /// Adds the service account token volume that admission would add to a real pod.
     async fn with_token(&self, namespace: &str, mut pod: Pod) -> Result<Pod> {
         let account =
             self.api.namespaced::<ServiceAccount>(namespace).get(crate::model::pod::tokens::account(&pod)).await?;

@@ -26,7 +26,7 @@ use crate::tunnel::plan::{HOME_NAMESPACE, aliases, peer_namespace};
 
 /// A release sets the repository in which its image is published.
 const REPOSITORY: Option<&str> = option_env!("SPILLWAY_IMAGE_REPOSITORY");
-/// Home's end has this label if the CLI made it, and not the chart.
+/// Home's end has this label, with the value `MANAGER`, if the CLI made it and not the chart.
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const MANAGER: &str = "spillway";
 

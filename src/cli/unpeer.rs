@@ -40,7 +40,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let secret = secrets.metadata(&peer::secret_name(name)).await?;
     let our_secret = secret.filter(|secret| secret.label(keys::PEER) == Some(name));
     let peer: Option<ForeignCluster> = home.api.all::<ForeignCluster>().get_as(name).await?;
-    // An earlier run may have timed out, and the operator finished its part since.
+    // The Secret alone is enough: an earlier run may have timed out, and the ForeignCluster may have gone since.
     ensure!(peer.is_some() || our_secret.is_some(), peer::no_such_peer(name));
     warn_of_data(&home.api, name).await;
     if options.dry_run {
@@ -58,7 +58,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let in_status = peer.as_ref().and_then(|peer| peer.status.as_ref()?.account.as_deref());
     let in_secret = our_secret.as_ref().and_then(|secret| secret.annotation(keys::ACCOUNT));
     match in_status.or(in_secret) {
-        // The name came from the peer, and goes into a command.
+        // The account's name came from the peer, and goes into a command that we print, so it is checked first.
         Some(account) if crate::account::names::is_account(account) => {
             revoke_account(access, &options, peer.as_ref(), account).await
         }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod};
 use kube::core::{ApiResource, DynamicObject};
 use parking_lot::RwLock;
 use serde_json::json;
@@ -79,8 +79,8 @@ impl Binding {
         BoundObjects { binding: self, api: self.api.dynamic(resource, Some(&self.owner.foreign_namespace)) }
     }
 
-    /// Stores the answer to a write. An answer that lacks our labels is left out, since no watch would ever update it,
-    /// and then this gives false.
+    /// Stores the API server's response to a write. Gives false and stores nothing if the object lacks our labels,
+    /// since no watch would ever update it.
     pub fn note<T: Projection>(&self, store: &Store<T>, answer: impl Into<Option<Raw>>) -> bool {
         let Some(answer) = answer.into() else { return true };
         if !is_owned_by(&answer.metadata, &self.owner.labels()) {
@@ -96,6 +96,12 @@ impl Binding {
         let template = json!({"spec": {"schedulingGates": replica_set::scheduling_gates()}});
         let patch = json!({"metadata": {"uid": uid}, "spec": {"template": template}});
         self.of::<ReplicaSet>().api.merge(name, None, patch).await.found()
+    }
+
+    /// A client for the empty ConfigMap that releases held pods. Like lifting a scheduling gate, that is allowed
+    /// wherever updates are.
+    pub fn releaser(&self) -> Option<Api<ConfigMap>> {
+        (self.state.may_update() && self.is_confirmed).then(|| self.of::<ConfigMap>().api)
     }
 
     /// Adds or removes the finalizer that keeps a claim and its data on the peer. Every state allows this, since it
@@ -125,7 +131,8 @@ struct Entry {
     state: State,
     /// What keeps an unwanted namespace on the peer.
     blocker: Option<Cause>,
-    /// When the namespace's watches last began to tell what happens there.
+    /// Since when the foreign namespace has been watched. Any change of state resets this, unless both states have a
+    /// binding.
     watched_since: Timestamp,
     /// The count of gaps when the peer last showed the recorded UID.
     gaps_when_confirmed: u64,

@@ -1,4 +1,8 @@
 //! The home pods on one peer's virtual nodes: an index into the store of all home's pods.
+//!
+//! The index also has the pods that are only *reserved* on those nodes, and `changes` announces them. Of the methods
+//! that give pods, only those whose names say so include them. A *hold* is the ConfigMap that a reservation's foreign
+//! pods wait for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,7 +21,7 @@ use crate::model::pod::home::HomePod;
 pub struct BoundPods {
     all: Arc<HomePods>,
     index: RwLock<Index>,
-    /// Whether the pods of the nodes that the session began with are all here.
+    /// Whether the first call of `set_nodes` has filled the index.
     is_listed: watch::Sender<bool>,
     pub changes: Signal<Change<HomePod>>,
 }
@@ -26,8 +30,16 @@ pub struct BoundPods {
 struct Index {
     nodes: Vec<FollowedNode>,
     pods: BTreeMap<Key, Arc<HomePod>>,
-    /// The pods of each group whose number of members is stated, by the group's namespace and name.
-    groups: BTreeMap<Key, BTreeSet<Key>>,
+    /// The pods of each reservation, by its hold.
+    members: BTreeMap<Key, Members>,
+}
+
+/// The unfinished pods of one reservation, without its stand-ins.
+#[derive(Default)]
+struct Members {
+    all: BTreeSet<Key>,
+    /// The members that are not being deleted, and whose annotation `keys::FOREIGN_POD` names no foreign pod yet.
+    unrecorded: BTreeSet<Key>,
 }
 
 /// A virtual node whose pods the index is to hold.
@@ -38,8 +50,10 @@ pub struct FollowedNode {
     pub is_taken: bool,
 }
 
-fn group_of(key: &Key, pod: &HomePod) -> Option<Key> {
-    pod.group.as_ref().map(|group| Key::new(&key.namespace, &group.name))
+/// The hold of the reservation of which the pod is a member.
+fn hold_of(key: &Key, pod: &HomePod) -> Option<Key> {
+    let reservation = pod.reservation.as_ref().filter(|_| !pod.phase.is_final() && !pod.is_stand_in())?;
+    Some(Key::new(&key.namespace, reservation.hold()))
 }
 
 impl Index {
@@ -47,22 +61,32 @@ impl Index {
         self.nodes.iter().any(|node| !node.is_taken && node.name == *pod.node)
     }
 
+    fn under(&self, namespace: &str, prefix: &str) -> impl Iterator<Item = (&Key, &Arc<HomePod>)> {
+        let following = self.pods.range(Key::new(namespace, prefix)..);
+        following.take_while(move |(key, _)| key.namespace == namespace && key.name.starts_with(prefix))
+    }
+
     fn remove(&mut self, key: &Key) -> Option<Arc<HomePod>> {
         let old = self.pods.remove(key)?;
-        if let Some(group) = group_of(key, &old)
-            && let Some(members) = self.groups.get_mut(&group)
+        if let Some(hold) = hold_of(key, &old)
+            && let Some(members) = self.members.get_mut(&hold)
         {
-            members.remove(key);
-            if members.is_empty() {
-                self.groups.remove(&group);
+            members.all.remove(key);
+            members.unrecorded.remove(key);
+            if members.all.is_empty() {
+                self.members.remove(&hold);
             }
         }
         Some(old)
     }
 
     fn insert(&mut self, key: &Key, pod: Arc<HomePod>) {
-        if let Some(group) = group_of(key, &pod) {
-            self.groups.entry(group).or_default().insert(key.clone());
+        if let Some(hold) = hold_of(key, &pod) {
+            let members = self.members.entry(hold).or_default();
+            members.all.insert(key.clone());
+            if pod.recorded_uid.is_none() && !pod.is_deleting() {
+                members.unrecorded.insert(key.clone());
+            }
         }
         self.pods.insert(key.clone(), pod);
     }
@@ -109,7 +133,7 @@ impl BoundPods {
     }
 
     /// Sets the peer's nodes, once the store is listed. Pods that join the index are announced on `changes`.
-    /// Pods that leave it are not, since listeners would take them for deleted.
+    /// Bound pods that leave it are not, since listeners would take them for deleted.
     pub fn set_nodes(&self, nodes: Vec<FollowedNode>) {
         let mut index = self.index.write();
         if index.nodes == nodes && *self.is_listed.borrow() {
@@ -118,8 +142,11 @@ impl BoundPods {
         index.nodes = nodes;
         let dropped: Vec<_> =
             index.pods.iter().filter(|(_, pod)| !index.includes(pod)).map(|(key, _)| key.clone()).collect();
+        let mut withdrawn = Vec::new();
         for key in dropped {
-            index.remove(&key);
+            if let Some(pod) = index.remove(&key).filter(|pod| !pod.is_bound) {
+                withdrawn.push(Change { key, old: Some(pod), new: None, final_state: None });
+            }
         }
         let added = self.all.store.select(|key, entry| {
             let pod = entry.bound.as_ref()?;
@@ -129,6 +156,9 @@ impl BoundPods {
             index.insert(key, pod.clone());
         }
         drop(index);
+        for change in withdrawn {
+            self.changes.emit(&change);
+        }
         for (key, pod) in added {
             self.changes.emit(&Change { key, old: None, new: Some(pod), final_state: None });
         }
@@ -140,7 +170,7 @@ impl BoundPods {
     }
 
     pub async fn listed(&self) {
-        // The sender is ours, so it cannot have gone.
+        // `wait_for` fails only once the sender is dropped, and `self` owns the sender.
         self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await.ok();
     }
 
@@ -154,53 +184,86 @@ impl BoundPods {
         self.all.store.note(WHOLE_STORE, answer);
     }
 
+    /// Whether the pod's node is one whose pods belong in this index.
+    pub fn would_include(&self, pod: &HomePod) -> bool {
+        self.index.read().includes(pod)
+    }
+
     pub fn get(&self, key: &Key) -> Option<Arc<HomePod>> {
+        self.get_with_reserved(key).filter(|pod| pod.is_bound)
+    }
+
+    pub fn get_with_reserved(&self, key: &Key) -> Option<Arc<HomePod>> {
         self.index.read().pods.get(key).cloned()
     }
 
     /// Maps the pods, in key order. `pick` runs under the lock and must not use this index.
     pub fn select<R>(&self, mut pick: impl FnMut(&Key, &Arc<HomePod>) -> Option<R>) -> Vec<R> {
-        self.index.read().pods.iter().filter_map(|(key, pod)| pick(key, pod)).collect()
+        self.index.read().pods.iter().filter(|(_, pod)| pod.is_bound).filter_map(|(key, pod)| pick(key, pod)).collect()
     }
 
     /// `visitor` runs under the lock and must not use this index.
     pub fn visit(&self, mut visitor: impl FnMut(&Key, &HomePod)) {
         for (key, pod) in &self.index.read().pods {
-            visitor(key, pod);
+            if pod.is_bound {
+                visitor(key, pod);
+            }
         }
     }
 
     pub fn values(&self) -> Vec<Arc<HomePod>> {
-        self.index.read().pods.values().cloned().collect()
+        self.select(|_, pod| Some(pod.clone()))
     }
 
     /// The pods of a namespace whose names start with `prefix`.
     pub fn under(&self, namespace: &str, prefix: &str) -> Vec<(Key, Arc<HomePod>)> {
         let index = self.index.read();
-        let following = index.pods.range(Key::new(namespace, prefix)..);
-        let found = following.take_while(|(key, _)| key.namespace == namespace && key.name.starts_with(prefix));
-        found.map(|(key, pod)| (key.clone(), pod.clone())).collect()
+        let bound = index.under(namespace, prefix).filter(|(_, pod)| pod.is_bound);
+        bound.map(|(key, pod)| (key.clone(), pod.clone())).collect()
     }
 
     pub fn any(&self, namespace: &str, test: impl Fn(&HomePod) -> bool) -> bool {
-        let index = self.index.read();
-        let following = index.pods.range(Key::new(namespace, "")..);
-        following.take_while(|(key, _)| key.namespace == namespace).any(|(_, pod)| test(pod))
+        self.any_with_reserved(namespace, |pod| pod.is_bound && test(pod))
+    }
+
+    pub fn any_with_reserved(&self, namespace: &str, test: impl Fn(&HomePod) -> bool) -> bool {
+        self.index.read().under(namespace, "").any(|(_, pod)| test(pod))
     }
 
     /// The pods of one namespace, or of all.
     pub fn entries(&self, namespace: Option<&str>) -> Vec<(Key, Arc<HomePod>)> {
+        let mut entries = self.entries_with_reserved(namespace);
+        entries.retain(|(_, pod)| pod.is_bound);
+        entries
+    }
+
+    pub fn entries_with_reserved(&self, namespace: Option<&str>) -> Vec<(Key, Arc<HomePod>)> {
+        let index = self.index.read();
+        let owned = |(key, pod): (&Key, &Arc<HomePod>)| (key.clone(), pod.clone());
         match namespace {
-            Some(namespace) => self.under(namespace, ""),
-            None => self.select(|key, pod| Some((key.clone(), pod.clone()))),
+            Some(namespace) => index.under(namespace, "").map(owned).collect(),
+            None => index.pods.iter().map(owned).collect(),
         }
     }
 
-    /// The pods of this pod's group on this peer, itself included. Empty unless the group states how many members it
-    /// has.
-    pub fn group_members(&self, key: &Key, pod: &HomePod) -> Vec<(Key, Arc<HomePod>)> {
+    /// The holds of all reservations that have members.
+    pub fn holds(&self) -> Vec<Key> {
+        self.index.read().members.keys().cloned().collect()
+    }
+
+    /// The unfinished pods of the reservation with this hold, bound or not, without its stand-ins.
+    pub fn members(&self, hold: &Key) -> Vec<(Key, Arc<HomePod>)> {
         let index = self.index.read();
-        let members = group_of(key, pod).and_then(|group| index.groups.get(&group));
-        members.into_iter().flatten().filter_map(|key| Some((key.clone(), index.pods.get(key)?.clone()))).collect()
+        let keys = index.members.get(hold).into_iter().flat_map(|members| &members.all);
+        keys.filter_map(|key| Some((key.clone(), index.pods.get(key)?.clone()))).collect()
+    }
+
+    pub fn has_members(&self, hold: &Key) -> bool {
+        self.index.read().members.contains_key(hold)
+    }
+
+    /// Whether a member has yet to record its foreign pod in `keys::FOREIGN_POD`. This does not scan the members.
+    pub fn has_unrecorded_members(&self, hold: &Key) -> bool {
+        self.index.read().members.get(hold).is_some_and(|members| !members.unrecorded.is_empty())
     }
 }

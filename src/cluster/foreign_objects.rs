@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod};
 
 use crate::copies::plan::Reflector;
 use crate::copies::stores::ReflectedStores;
@@ -30,11 +30,16 @@ pub struct ForeignObjects {
     pub copies: ReflectedStores,
 }
 
+/// Indexes a pod that was created held by the key of the ConfigMap that it waits for. A term here is an index key.
+fn hold_term(key: &Key, pod: &ForeignPod) -> Vec<String> {
+    pod.hold.iter().map(|hold| Key::new(&key.namespace, &**hold).to_string()).collect()
+}
+
 impl ForeignObjects {
     /// Makes empty stores, whose memory counts against the peer's budget.
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self {
-            pods: Store::within(budget),
+            pods: Store::within(budget).indexed_by(hold_term),
             replica_sets: Store::within(budget),
             claims: Store::within(budget),
             copies: ReflectedStores::of_copies(budget),
@@ -84,6 +89,16 @@ impl ForeignObjects {
     pub fn pods_of(&self, home: &Key) -> Vec<Arc<ForeignPod>> {
         let near = self.pods.under(&home.namespace, name_prefix(&home.name));
         near.into_iter().map(|(_, pod)| pod).filter(|pod| pod.home_name() == home.name).collect()
+    }
+
+    /// The pods that were created to wait for this ConfigMap.
+    pub fn pods_held_by(&self, hold: &Key) -> Vec<Arc<ForeignPod>> {
+        self.pods.lookup(&hold.to_string()).into_iter().map(|(_, pod)| pod).collect()
+    }
+
+    /// Whether the ConfigMap that held pods wait for exists.
+    pub fn is_released(&self, hold: &Key) -> bool {
+        self.copies.of::<ConfigMap>().get(hold).is_some()
     }
 
     /// The foreign pod whose status the home pod shows. Among several, the one that the home pod's annotation records

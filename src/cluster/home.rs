@@ -188,7 +188,7 @@ impl Home {
         self.foreign_clusters.get(&Key::cluster_scoped(name)).is_some() || self.unreadable_peer(name).is_some()
     }
 
-    /// What this peer's virtual nodes offer together.
+    /// The sum of the allocatable resources of this peer's virtual nodes.
     pub fn offered_by(&self, peer: &str) -> Resources {
         let mut offered = Resources::default();
         for (_, node) in self.nodes.lookup(peer) {

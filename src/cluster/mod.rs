@@ -1,5 +1,6 @@
 //! What controllers know of the two clusters. Each controller is handed only the parts that it uses.
 
+pub mod answers;
 pub mod bindings;
 mod bound_pods;
 pub mod connection;

@@ -62,7 +62,7 @@ impl Config {
     }
 }
 
-/// Who answers at the peer's address.
+/// Which cluster answers at the peer's address, and what our credential may do there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
     pub cluster_id: String,
@@ -82,7 +82,7 @@ pub struct ObservedCondition {
 /// What the session's controllers have found out about the peer. It is kept only in memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PeerState {
-    /// Who last answered. This is kept while the peer is down.
+    /// The cluster that last answered. This is kept while the peer is down.
     pub identity: Option<Identity>,
     /// The ForeignCluster's conditions, as far as they are known.
     pub conditions: BTreeMap<&'static str, ObservedCondition>,
@@ -236,7 +236,7 @@ impl Peer {
     }
 
     pub async fn until(&self, test: impl Fn(&PeerState) -> bool) {
-        // The sender is ours, so it cannot have gone.
+        // `wait_for` fails only once the sender is dropped, and `self` owns the sender.
         self.state.subscribe().wait_for(test).await.ok();
     }
 

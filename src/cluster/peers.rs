@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::answers::Answers;
 use super::{ForeignObjects, Peer, PeerNodes};
 use crate::k8s::Handlers;
 use crate::k8s::problems::Problems;
@@ -16,6 +17,7 @@ pub struct PeerView {
     pub peer_nodes: Arc<PeerNodes>,
     pub foreign: Arc<ForeignObjects>,
     pub peer_problems: Arc<Problems>,
+    pub answers: Arc<Answers>,
 }
 
 /// The views of the running sessions, by the peer's name.
@@ -47,11 +49,12 @@ impl Peers {
     /// Shows the view, and passes on its changes, for as long as this is polled.
     pub async fn publish(self: Arc<Self>, view: PeerView) {
         let view = Arc::new(view);
-        let PeerView { peer, peer_nodes, foreign, peer_problems } = &*view;
+        let PeerView { peer, peer_nodes, foreign, peer_problems, answers } = &*view;
         let handlers = Handlers::of(&self)
             .on(&peer_nodes.nodes.changes, |peers, change| peers.changed_if(change.old != change.new))
             .on(&peer_nodes.usage_changes, |peers, ()| peers.changed())
             .on(&peer_nodes.listings, |peers, ()| peers.changed())
+            .on(&answers.changes, |peers, ()| peers.changed())
             .on(&peer_problems.changes, |peers, _| peers.changed())
             .on(&foreign.pods.changes, |peers, change| {
                 let old_node = change.old.as_ref().and_then(|pod| pod.node.as_ref().filter(|_| pod.may_be_running()));

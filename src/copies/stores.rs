@@ -116,7 +116,8 @@ async fn fill_store(store: &Store<Serialized>, scope: &str, informer: Option<Inf
     }
 }
 
-/// A source is found by its parent, by its cluster IPs, and by the namespaces that its translation looks at.
+/// The strings under which the store indexes a source: its parent's key, its cluster IPs, and the namespaces that its
+/// translation looks at.
 fn index_terms(reflector: &Reflector, key: &Key, source: &Serialized) -> Vec<String> {
     let mut terms = Vec::new();
     if let Some(parent) = parent_name(reflector, source) {
@@ -131,7 +132,7 @@ fn index_terms(reflector: &Reflector, key: &Key, source: &Serialized) -> Vec<Str
     terms
 }
 
-/// The index term of the sources whose translation looks at these namespaces.
+/// The string under which the store indexes the sources whose translation looks at these namespaces.
 pub fn reader_term(namespaces: &NamespaceSet) -> String {
     match namespaces {
         NamespaceSet::All => "=".to_owned(),

@@ -1,14 +1,14 @@
 //! The devices that a cluster offers through resource claims.
 
 pub mod plan;
-mod selector;
 
 use std::sync::Arc;
 
-use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceSlice};
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice};
 
 use crate::k8s::budget::Budget;
 use crate::k8s::informer::Informers;
+use crate::k8s::object::Key;
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Handlers, Store};
 
@@ -17,16 +17,33 @@ pub struct Inventory {
     slices: Store<plan::Slice>,
     classes: Store<plan::Class>,
     pub claims: Store<plan::Claim>,
+    /// Only home's templates are watched.
+    templates: Option<Store<plan::Template>>,
 }
 
 impl Inventory {
+    pub fn of_home() -> Self {
+        Self { templates: Some(Store::default()), ..Self::default() }
+    }
+
     pub fn within(budget: &Arc<Budget>) -> Self {
-        Self { slices: Store::within(budget), classes: Store::within(budget), claims: Store::within(budget) }
+        Self {
+            slices: Store::within(budget),
+            classes: Store::within(budget),
+            claims: Store::within(budget),
+            templates: None,
+        }
     }
 
     /// A cluster without the API has no devices.
     pub async fn watch(&self, informers: &Informers) {
+        let templates = async {
+            if let Some(templates) = &self.templates {
+                informers.of::<ResourceClaimTemplate>().optional().fill(templates).await;
+            }
+        };
         tokio::join!(
+            templates,
             informers.of::<ResourceSlice>().optional().fill(&self.slices),
             informers.of::<DeviceClass>().optional().fill(&self.classes),
             informers.of::<ResourceClaim>().optional().fill(&self.claims),
@@ -39,13 +56,22 @@ impl Inventory {
             self.classes.listed(WHOLE_STORE),
             self.claims.listed(WHOLE_STORE)
         );
+        if let Some(templates) = &self.templates {
+            templates.listed(WHOLE_STORE).await;
+        }
     }
 
     pub fn is_listed(&self) -> bool {
-        self.slices.is_listed(WHOLE_STORE) && self.classes.is_listed(WHOLE_STORE) && self.claims.is_listed(WHOLE_STORE)
+        self.slices.is_listed(WHOLE_STORE)
+            && self.classes.is_listed(WHOLE_STORE)
+            && self.claims.is_listed(WHOLE_STORE)
+            && self.templates.as_ref().is_none_or(|templates| templates.is_listed(WHOLE_STORE))
     }
 
-    pub fn on_change<C: Send + Sync + 'static>(&self, handlers: Handlers<C>, handler: fn(&C)) -> Handlers<C> {
+    pub fn on_change<C: Send + Sync + 'static>(&self, mut handlers: Handlers<C>, handler: fn(&C)) -> Handlers<C> {
+        if let Some(templates) = &self.templates {
+            handlers = handlers.on(&templates.changes, move |controller, _| handler(controller));
+        }
         handlers
             .on(&self.slices.changes, move |controller, _| handler(controller))
             .on(&self.classes.changes, move |controller, _| handler(controller))
@@ -54,6 +80,11 @@ impl Inventory {
                     handler(controller);
                 }
             })
+    }
+
+    /// The claim that a pod would get from this ResourceClaimTemplate of home's. It has the template's name and UID.
+    pub fn template(&self, key: &Key) -> Option<Arc<plan::Claim>> {
+        Some(self.templates.as_ref()?.get(key)?.claim.clone())
     }
 
     pub fn devices(&self) -> plan::Devices {

@@ -61,12 +61,13 @@ pub(super) fn smaller_page(size: u32) -> Option<u32> {
     (size > 1).then(|| size.div_ceil(4))
 }
 
-/// Replaces an invalid namespace with `-`, which cannot exist. kube does not check the name, and servers resolve `..`.
+/// Replaces an invalid namespace with `-`, which cannot exist. kube puts the name into the URL unchecked, so one with
+/// `..` in it could lead to other objects.
 fn safe_namespace(namespace: &str) -> &str {
     if is_dns_label(namespace) { namespace } else { "-" }
 }
 
-/// kube's own `Api` for a kind, as its watcher needs one. With `M`, the server sends only metadata.
+/// kube's own `Api` for a kind, which kube's watcher needs. With `M`, the server sends only metadata.
 pub(super) fn raw_api<const M: bool>(cluster: &Cluster, kind: &ApiResource, within: Option<&str>) -> kube::Api<Raw<M>> {
     match within {
         Some(namespace) => kube::Api::namespaced_with(cluster.kube(), safe_namespace(namespace), kind),
@@ -100,7 +101,7 @@ impl Objects {
     /// Makes the call within the client's deadline, and names it in any error.
     async fn call(&self, name: &str, subresource: Option<&str>, call: Call) -> Result<Raw, Error> {
         let verb = call.verb();
-        // The future is boxed, since every caller's own would otherwise hold room for it.
+        // The future is boxed, since it would otherwise enlarge the future of every caller.
         let answer = self.cluster.in_time(Box::pin(self.send(name, subresource, call))).await;
         answer.map_err(|failure| {
             let part = subresource.map(|subresource| format!("the {subresource} of ")).unwrap_or_default();
@@ -138,13 +139,19 @@ impl Objects {
         })
     }
 
+    async fn read_page<const M: bool>(&self, options: &ListParams) -> Result<ObjectList<Raw<M>>, Failure> {
+        let builder = self.request_builder();
+        let request = if M { builder.list_metadata(options) } else { builder.list(options) };
+        let body = self.cluster.fetch(request.map_err(kube::Error::BuildRequest)?).await?;
+        parse_answer(&body)
+    }
+
     async fn read_pages<const M: bool>(&self) -> Result<Vec<Raw<M>>, Failure> {
-        let api = raw_api::<M>(&self.cluster, &self.resource, self.namespace.as_deref());
         let mut options = self.selectors.clone().limit(PAGE_SIZE);
         let mut items = Vec::new();
         let mut asked_for = 0;
         while asked_for < LIST_LIMIT && items.len() < LIST_LIMIT {
-            let page = match self.cluster.in_time(async { Ok(api.list(&options).await?) }).await {
+            let page = match self.cluster.in_time(self.read_page::<M>(&options)).await {
                 Err(Failure::TooLarge) if let Some(smaller) = options.limit.and_then(smaller_page) => {
                     options.limit = Some(smaller);
                     continue;
@@ -288,6 +295,12 @@ impl<K: DeserializeOwned, Access> Api<K, Access> {
     /// Deletes the object with this UID, and leaves what it owns.
     pub async fn orphan(&self, name: &str, uid: &str, why: &str) -> Result<Option<Raw>, Error> {
         self.delete_with(name, DeleteParams::orphan().preconditions(has_uid(uid)), why).await
+    }
+
+    /// Deletes the object, unless it has changed since this metadata was read.
+    pub async fn delete_unchanged(&self, object: &ObjectMeta, why: &str) -> Result<Option<Raw>, Error> {
+        let unchanged = Preconditions { resource_version: object.resource_version.clone(), ..has_uid(object.uid()) };
+        self.delete_with(object.name(), DeleteParams::background().preconditions(unchanged), why).await
     }
 
     async fn delete_with(&self, name: &str, options: DeleteParams, why: &str) -> Result<Option<Raw>, Error> {

@@ -89,7 +89,7 @@ impl Call {
 }
 
 impl Expected {
-    /// Any proxy on the way can say 200, which proves nothing unless the answer is about this call.
+    /// Whether the answer is about this call. A 200 alone proves nothing, since any proxy on the way can send one.
     pub fn is_met_by(self, kind: &str, name: &str, answer: &Raw) -> bool {
         match self {
             Self::StoredObject => answer.metadata.name() == name && answer.metadata.resource_version.is_some(),

@@ -21,7 +21,8 @@ use super::transport::{Reply, Transport};
 use super::{Error, Failure};
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// Parsed, a JSON value takes tens of bytes however short its text, so a peer's answers are limited in values too.
+/// The most JSON values in one answer of a peer. A limit in bytes is not enough, since a parsed value takes tens of
+/// bytes however short its text.
 const PEER_VALUES: usize = 500_000;
 
 /// Whose server answers.
@@ -112,7 +113,7 @@ impl Cluster {
         &self.sender.peer
     }
 
-    /// Where the cluster is, as a message says it.
+    /// The words "on PEER" or "in this cluster", for messages.
     pub(super) fn place(&self) -> String {
         if let Side::Peer = self.sender.side { format!("on {}", self.peer()) } else { "in this cluster".to_owned() }
     }
@@ -135,8 +136,8 @@ impl Cluster {
         self.kube.get_or_init(connect).clone()
     }
 
-    /// Gives the whole body of a successful answer. kube's client would pass the request through a task of its own,
-    /// and copy the body. The caller sets the deadline for reading the body, with `in_time`.
+    /// Gives the whole body of a successful answer. This bypasses kube's client, which would pass the request through a
+    /// task of its own and copy the body. The caller sets the deadline for reading the body, with `in_time`.
     pub(super) async fn fetch(&self, request: Request<Vec<u8>>) -> Result<Bytes, Failure> {
         let response = self.sender.send(request.map(Body::from)).await?;
         read_body(response.into_body()).await
@@ -147,7 +148,8 @@ impl Cluster {
         self.sender.in_time(call).await
     }
 
-    /// Sends a request for a stream or an upgrade. The answer comes back as it is, whatever its status.
+    /// Sends a request for a stream or an upgrade. The answer comes back as it is, whatever its status. Unlike other
+    /// calls, this one is neither counted nor checked against the fence.
     pub async fn relay(&self, request: Request<Body>) -> Result<Response<hyper::body::Incoming>, Error> {
         Ok(self.in_time(self.sender.transport.send_exclusive(request)).await?)
     }
@@ -192,7 +194,7 @@ impl Sender {
         let code = match &status {
             None => "none",
             Some(status) if status.canonical_reason().is_some() => status.as_str(),
-            // A peer could otherwise make a series for each of hundreds of codes.
+            // Unknown codes share a label, or a peer could make a metric series for each of hundreds of codes.
             Some(_) => "other",
         };
         API_REQUESTS.with_label_values(&[&*self.peer, self.side.metric_label(), verb, code]).inc();

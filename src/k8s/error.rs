@@ -87,7 +87,7 @@ impl Failure {
         }
     }
 
-    /// Only the API server's own word counts: a 404 from a proxy in between is no absence.
+    /// Whether the API server itself said `NotFound`. A 404 from a proxy in between does not prove an absence.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Status { code: 404, reason, .. } if reason == "NotFound")
     }

@@ -20,7 +20,8 @@ use super::{Cluster, Error, names};
 
 /// The most Events of a peer that wait in each of their two queues.
 const BACKLOG: usize = 500;
-/// The API server keeps an Event for an hour, so one that still applies may be said again.
+/// How long a repeat of an Event is suppressed. The API server drops an Event after an hour, so one that still applies
+/// must be written again.
 const MEMORY: Duration = Duration::from_mins(45);
 const MEMORY_CAPACITY: usize = 4096;
 
@@ -133,7 +134,7 @@ struct Recorded {
 /// The Events that wait to be written, and a memory of recent ones.
 #[derive(Default)]
 struct Backlog {
-    /// Our own Events are never dropped. One for each topic may wait, which bounds them.
+    /// This queue has no limit. It is bounded because at most one Event waits for each `Topic`.
     own: VecDeque<NewEvent>,
     own_topics: HashSet<Topic>,
     peer_warnings: VecDeque<NewEvent>,

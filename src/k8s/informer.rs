@@ -1,7 +1,8 @@
 //! Watches that never end, and that fill stores.
 //!
 //! A *scope* is the named part of a store that one informer fills. A lazy informer leaves an empty scope *dormant*,
-//! without a watch, until the scope is *woken* before our first write there.
+//! without a watch, until the scope is *woken* before our first write there. An *outage* is a run of failures of one
+//! watch, which is *stale* once it has outlasted `TOLERANCE`.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -18,22 +19,24 @@ use super::api::{raw_api, smaller_page};
 use super::object::{Key, MetaExt};
 use super::problems::{Fault, Problems, Reported};
 use super::raw::{Projection, Raw};
+use super::running::undisturbed;
 use super::store::{Origin, Skipped, Store};
 use super::workqueue::backoff;
 use super::{Cluster, Failure};
 
-/// A list that has brought nothing for this long hangs.
+/// A list that has brought nothing for this long counts as failed.
 const LIST_TIMEOUT: Duration = Duration::from_mins(1);
 /// After this many failures in a row we list again, since a watch cannot resume on a restored or replaced server.
 const FAILURES_BEFORE_RELIST: u32 = 3;
 
 /// How long calls may fail, as they do while an API server restarts, before what we know counts as stale.
 pub const TOLERANCE: Duration = Duration::from_secs(15);
-/// A watch gives no sign that it has begun, so after a failure it counts as mended once this long passes without an
-/// error.
+/// kube's watcher gives no sign that a watch has begun, so an outage counts as over once a watch has run for this long
+/// without an error.
 const PROBATION: Duration = Duration::from_secs(2);
 
-/// After an outage every watch lists again, and each list holds a page in memory and a seat in the server.
+/// Lists are limited, since after an outage every watch lists again, and each list takes a page of our memory and some
+/// of the API server's capacity for concurrent requests.
 const LISTS_AT_ONCE: usize = 10;
 const PAGE: u32 = 50;
 
@@ -48,7 +51,7 @@ pub struct Informer {
     namespace: Option<String>,
     config: watcher::Config,
     scope: String,
-    /// Files the objects under the scope, in place of their own namespace.
+    /// Whether the store's keys have `scope` in place of the objects' own namespace; see `filed_under`.
     refiled: bool,
     is_optional: bool,
     is_lazy: bool,
@@ -133,10 +136,11 @@ impl Informer {
         let mut unreadable = HashMap::new();
         let mut on_event = |event| self.apply(event, store, &mut unreadable);
         let dormancy = || (self.is_lazy && store.is_dormant(&self.scope)).then(|| store.woken(&self.scope).boxed());
+        // Many watches share a task. `undisturbed` keeps an event of another watch from having this one polled too.
         if store.is_metadata_only() {
-            self.watch::<true>(Raw::without_body, &mut on_event, &dormancy).await;
+            undisturbed(self.watch::<true>(Raw::without_body, &mut on_event, &dormancy)).await;
         } else {
-            self.watch::<false>(|whole| whole, &mut on_event, &dormancy).await;
+            undisturbed(self.watch::<false>(|whole| whole, &mut on_event, &dormancy)).await;
         }
     }
 
@@ -236,7 +240,7 @@ impl Informer {
                             failures = 0;
                             turn = None;
                             page_size = self.config.page_size;
-                            // The outage is over, unless only a list has worked and it was the watch that failed.
+                            // A list that works does not end an outage in which the watch failed. All else does.
                             outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
                         was_listed |= ends_list;

@@ -21,6 +21,7 @@ mod quantity;
 pub mod rate_limiter;
 pub mod raw;
 pub mod resources;
+mod running;
 pub mod selector;
 pub mod server;
 pub mod signal;

@@ -1,6 +1,6 @@
 //! Digests, and names and messages that stay within Kubernetes' limits.
 
-/// Messages may quote a peer, which must not be able to bloat our objects.
+/// The most bytes in a message. Messages may quote a peer, which must not be able to bloat our objects.
 const MESSAGE_LIMIT: usize = 1000;
 
 /// The digest of a value's JSON, with the keys in order. Digests are stored, so this must never change.

@@ -26,7 +26,7 @@ pub struct Problem {
 /// The way in which a watch falls short.
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// The watch has just failed, which most often passes.
+    /// The watch has been failing for no longer than `informer::TOLERANCE`, and will most likely recover.
     Interrupted(Failure),
     /// The watch keeps failing, so its store is out of date.
     Stale(Failure),
@@ -67,7 +67,7 @@ pub fn describe_unreadable(kind: &str, key: &Key, why: &Unreadable) -> String {
 /// The present problems of the watches on one cluster.
 pub struct Problems {
     peer: String,
-    /// Where the cluster is, as messages say it.
+    /// The words "on PEER" or "in this cluster", for messages.
     place: String,
     /// The keys rise with each report, so the oldest problem comes first.
     entries: RwLock<BTreeMap<u64, Problem>>,

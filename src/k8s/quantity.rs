@@ -72,7 +72,8 @@ impl Scale {
     }
 }
 
-/// Describes the first entry that no pod's request could ever meet. The words follow a field's name in a message.
+/// Describes the first entry whose name no pod could request, or whose amount cannot be parsed. The text is the rest of
+/// a sentence that starts with the name of the field that holds `amounts`.
 pub fn mistake_in(amounts: &Quantities) -> Option<String> {
     for (name, Quantity(amount)) in amounts {
         if !is_requestable(name) {

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use kube::core::ApiResource;
-use serde::de::{DeserializeOwned, Error};
+use serde::de::{DeserializeOwned, Error, IgnoredAny, MapAccess, Visitor};
+use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
@@ -34,10 +35,15 @@ pub trait Projection: Sized + Send + Sync + 'static {
 
     fn read(object: &Raw) -> Result<Self, Unreadable>;
 
-    /// Like `read`, but may save memory by sharing equal parts with `similar`. That holds the store's earlier value for
-    /// this object, if there is one, and then the values next to it in key order.
+    /// Like `read`, but may save memory by sharing equal parts with the values in `similar`: the store's earlier value
+    /// for this object, if there is one, and then the nearest values in key order.
     fn read_beside(object: &Raw, _similar: &[&Self]) -> Result<Self, Unreadable> {
         Self::read(object)
+    }
+
+    /// Whether the value holds the parts that `read_beside` shares. A store prefers such values for `similar`.
+    fn has_parts_to_share(&self) -> bool {
+        true
     }
 
     /// Carries over, from the store's earlier value under the same name, what the new object no longer shows.
@@ -57,8 +63,34 @@ pub struct Raw<const METADATA_ONLY: bool = false> {
     pub metadata: ObjectMeta,
     /// Empty in the items of most lists.
     pub(super) kind: String,
-    /// Each top-level field's JSON, so that reading one does not scan the others again.
+    /// `None` if all but the metadata was dropped.
+    body: Option<Body>,
+}
+
+/// What an object has besides the metadata that is kept.
+#[derive(Clone, Default)]
+struct Body {
+    /// The JSON of each top-level field but the metadata, so that reading one does not scan the others again.
     fields: BTreeMap<String, Box<RawValue>>,
+    /// The last applied configuration, which an object that is parsed and written back must not lose.
+    last_applied: Option<String>,
+}
+
+/// An object's JSON, put together again.
+struct Joined<'a> {
+    metadata: &'a ObjectMeta,
+    body: Option<&'a Body>,
+}
+
+impl Serialize for Joined<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("metadata", self.metadata)?;
+        for (name, json) in self.body.iter().flat_map(|body| &body.fields) {
+            object.serialize_entry(name, json)?;
+        }
+        object.end()
+    }
 }
 
 /// Reads an `ObjectMeta`, but skips its managed fields.
@@ -87,23 +119,24 @@ struct SmallMeta {
 #[derive(Default, Deserialize)]
 struct Metadata(#[serde(with = "SmallMeta")] ObjectMeta);
 
-/// Parses one top-level field, and gives the default if it is absent or null.
-fn field<T: DeserializeOwned + Default>(fields: &BTreeMap<String, Box<RawValue>>, name: &str) -> serde_json::Result<T> {
-    serde_json::from_str(fields.get(name).map_or("null", |json| json.get())).map(Option::unwrap_or_default)
-}
-
 impl Raw {
     pub fn of(object: &impl Serialize) -> Result<Self, Unreadable> {
         Ok(serde_json::from_str(&serde_json::to_string(object)?)?)
     }
 
+    /// Parses all of the object but its managed fields.
     pub fn parse<K: DeserializeOwned>(&self) -> Result<K, Unreadable> {
-        Ok(serde_json::from_str(&serde_json::to_string(&self.fields)?)?)
+        Ok(serde_json::from_str(&serde_json::to_string(self)?)?)
     }
 
-    /// A top-level field's JSON as it came, or `null` if it is absent.
+    /// The JSON of a top-level field other than the metadata as it came, or `null` if it is absent.
     pub fn field_json(&self, name: &str) -> &str {
-        self.fields.get(name).map_or("null", |json| json.get())
+        self.body.as_ref().and_then(|body| body.fields.get(name)).map_or("null", |json| json.get())
+    }
+
+    /// Parses one top-level field, and gives the default if it is absent or null.
+    fn field<T: DeserializeOwned + Default>(&self, name: &str) -> serde_json::Result<T> {
+        serde_json::from_str(self.field_json(name)).map(Option::unwrap_or_default)
     }
 
     /// Reads as much of the spec and of the status as these types name, and skips the rest.
@@ -112,19 +145,15 @@ impl Raw {
         Spec: DeserializeOwned + Default,
         Status: DeserializeOwned + Default,
     {
-        Ok((field(&self.fields, "spec")?, field(&self.fields, "status")?))
+        Ok((self.field("spec")?, self.field("status")?))
     }
 
     /// The object's JSON with only the metadata that is kept. It is empty if all but the metadata was dropped.
     pub fn compact(&self) -> Result<Box<str>, Unreadable> {
-        if self.fields.is_empty() {
-            return Ok(Box::default());
-        }
-        let metadata = serde_json::value::to_raw_value(&self.metadata)?;
-        let mut fields: BTreeMap<_, _> = self.fields.iter().map(|(name, json)| (name.as_str(), json)).collect();
-        fields.insert("metadata", &metadata);
-        // Copied, since shrinking the buffer would leave a hole after each object.
-        Ok(serde_json::to_string(&fields)?.as_str().into())
+        let Some(body) = &self.body else { return Ok(Box::default()) };
+        let joined = Joined { metadata: &self.metadata, body: Some(body) };
+        // The text is copied to an allocation of its exact size, since shrinking the buffer would fragment the heap.
+        Ok(serde_json::to_string(&joined)?.as_str().into())
     }
 
     /// Like `parse`, but the error names the field and may quote its value. Only for kinds that hold nothing secret.
@@ -136,26 +165,57 @@ impl Raw {
 
 impl<const M: bool> Raw<M> {
     pub(super) fn without_body(self) -> Raw {
-        Raw { metadata: self.metadata, kind: self.kind, fields: BTreeMap::new() }
+        Raw { metadata: self.metadata, kind: self.kind, body: None }
     }
 }
 
 impl<'de, const M: bool> Deserialize<'de> for Raw<M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let fields = BTreeMap::deserialize(deserializer)?;
-        let kind = field(&fields, "kind").map_err(D::Error::custom)?;
-        let Metadata(mut metadata) = field(&fields, "metadata").map_err(D::Error::custom)?;
+        deserializer.deserialize_map(RawVisitor)
+    }
+}
+
+/// Parses the metadata in the same pass that splits the object into fields. So the managed fields, which are half of a
+/// pod's text, are scanned only once.
+struct RawVisitor<const METADATA_ONLY: bool>;
+
+impl<'de, const M: bool> Visitor<'de> for RawVisitor<M> {
+    type Value = Raw<M>;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a Kubernetes object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Raw<M>, A::Error> {
+        let mut metadata = ObjectMeta::default();
+        let mut body = Body::default();
+        while let Some(name) = object.next_key::<String>()? {
+            if name == "metadata" {
+                metadata = object.next_value::<Option<Metadata>>()?.unwrap_or_default().0;
+            } else if M && name != "kind" {
+                object.next_value::<IgnoredAny>()?;
+            } else {
+                body.fields.insert(name, object.next_value()?);
+            }
+        }
+        let kind = body.fields.get("kind").map_or("null", |json| json.get());
+        let kind: Option<String> = serde_json::from_str(kind).map_err(A::Error::custom)?;
         if let Some(annotations) = &mut metadata.annotations {
-            annotations.remove(LAST_APPLIED);
+            body.last_applied = annotations.remove(LAST_APPLIED);
         }
         metadata.annotations.take_if(|annotations| annotations.is_empty());
-        Ok(Self { metadata, kind, fields: if M { BTreeMap::new() } else { fields } })
+        Ok(Raw { metadata, kind: kind.unwrap_or_default(), body: (!M).then_some(body) })
     }
 }
 
 impl Serialize for Raw {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.fields.serialize(serializer)
+        let body = self.body.as_ref();
+        let mut metadata = Cow::Borrowed(&self.metadata);
+        if let Some(last_applied) = body.and_then(|body| body.last_applied.as_ref()) {
+            metadata.to_mut().annotate(LAST_APPLIED, last_applied.clone());
+        }
+        Joined { metadata: &metadata, body }.serialize(serializer)
     }
 }
 
@@ -207,6 +267,22 @@ mod tests {
             serde_json::from_str::<serde_json::Value>(&compact).unwrap(),
             json!({"metadata": {"name": "a", "annotations": {"kept": "y"}}, "spec": spec})
         );
+    }
+
+    #[test]
+    fn a_parsed_object_lacks_only_its_managed_fields() {
+        let mut object =
+            json!({"kind": "Secret", "metadata": {"name": "a", "annotations": {LAST_APPLIED: "x"}}, "data": {}});
+        let expected = object.clone();
+        object["metadata"]["managedFields"] = json!([{"manager": "kubectl"}]);
+        let raw = Raw::of(&object).unwrap();
+        assert_eq!(raw.metadata.annotations, None);
+        assert_eq!(raw.parse::<serde_json::Value>().unwrap(), expected);
+
+        let partial: Raw<true> = serde_json::from_str(&object.to_string()).unwrap();
+        assert_eq!(partial.kind, "Secret");
+        assert_eq!(partial.metadata, raw.metadata);
+        assert_eq!(&*partial.without_body().compact().unwrap(), "");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::quantity::{LARGEST, is_extended};
 pub use super::quantity::{Quantities, format_quantity, mistake_in, parse_quantity};
 
-/// A peer could otherwise name enough resources to stall every sum.
+/// The most resource names that are kept. Without a limit, a peer could report enough of them to slow down every sum.
 const MOST_NAMES: usize = 256;
 
 /// Amounts of resources, in thousandths of a unit. A resource that is not named has the amount zero.
@@ -25,7 +25,7 @@ struct Entry {
 }
 
 impl Entry {
-    /// The names that nearly every pod has take no memory.
+    /// Borrows the names that nearly every pod has, so that they need no allocation.
     fn new(name: &str, amount: i128) -> Self {
         let name = match name {
             "cpu" => Cow::Borrowed("cpu"),
@@ -59,7 +59,8 @@ impl Resources {
         for (name, Quantity(text)) in quantities.into_iter().flatten().take(MOST_NAMES) {
             let amount = match parse_quantity(text) {
                 Some(amount) => amount,
-                // Only a quantity that is too large passes an API server and not our parser. It must not count as none.
+                // An API server has accepted this number, so our parser refused it as too large. It must not count as
+                // zero.
                 None if text.starts_with(|first: char| first.is_ascii_digit()) => LARGEST,
                 None => 0,
             };
@@ -109,7 +110,7 @@ impl Resources {
         self.combine(other, i128::saturating_add);
     }
 
-    /// Subtracts, but never goes below zero, and gains no name.
+    /// Subtracts, but never goes below zero, and ignores resources that `self` does not name.
     pub fn subtract(&mut self, other: &Self) {
         for entry in &mut self.entries {
             entry.amount = (entry.amount - other.get(&entry.name)).max(0);

@@ -115,16 +115,32 @@ fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     let effect = toleration.effect.as_deref().unwrap_or_default();
     let key = toleration.key.as_deref().unwrap_or_default();
     let value = toleration.value.as_deref().unwrap_or_default();
-    let takes_any_value = toleration.operator.as_deref() == Some("Exists");
-    (effect.is_empty() || effect == taint.effect)
-        && (key.is_empty() || key == taint.key)
-        && (takes_any_value || value == taint.value.as_deref().unwrap_or_default())
+    let taint_value = taint.value.as_deref().unwrap_or_default();
+    let numbers = || taint_value.parse::<i64>().ok().zip(value.parse::<i64>().ok());
+    let takes_value = match toleration.operator.as_deref() {
+        Some("Exists") => true,
+        Some("Gt") => numbers().is_some_and(|(of_taint, bound)| of_taint > bound),
+        Some("Lt") => numbers().is_some_and(|(of_taint, bound)| of_taint < bound),
+        _ => value == taint_value,
+    };
+    (effect.is_empty() || effect == taint.effect) && (key.is_empty() || key == taint.key) && takes_value
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::fixtures::typed;
+
+    #[test]
+    fn a_toleration_can_compare_numbers() {
+        for (operator, value, expected) in
+            [("Gt", "950", true), ("Gt", "900", false), ("Gt", "high", false), ("Lt", "85", true), ("Lt", "900", false)]
+        {
+            let taint = typed(&format!("{{key: sla, value: '{value}', effect: NoSchedule}}"));
+            let toleration = typed(&format!("{{key: sla, operator: {operator}, value: '900'}}"));
+            assert_eq!(lets_in(&taint, &[toleration]), expected, "{value} {operator} 900");
+        }
+    }
 
     #[test]
     fn node_constraints_are_evaluated() {

@@ -1,5 +1,5 @@
 //! HTTP to one API server: HTTP/2 with pings, as many connections as the streams need, and a
-//! credential that can be swapped under running watches. It never retries; queues do.
+//! credential that can be swapped under running watches. It never retries; the work queues and informers do.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ struct Endpoint {
     base: BaseUriLayer,
     auth: Option<AuthLayer>,
     headers: ExtraHeadersLayer,
-    /// The token is cancelled when another endpoint takes this one's place.
+    /// Cancelled when another endpoint takes this one's place, which ends this one's watches.
     replaced: CancellationToken,
 }
 
@@ -103,7 +103,7 @@ impl Transport {
 
 impl Endpoint {
     fn new(config: &kube::Config) -> Result<Self, BoxError> {
-        // kube would panic on the first call.
+        // Without a scheme, kube would panic on the first call.
         if config.cluster_url.scheme().is_none() {
             return Err("its server must start with https://".into());
         }
@@ -235,7 +235,7 @@ impl ReplySize {
 
 /// Counts the commas and opening brackets, which are at least as many as the values inside this JSON.
 fn count_separators(json: &[u8]) -> usize {
-    // The sum of 128 bytes fits a byte and has no branch, so the compiler counts many bytes with one instruction.
+    // The count in a chunk of 128 fits a `u8` and needs no branch, so the compiler can vectorise the loop.
     let count = |chunk: &[u8]| {
         chunk.iter().map(|byte| u8::from(*byte == b',') | u8::from(*byte == b'{') | u8::from(*byte == b'[')).sum::<u8>()
     };

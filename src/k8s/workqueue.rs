@@ -1,4 +1,4 @@
-//! A work queue of keys: each waits once, is worked on by one worker at a time, and backs off alone.
+//! A work queue of keys. A key is queued at most once, goes to one worker at a time, and has its own backoff.
 //!
 //! A *pass* is one reconcile of one key. *Routine* keys, which most likely need nothing, wait in a slower lane.
 
@@ -8,14 +8,13 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::Bound;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::metrics::QUEUE_DEPTH;
+use super::running::Running;
 use super::{Error, Failure};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
@@ -106,7 +105,7 @@ struct State<K> {
 pub struct WorkQueue<K> {
     state: Mutex<State<K>>,
     wake: Notify,
-    /// The peer and the name label the queue's metrics and logs.
+    /// `peer` and `name` are the labels of the queue's metrics and logs.
     peer: String,
     name: &'static str,
 }
@@ -188,7 +187,7 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
         });
     }
 
-    /// Adds keys that should not hold up the others.
+    /// Adds routine keys, which give way to those from `add` and `extend`.
     pub fn extend_routinely(&self, keys: impl IntoIterator<Item = K>) {
         self.enqueue(|state| state.routine.extend(keys));
     }
@@ -215,10 +214,10 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
         work: impl Fn(K) -> F,
     ) {
         let depth = QUEUE_DEPTH.with_label_values(&[&self.peer, self.name]);
-        let mut running = FuturesUnordered::new();
+        let mut running = Running::default();
         loop {
             let workers = limit();
-            while running.len() < workers {
+            while running.count() < workers {
                 let Some(key) = self.state.lock().take() else { break };
                 let span = tracing::error_span!("reconcile", peer = self.peer, queue = self.name, ?key);
                 // The pass is boxed, so that an idle queue does not hold the memory of a worker.
@@ -228,17 +227,17 @@ impl<K: Clone + Debug + Hash + Ord> WorkQueue<K> {
             let alarm = {
                 let state = self.state.lock();
                 depth.set(state.waiting() as i64);
-                let has_idle_worker = running.len() < workers;
+                let has_idle_worker = running.count() < workers;
                 if has_idle_worker { state.next_alarm() } else { None }
             };
             tokio::select! {
                 // An unbiased select would pick among ready branches at random, and so shuffle the keys.
                 biased;
-                Some((key, outcome)) = running.next() => self.finish(key, outcome),
+                (key, outcome) = running.next_output() => self.finish(key, outcome),
                 () = self.wake.notified() => {}
                 () = sleep_until(alarm) => {}
             }
-            // Work that needs no I/O must not keep heartbeats from the thread.
+            // Yields now and then, or passes without I/O would starve the thread's other tasks, such as heartbeats.
             tokio::task::consume_budget().await;
         }
     }

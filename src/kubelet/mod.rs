@@ -24,7 +24,7 @@ use crate::cluster::{BoundPods, ForeignObjects, Home, Peer};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT};
 use crate::tls::CurrentIdentity;
 
-/// The virtual nodes take their ports from this many, starting at the first.
+/// How many consecutive ports, from `first_port` on, the virtual nodes may use.
 const PORT_COUNT: u16 = 1024;
 const RECONNECTING: &str = "the peer is being reconnected; try again";
 
@@ -57,8 +57,8 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Also returns the future that serves all connections. They outlive a peer's session, so a new session cuts no
-    /// stream.
+    /// Also returns the future that serves all connections. Connections outlive a peer's session, so starting a new
+    /// session cuts no running logs or exec.
     pub fn new(
         home: Arc<Home>,
         api: crate::k8s::Cluster,
@@ -126,7 +126,8 @@ impl Kubelet {
         let connection =
             routes::Connection { kubelet: &self, port: local.port(), chain: &chain, splice: Mutex::default() };
         server::serve_http(stream, |request| connection.answer(request)).await;
-        // After an upgrade, the splice copies bytes between the caller and the peer until the stream ends.
+        // If the connection was upgraded to SPDY or WebSocket, `splice` copies bytes between the caller and the peer
+        // until the stream ends.
         if let Some(splice) = connection.splice.into_inner() {
             splice.await;
         }

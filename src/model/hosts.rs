@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use crate::k8s::names::is_dns_label;
 use crate::k8s::object::{Key, MetaExt};
 
-/// A word that may lead to something at home.
+/// An IP address or a DNS name that may belong to a Service or a pod at home.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Host {
     Address(IpAddr),

@@ -9,3 +9,4 @@ pub mod node;
 pub mod pod;
 pub mod test_result;
 pub mod usage;
+pub mod workload;

@@ -3,7 +3,7 @@
 //! The *marker* is a ConfigMap in a reserved namespace that says which home namespace uses it. An `Owner` names one
 //! home namespace on one peer. The *terms* are what the peer's admin has granted to our account, and the *tenant* label
 //! names that account. A *cache* is a claim that starts empty on the peer, in place of a home claim, and may be
-//! dropped.
+//! dropped. To *release* a namespace is to delete it, or what is ours in it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -31,7 +31,7 @@ use crate::model::namespace::NamespaceInfo;
 use crate::ownership::plan::{Owner, is_owned_by, peer_selector};
 use crate::reflection::leftovers;
 
-/// The namespaces on one peer that are ours, or that say so.
+/// The namespaces on one peer whose labels or marker say that they are ours.
 pub(super) struct ForeignNamespaces {
     peer: Arc<Peer>,
     api: Cluster,
@@ -125,7 +125,8 @@ impl ForeignNamespaces {
             let marker = match marker_in(&self.api, &name).await {
                 Ok(Some(marker)) => marker,
                 Ok(None) => continue,
-                // Its admin has removed it, or our rights in it. That shows on the namespace that asks for it.
+                // The peer's admin has removed the namespace, or our rights in it. The pass over the home namespace
+                // that asks for this name reports that.
                 Err(error) if error.is_refusal() => continue,
                 Err(error) => return Err(error),
             };
@@ -239,7 +240,8 @@ impl ForeignNamespaces {
             Err(error) if error.code() == Some(403) => {}
             Err(error) => return Err(error),
         }
-        // A namespace that has been made again refuses us too, and the store may not show it yet.
+        // A namespace that someone has deleted and made again also answers 403, and the store may still show the old
+        // one. So the UID is checked with the peer.
         if self.look_up(owner).await?.is_none_or(|found| found.uid != uid) {
             return Ok(());
         }
@@ -249,8 +251,9 @@ impl ForeignNamespaces {
         }
     }
 
-    /// Lists and sorts the namespace's claims. `same_data` names the claims on the peer that home's claims say hold the
-    /// same data, which count as the peer's own.
+    /// Divides the namespace's claims into those that block its release and those that are the peer's own. `same_data`
+    /// names the claims on the peer that home claims' `spillway.dev/same-data` annotations point to. They count as the
+    /// peer's own.
     pub async fn claims_in(&self, owner: &Owner, same_data: &[String]) -> Result<Claims, Error> {
         let listed = self.api.namespaced::<PersistentVolumeClaim>(&owner.foreign_namespace).list_metadata().await?;
         let mut claims = Claims::default();
@@ -260,7 +263,8 @@ impl ForeignNamespaces {
             if !is_ours && self.uses_reserved() {
                 continue;
             }
-            // The claim of an ephemeral volume that the peer added to a pod goes by itself.
+            // The claim of an ephemeral volume that the peer added to a pod is deleted with that pod, so it is waited
+            // for.
             let is_ephemeral = claim.controller().is_some_and(|controller| controller.kind == "Pod");
             if (is_ours || is_ephemeral) && !same_data.contains(&name) {
                 claims.blocking.push(name);
@@ -311,7 +315,8 @@ impl ForeignNamespaces {
             };
             for object in listed {
                 // What a controller on the peer made for an object of ours goes with that object.
-                let is_dependent = object.owners().iter().any(|reference| reference.kind != "Namespace");
+                let is_dependent = !object.owners().is_empty()
+                    && object.owners().iter().all(|reference| reference.kind != "Namespace");
                 if object.name() != keys::NAMESPACE_MARKER && !is_dependent {
                     objects.delete(object.name(), object.uid(), why).await?;
                 }
@@ -326,7 +331,7 @@ impl ForeignNamespaces {
             let Some(resource) = leftovers::on_peer(&self.api, &kind).await? else { continue };
             let copies = self.api.dynamic(&resource, Some(&owner.foreign_namespace)).cast();
             match leftovers::remove(copies, owner, why).await {
-                // A kind that the account was not granted must not keep the namespace.
+                // The lack of rights to a kind must not hold up the namespace's release.
                 Err(error) if error.code() == Some(403) => {}
                 removed => removed?,
             }

@@ -71,7 +71,8 @@ struct Controller {
 }
 
 impl Context {
-    /// `preparation` is awaited once the peer answers. Until it ends, the controller only reports that the peer is down.
+    /// `preparation` migrates what an earlier release stored on the peer, and is awaited once the peer answers. Until
+    /// it ends, the controller decides nothing, and only reports outages.
     pub async fn run(self, preparation: impl Future<Output = ()>) {
         let this = Arc::new(Controller {
             queue: Arc::new(WorkQueue::new(&self.peer.name, "namespaces")),
@@ -98,8 +99,8 @@ impl Context {
     }
 }
 
-/// Whether a home claim affects the NamespaceOffloading's status. That lists the state of each claim on the peer which
-/// is said to hold the same data as a claim at home.
+/// Whether a home claim affects the NamespaceOffloading's status, which has the state of each claim on the peer that a
+/// home claim's `spillway.dev/same-data` annotation names.
 fn affects_status(claim: &Serialized<PersistentVolumeClaim>) -> bool {
     let metadata = claim.open().metadata;
     metadata.annotation(keys::SAME_DATA).is_some() || metadata.annotation(keys::COPY_UNFINISHED).is_some()
@@ -160,7 +161,8 @@ impl Controller {
         let Context { home, peer, bindings, .. } = &self.cx;
         peer.until(|state| state.addressing.is_some()).await;
         self.foreign_namespaces.labelled.listed(WHOLE_STORE).await;
-        // Recorded namespaces do not need the markers, so they do not wait long for them.
+        // A namespace that home has recorded is found without its marker. So that such namespaces are not held up, we
+        // stop trying to read the markers after `TOLERANCE`.
         let began = Instant::now();
         for failures in 1.. {
             let Err(error) = self.foreign_namespaces.read_markers().await else { break };

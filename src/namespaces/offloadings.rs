@@ -44,7 +44,8 @@ pub async fn run(home: Arc<Home>, api: Cluster) {
         .on(&home.namespaces.changes, |this, change| this.queue.add(change.key.name.clone()))
         .on(&home.foreign_clusters.changes, |this, _| this.resync())
         .on(&home.nodes.changes, |this, change| {
-            // A limit is valid only if the peer offers the resource that it names.
+            // A limit in a NamespaceOffloading's spec is valid only if the peer offers the resource that the limit
+            // names.
             if resources_offered(change.old.as_deref()) != resources_offered(change.new.as_deref()) {
                 this.resync();
             }

@@ -2,7 +2,9 @@
 //!
 //! An `Owner` names one home namespace on one peer. To *acquire* a foreign namespace is to make or take it, and to
 //! *release* it is to delete it, or what is ours in it. A *gap* is a break in the watch on the peer's namespaces,
-//! during which one may be replaced unseen.
+//! during which one may be replaced unseen. The *eligibility* says whether home lets the namespace use the peer, and
+//! the *record* is the foreign namespace's name and UID in the NamespaceOffloading's status. To *publish* a state is to
+//! store it in the bindings, where the other controllers read it.
 
 use std::time::Instant;
 
@@ -33,7 +35,8 @@ struct Lookup {
 impl Controller {
     pub(super) async fn reconcile(&self, namespace: String) -> Result<RequeueAfter, Error> {
         let Context { peer, peer_informers, home_pods, bindings, .. } = &self.cx;
-        // The record is read first, so that a status is never written for a later spec than the eligibility's.
+        // The entry is read first, since the status is written with its generation. That must not be later than the
+        // spec from which the eligibility comes.
         let entry = StatusEntry::read(&self.cx, &namespace).await?;
         let eligibility = self.refresh_eligibility(&namespace);
         if !home_pods.is_listed() {
@@ -91,8 +94,8 @@ impl Controller {
         self.keep_watching(&owner, found.as_ref()).await
     }
 
-    /// Whether the ForeignCluster's status has the ID of the cluster that answers. Nothing is made there before that,
-    /// since nobody would clean it up if the ForeignCluster were deleted.
+    /// Whether the ForeignCluster's status has the ID of the cluster that answers. Nothing is made on the peer before
+    /// that, since nobody would clean it up if the ForeignCluster were deleted.
     fn is_cluster_recorded(&self) -> bool {
         let recorded = self.cx.peer.latest().status.as_ref().and_then(|status| status.cluster_id.clone());
         self.cx.peer.identity().is_some_and(|identity| Some(identity.cluster_id) == recorded)
@@ -175,8 +178,8 @@ impl Controller {
 
         self.keep_watching(owner, found.filter(|_| decision.watch)).await?;
         if decision.step == Some(Step::Acquire) {
-            // No state is published here. Should the peer keep refusing, each try would clear the reason that pods
-            // show.
+            // No state is published here. If the peer keeps refusing, each try would otherwise replace that refusal,
+            // which waiting pods show, with a plain `Syncing`.
             decision.record = Some(self.acquire(owner, found).await?);
             return Ok(decision);
         }
@@ -210,8 +213,9 @@ impl Controller {
         Ok(Record { name: owner.foreign_namespace.clone(), uid: Some(uid) })
     }
 
-    /// Whether the release is safe. An unreadable NamespaceOffloading may hold the record of what looks like an orphan,
-    /// and the store's word that a namespace has no NamespaceOffloading is checked with the API server.
+    /// Whether the release is safe. A namespace that seems unrecorded is kept while any NamespaceOffloading cannot be
+    /// read, since that one may hold its record. If the store shows no NamespaceOffloading, the API server must confirm
+    /// that.
     async fn may_release(&self, namespace: &str, is_recorded: bool) -> Result<bool, Error> {
         let are_records_known = self.cx.home.unreadable::<NamespaceOffloading>(|_| true).is_none();
         if !is_recorded && !are_records_known {
@@ -264,8 +268,8 @@ impl Controller {
         Ok(is_draining.then_some(LATER))
     }
 
-    /// Shows a failed pass in the status: at once if the peer refuses a wanted namespace, and otherwise once it has
-    /// lasted.
+    /// Shows a failed pass in the status: at once if the peer refuses a wanted namespace, and otherwise once passes
+    /// have failed for longer than `TOLERANCE`.
     async fn report_failure(
         &self,
         owner: &Owner,

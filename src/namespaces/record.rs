@@ -1,7 +1,7 @@
 //! Reads and writes one peer's entry in a NamespaceOffloading's status, which is home's record of the foreign namespace.
 //!
-//! A *pass* is one reconciliation of one namespace. An `Owner` names one home namespace on one peer. A *remark* is the
-//! message of a status that is ready all the same.
+//! A *pass* is one reconciliation of one namespace. An `Owner` names one home namespace on one peer. A *remark* is a
+//! message on an entry that is ready, such as that the foreign namespace works but has lost our labels.
 
 use std::sync::Arc;
 
@@ -41,7 +41,8 @@ impl StatusEntry {
             let peer_status = offloading.as_ref().and_then(|offloading| offloading.peer_status(&peer.name).cloned());
             return Ok(Self { offloading, peer_status });
         }
-        // Running pods depend on the record, which most likely is not the part that cannot be read.
+        // The NamespaceOffloading cannot be parsed as a whole. Running pods depend on the record, which is most likely
+        // intact, so this peer's entry is parsed alone.
         let offloadings = home_api.dynamic(&ApiResource::erase::<NamespaceOffloading>(&()), Some(namespace));
         let body = offloadings.get(keys::OFFLOADING_NAME).await?.map(|offloading| offloading.data).unwrap_or_default();
         let mut entries = body["status"]["peers"].as_array().into_iter().flatten();
@@ -63,8 +64,8 @@ impl StatusEntry {
         self.offloading.as_ref()?.metadata.annotation(keys::ACCEPT_NAMESPACE)
     }
 
-    /// The state of each claim on the peer that a home claim's same-data annotation names. Placement and the CLI read
-    /// these states.
+    /// A home claim's `spillway.dev/same-data` annotation names claims on the peer that hold its data. Gives the state
+    /// of each such claim, for placement and the CLI to read.
     fn claim_states(&self, cx: &Context, namespace: &str) -> StringMap {
         let Context { home: _, home_storage, peer, foreign, .. } = cx;
         if !foreign.claims.is_listed(namespace) {

@@ -36,8 +36,8 @@ use crate::tunnel::plan::{
 const PERIOD_WHILE_UP: Duration = Duration::from_secs(1);
 const PERIOD_WHILE_DOWN: Duration = Duration::from_millis(500);
 const GATEWAY_TIMEOUT: Duration = Duration::from_secs(2);
-/// A link that has worked may be down for this long before that is published, so that it can change its transport
-/// without every pod address being withdrawn from the other cluster.
+/// A link that has worked may be down for this long before that is published. The link can then switch between UDP and
+/// the peer's API server without every pod address being withdrawn from the other cluster.
 const TOLERANCE: Duration = Duration::from_secs(5);
 
 /// The labels that mark a link's Secret as this peer's.
@@ -123,8 +123,8 @@ fn choose_layout(cx: &Context, config: &Config) -> Result<Layout, Cause> {
     })
 }
 
-/// The home namespaces whose pods the peer may reach. Only home's own objects decide this, so that a restart closes
-/// nothing and the peer opens nothing.
+/// The home namespaces whose pods the peer may reach. Only home's own objects decide this, so a restart of the operator
+/// cuts off no namespace, and the peer cannot add one.
 fn reachable_namespaces(cx: &Context) -> Vec<String> {
     let Context { home, peer, home_pods, bindings, .. } = cx;
     let is_offloaded = |name: &str| {
@@ -164,7 +164,8 @@ async fn order(cx: &Context, layout: &Layout) -> Result<(), Error> {
     let key = Key::new(HOME_NAMESPACE, link_secret(&peer.name));
     let metadata = labelled(&key.name, string_map([(keys::PEER, &peer.name), (keys::SOURCE_UID, &peer.uid)]));
     let data = [(LINK_KEY, json!(order).to_string()), (DEFAULT_KEY, credential.to_kubeconfig().to_string())];
-    // Sealing adds a digest of the content, by which a store that keeps only metadata shows whether to write.
+    // `seal` annotates the Secret with a digest of its content. The store keeps only a Secret's metadata, so the digest
+    // is what shows whether to write.
     let secret = seal(credential::secret(metadata, data));
 
     let secrets = home.sources.of::<Secret>();

@@ -104,8 +104,8 @@ impl Context {
         Ok(())
     }
 
-    /// The peer's pod ranges as they were first seen, since the peer can write any range into a node later on. If there
-    /// is no record yet, the ranges that its nodes have `shown` are recorded.
+    /// The peer's pod ranges as home first recorded them. Later ones are not believed, because the peer can write any
+    /// range into a node. If there is no record yet, `shown`, the ranges that its nodes have now, are recorded.
     async fn recorded_ranges(&self, config: &Config, shown: &[IpNet]) -> Result<Vec<IpNet>, Error> {
         let latest = self.peer.latest();
         let recorded = latest
@@ -116,7 +116,8 @@ impl Context {
         if !recorded.is_empty() || shown.is_empty() || config.spec().network.mode != NetworkMode::Direct {
             return Ok(recorded);
         }
-        // Pods that have an address keep it, also where the CNI ignores the nodes' ranges.
+        // The addresses that home's pods on this peer already show are recorded too. They then stay published even if
+        // the peer's CNI ignores the nodes' ranges.
         self.home_pods.listed().await;
         let pods = self.home_pods.values();
         let in_use = pods.iter().flat_map(|pod| crate::model::pod::addresses(&pod.open().outline));

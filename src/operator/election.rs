@@ -111,7 +111,7 @@ impl Election {
         let mut is_taken = false;
         loop {
             let lease = self.store.get(&self.lease);
-            // A Lease that is deleted stays taken, since its holder may still write.
+            // If the Lease was deleted, `is_taken` keeps its last value, since the last holder may still write.
             if let Some(lease) = &lease {
                 is_taken = lease.is_held_by_another_than(&self.replica);
             }
@@ -165,7 +165,7 @@ impl Election {
         }
     }
 
-    /// The Lease is read again first, since a renewal that was cut short may have landed.
+    /// Gives up the Lease. It is read again first, since a renewal that was cut short may still have been written.
     async fn release(&self) {
         if let Ok(Some(lease)) = self.api.get_as::<LeaseInfo>(&self.lease.name).await
             && lease.holder == self.replica

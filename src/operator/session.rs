@@ -13,6 +13,7 @@ use tracing::Instrument;
 
 use super::leader::Leader;
 use crate::api::ForeignCluster;
+use crate::cluster::answers::Answers;
 use crate::cluster::bindings::Bindings;
 use crate::cluster::connection::Connection;
 use crate::cluster::{BoundPods, ForeignObjects, Peer, PeerNodes, PeerView};
@@ -22,7 +23,7 @@ use crate::k8s::informer::Informers;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Side};
 use crate::pods::dependency::PodDependency;
-use crate::pods::events::ScaleUps;
+use crate::pods::news::News;
 use crate::reflection::SyncStatus;
 use crate::{
     canary, kubelet, migrate, namespaces, network, nodes, peering, placement, pods, reflection, storage, tokens,
@@ -84,7 +85,8 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
     let bindings = Arc::new(Bindings::new(home, &peer, &home_api, &peer_api));
     let recorder = Arc::new(Recorder::new(&home_api));
     let sync_status = Arc::new(SyncStatus::default());
-    let scale_ups = Arc::new(ScaleUps::default());
+    let news = Arc::new(News::default());
+    let answers = Arc::new(Answers::default());
     let connection = Arc::new(Connection::default());
     // The network controller puts its latest report on the tunnel here, for the nodes' heartbeats.
     let tunnel = Arc::new(Mutex::default());
@@ -95,8 +97,9 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
     // What a pod needs on the peer. If several are not ready, the first of them gives the pod its reason.
     let dependencies: Arc<[Box<dyn PodDependency>]> = Arc::new([
         Box::new(reflection::Copies::new(home, &peer, &home_api, &foreign, &sync_status)) as _,
-        Box::new(sharing!(storage::Claims { home_storage, foreign })) as _,
+        Box::new(sharing!(storage::Claims { home_storage, foreign, recorder })) as _,
         Box::new(placement::Limits::new(home, &home_pods, &foreign)) as _,
+        Box::new(sharing!(pods::owners::Owners { foreign })) as _,
         Box::new(tokens::Tokens::new(&home_api, &foreign)) as _,
         Box::new(sharing!(peering::tolerations::Tolerations { peer, peer_nodes })) as _,
     ]);
@@ -163,11 +166,13 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
             foreign,
             bindings,
             recorder,
-            scale_ups,
+            news,
+            answers,
             dependencies
         })
         .run()
         .boxed(),
+        sharing!(pods::release::Context { home_storage, peer, home_pods, foreign, bindings, recorder }).run().boxed(),
         sharing!(pods::events::Context {
             home_storage,
             peer,
@@ -176,7 +181,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
             foreign,
             bindings,
             recorder,
-            scale_ups
+            news
         })
         .run()
         .boxed(),
@@ -185,7 +190,7 @@ fn controllers(leader: &Leader, resource: Arc<ForeignCluster>, fence: &Fence) ->
         sharing!(storage::Context { home, home_storage, peer, home_api, home_pods, foreign, bindings, recorder })
             .run()
             .boxed(),
-        leader.peers.clone().publish(sharing!(PeerView { peer, peer_nodes, foreign, peer_problems })).boxed(),
+        leader.peers.clone().publish(sharing!(PeerView { peer, peer_nodes, foreign, peer_problems, answers })).boxed(),
         kubelet::usage::discover(peer.clone(), peer_api).boxed(),
         async move { peer_nodes.watch(&peer, &peer_informers).boxed().await }.boxed(),
         async move { recorder.run().await }.boxed(),

@@ -82,7 +82,8 @@ pub async fn converge<K: Object>(
         return recreate(objects, &live, wanted, "its source was replaced").await;
     }
     match update(objects, &live, wanted).await {
-        // If the same object would pass as a new one, the update touched something immutable.
+        // 422 means invalid. If the server would accept `wanted` as a new object, the update changed an immutable
+        // field.
         Err(error) if error.code() == Some(422) && would_pass_as_new(objects, wanted).await => {
             recreate(objects, &live, wanted, "an immutable field changed at home").await
         }

@@ -1,7 +1,8 @@
 //! The credential in use, and the operator's own copy of it.
 //!
-//! The copy holds renewed tokens, out of reach of GitOps, and lets a deleted ForeignCluster be
-//! cleaned up after its Secret is gone. It counts only while the user's kubeconfig is the one it came from.
+//! The user's Secret is the one that the ForeignCluster names. The copy is a second Secret. It holds renewed tokens,
+//! where a GitOps tool does not overwrite them, and lets a deleted ForeignCluster be cleaned up after the user's Secret
+//! is gone. Once the user's Secret holds another kubeconfig than the copy came from, the copy is ignored.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;

@@ -57,7 +57,8 @@ struct Monitor<'a> {
     has_rights: bool,
     /// Whether the credential has been seen to lead to the cluster that we know.
     leads_to_known_cluster: bool,
-    /// Whether our watches may have listed a cluster that we then turned down.
+    /// Whether our watches may have read another cluster, which `check_cluster_id` then refused. If so, the session
+    /// starts afresh once the right cluster answers.
     met_other_cluster: bool,
     last_answer: Instant,
 }
@@ -166,8 +167,8 @@ impl<'a> Monitor<'a> {
         self.was_up() && self.last_answer.elapsed() < TOLERANCE
     }
 
-    /// Whether the peer counted as up. Until the first probe has ended, the stored status tells, since a restart of
-    /// ours must not make the peer look down any sooner than it otherwise would.
+    /// Whether the peer counted as up before this probe. Until this session has a result, the ForeignCluster's stored
+    /// status decides, so that a restart of the operator does not make the peer look down any sooner.
     fn was_up(&self) -> bool {
         let latest = self.cx.peer.latest();
         let stored =
@@ -221,7 +222,7 @@ impl<'a> Monitor<'a> {
                     }
                     self.switch_to(loaded).await;
                 }
-                // A failure at home says nothing about the peer.
+                // Reading the Secrets at home failed. That says nothing about the peer, so `in_use` stays as it is.
                 Err(error) => error.count(&self.cx.peer.name),
             }
         }
@@ -244,7 +245,8 @@ impl<'a> Monitor<'a> {
                 METRICS.probe_seconds.with_label_values(&[&peer.name]).observe(latency.as_secs_f64());
                 self.examine(&api, cluster_id, credential).await
             }
-            // Our namespaces have role bindings of their own, so their pods can be served without the right to probe.
+            // The credential may no longer read kube-system. But each foreign namespace has its own RoleBinding, so the
+            // pods there can still be served: the peer stays connected, and only takes no new pods.
             Err(error) if error.code() == Some(403) && self.leads_to_known_cluster && probe::knows_us(&api).await => {
                 self.has_rights = false;
                 Ok(vec![probe::RIGHT_TO_PROBE.to_owned()])
@@ -268,7 +270,7 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Learns who answers and on what terms. Gives the rights that the credential lacks.
+    /// Checks which cluster has answered, and records its identity. Gives the rights that the credential lacks.
     async fn examine(
         &mut self,
         api: &Cluster,

@@ -57,7 +57,8 @@ async fn user(api: &Cluster) -> Result<String, Error> {
     Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
 }
 
-/// Whether the peer accepts our credential. This tells a right that we lack from a proxy that refuses everything.
+/// Whether the peer accepts our credential. If so, a 403 means that we lack a right, and not that a proxy refuses
+/// everything.
 pub(super) async fn knows_us(api: &Cluster) -> bool {
     user(api).await.is_ok_and(|user| !user.is_empty() && user != "system:anonymous")
 }

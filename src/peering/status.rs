@@ -98,7 +98,7 @@ impl Context {
     /// The Ready condition, which means that pods can be offloaded; the other conditions say what else works.
     /// `None` until the controllers have seen this generation, so that the status never claims an edit too early.
     fn readiness(&self, state: &PeerState, generation: Option<i64>) -> Option<ConditionStatus> {
-        // Only a teardown sets Ready itself.
+        // `PeerState` has a Ready condition only during a teardown, which sets it to what it waits for.
         if let Some(teardown) = state.condition(condition::READY) {
             return Some(teardown.clone());
         }
@@ -195,14 +195,15 @@ impl Context {
         METRICS.peer_condition.with_label_values(&[self.peer.name.as_str(), kind]).set(known.is_ok().into());
     }
 
-    /// Sets the TermsKnown condition. That is also our record of the terms, so a change that was made while no
-    /// operator ran gets its Event.
+    /// Sets the TermsKnown condition, and records an Event if the terms have changed. The old terms are read from that
+    /// condition's message, so a change that was made while no operator ran is noticed too.
     fn show_terms(&self, status: &mut ForeignClusterStatus, grant: Option<&Grant>) {
         let Some(description) = grant.map(Grant::describe) else {
             status.conditions.retain(|condition| condition.type_ != condition::TERMS_KNOWN);
             return;
         };
-        // A long message is cut, so the digest comes first, where a change to any term still shows.
+        // A condition's message is cut if it is long. The digest comes first, so that a change to any term still
+        // changes the message.
         let terms = summary(&description);
         let known = Cause::new(Reason::TermsKnown, format!("Revision {}; {terms}", digest(&description)));
         if let Some(old) = condition::find(&status.conditions, condition::TERMS_KNOWN)

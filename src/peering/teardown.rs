@@ -58,7 +58,8 @@ impl Context {
                 peer.set_condition(condition::READY, Err(blocker), &peer.config());
                 return Ok(Some(RECHECK));
             }
-            // A node whose pods are not yet gone is made again, so this goes on until a pass finds nothing.
+            // The operator makes a deleted virtual node again while it still has pods, so `abandon` is repeated until a
+            // pass finds neither nodes nor pods.
             let was_clear = home.nodes_of(&peer.name).is_empty() && self.remaining_pods().is_empty();
             self.abandon().await?;
             if !was_clear {
@@ -116,7 +117,8 @@ impl Context {
         Some(draining(format!("Removing node {node}.")))
     }
 
-    /// Why we cannot clean up on the peer, if we cannot. Notice that the account will be revoked stops only new pods.
+    /// Why we cannot clean up on the peer, if we cannot. A notice that the account will be revoked does not count,
+    /// since it stops only new pods.
     fn unavailability(&self) -> Option<Cause> {
         let schedulable = self.peer.state.borrow().condition(condition::SCHEDULABLE).cloned()?;
         let down = schedulable.err().filter(|cause| cause.reason != Reason::NoticeGiven)?;

@@ -17,8 +17,8 @@ use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::k8s::{Cluster, Error};
 
-/// Helm takes the operator's rights away as it stops the replicas, so its hook must mark the peers while they still
-/// run. The replicas leave that mark alone for this long.
+/// At an uninstall, Helm removes the operator's rights while it stops the replicas. So the chart's hook marks the
+/// ForeignClusters earlier, while the replicas still run, and those leave the mark alone for this long.
 const TIME_TO_UNINSTALL: Duration = Duration::from_secs(30);
 /// How often a mark is written before a conflict counts as a failure.
 const ATTEMPTS: u32 = 5;

@@ -6,59 +6,68 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::Controller;
-use super::plan::{PodChange, Verdict};
+use super::plan::Verdict;
+use super::plan::change::{Batch, Change};
+use super::plan::release::{Release, offer_patch};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::k8s::events::NewEvent;
-use crate::k8s::object::named;
+use crate::k8s::object::{MetaExt, named};
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Api, Error, NotFoundExt, RequeueAfter};
 use crate::model::node::partition;
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::offer::{DELETION_COST, Offer};
+use crate::pods::plan::hand_back;
 use crate::telemetry::metrics::METRICS;
 
 pub(super) const WRITERS: usize = 8;
 /// The pause after a conflict, by whose end the watch has brought the write that won.
-const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const CONFLICT_PAUSE: Duration = Duration::from_millis(100);
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 /// After a disruption budget has refused a pod's eviction, placement leaves that pod alone for this long.
 const BUDGET_PAUSE: Duration = Duration::from_secs(30);
+/// The Job controller counts a pod as failed or succeeded only while it has this finalizer.
+const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
 impl Controller {
-    /// Writes one list of changes, and tells when to try again if any failed. The first change must succeed before the
-    /// rest are sent, since the offer on a group's first member commits the others.
-    pub(super) async fn commit(&self, changes: &[PodChange]) -> RequeueAfter {
-        let (first, rest) = changes.split_first()?;
-        if let Some(pause) = self.attempt(first).await {
-            return Some(pause);
+    /// Writes one batch, and tells when to try again if a change failed.
+    pub(super) async fn commit(&self, batch: &Batch) -> RequeueAfter {
+        for step in &batch.steps {
+            let attempts: Vec<_> = step.iter().map(|change| self.attempt(change)).collect();
+            let pauses: Vec<_> = stream::iter(attempts).buffer_unordered(WRITERS).collect().await;
+            if let Some(pause) = pauses.into_iter().flatten().min() {
+                return Some(pause);
+            }
         }
-        let attempts: Vec<_> = rest.iter().map(|change| self.attempt(change)).collect();
-        let pauses: Vec<_> = stream::iter(attempts).buffer_unordered(WRITERS).collect().await;
-        pauses.into_iter().flatten().min()
+        None
     }
 
     /// One pod that cannot be changed must not hold up the rest, so its failure only pauses that pod.
-    async fn attempt(&self, change: &PodChange) -> RequeueAfter {
+    pub(super) async fn attempt(&self, change: &Change) -> RequeueAfter {
         let error = self.write(change).await.err()?;
-        let pod = change.pod();
-        if error.is_conflict() || error.is_not_found() {
+        if error.is_conflict() || (error.is_not_found() && change.pod().is_some()) {
             return Some(CONFLICT_PAUSE);
         }
-        let is_protected = matches!(change, PodChange::Evict(..)) && error.code() == Some(429);
+        let is_eviction = matches!(change, Change::Evict { .. } | Change::TryEviction(_));
+        // An API server answers 500 for a pod that two budgets select.
+        let is_protected = is_eviction && matches!(error.code(), Some(429 | 500));
         let pause = if is_protected {
             BUDGET_PAUSE
         } else {
             FAILURE_PAUSE.max(error.retry_after().unwrap_or_default().min(BUDGET_PAUSE))
         };
-        self.paused.lock().insert(pod.uid.clone(), Instant::now() + pause);
-        if error.is_refusal() {
+        if let Some(pod) = change.pod() {
+            self.paused.lock().insert(pod.uid.clone(), Instant::now() + pause);
+        }
+        if let Some(pod) = change.pod().filter(|_| error.is_refusal()) {
             let message = format!("Home refused the change that places this pod: {}", error.failure);
             self.recorder.record(Cause::new(Reason::PlacementRefused, message).about::<Pod>(&pod.key, &pod.uid));
         } else if !is_protected {
@@ -83,29 +92,41 @@ impl Controller {
         self.patch(pod, json!({"metadata": {"uid": pod.uid, "annotations": {key: value}}})).await
     }
 
-    async fn write(&self, change: &PodChange) -> Result<(), Error> {
-        let pod = change.pod();
+    async fn write(&self, change: &Change) -> Result<(), Error> {
         match change {
-            PodChange::Release(release) => {
-                self.patch(pod, release.patch()).await?;
-                if let Some(peer) =
-                    release.offer.as_ref().and_then(|offer| partition::peer_in_name(offer.node.as_deref()?))
-                {
-                    METRICS.placements.with_label_values(&[peer, "offered"]).inc();
+            Change::Reserve { pod, offer } => {
+                self.patch(pod, offer_patch(pod, Some(offer))).await?;
+                if pod.reservation().map(|old| &old.id) != offer.reservation.as_ref().map(|new| &new.id) {
+                    count(offer.node.as_deref(), "reserved");
                 }
-                self.bind(pod, release.offer.as_ref()).await
             }
-            PodChange::Bind(_) => self.bind(pod, pod.offer.as_deref()).await,
-            PodChange::SetDeletionCost(_, cost) => self.annotate(pod, DELETION_COST, cost.to_string()).await,
-            PodChange::Evict(_, why) => {
-                crate::pods::evict(&self.api, &pod.key, &pod.uid, why.reason).await?;
-                self.recorder.record(NewEvent {
-                    is_warning: why.reason != Reason::ReturningHome,
-                    ..why.about::<Pod>(&pod.key, &pod.uid)
-                });
-                Ok(())
+            Change::Withdraw(pod) => {
+                self.patch(pod, offer_patch(pod, None)).await?;
+                count(pod.offered_node(), "withdrawn");
+            }
+            Change::Release(release) => self.release(release).await?,
+            Change::Bind(pod) => self.bind(pod, pod.offer.as_deref()).await?,
+            Change::SetDeletionCost { pod, cost } => self.annotate(pod, DELETION_COST, cost.to_string()).await?,
+            Change::TryEviction(pod) => crate::pods::try_eviction(&self.api, &pod.key, &pod.uid).await?,
+            Change::Evict { pod, why } => self.evict(pod, why).await?,
+            Change::Restart { pod, why } => self.restart(pod, why).await?,
+            Change::Record(placement) => self.placements.write(&self.api, placement).await?,
+            Change::DeletePlacement(placement) => self.placements.delete(&self.api, placement).await?,
+            Change::AddStandIn(pod) => self.pods.add_stand_in(pod),
+            Change::TryImages { pod, name, offer } => self.try_images(pod, name, offer),
+            Change::RemoveStandIn(key) => self.pods.remove_stand_in(key),
+            Change::CreateHomeStandIn(pod) => self.create_home_stand_in(pod).await?,
+            Change::DeleteHomeStandIn(pod) => {
+                self.pods_beside(pod).delete(&pod.key.name, &pod.uid, "its group no longer waits").await?;
             }
         }
+        Ok(())
+    }
+
+    async fn release(&self, release: &Release) -> Result<(), Error> {
+        self.patch(&release.pod, release.patch()).await?;
+        count(release.offer.as_ref().and_then(|offer| offer.node.as_deref()), "offered");
+        self.bind(&release.pod, release.offer.as_ref().filter(|_| release.is_bound_by_us)).await
     }
 
     /// Binds the pod, if its offer says that we do so and not home's scheduler.
@@ -123,10 +144,41 @@ impl Controller {
         self.pods_beside(pod).post(&pod.key.name, "binding", &Binding { metadata, target }).await.found().map(drop)
     }
 
+    async fn evict(&self, pod: &PodInfo, why: &Cause) -> Result<(), Error> {
+        let event =
+            NewEvent { is_warning: why.reason != Reason::ReturningHome, ..why.about::<Pod>(&pod.key, &pod.uid) };
+        crate::pods::evict(&self.api, &pod.key, &pod.uid, why.reason).await?;
+        // The next decision must see that the pod is leaving, or it would choose another victim.
+        self.pods.store.note(WHOLE_STORE, self.pods_beside(pod).get_raw(&pod.key.name).await?);
+        self.recorder.write_now(event).await
+    }
+
+    /// Deletes a member of a group that leaves its site. Its budget was asked before the group began to leave.
+    async fn restart(&self, pod: &PodInfo, why: &Cause) -> Result<(), Error> {
+        let pods = self.pods_beside(pod);
+        let name = &pod.key.name;
+        // A pod that has succeeded since the decision keeps its finalizer, and so is counted.
+        let untracked = json!({"metadata": {"resourceVersion": pod.version.to_string(), "$deleteFromPrimitiveList/finalizers": [JOB_TRACKING]}});
+        pods.merge_strategically(name, None, untracked).await?;
+        pods.merge_strategically(name, Some("status"), hand_back::mark(&pod.uid, why, Timestamp::now())).await?;
+        self.recorder.write_now(why.about::<Pod>(&pod.key, &pod.uid)).await?;
+        let deleted = pods.delete(name, &pod.uid, why.reason.name()).await?;
+        self.pods.store.note(WHOLE_STORE, deleted.filter(|answer| answer.metadata.is_deleting()));
+        count(pod.node.as_deref(), "restarted");
+        Ok(())
+    }
+
     /// Puts the verdict in place of the question that `spillway explain` has left on the pod.
     pub(super) async fn answer(&self, pod: &PodInfo, verdict: &Verdict) -> RequeueAfter {
         let error = self.annotate(pod, keys::EXPLAIN, json!(verdict.explanation()).to_string()).await.err()?;
         error.count("");
         Some(FAILURE_PAUSE)
+    }
+}
+
+/// Counts an outcome for the peer of this node, if it is a virtual one.
+fn count(node: Option<&str>, outcome: &str) {
+    if let Some(peer) = node.and_then(partition::peer_in_name) {
+        METRICS.placements.with_label_values(&[peer, outcome]).inc();
     }
 }

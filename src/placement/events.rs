@@ -1,4 +1,4 @@
-//! Tells waiting pods why they wait, and counts them.
+//! Tells waiting pods and the workloads of groups why they wait, and counts them.
 //!
 //! A *verdict* is what was decided about an unbound pod, and why. Its `Notice` says which type of Event the pod gets,
 //! if any. A *partial* decision stopped at its limit of changes, before it had looked at every waiting pod.
@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use parking_lot::Mutex;
 
-use super::plan::{Decision, Notice};
+use super::plan::{Decision, GroupVerdict, Notice, Verdict};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::k8s::events::{NewEvent, Recorder};
+use crate::k8s::object::Key;
 use crate::telemetry::metrics::METRICS;
 
 /// The least time between a pod's Events of one reason, whose figures change with every pod that comes or goes.
@@ -21,7 +23,9 @@ const SPACING: Duration = Duration::from_secs(30);
 /// An unchanged Event is repeated after this long, since the API server keeps it for only an hour.
 const REPETITION: Duration = Duration::from_mins(50);
 /// The reasons for which a pod counts as waiting.
-const WAITS: [Reason; 7] = [
+const WAITS: [Reason; 9] = [
+    Reason::GroupIncomplete,
+    Reason::Reserving,
     Reason::NoPeerFits,
     Reason::StaysHome,
     Reason::TiedToHome,
@@ -31,8 +35,9 @@ const WAITS: [Reason; 7] = [
     Reason::Preempting,
 ];
 
+/// A pod or a group's workload, and the reason of an Event about it.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct PodAndReason {
+struct ObjectAndReason {
     uid: Box<str>,
     reason: &'static str,
 }
@@ -53,7 +58,7 @@ impl LastEvent {
 
 #[derive(Default)]
 pub(super) struct Announcer {
-    told: Mutex<HashMap<PodAndReason, LastEvent>>,
+    told: Mutex<HashMap<ObjectAndReason, LastEvent>>,
 }
 
 impl Announcer {
@@ -64,17 +69,22 @@ impl Announcer {
         // Many pods share one verdict, which is put into words once.
         let mut causes = HashMap::new();
         let mut counts = HashMap::<_, i64>::new();
-        for (pod, verdict) in decision.verdicts.iter().filter(|(_, verdict)| verdict.notice != Notice::None) {
+        let mut tell = |uid: &str, verdict: &Arc<Verdict>, event: &dyn Fn(&Cause) -> NewEvent| {
             let cause = causes.entry(Arc::as_ptr(verdict)).or_insert_with(|| Arc::new(verdict.in_full()));
-            let key = PodAndReason { uid: pod.uid.clone(), reason: cause.reason.name() };
-            *counts.entry(key.reason).or_default() += 1;
+            let key = ObjectAndReason { uid: uid.into(), reason: cause.reason.name() };
             if let Some(last) = earlier.remove(&key).filter(|last| last.stands_for(cause)) {
                 told.insert(key, last);
-                continue;
+            } else if decision.is_partial || !told.contains_key(&key) {
+                recorder.record(NewEvent { is_warning: verdict.notice == Notice::Warning, ..event(cause) });
+                told.insert(key, LastEvent { cause: cause.clone(), at: Instant::now() });
             }
-            let is_warning = verdict.notice == Notice::Warning;
-            recorder.record(NewEvent { is_warning, ..cause.about::<Pod>(&pod.key, &pod.uid) });
-            told.insert(key, LastEvent { cause: cause.clone(), at: Instant::now() });
+        };
+        for GroupVerdict { namespace, workload, verdict } in &decision.group_verdicts {
+            tell(&workload.uid, verdict, &|cause| about_workload(cause, namespace, workload));
+        }
+        for (pod, verdict) in decision.verdicts.iter().filter(|(_, verdict)| verdict.notice != Notice::None) {
+            *counts.entry(verdict.cause.reason.name()).or_default() += 1;
+            tell(&pod.uid, verdict, &|cause| cause.about::<Pod>(&pod.key, &pod.uid));
         }
         if !decision.is_partial {
             for reason in WAITS.map(Reason::name) {
@@ -83,6 +93,13 @@ impl Announcer {
             METRICS.waiting_groups.with_label_values::<&str>(&[]).set(decision.waiting_groups as i64);
         }
     }
+}
+
+fn about_workload(cause: &Cause, namespace: &str, workload: &OwnerReference) -> NewEvent {
+    let mut event = cause.about::<Pod>(&Key::new(namespace, &workload.name), &workload.uid);
+    event.about.api_version = Some(workload.api_version.clone());
+    event.about.kind = Some(workload.kind.clone());
+    event
 }
 
 /// Clears the gauges when this replica stops leading, since the next leader reports them.

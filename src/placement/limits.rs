@@ -1,7 +1,10 @@
-//! Keeps a bound pod from starting on a peer while it would exceed its NamespaceOffloading's limits there.
+//! Keeps a pod from starting on a peer while it would exceed its NamespaceOffloading's limits there, and from
+//! growing past those or its virtual node's stated capacity.
 //!
-//! Placement already keeps within the limits. This check also covers pods that reach a virtual node without an offer.
+//! Placement already keeps new pods within the limits. This check also covers pods that reach a virtual node without an
+//! offer.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,57 +14,125 @@ use parking_lot::Mutex;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::cluster::{BoundPods, ForeignObjects, Home};
-use crate::k8s::resources::{Shortfall, format_quantity};
+use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::resources::{Resources, Shortfall, format_quantity};
 use crate::k8s::ttl_set::TtlSet;
+use crate::model::pod::home::HomePod;
 use crate::model::pod::record::was_started;
-use crate::model::usage::{self, NamespaceUsage, ineffective_limit};
+use crate::model::usage::{self, ineffective_limit};
 use crate::pods::dependency::{BoundPod, Pending, PodDependency, Ready, Unready};
 
 pub struct Limits {
     home: Arc<Home>,
     home_pods: Arc<BoundPods>,
     foreign: Arc<ForeignObjects>,
+    /// Each decision holds the lock throughout, so that two pods cannot take the same room.
+    ledger: Mutex<Ledger>,
+}
+
+/// What was decided, and does not show in the home pods.
+struct Ledger {
     /// The UIDs of the pods that were let through, and whose foreign pods may not show yet.
-    admitted: Mutex<TtlSet<Box<str>>>,
+    admitted: TtlSet<Box<str>>,
+    deferred: HashMap<Key, DeferredResize>,
+}
+
+struct DeferredResize {
+    uid: Box<str>,
+    /// What the pod still requests on the peer.
+    requests: Resources,
+}
+
+impl Ledger {
+    /// Takes a pod's requests from what is left. A resize counts in full unless it is known to be deferred.
+    fn charge(&self, left: &mut Resources, key: &Key, pod: &HomePod) {
+        if !pod.phase.is_final() {
+            let deferred = self.deferred.get(key).filter(|deferred| *deferred.uid == *pod.uid());
+            usage::charge(left, deferred.map_or(&*pod.requests, |deferred| &deferred.requests));
+        }
+    }
+}
+
+/// The start of a message about a shortfall. `leaver` names the limit, with its verb.
+fn describe(Shortfall { name, wanted, left }: &Shortfall, leaver: &str) -> String {
+    let wanted = format_quantity(name, *wanted);
+    let left = format_quantity(name, (*left).max(0));
+    format!("The pod wants {wanted} {name}, and {leaver} {left}.")
 }
 
 impl Limits {
     pub fn new(home: &Arc<Home>, home_pods: &Arc<BoundPods>, foreign: &Arc<ForeignObjects>) -> Self {
-        let admitted = Mutex::new(TtlSet::new(Duration::from_mins(1)));
-        Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), admitted }
+        let ledger = Mutex::new(Ledger { admitted: TtlSet::new(Duration::from_mins(1)), deferred: HashMap::new() });
+        Self { home: home.clone(), home_pods: home_pods.clone(), foreign: foreign.clone(), ledger }
     }
 
-    /// Why the limits hold the pod back, if they do. Otherwise a new pod is noted as admitted. The `home` in the
-    /// argument is the home pod.
-    fn excess(&self, BoundPod { home, pod, binding, .. }: BoundPod) -> Option<Cause> {
-        let namespace = &binding.owner.namespace;
-        let peer = &binding.owner.peer;
+    /// What the namespace's other pods leave of its limits on this peer, if it has any.
+    fn left_in_namespace(&self, ledger: &Ledger, bound: BoundPod) -> Option<Resources> {
+        let owner = &bound.binding.owner;
+        let mut left = usage::limits_on(&self.home.offloading(&owner.namespace)?.spec, &owner.peer)?;
+        for (key, other) in self.home_pods.entries_with_reserved(Some(&owner.namespace)) {
+            let is_there = || ledger.admitted.has(other.uid()) || !self.foreign.pods_of(&key).is_empty();
+            if other.uid() != bound.home.uid() && is_there() {
+                ledger.charge(&mut left, &key, &other);
+            }
+        }
+        Some(left)
+    }
+
+    /// What the other pods of the virtual node leave of this capacity.
+    fn left_on_node(&self, ledger: &Ledger, pod: &HomePod, mut capacity: Resources) -> Resources {
+        self.home_pods.visit(|key, other| {
+            if other.node == pod.node && other.uid() != pod.uid() {
+                ledger.charge(&mut capacity, key, other);
+            }
+        });
+        capacity
+    }
+
+    /// Why the limits hold the pod back, if they do. Otherwise a new pod is noted as admitted.
+    fn excess(&self, bound: BoundPod) -> Option<Cause> {
+        let peer = &bound.binding.owner.peer;
         // A limit that was lowered stops no pod that has run.
-        let offloading = self.home.offloading(namespace).filter(|_| !was_started(pod))?;
+        let offloading = self.home.offloading(&bound.binding.owner.namespace).filter(|_| !was_started(bound.pod))?;
         if let Some(mistake) = ineffective_limit(&offloading.spec, peer, &|name| self.home.has_peer(name)) {
             return Some(mistake);
         }
-        let mut left = usage::limits_on(&offloading.spec, peer)?;
-        let mut used = NamespaceUsage::default();
-        let admitted = self.admitted.lock();
-        for (key, other) in self.home_pods.under(namespace, "") {
-            let is_there = || admitted.has(other.uid()) || !self.foreign.pods_of(&key).is_empty();
-            if other.uid() != home.uid() && is_there() {
-                used.add(other.phase, &other.requests);
-            }
-        }
-        usage::charge(&mut left, &used.requested);
-        let Some(Shortfall { name, wanted, left }) = left.shortfall(&home.requests) else {
-            admitted.note(home.uid().into());
+        let ledger = self.ledger.lock();
+        let Some(shortfall) = self.left_in_namespace(&ledger, bound)?.shortfall(&bound.home.requests) else {
+            ledger.admitted.note(bound.home.uid().into());
             return None;
         };
-        let wanted = format_quantity(name, wanted);
-        let left = format_quantity(name, left.max(0));
+        let fact = describe(&shortfall, "the namespace's limits leave");
         let fix = format!("It starts once others have ended, or the NamespaceOffloading's limits.{peer} is raised.");
-        Some(Cause::new(
-            Reason::LimitReached,
-            format!("The pod wants {wanted} {name}, and the namespace's limits leave {left}. {fix}"),
-        ))
+        Some(Cause::new(Reason::LimitReached, format!("{fact} {fix}")))
+    }
+
+    /// Why the pod may not grow from its `present` requests to those of its spec.
+    fn why_not_grow(&self, ledger: &Ledger, bound: BoundPod, present: &Resources) -> Option<String> {
+        // A limit that was lowered does not keep a pod from shrinking, nor from growing in another resource.
+        let mut grown = Resources::default();
+        for (name, wanted) in bound.home.requests.iter().filter(|(name, wanted)| *wanted > present.get(name)) {
+            grown.set(name, wanted);
+        }
+        let fix = "It is resized once others have ended, or";
+        if let Some(shortfall) = self.left_in_namespace(ledger, bound).and_then(|left| left.shortfall(&grown)) {
+            let fact = describe(&shortfall, "the namespace's limits leave");
+            return Some(format!(
+                "{fact} {fix} the NamespaceOffloading's limits.{} is raised.",
+                bound.binding.owner.peer
+            ));
+        }
+        let capacity = &bound.config.node(&bound.home.node)?.capacity;
+        for (field, stated) in [("max", &capacity.max), ("fixed", &capacity.fixed)] {
+            if stated.is_some()
+                && let Some(shortfall) =
+                    self.left_on_node(ledger, bound.home, Resources::parse(stated)).shortfall(&grown)
+            {
+                let fact = describe(&shortfall, &format!("the capacity of {} leaves", bound.home.node));
+                return Some(format!("{fact} {fix} that node's capacity.{field} in the ForeignCluster is raised."));
+            }
+        }
+        None
     }
 }
 
@@ -71,5 +142,16 @@ impl PodDependency for Limits {
             self.excess(bound).map_or_else(|| Ok(Ready::default()), |why| Err(Unready::Waiting(Some(why)))),
         )
         .boxed()
+    }
+
+    fn defer_resize(&self, bound: BoundPod, present: Option<&Resources>) -> Option<Cause> {
+        let key = Key::new(&bound.binding.owner.namespace, bound.pod.metadata.name());
+        let mut ledger = self.ledger.lock();
+        ledger.deferred.remove(&key);
+        let present = present?;
+        let message = self.why_not_grow(&ledger, bound, present)?;
+        ledger.deferred.retain(|key, _| self.home_pods.get(key).is_some());
+        ledger.deferred.insert(key, DeferredResize { uid: bound.home.uid().into(), requests: present.clone() });
+        Some(Cause::new(Reason::Deferred, message))
     }
 }

@@ -8,12 +8,15 @@ mod commit;
 mod events;
 mod limits;
 mod pacing;
+mod parents;
+mod placements;
 pub mod plan;
 mod sight;
-mod sizes;
 mod snapshot;
+mod stand_ins;
 mod ties;
 pub mod webhook;
+mod workloads;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,13 +27,16 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 pub use limits::Limits;
 use parking_lot::Mutex;
+use plan::change::Batch;
+use plan::refusal::{Refusals, Subject};
 use plan::returning::Returns;
 
+use crate::api::GroupPlacement;
 use crate::cluster::{Home, HomePods, HomeStorage, Peers, PodEntry};
 use crate::k8s::events::Recorder;
-use crate::k8s::object::Key;
 use crate::k8s::store::Change;
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
@@ -39,8 +45,6 @@ use crate::model::pod::info::PodInfo;
 use crate::telemetry::metrics::METRICS;
 use crate::ties::configuration::Configuration;
 
-/// How long a virtual node gets no more pods of a workload whose pod it handed back.
-const AVOIDANCE: Duration = Duration::from_mins(10);
 /// How often a decision that waits for a watch is tried again.
 const WATCH_RECHECK: Duration = Duration::from_millis(250);
 
@@ -68,14 +72,19 @@ struct Controller {
     devices: crate::devices::Inventory,
     /// Gives each peer's nodes and pods, or the reason why they cannot be seen.
     sights: sight::Sights,
-    /// How many members each group has, where an object other than its pods states that.
-    sizes: sizes::Sizes,
+    peers: Arc<Peers>,
+    /// What the parents of detected groups say.
+    workloads: workloads::Workloads,
+    placements: placements::Placements,
     /// Home's service accounts and role bindings, since an account's rights can be a tie.
     identities: crate::ties::Identities,
     /// The hosts that pods' ConfigMaps and Secrets name, since a host at home can be a tie.
     configuration: Configuration,
-    /// Until when a workload avoids a virtual node that handed its pod back, by the workload and the node's name.
-    hand_backs: Mutex<HashMap<(Key, Box<str>), Instant>>,
+    /// The workloads whose pods have been handed back since the last decision.
+    hand_backs: Mutex<Vec<Subject>>,
+    refusals: Mutex<Refusals>,
+    /// When home last refused to create a stand-in.
+    stand_in_refused: Mutex<Option<Instant>>,
     /// Until when each pod is left alone after a failed write, by its UID.
     paused: Mutex<HashMap<Box<str>, Instant>>,
     /// What one decision tells the next about moving running replicas to a better site.
@@ -91,12 +100,16 @@ pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods:
         storage: storage.clone(),
         trigger: Arc::new(Trigger { queue: WorkQueue::new("", "placement"), watches_room: AtomicBool::new(true) }),
         pods,
-        devices: crate::devices::Inventory::default(),
+        devices: crate::devices::Inventory::of_home(),
         sights: sight::Sights::of(peers.clone()),
-        sizes: sizes::Sizes::default(),
+        peers: peers.clone(),
+        workloads: workloads::Workloads::default(),
+        placements: placements::Placements::default(),
         identities: crate::ties::Identities::default(),
         configuration: Configuration::default(),
         hand_backs: Mutex::default(),
+        refusals: Mutex::default(),
+        stand_in_refused: Mutex::default(),
         paused: Mutex::default(),
         returns: Mutex::default(),
         pacing: Mutex::default(),
@@ -108,6 +121,8 @@ pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods:
     let _on_the_rest = Handlers::of(&this.trigger)
         .on(&peers.changes, |trigger, ()| trigger.room_changed())
         .on(&home.foreign_clusters.changes, |trigger, _| trigger.queue.add(()))
+        .on(&this.placements.store.changes, |trigger, _| trigger.queue.add(()))
+        .on(&home.sources.of::<PodDisruptionBudget>().changes, |trigger, _| trigger.room_changed())
         .on(&home.offloadings.changes, |trigger, _| trigger.queue.add(()))
         .on(&home.namespaces.changes, |trigger, change| {
             if change.old.as_ref().map(|old| &old.labels) != change.new.as_ref().map(|new| &new.labels) {
@@ -124,13 +139,16 @@ pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods:
     let _on_devices = this.devices.on_change(Handlers::of(&this.trigger), Trigger::room_changed);
     let _on_ties = this.on_changed_ties();
     let decide = async {
-        tokio::join!(this.pods.store.listed(WHOLE_STORE), this.devices.listed(), this.identities.listed());
+        tokio::join!(this.pods.store.listed(WHOLE_STORE), this.placements.store.listed(WHOLE_STORE));
+        tokio::join!(this.devices.listed(), this.identities.listed());
+        let _stand_ins = this.pods.allow_stand_ins();
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
     };
     tokio::join!(
         this.devices.watch(&home.informers),
         this.identities.watch(&home.informers),
+        home.informers.of::<GroupPlacement>().optional().fill(&this.placements.store),
         decide,
         this.recorder.run()
     );
@@ -153,7 +171,12 @@ impl Controller {
         }
         let was_unbound = old.as_ref().is_none_or(|old| old.node.is_none());
         let needs_decision = |pod: &Arc<PodInfo>| self.waits_for_us(pod) || (was_unbound && lacks_deletion_cost(pod));
-        if old.iter().chain(&new).any(needs_decision) {
+        let is_member = old.iter().chain(&new).any(|pod| pod.membership.is_some());
+        let changes_its_group = is_member
+            && old.as_ref().zip(new.as_ref()).is_none_or(|(old, new)| {
+                old.node != new.node || old.is_deleting != new.is_deleting || old.is_stranded != new.is_stranded
+            });
+        if changes_its_group || old.iter().chain(&new).any(needs_decision) {
             self.trigger.queue.add(());
         } else {
             self.trigger.room_changed();
@@ -162,18 +185,21 @@ impl Controller {
 
     fn remember_hand_back(&self, pod: &PodInfo) {
         if pod.is_handed_back
-            && let Some(workload) = pod.workload()
             && let Some(node) = &pod.node
         {
-            let avoided = (Key::new(&pod.key.namespace, workload), node.clone());
-            self.hand_backs.lock().insert(avoided, Instant::now() + AVOIDANCE);
+            self.hand_backs.lock().push(Subject::new(pod, node));
+            self.trigger.queue.add(());
         }
     }
 
-    /// Whether the pod waits and concerns us: it has our gate, `spillway explain` asks about it, or its namespace is
+    /// Whether the pod waits and concerns us: it has our gate or a reservation, `spillway explain` asks about it, or its namespace is
     /// offloaded.
     fn waits_for_us(&self, pod: &PodInfo) -> bool {
-        pod.is_waiting() && (pod.is_gated() || pod.is_asked || self.home.offloading(&pod.key.namespace).is_some())
+        pod.is_waiting()
+            && (pod.is_gated()
+                || pod.is_asked
+                || pod.is_reserving()
+                || self.home.offloading(&pod.key.namespace).is_some())
     }
 
     async fn pass(&self) -> Result<RequeueAfter, Error> {
@@ -186,22 +212,23 @@ impl Controller {
         self.trigger.watches_room.store(true, SeqCst);
         self.sights.retain(|peer| self.home.has_peer(peer));
         let mut retries = Vec::new();
-        let pods = self.pods.unfinished();
-        let pod_count = pods.len();
-        let sizes = self.sizes.of(&self.home, &self.api, &pods).await;
-        let alike = self.pods_that_may_have_ties(&pods);
-        if let Err(error) = self.read_configuration(&alike).await {
+        let work = self.gather_work().await;
+        let pod_count = work.pods.len();
+        let alike = self.pods_that_may_have_ties(&work);
+        let read = self.read_configuration(&alike).await;
+        if let Err(error) = read.and(self.delete_failed_home_stand_ins().await) {
             error.count("");
             retries.push(commit::FAILURE_PAUSE);
         }
 
         let began = Instant::now();
-        let mut decision = plan::decide(&self.snapshot(pods, &alike, sizes));
+        let mut decision = plan::decide(&self.snapshot(work, &alike));
         let taken = began.elapsed();
         METRICS.decision_seconds.with_label_values::<&str>(&[]).observe(taken.as_secs_f64());
         self.trigger.watches_room.store(decision.watches_room, SeqCst);
         *self.returns.lock() = std::mem::take(&mut decision.returns);
-        retries.extend(self.carry_out(&decision).await);
+        *self.refusals.lock() = std::mem::take(&mut decision.refusals);
+        retries.extend(self.carry_out(&mut decision).await);
 
         let next = self.pacing.lock().next_after(began, taken, pod_count);
         if decision.is_partial {
@@ -218,10 +245,17 @@ impl Controller {
     }
 
     /// Writes the decision's Events, changes and answers to `spillway explain`. Tells when to try again, if any failed.
-    async fn carry_out(&self, decision: &plan::Decision) -> RequeueAfter {
+    async fn carry_out(&self, decision: &mut plan::Decision) -> RequeueAfter {
         self.announcer.announce(decision, &self.recorder);
-        let commits: Vec<_> = decision.changes.iter().map(|changes| self.commit(changes)).collect();
+        let (due, put_off): (Vec<_>, Vec<_>) = decision.records.drain(..).partition(|it| self.placements.is_due(it));
+        for placement in due {
+            decision.batches.push(Batch { steps: vec![vec![plan::change::Change::Record(Box::new(placement))]] });
+        }
+        let commits: Vec<_> = decision.batches.iter().map(|batch| self.commit(batch)).collect();
         let mut retries: Vec<_> = stream::iter(commits).buffer_unordered(commit::WRITERS).collect().await;
+        if !put_off.is_empty() {
+            retries.push(Some(placements::SPACING));
+        }
         for (pod, verdict) in decision.verdicts.iter().filter(|(pod, _)| pod.is_asked) {
             retries.push(self.answer(pod, verdict).await);
         }

@@ -1,19 +1,22 @@
 //! Takes from the stores the snapshot, which is all that one placement decision may know.
 //!
-//! A *tie* is a reason why a pod must not go to a peer, and `alike` has the pods in sets that have the same ties.
-//! `sizes` has each group's number of members, by the object that states it. A *sight* is what can be seen of a peer's
-//! nodes and pods.
+//! A *tie* is a reason why a pod must not go to a peer. A *sight* is what can be seen of a peer's nodes and pods.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 
 use super::Controller;
-use super::plan::snapshot::{NamespaceRules, PeerInfo, Snapshot, VirtualNodeInfo};
+use super::plan::group::demand::WorkloadInfo;
+use super::plan::preemption::Budget;
+use super::plan::refusal::Refusals;
+use super::plan::snapshot::{NamespaceRules, PeerInfo, Snapshot, VirtualNodeInfo, is_degraded};
 use super::ties::Alike;
-use crate::api::ForeignCluster;
+use crate::api::{ForeignCluster, GroupPlacement};
+use crate::devices::plan::Claim;
 use crate::k8s::object::{Key, MetaExt};
 use crate::model::node::home::HomeNode;
 use crate::model::node::partition;
@@ -23,43 +26,60 @@ use crate::model::pod::membership::Parent;
 /// A decision stops at this many changes, and leaves the remaining pods to the next.
 const MOST_CHANGES: usize = 256;
 
+/// What is gathered before the snapshot, since it takes calls or decides which calls are made.
+pub(super) struct Work {
+    pub pods: Vec<Arc<PodInfo>>,
+    pub placements: BTreeMap<Key, Arc<GroupPlacement>>,
+    pub workloads: BTreeMap<Parent, WorkloadInfo>,
+    pub home_stand_ins: BTreeMap<String, Arc<PodInfo>>,
+}
+
+impl Work {
+    /// The pods for which a site may be looked for: unbound ones, the members of degraded groups, and templates.
+    pub fn candidates(&self) -> Vec<&Arc<PodInfo>> {
+        let has_degraded =
+            self.placements.values().filter_map(|it| it.status.as_ref()).any(|it| it.degraded_since.is_some());
+        let pods =
+            self.pods.iter().filter(|pod| pod.is_unbound() || (has_degraded && is_degraded(pod, &self.placements)));
+        pods.chain(self.workloads.values().flat_map(|info| info.templates.iter().flatten())).collect()
+    }
+}
+
 impl Controller {
-    pub(super) fn snapshot(&self, pods: Vec<Arc<PodInfo>>, alike: &[Alike], sizes: BTreeMap<Parent, u64>) -> Snapshot {
+    pub(super) async fn gather_work(&self) -> Work {
+        let mut pods = self.pods.unfinished();
+        let home_stand_ins = self.take_home_stand_ins(&mut pods);
+        let placements = self.placements.all();
+        Work { workloads: self.read_parents(&pods, &placements).await, pods, placements, home_stand_ins }
+    }
+
+    pub(super) fn snapshot(&self, work: Work, alike: &[Alike]) -> Snapshot {
         let home = &self.home;
         let now = Instant::now();
         let mut namespaces = HashMap::new();
         // The pods are sorted by key, so each chunk is one whole namespace.
-        for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
+        for beside in work.pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let namespace = &beside[0].key.namespace;
             namespaces
                 .insert(namespace.clone(), NamespaceRules::new(home.namespace(namespace), home.offloading(namespace)));
         }
-        let unbound = pods.iter().filter(|pod| pod.is_unbound());
-        let claims = unbound.flat_map(|pod| pod.claims.iter().map(|claim| Key::new(&pod.key.namespace, &**claim)));
-        let claims: std::collections::BTreeSet<_> = claims.collect();
-        let device_claims = |pod: &Arc<PodInfo>| {
-            let claims = pod
-                .device_claims
-                .as_ref()?
-                .iter()
-                .map(|name| self.devices.claims.get(&Key::new(&pod.key.namespace, &**name)));
-            Some((pod.uid.clone(), claims.collect::<Option<_>>()?))
-        };
+        let mut claims = BTreeSet::new();
+        for pod in work.candidates() {
+            claims.extend(pod.claims.iter().map(|claim| Key::new(&pod.key.namespace, &**claim)));
+        }
         let real = home
             .nodes
             .select(|_, node| if let HomeNode::Real { summary, .. } = &**node { Some(summary.clone()) } else { None });
         let home_devices = self.devices.devices();
-        let mut hand_backs = self.hand_backs.lock();
         let mut paused = self.paused.lock();
-        hand_backs.retain(|_, until| *until > now);
         paused.retain(|_, until| *until > now);
         let peers: Vec<_> =
             home.foreign_clusters.values().into_iter().map(|resource| self.peer_info(resource)).collect();
-        Snapshot {
+        let snapshot = Snapshot {
             now: Timestamp::now(),
             home_nodes: home_devices.with_extended_resources(real),
             home_devices,
-            device_claims: pods.iter().filter(|pod| pod.has_device_claims()).filter_map(device_claims).collect(),
+            device_claims: self.device_claims(&work),
             ties: self.ties(alike, &peers),
             peers,
             namespaces,
@@ -68,13 +88,74 @@ impl Controller {
                 .into_iter()
                 .filter_map(|claim| self.storage.locate_claim(&claim).map(|found| (claim, found.location)))
                 .collect(),
-            sizes,
-            hand_backs: hand_backs.keys().cloned().collect(),
+            succeeded: if work.pods.iter().any(|pod| pod.membership.is_some()) {
+                self.pods.succeeded_members()
+            } else {
+                BTreeMap::new()
+            },
+            successors: HashMap::new(),
+            may_create_home_stand_ins: self.may_create_home_stand_ins(),
+            budgets: self.budgets(&work),
+            refusals: self.refusals(),
             paused: paused.keys().cloned().collect(),
             returns: self.returns.lock().clone(),
             most_changes: MOST_CHANGES,
-            pods,
+            pods: work.pods,
+            placements: work.placements,
+            workloads: work.workloads,
+            home_stand_ins: work.home_stand_ins,
+        };
+        snapshot.prepared()
+    }
+
+    /// The resource claims of each pod whose claims all exist, and the templates of claims for each template of a pod.
+    fn device_claims(&self, work: &Work) -> HashMap<Box<str>, Vec<Arc<Claim>>> {
+        let mut found = HashMap::new();
+        for pod in work.pods.iter().filter(|pod| pod.has_device_claims()) {
+            let Some(names) = &pod.device_claims else { continue };
+            let claims = names.iter().map(|name| self.devices.claims.get(&Key::new(&pod.key.namespace, &**name)));
+            if let Some(claims) = claims.collect() {
+                found.insert(pod.uid.clone(), claims);
+            }
         }
+        for info in work.workloads.values() {
+            for (role, pod) in info.workload.roles.iter().zip(&info.templates) {
+                let Some(pod) = pod else { continue };
+                let wanted = role
+                    .template
+                    .iter()
+                    .flat_map(|template| &template.spec)
+                    .flat_map(|spec| &spec.resource_claims)
+                    .flatten();
+                let claims = wanted.filter_map(|wanted| {
+                    match (&wanted.resource_claim_template_name, &wanted.resource_claim_name) {
+                        (Some(template), _) => self.devices.template(&Key::new(&pod.key.namespace, template)),
+                        (None, name) => self.devices.claims.get(&Key::new(&pod.key.namespace, name.as_ref()?)),
+                    }
+                });
+                found.insert(pod.uid.clone(), claims.collect());
+            }
+        }
+        found
+    }
+
+    /// The disruption budgets, if this decision could evict anybody for another pod or with its group.
+    fn budgets(&self, work: &Work) -> Vec<Budget> {
+        let lowest = work.pods.iter().map(|pod| pod.shape.priority).min().unwrap_or(0);
+        if !work.candidates().iter().any(|pod| pod.shape.priority > lowest || pod.node.is_some()) {
+            return Vec::new();
+        }
+        let budgets = self.home.sources.of::<PodDisruptionBudget>().values();
+        budgets.iter().filter_map(|budget| Budget::of(budget.open_as()?)).collect()
+    }
+
+    /// What earlier decisions have remembered, and the pods that have been handed back since.
+    fn refusals(&self) -> Refusals {
+        let mut refusals = self.refusals.lock().clone();
+        for subject in self.hand_backs.lock().drain(..) {
+            refusals.avoid(subject, "recently could not schedule, or refused, a pod like this", Timestamp::now());
+        }
+        refusals
     }
 
     fn peer_info(&self, resource: Arc<ForeignCluster>) -> PeerInfo {
@@ -84,6 +165,13 @@ impl Controller {
             let node = node.of_peer(name)?;
             Some(VirtualNodeInfo::new(node.extend(&spec), node.summary.clone(), node.is_host))
         });
-        PeerInfo { nodes: nodes.collect(), sight: self.sights.get(&resource, &self.home.offloadings), resource }
+        let view = self.peers.get(name);
+        PeerInfo {
+            nodes: nodes.collect(),
+            sight: self.sights.get(&resource, &self.home.offloadings),
+            answers: view.as_ref().map(|view| view.answers.all()).unwrap_or_default(),
+            keeps_addresses: view.is_some_and(|view| view.peer.addressing().keeps_addresses()),
+            resource,
+        }
     }
 }

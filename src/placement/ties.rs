@@ -13,6 +13,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 use super::Controller;
 use super::plan::snapshot::{PeerInfo, PeerTies};
+use super::snapshot::Work;
 use crate::api::Strategy;
 use crate::k8s::object::Key;
 use crate::k8s::{Error, Handlers};
@@ -70,15 +71,18 @@ impl Controller {
         Some(self.home.offloading(namespace)?.spec.strategy).filter(|strategy| *strategy != Strategy::Manual)
     }
 
-    /// The pods that wait for a site, and the replicas on peers, which may have to move.
-    pub(super) fn pods_that_may_have_ties(&self, pods: &[Arc<PodInfo>]) -> Vec<Alike> {
+    /// The pods for which a site may be looked for, and the replicas on peers, which may have to move.
+    pub(super) fn pods_that_may_have_ties(&self, work: &Work) -> Vec<Alike> {
         let is_abroad = |pod: &PodInfo| pod.node.as_deref().and_then(partition::peer_in_name).is_some();
+        let mut pods = work.candidates();
+        pods.retain(|pod| pod.is_waiting() || pod.node.is_some());
+        pods.extend(work.pods.iter().filter(|pod| pod.is_of_replica_set && is_abroad(pod)));
         let mut found = Vec::new();
         for beside in pods.chunk_by(|one, other| one.key.namespace == other.key.namespace) {
             let Some(strategy) = self.placing_strategy(&beside[0].key.namespace) else { continue };
             let mut alike = HashMap::<_, Vec<_>>::new();
-            for pod in beside.iter().filter(|pod| pod.is_waiting() || (pod.is_of_replica_set && is_abroad(pod))) {
-                alike.entry((Arc::as_ptr(&pod.shape), pod.labels_as_json())).or_default().push(pod.clone());
+            for pod in beside {
+                alike.entry((Arc::as_ptr(&pod.shape), pod.labels_as_json())).or_default().push((*pod).clone());
             }
             found.extend(alike.into_values().map(|pods| Alike { strategy, pods }));
         }

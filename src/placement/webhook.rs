@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use serde_json::json;
@@ -20,6 +20,7 @@ use crate::account::credential::{self, secret_value};
 use crate::api::keys;
 use crate::cluster::Home;
 use crate::k8s::object::{Key, MetaExt, named, owner_reference};
+use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::server::{self, HANDSHAKE_TIMEOUT, Response};
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Failure, Handlers, RequeueAfter, Store, WorkQueue};
@@ -123,17 +124,21 @@ async fn review(home: &Home, request: Request<Incoming>) -> Response {
     let Ok(body) = Limited::new(request.into_body(), REVIEW_LIMIT).collect().await else {
         return server::text(StatusCode::PAYLOAD_TOO_LARGE, "a review may be at most 4 MiB");
     };
-    let review = serde_json::from_str::<AdmissionReview<Pod>>(&String::from_utf8_lossy(&body.to_bytes()));
-    let Some(request): Option<AdmissionRequest<Pod>> = review.ok().and_then(|review| review.try_into().ok()) else {
+    // `Raw` skips the pod's managed fields, which cost more to parse than all the rest.
+    let review = serde_json::from_str::<AdmissionReview<Raw>>(&String::from_utf8_lossy(&body.to_bytes()));
+    let Some(request): Option<AdmissionRequest<Raw>> = review.ok().and_then(|review| review.try_into().ok()) else {
         return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
     };
-    server::json(&respond(home, &request, gate).into_review())
+    let Ok(pod) = request.object.as_ref().map(PodInfo::read).transpose() else {
+        return server::text(StatusCode::BAD_REQUEST, "not an AdmissionReview of a pod");
+    };
+    server::json(&respond(home, &request, pod, gate).into_review())
 }
 
 /// Allows every pod, and adds the gate to one that placement must see first.
-fn respond(home: &Home, request: &AdmissionRequest<Pod>, gate: &str) -> AdmissionResponse {
+fn respond(home: &Home, request: &AdmissionRequest<Raw>, pod: Option<PodInfo>, gate: &str) -> AdmissionResponse {
     let allowed = AdmissionResponse::from(request);
-    let Some(pod) = request.object.as_ref().map(PodInfo::of) else { return allowed };
+    let Some(pod) = pod else { return allowed };
     let offloading = request.namespace.as_ref().and_then(|name| home.offloading(name));
     if !needs_gate(&pod, gate, offloading) {
         return allowed;

@@ -7,6 +7,7 @@ use std::time::Instant;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ApiResource;
 
 use super::Controller;
@@ -14,11 +15,13 @@ use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::cluster::Config;
 use crate::cluster::bindings::Binding;
+use crate::k8s::resources::Resources;
 use crate::k8s::{Error, Handlers, Store};
 use crate::model::pod::home::HomePod;
 use crate::ownership::plan::Serialized;
 
-/// A home pod, with the binding through which its foreign namespace is reached.
+/// A home pod, with the binding through which its foreign namespace is reached. The pod may be only reserved, and not
+/// yet bound to its node.
 #[derive(Clone, Copy)]
 pub struct BoundPod<'a> {
     /// What the store keeps of `pod`.
@@ -50,7 +53,8 @@ pub type Pending<'a, T> = BoxFuture<'a, Result<T, Unready>>;
 pub struct Ready<'a> {
     /// What the pod asks for and will not get.
     pub warnings: Vec<Cause>,
-    /// Runs once every dependency is ready, so that nothing is sent for a pod that still waits.
+    /// The dependency's write to the peer. It runs once every dependency is ready, so that nothing is sent for a pod
+    /// that still waits.
     pub write: Option<Pending<'a, ()>>,
 }
 
@@ -78,6 +82,17 @@ pub trait PodDependency: Send + Sync {
     /// Points the foreign pod at what is on the peer. This runs in every translation, so it reads only stores.
     fn rewrite(&self, _subject: BoundPod, _spec: &mut PodSpec) -> Result<(), Unready> {
         Ok(())
+    }
+
+    /// Why the pod's resize must wait, if it must. `present` has the requests that the pod still has on the peer, and
+    /// is `None` unless the pod is being resized. This runs in every translation.
+    fn defer_resize(&self, _subject: BoundPod, _present: Option<&Resources>) -> Option<Cause> {
+        None
+    }
+
+    /// The controller of a run-once pod, if that is not its namespace. This runs after the write of `ensure`.
+    fn controller(&self, _subject: BoundPod) -> Result<Option<OwnerReference>, Unready> {
+        Ok(None)
     }
 
     /// Adds handlers that call `Controller::wake_waiting` when a wait may be over.

@@ -1,7 +1,7 @@
-//! Shows the Events of foreign pods and claims on their home objects, and notes what the peer's autoscaler says.
+//! Shows the Events of foreign pods and claims on their home objects, and notes what they say of a pod's start.
 //!
-//! What the autoscaler says sets how long a pod may wait on the peer before it is handed back. An `Owner` names one
-//! home namespace and its foreign namespace on one peer.
+//! An `Owner` names one home namespace and its foreign namespace on one peer. `News` keeps what the Events say of each
+//! foreign pod that has not run yet, such as that its image is being pulled.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,8 +12,9 @@ use kube::core::ApiResource;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::news::News;
 use super::plan::events::{self, Names};
-use super::plan::hand_back::ScaleUp;
+use super::plan::hold;
 use crate::cluster::bindings::Bindings;
 use crate::cluster::{BoundPods, ForeignObjects, HomeStorage, Peer};
 use crate::k8s::events::{NewEvent, Recorder, reference};
@@ -21,7 +22,6 @@ use crate::k8s::informer::Informers;
 use crate::k8s::names::{cut, shorten};
 use crate::k8s::object::Key;
 use crate::k8s::raw::Raw;
-use crate::k8s::signal::Signal;
 use crate::k8s::{Handlers, WorkQueue};
 use crate::model::claim::location::cache_name;
 use crate::model::claim::volume_name;
@@ -36,36 +36,7 @@ pub struct Context {
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
-    pub scale_ups: Arc<ScaleUps>,
-}
-
-/// The autoscaler's last word on each home pod.
-#[derive(Default)]
-pub struct ScaleUps {
-    latest: Mutex<HashMap<Key, PodScaleUp>>,
-    pub changes: Signal<Key>,
-}
-
-struct PodScaleUp {
-    home_uid: String,
-    scale_up: ScaleUp,
-}
-
-impl ScaleUps {
-    pub fn of(&self, key: &Key, uid: &str) -> Option<ScaleUp> {
-        self.latest.lock().get(key).filter(|latest| latest.home_uid == uid).map(|latest| latest.scale_up)
-    }
-
-    pub fn forget(&self, key: &Key) {
-        self.latest.lock().remove(key);
-    }
-
-    fn note(&self, pod: &ObjectReference, scale_up: ScaleUp) {
-        let key = Key::new(pod.namespace.clone().unwrap_or_default(), pod.name.clone().unwrap_or_default());
-        let home_uid = pod.uid.clone().unwrap_or_default();
-        self.latest.lock().insert(key.clone(), PodScaleUp { home_uid, scale_up });
-        self.changes.emit(&key);
-    }
+    pub news: Arc<News>,
 }
 
 /// The task that follows the Events of each namespace.
@@ -111,7 +82,7 @@ impl Context {
             return;
         };
         // Events are only about pods and their claims, so an idle namespace needs no watch.
-        if self.home_pods.any(&namespace, |_| true) {
+        if self.home_pods.any_with_reserved(&namespace, |_| true) {
             let follow = || AbortOnDropHandle::new(tokio::spawn(self.clone().follow(binding.owner)));
             watches.lock().entry(namespace).or_insert_with(follow);
         }
@@ -125,14 +96,26 @@ impl Context {
     }
 
     fn relay(&self, owner: &Owner, event: &Raw) {
-        let Ok(event) = event.parse() else { return };
-        let Some(translated) = self.translate(owner, &event) else { return };
-        if translated.about.kind.as_deref() == Some("Pod")
-            && let Some(scale_up) = ScaleUp::of(&event)
-        {
-            self.scale_ups.note(&translated.about, scale_up);
+        let Ok(event) = event.parse::<Event>() else { return };
+        // The kubelet reports the missing ConfigMap each time it tries to start a held pod. That is intended, so the
+        // Event is dropped.
+        if hold::is_mentioned_in(event.message.as_deref()) {
+            return;
         }
-        self.recorder.relay(translated);
+        self.note_news(owner, &event);
+        if let Some(translated) = self.translate(owner, &event) {
+            self.recorder.relay(translated);
+        }
+    }
+
+    fn note_news(&self, owner: &Owner, event: &Event) {
+        let about = &event.involved_object;
+        if let Some(name) = &about.name
+            && let Some(pod) = self.foreign.pods.get(&Key::new(&owner.namespace, name))
+            && about.uid.as_deref() == Some(pod.uid())
+        {
+            self.news.note(&Key::new(&owner.namespace, pod.home_name()), &pod, event);
+        }
     }
 
     fn translate(&self, owner: &Owner, event: &Event) -> Option<NewEvent> {
@@ -160,9 +143,9 @@ impl Context {
     /// The home pod for which this foreign pod stands.
     fn home_pod(&self, foreign_key: &Key, foreign_uid: &str, event: &Event) -> Option<HomeObject> {
         let foreign = self.foreign.pods.get(foreign_key).filter(|pod| pod.uid() == foreign_uid)?;
-        let home = self.home_pods.get(&Key::new(&foreign_key.namespace, foreign.home_name()))?;
+        let home = self.home_pods.get_with_reserved(&Key::new(&foreign_key.namespace, foreign.home_name()))?;
         // A lasting obstacle is one that keeps the pod from running on any peer.
-        if home.uid() != foreign.source() || home.lasting_obstacle().is_some() {
+        if home.uid() != foreign.source() || home.is_stand_in() || home.lasting_obstacle().is_some() {
             return None;
         }
         let is_from_kubelet = events::component(event) == Some("kubelet");
@@ -178,8 +161,8 @@ impl Context {
     fn home_claim(&self, foreign_key: &Key) -> Option<HomeObject> {
         let name = self.foreign.claims.get(foreign_key)?.meta.home_name()?.to_owned();
         let uid = self.home_storage.claims.get(&Key::new(&foreign_key.namespace, &name))?.meta.uid.to_string();
-        // A claim on the peer has the name of the home claim's volume, or the home claim's own if `volume copy` made
-        // it. Or it is a *cache*: an empty stand-in for a home claim whose pods can do without its data.
+        // A claim on the peer is named after the home claim's volume, or after the home claim if `volume copy` made it.
+        // A cache is named after the home claim's UID.
         let possible_names = [volume_name(&uid), cache_name(&uid), name.clone()];
         if !possible_names.contains(&foreign_key.name) {
             return None;

@@ -23,9 +23,11 @@ use crate::model::namespace::{Eligibility, not_offloaded};
 use crate::model::pod::foreign::name_prefix;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::outline::OpenPod;
+use crate::model::pod::reservation::Outlook;
 
 impl Controller {
-    /// The namespace's state, as it holds for this pod.
+    /// The namespace's state, as it holds for this pod: `Syncing` also if an object on the peer that may be this pod's
+    /// cannot be read.
     pub(super) fn namespace_state(&self, key: &Key, binding: Option<&Binding>) -> State {
         let Context { home, bindings, peer_problems, .. } = &self.cx;
         let state = match binding {
@@ -78,10 +80,13 @@ impl Controller {
             dependencies.iter().map(|dependency| objects_of(dependency.as_ref(), config, key, home)).collect();
         let departed = self.departed.lock().get(key).cloned();
         let backoff = stored.and_then(|home| self.backoff(key, home));
-        let not_started = home.filter(|home| !home.has_start_time());
+        let pods = foreign.pods_of(key);
+        let starting = pods.iter().find(|pod| pod.is_active() && !pod.has_run);
+        let news = starting.map(|pod| self.cx.news.of(pod)).unwrap_or_default();
+        let outlook = starting.map(|pod| news.outlook(pod)).unwrap_or_default();
         lifecycle::decide(&View {
             home,
-            foreign: &foreign.pods_of(key),
+            foreign: &pods,
             replica_set: foreign.replica_sets.get(key).as_deref(),
             dependencies: &objects,
             departed: departed.as_ref(),
@@ -90,8 +95,9 @@ impl Controller {
             permit,
             draining: retired || is_refused,
             unoffloaded: self.cx.home.unoffloaded_at(&key.namespace),
-            assembly: not_started.and_then(|home| self.assembly(key, home.stored)),
-            hand_back_after: stored.and_then(|home| self.hand_back_after(config, key, home)),
+            is_released: &|hold| foreign.is_released(&Key::new(&key.namespace, hold)),
+            cannot_mount: news.cannot_mount(),
+            hand_back_after: stored.and_then(|home| self.hand_back_after(config, key, home, outlook)),
             now: Timestamp::now(),
         })
     }
@@ -102,8 +108,8 @@ impl Controller {
 
     /// How long the peer gets to take the pod before it is handed back. `None` if handing back is off, or if a claim's
     /// data is only on this peer, so that a successor would come here again.
-    fn hand_back_after(&self, config: &Config, key: &Key, home: &HomePod) -> Option<SignedDuration> {
-        let timeout = hand_back::timeout(config.spec(), self.cx.scale_ups.of(key, home.uid()))?;
+    fn hand_back_after(&self, config: &Config, key: &Key, home: &HomePod, outlook: Outlook) -> Option<SignedDuration> {
+        let timeout = hand_back::timeout(config.spec(), outlook)?;
         let is_portable = |claim: &str| {
             let located = self.cx.home_storage.locate_claim(&Key::new(&key.namespace, claim));
             located.is_some_and(|found| found.location.is_portable())

@@ -5,14 +5,19 @@
 //! *resync* queues every pod name of a namespace, or of all.
 
 mod adoption;
+mod answer;
 pub mod dependency;
 pub mod events;
+mod eviction;
 mod execute;
 mod gather;
-mod group;
+mod hand_back;
+pub mod news;
 mod outage;
+pub mod owners;
 pub mod plan;
 mod reconcile;
+pub mod release;
 mod report;
 mod up_to_date;
 
@@ -21,25 +26,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dependency::PodDependency;
+pub use eviction::{evict, try_eviction};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::policy::v1::Eviction;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
+use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
 use plan::backoff::Backoff;
-use plan::lifecycle::Departed;
+use plan::lifecycle::{Departed, was_withdrawn};
 use up_to_date::UpToDate;
 
-use crate::api::reason::Reason;
+use crate::api::keys;
+use crate::cluster::answers::Answers;
 use crate::cluster::bindings::Bindings;
 use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, Peer, PeerNodes};
 use crate::k8s::contention::Contention;
 use crate::k8s::events::Recorder;
-use crate::k8s::object::{Key, named};
+use crate::k8s::object::Key;
 use crate::k8s::problems::Problems;
 use crate::k8s::store::Change;
 use crate::k8s::ttl_set::TtlSet;
-use crate::k8s::{Cluster, Error, Handlers, NotFoundExt, RequeueAfter, WorkQueue};
+use crate::k8s::{Cluster, Handlers, RequeueAfter, WorkQueue};
 use crate::model::pod::Phase;
 use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::home::HomePod;
@@ -49,7 +54,8 @@ use crate::telemetry::metrics::METRICS;
 
 /// This many workers keep an API server busy. More would only wait there, ahead of everyone else's calls.
 const WORKERS: usize = 8;
-/// A peer gets one more worker for each 4 ms of its round trip, since calls to a distant one are mostly under way.
+/// A peer gets one more worker for each 4 ms of its round trip, since workers spend most of a call to a distant peer
+/// waiting for the network.
 const DISTANCE_PER_WORKER: Duration = Duration::from_millis(4);
 const MOST_WORKERS: usize = 64;
 
@@ -65,7 +71,8 @@ pub struct Context {
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
-    pub scale_ups: Arc<events::ScaleUps>,
+    pub news: Arc<news::News>,
+    pub answers: Arc<Answers>,
     pub dependencies: Arc<[Box<dyn PodDependency>]>,
 }
 
@@ -82,20 +89,22 @@ pub struct Controller {
     departed: Mutex<HashMap<Key, Departed>>,
     backoffs: Mutex<HashMap<Key, PodBackoff>>,
     up_to_date: UpToDate,
-    /// The UIDs of the Jobs that would count a hand-back as a failure.
-    unwilling_jobs: TtlSet<Box<str>>,
-    /// Pods that wait for a dependency, by namespace.
+    /// The images that the peer has pulled, each with the namespace for which it did.
+    pulled_images: TtlSet<Key>,
+    /// The ConfigMaps of reservations that the peer has accepted in a dry run.
+    accepted_holds: TtlSet<Key>,
+    /// Pods that wait for a dependency, or for an image to become known, by namespace.
     waiting: Mutex<HashMap<String, HashSet<Key>>>,
 }
 
-/// The backoff that one home pod has earned by losing foreign pods.
+/// The pause before one home pod's next foreign pod, which grows as the peer loses them.
 struct PodBackoff {
     home_uid: Box<str>,
     backoff: Backoff,
 }
 
 impl PodBackoff {
-    /// The backoff, unless it was earned by another pod of the same name.
+    /// The backoff, unless it belongs to another home pod of the same name.
     fn of(&self, home_uid: &str) -> Option<Backoff> {
         (*self.home_uid == *home_uid).then_some(self.backoff)
     }
@@ -112,7 +121,8 @@ impl Context {
             departed: Mutex::default(),
             backoffs: Mutex::default(),
             up_to_date: UpToDate::default(),
-            unwilling_jobs: TtlSet::new(Duration::from_hours(1)),
+            pulled_images: TtlSet::new(Duration::from_hours(1)),
+            accepted_holds: TtlSet::new(Duration::from_hours(1)),
             waiting: Mutex::default(),
             cx: self,
         });
@@ -121,7 +131,8 @@ impl Context {
             .on(&home_pods.changes, Controller::home_changed)
             .on(&foreign.pods.changes, Controller::foreign_changed)
             .on(&foreign.replica_sets.changes, Controller::replica_set_changed)
-            .on(&this.cx.scale_ups.changes, |this, key| this.queue.add(key.clone()))
+            .on(&foreign.copies.of::<ConfigMap>().changes, Controller::config_map_changed)
+            .on(&this.cx.news.changes, |this, key| this.queue.add(key.clone()))
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
             .on(&peer_problems.changes, |this, problem| {
                 if problem.is_lasting() {
@@ -192,16 +203,18 @@ impl Controller {
         for pod in change.old_and_new() {
             self.changed_on_peer(home_key(pod));
         }
-        if let Some(new) = &change.new
-            && new.gated
-            && change.old.is_none()
+        if let Some(old) = &change.old
+            && change.new.as_ref().is_none_or(|new| new.uid() != old.uid() || new.has_run)
         {
-            self.wake_group_if_assembled(&home_key(new));
+            self.cx.news.forget(old);
         }
     }
 
     /// Remembers that a foreign pod is gone. `last` is its final state, if the watch told it.
     fn note_departure(&self, key: Key, pod: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>) {
+        if was_withdrawn(pod, self.cx.home_pods.get_with_reserved(&key).as_deref()) {
+            return;
+        }
         let now = Timestamp::now();
         if let Some(departed) = Departed::of(pod, last, now) {
             self.departed.lock().insert(key.clone(), departed);
@@ -215,16 +228,17 @@ impl Controller {
         }
     }
 
-    /// Queues a group's members once the last has its foreign pod, so that their scheduling gates are removed.
-    fn wake_group_if_assembled(&self, key: &Key) {
-        let Some(home) = self.cx.home_pods.get(key).filter(|home| home.group.is_some()) else { return };
-        if self.assembly(key, &home).is_none_or(|assembly| assembly.lacks_only_unbound) {
-            let unready = self.members(key, &home).into_iter().filter(|(_, member)| !member.ready);
-            self.queue.extend(unready.map(|(key, _)| key));
+    /// Queues the pods of a reservation once it is released.
+    fn config_map_changed(&self, change: &Change<Serialized>) {
+        if change.old.is_none() && change.key.name.starts_with(keys::HOLD_PREFIX) {
+            for (key, _) in self.cx.home_pods.members(&change.key) {
+                self.changed_on_peer(key);
+            }
         }
     }
 
-    /// A ReplicaSet's status changes several times over, and that decides nothing.
+    /// Queues the pod, unless nothing that the store keeps of its ReplicaSet has changed but the resourceVersion, as
+    /// with most of the status updates.
     fn replica_set_changed(&self, change: &Change<ForeignReplicaSet>) {
         if let Some(old) = &change.old
             && let Some(new) = &change.new
@@ -241,7 +255,8 @@ impl Controller {
         }
     }
 
-    /// A namespace that is still being listed is resynced as a whole once its binding opens.
+    /// Queues the pod if its namespace's binding is open. A namespace that is still being listed is resynced as a whole
+    /// once the binding opens.
     fn changed_on_peer(&self, key: Key) {
         if self.cx.bindings.is_open(&key.namespace) {
             self.queue.add(key);
@@ -254,7 +269,7 @@ impl Controller {
         self.up_to_date.count_resync();
         let mut urgent = Vec::new();
         let mut routine = Vec::new();
-        for (key, pod) in self.cx.home_pods.entries(namespace) {
+        for (key, pod) in self.cx.home_pods.entries_with_reserved(namespace) {
             let is_settled = (pod.ready || pod.phase.is_final()) && !pod.is_deleting();
             if is_settled {
                 routine.push(key);
@@ -300,17 +315,4 @@ impl Controller {
 /// The shorter of two delays, where either is set.
 fn sooner(one: RequeueAfter, other: RequeueAfter) -> RequeueAfter {
     one.into_iter().chain(other).min()
-}
-
-/// Evicts a home pod, unless its disruption budget forbids that.
-pub async fn evict(api: &Cluster, key: &Key, uid: &str, why: Reason) -> Result<(), Error> {
-    let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-    let eviction = Eviction {
-        metadata: named(&key.name),
-        delete_options: Some(DeleteOptions { preconditions, ..DeleteOptions::default() }),
-    };
-    if api.namespaced::<Pod>(&key.namespace).post(&key.name, "eviction", &eviction).await.found()?.is_some() {
-        tracing::info!(reason = why.name(), "evicted Pod {key}");
-    }
-    Ok(())
 }

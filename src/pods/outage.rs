@@ -125,7 +125,8 @@ impl Controller {
     }
 }
 
-/// Since when the peer has not been seen, as its status says. That outlasts a restart of ours.
+/// Since when the peer has been silent. The time is read from the ForeignCluster's status, so that it outlasts a
+/// restart of the operator.
 fn silent_since(peer: &ForeignCluster) -> Option<Timestamp> {
     let connected = condition::find(&peer.status.as_ref()?.conditions, condition::CONNECTED)?;
     (connected.status == "False").then_some(connected.last_transition_time.0)

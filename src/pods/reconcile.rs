@@ -1,8 +1,8 @@
 //! One pass over one pod name: gather, decide, act on the peer, then write the status at home.
 //!
-//! The *record* is the home pod's annotation that names its foreign pod. A *sweep* removes what a home pod that is gone
-//! left on the peer. A *blocker* is what holds the pod up, and shows in its status. A virtual node is *retired* when
-//! its pool or its ForeignCluster is being removed.
+//! The *record* is the home pod's annotation that names its foreign pod. A *sweep* removes what is left on the peer of
+//! a home pod that is gone, or is no longer bound or reserved there. A *blocker* is what holds the pod up, and shows in
+//! its status. A virtual node is *retired* when its pool or its ForeignCluster is being removed.
 
 use std::time::Duration;
 
@@ -16,27 +16,32 @@ use super::plan::lifecycle::{Decision, Departed, Observed, Step};
 use super::{Context, Controller, sooner};
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::cluster::Config;
 use crate::cluster::bindings::Binding;
+use crate::cluster::{Config, PodEntry};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Error, RequeueAfter};
 use crate::model::namespace::Eligibility;
 use crate::model::namespace::state::State;
+use crate::model::node::partition::peer_in_name;
 use crate::model::pod::foreign::name_prefix;
+use crate::model::pod::handed_back::leaves_with_its_group;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::outline::OpenPod;
 use crate::model::pod::record::Record;
 use crate::ownership::plan::is_owned_by;
 
-/// A pass is repeated after this long when the API has contradicted a cache, which will soon catch up.
+/// A pass is repeated after this long when an API server has contradicted a store, which will soon catch up.
 const SOON: Duration = Duration::from_secs(1);
 
 impl Controller {
     pub(super) async fn reconcile(&self, key: Key) -> Result<RequeueAfter, Error> {
         let Context { peer, home_pods, foreign, bindings, .. } = &self.cx;
         let config = peer.config();
+        let stored = home_pods.get_with_reserved(&key);
+        if stored.as_ref().is_none_or(|pod| pod.is_bound) {
+            self.cx.answers.remove(&key);
+        }
         let Some(health) = peer.health() else { return Ok(None) };
-        let stored = home_pods.get(&key);
         let binding = bindings.get(&key.namespace);
         foreign.expect_pods(&key.namespace);
         let state = self.namespace_state(&key, binding.as_ref());
@@ -49,16 +54,25 @@ impl Controller {
         let home = opened.as_ref();
         match home {
             // The tolerations come before anything starts. Writing them queues the pod again.
-            Some(home) if self.set_tolerations(&key, home).await? => return Ok(None),
+            Some(home) if home.stored.is_bound && self.set_tolerations(&key, home).await? => return Ok(None),
             Some(_) => {}
             None => self.up_to_date.forget(&key),
         }
+        let reserved = home.filter(|home| !home.stored.is_bound);
         if !matches!(state, State::Lost(_))
             && let Err(down) = health
         {
+            if let Some(reserved) = reserved {
+                self.answer_unseen(&key, reserved, Some(&down));
+                return Ok(None);
+            }
             return self.while_silent(&config, &key, home, down).await;
         }
         if let State::Syncing(why) = state {
+            if let Some(reserved) = reserved {
+                self.answer_unseen(&key, reserved, why.as_ref());
+                return Ok(None);
+            }
             return self.while_unseen(&config, &key, home, why).await;
         }
         let decision = self.decide(&config, &key, home, &state, binding.as_ref());
@@ -78,7 +92,7 @@ impl Controller {
             self.adoption.leave(key);
         }
         let mut executor = Executor::new(self, config, key, home, binding);
-        // Eviction comes before any call to the peer, which could otherwise put it off for ever.
+        // Eviction comes before any call to the peer, so that a peer that fails those calls cannot put it off for ever.
         let must_evict = decision.steps.pop_if(|last| *last == Step::Evict).is_some();
         if must_evict && let Some(home) = home {
             self.evict(config, key, home.stored, &mut executor).await?;
@@ -100,10 +114,19 @@ impl Controller {
         self.refresh(key, &mut decision.observed);
         // If the peer did not answer, nothing is known about what hinders the pod.
         let is_anything_known = acted.is_ok() || blocker.is_some() || !matches!(decision.observed, Observed::Nothing);
-        if is_anything_known && let Some(home) = home {
-            self.report(key, home, &decision.observed, blocker.as_ref()).await?;
-            if decision.finished && acted.is_ok() {
-                self.delete_at_home(key, home).await?;
+        if let Some(home) = home {
+            self.note_pulled_images(key, home, &decision.observed);
+            if !home.stored.is_bound {
+                self.answer(key, home, &decision.observed, blocker.as_ref());
+            } else if is_anything_known {
+                // A pod that is deleted with its whole group gets no status, since its controller would take the exit
+                // code for the outcome of the job.
+                if !home.stored.is_deleting() || !leaves_with_its_group(&home.outline) {
+                    self.report(key, home, &decision.observed, blocker.as_ref()).await?;
+                }
+                if decision.finished && acted.is_ok() {
+                    self.delete_at_home(key, home).await?;
+                }
             }
         }
         self.forget_the_past(key, home.map(|home| home.stored), &decision.observed);
@@ -129,7 +152,6 @@ impl Controller {
         let is_over = home.is_none_or(|home| home.phase.is_final());
         if is_over {
             self.backoffs.lock().remove(key);
-            self.cx.scale_ups.forget(key);
             self.up_to_date.forget(key);
         }
         let mut departed = self.departed.lock();
@@ -162,12 +184,14 @@ impl Controller {
         if !decision.awaits_replacement {
             return Ok(None);
         }
-        // The ReplicaSet selects by this label alone, so it does not replace a pod that has lost another.
+        // The ReplicaSet selects by this label alone. If its pod has lost another of our labels, our watch misses the
+        // pod, and no replacement will come.
         let selected = pods.labels(&format!("{}={}", keys::SOURCE_UID, home.uid())).list_metadata().await?;
         Ok(selected.into_iter().find(|live| !live.is_deleting() && !is_owned_by(live, &binding.owner.labels())))
     }
 
-    /// Whether a sweep may go ahead. It cannot be undone, so the API server must confirm that the home pod is gone.
+    /// Whether a sweep may go ahead. It cannot be undone, so the API server must confirm that the home pod is gone,
+    /// or is neither bound nor reserved on this peer.
     async fn is_sweep_confirmed(&self, key: &Key, decision: &Decision) -> Result<bool, Error> {
         let Some(source) = decision.sweeps.as_ref().filter(|_| !decision.steps.is_empty()) else { return Ok(true) };
         // A foreign pod's labels name its home pod, but can be edited on the peer, so home's records have the last
@@ -179,8 +203,10 @@ impl Controller {
                 return Ok(false);
             }
         }
-        let live = self.cx.home_api.namespaced::<Pod>(&key.namespace).metadata(&key.name).await?;
-        Ok(live.is_none_or(|live| live.uid() != source))
+        let live = self.cx.home_api.namespaced::<Pod>(&key.namespace).get_as::<PodEntry>(&key.name).await?;
+        let Some(live) = live.and_then(|live| live.bound).filter(|live| live.uid() == source) else { return Ok(true) };
+        let is_bound_here = live.is_bound && peer_in_name(&live.node) == Some(&self.cx.peer.name);
+        Ok(!is_bound_here && !self.cx.home_pods.would_include(&live))
     }
 
     /// Whether an unfinished home pod has recorded this foreign pod.
@@ -191,7 +217,7 @@ impl Controller {
         })
     }
 
-    /// Evicts the pod if its namespace is confirmed to be refused, or its node is retired.
+    /// Evicts the pod if home is confirmed to keep its namespace off this peer, or if its virtual node is retired.
     pub(super) async fn evict(
         &self,
         config: &Config,

@@ -1,7 +1,7 @@
 //! Makes a pod wait until the copies that it relies on are on the peer, and points it at them.
 //!
-//! Watches lag one another, so home's API is asked which objects exist after the pod has arrived.
-//! Pods that arrive together share each answer.
+//! The watch on pods may be ahead of the watch on Secrets, say. So once we have seen a pod, home's API server is asked
+//! which objects exist. Pods that are seen at about the same time share each answer.
 //!
 //! A `Reflector` describes a copied kind, and its `Role` says whether a pod waits for the objects that it names
 //! (`Referenced`), for all (`Awaited`, `Required`) or for none. *Generated* objects have no source: every foreign
@@ -37,7 +37,7 @@ use crate::ownership::plan::PartialMetadata;
 use crate::pods::Controller;
 use crate::pods::dependency::{BoundPod, Pending, PodDependency, Ready, Unready};
 
-/// A lookup of this name asks for all objects of a kind in the namespace.
+/// In place of an object's name, this makes `look_up` list all objects of the kind in the namespace.
 const ALL_NAMES: &str = "";
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(2);
 
@@ -244,8 +244,8 @@ fn may_hold_up_pods(item: &Item) -> bool {
     !is_independent || generated::find(&item.kind, &item.key.name).is_some()
 }
 
-/// Whether the key of a volume's attribute, given as `key=value`, may be the singular of `plural`. Until discovery
-/// answers, only the kind's plural is known.
+/// Whether the key of a volume's attribute, given as `key=value`, may be the singular of `plural`. The spec gives only
+/// a further kind's plural, so this guess serves until the API server has said what the kind is called.
 fn may_name(attribute: &str, plural: &str) -> bool {
     let key = attribute.split('=').next().unwrap_or_default();
     let after_stem = key.strip_suffix('y').and_then(|stem| plural.strip_prefix(stem));

@@ -25,7 +25,7 @@ use crate::k8s::{Api, Cluster, Error, NotFoundExt};
 use crate::ownership::plan::Owner;
 
 const RETRY: Duration = Duration::from_secs(5);
-/// A right that was taken away seldom comes back.
+/// The pause after a refusal. It is long, since a right that the peer's admin took away seldom comes back.
 const RETRY_REFUSED: Duration = Duration::from_mins(5);
 
 fn kinds_in_spec(peer: &Peer) -> BTreeSet<String> {
@@ -43,7 +43,7 @@ fn kinds_in_annotation(peer: &Peer) -> BTreeSet<String> {
 pub fn kinds_with_copies(peer: &Peer) -> BTreeSet<String> {
     let mut kinds = kinds_in_spec(peer);
     kinds.extend(kinds_in_annotation(peer));
-    // The kinds that the account is granted stand in for the annotation, in case that was lost.
+    // The annotation may have been lost, so every kind that the account may write counts too.
     if let Some(terms) = peer.terms() {
         kinds.extend(terms.reflect);
     }
@@ -111,7 +111,8 @@ impl<'a> Sweeper<'a> {
         }
     }
 
-    /// Sweeps each unwanted kind once. A kind that fails holds up no other, and the last failure is returned.
+    /// Tries once to delete the copies of each kind that has left the spec. A kind that fails holds up no other, and
+    /// the last failure is returned.
     async fn pass(&mut self, named: &BTreeSet<String>) -> Result<(), Error> {
         let mut annotated = kinds_in_annotation(&self.cx.peer);
         if !named.is_subset(&annotated) {

@@ -40,7 +40,8 @@ use crate::model::pod::references::Reference;
 use crate::ownership::plan::Serialized;
 
 const WORKERS: usize = 8;
-/// The least time between two passes that count a namespace's pods for one copy. In a rollout, many changes share a pass.
+/// The least time between two syncs of a copy that counts pods, such as a disruption budget's. In a rollout, many pod
+/// changes then share one sync.
 const RECOUNT_SPACING: Duration = Duration::from_millis(200);
 
 /// What the reflection to one peer uses.
@@ -109,7 +110,8 @@ impl Controller {
             fault: fault.as_ref(),
         };
         let requeue_after = sync::reconcile(&self.cx, &self.contention, kind, &item).await?;
-        // A failed pass is not noted, since putting its retry off would reset the queue's backoff.
+        // A failed sync has returned above and is not noted. Otherwise its retry would be put off with an `Ok`, which
+        // resets the queue's backoff.
         if reflector.reads_pods {
             self.just_counted.note(item);
         }
@@ -118,7 +120,8 @@ impl Controller {
 
     fn copy_changed(&self, kind: &'static str, change: &Change<Serialized>) {
         self.queue.add(Item::new(kind, change.key.clone()));
-        // A parent may be synced before the watch shows that its copy is gone, so its dependents are queued again.
+        // A Service may be synced before the watch shows that its copy is gone, so what depends on the copy is queued
+        // again.
         if change.new.is_none() {
             self.queue_dependents(kind, &change.key);
         }
@@ -221,7 +224,7 @@ impl Controller {
         if let Some(reflector) = KINDS.get(kind)
             && bindings.is_open(&source.namespace)
         {
-            // A source with a reserved name has no copy, and is queued for its Warning.
+            // A source whose name Spillway needs on the peer has no copy. It is queued so that it gets its Warning.
             let name = reflector.foreign_name(&source.name).unwrap_or(&source.name);
             self.queue.add(Item::new(kind, Key::new(&source.namespace, name)));
         }
@@ -271,7 +274,7 @@ impl Controller {
 fn counts_the_same(old: Option<&HomePod>, new: Option<&HomePod>) -> bool {
     let Some(old) = old else { return false };
     let Some(new) = new else { return false };
-    old.is_healthy() == new.is_healthy() && old.phase.is_final() == new.phase.is_final()
+    old.is_bound == new.is_bound && old.is_healthy() == new.is_healthy() && old.phase.is_final() == new.phase.is_final()
 }
 
 /// The objects of which the pod needs copies on this peer.

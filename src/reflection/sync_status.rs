@@ -1,8 +1,9 @@
 //! What the last sync of each copy did, which is what a new pod waits on.
 //!
 //! An entry says which resourceVersion of its source was synced, and with what outcome. It exists only while the object
-//! is to be copied and its namespace has a binding. Entries are stamped by one logical clock, so a pod can tell that
-//! the service variables were generated after the last of its Services was synced.
+//! is to be copied and its namespace has a binding. The *logical clock* is a counter that rises with each change of an
+//! entry. It shows whether the ConfigMap of service variables (`DB_SERVICE_HOST` and the like) was generated after the
+//! last Service was synced.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -53,7 +54,7 @@ pub struct Entry {
     /// The source's resourceVersion. For the service variables, which have no source, this is the logical time at which
     /// their inputs were read.
     pub source_version: u64,
-    /// The ForeignCluster's generation in which the fields that shape copies had last changed, as of this sync.
+    /// The last generation of the ForeignCluster that changed a field which shapes copies, when this sync ran.
     pub translation_generation: Option<i64>,
     /// Why the object is copied.
     pub demand: Demand,

@@ -2,11 +2,13 @@
 //!
 //! On a peer, a pod mounts one of three things for a home claim: the claim behind its *own* volume, a claim that its
 //! annotation says holds the *same data*, or a *cache*, which starts empty. A claim is *unfinished* while `spillway
-//! volume copy` has yet to fill it.
+//! volume copy` has yet to fill it. A reserved pod gets a *provisional* claim where there is none yet, which ties its
+//! home claim to no peer.
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PodSpec};
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, PodSpec};
 
 use super::plan;
 use super::plan::Need;
@@ -15,16 +17,19 @@ use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::{ForeignObjects, HomeStorage, LocatedClaim};
 use crate::k8s::Handlers;
+use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt, StringMap};
-use crate::model::claim::location::cache_name;
-use crate::model::claim::location::{ClaimState, Source};
+use crate::model::claim::location::{ClaimState, ForeignClaim, Source, cache_claim, cache_name};
+use crate::model::claim::stage::{self, Stage};
+use crate::model::claim::{bound_volume, volume_name};
 use crate::pods::Controller;
-use crate::pods::dependency::{BoundPod, PodDependency, Unready};
+use crate::pods::dependency::{BoundPod, Pending, PodDependency, Ready, Unready};
 
 /// Gives each of a pod's claims its name on the peer.
 pub struct Claims {
     pub home_storage: Arc<HomeStorage>,
     pub foreign: Arc<ForeignObjects>,
+    pub recorder: Arc<Recorder>,
 }
 
 /// The state of a claim on the peer that is said to hold the same data as a claim at home.
@@ -34,7 +39,7 @@ pub fn same_data_state(home_storage: &HomeStorage, foreign: &ForeignObjects, key
     let is_unfinished = |name: &str| {
         home_storage.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|found| found.location.is_unfinished)
     };
-    match foreign.claims.get(key).filter(|claim| !claim.meta.deleting) {
+    match foreign.claims.get(key).filter(|claim| !claim.meta.deleting && claim.stage == Stage::Settled) {
         None => ClaimState::Missing,
         Some(claim) if claim.meta.home_name().is_some_and(is_unfinished) => ClaimState::Unfinished,
         Some(claim) if claim.is_bound => ClaimState::Bound,
@@ -42,7 +47,7 @@ pub fn same_data_state(home_storage: &HomeStorage, foreign: &ForeignObjects, key
     }
 }
 
-/// Each method gives a claim's name on the peer, or makes the pod wait.
+/// `resolve` and its helpers give a claim's name on the peer, or make the pod wait.
 impl Claims {
     fn resolve(&self, bound: BoundPod, claim: &str) -> Result<String, Unready> {
         let owner = &bound.binding.owner;
@@ -57,11 +62,33 @@ impl Claims {
             );
             return Err(waiting(Cause::new(Reason::CopyUnfinished, message)));
         }
-        match location.on(&owner.peer) {
-            None => Err(waiting(plan::elsewhere(claim, &location.site))),
-            Some(Source::SameData(name)) => self.same_data(&owner.peer, &key, name),
-            Some(Source::Cache) => self.cache(&key),
-            Some(Source::Own) => self.own(&owner.namespace, &volume.ok_or(NOT_YET)?),
+        let name = match (location.on(&owner.peer), volume) {
+            (None, _) => return Err(waiting(plan::elsewhere(claim, &location.site))),
+            (Some(Source::SameData(name)), _) => self.same_data(&owner.peer, &key, name)?,
+            (Some(Source::Cache), _) => self.cache(&key)?,
+            (Some(Source::Own), Some(volume)) => self.own(&owner.namespace, &volume)?,
+            (Some(Source::Own), None) => self.without_volume(&key)?,
+        };
+        // A reserved pod may mount a claim that is not `Settled`, since its foreign pod is held and the release waits
+        // for the claim. A bound pod could start at once, so it waits here.
+        let is_settled = self.on_peer(&owner.namespace, &name).is_some_and(|claim| claim.stage == Stage::Settled);
+        if bound.home.is_bound && !is_settled {
+            return Err(NOT_YET);
+        }
+        Ok(name)
+    }
+
+    fn on_peer(&self, namespace: &str, name: &str) -> Option<Arc<ForeignClaim>> {
+        self.foreign.claims.get(&Key::new(namespace, name))
+    }
+
+    /// The claim that was made for a reservation, under the name that the volume will have.
+    fn without_volume(&self, claim: &Key) -> Result<String, Unready> {
+        let at_home = self.home_storage.claims.get(claim).ok_or(NOT_YET)?;
+        let name = volume_name(&at_home.meta.uid);
+        match self.on_peer(&claim.namespace, &name) {
+            Some(found) if found.stage != Stage::Settled && !found.meta.deleting => Ok(name),
+            _ => Err(NOT_YET),
         }
     }
 
@@ -95,6 +122,67 @@ impl Claims {
     }
 }
 
+impl Claims {
+    /// The provisional claim that a reserved pod needs for this home claim, if it needs one.
+    fn provisional(&self, bound: BoundPod, key: &Key) -> Result<Option<PersistentVolumeClaim>, Cause> {
+        let Self { home_storage, .. } = self;
+        let owner = &bound.binding.owner;
+        let Some(claim) = home_storage.claims.get(key).filter(|claim| !claim.meta.deleting) else { return Ok(None) };
+        let Some(LocatedClaim { location, .. }) = home_storage.locate_claim(key) else { return Ok(None) };
+        let claim = claim.open();
+        let wanted = match location.on(&owner.peer) {
+            Some(Source::Cache) => cache_claim(owner, &claim, bound.config.spec()),
+            Some(Source::Own) if !plan::is_copy(&claim) && !has_volume(home_storage, &claim) => {
+                let Some(class) = home_storage.class_of(&claim) else { return Ok(None) };
+                plan::foreign_claim(owner, &plan::volume(owner, &claim, &class)?, bound.config.spec())
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(stage::provisional(wanted, claim.metadata.uid())))
+    }
+
+    /// Makes the provisional claims of a reserved pod. A refusal becomes the peer's answer.
+    async fn reserve(&self, bound: BoundPod<'_>) -> Result<(), Unready> {
+        let owner = &bound.binding.owner;
+        for name in bound.home.claims() {
+            let key = Key::new(&owner.namespace, name);
+            let wanted = self.provisional(bound, &key).inspect_err(|cause| self.warn(&key, cause)).map_err(waiting)?;
+            let Some(wanted) = wanted else { continue };
+            if self.on_peer(&owner.namespace, wanted.metadata.name()).is_some() {
+                continue;
+            }
+            let claims = bound.binding.of().writer().ok_or(NOT_YET)?;
+            // A namespace's claims may not be watched until their store is woken.
+            self.foreign.claims.wake(&owner.namespace);
+            match claims.create(&wanted).await {
+                Ok(created) => self.foreign.claims.note(&owner.namespace, created),
+                // Another pod has the same claim.
+                Err(error) if error.is_conflict() => return Err(NOT_YET),
+                Err(error) if error.is_refusal() => {
+                    let cause = plan::refused(&owner.peer, name, &error.failure);
+                    self.warn(&key, &cause);
+                    return Err(Unready::Failed(error, Some(cause)));
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows a Warning on a claim at home.
+    fn warn(&self, claim: &Key, cause: &Cause) {
+        if let Some(stored) = self.home_storage.claims.get(claim) {
+            self.recorder.record(cause.about::<PersistentVolumeClaim>(claim, &stored.meta.uid));
+        }
+    }
+}
+
+/// Whether the claim is bound, or a volume has been made for it.
+pub(super) fn has_volume(home_storage: &HomeStorage, claim: &PersistentVolumeClaim) -> bool {
+    let name = volume_name(claim.metadata.uid());
+    bound_volume(claim).is_some() || home_storage.volumes.get(&Key::cluster_scoped(name)).is_some()
+}
+
 /// A wait that the storage controller will end by itself, so that the pod's owner need not be told.
 const NOT_YET: Unready = Unready::Waiting(None);
 
@@ -103,6 +191,16 @@ fn waiting(why: Cause) -> Unready {
 }
 
 impl PodDependency for Claims {
+    fn ensure<'a>(&'a self, bound: BoundPod<'a>) -> Pending<'a, Ready<'a>> {
+        async move {
+            if !bound.home.is_bound {
+                self.reserve(bound).await?;
+            }
+            Ok(Ready::default())
+        }
+        .boxed()
+    }
+
     fn rewrite(&self, bound: BoundPod, spec: &mut PodSpec) -> Result<(), Unready> {
         let mut foreign_names = StringMap::new();
         for claim in bound.home.claims() {

@@ -1,15 +1,20 @@
 //! Provisions the claims of our StorageClass on the peer, and reclaims them as their policy says.
 //! Also keeps the empty claims that stand for caches there.
 //!
-//! A claim of our class gets a stand-in *volume* at home, and its data is in a *foreign claim* on the peer. A *cache*
-//! is a home claim whose annotation says that an empty claim on a peer will do. A *copy* is a claim that `spillway
-//! volume copy` fills, and the *same-data* annotation names claims on peers that hold a home claim's data.
+//! A claim of our class is bound to a *volume* at home that holds no data: the data is in a *foreign claim* on the
+//! peer. A *cache* is a home claim whose annotation says that an empty claim on a peer will do. A *copy* is a claim
+//! that `spillway volume copy` fills, and the *same-data* annotation names claims on peers that hold a home claim's
+//! data.
+//!
+//! A reserved pod gets only a *provisional* claim on the peer, which has a *mark* that says so. The claim is kept once
+//! a pod is bound, and deleted otherwise. It is *settled* once pods may start on it.
 
 mod dependency;
 pub mod plan;
 
 use std::sync::Arc;
 
+use dependency::has_volume;
 pub use dependency::{Claims, same_data_state};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -18,14 +23,12 @@ use serde_json::json;
 
 use crate::api::condition::Cause;
 use crate::api::keys;
-use crate::api::reason::Reason;
 use crate::cluster::bindings::{Binding, Bindings};
 use crate::cluster::{BoundPods, ForeignObjects, Home, HomeStorage, LocatedClaim, Peer};
 use crate::k8s::events::Recorder;
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::store::WHOLE_STORE;
 use crate::k8s::{Cluster, Error, Handlers, RequeueAfter, WorkQueue};
-use crate::model::claim::bound_volume;
 use crate::model::claim::is_our_class;
 use crate::model::claim::location::cache_claim;
 use crate::model::claim::location::cache_name;
@@ -33,7 +36,9 @@ use crate::model::claim::location::same_data;
 use crate::model::claim::location::unknown_peers;
 use crate::model::claim::location::{ForeignClaim, Source};
 use crate::model::claim::retention::Retention;
+use crate::model::claim::stage::{self, Stage};
 use crate::model::claim::volume_name;
+use crate::model::pod::home::HomePod;
 use crate::ownership::plan::{PartialMetadata, is_owned_by};
 
 const RECLAIMED: &str = "the volume is released, and its reclaim policy is Delete";
@@ -81,8 +86,7 @@ impl Controller {
             .on(&home_storage.claims.changes, |this, change| {
                 this.queue.add(Item::HomeClaim(change.key.clone()));
                 if let Some(old) = &change.old {
-                    let cache = Key::new(&change.key.namespace, cache_name(&old.meta.uid));
-                    this.queue.add(Item::ForeignClaim(cache));
+                    this.queue_foreign_claims(&change.key.namespace, &old.meta.uid);
                 }
             })
             .on(&home_storage.volumes.changes, |this, change| this.queue.add(Item::Volume(change.key.name.clone())))
@@ -101,6 +105,12 @@ impl Controller {
                         this.queue.add(Item::HomeClaim(Key::new(&change.key.namespace, name)));
                     }
                 }
+                // A pod that has yet to start may leave a provisional claim behind.
+                for name in change.old.iter().filter(|pod| !pod.ready).flat_map(|pod| pod.claims()) {
+                    if let Some(claim) = this.cx.home_storage.claims.get(&Key::new(&change.key.namespace, name)) {
+                        this.queue_foreign_claims(&change.key.namespace, &claim.meta.uid);
+                    }
+                }
             })
             .on(&home_storage.storage_classes.changes, |this, _| this.resync(None))
             .on(&home.foreign_clusters.changes, |this, change| {
@@ -110,6 +120,16 @@ impl Controller {
                 }
             })
             .on(&peer.resync, |this, namespace| this.resync(namespace.as_deref()))
+    }
+
+    /// Queues the claims on the peer that are named after this home claim.
+    fn queue_foreign_claims(&self, namespace: &str, home_claim_uid: &str) {
+        for name in [cache_name(home_claim_uid), volume_name(home_claim_uid)] {
+            let key = Key::new(namespace, name);
+            if self.cx.foreign.claims.get(&key).is_some() {
+                self.queue.add(Item::ForeignClaim(key));
+            }
+        }
     }
 
     /// Queues the claims and our volumes of one namespace, or of all.
@@ -129,15 +149,20 @@ impl Controller {
     }
 }
 
+fn uses(pod: &HomePod, claim: &Key) -> bool {
+    !pod.phase.is_final() && pod.claims().any(|name| name == claim.name)
+}
+
 impl Context {
     async fn reconcile(&self, item: Item) -> Result<RequeueAfter, Error> {
         match item {
             Item::HomeClaim(key) => self.provision(&key).await?,
             Item::Volume(name) => self.sync_volume(&name).await?,
-            Item::ForeignClaim(key) if self.foreign.claims.get(&key).is_some_and(|claim| claim.is_cache) => {
-                self.expire_cache(&key).await?;
-            }
-            Item::ForeignClaim(key) => self.sync_copies(&key).await?,
+            Item::ForeignClaim(key) => match self.foreign.claims.get(&key) {
+                Some(claim) if claim.stage == Stage::Provisional => self.expire_provisional(&key, &claim).await?,
+                Some(claim) if claim.is_cache => self.expire_cache(&key).await?,
+                _ => self.sync_copies(&key).await?,
+            },
         }
         Ok(None)
     }
@@ -162,9 +187,13 @@ impl Context {
         self.recorder.record(cause.about::<PersistentVolumeClaim>(&claim.key, claim.uid));
     }
 
-    /// Whether an unfinished pod on this peer's nodes mounts the claim.
+    /// Whether an unfinished pod that is bound or reserved on this peer mounts the claim.
     fn is_used(&self, claim: &Key) -> bool {
-        self.home_pods.any(&claim.namespace, |pod| !pod.phase.is_final() && pod.claims().any(|name| name == claim.name))
+        self.home_pods.any_with_reserved(&claim.namespace, |pod| uses(pod, claim))
+    }
+
+    fn is_used_by_bound_pod(&self, claim: &Key) -> bool {
+        self.home_pods.any(&claim.namespace, |pod| uses(pod, claim))
     }
 
     /// Makes the volume or the cache for a claim whose pod is going to this peer.
@@ -186,7 +215,7 @@ impl Context {
         // `Own` means that the claim's own volume is on this peer, or may be made there.
         match location.on(&peer.name) {
             Some(Source::Own) => self.make_volume(&binding, &claim).await,
-            Some(Source::Cache) if self.is_used(key) => self.make_cache(&binding, &claim).await,
+            Some(Source::Cache) if self.is_used_by_bound_pod(key) => self.make_cache(&binding, &claim).await,
             _ => Ok(()),
         }
     }
@@ -194,29 +223,84 @@ impl Context {
     /// Makes the volume at home that stands for the claim's data on the peer, if it is due.
     async fn make_volume(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
         let Self { home_storage, peer, home_api, .. } = self;
+        let key = claim.metadata.key();
         // Home's scheduler names the node, except for a pod that we bound ourselves.
         let is_for_this_peer = match claim.metadata.annotation(plan::SELECTED_NODE) {
             Some(node) => peer.config().node(node).is_some(),
-            None => self.is_used(&claim.metadata.key()),
+            None if plan::is_copy(claim) => self.is_used(&key),
+            None => self.is_used_by_bound_pod(&key),
         };
-        let name = volume_name(claim.metadata.uid());
-        let has_volume =
-            bound_volume(claim).is_some() || home_storage.volumes.get(&Key::cluster_scoped(name)).is_some();
-        if !is_for_this_peer || has_volume {
+        if !is_for_this_peer || has_volume(home_storage, claim) {
             return Ok(());
         }
         let Some(class) = home_storage.class_of(claim).filter(is_our_class) else { return Ok(()) };
-        match plan::volume(&binding.owner, claim, &class) {
-            Ok(volume) => home_storage.volumes.note(WHOLE_STORE, home_api.all().create(&volume).await?),
-            Err(cause) => self.warn(&ClaimRef::to(claim), &cause),
+        let volume = match plan::volume(&binding.owner, claim, &class) {
+            Ok(volume) => volume,
+            Err(cause) => {
+                self.warn(&ClaimRef::to(claim), &cause);
+                return Ok(());
+            }
+        };
+        let name = volume.metadata.name();
+        if let Some(existing) = self.foreign.claims.get(&Key::new(&key.namespace, name))
+            && !self.keep(binding, name, &existing).await?
+        {
+            return Ok(());
+        }
+        home_storage.volumes.note(WHOLE_STORE, home_api.all().create(&volume).await?);
+        Ok(())
+    }
+
+    /// Puts a claim on the peer out of the reach of `expire_provisional`, and tells whether it is there to stay.
+    async fn keep(&self, binding: &Binding, name: &str, claim: &ForeignClaim) -> Result<bool, Error> {
+        if claim.meta.deleting {
+            return Ok(false);
+        }
+        if claim.stage == Stage::Provisional {
+            let Some(claims) = binding.of::<PersistentVolumeClaim>().updater() else { return Ok(false) };
+            let written = claims.merge(name, None, stage::unmark(&claim.meta)).await?;
+            self.foreign.claims.note(&binding.owner.namespace, written);
+        }
+        Ok(true)
+    }
+
+    /// Whether a pod that is bound or reserved here would mount this claim on the peer for `home_claim`.
+    fn is_wanted(&self, home_claim: &Key, claim: &ForeignClaim) -> bool {
+        let stored = self.home_storage.claims.get(home_claim);
+        let is_same = stored.is_some_and(|stored| *stored.meta.uid == *claim.meta.source());
+        let source = if claim.is_cache { Source::Cache } else { Source::Own };
+        let located = self.home_storage.locate_claim(home_claim);
+        is_same && located.is_some_and(|it| it.location.on(&self.peer.name) == Some(source)) && self.is_used(home_claim)
+    }
+
+    /// Deletes a provisional claim that no pod wants any more.
+    async fn expire_provisional(&self, key: &Key, claim: &ForeignClaim) -> Result<(), Error> {
+        let Some(binding) = self.bindings.get(&key.namespace) else { return Ok(()) };
+        let Some(home_name) = claim.meta.home_name() else { return Ok(()) };
+        let home_key = Key::new(&key.namespace, home_name);
+        if claim.meta.deleting || self.is_wanted(&home_key, claim) {
+            return Ok(());
+        }
+        // Data is at stake, so the API servers are asked. The deletion fails if the claim loses its mark meanwhile.
+        let claims = binding.of::<PersistentVolumeClaim>().cleaner();
+        let Some(live) = claims.metadata(&key.name).await? else { return Ok(()) };
+        let home_claim = self.home_api.namespaced::<PersistentVolumeClaim>(&key.namespace).get(home_name).await?;
+        let volume = self.home_api.all::<PersistentVolume>().metadata(&key.name).await?;
+        // A pod may have been reserved during those calls.
+        if stage::is_disposable(&binding.owner, &live, home_claim.as_ref(), volume.as_ref())
+            && !self.is_wanted(&home_key, claim)
+        {
+            let terminating = claims.delete_unchanged(&live, "the reservation that it was made for is over").await?;
+            self.foreign.claims.note(&key.namespace, terminating);
         }
         Ok(())
     }
 
     async fn make_cache(&self, binding: &Binding, claim: &PersistentVolumeClaim) -> Result<(), Error> {
         let cache = cache_claim(&binding.owner, claim, self.peer.config().spec());
-        if self.foreign.claims.get(&Key::new(claim.metadata.namespace(), cache.metadata.name())).is_some() {
-            return Ok(());
+        let name = cache.metadata.name();
+        if let Some(existing) = self.foreign.claims.get(&Key::new(claim.metadata.namespace(), name)) {
+            return self.keep(binding, name, &existing).await.map(drop);
         }
         self.create(binding, &cache, &ClaimRef::to(claim)).await
     }
@@ -239,8 +323,7 @@ impl Context {
             }
             Err(error) => {
                 if error.is_refusal() || (error.is_conflict() && self.is_name_taken(namespace, wanted)) {
-                    let message = format!("{} refused the claim: {}", self.peer.name, error.failure);
-                    self.warn(home_claim, &Cause::new(Reason::ProvisioningFailed, message));
+                    self.warn(home_claim, &plan::refused(&self.peer.name, &home_claim.key.name, &error.failure));
                 }
                 Err(error)
             }
@@ -293,8 +376,9 @@ impl Context {
         let home_claim = plan::claim_of(&volume);
         let claim = self.foreign.claims.get(&Key::new(&binding.owner.namespace, plan::foreign_name(&volume)));
         let claim = claim.filter(|claim| plan::stands_for(&volume, &claim.meta));
-        match (plan::need(&volume, claim.as_ref().map(|claim| &claim.meta)), &claim) {
-            (Need::Lost(cause), _) => self.warn(&home_claim, &cause),
+        let need = plan::need(&volume, claim.as_ref().map(|claim| &claim.meta));
+        match (&need, &claim) {
+            (Need::Lost(cause), _) => self.warn(&home_claim, cause),
             (Need::CreateClaim, _) => {
                 let wanted = plan::foreign_claim(&binding.owner, &volume, self.peer.config().spec());
                 self.create(&binding, &wanted, &home_claim).await?;
@@ -306,7 +390,18 @@ impl Context {
         }
         if let Some(claim) = &claim {
             self.sync_retention(&binding, &volume, claim).await?;
+            if need == Need::Nothing && claim.stage != Stage::Settled {
+                self.take_over(&binding, &volume, claim).await?;
+            }
         }
+        Ok(())
+    }
+
+    /// Settles a claim that was made for a reservation, which lets its pods start. The volume has recorded it by now.
+    async fn take_over(&self, binding: &Binding, volume: &PersistentVolume, claim: &ForeignClaim) -> Result<(), Error> {
+        let Some(claims) = binding.of::<PersistentVolumeClaim>().updater() else { return Ok(()) };
+        let written = claims.merge(plan::foreign_name(volume), None, stage::take_over(&claim.meta, volume)).await?;
+        self.foreign.claims.note(&binding.owner.namespace, written);
         Ok(())
     }
 

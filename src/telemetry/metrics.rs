@@ -93,7 +93,7 @@ impl Metrics {
             reflected: gauge("spillway_reflected_objects", "Objects that we keep on the peer.", &["peer", "kind"]),
             placements: counter(
                 "spillway_placements_total",
-                "Pods offered to the peer, or handed back.",
+                "Pods reserved on the peer, withdrawn, offered, handed back, or restarted with their group.",
                 &["peer", "outcome"],
             ),
             decision_seconds: histogram(

@@ -26,7 +26,8 @@ use crate::ownership::plan::{Serialized, seal};
 use crate::ownership::{Synced, converge, refresh};
 use crate::pods::dependency::{BoundPod, Pending, PerPod, PodDependency, Ready, Unready};
 
-/// A pod this new most likely need not wait, so its tokens are asked for while its other dependencies are checked.
+/// A pod this new will most likely not have to wait for another dependency. So its tokens are requested while those are
+/// checked, and not afterwards.
 const JUST_ARRIVED: Duration = Duration::from_millis(50);
 
 /// The dependency of pods on their tokens.
@@ -58,7 +59,7 @@ pub async fn request(api: &Cluster, namespace: &str, account: &str, spec: TokenR
     Ok(token.ok_or(Failure::Malformed("TokenRequest".into()))?)
 }
 
-/// Only a refusal, or a missing account, is worth showing on the pod. Other failures pass.
+/// Only a refusal, or a missing account, is worth showing on the pod. Other failures are temporary.
 fn unready(pod: &Pod, error: Error) -> Unready {
     if !error.is_refusal() && !error.is_not_found() {
         return Unready::Failed(error, None);

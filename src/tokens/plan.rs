@@ -46,7 +46,7 @@ fn file_owner(spec: &PodSpec) -> Option<i64> {
 
 /// The mode of the token files, or `None` for the volume's default.
 fn file_mode(spec: &PodSpec) -> Option<i32> {
-    // A kubelet widens this mode for the fsGroup.
+    // With an fsGroup, the kubelet also lets that group read the file.
     if spec.security_context.as_ref().is_some_and(|context| context.fs_group.is_some()) {
         return Some(MODE_OWNER_ONLY);
     }

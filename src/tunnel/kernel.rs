@@ -1,7 +1,8 @@
 //! Puts a `Host` into the kernel with `ip`, `bridge`, and `nft` or netlink, and notices when someone has undone it.
 //!
 //! A `Host` is all the devices, routes, neighbours and nftables rules that the tunnel's gateway wants in its pod, or
-//! that an agent wants on its node.
+//! that an agent wants on its node. An *audit* compares the kernel's *fingerprint*, a digest of what it lists of ours,
+//! with the one that was taken after our last change.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -147,7 +148,7 @@ impl Kernel {
         for program in [Program::Bridge, Program::Ip] {
             let changes = wanted.changes(&earlier.entries, rewrite_all, program);
             if batch(program.name(), &changes).await.is_err() {
-                // What we removed may have been gone already; what we add must work.
+                // A deletion fails harmlessly if its entry is gone. So only the additions are retried, and must work.
                 let additions = wanted.changes(&BTreeMap::new(), true, program);
                 batch(program.name(), &additions).await?;
             }

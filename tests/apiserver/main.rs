@@ -24,6 +24,8 @@ mod nodes;
 mod platforms;
 mod pods;
 mod reflection;
+mod resize;
+mod scheduling;
 mod silence;
 mod storage;
 mod ties;

@@ -2,9 +2,6 @@
 
 use crate::harness::*;
 
-pub const IGNORES_DISRUPTIONS: &str =
-    "podFailurePolicy: {rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]}";
-
 pub fn group(t: &Case, name: &str, size: u32, patch: &str, spec: &str) {
     let member = format!(
         "{{metadata: {{labels: {{spillway.dev/group: {name}}}, annotations: {{spillway.dev/group-size: '{size}'}}}}, spec: {{restartPolicy: Never}}}}"
@@ -137,32 +134,20 @@ fn a_group_leaves_a_cloud_that_is_out_of_stock_and_spends_no_retry() {
     t.home.wait("nodes", cheap, |node| node["status"]["allocatable"][format!("lab.test/{}", t.name)] == "5");
     t.pod("huge", IDLE, &t.wanting(5));
     t.explains("huge", "the most that one node has free is 4");
-    group(t, "train", 2, &t.wanting(1), IGNORES_DISRUPTIONS);
+    group(t, "train", 2, &t.wanting(1), "");
     let cloud = t.peer.within(&format!("{}-abroad", other.name));
-    let refuse = |app: &str| {
-        let is_stuck = |pod: &Value| condition(pod, "PodScheduled")["reason"] == "Unschedulable";
-        let stuck =
-            until(|| cloud.list("pods", &format!("app={app}")).into_iter().find(is_stuck), Option::is_some).unwrap();
-        let about = json!({"apiVersion": "v1", "kind": "Pod", "namespace": cloud.namespace, "name": name_of(&stuck), "uid": uid_of(&stuck)});
-        cloud.make(
-            "Event",
-            app,
-            &format!(
-                "{{involvedObject: {about}, reason: NotTriggerScaleUp, source: {{component: cluster-autoscaler}}}}"
-            ),
-        );
-        name_of(&stuck).to_owned()
-    };
-    refuse("train");
-    t.workload(
-        "Job",
-        "plain",
-        t.template("plain", IDLE, &format!("{{{}, spec: {{restartPolicy: Never}}}}", t.wanting(3))),
-        "backoffLimit: 0",
+    let is_stuck = |pod: &Value| condition(pod, "PodScheduled")["reason"] == "Unschedulable";
+    let stuck = until(|| cloud.list("pods", "app=train").into_iter().find(is_stuck), Option::is_some).unwrap();
+    assert!(t.home.list("pods", "app=train").iter().all(|pod| pod["spec"]["schedulingGates"].is_array()));
+    let about = json!({"apiVersion": "v1", "kind": "Pod", "namespace": cloud.namespace, "name": name_of(&stuck), "uid": uid_of(&stuck)});
+    cloud.make(
+        "Event",
+        "no",
+        &format!("{{involvedObject: {about}, reason: NotTriggerScaleUp, source: {{component: cluster-autoscaler}}}}"),
     );
-    assert_contains(&t.home.event(&refuse("plain"), "HandBackBlocked"), "podFailurePolicy");
     t.runs_on("train", &[dear.as_str(); 2]);
     assert_eq!(t.home.get("jobs", "train")["status"]["failed"], Value::Null);
+    until_eq(|| cloud.names("pods", ""), [""; 0]);
 }
 
 #[test]
@@ -197,20 +182,14 @@ fn a_namespaces_limits_hold_also_for_pods_that_place_themselves() {
 }
 
 #[test]
-fn members_wait_on_the_peer_for_each_other_and_go_to_its_queue_and_scheduler() {
+fn a_group_stays_unbound_while_the_peers_queue_and_scheduler_have_it() {
     let t = Case::with_own_peer(Site::Unstated, "");
     t.configure("{queue: {name: guests}, schedulerName: theirs}");
     t.offload("strategy: Remote");
-    t.quota("pods: '1'");
     group(&t, "train", 2, "metadata: {labels: {kueue.x-k8s.io/queue-name: ours}}", "");
-    until(|| t.home.list("pods", ""), |pods| pods.iter().any(|pod| pod["status"]["reason"] == "GroupIncomplete"));
-    assert!(t.peer.list("pods", "")[0]["spec"]["schedulingGates"].is_array());
-    t.peer.delete("resourcequotas", "quota");
-    let released = until(
-        || t.peer.list("pods", ""),
-        |pods| pods.len() == 2 && pods.iter().all(|pod| pod["spec"]["schedulingGates"].is_null()),
-    );
-    for pod in &released {
+    let held = until(|| t.peer.list("pods", ""), |pods| pods.len() == 2);
+    assert!(t.home.list("pods", "").iter().all(|pod| pod["spec"]["schedulingGates"].is_array()));
+    for pod in &held {
         let (labels, size) =
             (&pod["metadata"]["labels"], &pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"]);
         assert_eq!(
@@ -219,7 +198,7 @@ fn members_wait_on_the_peer_for_each_other_and_go_to_its_queue_and_scheduler() {
         );
         assert_eq!(
             labels["kueue.x-k8s.io/pod-group-name"],
-            released[0]["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"]
+            held[0]["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"]
         );
     }
 }

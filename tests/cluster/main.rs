@@ -30,6 +30,7 @@ mod placement;
 mod platforms;
 mod pods;
 mod reflection;
+mod reservations;
 mod stateful;
 mod streams;
 mod trust;

@@ -130,7 +130,7 @@ fn a_pool_is_a_node_of_its_own_and_is_drained_when_removed() {
 }
 
 #[test]
-fn a_pod_that_the_peer_cannot_schedule_is_handed_back_but_a_jobs_is_not() {
+fn a_replica_that_the_peer_cannot_schedule_is_handed_back_and_a_jobs_pod_is_never_bound() {
     let t = Case::with_own_peer(Site::Unstated, "--capacity cpu=100,memory=1Ti,lab.test/$NAME=8");
     let resource = format!("lab.test/{}", t.name);
     t.configure("handBackAfterSeconds: 2");
@@ -141,10 +141,8 @@ fn a_pod_that_the_peer_cannot_schedule_is_handed_back_but_a_jobs_is_not() {
         t.template("job", IDLE, &format!("{{{}, spec: {{restartPolicy: Never}}}}", needs(&resource, 1))),
         "backoffLimit: 0",
     );
-    let job = until(
-        || t.home.list("pods", "app=job"),
-        |pods| pods.first().is_some_and(|pod| pod["status"]["reason"] == "ForeignUnschedulable"),
-    );
+    t.explains("job", "has no room for");
+    let job = t.home.list("pods", "app=job");
     t.workload("Deployment", "web", t.template("web", IDLE, &needs(&resource, 1)), "replicas: 1");
     until(
         || t.home.list("events", ""),
@@ -152,9 +150,9 @@ fn a_pod_that_the_peer_cannot_schedule_is_handed_back_but_a_jobs_is_not() {
             ["HandedBack", "recently could not schedule"].iter().all(|words| json!(events).to_string().contains(words))
         },
     );
-    t.stock(&[("home-1", 1)]);
+    t.stock(&[("home-1", 2)]);
     assert_eq!(nodes_of(&t.home.replicas("web", 1)), ["home-1"]);
-    assert_eq!(t.home.list("pods", "app=job").iter().map(uid_of).collect::<Vec<_>>(), [uid_of(&job[0])]);
+    assert_eq!(uid_of(&t.runs_on("job", &["home-1"])[0]), uid_of(&job[0]));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! StatefulSets and storage.
 
 use crate::harness::*;
+use crate::jobs::TwoPeers;
 
 const MOUNT: &str = "main: {volumeMounts: [{name: data, mountPath: /data}]}";
 
@@ -84,6 +85,36 @@ fn a_member_never_runs_twice_on_the_peer() {
     }
     t.home.sees("db-0", "sort -u /data/log | wc -l", "5");
     assert_eq!(t.home.sh("db-0", "uniq /data/log | wc -l"), "5", "two copies took turns writing");
+}
+
+#[test]
+fn a_peer_that_refuses_a_member_keeps_nothing_of_its_claim() {
+    let peers @ TwoPeers { t, other, dear, .. } = &TwoPeers::new("");
+    let cloud = t.peer.within(&format!("{}-abroad", other.name));
+    cloud.make("ResourceQuota", "share", "spec: {hard: {pods: '0'}}");
+    cloud.wait("resourcequotas", "share", |quota| quota["status"]["hard"].is_object());
+    t.disks_on(&t.peer, 1);
+    peers.stock(0, 0, 1);
+    let template = t.template("db", IDLE, &merged(yaml(MOUNT), &yaml(&t.wanting(1))).to_string());
+    let claims = format!("[{{metadata: {{name: data}}, spec: {}}}]", t.claim_spec());
+    t.workload(
+        "StatefulSet",
+        "db",
+        template,
+        &format!("{{replicas: 1, serviceName: db, volumeClaimTemplates: {claims}}}"),
+    );
+    let volume = format!("pvc-{}", uid_of(&t.home.exists("persistentvolumeclaims", "data-db-0")));
+    cloud.exists("persistentvolumeclaims", &volume);
+    t.explains("db", "exceeded quota");
+    assert!(t.home.get("persistentvolumes", &volume).is_null());
+
+    peers.stock(0, 1, 1);
+    t.runs_on("db", &[dear.as_str()]);
+    let kept = t.peer.get("persistentvolumeclaims", &volume);
+    assert_eq!(kept["metadata"]["annotations"]["spillway.dev/provisional"], Value::Null);
+    let at_home = t.home.get("persistentvolumes", &volume);
+    assert_eq!(at_home["metadata"]["annotations"]["spillway.dev/foreign-claim-uid"], uid_of(&kept));
+    until_eq(|| cloud.names("persistentvolumeclaims", ""), [""; 0]);
 }
 
 #[test]

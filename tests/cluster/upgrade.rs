@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 const FIRST_RELEASE: &str = "eb6d953";
-const RUNNING: &str = "app in (web, db, job, tied)";
+const RUNNING: &str = "app in (web, db, job, tied, running)";
 
 /// Each container on the peer, and how often it has restarted at home.
 fn containers(t: &Case) -> Vec<String> {
@@ -28,6 +28,22 @@ fn tied_to(t: &Case, name: &str, private: &Case) {
     );
     let patch = format!("{{main: {main}, spec: {{volumes: [{{name: settings, configMap: {{name: settings}}}}]}}}}");
     t.workload("Deployment", name, t.template(name, IDLE, &patch), "replicas: 1");
+}
+
+fn run_one_group_and_let_another_wait(t: &Case) {
+    t.stock(&[("peer-1", 3)]);
+    crate::jobs::group(t, "running", 2, &t.wanting(1), "");
+    t.runs_on("running", &["spillway-peer"; 2]);
+    crate::jobs::group(t, "waiting", 2, &t.wanting(1), "");
+    t.explains("waiting", "No site has room for all 2");
+}
+
+fn the_waiting_group_follows_the_running_one(t: &Case) {
+    for (group, state) in [("running", "Running"), ("waiting", "Waiting")] {
+        t.home.wait("groupplacements", group, |placement| placement["status"]["state"] == state);
+    }
+    t.home.delete("jobs", "running");
+    t.runs_on("waiting", &["spillway-peer"; 2]);
 }
 
 #[test]
@@ -70,6 +86,10 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
         |pods| pods.iter().all(|pod| pod["metadata"]["ownerReferences"].is_array()),
     );
     t.home.fetches(&web, "near", "near");
+    // The first release knows no groups.
+    if !is_first_release {
+        run_one_group_and_let_another_wait(&t);
+    }
     let record = || t.home.get("namespaceoffloadings", "offloading")["status"]["peers"][0].take();
     let readiness = |pod: &Value| ["status", "lastTransitionTime"].map(|field| condition(pod, "Ready")[field].clone());
     let ready_since = || t.home.list("pods", RUNNING).iter().map(readiness).collect::<Vec<_>>();
@@ -130,6 +150,9 @@ fn nothing_restarts_and_the_old_invitation_goes_on_working() {
     t.peer.wait("namespaces", &foreign, |namespace| namespace["metadata"]["labels"]["spillway.dev/peer"] == "peer");
     assert_eq!((containers(&t), ready_since()), (before, was_ready));
 
+    if !is_first_release {
+        the_waiting_group_follows_the_running_one(&t);
+    }
     t.home.sh(&job, "touch /tmp/go");
     t.home.wait("jobs", "job", |job| holds(job, "Complete"));
     t.home.delete("pods", "db-0");

@@ -118,6 +118,7 @@ path = "/run/containerd-opt"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "lab.test/pause:1"
 disable_apparmor = true
+enable_cdi = true
 # Lowering the score takes a capability that sandboxed machines lack.
 restrict_oom_score_adj = true
 cni = {bin_dir = "$PWD/plugins", conf_dir = "$PWD/cni"}

@@ -1,11 +1,15 @@
 {{- if .Values.confinement.enabled }}
 {{/* RBAC cannot say "only its own nodes". This does for the operator what NodeRestriction does for a kubelet. */}}
-{{- $podRule := `(
+{{- $placed := `'spillway.dev/offer' in oldObject.metadata.?annotations.orValue({})` }}
+{{- $podRule := printf `(
   request.?subResource.orValue('') == 'binding' ? object.target.name.startsWith('spillway-') :
+  request.operation == 'CREATE'
+    ? object.metadata.name.startsWith('spillway-stand-in-') && !has(object.spec.volumes) && !has(object.spec.initContainers) &&
+      object.spec.containers.all(c, c.image == 'spillway.invalid/stand-in' && c.imagePullPolicy == 'Never') :
   request.operation == 'UPDATE' && request.?subResource.orValue('') == ''
-    ? oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') && object.spec.containers == oldObject.spec.containers &&
+    ? (oldObject.spec.?nodeName.orValue('spillway-').startsWith('spillway-') || %s) && object.spec.containers == oldObject.spec.containers &&
       object.spec.?initContainers.orValue([]) == oldObject.spec.?initContainers.orValue([])
-    : oldObject.spec.?nodeName.orValue('').startsWith('spillway-'))` | replace "\n" "" }}
+    : oldObject.spec.?nodeName.orValue('').startsWith('spillway-') || %s || oldObject.metadata.name.startsWith('spillway-stand-in-'))` $placed $placed | replace "\n" "" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -34,7 +38,7 @@ spec:
     - message: the operator may write only its virtual nodes and their leases
       expression: >-
         !(variables.resource in ['nodes', 'leases']) || variables.subject.metadata.name.startsWith('spillway-')
-    - message: the operator may change only the pods of virtual nodes, and the placement of unbound ones
+    - message: the operator may change only the pods of virtual nodes, those that it has placed, its stand-ins, and the placement of unbound ones
       expression: >-
         variables.resource != 'pods' ||
         {{ $podRule }}

@@ -8,3 +8,13 @@ metadata:
 value: 1000000000
 description: Keeps Spillway's own pods running when this cluster is full, which is when they are needed.
 {{- end }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: spillway-stand-in
+  labels: {{- include "spillway.labels" . | nindent 4 }}
+# Ordinary pods preempt these. By default, cluster-autoscaler ignores only pods below -10.
+value: -9
+preemptionPolicy: Never
+description: For the pods that show this cluster's autoscaler what a waiting group needs. They never run.

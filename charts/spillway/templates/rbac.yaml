@@ -13,13 +13,14 @@ metadata:
 rules:
   - {apiGroups: [spillway.dev], resources: [foreignclusters, namespaceoffloadings], verbs: [get, list, watch, patch]}
   - {apiGroups: [spillway.dev], resources: [foreignclusters/status, namespaceoffloadings/status], verbs: [patch]}
+  - {apiGroups: [spillway.dev], resources: [groupplacements], verbs: [list, watch, create, update, delete]}
   # What is copied to peers.
   - {apiGroups: [""], resources: [secrets, configmaps, persistentvolumeclaims], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses, networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get, list, watch]}
   {{- range .Values.reflect }}
   - {apiGroups: [{{ quote .group }}], resources: [{{ quote .resource }}], verbs: [list, watch]}
   {{- if .statusBack }}
@@ -33,12 +34,15 @@ rules:
   - {apiGroups: [scheduling.k8s.io, node.k8s.io, networking.k8s.io], resources: [priorityclasses, runtimeclasses, ingressclasses], verbs: [get]}
   # For whether a group fits at home.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
-  # For pods whose hosts, data or devices the scheduler cannot see behind a virtual node.
+  # For pods that a peer holds already.
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   # For the sizes of detected groups, and for whether a Job's pod may be handed back.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
-  - {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai], resources: [podgroups], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [workloads], verbs: [get]}
   - {apiGroups: [kubeflow.org], resources: [jaxjobs, mpijobs, mxjobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs], verbs: [get]}
   # What a kubelet does.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, create, patch, delete]}
@@ -53,9 +57,7 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch]}
   # The patch sets the placement label.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, patch]}
-  {{- if .Values.webhook.enabled }}
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [spillway-webhook], verbs: [list, watch, patch]}
-  {{- end }}
   {{- if not .Values.kubeletApi.secretName }}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, delete]}
   {{- if .Values.kubeletApi.approve }}
@@ -64,6 +66,17 @@ rules:
   - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: {{ toJson $signers }}, verbs: [approve]}
   {{- end }}
   {{- end }}
+---
+# Whoever may see a namespace's pods may see why its groups wait.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: spillway-view
+  labels:
+    {{- include "spillway.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [spillway.dev], resources: [groupplacements], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -74,6 +87,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: spillway
 {{ include "spillway.subject" . }}
 {{- $own := list (dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "create" "update" "delete")) }}
 {{- $own = append $own (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "list" "watch" "create" "update" "patch" "delete")) }}
+{{- /* The stand-ins that show home's autoscaler what a waiting group needs. */}}
+{{- $own = append $own (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "create")) }}
 {{- $leases := list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "create" "patch")) }}
 {{- range $namespace, $rules := dict .Release.Namespace $own "kube-node-lease" $leases }}
 ---

@@ -1,5 +1,4 @@
-{{- if .Values.webhook.enabled }}
-{{/* Nobody would lift the webhook's scheduling gates once the operator is gone. */}}
+{{/* Nobody would lift the webhook's scheduling gates, or withdraw reservations, once the operator is gone. */}}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -24,4 +23,3 @@ spec:
         - name: ungate
           args: [ungate]
           {{- include "spillway.container" . | nindent 10 }}
-{{- end }}

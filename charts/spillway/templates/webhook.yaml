@@ -39,16 +39,19 @@ webhooks:
         expression: >-
           !has(object.spec.nodeName) && !object.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'DaemonSet')
       {{- if eq $strategy "Overflow" }}
+      {{- $keys := $.Files.Get "files/group-keys.yaml" | fromYaml }}
       - name: cannot-be-left-to-the-scheduler
         expression: >-
           (object.spec.?priority.orValue(0) > 0 && object.spec.?priority.orValue(0) <= 1000000000) ||
-          ['spillway.dev/group', 'jobset.sigs.k8s.io/jobset-name', 'training.kubeflow.org/job-name',
-           'kueue.x-k8s.io/pod-group-name', 'scheduling.x-k8s.io/pod-group'].exists(k, object.metadata.?labels[?k].hasValue()) ||
-          ['spillway.dev/group-size', 'leaderworkerset.sigs.k8s.io/size',
-           'scheduling.k8s.io/group-name'].exists(k, object.metadata.?annotations[?k].hasValue()) ||
+          {{ toJson $keys.labels }}.exists(k, object.metadata.?labels[?k].hasValue()) ||
+          {{ toJson $keys.annotations }}.exists(k, object.metadata.?annotations[?k].hasValue()) ||
+          {{- range $keys.specFields }}
+          has(object.spec.{{ . }}) ||
+          {{- end }}
+          object.spec.?schedulerName.orValue('') in {{ toJson $keys.schedulerNames }} ||
           object.spec.?tolerations.orValue([]).exists(t, t.?key.orValue('') == '') ||
           object.spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName)) ||
-          (has(object.spec.subdomain) && object.metadata.?annotations[?'batch.kubernetes.io/job-completion-index'].hasValue())
+          (has(object.spec.subdomain) && {{ toJson $keys.annotationsWithSubdomain }}.exists(k, object.metadata.?annotations[?k].hasValue()))
       {{- end }}
   {{- end }}
 {{- end }}

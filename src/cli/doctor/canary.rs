@@ -47,7 +47,7 @@ pub struct Canary<'a> {
 
 /// The two pods ran, and this is what worked.
 pub struct Results {
-    /// Reading the logs of the peer's pod through home ended like this.
+    /// The outcome of reading the logs of the peer's pod through home's API server.
     pub logs: Result<(), Error>,
     pub reaches_home_api: bool,
     pub network: Reachability,
@@ -150,7 +150,8 @@ impl Canary<'_> {
         let serve = format!("echo {GREETING}; httpd -p 8080 -h /etc");
         let fetch = format!("timeout 2 wget -qO- http://{}:8080/hosts", end.other().pod_name(canary));
         let mut pod = restricted_pod(metadata, vec![container("network", self.image, &serve, &fetch)], user);
-        // An admin's pod would otherwise get the constraint anyuid, which assigns no user.
+        // On OpenShift, an admin's pod would otherwise get the SecurityContextConstraints `anyuid`, which assign no
+        // user.
         pod.metadata.annotate("openshift.io/required-scc", "restricted-v2");
         // The namespace's strategy must not move the pod, whose affinity says where it runs.
         pod.metadata.annotate(keys::OWN_PLACEMENT, "true");
@@ -206,7 +207,8 @@ impl Canary<'_> {
             Ok(Progress::Waiting("The canaries are trying logs and the network.".to_owned()))
         });
         match observed.await {
-            // A pod that never runs is a failed check, and no timeout of the command.
+            // A pod that never runs is a failed check, so the error loses the type `TimedOut`, which has its own exit
+            // code.
             Err(error) if error.is::<TimedOut>() => Err(anyhow::anyhow!("{error}")),
             other => other,
         }

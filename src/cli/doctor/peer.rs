@@ -63,7 +63,7 @@ impl Doctor<'_> {
         }
     }
 
-    /// Without an image, no canary runs.
+    /// Runs all checks of one peer. Without an image, no canary runs.
     pub(super) async fn check_peer(&mut self, peer: &ForeignCluster, image: Option<&str>) -> Result<()> {
         let is_usable = self.check_usable(peer)?;
         if !is_usable {
@@ -102,7 +102,8 @@ impl Doctor<'_> {
             self.report(&format!("{name} further kinds"), Tone::Bad, from_condition(peer, condition::KINDS_REFLECTED))?;
         }
         self.report(&format!("{name} metrics"), Tone::Warning, from_condition(peer, METRICS_AVAILABLE))?;
-        // Where the condition holds, addresses are published, and a fault is only about which ones.
+        // If `NetworkReady` is true, pod addresses are published, and the only possible fault is that the pod ranges
+        // are unknown. That is just a warning.
         let severity = if condition::holds(&status.conditions, NETWORK_READY) { Tone::Warning } else { Tone::Bad };
         self.report(&format!("{name} addresses"), severity, from_condition(peer, NETWORK_READY))?;
         for (kind, check) in [(PODS_REACHABLE, "network test"), (POLICIES_ENFORCED, "policy test")] {

@@ -49,9 +49,11 @@ pub async fn issue(
     check_namespaces(api, grant, &namespaces).await?;
     let stored = stored_grant(api, name).await?;
 
-    // The operator watches all that the terms allow, so a new term is stated only once the roles have its right.
+    // Home's operator starts to watch whatever the stored terms allow. So `interim` leaves out new rights, and those
+    // are written to the terms only after the roles have them.
     let interim = without_new_rights(grant, &stored.clone().unwrap_or_default());
-    // Home may already have a token, so its workload role grows only once the policies are seen to limit that role.
+    // Home may already have a token, and could use a new right at once. So the workload role is written only after
+    // `verify` has seen that the policies are in force.
     let mut objects = interim.objects();
     objects.retain(|object| object.metadata.name() != grant.terms.workload_role());
     apply_all(api, &objects).await?;

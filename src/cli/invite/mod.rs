@@ -179,8 +179,9 @@ pub async fn grant_for(
     Ok(grant)
 }
 
-/// Admission gives the default PriorityClass to every pod that names none, so terms without it refuse all such pods.
-/// The class is added if the admin has never stated a list. Otherwise its absence gets a warning.
+/// Admission gives the default PriorityClass to every pod that names none, so terms without that class refuse all such
+/// pods. It is added for a new account without `--priority-classes` (`is_unstated`). Otherwise its absence gets a
+/// warning.
 async fn admit_default_priority(api: &Cluster, grant: &mut Grant, is_unstated: bool) -> Result<()> {
     let Some(allowed) = &mut grant.limits.priority_classes else { return Ok(()) };
     let classes = api.all::<PriorityClass>().list().await?;

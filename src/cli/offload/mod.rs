@@ -92,9 +92,9 @@ fn manifests(options: &Options, namespace: &str) -> Vec<DynamicObject> {
     let mut manifests = Vec::new();
     let strategy = options.strategy.unwrap_or_default();
     let with_strategy = NamespaceOffloading::new("", OffloadingSpec { strategy, ..OffloadingSpec::default() });
-    // The label sends the namespace's pods through our webhook. The operator sets it too, but pods that are applied
-    // with these manifests could come first. Under Overflow few pods need the webhook, so no Namespace is printed:
-    // deleting the manifests would delete it too.
+    // The label `PLACEMENT` sends the namespace's pods through our webhook. The operator sets it too, but pods that are
+    // applied with these manifests could come first. Under `Overflow` few pods need the webhook, so no Namespace is
+    // printed, which `kubectl delete -f` would delete along with the NamespaceOffloading.
     if strategy != Strategy::Overflow
         && let Some(label) = namespaces::plan::placement_label(&with_strategy)
     {
@@ -204,7 +204,7 @@ async fn put_into_effect(
     Ok(offloading)
 }
 
-/// Gives `None` to someone who has rights in one namespace only.
+/// Lists the peers, or gives `None` if the user may not, as with rights in one namespace only.
 async fn list_peers(api: &Cluster) -> Result<Option<Vec<ForeignCluster>>> {
     match api.all::<ForeignCluster>().list_as().await {
         Err(error) if error.code() == Some(403) => Ok(None),
@@ -212,7 +212,8 @@ async fn list_peers(api: &Cluster) -> Result<Option<Vec<ForeignCluster>>> {
     }
 }
 
-/// Where a peer refuses the namespace's name, this tries others, unless the user chose that name.
+/// Waits until the NamespaceOffloading is Ready. If a peer refuses the foreign namespace's name, this tries other
+/// names, unless the user chose that one.
 async fn await_ready(
     access: &Access,
     options: &Options,

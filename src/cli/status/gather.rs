@@ -23,7 +23,7 @@ use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::cli::access::{Access, in_namespace_or_all};
 use crate::cli::peer::no_such_peer;
 use crate::cli::volume::list::ClaimReport;
-use crate::cli::{accounts, volume};
+use crate::cli::{accounts, groups, volume};
 use crate::k8s::Cluster;
 use crate::k8s::object::MetaExt;
 use crate::k8s::problems::describe_unreadable;
@@ -92,6 +92,10 @@ pub async fn gather(access: &Access, api: &Cluster, only_peer: Option<&str>) -> 
     let mut waiting = waiting::on_unavailable_peers(&pods);
     let is_shown = |name: &str| namespaces.iter().any(|namespace| namespace.name == name);
     waiting.extend(waiting::unbound(api, is_shown).await?);
+    // Where GroupPlacements are missing or may not be read, the rows of the pods remain.
+    let mut groups = groups::list(api, only_namespace).await.unwrap_or_default();
+    groups.retain(|group| is_shown(&group.namespace));
+    waiting::add_groups(&mut waiting, &groups);
     let accounts = accounts::names(api).await.unwrap_or_default();
     let peers = peers.into_iter().map(|peer| peer.report).collect();
     Ok(Report { operator_running, accounts, peers, namespaces, usage, waiting })
@@ -241,7 +245,8 @@ fn usage_on(peer: &GatheredPeer, offloadings: &[Raw]) -> Vec<Usage> {
 }
 
 fn mark_out_of_date(conditions: &mut Vec<Condition>) {
-    // When the operator stopped is not known, and a time that moved would have --watch print for ever.
+    // The time at which the operator stopped is not known. A fixed one is used, since with the current time each report
+    // would differ, and `--watch` would print for ever.
     unattended::mark(conditions, &unattended::stopped(), None, Timestamp::UNIX_EPOCH);
 }
 

@@ -1,4 +1,4 @@
-//! `spillway status` shows the peers, the offloaded namespaces, and the pods that wait.
+//! `spillway status` shows the peers, the offloaded namespaces, and the pods and groups that wait.
 
 mod gather;
 mod operator;

@@ -1,4 +1,5 @@
-//! Home's names and addresses in a foreign pod: the host aliases that keep names true, and Warnings for the rest.
+//! Handles home's DNS names and addresses in a foreign pod's spec. Host aliases (lines in the pod's hosts file) keep
+//! the names of Services working on the peer, and a Warning lists the names and addresses that will not work there.
 //!
 //! A namespace is *renamed* if its foreign namespace has another name, so that the peer's DNS does not know
 //! `SERVICE.NAMESPACE`. `Addressing` says how the address of a pod in one cluster reads in the other.

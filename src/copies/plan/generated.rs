@@ -1,9 +1,9 @@
 //! What every foreign namespace gets besides copies: the way to the home API, and service variables.
 //!
-//! The *service variables* are those that a kubelet sets for each Service, such as `DB_SERVICE_HOST`. The way home has
-//! two Services: `HOME_API`, whose address pods get as a host alias, and `API_NAME` (`kubernetes`), for resolvers that
-//! skip the hosts file. An `Owner` names one home namespace on one peer, and gives the labels that mark its objects
-//! there.
+//! The *service variables* are those that a kubelet sets for each Service, such as `DB_SERVICE_HOST`. Two Services lead
+//! to the *home API*, which is home's API server: `HOME_API`, whose address pods get as a host alias, and `API_NAME`
+//! (`kubernetes`), for resolvers that skip the hosts file. An `Owner` names one home namespace on one peer, and gives
+//! the labels that mark its objects there.
 
 use std::net::IpAddr;
 
@@ -167,7 +167,7 @@ fn api_slice(inputs: &Inputs, name: &str) -> Option<DynamicObject> {
 fn api_variables(owner: &Owner, server: Option<&str>) -> DynamicObject {
     let (host, port) = server.and_then(host_and_port).unwrap_or((keys::API_NAME.to_owned(), HTTPS_PORT));
     let mut data = StringMap::new();
-    // The kubelet's variables have 443 in their names. They must lead home too, whichever port that has.
+    // The peer's kubelet sets variables with 443 in their names. They too must lead to the home API, whatever its port.
     add_variables(&mut data, "kubernetes", &host, &[https(HTTPS_PORT)]);
     add_variables(&mut data, "kubernetes", &host, &[https(port)]);
     data.insert("KUBERNETES_PORT_443_TCP".to_owned(), data["KUBERNETES_PORT"].clone());

@@ -17,7 +17,7 @@ pub use reflector::{Demand, Draft, NamespaceSet, PeerSettings, Query, Reflector,
 use crate::model::namespace::state::State;
 use crate::model::pod::references::ROOT_CA;
 
-/// A cluster overwrites these ConfigMaps in every namespace, so home's travel under other names.
+/// A cluster overwrites these ConfigMaps in every namespace, so the copies of home's get other names on the peer.
 const PUBLISHED: [Rename; 2] = [
     Rename { at_home: ROOT_CA, on_peer: crate::api::keys::HOME_CA },
     Rename { at_home: "openshift-service-ca.crt", on_peer: "spillway-home-service-ca" },
@@ -42,12 +42,14 @@ pub enum Treatment {
     Remove,
 }
 
-/// Decides by the state of the namespace. `used` searches its pods, and is called only where the answer matters.
+/// Decides what to do about a copy, by the state of its namespace. `used` searches the namespace's pods, and is called
+/// only where the answer matters.
 pub fn treatment(state: &State, role: Role, demand: Demand, used: impl FnOnce() -> Use) -> Treatment {
     match state {
         // Pods may still be stopping there, and must keep their policies.
         State::Orphaned(_) if role == Role::Required => Treatment::Leave,
-        // Whether the source exists plays no part, so that a peer cannot learn that by forging a copy.
+        // The copy goes whether or not its source exists. Otherwise a peer could forge a copy to learn if home has an
+        // object of that name.
         State::Orphaned(_) => Treatment::Remove,
         State::Syncing(_) | State::Lost(_) => Treatment::Leave,
         _ if demand == Demand::None => Treatment::Remove,

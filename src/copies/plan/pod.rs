@@ -1,7 +1,8 @@
 //! Points a foreign pod at the objects that Spillway generates or renames in its foreign namespace.
 //!
-//! The generated objects lead to the home API and hold the service variables. The *published* ConfigMaps are the CA
-//! bundles that a cluster writes into every namespace, so home's have other names on the peer.
+//! The generated objects lead to home's API server, and hold the *service variables*, such as `DB_SERVICE_HOST`. The
+//! *published* ConfigMaps are the CA bundles that a cluster writes into every namespace, so the copies of home's
+//! bundles have other names on the peer.
 
 use k8s_openapi::api::core::v1::{
     ConfigMapEnvSource, ConfigMapProjection, EnvFromSource, EnvVar, HostAlias, KeyToPath, Pod, PodSpec, Volume,
@@ -27,7 +28,8 @@ pub fn rewrite(home: &Pod, home_api: &str, cluster_domain: &str, spec: &mut PodS
         for variable in env.iter_mut().flatten() {
             rewrite_variable(variable, uses_home_api);
         }
-        // As the first sources, generated variables yield to the user's own, as a kubelet's do.
+        // Later `envFrom` sources win. Ours come first, so that the user's variables override them as they do a
+        // kubelet's.
         let mut sources = Vec::new();
         if uses_home_api {
             sources.push(variables_from(keys::HOME_API));
@@ -60,7 +62,8 @@ fn rewrite_variable(variable: &mut EnvVar, uses_home_api: bool) {
     if let Some(reference) = variable.value_from.as_mut().and_then(|source| source.config_map_key_ref.as_mut()) {
         rename_published(&mut reference.name);
     }
-    // At home the API's address is exempt from a proxy. On the peer the pod calls it by name, so the name must be too.
+    // A `NO_PROXY` list is taken to exempt the API's address at home. On the peer the pod calls the API by name, so
+    // that name is added.
     if uses_home_api
         && variable.name.eq_ignore_ascii_case("no_proxy")
         && let Some(hosts) = &mut variable.value
@@ -87,7 +90,8 @@ fn rewrite_volume(volume: &mut Volume) {
     }
 }
 
-/// Every API server's certificate covers these names, and clients hard-code them.
+/// Points the API's usual DNS names at `address`. Clients hard-code these names, and every API server's certificate
+/// covers them.
 fn api_alias(address: &str, cluster_domain: &str) -> HostAlias {
     let hostnames = vec![
         keys::API_NAME.to_owned(),

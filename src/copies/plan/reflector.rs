@@ -90,7 +90,8 @@ pub struct Query<'a> {
 }
 
 impl Query<'_> {
-    /// The object's demand, if `extent` says which objects of its kind are copied. Its annotation overrides the extent.
+    /// Whether and why the object is copied. `extent` says if all objects of its kind are, or only those that pods
+    /// refer to. The object's annotation overrides `extent`.
     pub fn under(&self, extent: Extent) -> Demand {
         match self.annotation {
             Some(true) => Demand::Specific,
@@ -146,14 +147,14 @@ pub struct Target<'a> {
     pub tenant: Option<&'a str>,
 }
 
-/// The metadata that a copy is about to get, and what its source's owner should be told.
+/// The metadata that a copy is about to get, and the Warning Events to record on its source.
 pub struct Draft {
     pub labels: StringMap,
     pub annotations: StringMap,
     pub warnings: Vec<Cause>,
 }
 
-/// A copy, and what its source's owner should be told.
+/// A copy, and the Warning Events to record on its source.
 pub struct Translation {
     /// This is `None` if there is nothing to copy after all.
     pub object: Option<DynamicObject>,
@@ -189,7 +190,8 @@ pub struct Reflector {
     /// Tells whether another controller of ours keeps the objects of this name on the peer.
     pub is_managed_elsewhere: fn(&str) -> bool,
     pub parent: Option<Parent>,
-    /// A label that tells our copies from objects to which the peer's controllers pass our other labels on.
+    /// A label that only our copies have. Our other labels are not enough, since the peer's controllers pass them on,
+    /// as from a Service to its EndpointSlices.
     pub marker: Option<Label>,
     /// The sources may be large, so only their metadata is watched, and each is read when a copy needs it.
     pub is_bulky: bool,
@@ -270,7 +272,8 @@ impl Reflector {
         if reference.kind == self.kind {
             return Some(&reference.name);
         }
-        // A pod names an object of a further kind by a CSI volume's attribute that is called after the kind.
+        // A pod names an object of a further kind in a CSI volume's attribute whose key is the kind, as in
+        // `secretProviderClass: NAME`. Only a further kind has its group in `self.kind`.
         let is_further = self.kind != self.resource.kind;
         if !is_further || reference.kind != VOLUME_ATTRIBUTE {
             return None;

@@ -1,11 +1,12 @@
-//! What we know of a kind's objects, cut down to what decisions need.
+//! An in-memory cache of one kind's objects, each cut down to the `Projection` that decisions need.
 //!
-//! Several informers may fill one store, each with a scope of its own; `WHOLE_STORE` is the scope of all of it.
-//! Absence means something only once the scope has been listed. The answers to our own writes enter the store at
-//! once, so that no decision is taken on a state older than the last one that we caused.
+//! Several informers may fill one store, each its own named *scope*; a lone informer uses `WHOLE_STORE`. A missing
+//! entry proves an absence only once its scope has been listed. The API server's answers to our own writes enter the
+//! store at once, so that no decision is taken on a state older than the last one that we caused.
 //!
-//! A *version* is a resourceVersion, and a *listing* is one full list of a scope. A scope is *dormant* until it has had
-//! an object or is *woken*; a lazy informer does not watch it until then.
+//! A *version* is a resourceVersion, and is *news* if the store should take it. A *listing* is one full list of a
+//! scope. A scope is *dormant* until it has had an object or is *woken*; a lazy informer does not watch it until then.
+//! The *budget* caps the memory of a peer's stores. A *term* is a string under which the store's index finds objects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -23,6 +24,9 @@ pub const WHOLE_STORE: &str = "";
 
 /// Roughly the bytes that an entry costs the budget, besides its key's text and what its value holds on the heap.
 const ENTRY_OVERHEAD: usize = 256;
+
+/// How many entries on each side of a key are searched for a value with which a new one can share memory.
+const NEIGHBOURHOOD: usize = 64;
 
 pub struct Change<T> {
     pub key: Key,
@@ -63,10 +67,12 @@ struct Scope {
     listed: bool,
     /// Whether a list has begun and not ended.
     is_listing: bool,
-    /// Whether the objects' keys have the scope's name in place of their own namespace.
+    /// Whether keys have the scope's name in place of the object's namespace; see `Informer::filed_under`.
     refiled: bool,
     /// The newest version that the watch has delivered.
     watched: u64,
+    /// The version of the watch's last event, unless that was a deletion. Its object may still be being parsed.
+    last_update: Option<u64>,
     /// Whether the scope has had an object, or we are about to write one.
     is_awake: bool,
 }
@@ -93,7 +99,7 @@ struct State<T> {
 pub struct Store<T> {
     state: RwLock<State<T>>,
     pub changes: Signal<Change<T>>,
-    /// A notifier for each scope that someone waits on, so that news of one namespace wakes no other.
+    /// Wakes the tasks that wait for a scope to be listed or woken. Each scope has its own, so it wakes no others.
     progress: Mutex<HashMap<String, Arc<Notify>>>,
     budget: Option<Arc<Budget>>,
     indexer: Indexer<T>,
@@ -130,7 +136,7 @@ pub(super) struct Skipped {
     _charge: Option<Charge>,
 }
 
-/// Forgets a scope when dropped. Its objects are not gone, so no handler is told.
+/// A guard that removes a scope and its entries when dropped. The objects still exist, so no `Change` is emitted.
 pub struct OpenScope<'a, T: Projection> {
     store: &'a Store<T>,
     id: u32,
@@ -279,6 +285,20 @@ impl<T: Projection> Store<T> {
         }
     }
 
+    /// Stores an object that no API server has, in a scope that no informer fills.
+    pub fn insert(&self, scope: &str, object: &Raw) {
+        self.store(scope, object, Origin::List);
+    }
+
+    /// Removes what `insert` has stored.
+    pub fn take_out(&self, key: &Key) {
+        let mut state = self.state.write();
+        let Some(entry) = state.entries.remove(key) else { return };
+        self.unindex(&mut state, key, &entry.value);
+        drop(state);
+        self.changes.emit(&Change { key: key.clone(), old: Some(entry.value), new: None, final_state: None });
+    }
+
     /// Fills a store that no informer does, once.
     pub fn load(&self, objects: Vec<Raw>) {
         self.state.write().scopes.entry(String::new()).or_default();
@@ -288,7 +308,7 @@ impl<T: Projection> Store<T> {
         self.end_listing(WHOLE_STORE);
     }
 
-    /// Has a scope that no informer fills count as listed.
+    /// Marks a scope that no informer fills as listed, until the guard is dropped.
     pub fn declare_listed(&self, scope: &str) -> OpenScope<'_, T> {
         let open = self.open(scope, false);
         self.end_listing(scope);
@@ -393,13 +413,13 @@ impl<T: Projection> Store<T> {
         None
     }
 
-    /// The objects next to a key are most likely of the same workload, so the projection may share parts with them.
+    /// Parses an object. Those next to its key are most likely of the same workload, so it may share memory with them.
     fn read(&self, key: &Key, earlier: Option<&T>, object: &Raw) -> Result<Arc<T>, Unreadable> {
         let neighbours = {
             let entries = &self.state.read().entries;
-            let before = entries.range(..key).next_back();
-            let after = entries.range((Excluded(key), Unbounded)).next();
-            [before, after].map(|found| found.map(|(_, entry)| entry.value.clone()))
+            let before = nearest_to_share_with(entries.range(..key).rev());
+            let after = nearest_to_share_with(entries.range((Excluded(key), Unbounded)));
+            [before, after]
         };
         let similar: Vec<&T> = earlier.into_iter().chain(neighbours.iter().flatten().map(Arc::as_ref)).collect();
         let mut value = T::read_beside(object, &similar)?;
@@ -420,14 +440,16 @@ impl<T: Projection> Store<T> {
         }
     }
 
-    /// Whether this version is news. If the object exists at all, its entry survives the listing under way.
+    /// Whether this version is news. Unless it is from our write, also notes that the object was seen in this listing.
     fn admit(state: &mut State<T>, scope: &str, key: &Key, version: u64, origin: Origin) -> bool {
         let Some(scope) = state.scopes.get_mut(scope) else { return false };
         if origin == Origin::Write {
-            // A write that the watch has passed is no news, and the watch may have seen the object deleted since.
-            return version > scope.watched && state.entries.get(key).is_none_or(|entry| version > entry.version);
+            // If the watch has already reached this version, storing it could bring back an object deleted since.
+            let is_passed = version <= scope.watched && scope.last_update != Some(version);
+            return !is_passed && state.entries.get(key).is_none_or(|entry| version > entry.version);
         }
         scope.watched = scope.watched.max(version);
+        scope.last_update = (origin == Origin::Watch).then_some(version);
         let Some(entry) = state.entries.get_mut(key) else { return true };
         // Our write beats an older version from the watch, or from a list that began before the write. A later list
         // wins even with an older version, since the server may have been restored.
@@ -445,7 +467,8 @@ impl<T: Projection> Store<T> {
             let state = &mut *self.state.write();
             let Some(scope) = state.scopes.get_mut(scope) else { return };
             scope.watched = scope.watched.max(version);
-            // A successor of the same name may have come through our own write, or another scope.
+            scope.last_update = None;
+            // The entry may be a newer object of the same name, stored by our own write or by another scope.
             let is_successor = |entry: &Entry<T>| entry.scope != scope.id || (entry.ahead && entry.version > version);
             if state.entries.get(&key).is_some_and(is_successor) {
                 return;
@@ -457,6 +480,13 @@ impl<T: Projection> Store<T> {
         let final_state = self.read(&key, Some(&old), object).ok();
         self.changes.emit(&Change { key, old: Some(old), new: None, final_state });
     }
+}
+
+/// The first of the nearest `NEIGHBOURHOOD` values that has parts to share, or else the nearest value.
+fn nearest_to_share_with<'a, T: Projection>(entries: impl Iterator<Item = (&'a Key, &'a Entry<T>)>) -> Option<Arc<T>> {
+    let mut values = entries.map(|(_, entry)| &entry.value).take(NEIGHBOURHOOD).peekable();
+    let first = *values.peek()?;
+    Some(values.find(|value| value.has_parts_to_share()).unwrap_or(first).clone())
 }
 
 #[cfg(test)]

@@ -67,3 +67,13 @@ fn lists_watches_and_writes_agree() {
         assert_eq!(after(events), expected, "{name}");
     }
 }
+
+#[test]
+fn our_write_shows_at_once_also_while_the_watch_is_parsing_it() {
+    let store = Store::<Version>::default();
+    let _open = store.open("", false);
+    let key = Key::cluster_scoped("a");
+    assert!(Store::admit(&mut store.state.write(), "", &key, 7, Origin::Watch));
+    store.note("", Raw::of(&json!({"metadata": {"name": "a", "resourceVersion": "7"}})).unwrap());
+    assert_eq!(store.get(&key).map(|stored| stored.0), Some(7));
+}

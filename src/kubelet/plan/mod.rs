@@ -13,12 +13,12 @@ pub enum Route {
     Summary,
     ResourceMetrics,
     Cadvisor,
-    /// These paths have series that only a real kubelet has. They answer with none, so that no scrape fails.
+    /// A path whose metrics only a real kubelet has. It is answered with no series, so that no scrape fails.
     NoMetrics,
     Unknown,
 }
 
-/// A request for logs, exec, attach or port-forward, in the terms of an API server.
+/// A request for logs, exec, attach or port-forward, spelt as an API server expects it.
 #[derive(Debug, PartialEq)]
 pub struct Stream {
     pub pod: Key,

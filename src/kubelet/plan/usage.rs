@@ -71,7 +71,7 @@ fn sample(home: &Pod, container: &ContainerStatus, metrics: &PodMetrics) -> Opti
     })
 }
 
-/// Reads nanocores by itself, since `parse_quantity` reads to a thousandth, and idle containers use less.
+/// Parses nanocores without `parse_quantity`, which is exact only to a thousandth of a core. Idle containers use less.
 fn parse_cores(quantity: &str) -> Option<f64> {
     if let Some(digits) = quantity.strip_suffix('n')
         && let Ok(nanocores) = digits.parse::<u64>()
@@ -143,8 +143,9 @@ fn counter_at(sample: &Sample, earlier: Option<&Container>) -> f64 {
     if sample.at.duration_since(sample.started).as_secs() < YOUNG_SECONDS {
         return LEAST_CORES + cpu_seconds(sample.cores, sample.started, sample.at);
     }
-    // An older container starts near zero. metrics-server may hold a reading from before our restart, and would take an
-    // estimate of the container's whole life for the use since that reading.
+    // The counter of an older container starts near zero. metrics-server may still hold a reading from before the
+    // operator restarted. If we estimated the container's whole life, it would count all that as use since that
+    // reading.
     LEAST_CORES
 }
 

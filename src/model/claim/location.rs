@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::DataSite;
+use super::stage::Stage;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, keys};
@@ -108,7 +109,7 @@ fn invalid_entry(entry: &str) -> Cause {
     Cause::new(Reason::InvalidAnnotation, format!("{} is ignored, since it has {entry:?}. {fix}", keys::SAME_DATA))
 }
 
-/// The mistake of an annotation that names peers which do not exist. Its other entries still count, since
+/// Reports the peers in a same-data annotation that do not exist. The annotation's other entries still count, since
 /// unpeering one cluster must not keep pods off the others.
 pub fn unknown_peers(named: &StringMap, is_peer: impl Fn(&str) -> bool) -> Option<Cause> {
     let unknown: Vec<_> = named.keys().filter(|peer| !is_peer(peer)).collect();
@@ -127,6 +128,7 @@ pub struct ForeignClaim {
     pub is_cache: bool,
     /// The claim has our finalizer, which keeps its data.
     pub is_retained: bool,
+    pub stage: Stage,
 }
 
 #[derive(Default, Deserialize)]
@@ -142,6 +144,7 @@ impl Projection for ForeignClaim {
             // `source` is the UID of the home claim that this claim stands for.
             is_cache: claim.metadata.name() == cache_name(meta.source()),
             is_retained: super::retention::is_retained(&claim.metadata),
+            stage: Stage::of(&claim.metadata),
             is_bound: phase.as_deref() == Some("Bound"),
             meta,
         })

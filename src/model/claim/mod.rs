@@ -5,6 +5,7 @@
 
 pub mod location;
 pub mod retention;
+pub mod stage;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;

@@ -52,6 +52,7 @@ impl Retention {
 mod tests {
     use super::*;
     use crate::fixtures::typed;
+    use crate::model::claim::stage::Stage;
     use crate::ownership::plan::PartialMetadata;
 
     #[test]
@@ -67,7 +68,7 @@ mod tests {
         ] {
             let volume = typed(&format!("spec: {{persistentVolumeReclaimPolicy: {policy}}}"));
             let meta = PartialMetadata { deleting, ..PartialMetadata::default() };
-            let claim = ForeignClaim { meta, is_bound: true, is_cache: false, is_retained };
+            let claim = ForeignClaim { meta, is_bound: true, is_cache: false, is_retained, stage: Stage::Settled };
             assert_eq!(Retention::due(&volume, &claim), expected, "{policy} {is_retained} {deleting}");
         }
     }

@@ -101,7 +101,8 @@ impl Layout {
         Some(Self { home: End::from_status(&status.home)?, peer: End::from_status(&status.peer)? })
     }
 
-    /// Why a peer's gateway does not accept this layout, if it does not. Home may use only the `claimable` prefixes.
+    /// Why a peer's gateway does not accept this layout, if it does not. `claimable` has the prefixes that the peer's
+    /// admin lets home's addresses show under.
     pub fn objection(&self, claimable: &[Ipv4Net]) -> Option<String> {
         let count = self.home.ranges.len() + self.peer.ranges.len();
         let is_well_formed = self.home.ranges.iter().chain(&self.peer.ranges).all(Alias::is_well_formed);

@@ -70,7 +70,7 @@ impl Addressing {
         }
     }
 
-    /// The address that home shows for a foreign pod. A peer cannot make it one of home's own pods.
+    /// The address that home shows for a foreign pod. A peer cannot make this the address of one of home's own pods.
     pub fn at_home(&self, foreign: &str) -> Option<IpAddr> {
         if self.published { self.address_to_test(foreign) } else { None }
     }
@@ -85,7 +85,7 @@ impl Addressing {
         if self.published { self.translate(foreign) } else { None }
     }
 
-    /// What an address that the peer reports is at home, if it can be believed.
+    /// Translates an address that the peer reports into the one that home uses. `None` if it cannot be believed.
     fn translate(&self, foreign: &str) -> Option<IpAddr> {
         let address = foreign.parse::<IpAddr>().ok()?.to_canonical();
         if let Some(layout) = &self.layout {

@@ -29,7 +29,7 @@ pub struct VirtualNode {
     pub summary: NodeSummary,
     /// Someone has given the node a hostname label, so home's scheduler takes it for one host.
     pub is_host: bool,
-    /// The labels that other writers have put on the node, and those under our own prefix.
+    /// The node's labels that `OwnedKeys` does not list: those of other writers, and those under `spillway.dev/`.
     added_labels: StringMap,
     pub object: Serialized<Node>,
 }

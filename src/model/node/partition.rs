@@ -37,6 +37,9 @@ pub struct VirtualNodeSpec {
     pub autoscaling: Option<Autoscaling>,
     /// The node is no longer asked for, so it is drained and then removed.
     pub retired: bool,
+    /// The topology keys of one pod's rules that the virtual node sets itself, but that the peer's real nodes have too,
+    /// so that those rules can apply on the peer. This is empty except while that pod is translated.
+    pub real_topologies: BTreeSet<String>,
 }
 
 pub fn main_node_name(peer: &str) -> String {
@@ -90,6 +93,7 @@ pub fn node_specs(peer: &str, spec: &ForeignClusterSpec) -> Vec<VirtualNodeSpec>
             priority: pool.priority.or(spec.priority).unwrap_or(0),
             autoscaling: pool.autoscaling.clone(),
             retired: false,
+            real_topologies: BTreeSet::new(),
         });
     }
     nodes
@@ -158,7 +162,8 @@ impl NodeSummary {
         self.taints.iter().filter(|taint| names_request(taint, requests))
     }
 
-    /// Whether the node's lasting taints let in a pod with these tolerations and requests.
+    /// Whether the node's taints let in a pod with these tolerations and requests. The taints of a node that is
+    /// cordoned, not ready or unreachable are ignored.
     pub fn lets_in(&self, tolerations: &[Toleration], requests: &Resources) -> bool {
         let mut lasting = self.taints.iter().filter(|taint| !is_about_state(taint));
         lasting.all(|taint| selector::lets_in(taint, tolerations) || names_request(taint, requests))

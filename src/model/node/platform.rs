@@ -22,12 +22,13 @@ pub struct Origin {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Platform {
     pub address_type: AddressType,
-    /// GKE's cloud controller deletes a NotReady node that has no providerID. Elsewhere, an unknown one can stop
-    /// cluster-autoscaler.
+    /// Whether a virtual node gets a providerID. GKE's cloud controller deletes a NotReady node that has none.
+    /// Elsewhere, a providerID that cluster-autoscaler does not know can stop it.
     pub needs_provider_id: bool,
     /// The signer to ask for the kubelet API's certificate.
     pub kubelet_signer: &'static str,
-    /// The version of home's newest kubelet. Upgrade checks refuse a cluster that has a kubelet as old as a peer may be.
+    /// The version of home's newest kubelet, which virtual nodes report as theirs. With an older peer's version, they
+    /// could fail the checks before an upgrade of home.
     pub kubelet_version: Option<String>,
 }
 

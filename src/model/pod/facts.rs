@@ -24,7 +24,7 @@ const SIDECARS: [&str; 4] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "co
 const GKE_METADATA_SERVER: &str = "iam.gke.io/gke-metadata-server-enabled";
 
 /// The facts about a pod from which its ties are found.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodFacts {
     /// The pod's author asked for a peer: the pod selects a peer or a pool, or tolerates the virtual nodes' taint by name.
     pub asks_for_a_peer: bool,
@@ -48,7 +48,7 @@ pub struct PodFacts {
 }
 
 /// A volume whose storage the pod's spec names by an address or a driver.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct InlineVolume {
     pub name: String,
     /// The volume's type, as its field is named.

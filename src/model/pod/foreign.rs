@@ -1,10 +1,11 @@
 //! What we keep of a foreign pod.
 //!
-//! *Our scheduling gate* keeps a foreign pod from running until we release it. An *edit* is a patch that brings a home
-//! pod's changes to its foreign pod. A *fingerprint* is a hash that tells whether a value has changed.
+//! *Our scheduling gate* is `keys::HOLD_GATE`. It keeps a foreign pod from being scheduled, whereas a held pod is
+//! scheduled and then waits for a ConfigMap. An *edit* is a patch that brings a home pod's changes to its foreign pod.
+//! A *fingerprint* is a hash that tells whether a value has changed.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec, PodStatus};
 
 use super::shared_json::SharedJson;
 use super::stored::{StoredPod, fingerprint, split_spec, to_json};
@@ -26,6 +27,12 @@ pub struct ForeignPod {
     pub phase: Phase,
     /// The pod is behind our scheduling gate.
     pub gated: bool,
+    /// The name of the ConfigMap that the pod's containers wait for, if the pod was created held.
+    pub hold: Option<Box<str>>,
+    /// We have annotated the pod after its release, which makes its kubelet try the containers again at once.
+    pub was_woken: bool,
+    /// A container of the pod runs or has run.
+    pub has_run: bool,
     /// The pod is behind only the gates of others, such as the peer's queue.
     pub is_queued: bool,
     pub node: Option<Box<str>>,
@@ -57,6 +64,15 @@ pub struct Unschedulable {
 }
 
 impl Unschedulable {
+    /// Whether the pod lacks only claims that are still being provisioned or found, in the words of kube-scheduler.
+    pub fn awaits_claims(&self) -> bool {
+        let message = self.message.to_lowercase();
+        let lacks_resource_claim = message.contains("could not find resourceclaim")
+            || (message.contains("resourceclaim")
+                && (message.contains("not found") || message.contains("not created yet")));
+        lacks_resource_claim || message.contains("unbound immediate persistentvolumeclaims")
+    }
+
     fn of(pod: &Pod) -> Option<Self> {
         let scheduled = super::condition(pod, "PodScheduled")?;
         if scheduled.reason.as_deref() != Some("Unschedulable") {
@@ -160,6 +176,21 @@ pub fn is_gated(spec: &PodSpec) -> bool {
     spec.scheduling_gates.iter().flatten().any(|gate| gate.name == keys::HOLD_GATE)
 }
 
+/// The statuses of the pod's init containers and regular ones.
+pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    lists.flatten().flatten()
+}
+
+/// Whether the container runs or has run. A kubelet that ends a pod also shows the containers that never started as
+/// terminated, with an unknown status.
+pub fn has_started(container: &ContainerStatus) -> bool {
+    [&container.state, &container.last_state].into_iter().flatten().any(|state| {
+        let reason = state.terminated.as_ref().map(|terminated| terminated.reason.as_deref());
+        state.running.is_some() || reason.is_some_and(|reason| reason != Some("ContainerStatusUnknown"))
+    })
+}
+
 /// The starts of the reasons for which a kubelet fails a pod that could run on another node.
 const NODE_FAULTS: [&str; 9] = [
     "Node",
@@ -191,7 +222,7 @@ impl Projection for ForeignPod {
     fn heap_bytes(&self) -> usize {
         let node = self.node.as_deref().map_or(0, str::len);
         let message = self.unschedulable.as_ref().map_or(0, |unschedulable| unschedulable.message.len());
-        self.object.size() + self.name.len() + node + message
+        self.object.size() + self.name.len() + node + message + self.hold.as_deref().map_or(0, str::len)
     }
 
     /// Keeps the time of the first request to delete the pod. The kubelet deletes it again once it has stopped, which
@@ -229,6 +260,9 @@ impl Projection for ForeignPod {
             name: metadata.name().into(),
             phase: Phase::of(&with_status),
             gated: spec.gated,
+            hold: metadata.annotation(keys::HELD_BY).map(Box::from),
+            was_woken: metadata.annotation(keys::HELD_FOR).is_some(),
+            has_run: container_statuses(&with_status).any(has_started),
             is_queued: spec.is_queued,
             node: spec.node,
             owned: metadata.controller().is_some(),

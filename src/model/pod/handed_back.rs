@@ -1,19 +1,21 @@
-//! The mark on a pod that its peer has handed back.
+//! The mark on a pod that we delete so that its controller makes another elsewhere.
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::api::reason::Reason;
 
 pub const CONDITION: &str = "DisruptionTarget";
 
-/// When the pod was marked to be handed back.
-pub fn marked_at(pod: &Pod) -> Option<Timestamp> {
-    let mark = crate::model::pod::condition(pod, CONDITION)
-        .filter(|mark| mark.status == "True" && mark.reason.as_deref() == Some(Reason::HandedBack.name()))?;
-    Some(mark.last_transition_time.as_ref()?.0)
+pub fn is_handed_back(pod: &Pod) -> bool {
+    is_marked(pod, Reason::HandedBack)
 }
 
-pub fn is_handed_back(pod: &Pod) -> bool {
-    marked_at(pod).is_some()
+/// Whether the pod is leaving its site together with its whole group.
+pub fn leaves_with_its_group(pod: &Pod) -> bool {
+    is_marked(pod, Reason::GroupRestarting) || is_marked(pod, Reason::Preempted)
+}
+
+fn is_marked(pod: &Pod, reason: Reason) -> bool {
+    crate::model::pod::condition(pod, CONDITION)
+        .is_some_and(|mark| mark.status == "True" && mark.reason.as_deref() == Some(reason.name()))
 }

@@ -10,13 +10,16 @@ use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 
+use super::membership::with_workload_ref;
 pub use super::obstacles::Obstacles;
-use super::offer::{Offer, PlacedGroup};
+use super::offer::Offer;
 use super::outline::OpenPod;
+use super::record::Record;
 use super::references::{Reference, references, resource_claims};
+use super::reservation::{Reservation, STAND_IN_PREFIX};
 use super::shared_json::SharedJson;
 use super::stored::{StoredPod, fingerprint, split_spec, to_json};
-use super::{Phase, obstacles, outline, shared_json};
+use super::{Phase, obstacles, outline};
 use crate::api::ForeignClusterSpec;
 use crate::api::condition::Cause;
 use crate::k8s::object::{MetaExt, StringMap};
@@ -24,11 +27,18 @@ use crate::k8s::raw::{Projection, Raw, Unreadable};
 use crate::k8s::resources::Resources;
 use crate::k8s::selector::selects;
 
-/// A pod that is bound to a virtual node. The pods of a workload share what is behind each `Arc`.
+/// A pod that is bound to a virtual node, or reserved on one. The pods of a workload share what is behind each `Arc`.
 #[derive(Clone, Debug)]
 pub struct HomePod {
     pub object: StoredPod,
+    /// The node that the pod is bound to, or else the one that its offer names.
     pub node: Box<str>,
+    pub is_bound: bool,
+    /// A bound pod keeps the reservation through which it came to its node.
+    pub reservation: Option<Box<Reservation>>,
+    /// The UID of the foreign pod that the annotation `keys::FOREIGN_POD` names. This is kept only for a pod with a
+    /// reservation.
+    pub recorded_uid: Option<Box<str>>,
     pub phase: Phase,
     pub ready: bool,
     pub requests: Arc<Resources>,
@@ -36,8 +46,7 @@ pub struct HomePod {
     pub controller: Option<Arc<ControllerReference>>,
     /// The pod ends by itself, so no ReplicaSet may start it again.
     pub runs_once: bool,
-    /// The pod's group, if it states how many members it has. Only such a group is released and handed back as one.
-    pub group: Option<Box<PlacedGroup>>,
+    pub is_in_group: bool,
     /// This changes with each part of the pod that its translation reads.
     pub fingerprint: u64,
     /// The fingerprint of the spec and of the resource claims that the status names.
@@ -93,7 +102,7 @@ impl SpecFacts {
             json: earlier.object.spec.clone(),
             outline: earlier.outline.clone(),
             fingerprint: earlier.spec_fingerprint,
-            node: earlier.node.clone(),
+            node: if earlier.is_bound { earlier.node.clone() } else { Box::default() },
             requests: earlier.requests.clone(),
             references: earlier.references.clone(),
             runs_once: earlier.runs_once,
@@ -131,23 +140,42 @@ fn shared_controller(metadata: &ObjectMeta, similar: &[&HomePod]) -> Option<Arc<
 impl HomePod {
     pub fn of(pod: &Pod) -> Self {
         let spec = SpecFacts::of(pod, &to_json(&pod.spec), &[]);
-        Self::new(&pod.metadata, spec, pod, &to_json(&pod.status), &[])
+        Self::new(pod, spec, &to_json(&pod.status), &[])
     }
 
-    /// Only the status of `with_status` is read, and `status_json` is its text.
-    fn new(metadata: &ObjectMeta, spec: SpecFacts, with_status: &Pod, status_json: &str, similar: &[&Self]) -> Self {
+    /// Reads a pod, and shares what it can with `similar`. `pod` was parsed from `object`, whose text is kept as it
+    /// came.
+    pub fn beside(pod: &Pod, object: &Raw, similar: &[&Self]) -> Self {
+        let spec = match similar.first() {
+            Some(earlier) if earlier.has_spec_facts_of(object, pod.status.as_ref()) => SpecFacts::kept_from(earlier),
+            _ => SpecFacts::of(pod, object.field_json("spec"), similar),
+        };
+        Self::new(pod, spec, object.field_json("status"), similar)
+    }
+
+    /// `status_json` is the text of the pod's status.
+    fn new(pod: &Pod, spec: SpecFacts, status_json: &str, similar: &[&Self]) -> Self {
+        let metadata = &pod.metadata;
         let object = StoredPod::new(metadata, spec.json, status_json, similar.iter().map(|other| &other.object));
+        let offer = Offer::of(metadata).unwrap_or_default();
+        let is_bound = !spec.node.is_empty();
+        let node = if is_bound { spec.node } else { offer.node.clone().unwrap_or_default() };
+        let reservation = offer.reservation.filter(|_| offer.node.as_ref() == Some(&node));
+        let record = if reservation.is_some() { Record::of_metadata(metadata) } else { None };
         Self {
             outline: object.share(spec.outline),
             object,
-            node: spec.node,
-            phase: Phase::of(with_status),
-            ready: super::holds(with_status, "Ready"),
+            node,
+            is_bound,
+            reservation,
+            recorded_uid: record.map(|record| record.uid.into()),
+            phase: Phase::of(pod),
+            ready: super::holds(pod, "Ready"),
             requests: spec.requests,
             references: spec.references,
             controller: shared_controller(metadata, similar),
             runs_once: spec.runs_once,
-            group: Offer::of(metadata).and_then(|offer| offer.group).filter(|group| group.size.is_some()),
+            is_in_group: offer.group.is_some(),
             fingerprint: fingerprint((&metadata.uid, &metadata.labels, &metadata.annotations, spec.fingerprint)),
             spec_fingerprint: spec.fingerprint,
             labels: shared_labels(metadata, similar),
@@ -157,13 +185,11 @@ impl HomePod {
     }
 
     /// Whether `newer`, which has this status, is a version of this pod with the same `SpecFacts`.
-    fn has_spec_facts_of(&self, newer: &Raw, status: &PodStatus) -> bool {
+    fn has_spec_facts_of(&self, newer: &Raw, status: Option<&PodStatus>) -> bool {
         let spec = newer.field_json("spec");
         // A lasting obstacle may come from the metadata, which can have changed.
         let is_unhindered = self.obstacles.lasting.is_none() && obstacles::in_metadata(&newer.metadata).is_none();
-        self.uid() == newer.metadata.uid()
-            && is_unhindered
-            && self.spec_fingerprint == spec_fingerprint(spec, Some(status))
+        self.uid() == newer.metadata.uid() && is_unhindered && self.spec_fingerprint == spec_fingerprint(spec, status)
     }
 
     /// Parses the pod for one pass, without the bulk of its spec.
@@ -178,6 +204,16 @@ impl HomePod {
 
     pub fn uid(&self) -> &str {
         &self.object.meta.uid
+    }
+
+    pub fn is_stand_in(&self) -> bool {
+        self.uid().starts_with(STAND_IN_PREFIX)
+    }
+
+    /// The name of the ConfigMap without which the pod's held foreign pod cannot start. A stand-in's is never created.
+    pub fn hold(&self) -> Option<String> {
+        let hold = self.reservation.as_ref()?.hold();
+        Some(if self.is_stand_in() { format!("{hold}-stand-in") } else { hold })
     }
 
     /// Whether the selector selects the pod. Nothing of the pod is parsed for that.
@@ -207,7 +243,7 @@ impl HomePod {
         self.controller.as_ref().map(|controller| &*controller.kind)
     }
 
-    /// Whether the pod's controller would make another at no cost, which a Job does not.
+    /// Whether the pod's controller simply makes another if the pod is lost. A Job would count a failure.
     pub fn is_replaceable(&self) -> bool {
         matches!(self.controller_kind(), Some("ReplicaSet" | "ReplicationController" | "StatefulSet"))
     }
@@ -245,19 +281,7 @@ impl Projection for HomePod {
     }
 
     fn read_beside(object: &Raw, similar: &[&Self]) -> Result<Self, Unreadable> {
-        let status_json = object.field_json("status");
-        let status: PodStatus = shared_json::parse(status_json)?;
-        let earlier = similar.first().filter(|earlier| earlier.has_spec_facts_of(object, &status));
-        let mut pod = Pod { status: Some(status), ..Pod::default() };
-        let spec = if let Some(earlier) = earlier {
-            SpecFacts::kept_from(earlier)
-        } else {
-            let spec_json = object.field_json("spec");
-            pod.metadata = object.metadata.clone();
-            pod.spec = Some(shared_json::parse(spec_json)?);
-            SpecFacts::of(&pod, spec_json, similar)
-        };
-        Ok(Self::new(&object.metadata, spec, &pod, status_json, similar))
+        Ok(Self::beside(&read_pod(object)?, object, similar))
     }
 
     fn inherit(&mut self, earlier: &Self) {
@@ -268,9 +292,21 @@ impl Projection for HomePod {
     }
 }
 
+/// The node that a pod is bound to, or else the one on which it is reserved.
+pub fn bound_or_reserved_node(pod: &Pod) -> Option<Box<str>> {
+    if let Some(node) = pod.spec.as_ref()?.node_name.as_deref() {
+        return Some(node.into());
+    }
+    if pod.metadata.is_deleting() || Phase::of(pod).is_final() {
+        return None;
+    }
+    Offer::of(&pod.metadata).filter(|offer| offer.reservation.is_some())?.node
+}
+
 /// The whole pod, without the metadata that `Raw` leaves out.
 pub fn read_pod(pod: &Raw) -> Result<Pod, Unreadable> {
     let (spec, status) = pod.spec_and_status()?;
+    let spec = with_workload_ref(spec, pod.field_json("spec"));
     Ok(Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: Some(status) })
 }
 
@@ -278,6 +314,31 @@ pub fn read_pod(pod: &Raw) -> Result<Pod, Unreadable> {
 mod tests {
     use super::*;
     use crate::fixtures::{home_pod, project};
+
+    #[test]
+    fn a_pod_has_its_reservation_only_on_the_offers_node() {
+        let offer =
+            r#"annotations: {spillway.dev/offer: '{"pod":"h","node":"spillway-farm","reservation":{"id":"a1"}}'}"#;
+        let deleting = format!("{offer}, deletionTimestamp: '2026-01-01T00:00:00Z'");
+        let unreserved = offer.replace("reservation", "other");
+        let reserved: HomePod = project(&home_pod(&format!("{{metadata: {{{offer}}}, spec: {{nodeName: null}}}}")));
+        assert_eq!(reserved.open().whole().spec.as_ref().unwrap().node_name.as_deref(), Some("spillway-farm"));
+        for (metadata, bound_to, node, hold) in [
+            (offer, "null", Some("spillway-farm"), Some("spillway-hold-a1")),
+            (offer, "spillway-farm", Some("spillway-farm"), Some("spillway-hold-a1")),
+            (offer, "spillway-lab", Some("spillway-lab"), None),
+            (&deleting, "null", None, None),
+            (&unreserved, "null", None, None),
+        ] {
+            let pod = home_pod(&format!("{{metadata: {{{metadata}}}, spec: {{nodeName: {bound_to}}}}}"));
+            let raw = Raw::of(&pod).unwrap();
+            assert_eq!(bound_or_reserved_node(&read_pod(&raw).unwrap()).as_deref(), node, "{pod}");
+            if let Some(node) = node {
+                let next = HomePod::read_beside(&raw, &[&reserved]).unwrap();
+                assert_eq!((&*next.node, next.is_bound, next.hold().as_deref()), (node, bound_to != "null", hold));
+            }
+        }
+    }
 
     #[test]
     fn obstacles_name_the_field_and_keep_secrets_home() {

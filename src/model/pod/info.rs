@@ -3,20 +3,24 @@
 //! A pod's *shape* is what it asks of the place where it runs. An *offer* is placement's decision for a pod: a
 //! toleration for one virtual node, and an annotation that records it. *Abroad* means on a peer.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, OnceLock, Weak};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use parking_lot::Mutex;
 
 use super::cloud::tie_to_home;
 use super::facts::PodFacts;
 use super::home::{Obstacles, read_pod};
-use super::membership::Membership;
-use super::offer::{DELETION_COST, Offer};
+use super::membership::{Membership, Size};
+use super::offer::{DELETION_COST, Offer, PlacedGroup};
 use super::references;
+use super::reservation::{Reservation, STAND_IN_PREFIX};
+use super::topology::{self, HostPort};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
@@ -27,12 +31,14 @@ use crate::model::node::partition;
 use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::references::claims_of;
 
-/// The value of `keys::EXPLAIN` that asks for an answer.
+/// The value that `spillway explain` puts in the annotation `keys::EXPLAIN`, and that the operator then replaces.
 pub const QUESTION: &str = "?";
 const OUR_GATES: [&str; 3] = [keys::OVERFLOW_GATE, keys::ANYWHERE_GATE, keys::REMOTE_GATE];
+/// The reasons in the status of a bound pod that its peer cannot run.
+const STRANDED: [Reason; 3] = [Reason::ForeignUnschedulable, Reason::ForeignRefused, Reason::BackOff];
 
 /// What a pod asks of the place where it runs.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
     /// Only the fields that a scheduler reads, apart from the requests.
     pub spec: PodSpec,
@@ -40,7 +46,12 @@ pub struct Shape {
     pub priority: i32,
     pub may_preempt: bool,
     pub runs_once: bool,
-    pub has_hostname_rules: bool,
+    pub host_ports: Box<[HostPort]>,
+    /// Where the pod fits depends on which pods are there: it has a host port, or required affinity, anti-affinity or spread.
+    pub has_pod_rules: bool,
+    /// The keys of the node labels that a JobSet or LeaderWorkerSet reads from its leader pod's Node, to send the other
+    /// pods to the same domain.
+    pub exclusive_topologies: Box<[Box<str>]>,
     /// Why the pod cannot run on a peer at all, such as a hostPath volume.
     pub obstacles: Obstacles,
     /// Why the pod would start on a peer but not work there, such as EKS Pod Identity.
@@ -57,6 +68,9 @@ fn is_at_home(node: &str) -> bool {
 impl Shape {
     fn of(pod: &Pod, spec: &PodSpec) -> Self {
         let is_at_home = spec.node_name.as_deref().is_some_and(is_at_home);
+        let host_ports = topology::host_ports(spec);
+        let has_topology =
+            topology::required_node_keys(spec).chain(topology::anti_affinity_keys(spec)).next().is_some();
         Self {
             facts: if is_at_home { PodFacts::default() } else { PodFacts::of(pod, spec) },
             spec: PodSpec {
@@ -71,7 +85,9 @@ impl Shape {
             priority: spec.priority.unwrap_or(0),
             may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
             runs_once: crate::model::pod::runs_once(spec),
-            has_hostname_rules: crate::model::pod::topology::has_hostname_rules(spec),
+            has_pod_rules: has_topology || !host_ports.is_empty(),
+            host_ports,
+            exclusive_topologies: topology::exclusive_topologies(&pod.metadata),
             obstacles: Obstacles::of(&pod.metadata, spec),
             tie: tie_to_home(pod),
         }
@@ -81,6 +97,10 @@ impl Shape {
     pub fn offers(&self) -> impl Iterator<Item = &str> {
         let tolerations = self.spec.tolerations.iter().flatten();
         tolerations.filter(|own| own.key.as_deref() == Some(keys::VIRTUAL_NODE)).filter_map(|own| own.value.as_deref())
+    }
+
+    pub fn has_default_scheduler(&self) -> bool {
+        self.spec.scheduler_name.as_deref().is_none_or(|scheduler| scheduler == "default-scheduler")
     }
 
     pub fn tolerates_all(&self) -> bool {
@@ -123,7 +143,7 @@ impl Shapes {
 }
 
 /// Few decisions read labels, so they are kept as JSON until one does.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Labels {
     json: Box<str>,
     parsed: OnceLock<Box<StringMap>>,
@@ -144,7 +164,7 @@ pub struct PodInfo {
     pub version: u64,
     pub created: Timestamp,
     pub shape: Arc<Shape>,
-    labels: Labels,
+    labels: Arc<Labels>,
     /// The UID of the pod's controller.
     pub controller: Option<Box<str>>,
     pub is_of_replica_set: bool,
@@ -156,6 +176,8 @@ pub struct PodInfo {
     pub shares_devices: bool,
     /// The group that the pod belongs to, if any.
     pub membership: Option<Box<Membership>>,
+    /// The controller of a group's member, as the owner of a GroupPlacement would name it.
+    pub member_of: Option<Box<OwnerReference>>,
     pub node: Option<Box<str>>,
     pub nominated: Option<Box<str>>,
     pub gates: Box<[Box<str>]>,
@@ -163,12 +185,14 @@ pub struct PodInfo {
     pub deletion_cost: Option<i32>,
     /// The scheduler found no room, and is not making any by preemption.
     pub is_unschedulable: bool,
+    /// The pod's phase is Pending.
+    pub is_pending: bool,
     pub is_ready: bool,
     pub is_deleting: bool,
     /// The pod could not start on its peer in time, so it is being deleted and its replacement can go elsewhere.
     pub is_handed_back: bool,
-    /// The peer's quota refuses its foreign pod.
-    pub is_over_quota: bool,
+    /// The pod is bound and has lost its foreign pod, and the peer has no room or quota for another.
+    pub is_stranded: bool,
     /// The pod has opted out of its namespace's placement strategy.
     pub places_itself: bool,
     /// `spillway explain` waits for an answer.
@@ -184,7 +208,8 @@ impl PodInfo {
         let scheduled =
             crate::model::pod::condition(pod, "PodScheduled").and_then(|scheduled| scheduled.reason.as_deref());
         let nominated = status.and_then(|status| status.nominated_node_name.as_deref()).filter(|name| !name.is_empty());
-        let refusal = status.filter(|status| status.reason.as_deref() == Some(Reason::ForeignRefused.name()));
+        let membership = Membership::of(pod).map(Box::new);
+        let reason = status.and_then(|status| status.reason.as_deref());
         let labels = serde_json::to_string(&metadata.labels).unwrap_or_default();
         Self {
             key: metadata.key(),
@@ -192,25 +217,27 @@ impl PodInfo {
             version: metadata.version(),
             created: metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0),
             shape: Arc::new(Shape::of(pod, spec)),
-            labels: Labels { json: labels.as_str().into(), parsed: OnceLock::new() },
+            labels: Arc::new(Labels { json: labels.as_str().into(), parsed: OnceLock::new() }),
             controller: metadata.controller().map(|controller| controller.uid.as_str().into()),
             is_of_replica_set: metadata.controller().is_some_and(|controller| controller.kind == "ReplicaSet"),
             claims: references::claims(metadata.name(), spec).map(Box::from).collect(),
             device_claims: claims_of(pod).map(|claims| claims.into_iter().map(|(_, name)| name.into()).collect()),
             shares_devices: spec.resource_claims.iter().flatten().any(|claim| claim.resource_claim_name.is_some()),
-            membership: Membership::of(pod).map(Box::new),
+            member_of: metadata.controller().filter(|_| membership.is_some()).map(|owner| {
+                Box::new(OwnerReference { controller: None, block_owner_deletion: None, ..owner.clone() })
+            }),
+            membership,
             node: spec.node_name.as_deref().filter(|name| !name.is_empty()).map(Box::from),
             nominated: nominated.map(Box::from),
             gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.as_str().into()).collect(),
             offer: Offer::of(metadata).map(Box::new),
             deletion_cost: metadata.annotation(DELETION_COST).and_then(|cost| cost.parse().ok()),
             is_unschedulable: scheduled == Some("Unschedulable") && nominated.is_none(),
+            is_pending: status.and_then(|status| status.phase.as_deref()) == Some("Pending"),
             is_ready: crate::model::pod::holds(pod, "Ready"),
             is_deleting: metadata.is_deleting(),
             is_handed_back: is_handed_back(pod),
-            is_over_quota: refusal
-                .and_then(|status| status.message.as_ref())
-                .is_some_and(|why| why.contains("exceeded quota")),
+            is_stranded: STRANDED.iter().any(|stranded| reason == Some(stranded.name())),
             places_itself: metadata.annotation(keys::OWN_PLACEMENT).is_some_and(keys::is_yes),
             is_asked: metadata.annotation(keys::EXPLAIN) == Some(QUESTION),
         }
@@ -219,6 +246,13 @@ impl PodInfo {
     /// Whether the two differ in more than their resourceVersion.
     pub fn differs_from(&self, other: &Self) -> bool {
         *self != Self { version: self.version, ..other.clone() }
+    }
+
+    /// Saves memory by sharing the labels of the first of `others` that has the same ones.
+    pub fn share_labels<'a>(&mut self, mut others: impl Iterator<Item = &'a Self>) {
+        if let Some(other) = others.find(|other| other.labels == self.labels) {
+            self.labels = other.labels.clone();
+        }
     }
 
     pub fn labels(&self) -> &StringMap {
@@ -231,7 +265,9 @@ impl PodInfo {
 
     /// Whether a replacement anywhere else would do as well.
     pub fn is_stateless(&self) -> bool {
-        self.claims.is_empty() && !self.has_device_claims() && self.membership.is_none()
+        let is_alone =
+            self.membership.as_ref().is_none_or(|own| own.only_without_network && self.placed_group().is_none());
+        self.claims.is_empty() && !self.has_device_claims() && is_alone
     }
 
     /// This is equal for pods of one template: the controller's UID, or the labels of a pod that has no controller.
@@ -239,10 +275,54 @@ impl PodInfo {
         self.controller.as_deref().unwrap_or(&self.labels.json)
     }
 
-    /// The group's name, or else the controller's UID. A virtual node that hands a pod back gets no pod of the same
-    /// workload for a while.
-    pub fn workload(&self) -> Option<&str> {
-        self.membership.as_ref().map(|membership| membership.group.as_str()).or(self.controller.as_deref())
+    /// The group's name, or else the controller's UID, or else the pod's. A site's refusal holds for a whole workload.
+    pub fn workload(&self) -> &str {
+        let group = self.membership.as_ref().map(|membership| membership.group.as_str());
+        group.filter(|name| !name.is_empty()).or(self.controller.as_deref()).unwrap_or(&self.uid)
+    }
+
+    /// The virtual node of the pod's offer.
+    pub fn offered_node(&self) -> Option<&str> {
+        self.offer.as_ref()?.node.as_deref()
+    }
+
+    pub fn placed_group(&self) -> Option<&PlacedGroup> {
+        self.offer.as_ref()?.group.as_deref()
+    }
+
+    pub fn reservation(&self) -> Option<&Reservation> {
+        self.offer.as_ref()?.reservation.as_deref()
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.reservation().is_some_and(|reservation| reservation.is_committed)
+    }
+
+    /// Whether a peer is being asked for the pod, and the pod could still go elsewhere.
+    pub fn is_reserving(&self) -> bool {
+        self.node.is_none() && self.reservation().is_some_and(|reservation| !reservation.is_committed)
+    }
+
+    /// Whether the pod is reserving room that pods of lower priority must first leave.
+    pub fn preempts(&self) -> bool {
+        self.is_reserving() && self.reservation().is_some_and(|reservation| reservation.preempts)
+    }
+
+    pub fn is_stand_in(&self) -> bool {
+        self.uid.starts_with(STAND_IN_PREFIX)
+    }
+
+    /// The pod as its controller would make it again: gated, unbound, and without its offer or the peer selector that
+    /// came with the offer. Its tolerations are kept.
+    pub fn successor(&self) -> Self {
+        let mut shape = (*self.shape).clone();
+        if self.offer.as_ref().is_some_and(|offer| !offer.selects_peer)
+            && let Some(selector) = &mut shape.spec.node_selector
+        {
+            selector.remove(keys::PEER);
+        }
+        let gates = [keys::OVERFLOW_GATE.into()].into();
+        Self { shape: Arc::new(shape), node: None, nominated: None, offer: None, gates, ..self.clone() }
     }
 
     pub fn other_gates(&self) -> impl Iterator<Item = &str> {
@@ -268,12 +348,40 @@ impl PodInfo {
             && (self.is_gated()
                 || self.is_unschedulable
                 || self.is_asked
-                || self.offer.as_ref().is_some_and(|offer| offer.bind))
+                || self.offer.as_ref().is_some_and(|offer| offer.bind || offer.reservation.is_some()))
     }
 
-    /// The key by which waiting pods are sorted: the highest priority first, and then the oldest.
-    pub fn turn(&self) -> (i64, Timestamp, &Key) {
-        (-i64::from(self.shape.priority), self.created, &self.key)
+    pub fn turn(&self) -> Turn<'_> {
+        Turn { priority: Reverse(self.shape.priority), created: self.created, key: &self.key }
+    }
+}
+
+/// A place in the queue: the highest priority comes first, and then the oldest.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn<'a> {
+    pub priority: Reverse<i32>,
+    pub created: Timestamp,
+    pub key: &'a Key,
+}
+
+/// What is kept of a pod that has succeeded, if its group states a size. That group no longer waits for it.
+#[derive(Debug, PartialEq)]
+pub struct SucceededMember {
+    pub group: String,
+    /// The UID of its controller.
+    pub controller: Option<Box<str>>,
+    /// Which start of the group the pod belonged to, as the UID of that start's first member.
+    pub run: Option<Box<str>>,
+}
+
+impl SucceededMember {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let membership = Membership::of(pod).filter(|membership| matches!(membership.size, Size::Stated(_)))?;
+        Some(Self {
+            group: membership.group,
+            controller: pod.metadata.controller().map(|controller| controller.uid.as_str().into()),
+            run: Offer::of(&pod.metadata).and_then(|offer| Some(offer.group?.run)),
+        })
     }
 }
 

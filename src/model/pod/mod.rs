@@ -13,6 +13,7 @@ pub mod outline;
 pub mod record;
 pub mod references;
 pub mod replica_set;
+pub mod reservation;
 pub mod shared_json;
 pub mod stored;
 pub mod tokens;

@@ -1,12 +1,13 @@
 //! The change that sends a pod on its way, and the record of it that the pod keeps.
 //!
-//! An offer is a toleration for a virtual node's taint. Home's scheduler still does the binding, unless the pod has a
-//! rule about something that exists only on the peer.
+//! An offer is a toleration for a virtual node's taint. Home's scheduler binds a stateless replica. Any other pod first
+//! gets an offer with a reservation and no toleration, and the toleration once the peer holds it.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::reservation::Reservation;
 use crate::api::keys;
 use crate::k8s::object::MetaExt;
 
@@ -30,7 +31,7 @@ pub struct Offer {
     /// The peer's scheduler would not choose that host by itself, so the foreign pod prefers it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub steer: bool,
-    /// We bind the pod ourselves.
+    /// We bind the pod ourselves, unless home's scheduler does so first.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub bind: bool,
     /// The pod's deletion cost is ours to keep current.
@@ -42,8 +43,14 @@ pub struct Offer {
     /// The pod chose the virtual node by its own toleration, so its successor would go nowhere else.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub manual: bool,
+    /// The pod came with a node selector for its peer, so its successor will have one too.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub selects_peer: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<Box<PlacedGroup>>,
+    /// Without one, the pod is bound first and its foreign pod is made afterwards.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<Box<Reservation>>,
 }
 
 /// What an offer records of the pod's group.
@@ -51,25 +58,22 @@ pub struct Offer {
 #[serde(default)]
 pub struct PlacedGroup {
     pub name: String,
-    /// How many members the group states. Without a size, they go to one cluster but need not all fit at once.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub size: Option<u32>,
-    /// How many members were sent together. They wait for each other on the peer.
-    pub together: u32,
-    /// An ID that the members of the group's first placement share, and that members which come later lack.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cohort: Option<Box<str>>,
+    /// The name of its GroupPlacement.
+    pub placement: String,
+    /// The UID of the first member of this run of the group.
+    pub run: Box<str>,
 }
 
 impl Offer {
     pub fn of(pod: &ObjectMeta) -> Option<Self> {
         let offer: Self = serde_json::from_str(pod.annotation(keys::OFFER)?).ok()?;
-        (*offer.pod == *pod.uid()).then_some(offer)
+        // Whoever may edit the pod can write anything here.
+        let is_sound = offer.node.is_some() || (!offer.bind && offer.reservation.is_none());
+        (*offer.pod == *pod.uid() && is_sound).then_some(offer)
     }
 
-    /// Whether room is still reserved for the pod. An offer of a peer to a group's member never times out, since the
-    /// member has nowhere else to go.
+    /// Whether room is still kept for the pod. A reservation stands until placement withdraws it.
     pub fn stands(&self, now: Timestamp) -> bool {
-        now.duration_since(self.at) < TIMEOUT || (self.group.is_some() && self.node.is_some())
+        now.duration_since(self.at) < TIMEOUT || self.reservation.is_some()
     }
 }

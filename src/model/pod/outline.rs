@@ -6,7 +6,8 @@
 use std::sync::OnceLock;
 
 use k8s_openapi::api::core::v1::{
-    Container, EphemeralContainer, Pod, PodSpec, ProjectedVolumeSource, Volume, VolumeMount, VolumeProjection,
+    Container, EphemeralContainer, Pod, PodSpec, ProjectedVolumeSource, ResourceRequirements, Volume, VolumeMount,
+    VolumeProjection,
 };
 
 use super::home::HomePod;
@@ -28,11 +29,12 @@ impl<'a> OpenPod<'a> {
         Self { stored, record: Record::of(&outline), outline, whole: OnceLock::new() }
     }
 
-    /// The pod with all of its spec, which is parsed at the first call.
+    /// The pod with all of its spec, which is parsed at the first call. A reserved pod shows as bound already, so
+    /// that its binding changes nothing on the peer.
     pub fn whole(&self) -> &Pod {
         self.whole.get_or_init(|| Pod {
             metadata: self.outline.metadata.clone(),
-            spec: Some(self.stored.object.open_spec()),
+            spec: Some(PodSpec { node_name: Some(self.stored.node.to_string()), ..self.stored.object.open_spec() }),
             status: self.outline.status.clone(),
         })
     }
@@ -67,6 +69,8 @@ pub(super) fn of_spec(spec: &PodSpec) -> PodSpec {
         host_network: spec.host_network,
         init_containers: spec.init_containers.as_ref().map(|all| all.iter().map(of_container).collect()),
         readiness_gates: spec.readiness_gates.clone(),
+        restart_policy: spec.restart_policy.clone(),
+        scheduling_group: spec.scheduling_group.clone(),
         subdomain: spec.subdomain.clone(),
         termination_grace_period_seconds: spec.termination_grace_period_seconds,
         tolerations: spec.tolerations.clone(),
@@ -80,10 +84,24 @@ fn of_container(container: &Container) -> Container {
     Container {
         name: container.name.clone(),
         image: container.image.clone(),
+        image_pull_policy: container.image_pull_policy.clone(),
+        resources: container.resources.as_ref().and_then(of_devices),
         restart_policy: container.restart_policy.clone(),
         volume_mounts: container.volume_mounts.as_ref().map(|mounts| mounts.iter().map(of_mount).collect()),
         ..Container::default()
     }
+}
+
+/// Keeps the claims and the requests for extended resources, whose health the status shows.
+fn of_devices(resources: &ResourceRequirements) -> Option<ResourceRequirements> {
+    let mut requests = resources.requests.clone().unwrap_or_default();
+    requests.retain(|name, _| name.contains('/'));
+    let has_devices = !requests.is_empty() || resources.claims.is_some();
+    has_devices.then(|| ResourceRequirements {
+        claims: resources.claims.clone(),
+        limits: None,
+        requests: Some(requests),
+    })
 }
 
 fn of_ephemeral_container(container: &EphemeralContainer) -> EphemeralContainer {

@@ -74,7 +74,7 @@ impl Projection for ForeignReplicaSet {
     }
 }
 
-/// The scheduling gates of a pod that we hold back.
+/// Our one scheduling gate, as the list in a pod's spec.
 pub fn scheduling_gates() -> Vec<PodSchedulingGate> {
     vec![PodSchedulingGate { name: keys::HOLD_GATE.to_owned() }]
 }

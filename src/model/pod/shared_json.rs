@@ -76,9 +76,14 @@ impl SharedJson {
         self.common == other.common
     }
 
-    /// Holds the common part together with `other`, if the two are alike.
+    /// Shares the memory of `other`'s common part, if the two are alike.
     pub fn shared_with(self, other: &Self) -> Self {
         if self.is_like(other) { Self { common: other.common.clone(), own: self.own } } else { self }
+    }
+
+    #[cfg(test)]
+    pub fn common(&self) -> &str {
+        &self.common
     }
 
     /// The bytes that no other pod holds.
@@ -111,8 +116,10 @@ fn next_string(json: &str, position: usize) -> Option<Range<usize>> {
 
 /// The common texts that the pods of one workload used last. Pods start in any order, so a pod's neighbours in the
 /// store often lack the status that other siblings have already.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct WorkloadTexts {
+    /// A hash of the UID of the first pod's controller, if it had one.
+    pub controller: Option<u64>,
     /// The latest comes first. A text is freed with the last pod that uses it.
     recent: Mutex<Vec<Weak<String>>>,
 }
@@ -121,6 +128,10 @@ impl WorkloadTexts {
     const CAPACITY: usize = 16;
     /// The most bytes that the list holds, apart from the texts.
     pub const LARGEST_SIZE: usize = 64 + Self::CAPACITY * 48;
+
+    pub fn of(controller: Option<u64>) -> Self {
+        Self { controller, recent: Mutex::default() }
+    }
 
     /// Makes `json` use the workload's copy of its common text, or makes its own the workload's copy.
     pub fn share(&self, json: SharedJson) -> SharedJson {

@@ -1,4 +1,5 @@
-//! A pod as a store holds it. There are two for each offloaded pod, so the pods of a workload share most of their text.
+//! A pod as a store holds it. Each offloaded pod is stored twice, as a home pod and as a foreign pod, so to save memory
+//! the pods of a workload share most of their text.
 //!
 //! A pod's *siblings* are the other pods of its workload. Each JSON text is split into the pod's *own* values, such as
 //! its name and addresses, and the rest, of which siblings hold one copy. To *open* a text is to parse it.
@@ -35,8 +36,14 @@ impl StoredPod {
         mut similar: impl Iterator<Item = &'a Self> + Clone,
     ) -> Self {
         let sibling = similar.clone().find(|other| other.spec.is_like(&spec));
-        let earlier = similar.find(|other| *other.meta.uid == *metadata.uid());
-        let workload = sibling.or(earlier).map(|other| other.workload.clone()).unwrap_or_default();
+        let earlier = similar.clone().find(|other| *other.meta.uid == *metadata.uid());
+        // The specs of one controller's pods differ if they were offered to different virtual nodes.
+        let controller = metadata.controller().map(|controller| fingerprint(&controller.uid));
+        let of_same_controller = similar.find(|other| controller.is_some() && other.workload.controller == controller);
+        let workload = match sibling.or(earlier).or(of_same_controller) {
+            Some(other) => other.workload.clone(),
+            None => Arc::new(WorkloadTexts::of(controller)),
+        };
         let spec = match sibling {
             Some(sibling) => spec.shared_with(&sibling.spec),
             None => workload.share(spec),
@@ -76,6 +83,12 @@ impl StoredPod {
     pub fn size(&self) -> usize {
         let texts = self.metadata.size() + self.spec.size() + self.status.size();
         texts + self.meta.heap_bytes() + WorkloadTexts::LARGEST_SIZE
+    }
+
+    /// The texts that the pod may hold together with its siblings.
+    #[cfg(test)]
+    pub fn common_texts(&self) -> [&str; 3] {
+        [self.metadata.common(), self.spec.common(), self.status.common()]
     }
 
     /// Whether the spec's JSON contains this text.

@@ -1,11 +1,13 @@
 //! What to do next about one home namespace on one peer.
 //!
-//! Only home's objects allow anything to be sent: the eligibility, and the record of the foreign namespace's name and
-//! UID. Labels on the peer let a namespace be adopted under the name that home asked for, or be cleaned up.
+//! Only home's objects allow anything to be sent. The *eligibility* says whether home lets the namespace use the peer,
+//! and the *record* is the foreign namespace's name and UID in the NamespaceOffloading's status. Labels on the peer
+//! only let a namespace be adopted under the name that home asked for, or be cleaned up.
 //!
 //! A *reserved* namespace is one that the peer's admin made for our account in advance, and its *marker* is a ConfigMap
-//! that says which home namespace uses it. To *adopt* a namespace is to record its UID. The *tenant* label names the
-//! scoped account that a namespace belongs to.
+//! that says which home namespace uses it. To *adopt* a namespace is to record its UID. To *release* one is to delete
+//! it, or what is ours in it; this has nothing to do with held pods. To *let go* is to remove the record. The *tenant*
+//! label names the scoped account that a namespace belongs to.
 
 use std::time::Duration;
 
@@ -37,8 +39,8 @@ pub struct Found {
     pub has_our_labels: bool,
     /// The namespace's tenant label, which no other account can forge, is this account's.
     pub has_our_tenant: bool,
-    /// The namespace is reserved for this account and has no marker, or this home namespace released it and left it
-    /// standing for the data in it.
+    /// The namespace is free to take. Either it is reserved for this account and has no marker, or this home namespace
+    /// released it earlier, and it was kept because it holds the peer's own claims.
     pub is_unmarked: bool,
 }
 
@@ -155,7 +157,8 @@ pub fn decide(view: &View) -> Decision {
     }
 }
 
-/// The status while the foreign namespace cannot be seen. A namespace that home is done with does not wait to see it.
+/// The status while the foreign namespace cannot be read. If home no longer wants the namespace there, only home's pods
+/// and volumes keep the status entry, so that an outage does not hold up its removal.
 pub fn status_while_unseen(
     owner: &Owner,
     eligibility: &Eligibility,
@@ -229,7 +232,8 @@ impl View<'_> {
         Decision { record: Some(record), ..self.wait_for_listing() }
     }
 
-    /// With no UID to go by, our pods may well run in the namespace that was found, so they are left as they are.
+    /// Waits for someone to confirm that the namespace is ours, since the record has no UID. Our pods may well run
+    /// there, so they are left as they are.
     fn wait_for_proof(&self, found: &Found) -> Decision {
         if found.deleting {
             return self.wait_for_termination();
@@ -274,14 +278,15 @@ impl View<'_> {
         if decision.state.may_update() && !found.has_our_labels && !found.deleting {
             decision.step = Some(Step::RestoreLabels);
         }
-        // A namespace that only its labels vouch for has no say in the NamespaceOffloading's status.
+        // A namespace that has our labels but is not recorded gets no entry in the NamespaceOffloading's status.
         if !self.is_recorded(found) {
             decision.peer_status = None;
         }
         decision
     }
 
-    /// Pods may still run in a terminating namespace. Once none does, only unpeering waits for it.
+    /// Pods may still run in a terminating namespace. Once none does, we wait for the namespace to go only if the
+    /// ForeignCluster is being deleted.
     fn let_go_of_terminating(&self, why: &Cause) -> Decision {
         if self.is_unpeering || self.has_home_pods() {
             self.let_go(State::Syncing(Some(messages::terminating(self))))
@@ -362,8 +367,8 @@ impl View<'_> {
         self.wait_in(State::Syncing(Some(messages::terminating(self))))
     }
 
-    /// Waits for the watches to list. A status that is ready stays so, since after a restart it most likely still
-    /// holds.
+    /// Waits for the watches to list. A ready status stays ready meanwhile, since after a restart of the operator it is
+    /// most likely still true.
     fn wait_for_listing(&self) -> Decision {
         let status = if self.was_ready { Ok(ready()) } else { Err(pending()) };
         Decision { peer_status: Some(status), watch: true, requeue_after: Some(SOON), ..self.continue_at_once() }
@@ -378,7 +383,7 @@ impl View<'_> {
         }
     }
 
-    /// Removes the record once home's own pods have left, by giving no `peer_status`.
+    /// Gives no `peer_status` once home's own pods have left, which removes the status entry and the record in it.
     fn let_go(&self, state: State) -> Decision {
         let peer_status = messages::draining(self.owner, &self.contents.home_pods).map(Err);
         let requeue_after = (peer_status.is_some() || self.found.is_some()).then_some(SOON);

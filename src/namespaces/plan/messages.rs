@@ -92,7 +92,8 @@ fn how_to_rename(peer: &str) -> String {
     format!("Set another in spec.foreignNames.{peer} of the NamespaceOffloading; `spillway offload` picks one.")
 }
 
-/// Says that the foreign name is also another home namespace's name, whose DNS names so mislead on the peer.
+/// Says that another home namespace has the foreign name. On the peer, DNS names that are meant for that namespace lead
+/// to this one's Services.
 pub(super) fn shadowing(owner: &Owner) -> Cause {
     let Owner { peer, namespace, foreign_namespace: name, .. } = owner;
     let message = format!(

@@ -71,7 +71,7 @@ fn no_peer(refusals: &[Cause]) -> Cause {
     Cause::new(Reason::NoPeer, first_few.join(" "))
 }
 
-/// What the owner of a namespace with another name on the peer should know.
+/// The Warning about DNS names, if the namespace has another name on the peer.
 pub fn renaming(owner: &Owner) -> Option<Cause> {
     let Owner { peer, namespace, foreign_namespace: name, .. } = owner;
     let message = format!(

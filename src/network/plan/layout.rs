@@ -1,7 +1,8 @@
 //! Chooses the layout of one peer's tunnel: the prefixes under which each cluster's pods show in the other.
 //!
 //! Each pod range gets an *alias* of the same size: the range itself where that is free and allowed (it is then
-//! *real*), or else a prefix from a *pool* of unused addresses. An `End` holds one cluster's aliases.
+//! *real*), or else a prefix from a *pool* of unused addresses, which has nothing to do with node pools. An `End` holds
+//! one cluster's aliases.
 
 use std::net::IpAddr;
 
@@ -28,7 +29,7 @@ pub struct Discovered {
 
 /// Another peer that has a tunnel to home.
 pub struct OtherPeer {
-    /// How that peer shows at home.
+    /// The addresses under which home sees that peer.
     end: End,
     /// If two peers chose a prefix at the same moment, the older keeps it.
     is_older: bool,
@@ -114,7 +115,8 @@ fn peer_at_home(view: &View, peer_ranges: &[Ipv4Net], home_ranges: &[Ipv4Net]) -
             avoided.extend(other.end.prefixes());
         }
     }
-    // A peer could draw home's traffic for the internet to itself, so a public range is real only if a person stated it.
+    // By claiming a public pod range, a peer could draw home's traffic for the internet to itself. So a public range
+    // keeps its real addresses only if a person stated it.
     let are_stated = !view.network.foreign_pod_ranges.is_empty();
     let allows_real = |range: &Ipv4Net| are_stated || aliases::is_private(*range);
     let space = AddressSpace { pools: &HOME_POOLS, in_use: &used, avoided: &avoided, allows_real: &allows_real };

@@ -27,7 +27,8 @@ fn ranges(given: &[String], discovered: &[IpNet]) -> Vec<IpNet> {
     IpNet::aggregate(&ranges)
 }
 
-/// The ranges to record for a peer: those of its nodes and its pods, each with room for more nodes.
+/// The ranges to record for a peer: those of its nodes and its pods, each widened to at least a /16 (a /48 in IPv6), so
+/// that they are likely to cover later nodes too.
 pub fn widened(ranges: impl IntoIterator<Item = IpNet>) -> Vec<IpNet> {
     let widen = |range: IpNet| {
         let length = if range.addr().is_ipv4() { 16 } else { 48 };

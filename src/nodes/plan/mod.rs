@@ -242,7 +242,8 @@ impl Wanted<'_> {
         for kind in ["MemoryPressure", "DiskPressure", "PIDPressure"] {
             set_condition(conditions, absent(kind), now);
         }
-        // A cloud's route controller puts its own reason back, so replacing that would make it and us write for ever.
+        // A cloud's route controller also sets this condition to False, and restores its own reason if we replace it.
+        // So a False one is left alone, or both would write for ever.
         let is_routed = conditions.iter().any(|found| found.type_ == "NetworkUnavailable" && found.status == "False");
         if !is_routed {
             set_condition(conditions, absent("NetworkUnavailable"), now);

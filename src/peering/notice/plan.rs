@@ -15,6 +15,7 @@ pub enum Fate {
     /// The pod is evicted at once. Its controller makes another elsewhere, and nothing is lost.
     Evicted,
     /// The pod is left running, since it may finish, has data to fetch, or has a controller that we do not know.
+    /// A group's member is left too, since placement moves its group as a whole.
     RunsOn,
     /// The pod never ends, has no data, and would not be replaced. It only keeps the peer's admin waiting, so it is
     /// evicted once no other pod needs the time until the deadline.
@@ -23,7 +24,7 @@ pub enum Fate {
 
 impl Fate {
     pub fn of(pod: &HomePod) -> Self {
-        if pod.runs_once || pod.claims().next().is_some() {
+        if pod.runs_once || pod.is_in_group || pod.claims().next().is_some() {
             Self::RunsOn
         } else if pod.is_replaceable() {
             Self::Evicted
@@ -78,5 +79,13 @@ mod tests {
             let pod = home_pod(&format!("{{metadata: {{ownerReferences: [{owner}]}}, spec: {{{spec}}}}}"));
             assert_eq!(Fate::of(&project(&pod)), fate, "{controller} {spec}");
         }
+    }
+
+    #[test]
+    fn a_member_of_a_group_is_not_evicted_alone() {
+        let offer = r#"{spillway.dev/offer: '{"pod":"h","group":{"name":"ranks"}}'}"#;
+        let pod =
+            format!("metadata: {{annotations: {offer}, ownerReferences: [{{kind: StatefulSet, controller: true}}]}}");
+        assert_eq!(Fate::of(&project(&home_pod(&pod))), Fate::RunsOn);
     }
 }

@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use super::hosts;
-use super::hosts::Resident;
+use super::pod_view::PodView;
+use super::site::Site;
 use super::snapshot::{Access, NamespaceRules, Snapshot, VirtualNodeInfo};
+use super::topology::{has_true_value, is_virtual_key};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::api::{ForeignClusterSpec, Strategy};
 use crate::k8s::object::Key;
 use crate::model::claim::DataSite;
 use crate::model::claim::location::{Location, Source};
+use crate::model::node::HOSTNAME;
 use crate::model::node::partition::peer_in_name;
 use crate::model::pod::info::{PodInfo, Shape};
+use crate::model::pod::topology::{anti_affinity_keys, required_node_keys};
 use crate::storage::plan as storage;
 use crate::ties::plan::Certainty;
 
@@ -35,9 +38,19 @@ pub struct Candidate<'a> {
     pub purpose: Purpose,
     /// Each of its claims, and where its data is.
     pub data: Vec<(&'a str, &'a Location)>,
-    resident: Resident<'a>,
-    /// A pod that it must share a host with has a place already, so it is not the first of its kind.
-    pub has_company: bool,
+    view: PodView<'a>,
+    /// A pod that this one must run near has a place already, so this one is not the first of its kind.
+    pub follows_placed_pod: bool,
+    /// Its claims without a volume that other pods are taking to a peer, each with that peer's name.
+    pub promised_claims: Vec<(&'a str, &'a str)>,
+}
+
+/// Why we may not bind a pod to a virtual node.
+pub enum BindingObstacle<'a> {
+    /// The pod has a required rule over this label, which home's scheduler must count.
+    VirtualKey(&'a str),
+    /// The pod names this scheduler.
+    Scheduler(&'a str),
 }
 
 impl<'a> Candidate<'a> {
@@ -52,8 +65,9 @@ impl<'a> Candidate<'a> {
             strategy,
             purpose,
             data: Vec::new(),
-            resident: snapshot.resident(pod),
-            has_company: false,
+            view: PodView::new(snapshot, pod),
+            follows_placed_pod: false,
+            promised_claims: Vec::new(),
         }
     }
 
@@ -67,11 +81,57 @@ impl<'a> Candidate<'a> {
         Ok(Self { data, ..Self::without_claims(snapshot, pod, purpose) })
     }
 
-    pub fn resident(&self) -> Resident<'a> {
-        self.resident
+    pub fn view(&self) -> PodView<'a> {
+        self.view
     }
 
-    pub fn access(&self) -> &'a [Access] {
+    /// Sets `follows_placed_pod`. Only a pod for which `view().may_follow()` holds needs this.
+    pub fn find_followed_pods(&mut self, sites: &[Site<'a>]) {
+        let pod = self.view;
+        self.follows_placed_pod = pod.may_follow() && sites.iter().any(|site| site.followed_pods(pod).next().is_some());
+    }
+
+    /// Its claims whose volumes will be made on the peer to which their first pod is bound.
+    pub fn claims_without_volume(&self) -> impl Iterator<Item = &'a str> {
+        let undecided = self.data.iter().filter(|(_, data)| data.site == DataSite::AnyPeer && !data.is_portable());
+        undecided.map(|(claim, _)| *claim)
+    }
+
+    /// Sets `promised_claims`.
+    pub fn find_promised_claims(&mut self, sites: &[Site<'a>]) {
+        let Self { snapshot, pod, .. } = *self;
+        let mut promised = Vec::new();
+        for claim in self.claims_without_volume() {
+            let shares = |other: &PodInfo| {
+                other.claims.iter().any(|name| **name == *claim)
+                    && other.key.namespace == pod.key.namespace
+                    && other.uid != pod.uid
+            };
+            for (index, site) in sites.iter().enumerate().filter(|(_, site)| site.peer.is_some()) {
+                // A pod that preempts is not counted on its site before its turn.
+                let preempts_here = |other: &PodInfo| other.preempts() && snapshot.site_of(other) == Some(index);
+                if site.pods().iter().any(|placed| shares(placed.pod.info))
+                    || snapshot.pods.iter().any(|other| shares(other) && preempts_here(other))
+                {
+                    promised.push((claim, site.name()));
+                }
+            }
+        }
+        self.promised_claims = promised;
+    }
+
+    /// Whether the two pods ask the same of a host.
+    pub fn fits_like(&self, other: &Self) -> bool {
+        let is_pinned = |candidate: &Self| candidate.data.iter().any(|(_, data)| data.home_nodes.is_some());
+        let has_devices = self.pod.has_device_claims() || other.pod.has_device_claims();
+        let has_same_controller = self.pod.controller.is_some() && self.pod.controller == other.pod.controller;
+        (std::ptr::eq(self.shape, other.shape) || self.shape == other.shape)
+            && (!has_devices || has_same_controller)
+            && !is_pinned(self)
+            && !is_pinned(other)
+    }
+
+    pub(super) fn access(&self) -> &'a [Access] {
         self.rules.access(self.snapshot)
     }
 
@@ -109,7 +169,7 @@ impl<'a> Candidate<'a> {
 
     /// Whether any of the pod's resource claims has yet to be made.
     pub fn lacks_device_claims(&self) -> bool {
-        self.pod.has_device_claims() && self.resident.claims.is_empty()
+        self.pod.has_device_claims() && self.view.claims.is_empty()
     }
 
     fn device_tie(&self) -> Option<String> {
@@ -118,11 +178,8 @@ impl<'a> Candidate<'a> {
                 .to_owned()
         };
         self.lacks_device_claims().then(missing).or_else(|| {
-            self.resident.claims.iter().find_map(|claim| {
-                let why = claim
-                    .wants_admin_access
-                    .then_some("asks for adminAccess")
-                    .or(claim.is_allocated().then_some("has devices at home"))?;
+            self.view.claims.iter().find_map(|claim| {
+                let why = claim.tie_to_home()?;
                 Some(format!("resourceClaim {} {why}", claim.name))
             })
         })
@@ -133,13 +190,57 @@ impl<'a> Candidate<'a> {
         self.data.iter().any(|(_, data)| matches!(data.site, DataSite::Peer(_)) && !data.is_portable())
     }
 
-    /// Whether an offer would not do, since home's scheduler cannot bind the pod to this node.
+    /// Whether an offer would not do, since home's scheduler would refuse the node or take it for one host.
     pub fn needs_our_binding(&self, node: &VirtualNodeInfo) -> bool {
-        let spec = &self.shape.spec;
         let peer = peer_in_name(&node.spec.name).unwrap_or_default();
         self.pod.has_device_claims()
+            || !self.shape.host_ports.is_empty()
             || self.data.iter().any(|(_, data)| matches!(data.on(peer), Some(Source::SameData(_) | Source::Cache)))
-            || (self.shape.has_hostname_rules && !node.is_host && hosts::needs_hostname(spec))
-            || (self.has_data_abroad() && hosts::lacks_topology(spec, &node.summary))
+            || (self.shape.has_pod_rules && self.has_rule_over_real_nodes(node))
+    }
+
+    /// Whether the pod has a required rule that home's scheduler would get wrong, as it cannot see the real nodes.
+    fn has_rule_over_real_nodes(&self, node: &VirtualNodeInfo) -> bool {
+        let is_shown = |key: &str| if key == HOSTNAME { node.is_host } else { node.summary.labels.contains_key(key) };
+        // Whoever gives a virtual node a hostname wants it counted as one host.
+        let hides_domains = |key: &str| {
+            key != HOSTNAME && is_shown(key) && !self.is_virtual_key(node, key) && !self.has_true_value(node, key)
+        };
+        required_node_keys(&self.shape.spec).any(|key| !is_shown(key) || hides_domains(key))
+            || anti_affinity_keys(&self.shape.spec).any(hides_domains)
+    }
+
+    fn is_virtual_key(&self, node: &VirtualNodeInfo, key: &str) -> bool {
+        let located = self.snapshot.locate(&node.spec.name);
+        located.is_some_and(|(peer, _)| is_virtual_key(&self.snapshot.peers[peer], node, key))
+    }
+
+    fn has_true_value(&self, node: &VirtualNodeInfo, key: &str) -> bool {
+        let located = self.snapshot.locate(&node.spec.name);
+        located.is_some_and(|(peer, _)| has_true_value(&self.snapshot.peers[peer], node, key))
+    }
+
+    /// Whether we may bind the pod to this node in place of its scheduler.
+    pub fn can_be_bound_by_us(&self, node: &VirtualNodeInfo) -> bool {
+        self.binding_obstacle(node).is_none()
+    }
+
+    pub(super) fn binding_obstacle(&self, node: &VirtualNodeInfo) -> Option<BindingObstacle<'a>> {
+        let spec = &self.shape.spec;
+        let is_needed = self.needs_our_binding(node);
+        // A pod whose data is on the peer could otherwise run nowhere.
+        if is_needed && self.has_data_abroad() {
+            return None;
+        }
+        let repelling = anti_affinity_keys(spec).filter(|key| node.summary.labels.contains_key(*key));
+        // Only home's scheduler counts a rule across sites, as it can where the virtual node is one true domain.
+        let is_for_scheduler =
+            |key: &&str| self.is_virtual_key(node, key) || (!is_needed && self.has_true_value(node, key));
+        if let Some(key) = required_node_keys(spec).chain(repelling).find(is_for_scheduler) {
+            return Some(BindingObstacle::VirtualKey(key));
+        }
+        let scheduler = spec.scheduler_name.as_deref().filter(|name| *name != "default-scheduler")?;
+        let is_allowed = is_needed && self.rules.spec().groups.bind_for_other_schedulers;
+        (!is_allowed).then_some(BindingObstacle::Scheduler(scheduler))
     }
 }

@@ -1,54 +1,101 @@
 //! The state of one decision, and the steps that single pods and groups share.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::candidate::Candidate;
+use super::candidate::{Candidate, Purpose};
+use super::change::{Batch, Change};
+use super::group::Groups;
+use super::refusal::Subject;
 use super::release::Release;
 use super::room::HOME;
-use super::site::{Site, Spot, best};
-use super::snapshot::{Access, Sight, Snapshot, VirtualNodeInfo};
-use super::{Decision, Notice, PodChange, Verdict, room};
+use super::site::{Fit, Site, best};
+use super::snapshot::{Access, Sight, Snapshot};
+use super::stand_in::KeptStandIns;
+use super::{Decision, Notice, Verdict, room};
 use crate::api::Strategy;
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
+use crate::k8s::object::Key;
 use crate::model::pod::info::{PodInfo, Shape};
-use crate::model::pod::offer::TIMEOUT;
-use crate::model::pod::offer::{Offer, PlacedGroup};
 use crate::ties::plan::Certainty;
 
 /// How long a pod waits for a namespace or a claim that was applied along with it.
 pub const SET_UP_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
-/// A binding that has not shown by then was lost, as to a restart.
-const BINDING_TIMEOUT: SignedDuration = SignedDuration::from_secs(2);
-/// The deletion cost of a pod on a peer lies at least this far below that of one at home, at the default priority.
-const COST_OF_HOME: i32 = 100;
 
-/// What pods that fit alike share: their shape, namespace and template, and whether they are gated.
-pub type Template<'a> = (*const Shape, &'a str, &'a str, bool);
+/// What pods that fit alike share.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Template<'a> {
+    shape: *const Shape,
+    namespace: &'a str,
+    id: &'a str,
+    /// A pod without a controller is a workload of its own, which only it has been refused as.
+    refused_pod: Option<&'a str>,
+    is_gated: bool,
+}
+
+impl<'a> Template<'a> {
+    pub fn of(pod: &'a PodInfo, snapshot: &Snapshot) -> Self {
+        Self {
+            shape: Arc::as_ptr(&pod.shape),
+            namespace: &pod.key.namespace,
+            id: pod.template_id(),
+            refused_pod: Some(pod.workload()).filter(|_| snapshot.refusals.concern(pod)),
+            is_gated: pod.is_gated(),
+        }
+    }
+}
+
+/// A place for one pod on a peer.
+#[derive(Clone, Copy)]
+pub struct SiteFit {
+    pub site: usize,
+    pub fit: Fit,
+}
 
 pub struct Decider<'a> {
     pub snapshot: &'a Snapshot,
+    pub groups: &'a Groups<'a>,
     /// Counted when the first pod needs room.
     sites: Vec<Site<'a>>,
+    has_counted_pending_pods: bool,
+    /// No pod at this priority has anyone to preempt.
+    pub lowest_priority: i32,
     /// Room only shrinks during a decision, so what one pod of a template was told holds for the rest.
-    pub misfits: HashMap<Template<'a>, Arc<Verdict>>,
-    evicted: HashSet<&'a str>,
-    changes: usize,
+    pub unfit_templates: HashMap<Template<'a>, Arc<Verdict>>,
+    /// How many single pods each lately refused workload has reserved on each node.
+    pub open_reservations: BTreeMap<Subject, usize>,
+    /// The UIDs of the pods that this decision preempts.
+    pub evicted: HashSet<&'a str>,
+    pub stand_ins: KeptStandIns<'a>,
+    /// The GroupPlacements that are still in use.
+    pub recorded: BTreeSet<Key>,
+    /// How many changes the decision has.
+    pub changes: usize,
     pub decision: Decision,
 }
 
 impl<'a> Decider<'a> {
-    pub fn new(snapshot: &'a Snapshot) -> Self {
+    pub fn new(snapshot: &'a Snapshot, groups: &'a Groups<'a>) -> Self {
+        let mut open_reservations = BTreeMap::new();
+        for pod in groups.singles.iter().filter(|pod| pod.is_reserving() && snapshot.refusals.concern(pod)) {
+            *open_reservations.entry(Subject::new(pod, pod.offered_node().unwrap_or_default())).or_default() += 1;
+        }
         Self {
             snapshot,
+            groups,
             sites: Vec::new(),
-            misfits: HashMap::new(),
+            has_counted_pending_pods: false,
+            lowest_priority: snapshot.pods.iter().map(|pod| pod.shape.priority).min().unwrap_or(0),
+            unfit_templates: HashMap::new(),
+            open_reservations,
             evicted: HashSet::new(),
+            stand_ins: KeptStandIns::default(),
+            recorded: BTreeSet::new(),
             changes: 0,
-            decision: Decision::default(),
+            decision: Decision { refusals: snapshot.refusals.clone(), ..Decision::default() },
         }
     }
 
@@ -59,40 +106,85 @@ impl<'a> Decider<'a> {
         &mut self.sites
     }
 
+    /// Counts the pods that home's scheduler is about to bind, which would otherwise take part of a group's room there.
+    pub fn count_pending_pods_at_home(&mut self) {
+        if std::mem::replace(&mut self.has_counted_pending_pods, true) {
+            return;
+        }
+        let snapshot = self.snapshot;
+        let mut unfit_shapes = HashSet::new();
+        for pod in snapshot.pods.iter().filter(|pod| pod.is_unbound() && pod.gates.is_empty()) {
+            // A pod that waits for something that we cannot see could keep its room for ever.
+            let is_understood = pod.is_stateless() && pod.shape.has_default_scheduler();
+            let is_counted = pod.nominated.is_some() || pod.offer.as_ref().is_some_and(|it| it.stands(snapshot.now));
+            if !is_understood || is_counted || unfit_shapes.contains(&Arc::as_ptr(&pod.shape)) {
+                continue;
+            }
+            let candidate = Candidate::without_claims(snapshot, pod, Purpose::Move);
+            match self.sites()[HOME].best_fit(&candidate) {
+                Some(fit) => self.sites()[HOME].assume(&candidate, fit),
+                None => {
+                    unfit_shapes.insert(Arc::as_ptr(&pod.shape));
+                }
+            }
+        }
+    }
+
     pub fn is_full(&mut self) -> bool {
         self.decision.is_partial |= self.changes >= self.snapshot.most_changes;
         self.decision.is_partial
+    }
+
+    pub fn wake_at(&mut self, moment: Timestamp) {
+        self.decision.wake_at = Some(self.decision.wake_at.map_or(moment, |earlier| earlier.min(moment)));
     }
 
     /// Whether this much time has passed. If not, asks to be woken then.
     pub fn has_passed(&mut self, since: Timestamp, span: SignedDuration) -> bool {
         let Ok(moment) = since.checked_add(span) else { return false };
         if moment > self.snapshot.now {
-            self.decision.wake_at = Some(self.decision.wake_at.map_or(moment, |earlier| earlier.min(moment)));
+            self.wake_at(moment);
         }
         moment <= self.snapshot.now
     }
 
-    pub fn commit(&mut self, changes: Vec<PodChange>) {
-        self.changes += changes.len();
-        self.decision.changes.extend(Some(changes).filter(|changes| !changes.is_empty()));
+    pub fn write(&mut self, changes: Vec<Change>) {
+        self.write_in_steps(vec![changes]);
+    }
+
+    pub fn write_in_steps(&mut self, mut steps: Vec<Vec<Change>>) {
+        steps.retain(|step| !step.is_empty());
+        self.changes += steps.iter().map(Vec::len).sum::<usize>();
+        if !steps.is_empty() {
+            self.decision.batches.push(Batch { steps });
+        }
     }
 
     pub fn tell(&mut self, pod: &Arc<PodInfo>, verdict: &Arc<Verdict>) {
         self.decision.verdicts.push((pod.clone(), verdict.clone()));
     }
 
-    /// Leaves the pod to home's scheduler, or if it `is_remote` to wait for an offer.
-    pub fn pass_over(&mut self, pod: &Arc<PodInfo>, is_remote: bool, verdict: &Arc<Verdict>) {
-        if pod.is_gated() {
-            let release = Release { is_remote, avoided_peers: self.avoided_peers(pod), ..Release::plain(pod) };
-            self.commit(vec![PodChange::Release(Box::new(release))]);
+    pub fn tell_all(&mut self, pods: &[&Arc<PodInfo>], verdict: &Arc<Verdict>) {
+        for pod in pods {
+            self.tell(pod, verdict);
         }
+    }
+
+    /// Takes our gate off the pod without an offer. If it `is_remote`, it can then only wait for one.
+    pub fn leave_to_scheduler(&mut self, pod: &Arc<PodInfo>, is_remote: bool) {
+        if pod.is_gated() || pod.is_reserving() {
+            let release = Release { is_remote, avoided_peers: self.avoided_peers(pod), ..Release::plain(pod) };
+            self.write(vec![Change::Release(Box::new(release))]);
+        }
+    }
+
+    pub fn pass_over(&mut self, pod: &Arc<PodInfo>, is_remote: bool, verdict: &Arc<Verdict>) {
+        self.leave_to_scheduler(pod, is_remote);
         self.tell(pod, verdict);
     }
 
     /// The peers that a pod is kept off, if their taint does not see to that.
-    fn avoided_peers(&self, pod: &PodInfo) -> Vec<String> {
+    pub fn avoided_peers(&self, pod: &PodInfo) -> Vec<String> {
         if !pod.shape.tolerates_all() {
             return Vec::new();
         }
@@ -159,160 +251,27 @@ impl<'a> Decider<'a> {
         (!is_over).then(|| Verdict::new(Cause::new(Reason::OverflowDelayed, message), Notice::Normal))
     }
 
-    pub fn find_company(&mut self, candidate: &mut Candidate<'a>) {
-        let pod = candidate.resident();
-        candidate.has_company = pod.may_need_company() && self.sites().iter().any(|site| site.has_company_for(pod));
+    pub fn find_followed_pods(&mut self, candidate: &mut Candidate<'a>) {
+        if candidate.view().may_follow() {
+            candidate.find_followed_pods(self.sites());
+        }
+        if candidate.claims_without_volume().next().is_some() {
+            candidate.find_promised_claims(self.sites());
+        }
     }
 
-    /// The best spot on any peer, with the index of its site.
-    pub fn spot_abroad(&mut self, candidate: &Candidate<'a>) -> Option<(usize, Spot)> {
-        let peers = self.sites().iter().enumerate().skip(HOME + 1).filter(|(_, site)| site.concerns(candidate));
-        best(peers.filter_map(|(index, site)| Some((index, site.spot_for(candidate)?))), |(_, spot)| spot.rank)
+    /// The best place on any peer but `except`.
+    pub fn best_on_peers(&mut self, candidate: &Candidate<'a>, except: Option<usize>) -> Option<SiteFit> {
+        let peers = self.sites().iter().enumerate().skip(HOME + 1);
+        let peers = peers.filter(|(index, site)| Some(*index) != except && site.concerns(candidate));
+        let fits = peers.filter_map(|(index, site)| Some(SiteFit { site: index, fit: site.best_fit(candidate)? }));
+        best(fits, |found| found.fit.rank)
     }
 
     /// The sites to speak of. Peers that the namespace does not use are among them only if it uses none.
-    pub fn sites_to_survey(&mut self, candidate: &Candidate) -> Vec<usize> {
+    pub fn relevant_sites(&mut self, candidate: &Candidate) -> Vec<usize> {
         let sites = self.sites();
         let uses_none = !sites.iter().skip(HOME + 1).any(|site| site.concerns(candidate));
         (0..sites.len()).filter(|index| sites[*index].concerns(candidate) || (uses_none && *index != HOME)).collect()
     }
-
-    /// The change that sends the pod to a spot whose room has been taken.
-    pub fn offer(
-        &mut self,
-        candidate: &Candidate<'a>,
-        (site, spot): (usize, Spot),
-        group: Option<PlacedGroup>,
-    ) -> PodChange {
-        let Candidate { pod, strategy, .. } = candidate;
-        let at = self.snapshot.now;
-        let room = &self.sites()[site].nodes[spot.node];
-        let shown = room.shown;
-        let host = spot.host.map(|host| &room.hosts[host]).filter(|host| host.is_real());
-        let is_manual = *strategy == Strategy::Manual;
-        let owns_cost = shown.is_some()
-            && !is_manual
-            && (pod.deletion_cost.is_none() || pod.offer.as_ref().is_some_and(|old| old.owns_cost));
-        let offer = Offer {
-            pod: pod.uid.clone(),
-            at,
-            node: shown.map(|node| node.spec.name.as_str().into()),
-            host: host.map(|host| host.node.name.as_str().into()),
-            steer: shown.is_some()
-                && host.is_some()
-                && (group.is_some() || room.hosts.iter().any(|host| host.has_devices)),
-            bind: shown.is_some_and(|node| candidate.needs_our_binding(node)),
-            owns_cost,
-            untied: shown.is_some() && !is_manual,
-            manual: is_manual,
-            group: group.map(Box::new),
-        };
-        self.tell(pod, &on_its_way(&offer));
-        // Under Anywhere the pod may yet stay home, so its cost is set once it is bound.
-        let priced = shown.filter(|_| owns_cost && *strategy != Strategy::Anywhere);
-        PodChange::Release(Box::new(Release {
-            pod: (*pod).clone(),
-            offer: Some(offer),
-            is_remote: shown.is_some() && *strategy == Strategy::Remote,
-            is_manual,
-            avoided_peers: self.avoided_peers(pod),
-            deletion_cost: priced.map(|node| self.deletion_cost(node, *strategy)),
-        }))
-    }
-
-    /// Looks after a pod whose offer stands.
-    pub fn await_binding(&mut self, pod: &Arc<PodInfo>, offer: &Offer) {
-        let is_free = pod.gates.is_empty() && !self.snapshot.paused.contains(&pod.uid);
-        if offer.bind && is_free && self.has_passed(offer.at, BINDING_TIMEOUT) {
-            self.commit(vec![PodChange::Bind(pod.clone())]);
-        }
-        // The next node is tried as soon as this offer ends.
-        self.has_passed(offer.at, TIMEOUT);
-        self.decision.watches_room = true;
-        self.tell(pod, &on_its_way(offer));
-    }
-
-    /// Evicts this home's pods of lower priority from one peer, and holds their room. Gives the verdict if that helps.
-    pub fn preempt(&mut self, members: &[Candidate<'a>], sites: &[usize]) -> Option<Arc<Verdict>> {
-        let first = members.first()?;
-        let paused = &self.snapshot.paused;
-        let priority = members.iter().map(|member| member.shape.priority).min().filter(|_| first.shape.may_preempt)?;
-        let group = first.pod.membership.as_ref().map(|own| (&first.pod.key.namespace, &own.group));
-        let is_fellow = |pod: &PodInfo| {
-            group.is_some() && pod.membership.as_ref().map(|own| (&pod.key.namespace, &own.group)) == group
-        };
-        let may_go = |pod: &PodInfo| {
-            pod.node.is_some() && pod.shape.priority < priority && !paused.contains(&pod.uid) && !is_fellow(pod)
-        };
-        let all = self.sites();
-        let options = sites
-            .iter()
-            .filter(|site| **site != HOME)
-            .filter_map(|site| Some((*site, all[*site].pack_displacing(members, may_go)?)));
-        let (site, (packing, victims)) = options.min_by_key(|(_, (packing, victims))| {
-            let staying = victims.iter().filter(|victim| !victim.is_deleting);
-            (
-                staying.clone().map(|victim| victim.shape.priority).max(),
-                staying.count(),
-                std::cmp::Reverse(packing.rank),
-            )
-        })?;
-        let peer = packing.site.name();
-        all[site] = packing.site;
-        let why = Cause::new(
-            Reason::Preempted,
-            format!("Evicted from {peer} to make room for {}, whose priority is higher.", first.pod.key),
-        );
-        for victim in victims {
-            if !victim.is_deleting && self.evicted.insert(&victim.uid) {
-                self.commit(vec![PodChange::Evict(victim.clone(), why.clone())]);
-            }
-        }
-        let message = format!("No site has room, so pods of lower priority are leaving {peer}.");
-        Some(Verdict::new(Cause::new(Reason::Preempting, message), Notice::Normal))
-    }
-
-    fn deletion_cost(&self, node: &VirtualNodeInfo, strategy: Strategy) -> i32 {
-        let priorities = self.snapshot.peers.iter().flat_map(|peer| &peer.nodes).map(|node| node.spec.priority);
-        let home = if strategy == Strategy::Anywhere {
-            0
-        } else {
-            COST_OF_HOME.max(priorities.max().unwrap_or(0).saturating_add(1))
-        };
-        node.spec.priority.saturating_sub(home)
-    }
-
-    /// Keeps the costs that we set in step with the priorities, so that the dearest place empties first.
-    pub fn update_deletion_costs(&mut self) {
-        let snapshot = self.snapshot;
-        let mut costs = HashMap::new();
-        for pod in snapshot
-            .pods
-            .iter()
-            .filter(|pod| pod.is_of_replica_set && pod.offer.as_ref().is_some_and(|offer| offer.owns_cost))
-        {
-            let Some(node) = pod.node.as_deref().filter(|_| !pod.is_deleting && !snapshot.paused.contains(&pod.uid))
-            else {
-                continue;
-            };
-            let cost = *costs.entry((node, &pod.key.namespace)).or_insert_with(|| {
-                let (peer, node) = snapshot.locate(node)?;
-                Some(self.deletion_cost(
-                    &snapshot.peers[peer].nodes[node],
-                    snapshot.rules_for(pod).offloading.as_ref()?.spec.strategy,
-                ))
-            });
-            if let Some(cost) = cost.filter(|cost| *cost != pod.deletion_cost.unwrap_or(0) && !self.is_full()) {
-                self.commit(vec![PodChange::SetDeletionCost(pod.clone(), cost)]);
-            }
-        }
-    }
-}
-
-fn on_its_way(offer: &Offer) -> Arc<Verdict> {
-    let message = format!(
-        "Room is kept on {}, and the pod is about to be bound.",
-        offer.node.as_deref().unwrap_or("a node at home")
-    );
-    Verdict::new(Cause::new(Reason::Offered, message), Notice::None)
 }

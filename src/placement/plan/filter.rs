@@ -1,162 +1,268 @@
-//! The rules that keep a pod off a virtual node.
+//! The rules that keep a pod off a virtual node, or off home.
 
-use std::cell::OnceCell;
-
-use super::candidate::{Candidate, Purpose};
-use super::hosts;
-use super::node_info::NodeInfo;
-use super::site::Site;
+use super::candidate::{BindingObstacle, Candidate, Purpose};
+use super::host_filter::HostFilter;
+use super::node_info::{Host, NodeInfo};
+use super::score::Rank;
+use super::site::{Fit, Site};
 use super::snapshot::{PeerInfo, VirtualNodeInfo};
+use super::topology::has_true_value;
 use crate::account::rights::DEVICES_FLAG;
 use crate::api::{Strategy, keys};
 use crate::k8s::resources::{Shortfall, format_quantity};
 use crate::k8s::selector;
 use crate::model::claim::location::{ClaimState, Source};
+use crate::model::node::HOSTNAME;
 
-/// One virtual node that the pod's namespace may use, and all that a rule may know about the two.
-pub struct Trial<'t, 'a> {
-    pub candidate: &'t Candidate<'a>,
-    pub site: &'t Site<'a>,
-    pub peer: &'a PeerInfo,
-    pub node: &'a VirtualNodeInfo,
-    pub room: &'t NodeInfo<'a>,
-    pub host: OnceCell<Option<usize>>,
+/// One candidate and one node of a site that is open to it.
+pub struct NodeFilter<'s, 'a> {
+    site: &'s Site<'a>,
+    /// The node's index on the site.
+    index: usize,
+    node: &'s NodeInfo<'a>,
+    candidate: &'s Candidate<'a>,
 }
 
-impl Trial<'_, '_> {
-    pub fn host(&self) -> Option<usize> {
-        *self.host.get_or_init(|| self.room.host_for(self.candidate.resident(), |_| true))
+/// Why a node does not take a pod, whatever its hosts have free. Most are never read, so the words are made later.
+enum Objection<'a> {
+    /// Words that exist already.
+    Plain(&'a str),
+    /// Words about data or devices, which few pods have.
+    Worded(String),
+    NoTrueValue {
+        key: &'a str,
+    },
+    CannotBind(BindingObstacle<'a>),
+    OverLimit(Shortfall<'a>),
+}
+
+impl Objection<'_> {
+    fn words(self) -> String {
+        match self {
+            Self::Plain(words) => words.to_owned(),
+            Self::Worded(words) => words,
+            Self::NoTrueValue { key } => format!(
+                "the pod's exclusive-topology needs a virtual node that shows its real nodes' one value of {key}. Make one pool for each value"
+            ),
+            Self::CannotBind(BindingObstacle::VirtualKey(key)) => format!(
+                "needs Spillway to bind the pod, but only home's scheduler can count its required rule over {key}. Make that rule preferred"
+            ),
+            Self::CannotBind(BindingObstacle::Scheduler(name)) => format!(
+                "needs Spillway to bind the pod, which names the scheduler {name}. To allow that, set groups.bindForOtherSchedulers in the NamespaceOffloading"
+            ),
+            Self::OverLimit(Shortfall { name, wanted, left }) => {
+                let wanted = format_quantity(name, wanted);
+                let left = format_quantity(name, left.max(0));
+                format!("the pod wants {wanted} {name}, and the namespace's limits leave {left}")
+            }
+        }
+    }
+}
+
+impl<'s, 'a> NodeFilter<'s, 'a> {
+    pub fn new(site: &'s Site<'a>, index: usize, candidate: &'s Candidate<'a>) -> Self {
+        Self { site, index, node: &site.nodes[index], candidate }
     }
 
-    pub fn passes(&self) -> bool {
-        FILTERS.iter().all(|(passes, _)| passes(self))
-    }
-
-    /// What the first rule that fails says.
-    pub fn objection(&self) -> Option<String> {
-        FILTERS.iter().find(|(passes, _)| !passes(self)).map(|(_, words)| words(self))
+    pub fn name(&self) -> &'a str {
+        self.node.shown.map_or("home", |shown| &shown.spec.name)
     }
 
     /// Whether the pod tolerates the node already.
     pub fn is_offered(&self) -> bool {
-        let mut ours = self.node.summary.taints.iter().filter(|taint| taint.key == keys::VIRTUAL_NODE);
-        ours.all(|taint| selector::lets_in(taint, self.candidate.shape.spec.tolerations.as_deref().unwrap_or_default()))
+        let tolerations = self.candidate.shape.spec.tolerations.as_deref().unwrap_or_default();
+        let taints = self.node.shown.iter().flat_map(|shown| &shown.summary.taints);
+        taints.filter(|taint| taint.key == keys::VIRTUAL_NODE).all(|taint| selector::lets_in(taint, tolerations))
     }
-}
 
-type Filter = (fn(&Trial) -> bool, fn(&Trial) -> String);
-
-/// Each rule, and what to say of a node that fails it. The words are made only if somebody will read them.
-const FILTERS: [Filter; 15] = [
-    (
-        |trial| trial.candidate.shape.obstacles.on(&trial.peer.resource.spec).is_none(),
-        |_| "does not allow host namespaces".to_owned(),
-    ),
-    (|trial| lacking_data(trial).is_none(), |trial| lacking_data(trial).unwrap_or_default()),
-    (|trial| lacking_devices(trial).is_none(), |trial| lacking_devices(trial).unwrap_or_default()),
-    (has_not_handed_back, |_| "recently could not schedule, or refused, a pod like this".to_owned()),
-    (|trial| trial.node.summary.schedulable, |_| "not ready, or cordoned".to_owned()),
-    (is_tolerated, |_| "suspended, or has a taint that the pod does not tolerate".to_owned()),
-    (is_selected, |_| "does not match the pod's node selector or affinity".to_owned()),
-    (has_the_topology, |_| {
-        "lacks a label over which the pod must spread or keep together; set it in node.labels".to_owned()
-    }),
-    (can_be_bound, |_| {
-        "needs Spillway to bind the pod, which it cannot for one with its own scheduler or a required rule about a topology other than hosts".to_owned()
-    }),
-    (has_the_company, |_| "the pods that this one must share a host with run elsewhere".to_owned()),
-    (is_within_quota, |_| "its quota for this namespace is used up".to_owned()),
-    (|trial| excess(trial).is_none(), |trial| excess(trial).unwrap_or_default()),
-    // A fixed capacity may stand for nodes that do not exist yet.
-    (|trial| trial.node.spec.is_fixed() || trial.host().is_some(), |trial| trial.room.lack(trial.candidate)),
-    (|trial| trial.room.free.covers(&trial.candidate.shape.requests), shortfall),
-    (is_open, |_| "has room, and is left to home's scheduler".to_owned()),
-];
-
-fn lacking_data(Trial { candidate, peer, .. }: &Trial) -> Option<String> {
-    candidate.data.iter().find_map(|(claim, data)| match data.on(peer.name()) {
-        None => Some(format!("does not have the data of claim {claim}")),
-        Some(Source::SameData(name)) => {
-            let status = candidate.rules.offloading.as_ref().and_then(|offloading| offloading.peer_status(peer.name()));
-            ClaimState::parse(status.and_then(|status| status.claims.get(name))).fault(claim, name)
+    pub fn best_fit(&self) -> Option<Fit> {
+        if !self.passes() {
+            return None;
         }
-        Some(Source::Own | Source::Cache) => None,
-    })
-}
+        if self.is_fixed() {
+            return Some(self.fit(None));
+        }
+        Some(self.fit(Some(self.best_host()?)))
+    }
 
-fn lacking_devices(Trial { candidate, peer, room, .. }: &Trial) -> Option<String> {
-    let mut claims = Some(candidate.resident().claims).filter(|claims| !claims.is_empty())?.iter();
-    let Some(devices) = room.devices else {
-        let account = peer.resource.status.as_ref().and_then(|status| status.account.as_ref());
-        let fix = account.map_or("Grant it those rights".to_owned(), |account| {
-            format!("There, run: spillway invite {account} {DEVICES_FLAG}")
-        });
-        return Some(format!("our account may not use resource claims. {fix}"));
-    };
-    claims.find_map(|claim| devices.missing_class(claim)).map(|class| format!("has no DeviceClass {class}"))
-}
+    /// The best comes first.
+    pub fn all_fits(&self) -> Vec<Fit> {
+        if !self.passes() {
+            return Vec::new();
+        }
+        if self.is_fixed() {
+            return vec![self.fit(None)];
+        }
+        let Some(hosts) = self.hosts() else { return Vec::new() };
+        hosts.all(|host| self.can_mount(host)).into_iter().map(|host| self.fit(Some(host))).collect()
+    }
 
-fn has_not_handed_back(Trial { candidate, node, .. }: &Trial) -> bool {
-    let Candidate { pod, snapshot, .. } = candidate;
-    let mut here = snapshot.hand_backs.iter().filter(|(_, from)| **from == node.spec.name);
-    !here.any(|(workload, _)| workload.namespace == pod.key.namespace && Some(&*workload.name) == pod.workload())
-}
+    /// What the first rule that fails says.
+    pub fn objection(&self) -> Option<String> {
+        if let Some(objection) = self.node_objection() {
+            return Some(objection.words());
+        }
+        if !self.is_fixed() && self.best_host().is_none() {
+            return Some(HostFilter::new(self.site, self.index, self.candidate.view()).objection());
+        }
+        if !self.has_capacity() {
+            return Some(self.capacity_objection());
+        }
+        (!self.is_ours_to_choose()).then(|| "has room, and is left to home's scheduler".to_owned())
+    }
 
-fn is_tolerated(Trial { candidate, node, .. }: &Trial) -> bool {
-    let tolerations = candidate.shape.spec.tolerations.as_deref().unwrap_or_default();
-    node.summary.taints.iter().all(|taint| taint.key == keys::VIRTUAL_NODE || selector::lets_in(taint, tolerations))
-}
+    fn passes(&self) -> bool {
+        self.has_capacity() && self.node_objection().is_none() && self.is_ours_to_choose()
+    }
 
-fn is_selected(Trial { candidate, node, .. }: &Trial) -> bool {
-    selector::allows_node(&candidate.shape.spec, &node.summary.name, &node.summary.labels)
-}
+    fn fit(&self, host: Option<usize>) -> Fit {
+        Fit { node: self.index, host, rank: Rank::new(self.candidate.view(), self.node, host) }
+    }
 
-fn has_the_topology(Trial { candidate, node, .. }: &Trial) -> bool {
-    candidate.has_data_abroad() || !hosts::lacks_topology(&candidate.shape.spec, &node.summary)
-}
+    /// A fixed capacity may stand for nodes that do not exist yet, so it needs no host.
+    fn is_fixed(&self) -> bool {
+        self.node.shown.is_some_and(|shown| shown.spec.is_fixed())
+    }
 
-fn can_be_bound(Trial { candidate, node, .. }: &Trial) -> bool {
-    candidate.has_data_abroad()
-        || !candidate.needs_our_binding(node)
-        || hosts::can_bind(&candidate.shape.spec, &node.summary)
-}
+    fn hosts(&self) -> Option<HostFilter<'s, 'a>> {
+        HostFilter::if_any_has_room(self.site, self.index, self.candidate.view())
+    }
 
-fn has_the_company(Trial { candidate, site, room, .. }: &Trial) -> bool {
-    let pod = candidate.resident();
-    !pod.may_need_company() || room.has_company_for(pod) || !(candidate.has_company || site.has_company_for(pod))
-}
+    fn best_host(&self) -> Option<usize> {
+        self.hosts()?.best(|host| self.can_mount(host))
+    }
 
-/// A smaller pod than the one that was refused may yet fit the quota.
-fn is_within_quota(Trial { candidate, site, .. }: &Trial) -> bool {
-    let mut beside = site.over_quota.iter().filter(|refused| refused.key.namespace == candidate.pod.key.namespace);
-    !beside.any(|refused| candidate.shape.requests.covers(&refused.shape.requests))
-}
+    /// Only at home is it known which nodes can reach a volume.
+    fn can_mount(&self, host: &Host) -> bool {
+        let mut affinities = self.candidate.data.iter().filter_map(|(_, data)| data.home_nodes.as_ref());
+        let matches = |term| selector::term_matches(term, &host.node.name, &host.node.labels);
+        self.site.peer.is_some() || affinities.all(|nodes| nodes.node_selector_terms.iter().any(matches))
+    }
 
-fn excess(Trial { candidate, site, .. }: &Trial) -> Option<String> {
-    let Shortfall { name, wanted, left } = site.allowance(candidate)?.shortfall(&candidate.shape.requests)?;
-    let wanted = format_quantity(name, wanted);
-    let left = format_quantity(name, left.max(0));
-    Some(format!("the pod wants {wanted} {name}, and the namespace's limits leave {left}"))
-}
+    fn node_objection(&self) -> Option<Objection<'a>> {
+        if let Some(peer) = self.site.peer
+            && let Some(shown) = self.node.shown
+            && let Some(objection) = self.virtual_node_objection(peer.info, shown)
+        {
+            return Some(objection);
+        }
+        if let Some(words) = self.affinity_objection() {
+            return Some(Objection::Plain(words));
+        }
+        self.site.allowance(self.candidate)?.shortfall(&self.candidate.shape.requests).map(Objection::OverLimit)
+    }
 
-fn shortfall(Trial { candidate, room, .. }: &Trial) -> String {
-    let short = candidate.shape.requests.iter().filter(|(name, amount)| *amount > room.free.get(name).max(0));
-    let short = short.map(|(name, wanted)| {
-        let wanted = format_quantity(name, wanted);
-        let free = format_quantity(name, room.free.get(name).max(0));
-        format!("wants {wanted} {name}, and {free} is left of its capacity")
-    });
-    format!("the pod {}", short.collect::<Vec<_>>().join(", and "))
-}
+    fn virtual_node_objection(&self, peer: &'a PeerInfo, shown: &'a VirtualNodeInfo) -> Option<Objection<'a>> {
+        let candidate = self.candidate;
+        let shape = candidate.shape;
+        if shape.obstacles.on(&peer.resource.spec).is_some() {
+            return Some(Objection::Plain("does not allow host namespaces"));
+        }
+        if let Some(words) = self.missing_data(peer).or_else(|| self.missing_devices(peer)) {
+            return Some(Objection::Worded(words));
+        }
+        if let Some(words) = candidate.snapshot.refusal(candidate.pod, &shown.spec.name) {
+            return Some(Objection::Plain(words));
+        }
+        if !shown.summary.schedulable {
+            return Some(Objection::Plain("not ready, or cordoned"));
+        }
+        let tolerations = shape.spec.tolerations.as_deref().unwrap_or_default();
+        let mut other_taints = shown.summary.taints.iter().filter(|taint| taint.key != keys::VIRTUAL_NODE);
+        if !other_taints.all(|taint| selector::lets_in(taint, tolerations)) {
+            return Some(Objection::Plain("suspended, or has a taint that the pod does not tolerate"));
+        }
+        if !selector::allows_node(&shape.spec, &shown.summary.name, &shown.summary.labels) {
+            return Some(Objection::Plain("does not match the pod's node selector or affinity"));
+        }
+        if let Some(key) = shape.exclusive_topologies.iter().find(|key| !has_true_value(peer, shown, key)) {
+            return Some(Objection::NoTrueValue { key });
+        }
+        if candidate.needs_our_binding(shown) {
+            return candidate.binding_obstacle(shown).map(Objection::CannotBind);
+        }
+        None
+    }
 
-/// Whether our choosing the node would change anything.
-fn is_open(trial @ Trial { candidate, node, .. }: &Trial) -> bool {
-    let must_bind = candidate.needs_our_binding(node);
-    match (candidate.purpose, candidate.strategy) {
-        (Purpose::Member | Purpose::Move, _) => true,
-        (_, Strategy::Manual) => must_bind && trial.is_offered(),
-        // Binding would take the choice from home's scheduler, so that gets the first turn.
-        (_, Strategy::Anywhere) if must_bind => !candidate.pod.is_gated(),
-        _ => must_bind || candidate.pod.is_gated() || !trial.is_offered(),
+    fn missing_data(&self, peer: &PeerInfo) -> Option<String> {
+        self.candidate.data.iter().find_map(|(claim, data)| match data.on(peer.name()) {
+            None => Some(format!("does not have the data of claim {claim}")),
+            Some(Source::SameData(name)) => {
+                let offloading = self.candidate.rules.offloading.as_ref();
+                let status = offloading.and_then(|offloading| offloading.peer_status(peer.name()));
+                ClaimState::parse(status.and_then(|status| status.claims.get(name))).fault(claim, name)
+            }
+            Some(Source::Own | Source::Cache) => None,
+        })
+    }
+
+    fn missing_devices(&self, peer: &PeerInfo) -> Option<String> {
+        let claims = self.candidate.view().claims;
+        if claims.is_empty() {
+            return None;
+        }
+        let Some(devices) = self.node.devices else {
+            let fix = match peer.resource.status.as_ref().and_then(|status| status.account.as_ref()) {
+                Some(account) => format!("There, run: spillway invite {account} {DEVICES_FLAG}"),
+                None => "Grant it those rights".to_owned(),
+            };
+            return Some(format!("our account may not use resource claims. {fix}"));
+        };
+        claims.iter().find_map(|claim| devices.missing_class(claim)).map(|class| format!("has no DeviceClass {class}"))
+    }
+
+    /// Keeps a pod from starting anew here, when the pods that it must run near have a place that it cannot share.
+    fn affinity_objection(&self) -> Option<&'static str> {
+        let pod = self.candidate.view();
+        let mut keys = pod.affinity().iter().map(|term| term.topology_key.as_str());
+        let shares_host = pod.info.shares_devices || keys.clone().any(|key| key == HOSTNAME);
+        if !shares_host && !keys.any(|key| self.site.counts_key(self.index, key)) {
+            return None;
+        }
+        let mut is_following = self.candidate.follows_placed_pod;
+        for placed in self.site.followed_pods(pod) {
+            if !shares_host || placed.node == self.index {
+                return None;
+            }
+            is_following = true;
+        }
+        is_following.then_some(if shares_host {
+            "the pods that this one must share a host with run elsewhere"
+        } else {
+            "the pods that this one must run near are on another site"
+        })
+    }
+
+    fn has_capacity(&self) -> bool {
+        self.node.shown.is_none() || self.node.free.covers(&self.candidate.shape.requests)
+    }
+
+    fn capacity_objection(&self) -> String {
+        let mut shortages = Vec::new();
+        for (name, wanted) in self.candidate.shape.requests.iter() {
+            let free = self.node.free.get(name).max(0);
+            if wanted > free {
+                let wanted = format_quantity(name, wanted);
+                let free = format_quantity(name, free);
+                shortages.push(format!("wants {wanted} {name}, and {free} is left of its capacity"));
+            }
+        }
+        format!("the pod {}", shortages.join(", and "))
+    }
+
+    /// Whether our choosing the node would change anything.
+    fn is_ours_to_choose(&self) -> bool {
+        let candidate = self.candidate;
+        let Some(shown) = self.node.shown else { return true };
+        if candidate.purpose != Purpose::Single {
+            return true;
+        }
+        let must_bind = candidate.needs_our_binding(shown);
+        match candidate.strategy {
+            Strategy::Manual => must_bind && self.is_offered(),
+            // Binding would take the choice from home's scheduler, so that gets the first turn.
+            Strategy::Anywhere if must_bind => !candidate.pod.is_gated(),
+            _ => must_bind || candidate.pod.is_gated() || !self.is_offered(),
+        }
     }
 }

@@ -1,162 +1,103 @@
-//! Where each waiting pod goes: one pure function of a snapshot, which filters, scores and reserves.
+//! Where each waiting pod goes: one pure function of a snapshot.
 //!
-//! # Glossary
+//! Groups and single pods share one queue. Each in its turn is filtered and scored against an estimate of the room, as
+//! kube-scheduler would do it, and is then assumed to be on its node. A stateless replica is simply *offered* to its
+//! virtual node. Anything else is first *reserved* on the peer, and bound only once the peer holds it.
 //!
-//! | Word | Meaning |
-//! |---|---|
-//! | `Snapshot` | All that one decision may know. |
-//! | `Sight` | What the snapshot shows of a peer's nodes and pods, or why it shows nothing. |
-//! | `NamespaceRules` | A namespace at home, with its NamespaceOffloading. |
-//! | `Site` | Home or one peer, with the room that is left there. A site's index is `HOME`, or its peer's plus one. |
-//! | `NodeInfo` | The room on one virtual node. All of home counts as one `NodeInfo` too. |
-//! | `Host` | A real node within a `NodeInfo`, or one that an autoscaler would add (a *promised* host). |
-//! | `Resident` | A home pod that takes room, because it is on a host or on its way there. |
-//! | `Shape` | The parts of a pod's spec that decide where it fits. |
-//! | `Candidate` | A pod for which a site is being looked for. |
-//! | `Trial` | One candidate paired with one virtual node, to be filtered and scored. |
-//! | `Spot` | The virtual node and host on which a candidate fits, with their `Rank`. |
-//! | `Packing` | A site with a spot for every member of a group. |
-//! | `Misfit` | The member of a group for which a site had no spot. |
-//! | `Offer` | The annotation that records where a pod may go. A `Release` writes it, and takes our gate off. |
-//! | `Verdict` | What an unbound pod is told, in an Event or by `spillway explain`. |
-//! | allowance | What a namespace may still use on a peer under its limits. |
-//! | closure | Why a whole site is closed to a pod. |
-//! | company | The pods with which a pod's affinity makes it share a host. |
-//! | survey | What each node of a site has against a pod, in words. |
-//! | tie | A reason why a pod would not work on a peer, which keeps it off that peer. |
-//! | turn | A pod's place in the queue: the most important first, and then the oldest. |
+//! A *site* is home or one peer. Its index is `HOME`, or its peer's plus one. A *host* is a real node. A *candidate* is a
+//! pod for which a site is being looked for. A *tie* is a reason why a pod would not work on a peer.
 
 mod candidate;
+pub mod change;
 mod decider;
-mod displacement;
+mod eviction;
 mod filter;
-mod group;
-mod hosts;
+#[cfg(test)]
+mod fit_tests;
+pub mod group;
+#[cfg(test)]
+mod group_tests;
+mod host_filter;
+mod judgement;
 mod node_info;
+mod offering;
+mod packing;
+mod pod_view;
+pub mod preemption;
+#[cfg(test)]
+mod preemption_tests;
 #[cfg(test)]
 mod property_tests;
 mod recall;
+pub mod refusal;
 pub mod release;
+mod reservation;
+#[cfg(test)]
+mod reservation_tests;
 pub mod returning;
 mod room;
 mod score;
 mod single;
 mod site;
 pub mod snapshot;
+pub mod stand_in;
 #[cfg(test)]
 mod table_tests;
+mod topology;
+mod verdict;
 #[cfg(test)]
 mod world;
+#[cfg(test)]
+mod world_peers;
 
 use std::sync::Arc;
 
+use change::Batch;
 use decider::Decider;
 use group::Group;
 use jiff::Timestamp;
-use release::Release;
-use serde::{Deserialize, Serialize};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use snapshot::{NamespaceRules, Snapshot};
+pub use verdict::{Explanation, Notice, Verdict};
 
-use crate::api::condition::Cause;
-use crate::api::reason::Reason;
-use crate::api::{NamespaceOffloading, Strategy, keys};
-use crate::k8s::object::Key;
-use crate::model::pod::info::PodInfo;
-
-/// A write to one pod that a decision asks for.
-#[derive(Debug, PartialEq)]
-pub enum PodChange {
-    Release(Box<Release>),
-    /// Finishes an offer that asks for our binding.
-    Bind(Arc<PodInfo>),
-    SetDeletionCost(Arc<PodInfo>, i32),
-    Evict(Arc<PodInfo>, Cause),
-}
-
-impl PodChange {
-    pub fn pod(&self) -> &Arc<PodInfo> {
-        match self {
-            Self::Release(release) => &release.pod,
-            Self::Bind(pod) | Self::SetDeletionCost(pod, _) | Self::Evict(pod, _) => pod,
-        }
-    }
-}
-
-/// Who is told of a verdict, besides whoever asks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Notice {
-    None,
-    Normal,
-    Warning,
-}
-
-/// What was decided about an unbound pod, and why.
-#[derive(Debug, PartialEq)]
-pub struct Verdict {
-    pub cause: Cause,
-    /// What each site has against the pod.
-    pub sites: Vec<String>,
-    pub notice: Notice,
-}
-
-impl Verdict {
-    fn new(cause: Cause, notice: Notice) -> Arc<Self> {
-        Arc::new(Self { cause, sites: Vec::new(), notice })
-    }
-
-    /// For a wait that is routine.
-    fn pending(message: impl Into<String>) -> Arc<Self> {
-        Self::new(Cause::new(Reason::Pending, message), Notice::None)
-    }
-
-    /// All of it in one line, for an Event.
-    pub fn in_full(&self) -> Cause {
-        let sites = if self.sites.is_empty() { String::new() } else { format!(" {}.", self.sites.join("; ")) };
-        Cause::new(self.cause.reason, format!("{}{sites}", self.cause.message))
-    }
-
-    pub fn explanation(&self) -> Explanation {
-        Explanation {
-            reason: self.cause.reason.name().to_owned(),
-            message: self.cause.message.clone(),
-            sites: self.sites.clone(),
-        }
-    }
-}
-
-/// The answer to `spillway explain`.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Explanation {
-    pub reason: String,
-    pub message: String,
-    pub sites: Vec<String>,
-}
+use crate::api::{GroupPlacement, NamespaceOffloading, Strategy, keys};
+use crate::model::pod::info::{PodInfo, Turn};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Decision {
-    /// In each list, the first change must be written before the others are.
-    pub changes: Vec<Vec<PodChange>>,
+    pub batches: Vec<Batch>,
+    /// The GroupPlacements that are out of date. Nothing else waits for them to be written.
+    pub records: Vec<GroupPlacement>,
     pub verdicts: Vec<(Arc<PodInfo>, Arc<Verdict>)>,
-    /// The groups that wait for a site.
+    pub group_verdicts: Vec<GroupVerdict>,
+    /// How many groups have no site yet.
     pub waiting_groups: usize,
-    /// For the next snapshot.
+    /// This is for the next snapshot, as `refusals` is.
     pub returns: returning::Returns,
-    /// It stopped at the most changes, with pods still to be looked at.
+    pub refusals: refusal::Refusals,
+    /// The decision stopped at the most changes, with pods still to be looked at.
     pub is_partial: bool,
     /// Something waits for room, so any change on any site calls for another decision.
     pub watches_room: bool,
     pub wake_at: Option<Timestamp>,
 }
 
-/// What waits in the queue for a site.
-enum Waiting<'a> {
-    Pod(&'a Arc<PodInfo>),
-    Group(Group<'a>),
+/// What a group's workload is told.
+#[derive(Debug, PartialEq)]
+pub struct GroupVerdict {
+    pub namespace: String,
+    pub workload: OwnerReference,
+    pub verdict: Arc<Verdict>,
 }
 
-impl<'a> Waiting<'a> {
-    fn turn(&self) -> (i64, Timestamp, &'a Key) {
+/// One entry of the queue.
+enum Work<'a> {
+    Pod(&'a Arc<PodInfo>),
+    Group(&'a Group<'a>),
+}
+
+impl<'a> Work<'a> {
+    fn turn(&self) -> Turn<'a> {
         match self {
             Self::Pod(pod) => pod.turn(),
             Self::Group(group) => group.turn(),
@@ -165,30 +106,30 @@ impl<'a> Waiting<'a> {
 }
 
 pub fn decide(snapshot: &Snapshot) -> Decision {
-    let mut decider = Decider::new(snapshot);
-    let (groups, singles) = group::gather(snapshot);
-    let mut queue: Vec<_> = singles.into_iter().map(Waiting::Pod).collect();
-    for group in groups {
-        // A group that has begun on a site comes before all new work, which could otherwise take the rest of its room.
-        if group.has_begun() {
-            decider.follow(&group);
-        } else {
-            queue.push(Waiting::Group(group));
-        }
-    }
-    queue.sort_by_cached_key(Waiting::turn);
-    for waiting in queue {
+    let groups = group::gather(snapshot);
+    let mut decider = Decider::new(snapshot, &groups);
+    let singles = groups.singles.iter().copied().map(Work::Pod);
+    let mut queue: Vec<_> = singles.chain(groups.iter().map(Work::Group)).collect();
+    queue.sort_by_cached_key(Work::turn);
+    for work in queue {
         if decider.is_full() {
             break;
         }
-        match waiting {
-            Waiting::Pod(pod) => decider.place(pod),
-            Waiting::Group(group) => decider.place_group(&group),
+        match work {
+            Work::Pod(pod) => decider.place(pod),
+            Work::Group(group) => decider.place_group(group),
         }
+    }
+    if !decider.decision.is_partial {
+        decider.remove_unused_stand_ins();
+        decider.delete_unused_placements();
     }
     decider.recall_tied();
     decider.bring_home();
     decider.update_deletion_costs();
+    if let Some(moment) = decider.decision.refusals.next_end(snapshot.now).filter(|_| decider.decision.watches_room) {
+        decider.wake_at(moment);
+    }
     decider.decision
 }
 

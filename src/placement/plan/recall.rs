@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::PodChange;
+use super::change::Change;
 use super::decider::Decider;
 use crate::model::pod::info::PodInfo;
 use crate::ties::plan::Certainty;
@@ -22,7 +22,7 @@ impl Decider<'_> {
             // The rest follow as each one goes.
             self.decision.watches_room = true;
             if moving.insert(pod.template_id()) && !self.is_full() {
-                self.commit(vec![PodChange::Evict(pod.clone(), tie.cause(snapshot.peers[peer].name()))]);
+                self.write(vec![Change::Evict { pod: pod.clone(), why: tie.cause(snapshot.peers[peer].name()) }]);
             }
         }
     }

@@ -21,19 +21,22 @@ pub struct Release {
     pub is_remote: bool,
     /// The pod chose the node by its own toleration.
     pub is_manual: bool,
+    /// Home's scheduler cannot bind the pod, so we do at once. Otherwise we would only race it.
+    pub is_bound_by_us: bool,
     /// Keeps the pod off these peers, although it tolerates their taint.
     pub avoided_peers: Vec<String>,
     pub deletion_cost: Option<i32>,
 }
 
 impl Release {
-    /// Leaves the pod to home's scheduler.
+    /// Leaves the pod to home's scheduler, and withdraws any reservation.
     pub fn plain(pod: &Arc<PodInfo>) -> Self {
         Self {
             pod: pod.clone(),
             offer: None,
             is_remote: false,
             is_manual: false,
+            is_bound_by_us: false,
             avoided_peers: Vec::new(),
             deletion_cost: None,
         }
@@ -51,7 +54,12 @@ impl Release {
         if let Some(cost) = self.deletion_cost {
             patch["metadata"]["annotations"][DELETION_COST] = cost.to_string().into();
         }
-        let Some(offer) = offer else { return patch };
+        let Some(offer) = offer else {
+            if pod.reservation().is_some() {
+                patch["metadata"]["annotations"][keys::OFFER] = Value::Null;
+            }
+            return patch;
+        };
         patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
         if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
             let added = Toleration {
@@ -98,4 +106,10 @@ impl Release {
         }
         json!(selector::affinity(NodeSelector { node_selector_terms }))
     }
+}
+
+/// The merge patch that puts an offer on a pod, or takes it off. It fails if the pod has changed since the decision.
+pub fn offer_patch(pod: &PodInfo, offer: Option<&Offer>) -> Value {
+    let offer = offer.map(|offer| json!(offer).to_string());
+    json!({"metadata": {"resourceVersion": pod.version.to_string(), "annotations": {keys::OFFER: offer}}})
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::PodChange;
 use super::candidate::{Candidate, Purpose};
-use super::decider::Decider;
+use super::change::Change;
+use super::decider::{Decider, SiteFit};
 use super::room::HOME;
 use super::score::StatedRank;
 use crate::api::Strategy;
@@ -74,7 +74,7 @@ impl<'a> Decider<'a> {
         for (controller, pods) in sets {
             let mut state = snapshot.returns.get(controller).cloned().unwrap_or_default();
             if !self.decision.is_partial {
-                self.advance(&pods, &mut state);
+                self.move_one(&pods, &mut state);
             }
             if state != Return::default() {
                 self.decision.returns.insert(controller.into(), state);
@@ -92,7 +92,7 @@ impl<'a> Decider<'a> {
         })
     }
 
-    fn advance(&mut self, pods: &[&'a Arc<PodInfo>], state: &mut Return) {
+    fn move_one(&mut self, pods: &[&'a Arc<PodInfo>], state: &mut Return) {
         let now = self.snapshot.now;
         let abroad: Vec<_> =
             pods.iter().filter(|pod| !pod.is_deleting).filter_map(|pod| Some((self.standing(pod)?, *pod))).collect();
@@ -130,20 +130,22 @@ impl<'a> Decider<'a> {
                 Reason::ReturningHome,
                 format!("Evicted, so that its replacement can run on {site}, which has room."),
             );
-            self.commit(vec![PodChange::Evict((*pod).clone(), why)]);
+            self.write(vec![Change::Evict { pod: (*pod).clone(), why }]);
         }
     }
 
     /// Takes room there, so that the pods of two controllers are not evicted for one place.
     fn better_site(&mut self, pod: &'a Arc<PodInfo>, standing: StatedRank) -> Option<&'a str> {
         let candidate = Candidate::without_claims(self.snapshot, pod, Purpose::Move);
-        let at_home =
-            (candidate.strategy == Strategy::Overflow).then(|| self.sites()[HOME].spot_for(&candidate)).flatten();
-        let abroad = || self.spot_abroad(&candidate).filter(|(_, spot)| spot.rank.stated > standing);
-        let (site, spot) =
-            at_home.map(|spot| (HOME, spot)).or_else(abroad).filter(|_| candidate.strategy != Strategy::Manual)?;
+        let at_home = match candidate.strategy {
+            Strategy::Manual => return None,
+            Strategy::Overflow => self.sites()[HOME].best_fit(&candidate).map(|fit| SiteFit { site: HOME, fit }),
+            _ => None,
+        };
+        let abroad = || self.best_on_peers(&candidate, None).filter(|found| found.fit.rank.stated > standing);
+        let SiteFit { site, fit } = at_home.or_else(abroad)?;
         let site = &mut self.sites()[site];
-        site.take(&candidate, spot);
+        site.assume(&candidate, fit);
         Some(site.name())
     }
 }

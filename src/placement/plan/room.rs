@@ -2,18 +2,25 @@
 
 use std::collections::HashMap;
 
-use jiff::SignedDuration;
-
-use super::node_info::{Host, NodeInfo};
-use super::site::Site;
+use super::host_filter::HostFilter;
+use super::node_info::{Host, HostId, NodeInfo};
+use super::pod_view::PodView;
+use super::site::{PlacedPod, Site, SitePeer};
 use super::snapshot::{PeerInfo, Sight, Snapshot};
 use crate::model::node::capacity::Usage;
 use crate::model::pod::info::PodInfo;
 
 /// The index of home among the sites. Each peer's is one more than its own.
 pub const HOME: usize = 0;
-/// A quota often refuses a pod for a moment, while its predecessor ends.
-const LASTING_REFUSAL: SignedDuration = SignedDuration::from_secs(10);
+
+/// A pod that is on its way to a peer, and that the peer's scheduler has yet to give a host.
+struct Arriving<'a> {
+    site: usize,
+    node: usize,
+    pod: PodView<'a>,
+    /// The host on which its room was counted.
+    expected: Option<HostId>,
+}
 
 /// The node where a pod is or is expected, and the real one there on which its room was counted.
 pub fn destination<'a>(snapshot: &Snapshot, pod: &'a PodInfo) -> Option<(Option<&'a str>, Option<&'a str>)> {
@@ -36,15 +43,16 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
         .iter()
         .map(|node| Host::new(node, node.allocatable.clone(), devices.remove(&*node.name).unwrap_or_default()));
     let home = NodeInfo { hosts: hosts.collect(), devices: Some(&snapshot.home_devices), ..NodeInfo::default() };
-    let home = Site { nodes: vec![home], ..Site::default() };
+    let home = Site::new(None, vec![home]);
     let mut sites: Vec<_> = std::iter::once(home).chain(snapshot.peers.iter().enumerate().map(unused)).collect();
     let hosts: Vec<_> = sites.iter().map(hosts_by_name).collect();
     let bound: Vec<_> = snapshot.peers.iter().map(hosts_of_our_pods).collect();
-    let mut on_their_way = Vec::new();
-    for pod in &snapshot.pods {
+    let mut arriving = Vec::new();
+    // A preemptor's room is not free yet. It takes that in its turn, from victims that are still counted.
+    for pod in snapshot.pods.iter().filter(|pod| !pod.preempts()) {
         let rules = snapshot.rules_for(pod);
         let destination = destination(snapshot, pod);
-        let resident = snapshot.resident(pod);
+        let view = PodView::new(snapshot, pod);
         let place = destination.and_then(|(node, _)| snapshot.locate(node?));
         // A toleration cannot be taken back, so home's scheduler may take up an old offer at any time.
         if pod.is_unbound() {
@@ -59,43 +67,35 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
         }
         let Some((peer, node)) = place else {
             let host = destination.filter(|(node, _)| node.is_none()).and_then(|(_, host)| hosts[HOME].get(host?));
-            if let Some((_, host)) = host {
-                sites[HOME].nodes[0].add(resident, Some(*host));
+            if let Some(host) = host {
+                sites[HOME].add_pod(PlacedPod { pod: view, node: 0, host: Some(*host) });
             }
             continue;
         };
-        let site = &mut sites[peer + 1];
-        site.charge(pod, rules);
-        if pod.is_over_quota
-            && snapshot.now.duration_since(pod.offer.as_ref().map_or(pod.created, |offer| offer.at)) > LASTING_REFUSAL
-        {
-            site.over_quota.push(pod);
-        }
-        match bound[peer].get(&*pod.uid).map(|host| hosts[peer + 1].get(host)) {
-            Some(Some((own, host))) if *own == node => site.nodes[node].add(resident, Some(*host)),
-            // Its host has since moved to another pool, or is gone.
-            Some(elsewhere) => {
-                site.nodes[node].add(resident, None);
-                if let Some((other, host)) = elsewhere {
-                    site.nodes[*other].settle(resident, *host);
-                }
-            }
-            None if pod.shape.obstacles.on(&snapshot.peers[peer].resource.spec).is_some() => {
-                site.nodes[node].add(resident, None);
-            }
-            None => on_their_way.push((peer + 1, node, resident, destination.and_then(|(_, host)| host))),
+        let site = peer + 1;
+        if let Some(name) = bound[peer].get(&*pod.uid) {
+            sites[site].add_pod(PlacedPod { pod: view, node, host: hosts[site].get(name).copied() });
+        } else if pod.shape.obstacles.on(&snapshot.peers[peer].resource.spec).is_some() {
+            sites[site].add_pod(PlacedPod { pod: view, node, host: None });
+        } else {
+            let expected = destination.and_then(|(_, host)| hosts[site].get(host?)).filter(|host| host.node == node);
+            arriving.push(Arriving { site, node, pod: view, expected: expected.copied() });
         }
     }
     // Those that have a host in mind go first, so that the others are not counted in their place.
-    on_their_way.sort_by_key(|(.., host)| host.is_none());
-    for (site, node, resident, counted) in on_their_way {
-        let room = &mut sites[site].nodes[node];
-        let counted =
-            counted.and_then(|name| hosts[site].get(name)).filter(|(own, _)| *own == node).map(|(_, host)| *host);
-        let host = counted.filter(|host| room.hosts[*host].free.covers(&resident.pod.shape.requests));
-        room.add(resident, host.or_else(|| room.host_for(resident, |_| true)));
+    arriving.sort_by_key(|pod| pod.expected.is_none());
+    for Arriving { site, node, pod, expected } in arriving {
+        let site = &mut sites[site];
+        let expected = expected.filter(|host| site.host(*host).free.covers(&pod.info.shape.requests));
+        let host = expected.or_else(|| likeliest_host(site, node, pod));
+        site.add_pod(PlacedPod { pod, node, host });
     }
     sites
+}
+
+fn likeliest_host<'a>(site: &Site<'a>, node: usize, pod: PodView<'a>) -> Option<HostId> {
+    let host = HostFilter::if_any_has_room(site, node, pod)?.best(|_| true)?;
+    Some(HostId { node, host })
 }
 
 /// A peer without our pods. Those are counted from home's side, so that none is missed or counted twice between watches.
@@ -120,19 +120,21 @@ fn unused((index, peer): (usize, &PeerInfo)) -> Site<'_> {
                 .collect(),
             devices: visible,
             spare_hosts: shown.spec.nodes_to_come(real.iter().map(AsRef::as_ref)),
-            pods: Vec::new(),
         };
         node.promise_host();
         node
     });
-    Site { peer: Some((index, peer)), nodes: nodes.collect(), ..Site::default() }
+    Site::new(Some(SitePeer { index, info: peer }), nodes.collect())
 }
 
-fn hosts_by_name<'a>(site: &Site<'a>) -> HashMap<&'a str, (usize, usize)> {
-    let of_node = |(node, room): (usize, &NodeInfo<'a>)| {
-        room.hosts.iter().enumerate().map(|(index, host)| (host.node.name.as_str(), (node, index))).collect::<Vec<_>>()
-    };
-    site.nodes.iter().enumerate().flat_map(of_node).collect()
+fn hosts_by_name<'a>(site: &Site<'a>) -> HashMap<&'a str, HostId> {
+    let mut by_name = HashMap::new();
+    for (node, info) in site.nodes.iter().enumerate() {
+        for (index, host) in info.hosts.iter().enumerate() {
+            by_name.insert(host.node.name.as_str(), HostId { node, host: index });
+        }
+    }
+    by_name
 }
 
 /// The real node of each of our pods, by the home pod's UID.

@@ -1,7 +1,9 @@
 //! The rules that order the places where a pod fits.
 
-use super::filter::Trial;
-use super::node_info::Host;
+use std::cmp::Reverse;
+
+use super::node_info::{Admission, Host, NodeInfo};
+use super::pod_view::PodView;
 use crate::k8s::selector;
 
 /// The scores that users state. Only they are worth moving a pod for.
@@ -33,6 +35,36 @@ pub struct Rank {
 }
 
 impl Rank {
+    /// The rank of a node for a pod that would run on its host with this index.
+    pub(super) fn new(pod: PodView, node: &NodeInfo, host: Option<usize>) -> Self {
+        let shape = &pod.info.shape;
+        let host = host.map(|index| &node.hosts[index]);
+        let Some(shown) = node.shown else {
+            let preference =
+                host.map_or(0, |host| selector::preference(&shape.spec, &host.node.name, &host.node.labels));
+            return Self { stated: StatedRank { preference, priority: 0 }, at_home: 1, ..Self::default() };
+        };
+        let wants_devices = pod.wants_devices();
+        let has_devices = match host {
+            Some(host) => host.has_devices,
+            None => shown.summary.allocatable.devices().next().is_some(),
+        };
+        let spare_devices: i128 = match host {
+            Some(host) => host.spare_devices(pod),
+            None => shape.requests.devices().map(|(name, amount)| node.free.get(name) - amount).sum(),
+        };
+        let preference = selector::preference(&shape.spec, &shown.summary.name, &shown.summary.labels);
+        Self {
+            stated: StatedRank { preference, priority: shown.spec.priority.into() },
+            at_home: 0,
+            on_real_host: host.is_some_and(Host::is_real).into(),
+            spares_devices: (wants_devices || !has_devices).into(),
+            spares_pools: (wants_devices || shown.spec.pool.is_none()).into(),
+            tightness: -spare_devices,
+            free_cpu: node.free.get("cpu"),
+        }
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.stated.preference += other.stated.preference;
         self.stated.priority += other.stated.priority;
@@ -45,39 +77,30 @@ impl Rank {
     }
 }
 
-/// The rank of a virtual node.
-pub fn rank(trial: &Trial) -> Rank {
-    let wants_devices = trial.candidate.resident().wants_devices();
-    Rank {
-        stated: StatedRank { preference: preference(trial), priority: trial.node.spec.priority.into() },
-        at_home: 0,
-        on_real_host: host(trial).is_some_and(Host::is_real).into(),
-        spares_devices: (wants_devices || !has_devices(trial)).into(),
-        spares_pools: (wants_devices || trial.node.spec.pool.is_none()).into(),
-        tightness: -spare_devices(trial),
-        free_cpu: trial.room.free.get("cpu"),
+/// How good a host is for one pod. Higher is better, and a later field only breaks the ties of those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostRank {
+    is_real: bool,
+    /// The weights of the pod's preferred node affinity that the host satisfies.
+    preference: i128,
+    room: RoomRank,
+}
+
+/// How well a pod uses a host's room. The variant depends on the pod, so only like ones are compared.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum RoomRank {
+    WithDevices { spare_devices: Reverse<i128> },
+    WithoutDevices { has_no_devices: bool, free_cpu: i128 },
+}
+
+impl HostRank {
+    /// Devices are packed tightly. Other pods take the emptiest node, as a scheduler would have them.
+    pub(super) fn new(host: &Host, pod: PodView, admission: &Admission, wants_devices: bool) -> Self {
+        let room = if wants_devices {
+            RoomRank::WithDevices { spare_devices: Reverse(host.spare_devices(pod)) }
+        } else {
+            RoomRank::WithoutDevices { has_no_devices: !host.has_devices, free_cpu: host.free.get("cpu") }
+        };
+        Self { is_real: host.is_real(), preference: admission.preference(host.node), room }
     }
-}
-
-/// The rank of home, given the pod's preference for its node there.
-pub fn home(preference: i128) -> Rank {
-    Rank { stated: StatedRank { preference, priority: 0 }, at_home: 1, ..Rank::default() }
-}
-
-fn preference(Trial { candidate, node, .. }: &Trial) -> i128 {
-    selector::preference(&candidate.shape.spec, &node.summary.name, &node.summary.labels)
-}
-
-fn host<'t, 'a>(trial: &Trial<'t, 'a>) -> Option<&'t Host<'a>> {
-    trial.host().map(|index| &trial.room.hosts[index])
-}
-
-fn has_devices(trial: &Trial) -> bool {
-    host(trial).map_or_else(|| trial.node.summary.allocatable.devices().next().is_some(), |host| host.has_devices)
-}
-
-fn spare_devices(trial: &Trial) -> i128 {
-    let requests = &trial.candidate.shape.requests;
-    let of_the_whole = || requests.devices().map(|(name, amount)| trial.room.free.get(name) - amount).sum();
-    host(trial).map_or_else(of_the_whole, |host| host.spare_devices(trial.candidate.resident()))
 }

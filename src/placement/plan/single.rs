@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use super::candidate::{Candidate, Purpose};
-use super::decider::{Decider, SET_UP_TIMEOUT, Template};
+use super::change::Change;
+use super::decider::{Decider, SET_UP_TIMEOUT, SiteFit, Template};
+use super::judgement::Standing;
+use super::refusal::Subject;
+use super::reservation::{Outcome, Reserved, needs_reservation, new_reservation};
 use super::room::HOME;
 use super::{Notice, Verdict, is_urgent};
 use crate::api::condition::Cause;
@@ -11,6 +15,7 @@ use crate::api::reason::Reason;
 use crate::api::{Strategy, keys};
 use crate::model::namespace::not_offloaded;
 use crate::model::pod::info::PodInfo;
+use crate::model::pod::membership::Size;
 
 pub const SCHEDULERS_TURN: &str = "Home's scheduler has yet to find that it has no room.";
 
@@ -28,8 +33,18 @@ impl<'a> Decider<'a> {
         if self.snapshot.rules_for(pod).offloading.is_none() {
             return self.place_unoffloaded(pod);
         }
+        if self.evicted.contains(&*pod.uid) {
+            return;
+        }
+        if pod.reservation().is_some() {
+            return self.follow_reservation(pod);
+        }
         if let Some(offer) = pod.offer.as_ref().filter(|offer| offer.stands(self.snapshot.now)) {
             return self.await_binding(pod, offer);
+        }
+        let awaits_group = pod.membership.as_ref().is_some_and(|membership| membership.size == Size::Pending);
+        if awaits_group && pod.is_gated() && !self.has_passed(pod.created, SET_UP_TIMEOUT) {
+            return self.tell(pod, &Verdict::pending("Waiting a moment for the pod's scheduler to name its group."));
         }
         let verdict = match Candidate::new(self.snapshot, pod, Purpose::Single) {
             Ok(candidate) => self.weigh(candidate),
@@ -49,7 +64,7 @@ impl<'a> Decider<'a> {
         let is_remote = pod.is_gated() && label.is_some_and(|strategy| strategy == "Remote");
         let mut sites = Vec::new();
         if let Some(candidate) = Candidate::new(self.snapshot, pod, Purpose::Move).ok().filter(|_| pod.is_asked) {
-            sites = candidate.tie().map_or_else(|| self.survey(&candidate), |tie| vec![tie.message]);
+            sites = candidate.tie().map_or_else(|| self.objections(&candidate), |tie| vec![tie.message]);
         }
         let notice = if is_remote { Notice::Warning } else { Notice::None };
         self.pass_over(pod, is_remote, &Arc::new(Verdict { cause: not_offloaded(&pod.key.namespace), sites, notice }));
@@ -69,9 +84,9 @@ impl<'a> Decider<'a> {
             self.keep_home(&candidate, tie);
             return None;
         }
-        self.find_company(&mut candidate);
+        self.find_followed_pods(&mut candidate);
         // Home's scheduler does not know that a claim has its devices on a peer, and would give it others.
-        let must_follow = pod.shares_devices && candidate.has_company;
+        let must_follow = pod.shares_devices && candidate.follows_placed_pod;
         if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, rules) && !must_follow {
             self.pass_over(pod, false, &Verdict::pending(SCHEDULERS_TURN));
             return None;
@@ -82,31 +97,27 @@ impl<'a> Decider<'a> {
         if let Some(wait) = other_gates(pod).or_else(|| self.overflow_delay(&candidate).filter(|_| !pod.is_gated())) {
             return Some(wait);
         }
-        let has_ties = self.snapshot.ties.contains_key(&pod.uid);
-        let is_alike =
-            pod.claims.is_empty() && !pod.has_device_claims() && !candidate.shape.has_hostname_rules && !has_ties;
-        let template = (Arc::as_ptr(&pod.shape), pod.key.namespace.as_str(), pod.template_id(), pod.is_gated());
-        let known = self
-            .misfits
-            .get(&template)
-            .filter(|_| is_alike && rules.spec().pod_selector.is_none() && !pod.places_itself)
-            .cloned();
+        let template = self.template_of(&candidate);
+        let known = template.as_ref().and_then(|template| self.unfit_templates.get(template)).cloned();
         let verdict = if let Some(known) = known {
             known
         } else {
-            let at_home = (strategy == Strategy::Overflow && pod.is_gated())
-                .then(|| self.sites()[HOME].spot_for(&candidate))
-                .flatten();
-            if let Some(wait) = at_home.is_none().then(|| self.delay(&candidate)).flatten() {
+            if strategy == Strategy::Overflow
+                && pod.is_gated()
+                && let Some(fit) = self.sites()[HOME].best_fit(&candidate)
+            {
+                return self.send_single(&candidate, SiteFit { site: HOME, fit });
+            }
+            if let Some(wait) = self.delay(&candidate) {
                 return Some(wait);
             }
-            if let Some((site, spot)) = at_home.map(|spot| (HOME, spot)).or_else(|| self.spot_abroad(&candidate)) {
-                self.sites()[site].take(&candidate, spot);
-                let change = self.offer(&candidate, (site, spot), None);
-                self.commit(vec![change]);
-                return None;
+            if let Some(found) = self.best_on_peers(&candidate, None) {
+                return self.send_single(&candidate, found);
             }
-            self.misfit(&candidate, is_alike.then_some(template))
+            if let Some(asking) = self.begin_preempting(&candidate) {
+                return Some(asking);
+            }
+            self.fits_nowhere(&candidate, template)
         };
         self.decision.watches_room = true;
         if must_follow {
@@ -116,35 +127,132 @@ impl<'a> Decider<'a> {
         None
     }
 
-    fn misfit(&mut self, candidate: &Candidate<'a>, template: Option<Template<'a>>) -> Arc<Verdict> {
-        let Candidate { pod, strategy, .. } = *candidate;
-        // A gated pod is released first, so that home's scheduler may preempt at home.
-        let sites = if pod.is_gated() { Vec::new() } else { self.sites_to_survey(candidate) };
-        if let Some(preempting) = self.preempt(std::slice::from_ref(candidate), &sites) {
-            return preempting;
+    /// The pod's template, unless something of its own decides where it fits.
+    fn template_of(&self, candidate: &Candidate<'a>) -> Option<Template<'a>> {
+        let pod = candidate.pod;
+        let has_own_needs = !pod.claims.is_empty() || pod.has_device_claims() || candidate.shape.has_pod_rules;
+        let has_own_rules = self.snapshot.ties.contains_key(&pod.uid)
+            || candidate.rules.spec().pod_selector.is_some()
+            || candidate.strategy == Strategy::Manual;
+        (!has_own_needs && !has_own_rules).then(|| Template::of(pod, self.snapshot))
+    }
+
+    /// Offers the pod to a node, or reserves it there. Gives the verdict if it goes on waiting.
+    fn send_single(&mut self, candidate: &Candidate<'a>, SiteFit { site, fit }: SiteFit) -> Option<Arc<Verdict>> {
+        let offer = self.offer_for(candidate, site, fit, None);
+        let Some(node) = offer.node.as_deref().filter(|_| needs_reservation(candidate, &offer)) else {
+            self.sites()[site].assume(candidate, fit);
+            let change = self.release(candidate, offer);
+            self.write(vec![change]);
+            return None;
+        };
+        self.decision.watches_room = true;
+        if !self.may_ask(candidate.pod, node) {
+            return Some(Verdict::pending(format!(
+                "{node} lately refused a pod like this, so it is asked a few at a time."
+            )));
         }
-        let sites = self.survey(candidate);
-        let is_stuck = (pod.is_unschedulable || strategy == Strategy::Remote) && !sites.is_empty();
+        self.sites()[site].assume(candidate, fit);
+        let reservation = new_reservation(candidate.pod, 1, self.snapshot.now);
+        let change = self.reserve(candidate, site, fit, None, &reservation);
+        self.write(vec![change]);
+        Some(self.asking(site))
+    }
+
+    /// Counts one more reservation of the pod's workload on this node, unless it has enough there.
+    fn may_ask(&mut self, pod: &PodInfo, node: &str) -> bool {
+        let subject = Subject::new(pod, node);
+        let Some(window) = self.snapshot.refusals.window(&subject) else { return true };
+        let open = self.open_reservations.entry(subject).or_default();
+        *open += 1;
+        *open <= window
+    }
+
+    fn begin_preempting(&mut self, candidate: &Candidate<'a>) -> Option<Arc<Verdict>> {
+        // A gated pod is released first, so that home's scheduler may preempt at home.
+        if candidate.pod.is_gated() {
+            return None;
+        }
+        let sites = self.relevant_sites(candidate);
+        let choice = self.cheapest_preemption(std::slice::from_ref(candidate), &sites)?;
+        let mut reservation = new_reservation(candidate.pod, 1, self.snapshot.now);
+        reservation.preempts = true;
+        self.sites()[choice.site] = choice.packing.site;
+        let change = self.reserve(candidate, choice.site, choice.packing.fits[0], None, &reservation);
+        self.write(vec![change]);
+        self.decision.watches_room = true;
+        Some(self.asking(choice.site))
+    }
+
+    fn follow_reservation(&mut self, pod: &'a Arc<PodInfo>) {
+        // Home's scheduler is making room for the pod, and has the pods that it preempts leave.
+        if pod.nominated.is_some() && pod.is_reserving() {
+            return self.write(vec![Change::Withdraw(pod.clone())]);
+        }
+        let mut candidate = match Candidate::new(self.snapshot, pod, Purpose::Single) {
+            Ok(candidate) => candidate,
+            Err(_) if pod.is_committed() => Candidate::without_claims(self.snapshot, pod, Purpose::Single),
+            Err(_) => return self.write(vec![Change::Withdraw(pod.clone())]),
+        };
+        self.find_followed_pods(&mut candidate);
+        let members = std::slice::from_ref(&candidate);
+        let verdict =
+            match self.advance(&Reserved { members, stand_ins: &[], is_complete: true, is_partly_bound: false }) {
+                Outcome::Committed => return,
+                Outcome::Withdrawn(verdict) => verdict,
+                Outcome::Waiting { standing, verdict } => {
+                    if standing == Standing::Stalled
+                        && let Some(site) = self.snapshot.site_of(pod)
+                        && let Some(found) = self.best_elsewhere(&candidate, site)
+                    {
+                        let node = pod.offered_node().unwrap_or_default();
+                        let words = self.question(pod, site).words();
+                        self.note_refusal(pod, node, &words, Some(&pod.shape.requests));
+                        let Some(verdict) = self.send_single(&candidate, found) else { return };
+                        verdict
+                    } else {
+                        verdict
+                    }
+                }
+            };
+        self.tell(pod, &verdict);
+    }
+
+    /// Another place for a pod that only waits on its peer. Home's scheduler finds room at home by itself, unless the pod
+    /// is gated.
+    fn best_elsewhere(&mut self, candidate: &Candidate<'a>, site: usize) -> Option<SiteFit> {
+        let may_stay_home = candidate.pod.is_gated() && self.sites()[HOME].concerns(candidate);
+        if may_stay_home && let Some(fit) = self.sites()[HOME].best_fit(candidate) {
+            return Some(SiteFit { site: HOME, fit });
+        }
+        self.best_on_peers(candidate, Some(site))
+    }
+
+    fn fits_nowhere(&mut self, candidate: &Candidate<'a>, template: Option<Template<'a>>) -> Arc<Verdict> {
+        let sites = self.objections(candidate);
+        let is_stuck = (candidate.pod.is_unschedulable || candidate.strategy == Strategy::Remote) && !sites.is_empty();
         let cause = Cause::new(Reason::NoPeerFits, "No peer can take the pod now.");
         let verdict = Arc::new(Verdict { cause, sites, notice: if is_stuck { Notice::Warning } else { Notice::None } });
-        self.misfits
-            .extend(template.filter(|_| strategy != Strategy::Manual).map(|template| (template, verdict.clone())));
+        if let Some(template) = template {
+            self.unfit_templates.insert(template, verdict.clone());
+        }
         verdict
     }
 
-    fn survey(&mut self, candidate: &Candidate<'a>) -> Vec<String> {
+    /// What each site has against the pod.
+    fn objections(&mut self, candidate: &Candidate<'a>) -> Vec<String> {
         let mut lines = Vec::new();
-        for site in self.sites_to_survey(candidate) {
+        for site in self.relevant_sites(candidate) {
             // Home's scheduler knows of rules that we do not count.
-            let is_refused =
-                site == HOME && candidate.pod.is_unschedulable && self.sites()[HOME].spot_for(candidate).is_some();
-            lines.extend(if is_refused {
-                vec!["home: its scheduler's Event says why not".to_owned()]
+            if site == HOME && candidate.pod.is_unschedulable && self.sites()[HOME].best_fit(candidate).is_some() {
+                lines.push("home: its scheduler's Event says why not".to_owned());
             } else {
-                self.sites()[site].survey(candidate)
-            });
+                lines.extend(self.sites()[site].objections(candidate));
+            }
         }
-        lines.extend(self.snapshot.peers.is_empty().then(|| "there is no ForeignCluster".to_owned()));
+        if self.snapshot.peers.is_empty() {
+            lines.push("there is no ForeignCluster".to_owned());
+        }
         lines
     }
 }

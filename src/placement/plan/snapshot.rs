@@ -4,13 +4,17 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::hosts::Resident;
+use super::group::demand::WorkloadInfo;
+use super::preemption::Budget;
+use super::refusal::Refusals;
 use super::returning::Returns;
+use super::room::HOME;
 use crate::api::condition::{self, Cause};
 use crate::api::offloading::OffloadingSpec;
 use crate::api::reason::Reason;
-use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use crate::api::{ForeignCluster, GroupPlacement, NamespaceOffloading, keys};
 use crate::devices::plan::{Claim, Devices};
 use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::resources::Resources;
@@ -19,8 +23,9 @@ use crate::model::namespace::NamespaceInfo;
 use crate::model::node::capacity::{self, Usage};
 use crate::model::node::partition::{self, NodeSummary, VirtualNodeSpec};
 use crate::model::pod::foreign::ForeignPod;
-use crate::model::pod::info::PodInfo;
+use crate::model::pod::info::{PodInfo, SucceededMember};
 use crate::model::pod::membership::Parent;
+use crate::model::pod::reservation::Answer;
 use crate::model::usage::ineffective_limit;
 use crate::model::usage::limits_on;
 use crate::ties::plan::Tie;
@@ -28,7 +33,7 @@ use crate::ties::plan::Tie;
 #[derive(Default)]
 pub struct Snapshot {
     pub now: Timestamp,
-    /// Every unfinished pod at home, in the order of their keys.
+    /// Every unfinished pod at home and every stand-in on a peer, in the order of their keys.
     pub pods: Vec<Arc<PodInfo>>,
     pub home_nodes: Vec<Arc<NodeSummary>>,
     pub peers: Vec<PeerInfo>,
@@ -42,10 +47,19 @@ pub struct Snapshot {
     pub home_devices: Devices,
     /// By UID, for the pods that are kept off any peer.
     pub ties: HashMap<Box<str>, PeerTies>,
-    /// What the parents of unbound members state. One that cannot be read is absent.
-    pub sizes: BTreeMap<Parent, u64>,
-    /// The workloads, by namespace and name, whose pod a virtual node has lately handed back, each with that node.
-    pub hand_backs: Vec<(Key, Box<str>)>,
+    /// What the parents of groups say. One that cannot be read, or need not be, is absent.
+    pub workloads: BTreeMap<Parent, WorkloadInfo>,
+    pub placements: BTreeMap<Key, Arc<GroupPlacement>>,
+    /// The members that have succeeded, by their group's namespace and name.
+    pub succeeded: BTreeMap<Key, Vec<Arc<SucceededMember>>>,
+    /// By UID, what a controller would make in place of each member of a degraded group.
+    pub successors: HashMap<Box<str>, Arc<PodInfo>>,
+    /// The stand-ins at home, by name. They are not among `pods`, since any pod preempts them.
+    pub home_stand_ins: BTreeMap<String, Arc<PodInfo>>,
+    /// Home has not lately refused to make one.
+    pub may_create_home_stand_ins: bool,
+    pub budgets: Vec<Budget>,
+    pub refusals: Refusals,
     /// The UIDs of the pods whose last change failed. They are left alone, so that they cannot fill every batch.
     pub paused: HashSet<Box<str>>,
     pub returns: Returns,
@@ -57,6 +71,54 @@ pub struct Snapshot {
 pub type PeerTies = Arc<[Option<Tie>]>;
 
 impl Snapshot {
+    /// Adds what follows from the rest. This comes before each decision.
+    pub fn prepared(mut self) -> Self {
+        let mut refusals = std::mem::take(&mut self.refusals);
+        let mut rooms = HashMap::new();
+        refusals
+            .review(self.now, |node| rooms.entry(node.to_owned()).or_insert_with(|| self.unbound_room(node)).clone());
+        self.refusals = refusals;
+        let degraded = self.pods.iter().filter(|pod| !pod.is_gated() && is_degraded(pod, &self.placements));
+        self.successors = degraded.map(|pod| (pod.uid.clone(), Arc::new(pod.successor()))).collect();
+        self
+    }
+
+    /// What a virtual node has left beside the pods that are bound to it. Reservations come and go without changing it.
+    pub(super) fn unbound_room(&self, node: &str) -> Resources {
+        let mut room = self.virtual_node(node).map(|node| node.summary.allocatable.clone()).unwrap_or_default();
+        for pod in self.pods.iter().filter(|pod| pod.node.as_deref() == Some(node)) {
+            room.deduct(&pod.shape.requests);
+        }
+        room
+    }
+
+    /// The words of a virtual node that has lately refused a pod like this one.
+    pub(super) fn refusal(&self, pod: &PodInfo, node: &str) -> Option<&str> {
+        self.refusals.standing(pod, node, self.now)
+    }
+
+    pub(super) fn pod(&self, key: &Key) -> Option<&Arc<PodInfo>> {
+        self.pods.binary_search_by(|pod| pod.key.cmp(key)).ok().map(|index| &self.pods[index])
+    }
+
+    pub(super) fn virtual_node(&self, name: &str) -> Option<&VirtualNodeInfo> {
+        self.locate(name).map(|(peer, node)| &self.peers[peer].nodes[node])
+    }
+
+    pub(super) fn site_name(&self, site: usize) -> &str {
+        if site == HOME { "home" } else { self.peers[site - 1].name() }
+    }
+
+    /// The site on which a pod is, or is expected. `None` if that is a peer that is gone.
+    pub(super) fn site_of(&self, pod: &PodInfo) -> Option<usize> {
+        let reserved = pod.offered_node().filter(|_| pod.reservation().is_some());
+        let node = pod.node.as_deref().or(reserved).or(pod.nominated.as_deref()).or(pod.offered_node());
+        let Some(node) = node else { return Some(HOME) };
+        let Some(name) = partition::peer_in_name(node) else { return Some(HOME) };
+        let on_peer = self.peers.iter().position(|peer| peer.name() == name).map(|peer| peer + 1);
+        on_peer.or_else(|| self.home_nodes.iter().any(|real| real.name == node).then_some(HOME))
+    }
+
     /// What keeps the pod off the peer with this index. A pod that no strategy places has no ties.
     pub(super) fn tie(&self, pod: &PodInfo, peer: usize) -> Option<&Tie> {
         let tie = self.ties.get(&pod.uid)?[peer].as_ref();
@@ -68,11 +130,6 @@ impl Snapshot {
         self.namespaces.get(&pod.key.namespace).unwrap_or(&UNKNOWN)
     }
 
-    pub(super) fn resident<'a>(&'a self, pod: &'a Arc<PodInfo>) -> Resident<'a> {
-        let claims = pod.has_device_claims().then(|| self.device_claims.get(&pod.uid)).flatten();
-        Resident { namespace: &self.rules_for(pod).namespace, pod, claims: claims.map_or(&[], Vec::as_slice) }
-    }
-
     /// The index of a virtual node's peer, and its own among that peer's.
     pub(super) fn locate(&self, node: &str) -> Option<(usize, usize)> {
         let name = partition::peer_in_name(node)?;
@@ -81,15 +138,46 @@ impl Snapshot {
     }
 }
 
+/// Whether the pod is a member of a group whose GroupPlacement says that it may have to restart.
+pub fn is_degraded(pod: &PodInfo, placements: &BTreeMap<Key, Arc<GroupPlacement>>) -> bool {
+    let Some(membership) = &pod.membership else { return false };
+    let namespace = &pod.key.namespace;
+    let beside = placements.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == *namespace);
+    let mut statuses =
+        beside.filter(|(_, it)| it.spec.group == membership.group).filter_map(|(_, it)| it.status.as_ref());
+    statuses.any(|status| status.degraded_since.is_some())
+}
+
 pub struct PeerInfo {
     pub resource: Arc<ForeignCluster>,
     pub nodes: Vec<VirtualNodeInfo>,
     pub sight: Sight,
+    /// What the peer has made of each reserved pod, by the home pod's key.
+    pub answers: HashMap<Key, Answer>,
+    /// Pods there and at home reach each other at their own addresses.
+    pub keeps_addresses: bool,
 }
 
 impl PeerInfo {
     pub fn name(&self) -> &str {
         self.resource.metadata.name()
+    }
+
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        condition::find(&self.resource.status.as_ref()?.conditions, kind)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.condition(condition::CONNECTED).is_none_or(|connected| connected.status == "True")
+    }
+
+    /// The chart's hook says so before it stops the operator, which then gives up all that the peer holds for it.
+    pub fn uninstalled(&self) -> Option<&Condition> {
+        self.condition(condition::READY).filter(|ready| ready.reason == Reason::OperatorUninstalled)
+    }
+
+    pub fn has_given_notice(&self) -> bool {
+        self.condition(condition::SCHEDULABLE).is_some_and(|schedulable| schedulable.reason == Reason::NoticeGiven)
     }
 }
 
@@ -141,7 +229,7 @@ pub struct NamespaceRules {
 }
 
 /// Whether a namespace's pods can go to a peer.
-pub(super) enum Access {
+pub enum Access {
     Open,
     /// The namespace is about to be set up there.
     Pending,
@@ -190,8 +278,7 @@ impl NamespaceRules {
         if let Some(mistake) = ineffective_limit(&offloading.spec, peer.name(), &exists) {
             return Access::Closed(mistake.message.trim_end_matches('.').to_owned());
         }
-        let conditions = peer.resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
-        let down = condition::find(conditions, condition::CONNECTED).filter(|connected| connected.status != "True");
+        let down = peer.condition(condition::CONNECTED).filter(|_| !peer.is_connected()).or(peer.uninstalled());
         match (offloading.peer_status(peer.name()), &peer.sight) {
             _ if let Some(down) = down => Access::Closed(format!("not ready. {}", down.message.trim_end_matches('.'))),
             (_, Sight::Failing(why)) => Access::Closed(why.clone()),

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
+use super::change::Change;
+use super::decide;
 use super::world::{GPU, World, member, nodes, told};
-use super::{PodChange, decide};
 use crate::devices::plan::tests::claim;
 use crate::fixtures::{text, yaml};
 use crate::model::claim::DataSite;
@@ -11,20 +12,20 @@ use crate::model::pod::offer::DELETION_COST;
 use crate::ties::plan::Certainty::{Certain, Pending, Precaution};
 
 /// Each peer's spec, and the GPUs of its real nodes.
-type Peers<'a> = &'a [(&'a str, &'a [u32])];
+pub type Peers<'a> = &'a [(&'a str, &'a [u32])];
 
 /// Makes a pod's YAML from its name.
 type PodNaming<'a> = &'a dyn Fn(&str) -> String;
 
-const REMOTE: &str = "strategy: Remote";
-const REPLICA: &str = "metadata: {ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: r, uid: r, controller: true}]}, spec: {restartPolicy: Always}";
-const URGENT: &str = "spec: {priority: 9}";
+pub const REMOTE: &str = "strategy: Remote";
+pub const REPLICA: &str = "metadata: {ownerReferences: [{apiVersion: apps/v1, kind: ReplicaSet, name: r, uid: r, controller: true}]}, spec: {restartPolicy: Always}";
+pub const URGENT: &str = "spec: {priority: 9}";
 const ASKED: &str = "metadata: {annotations: {spillway.dev/explain: '?'}}";
-const POOLS: &str = "pools: [{name: x, nodeSelector: {kubernetes.io/hostname: a1}}]";
+pub const POOLS: &str = "pools: [{name: x, nodeSelector: {kubernetes.io/hostname: a1}}]";
 const PROMISE: &str = "autoscaling: {nodeCapacity: {cpu: 8, a.test/gpu: 4}, maxNodes: 3}";
 
 #[track_caller]
-fn assert_says(text: &str, words: &str) {
+pub fn assert_says(text: &str, words: &str) {
     assert!(text.contains(words), "{words:?} is not in {text:?}");
 }
 
@@ -154,7 +155,9 @@ fn rules_about_hosts_count_the_real_nodes() {
         ("p", "spec: {nodeSelector: {kubernetes.io/hostname: spillway-a}}".to_owned(), [0, 0, 0], false),
     ] {
         let mut world = World::new(REMOTE, &[], &[("", &[1, 3, 3])]);
-        world.add_many(prefix, 9, 1, &patch);
+        let replica =
+            if patch.is_empty() { "spec: {}" } else { &patch }.replacen("spec: {", "spec: {restartPolicy: Always, ", 1);
+        world.add_many(prefix, 9, 1, &replica);
         world.settle();
         assert_eq!(["a0", "a1", "a2"].map(|host| world.load(host).get(GPU) / 1000), expected, "{prefix} {patch}");
         assert_eq!(world.pods[&format!("{prefix}0")].to_string().contains("bind"), is_bound_by_us, "{patch}");
@@ -185,6 +188,7 @@ fn a_residents_rule_a_cordoned_domain_and_company_at_home_all_count() {
 fn a_pod_whose_data_is_on_a_peer_goes_only_there_whatever_its_spread() {
     let mut world = World::new("", &[0], &[("priority: 9", &[1]), ("", &[1])]);
     world.add_claim("c", DataSite::Peer("b".to_owned()), "");
+    std::sync::Arc::make_mut(&mut world.peers[1].1[0]).labels.insert("zone".to_owned(), "x".to_owned());
     let zones = spread("").replace("kubernetes.io/hostname", "zone");
     world.add(
         "p",
@@ -192,7 +196,7 @@ fn a_pod_whose_data_is_on_a_peer_goes_only_there_whatever_its_spread() {
         &zones.replace("spec: {", "spec: {volumes: [{name: v, persistentVolumeClaim: {claimName: c}}], "),
     );
     world.add("q", 1, &zones);
-    assert_says(&told(&world.settle(), "q"), "lacks a label");
+    assert_says(&told(&world.settle(), "q"), "spillway-a: its nodes lack the label zone");
     assert_eq!(world.places(), "b0 -");
 }
 
@@ -200,7 +204,7 @@ fn a_pod_whose_data_is_on_a_peer_goes_only_there_whatever_its_spread() {
 fn an_offer_keeps_the_pods_own_constraints() {
     let mut world = World::new(REMOTE, &[], &[("", &[1])]);
     world.add("p", 1, "spec: {nodeSelector: {spillway.dev/peer: a}, tolerations: [{key: own}]}");
-    world.write(1);
+    world.settle();
     let offer = "{key: spillway.dev/virtual-node, operator: Equal, value: spillway-a, effect: NoSchedule}";
     let spec = &world.pods["p"]["spec"];
     assert_eq!(
@@ -214,8 +218,10 @@ fn a_binding_that_a_restart_lost_is_made_again() {
     let mut world = World::new(REMOTE, &[], &[("", &[1])]);
     world.add("p", 1, &spread(""));
     world.write(1);
+    world.serve();
+    world.write(1);
     world.now += 2;
-    assert!(matches!(decide(&world.snapshot()).changes[0][..], [PodChange::Bind(_)]));
+    assert!(matches!(decide(&world.snapshot()).batches[0].steps[0][..], [Change::Bind(_)]));
 }
 
 #[test]
@@ -242,105 +248,10 @@ fn the_dearest_place_has_the_lowest_deletion_cost_also_after_an_edit() {
 }
 
 #[test]
-fn a_group_goes_whole_to_one_site_or_holds_nothing() {
-    let kueue = "metadata: {labels: {kueue.x-k8s.io/pod-group-name: g}, annotations: {kueue.x-k8s.io/pod-group-total-count: '3'}}";
-    let sized = &*member("g", 3);
-    let open = "metadata: {labels: {spillway.dev/group: g}}";
-    let cases: [(&str, u32, Peers, &str, &str); 11] = [
-        ("", 3, &[("priority: 9", &[8])], sized, "home0 home0 home0"),
-        ("", 2, &[("priority: 9", &[2]), ("", &[2, 1])], sized, "b1 b0 b0"),
-        ("", 2, &[(POOLS, &[2, 1])], sized, "a1 a0 a0"),
-        ("strategy: Anywhere", 3, &[("priority: 1", &[3])], sized, "a0 a0 a0"),
-        ("", 2, &[("", &[2]), ("", &[2])], sized, "gated gated gated"),
-        ("limits: {a: {a.test/gpu: 2}}", 0, &[("", &[8])], sized, "gated gated gated"),
-        ("groups: {whenNoneFits: Home}", 2, &[("", &[2])], sized, "home0 home0 -"),
-        ("", 2, &[("", &[2])], kueue, "home0 home0 -"),
-        ("groups: {detect: false}", 2, &[("", &[3])], kueue, "home0 home0 a0"),
-        ("", 2, &[("", &[3])], open, "a0 a0 a0"),
-        ("", 0, &[("", &[2]), ("", &[2])], open, "a0 a0 gated"),
-    ];
-    for (offloading, home, peers, patch, expected) in cases {
-        let mut world = World::new(offloading, &[home], peers);
-        world.add_many("g", 3, 1, patch);
-        world.settle();
-        assert_eq!(world.places(), expected, "{offloading} {peers:?} {patch}");
-    }
-}
-
-#[test]
-fn a_group_that_does_not_fit_hears_what_each_site_lacks() {
-    let mut world = World::new("", &[2], &[("", &[0])]);
-    world.add_many("g", 3, 1, &member("g", 3));
-    insta::assert_snapshot!(told(&world.settle(), "g2"), @"NoPeerFits: No site has room for all 3 members of group g. home: the pod wants 1 a.test/gpu, and the most that one node has free is 0, once 2 of the 3 are there; spillway-a: the pod wants 1 a.test/gpu, and the most that one node has free is 0.");
-}
-
-#[test]
-fn a_bad_size_is_named_and_holds_up_nobody_else() {
-    for (sizes, words) in [
-        (["0", "0"], "is \"0\""),
-        (["10001", "10001"], "from 1 to 10000"),
-        (["two", "two"], "is \"two\""),
-        (["2", "3"], "disagree"),
-    ] {
-        let mut world = World::new(REMOTE, &[], &[("", &[1])]);
-        world.add("g0", 1, &member("g", sizes[0]));
-        world.add("g1", 1, &member("g", sizes[1]));
-        world.add("p", 1, "");
-        assert_says(&told(&world.after(60), "g1"), words);
-        assert_eq!(world.places(), "gated gated a0");
-    }
-}
-
-#[test]
-fn room_is_kept_for_members_that_come_only_once_the_leader_runs() {
-    let mut world = World::new(REMOTE, &[], &[("", &[3]), ("priority: 9", &[2])]);
-    world.add("g0", 1, &member("g", 3));
-    world.after(3);
-    world.add_many("p", 3, 1, "");
-    world.after(60);
-    assert_eq!(world.places(), "a0 b0 b0 -");
-    let mut abandoned = world.clone();
-    abandoned.after(600);
-    assert_eq!(abandoned.places(), "a0 b0 b0 a0");
-    for name in ["g1", "g2"] {
-        world.add(name, 1, &member("g", 3));
-    }
-    world.settle();
-    assert_eq!(world.places(), "a0 a0 a0 b0 b0 -");
-}
-
-#[test]
-fn a_stream_of_small_pods_does_not_starve_a_group() {
-    let mut world = World::new(REMOTE, &[], &[("", &[2, 1])]);
-    world.add_many("p", 3, 1, "");
-    world.settle();
-    world.add_many("g", 3, 1, &member("g", 3));
-    for index in 0..3 {
-        world.after(10);
-        world.add(&format!("q{index}"), 1, "");
-        world.end(&format!("p{index}"));
-    }
-    world.settle();
-    assert_eq!(world.places(), "a1 a0 a0 - - -");
-}
-
-#[test]
-fn a_group_holds_no_room_that_will_never_be_enough() {
-    let mut world = World::new(REMOTE, &[], &[("", &[3])]);
-    world.add("e", 1, REPLICA);
-    world.settle();
-    world.add_many("g", 3, 1, &member("g", 3));
-    world.after(60);
-    world.add("p", 1, "");
-    world.settle();
-    assert_eq!(world.places(), "a0 gated gated gated a0");
-}
-
-#[test]
 fn urgent_work_spills_before_it_preempts_and_then_takes_the_fewest_victims() {
     let mut world = World::new("", &[1], &[("", &[2, 2, 1])]);
     world.add_many("u", 2, 1, URGENT);
-    world.write(9);
+    world.settle();
     assert_eq!(["u0", "u1"].map(|pod| world.pods[pod]["spec"]["tolerations"].is_array()), [false, true]);
     world.add("p0", 2, "");
     world.add("p1", 1, "");
@@ -425,8 +336,8 @@ fn no_pod_stays_gated_once_its_namespace_is_no_longer_offloaded() {
 fn a_pod_goes_home_first_and_else_where_all_its_data_is() {
     let mounts = "spec: {volumes: [{name: d, persistentVolumeClaim: {claimName: d}}, {name: c, persistentVolumeClaim: {claimName: c}}]}";
     for (patch, state, expected, words) in [
-        (mounts.to_owned(), "Bound", "home0 b0", "spillway-b"),
-        (format!("{mounts}, {}", member("g", 2)), "Bound", "b0 b0", "spillway-b"),
+        (mounts.to_owned(), "Bound", "home0 b0", "b is being asked"),
+        (format!("{mounts}, {}", member("g", 2)), "Bound", "b0 b0", "b is being asked"),
         (
             mounts.to_owned(),
             "Unbound",
@@ -551,7 +462,8 @@ fn a_tie_that_comes_later_takes_back_the_replicas_that_were_checked_one_at_a_tim
     let offer = &mut world.pods.get_mut("r2").unwrap()["metadata"]["annotations"]["spillway.dev/offer"];
     *offer = text(offer).replace(",\"untied\":true", "").into();
     world.ties.insert('r', vec![Some(Precaution)]);
-    assert_eq!(world.settle().changes, Vec::<Vec<PodChange>>::new());
+    world.settle();
+    assert_eq!(world.evicted, [""; 0]);
     world.ties.insert('r', vec![Some(Certain)]);
     world.write(usize::MAX);
     assert_eq!(world.evicted, ["r0"]);

@@ -1,18 +1,27 @@
-//! A model of home, its scheduler and its peers, in which decisions are carried out.
+//! A model of home and its scheduler, in which decisions are carried out. `world_peers` has the peers' half.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Value, json};
 
+use super::change::Change;
+use super::group::demand::WorkloadInfo;
+use super::preemption::{Budget, allows};
+use super::refusal::Refusals;
+use super::release::offer_patch;
 use super::returning::Returns;
 use super::snapshot::{NamespaceRules, PeerInfo, Sight, Snapshot, VirtualNodeInfo};
-use super::{Decision, PodChange, decide, needs_gate};
-use crate::api::{ForeignCluster, NamespaceOffloading, keys};
+use super::world_peers::{Conduct, Foreign};
+use super::{Decision, decide, needs_gate};
+use crate::api::{ForeignCluster, GroupPlacement, NamespaceOffloading, keys};
 use crate::devices::plan::Claim;
 use crate::devices::plan::tests::{cluster, slice};
 use crate::fixtures::{at, items, patched, project, real_node, text, typed, yaml};
-use crate::k8s::object::{Key, MetaExt};
+use crate::k8s::object::{Key, MetaExt, string_map};
+use crate::k8s::raw::Raw;
 use crate::k8s::resources::Resources;
 use crate::k8s::selector;
 use crate::model::claim::DataSite;
@@ -20,8 +29,10 @@ use crate::model::claim::location::Location;
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::capacity::{self, Usage};
 use crate::model::node::partition::{NodeSummary, node_specs};
-use crate::model::pod::info::PodInfo;
+use crate::model::pod::info::{PodInfo, SucceededMember};
+use crate::model::pod::membership::Size;
 use crate::model::pod::offer::DELETION_COST;
+use crate::model::workload::Workload;
 use crate::ties::plan::{Certainty, Tie};
 
 pub const GPU: &str = "a.test/gpu";
@@ -30,19 +41,34 @@ pub const GPU: &str = "a.test/gpu";
 pub struct World {
     pub now: i64,
     pub pods: BTreeMap<String, Value>,
+    /// The stand-ins for peers, which the operator forgets when it restarts.
+    pub stand_ins: BTreeMap<String, Value>,
+    pub home_stand_ins: BTreeMap<String, Value>,
+    pub placements: BTreeMap<Key, Arc<GroupPlacement>>,
+    /// The object that states the roles of every detected group.
+    pub parent: Option<Value>,
+    pub succeeded: Vec<Arc<SucceededMember>>,
+    pub budgets: Vec<Budget>,
     pub home: Vec<Arc<NodeSummary>>,
     pub peers: Vec<(Arc<ForeignCluster>, Vec<Arc<NodeSummary>>)>,
-    /// The real node of each pod that runs on a peer.
-    pub hosts: BTreeMap<String, String>,
+    /// How each peer behaves, by its name.
+    pub conduct: BTreeMap<String, Conduct>,
+    /// By the name of its home pod.
+    pub foreign: BTreeMap<String, Foreign>,
     pub offloading: Option<Arc<NamespaceOffloading>>,
     pub claims: BTreeMap<Key, Location>,
     /// The models of each real node's devices, and the resource claims by name.
     pub slices: Vec<(&'static str, &'static str)>,
     pub device_claims: Vec<Arc<Claim>>,
+    /// The pods that were evicted, or deleted with their group.
     pub evicted: Vec<String>,
+    /// An evicted pod stays, as being deleted, until `reap`.
+    pub has_slow_deletions: bool,
     /// By the first letter of pods' names, how sure their tie on each peer is.
     pub ties: BTreeMap<char, Vec<Option<Certainty>>>,
     returns: Returns,
+    refusals: Refusals,
+    parsed: RefCell<BTreeMap<String, (Value, Arc<PodInfo>)>>,
 }
 
 /// Nodes with 8 CPUs and so many GPUs each.
@@ -77,7 +103,17 @@ impl World {
             pods: BTreeMap::new(),
             home: nodes("home", home),
             peers,
-            hosts: BTreeMap::new(),
+            stand_ins: BTreeMap::new(),
+            home_stand_ins: BTreeMap::new(),
+            placements: BTreeMap::new(),
+            parent: None,
+            succeeded: Vec::new(),
+            budgets: Vec::new(),
+            conduct: BTreeMap::new(),
+            foreign: BTreeMap::new(),
+            has_slow_deletions: false,
+            refusals: Refusals::default(),
+            parsed: RefCell::default(),
             offloading: Some(Arc::new(project(&offloading))),
             claims: BTreeMap::new(),
             slices: Vec::new(),
@@ -119,11 +155,55 @@ impl World {
 
     pub fn end(&mut self, name: &str) {
         self.pods.remove(name);
-        self.hosts.remove(name);
+        self.foreign.remove(name);
+    }
+
+    pub fn succeed(&mut self, name: &str) {
+        let pod = serde_json::from_value(self.pods[name].clone()).unwrap();
+        self.succeeded.extend(SucceededMember::of(&pod).map(Arc::new));
+        self.end(name);
+    }
+
+    /// Ends the pods that are being deleted.
+    pub fn reap(&mut self) {
+        for pod in self.infos().iter().filter(|pod| pod.is_deleting) {
+            self.end(&pod.key.name);
+        }
+    }
+
+    /// Forgets what the operator keeps only in memory.
+    pub fn restart(&mut self) {
+        self.stand_ins.clear();
+        self.refusals = Refusals::default();
+        self.returns = Returns::new();
+        for foreign in self.foreign.values_mut() {
+            foreign.answer = None;
+        }
+    }
+
+    /// Parsing is most of what a test does, so each version of a pod is parsed once.
+    fn info(&self, name: &str, pod: &Value) -> Arc<PodInfo> {
+        let mut parsed = self.parsed.borrow_mut();
+        if parsed.get(name).is_none_or(|(known, _)| known != pod) {
+            parsed.insert(name.to_owned(), (pod.clone(), Arc::new(project(pod))));
+        }
+        parsed[name].1.clone()
+    }
+
+    pub fn infos_under(&self, prefix: &str) -> impl Iterator<Item = Arc<PodInfo>> {
+        self.pods.iter().filter(move |(name, _)| name.starts_with(prefix)).map(|(name, pod)| self.info(name, pod))
+    }
+
+    /// Home's pods and the stand-ins for peers, in the order of their names.
+    pub fn infos(&self) -> Vec<Arc<PodInfo>> {
+        let mut pods: Vec<_> =
+            self.pods.iter().chain(&self.stand_ins).map(|(name, pod)| self.info(name, pod)).collect();
+        pods.sort_by(|one, other| one.key.cmp(&other.key));
+        pods
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let pods: Vec<Arc<PodInfo>> = self.pods.values().map(|pod| Arc::new(project(pod))).collect();
+        let pods = self.infos();
         let devices = || cluster(self.slices.iter().map(|(node, models)| slice(node, 1, models)).collect(), Vec::new());
         let named = |pod: &Arc<PodInfo>| {
             let find = |name: &str| self.device_claims.iter().find(|claim| *claim.name == *name).cloned();
@@ -132,13 +212,27 @@ impl World {
         let peer = |(resource, real): &(Arc<ForeignCluster>, Vec<Arc<NodeSummary>>)| {
             let name = resource.metadata.name();
             let nodes = node_specs(name, &resource.spec).into_iter().map(|spec| {
-                let labels = format!("{{{}: {name}, {}: 'true'}}", keys::PEER, keys::VIRTUAL_NODE);
-                let taints = format!("[{{key: {}, value: {}, effect: NoSchedule}}]", keys::VIRTUAL_NODE, spec.name);
+                let labels = string_map([(keys::PEER, name), (keys::VIRTUAL_NODE, "true")]);
+                let taint = Taint {
+                    key: keys::VIRTUAL_NODE.into(),
+                    value: Some(spec.name.clone()),
+                    effect: "NoSchedule".into(),
+                    time_added: None,
+                };
                 let allocatable = capacity::allocatable(&spec, real.iter().map(AsRef::as_ref), &Usage::default());
-                let summary = NodeSummary { allocatable, ..real_node(&spec.name, &labels, &taints, "{}") };
+                let summary = NodeSummary {
+                    name: spec.name.clone(),
+                    labels,
+                    taints: vec![taint],
+                    allocatable,
+                    schedulable: true,
+                    ..NodeSummary::default()
+                };
                 VirtualNodeInfo::new(spec, summary, false)
             });
-            let ours = self.hosts.iter().filter(|(_, host)| host.starts_with(name)).map(|(pod, host)| {
+            let here = || self.foreign.iter().filter(|(_, foreign)| foreign.peer == name);
+            let answers = here().filter_map(|(pod, foreign)| Some((Key::new("shop", pod), foreign.answer.clone()?)));
+            let ours = here().filter_map(|(pod, foreign)| Some((pod, foreign.host.as_ref()?))).map(|(pod, host)| {
                 let labels = json!({keys::HOME: "h", keys::PEER: name, keys::NAMESPACE: "n", keys::SOURCE_UID: pod});
                 Arc::new(crate::fixtures::project(&json!({"metadata": {"labels": labels}, "spec": {"nodeName": host}})))
             });
@@ -148,16 +242,47 @@ impl World {
                 ours: ours.collect(),
                 devices: Some(Box::new(devices())),
             };
-            PeerInfo { resource: resource.clone(), nodes: nodes.collect(), sight }
+            let keeps_addresses = self.conduct.get(name).is_some_and(|conduct| conduct.keeps_addresses);
+            PeerInfo {
+                resource: resource.clone(),
+                nodes: nodes.collect(),
+                sight,
+                answers: answers.collect(),
+                keeps_addresses,
+            }
         };
         let namespace =
-            NamespaceInfo { labels: typed("{kubernetes.io/metadata.name: shop}"), ..NamespaceInfo::default() };
+            NamespaceInfo { labels: string_map([("kubernetes.io/metadata.name", "shop")]), ..NamespaceInfo::default() };
         let ties_of = |pod: &Arc<PodInfo>| {
             let tie = |certainty| Tie { fact: "is tied".to_owned(), fix: "Untie it.".to_owned(), certainty };
             let ties = self.ties.get(&pod.key.name.chars().next()?)?;
             Some((pod.uid.clone(), ties.iter().map(|certainty| certainty.map(tie)).collect()))
         };
-        Snapshot {
+        let mut workloads = BTreeMap::new();
+        for pod in &pods {
+            if let Some(Size::Of(parent)) = pod.membership.as_ref().map(|membership| &membership.size)
+                && let Some(object) = &self.parent
+            {
+                let workload = Workload::read(parent, &Raw::of(object).unwrap()).unwrap();
+                workloads.entry(parent.clone()).or_insert_with(|| WorkloadInfo::new(Arc::new(workload), pod));
+            }
+        }
+        let mut succeeded = BTreeMap::<_, Vec<_>>::new();
+        for member in &self.succeeded {
+            succeeded.entry(Key::new("shop", &member.group)).or_default().push(member.clone());
+        }
+        let snapshot = Snapshot {
+            workloads,
+            succeeded,
+            placements: self.placements.clone(),
+            budgets: self.budgets.clone(),
+            refusals: self.refusals.clone(),
+            home_stand_ins: self
+                .home_stand_ins
+                .iter()
+                .map(|(name, pod)| (name.clone(), self.info(name, pod)))
+                .collect(),
+            may_create_home_stand_ins: true,
             ties: pods.iter().filter_map(ties_of).collect(),
             now: at(self.now),
             device_claims: pods.iter().filter_map(named).collect(),
@@ -171,51 +296,109 @@ impl World {
             most_changes: 100,
             operator_namespace: "spillway-system".to_owned(),
             ..Snapshot::default()
-        }
+        };
+        snapshot.prepared()
     }
 
     /// Decides, and is killed after this many writes.
-    pub fn write(&mut self, budget: usize) -> Decision {
+    pub fn write(&mut self, most: usize) -> Decision {
         let decision = decide(&self.snapshot());
         self.returns = decision.returns.clone();
-        for change in decision.changes.iter().flatten().take(budget) {
-            let name = &change.pod().key.name;
-            let patch = match change {
-                PodChange::Release(release) => release.patch(),
-                PodChange::SetDeletionCost(_, cost) => {
-                    json!({"metadata": {"annotations": {DELETION_COST: cost.to_string()}}})
+        self.refusals = decision.refusals.clone();
+        let mut left = most;
+        for batch in &decision.batches {
+            for step in &batch.steps {
+                let count = left.min(step.len());
+                left -= count;
+                let failures = step[..count].iter().filter(|change| !self.apply(change)).count();
+                if failures > 0 {
+                    break;
                 }
-                PodChange::Bind(_) => continue,
-                PodChange::Evict(..) => {
-                    self.evicted.push(name.clone());
-                    self.end(name);
-                    continue;
-                }
-            };
-            self.pods.insert(name.clone(), patched(self.pods[name].clone(), &patch));
+            }
+        }
+        for placement in decision.records.iter().take(left) {
+            self.placements.insert(placement.metadata.key(), Arc::new(placement.clone()));
         }
         decision
     }
 
-    /// The sum of what the pods on a real node request.
+    pub fn patch(&mut self, name: &str, patch: &Value) {
+        let mut pod = patched(self.pods[name].clone(), patch);
+        if let Some(annotations) = pod["metadata"]["annotations"].as_object_mut() {
+            annotations.retain(|_, value| !value.is_null());
+        }
+        self.pods.insert(name.to_owned(), pod);
+    }
+
+    /// Tells whether the API server accepts the change.
+    fn apply(&mut self, change: &Change) -> bool {
+        let name = change.pod().map(|pod| pod.key.name.as_str()).unwrap_or_default();
+        match change {
+            Change::Reserve { pod, offer } => self.patch(name, &offer_patch(pod, Some(offer))),
+            Change::Withdraw(pod) => self.patch(name, &offer_patch(pod, None)),
+            Change::Release(release) => self.patch(name, &release.patch()),
+            Change::SetDeletionCost { cost, .. } => {
+                self.patch(name, &json!({"metadata": {"annotations": {DELETION_COST: cost.to_string()}}}));
+            }
+            Change::TryEviction(pod) => return allows(&self.budgets, [&**pod]),
+            Change::Evict { pod, .. } | Change::Restart { pod, .. } => self.delete(pod),
+            Change::Record(placement) => {
+                self.placements.insert(placement.metadata.key(), Arc::new((**placement).clone()));
+            }
+            Change::DeletePlacement(placement) => {
+                self.placements.remove(&placement.metadata.key());
+            }
+            Change::AddStandIn(pod) => {
+                self.stand_ins.insert(pod.metadata.name().to_owned(), json!(pod));
+            }
+            Change::RemoveStandIn(key) => {
+                self.stand_ins.remove(&key.name);
+            }
+            Change::CreateHomeStandIn(pod) => {
+                self.home_stand_ins.insert(pod.metadata.name().to_owned(), json!(pod));
+            }
+            Change::DeleteHomeStandIn(pod) => {
+                self.home_stand_ins.remove(&pod.key.name);
+            }
+            // `schedule` binds every pod that has an offer.
+            Change::Bind(_) => {}
+            Change::TryImages { .. } => panic!("no peer of the model has untried images"),
+        }
+        true
+    }
+
+    fn delete(&mut self, pod: &PodInfo) {
+        let name = &pod.key.name;
+        self.evicted.push(name.clone());
+        for budget in self.budgets.iter_mut().filter(|budget| selector::selects(Some(&budget.selector), pod.labels())) {
+            budget.disruptions_allowed -= 1;
+        }
+        if self.has_slow_deletions && pod.node.is_some() {
+            self.patch(name, &json!({"metadata": {"deletionTimestamp": at(self.now)}}));
+        } else {
+            self.end(name);
+        }
+    }
+
+    /// The sum of what our pods on a real node request.
     pub fn load(&self, host: &str) -> Resources {
         let mut sum = Resources::default();
-        let here = self.pods.iter().filter(|(name, pod)| {
-            pod["spec"]["nodeName"] == host || self.hosts.get(*name).is_some_and(|own| own == host)
-        });
-        for (_, pod) in here {
-            sum.add(&project::<PodInfo>(pod).shape.requests);
+        for (name, pod) in self.pods.iter().filter(|(_, pod)| pod["spec"]["nodeName"] == host) {
+            sum.add(&self.info(name, pod).shape.requests);
+        }
+        for foreign in self.foreign.values().filter(|foreign| foreign.host.as_deref() == Some(host)) {
+            sum.add(&foreign.requests);
         }
         sum
     }
 
-    /// Home's scheduler takes up offers, and each peer's does as it is steered, without looking.
+    /// Home's scheduler takes up offers and binds what fits at home. Then each peer does its part.
     pub fn schedule(&mut self) {
-        let mut waiting: Vec<PodInfo> =
-            self.pods.values().map(project).filter(|pod: &PodInfo| pod.is_unbound() && pod.gates.is_empty()).collect();
+        let mut waiting = self.infos();
+        waiting.retain(|pod| pod.is_unbound() && pod.gates.is_empty() && !pod.is_stand_in());
         waiting.sort_by_key(|pod| pod.offer.is_none());
         for pod in waiting {
-            let offer = pod.offer.clone().unwrap_or_default();
+            let offer = pod.offer.clone().filter(|_| !pod.is_reserving()).unwrap_or_default();
             let spec = &pod.shape.spec;
             let fits = |node: &&Arc<NodeSummary>| {
                 let mut wanted = self.load(&node.name);
@@ -233,21 +416,21 @@ impl World {
                     json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}})
                 }
             };
-            self.hosts.extend(offer.node.and(offer.host).map(|host| (pod.key.name.clone(), host.into())));
-            self.pods.insert(pod.key.name.clone(), patched(self.pods[&pod.key.name].clone(), &patch));
+            self.patch(&pod.key.name, &patch);
         }
+        self.serve();
     }
 
     /// Runs until nothing changes, without time passing. Gives the last decision.
     pub fn settle(&mut self) -> Decision {
-        for _ in 0..20 {
+        for _ in 0..40 {
             self.schedule();
             let decision = self.write(usize::MAX);
-            if decision.changes.is_empty() {
+            if decision.batches.is_empty() && decision.records.is_empty() {
                 return decision;
             }
         }
-        panic!("the decisions never end: {:?}", self.write(0).changes);
+        panic!("the decisions never end: {:?}", self.write(0));
     }
 
     pub fn after(&mut self, seconds: i64) -> Decision {
@@ -255,15 +438,28 @@ impl World {
         self.settle()
     }
 
-    /// For each pod in the order of their names: its real node, else its virtual one, else `gated` or `-`.
+    /// For each pod in the order of their names: its real node, else its virtual one, else `gated` or `-`. A pod that is
+    /// only reserved has its place in brackets.
     pub fn places(&self) -> String {
-        let place = |(name, pod): (&String, &Value)| match (self.hosts.get(name), text(&pod["spec"]["nodeName"])) {
-            (Some(host), _) => host.clone(),
-            (None, "") if pod["spec"]["schedulingGates"].is_array() => "gated".to_owned(),
-            (None, "") => "-".to_owned(),
-            (None, node) => node.to_owned(),
+        let place = |(name, pod): (&String, &Value)| {
+            let foreign = self.foreign.get(name);
+            match (foreign, text(&pod["spec"]["nodeName"])) {
+                (Some(foreign), "") => format!("({})", foreign.host.as_ref().unwrap_or(&foreign.peer)),
+                (None, "") if pod["spec"]["schedulingGates"].is_array() => "gated".to_owned(),
+                (None, "") => "-".to_owned(),
+                (_, node) => foreign.and_then(|foreign| foreign.host.clone()).unwrap_or_else(|| node.to_owned()),
+            }
         };
         self.pods.iter().map(place).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Each GroupPlacement's name, state and reason.
+    pub fn groups(&self) -> String {
+        let describe = |(key, placement): (&Key, &Arc<GroupPlacement>)| {
+            let status = placement.status.as_ref().unwrap();
+            format!("{} {:?} {}", key.name, status.state, status.reason)
+        };
+        self.placements.iter().map(describe).collect::<Vec<_>>().join(", ")
     }
 }
 

@@ -1,10 +1,11 @@
 //! Creates a foreign pod, once all that it depends on is on the peer.
 //!
 //! A *dependency* puts something on the peer that the pod needs, such as its copies or tokens. *Losses* are warnings
-//! about what the pod asks for and will not get there. A *gated* pod is created behind our scheduling gate.
+//! about what the pod asks for and will not get there. A *gated* pod is created behind our scheduling gate, and
+//! a *held* one waits for a ConfigMap that does not exist yet, its *hold*.
 
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::Executor;
@@ -12,18 +13,24 @@ use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
 use crate::cluster::bindings::Binding;
-use crate::k8s::object::MetaExt;
+use crate::k8s::object::{Key, MetaExt};
 use crate::k8s::{Api, Error};
 use crate::model::pod::{replica_set, versioned};
 use crate::ownership::plan::is_owned_by;
 use crate::pods::Context;
 use crate::pods::dependency::{BoundPod, Unready};
 use crate::pods::plan::spec::{self, Translated};
-use crate::pods::plan::warnings;
+use crate::pods::plan::{hold, warnings};
 use crate::telemetry::metrics::METRICS;
 
 impl Executor<'_> {
-    pub(super) async fn create(&mut self, bound: BoundPod<'_>, name: &str, gated: bool) -> Result<(), Unready> {
+    pub(super) async fn create(
+        &mut self,
+        bound: BoundPod<'_>,
+        name: &str,
+        gated: bool,
+        hold: Option<&str>,
+    ) -> Result<(), Unready> {
         let Context { peer, foreign, recorder, dependencies, .. } = self.cx;
         let BoundPod { home, binding, arrived, .. } = bound;
         // There is no writer unless the namespace's state allows objects to be created.
@@ -36,6 +43,12 @@ impl Executor<'_> {
         self.controller.stop_waiting(self.key);
 
         pod.metadata.name = Some(name.to_owned());
+        if let Some(hold) = hold {
+            if !home.is_stand_in() {
+                self.check_hold(binding, hold).await?;
+            }
+            hold::add(&mut pod, hold);
+        }
         self.check_versioned_fields(&pods, &pod).await?;
         for dependency in ready {
             losses.extend(dependency.warnings);
@@ -44,15 +57,16 @@ impl Executor<'_> {
             }
         }
         if home.runs_once {
-            let controller = self.namespace_as_controller(binding).ok_or(Unready::Waiting(None))?;
-            pod.metadata.owner_references = Some(vec![controller]);
+            pod.metadata.owner_references = Some(self.owners(bound)?);
         }
         pod.spec.get_or_insert_default().scheduling_gates = gated.then(replica_set::scheduling_gates);
-        // Warnings are found only at creation, so they are written before the pod, where no burst or restart can lose
-        // them.
+        // Warnings are found only at creation. Their Events are written at once and before the pod is created, so that
+        // neither a burst of Events nor a restart of the operator can lose them.
         losses.extend(warnings::about_addresses(home, bound.pod, &peer.addressing()));
-        for loss in losses {
-            recorder.write_now(loss.about::<Pod>(self.key, home.uid())).await?;
+        if !home.is_stand_in() {
+            for loss in losses {
+                recorder.write_now(loss.about::<Pod>(self.key, home.uid())).await?;
+            }
         }
 
         match pods.create(&pod).await {
@@ -64,6 +78,29 @@ impl Executor<'_> {
             METRICS.created_seconds.with_label_values(&[&peer.name]).observe(arrived.elapsed().as_secs_f64());
         }
         Ok(())
+    }
+
+    /// Tries the release as a dry run, so that a quota on ConfigMaps refuses the pod before home binds it.
+    async fn check_hold(&self, binding: &Binding, hold: &str) -> Result<(), Unready> {
+        let key = Key::new(&self.key.namespace, hold);
+        if !self.controller.accepted_holds.has(&key) {
+            let config_maps = binding.of::<ConfigMap>().writer().ok_or(Unready::Waiting(None))?;
+            config_maps.dry_run(&hold::config_map(&binding.owner, hold)).await?;
+            self.controller.accepted_holds.note(key);
+        }
+        Ok(())
+    }
+
+    /// A run-once pod's owners, its controller first. The namespace is always one, so that the pod and its logs
+    /// outlast any other.
+    fn owners(&self, bound: BoundPod) -> Result<Vec<OwnerReference>, Unready> {
+        let namespace = self.namespace_as_controller(bound.binding).ok_or(Unready::Waiting(None))?;
+        for dependency in self.cx.dependencies.iter() {
+            if let Some(controller) = dependency.controller(bound)? {
+                return Ok(vec![controller, OwnerReference { controller: None, ..namespace }]);
+            }
+        }
+        Ok(vec![namespace])
     }
 
     /// The foreign namespace as a pod's controller, once home has recorded its UID.
@@ -84,7 +121,7 @@ impl Executor<'_> {
         let owner = &bound.binding.owner;
         let live = pods.metadata(name).await?;
         let Some(live) = live.filter(|live| !is_owned_by(live, &owner.labels())) else { return Err(conflict.into()) };
-        // Our pod may lose a label before home has recorded it.
+        // The pod is ours after all: it lost one of our labels before home recorded its UID.
         if live.label(keys::SOURCE_UID) == Some(bound.home.uid()) {
             return Ok(self.restore_labels(&live).await?);
         }

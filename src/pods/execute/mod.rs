@@ -17,8 +17,8 @@ use serde_json::Value;
 use translate::Translation;
 
 use super::dependency::{BoundPod, Unready};
-use super::plan::edits;
 use super::plan::lifecycle::Step;
+use super::plan::{edits, hold};
 use super::{Context, Controller, sooner};
 use crate::api::condition::Cause;
 use crate::api::reason::Reason;
@@ -33,7 +33,7 @@ use crate::model::pod::outline::OpenPod;
 /// A wait that no watch of ours ends is looked at again after this long.
 const RECHECK: Duration = Duration::from_secs(5);
 
-// What a pod's writes are about, in the words of an Event.
+// What a write changes. These texts tell writes apart in an `Intent`, and appear in the `WriteUndone` Event.
 const POD: &str = "the foreign pod";
 const LABELS: &str = "the foreign pod's labels";
 const REPLICA_SET: &str = "the pod's ReplicaSet";
@@ -64,7 +64,7 @@ pub(super) struct Executor<'a> {
     binding: Option<&'a Binding>,
     /// What the steps found to be holding the pod up.
     pub blocker: Option<Cause>,
-    /// The peer's words, if it will not give the foreign pod the home pod's new size.
+    /// Why the foreign pod does not get the home pod's new size: the peer's words, or a limit of home's.
     pub refused_resize: Option<Cause>,
     pub requeue_after: RequeueAfter,
 }
@@ -97,12 +97,10 @@ impl<'a> Executor<'a> {
         let mut translation = None;
         for step in steps {
             if *step == Step::HandBack {
-                if let Some(home) = self.home
-                    && self.controller.hand_back(self.key, home).await?
-                {
-                    break;
+                if let Some(home) = self.home {
+                    self.controller.hand_back(self.key, home).await?;
                 }
-                continue;
+                break;
             }
             let Some(binding) = self.binding else { continue };
             if is_removal(step) {
@@ -141,7 +139,12 @@ impl<'a> Executor<'a> {
         let home = translation.home;
         let binding = translation.binding;
         match step {
-            Step::Create { name, gated } => self.create(self.bound(home, binding), name, *gated).await?,
+            Step::Create { name, gated, hold } => {
+                self.create(self.bound(home, binding), name, *gated, hold.as_deref()).await?;
+            }
+            Step::Wake { name, uid, seconds_held, deadline } => {
+                self.patch_pod(binding, name, hold::wake(uid, *seconds_held, *deadline)).await?;
+            }
             Step::Renew { dependency } => self.renew(self.bound(home, binding), *dependency).await?,
             Step::Release { name, uid } => self.patch_pod(binding, name, edits::release(uid)).await?,
             // This gives the foreign pod a deadline of one second, so that its kubelet ends it and its logs stay.
@@ -229,9 +232,9 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Records an Event about the home pod.
+    /// Records an Event about the home pod. A stand-in does not exist at home, and gets none.
     fn warn(&self, cause: &Cause) {
-        if let Some(home) = self.home {
+        if let Some(home) = self.home.filter(|home| !home.stored.is_stand_in()) {
             self.cx.recorder.record(cause.about::<Pod>(self.key, home.uid()));
         }
     }
@@ -241,7 +244,13 @@ impl<'a> Executor<'a> {
         if !error.is_refusal() {
             return None;
         }
-        let cause = Cause::new(Reason::ForeignRefused, format!("{} refused: {}", self.cx.peer.name, error.failure));
+        let mut message = format!("{} refused: {}", self.cx.peer.name, error.failure);
+        if message.contains("PreemptionPolicy (Never)") {
+            message.push_str(
+                ". In the ForeignCluster's spec.classes.priority, map the pod's class to one that never preempts.",
+            );
+        }
+        let cause = Cause::new(Reason::ForeignRefused, message);
         self.warn(&cause);
         Some(cause)
     }
@@ -258,8 +267,8 @@ impl<'a> Executor<'a> {
         self.controller.contention.wrote(Intent::new(home, what));
     }
 
-    /// Puts the answer to a write into its store. No watch will bring an object that lacks our labels, so the pod is
-    /// then looked at again.
+    /// Puts the object that a write returned into its store. If the object lacks our labels, no watch will report its
+    /// changes, so the pod is queued again after `RECHECK`.
     fn note<T: Projection>(&mut self, store: &Store<T>, answer: impl Into<Option<Raw>>) {
         if self.binding.is_some_and(|binding| !binding.note(store, answer)) {
             self.requeue_after = Some(RECHECK);

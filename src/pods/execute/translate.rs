@@ -3,16 +3,20 @@
 //! A *translation* makes the wanted foreign pod from the home pod. That is costly, so a hash of its *inputs* is kept,
 //! and a pod whose inputs have not changed is not translated again.
 
+use k8s_openapi::api::core::v1::PodSpec;
+
 use super::Executor;
 use crate::account::rights::BUDGETS_FLAG;
+use crate::api::condition::Cause;
 use crate::cluster::bindings::Binding;
 use crate::k8s::object::Key;
+use crate::k8s::resources::Resources;
 use crate::model::pod::outline::OpenPod;
 use crate::model::pod::stored::fingerprint;
 use crate::pods::Context;
 use crate::pods::dependency::{BoundPod, Unready};
 use crate::pods::plan::spec::{self, Destination, Translated};
-use crate::pods::plan::{pools, scheduling};
+use crate::pods::plan::{pools, resize, scheduling};
 
 /// The translation of one home pod, which the steps of a pass share.
 pub(super) struct Translation<'a> {
@@ -21,6 +25,12 @@ pub(super) struct Translation<'a> {
     /// The fingerprint of the home pod, the peer's configuration and the virtual node, from before any translating.
     pub inputs: u64,
     translated: Option<Translated>,
+}
+
+/// A resize that must wait. The translation keeps the earlier size, so that a replacement has that too.
+struct Deferral {
+    size: PodSpec,
+    cause: Cause,
 }
 
 impl Translation<'_> {
@@ -69,6 +79,7 @@ impl<'a> Executor<'a> {
         // Labels that the pod requires and that no node has any more are treated as the virtual node's own, so that the
         // foreign pod does not require them.
         node_spec.extras.labels.extend(scheduling::withdrawn_labels(bound.pod, &node_labels, real_nodes));
+        node_spec.real_topologies = scheduling::real_topologies(bound.pod, &node_spec, real_nodes);
         let destination = Destination {
             owner: &bound.binding.owner,
             peer: self.config.spec(),
@@ -80,11 +91,25 @@ impl<'a> Executor<'a> {
             filter: &home.settings.filter,
             may_hold_up_drains: peer.is_granted(BUDGETS_FLAG),
         };
-        spec::translate(bound.pod, &destination, |spec| {
+        let deferral = self.deferral(bound);
+        let translated = spec::translate(bound.pod, &destination, |spec| -> Result<(), Unready> {
+            if let Some(deferral) = &deferral {
+                resize::set_size(spec, &deferral.size);
+            }
             for dependency in dependencies.iter() {
                 dependency.rewrite(bound, spec)?;
             }
             Ok(())
-        })
+        })?;
+        Ok(Translated { deferred_resize: deferral.map(|deferral| deferral.cause), ..translated })
+    }
+
+    fn deferral(&self, bound: BoundPod) -> Option<Deferral> {
+        let foreign = self.cx.foreign.current_pod(self.key, bound.home).map(|foreign| foreign.object.open());
+        let size = resize::earlier_size(bound.pod, foreign.as_ref());
+        let present = size.as_ref().map(Resources::requested_by);
+        let cause =
+            self.cx.dependencies.iter().find_map(|dependency| dependency.defer_resize(bound, present.as_ref()))?;
+        Some(Deferral { size: size?, cause })
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps a foreign pod and its ReplicaSet up to date. What was so before, with the same inputs, is not checked again.
+//! Keeps a foreign pod and its ReplicaSet up to date. One that was found up to date is not checked again until its
+//! inputs change.
 //!
 //! The *inputs* are a hash of what the home pod's translation into a foreign pod reads. `wanted` makes that
 //! translation, `must_pause` holds back a write that the peer keeps undoing, and `note` puts a write's answer into its
@@ -10,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
 use super::translate::Translation;
-use super::{Executor, LABELS, POD, REPLICA_SET};
+use super::{Executor, LABELS, POD, RECHECK, REPLICA_SET};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
@@ -20,6 +21,7 @@ use crate::k8s::{Error, NotFoundExt, names};
 use crate::model::pod::replica_set::{self, ForeignReplicaSet};
 use crate::model::pod::stored::fingerprint;
 use crate::pods::plan::edits;
+use crate::pods::sooner;
 
 /// A hash that records that a translation with these inputs gives a template with this digest.
 fn template_fingerprint(inputs: u64, digest: Option<&str>) -> u64 {
@@ -40,8 +42,14 @@ impl<'a> Executor<'a> {
         let Some(pods) = translation.binding.of::<Pod>().updater() else { return Ok(()) };
         let Some(wanted) = self.wanted(translation) else { return Ok(()) };
         let edits = edits::edits(&home.outline, &foreign.object.open(), wanted);
+        if wanted.deferred_resize.is_some() {
+            self.refused_resize.clone_from(&wanted.deferred_resize);
+            self.requeue_after = sooner(self.requeue_after, Some(RECHECK));
+        }
         if edits.is_empty() {
-            self.controller.up_to_date.note_pod(self.key, inputs);
+            if wanted.deferred_resize.is_none() {
+                self.controller.up_to_date.note_pod(self.key, inputs);
+            }
             return Ok(());
         }
         if self.must_pause(home.stored, POD) {
@@ -62,7 +70,8 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Creates the ReplicaSet that adopts the foreign pod, if it is this pod's turn.
+    /// Creates the ReplicaSet that adopts the foreign pod. These creations are limited in rate, so `adoption` may make
+    /// the pod wait for its turn.
     pub(super) async fn create_replica_set(&mut self, translation: &mut Translation<'a>) -> Result<(), Error> {
         if !self.controller.adoption.take_turn(self.key) {
             return Ok(());
@@ -96,10 +105,11 @@ impl<'a> Executor<'a> {
         gated: bool,
     ) -> Result<(), Error> {
         let Some(live) = self.cx.foreign.replica_sets.get(self.key) else { return Ok(()) };
-        // A replacement of a size that the peer refuses could not run either, so the template then stays.
-        let is_current = !live.scaled
-            && live.gated == gated
-            && (self.refused_resize.is_some() || self.has_current_template(translation, &live));
+        // If the peer has refused the pod's new size, a replacement of that size could not run either. So the template
+        // keeps the old size.
+        let is_infeasible = self.refused_resize.as_ref().is_some_and(|why| why.reason == Reason::Infeasible);
+        let is_current =
+            !live.scaled && live.gated == gated && (is_infeasible || self.has_current_template(translation, &live));
         if is_current {
             return Ok(());
         }

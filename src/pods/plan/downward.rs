@@ -43,7 +43,8 @@ pub fn redirect(home: &Pod, peer: &ForeignClusterSpec, own: StringMap, spec: &mu
     if overflows || annotations.is_empty() {
         annotations.extend(own);
     } else {
-        // The pod reads only the values, so the largest originals can stay home.
+        // The pod reads only the annotations that `redirect_in` made, so the largest of the home pod's own can stay
+        // home.
         add_smallest_that_fit(&mut annotations, own);
     }
     let message = "The pod's annotations are too large to be repeated for the downward API, so it shows those of the foreign pod, with Spillway's and the peer's among them.";
@@ -139,7 +140,7 @@ impl<'a> FieldPath<'a> {
     }
 }
 
-/// One value of the labels or annotations, or without a key all but our own, a line for each.
+/// The value of the label or annotation `key`. Without a key, gives a line for each entry that Spillway did not add.
 fn map_value(map: Option<&StringMap>, key: Option<&str>) -> String {
     let Some(map) = map else { return String::new() };
     if let Some(key) = key {

@@ -37,7 +37,11 @@ impl Sent {
         Self { images: images.collect(), resources: names::digest(&json!([spec.resources, of_containers])) }
     }
 
-    fn read(pod: &Pod) -> Self {
+    pub fn has_size_of(&self, spec: &PodSpec) -> bool {
+        self.resources == Self::of(spec).resources
+    }
+
+    pub fn read(pod: &Pod) -> Self {
         serde_json::from_str(pod.metadata.annotation(keys::SENT).unwrap_or_default()).unwrap_or_default()
     }
 }
@@ -134,6 +138,12 @@ fn main_patch(live: &Pod, wanted: &Pod, specs: Specs, is_resizing: bool) -> Opti
         is_new.then(|| json!({"name": wanted.name, "image": wanted.image}))
     });
     let mut merged = ownership::plan::overlay(&live.metadata, &super::queue::without_keys(&wanted.metadata));
+    // The annotations of a held pod are not in its translation, so they are carried over from the live pod.
+    for key in [keys::HELD_BY, keys::HELD_FOR] {
+        if let Some(value) = live.metadata.annotation(key) {
+            merged.annotate(key, value);
+        }
+    }
     // The new size counts as sent only once the peer has taken it.
     if is_resizing {
         merged.annotate(keys::SENT, json!(Sent { resources: sent.resources, ..Sent::read(wanted) }).to_string());
@@ -141,7 +151,8 @@ fn main_patch(live: &Pod, wanted: &Pod, specs: Specs, is_resizing: bool) -> Opti
     if merged != live.metadata {
         patch["metadata"] = merge_patch(&json!(live.metadata), &json!(merged)).unwrap_or_default();
     }
-    if let Some(deadline) = specs.wanted.active_deadline_seconds
+    if let Some(seconds) = specs.wanted.active_deadline_seconds
+        && let Some(deadline) = super::hold::deadline_of(live, seconds)
         && specs.live.active_deadline_seconds.is_none_or(|live| deadline < live)
     {
         patch["spec"]["activeDeadlineSeconds"] = deadline.into();

@@ -28,7 +28,7 @@ pub fn count(event: &Event) -> i32 {
     event.series.as_ref().and_then(|series| series.count).or(event.count).unwrap_or(1).max(1)
 }
 
-fn last_happened(event: &Event) -> Option<Timestamp> {
+pub fn last_happened(event: &Event) -> Option<Timestamp> {
     let in_series = event.series.as_ref().and_then(|series| Some(series.last_observed_time.as_ref()?.0));
     let last = event.last_timestamp.as_ref().map(|time| time.0);
     let first = event.event_time.as_ref().map(|time| time.0);

@@ -38,7 +38,8 @@ fn steps(home: &Value, world: &World, replica_set: Option<&ForeignReplicaSet>, n
         permit: Permit::All,
         draining: false,
         unoffloaded: None,
-        assembly: None,
+        is_released: &|_| false,
+        cannot_mount: false,
         hand_back_after: Some(SignedDuration::from_secs(20)),
         now: at(now),
     };
@@ -185,6 +186,12 @@ fn only_a_lasting_refusal_of_a_pod_that_we_placed_hands_it_back() {
             false,
         ),
         ("spec: {tolerations: [{key: spillway.dev/virtual-node, operator: Exists}]}", 120, false),
+        (r#"metadata: {annotations: {spillway.dev/offer: '{"pod":"h","group":{"name":"ranks"}}'}}"#, 120, false),
+        (
+            r#"metadata: {annotations: {spillway.dev/offer: '{"pod":"h","node":"spillway-farm","reservation":{}}'}}"#,
+            120,
+            false,
+        ),
         ("metadata: {ownerReferences: [{kind: Job, controller: true}]}", 120, false),
     ] {
         assert_eq!(steps(&refused(patch), &World::default(), None, now) == [Step::HandBack], is_handed_back, "{patch}");
@@ -289,5 +296,119 @@ fn a_controllers_pod_that_loses_its_empty_dir_fails_and_a_bare_one_is_replaced()
             let is_disrupted = items(&world.status()["conditions"]).iter().any(|own| own["type"] == "DisruptionTarget");
             assert_eq!((text(&world.status()["phase"]), is_disrupted), (phase, phase == "Failed"), "{kind} {loss:?}");
         }
+    }
+}
+
+#[test]
+fn a_replica_that_cannot_pull_is_handed_back_unless_it_has_run() {
+    for (state, now, is_handed_back) in [
+        ("state: {waiting: {reason: ImagePullBackOff}}", 120, true),
+        ("state: {waiting: {reason: ImagePullBackOff}}", 119, false),
+        ("state: {waiting: {reason: ContainerCreating}}", 120, false),
+        ("state: {waiting: {reason: ImagePullBackOff}}, lastState: {terminated: {}}", 120, false),
+    ] {
+        let mut world = World::after(MEMBER, &[Reconcile, Reconcile, Reconcile]);
+        let stuck = yaml(&format!("{{spec: {{nodeName: real}}, status: {{containerStatuses: [{{{state}}}]}}}}"));
+        world.abroad.pods[0] = patched(world.abroad.pods[0].take(), &stuck);
+        let steps = steps(world.home.as_ref().unwrap(), &world, None, now);
+        assert_eq!(steps.contains(&Step::HandBack), is_handed_back, "{state} at {now}");
+    }
+}
+
+const HOLD: [Event; 4] = [Reserved, Reconcile, KubeletStarts, Reconcile];
+
+#[test]
+fn a_reserved_pod_starts_only_after_its_commit_its_record_and_its_release() {
+    for kind in [STATELESS, ONCE, MEMBER] {
+        let mut world = World::unbound(kind, &HOLD).settle();
+        assert!(world.starts.is_empty() && world.abroad.pods.len() == 1 && world.abroad.holds.is_empty());
+        assert_eq!(world.status(), &yaml("phase: Pending"));
+        for event in [Committed, ReleaserSyncs, KubeletStarts, Reconcile, Reconcile, KubeletStarts] {
+            world.play(event);
+        }
+        assert!(world.starts.is_empty() && world.abroad.replica_set.is_none());
+        assert_eq!(world.status()["containerStatuses"][0]["state"], yaml("waiting: {reason: ContainerCreating}"));
+        for event in [ReleaserSyncs, Reconcile] {
+            world.play(event);
+        }
+        assert!(foreign(&world.abroad.pods[0]).was_woken);
+        let mut world = world.settle();
+        assert!(holds(&world.pod(), "Ready") && world.made == 1 && world.starts["h"] == 1);
+        assert_eq!(world.abroad.replica_set.is_some(), kind != ONCE);
+        world.play(HomeDeleted);
+        assert!(world.settle().abroad.holds.is_empty());
+    }
+}
+
+#[test]
+fn a_withdrawn_pod_leaves_nothing_and_earns_no_backoff() {
+    let mut world = World::unbound(MEMBER, &[]);
+    for attempt in 1..=5 {
+        for event in [Reserved, Reconcile, Reconcile, KubeletStarts] {
+            world.play(event);
+        }
+        assert_eq!((world.made, world.abroad.pods.len()), (attempt, 1));
+    }
+    for event in [Withdrawn, Crash(0), Reconcile, Reconcile] {
+        world.play(event);
+    }
+    assert!(world.abroad.pods.is_empty() && world.abroad.tokens.is_none() && world.starts.is_empty());
+}
+
+#[test]
+fn a_member_that_is_deleted_before_its_release_waits_for_no_grace() {
+    let events = [&HOLD[..], &[Committed, Reconcile, HomeDeleted, Reconcile, Reconcile]].concat();
+    assert_eq!(World::unbound(MEMBER, &events).home, None);
+}
+
+#[test]
+fn a_held_pod_is_made_again_if_it_is_deleted_and_not_if_it_is_rejected() {
+    let deleted = World::unbound(ONCE, &[&HOLD[..], &[NodeLost, Reconcile].repeat(4)].concat());
+    assert_eq!((deleted.made, deleted.settle().made), (3, 4));
+    let mut rejected = World::unbound(ONCE, &[Reserved]);
+    rejected.rejection = Some("OutOfcpu");
+    let rejected = rejected.settle();
+    assert_eq!((rejected.made, rejected.status()), (1, &yaml("phase: Pending")));
+    let committed = World::unbound(ONCE, &[&HOLD[..], &[Committed, Evicted, Reconcile]].concat()).settle();
+    assert_eq!((text(&committed.status()["phase"]), committed.made), ("Running", 2));
+}
+
+#[test]
+fn in_any_order_of_events_a_reserved_pod_starts_at_most_once_and_never_before_its_commit() {
+    let taken = RefCell::new(BTreeSet::new());
+    let committed = [&HOLD[..], &[Committed]].concat();
+    let released = [&committed[..], &[Reconcile, ReleaserSyncs]].concat();
+    let event = prop_oneof![
+        10 => event().prop_filter("the pod keeps its UID", |event| *event != HomeReplaced),
+        3 => select(&[Committed, ReleaserSyncs][..]),
+        1 => select(&[Reserved, Withdrawn][..]),
+    ];
+    let beginnings = select(vec![vec![Reserved], HOLD.to_vec(), committed, released]);
+    let cases = (select(&[STATELESS, ONCE, MEMBER][..]), beginnings, prop::collection::vec(event, 0..50));
+    under_seeds(75, &cases, |(kind, beginning, rest)| {
+        let mut world = World::unbound(kind, &beginning);
+        for event in &rest {
+            world.play(*event);
+            prop_assert!(!world.is_unbound() || world.starts.is_empty());
+            prop_assert!(kind != MEMBER || world.containers.len() <= 1);
+        }
+        world.play(Withdrawn);
+        let world = world.settle();
+        taken.borrow_mut().extend(world.taken.clone());
+        prop_assert!(kind != ONCE || world.starts.values().all(|starts| *starts == 1));
+        if world.home.is_none() || world.is_unbound() {
+            prop_assert!(world.home.is_none() || world.starts.is_empty());
+            prop_assert!(
+                world.abroad.pods.is_empty() && world.abroad.tokens.is_none() && world.abroad.holds.is_empty()
+            );
+        } else if Phase::of(&world.pod()).is_final() {
+            prop_assert!(kind == ONCE && world.containers.is_empty() && world.abroad.holds.is_empty());
+        } else {
+            prop_assert!(holds(&world.pod(), "Ready") && world.containers.len() == 1);
+        }
+        Ok(())
+    });
+    for step in ["Wake", "a sweep", "CreateReplicaSet", "Evict"] {
+        assert!(taken.borrow().contains(step), "{step}");
     }
 }

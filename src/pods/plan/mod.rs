@@ -1,20 +1,23 @@
 //! From a home pod to its foreign pod, and its status back.
 
-pub mod assembly;
+pub mod answer;
 pub mod backoff;
 mod downward;
 pub mod edits;
 pub mod events;
 pub mod hand_back;
+pub mod hold;
 pub mod lifecycle;
 #[cfg(test)]
 mod lifecycle_model;
 #[cfg(test)]
 mod lifecycle_tests;
+pub mod news;
 pub mod outage;
 pub mod platform;
 pub mod pools;
 pub mod queue;
+pub mod resize;
 pub mod scheduling;
 pub mod spec;
 pub mod status;

@@ -1,10 +1,10 @@
 //! What becomes of a pod while its peer, or Spillway, is silent.
 //!
 //! Kubernetes evicts the pods of a NotReady node after five minutes. The foreign pod runs on meanwhile, so that would
-//! run a job twice and then discard the older run. Only a pod that its controller replaces at no cost may go so.
+//! run a job twice and then discard the older run. By default, only a stateless replica is left to that eviction.
 //!
 //! A pod's *tolerance* is how long it waits for a silent peer before it is given up. An *exclusive* pod is a
-//! StatefulSet member or has claims, so two copies of it must never run at once.
+//! StatefulSet member or has claims, so it must never run twice at once.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
@@ -19,7 +19,7 @@ use crate::model::pod::membership::Membership;
 
 /// The API server gives this toleration to every pod that states none.
 const DEFAULT_SECONDS: i64 = 300;
-/// Kubernetes counts a toleration in nanoseconds, which much more would overflow.
+/// Kubernetes converts a toleration to nanoseconds, and a much larger number of seconds would overflow there.
 const MOST_SECONDS: i64 = i32::MAX as i64;
 
 /// How long a pod stays bound during an outage.
@@ -70,7 +70,9 @@ fn own_tolerance(pod: &Pod) -> Option<Tolerance> {
 }
 
 fn is_stateless_replica(home: &HomePod, pod: &Pod) -> bool {
-    home.controller.is_some() && !home.runs_once && !home.is_exclusive() && Membership::of(pod).is_none()
+    // Ray, Spark and Dask go on without a lost worker, so their pods are best replaced.
+    let is_replaceable = Membership::of(pod).is_none_or(|member| member.only_without_network);
+    home.controller.is_some() && !home.runs_once && !home.is_exclusive() && is_replaceable
 }
 
 /// `stated` is the namespace's `outageToleranceSeconds`. Where the pod states a time too, the longer one holds.
@@ -81,14 +83,15 @@ pub fn tolerance(home: &HomePod, pod: &Pod, stated: Option<i64>) -> Tolerance {
     longer.unwrap_or(default)
 }
 
-/// The merge patch with which Kubernetes bears an outage for this long, if the pod needs one.
+/// The merge patch for the pod's tolerations, so that Kubernetes does not evict it before `tolerance` is over. `None`
+/// if they need no change.
 pub fn toleration_patch(pod: &Pod, tolerance: Tolerance) -> Option<Value> {
     let has_defaults = own_tolerance(pod).is_none();
     let mut wanted = tolerations(pod).to_vec();
     for toleration in wanted.iter_mut().filter(|own| is_about_outages(own)) {
         if has_defaults {
-            // We enforce a shorter time by failing the pod. As a toleration it could evict the pod while the operator
-            // restarts.
+            // A tolerance below the default is enforced by failing the pod. As a toleration, so short a time could
+            // evict the pod while the operator restarts.
             toleration.toleration_seconds = tolerance.max(Tolerance::Seconds(DEFAULT_SECONDS)).seconds();
         } else if Tolerance::of(toleration) < tolerance {
             toleration.toleration_seconds = tolerance.seconds();
@@ -163,6 +166,7 @@ mod tests {
             (&[REPLICA, ONCE], Some(300), None, Unlimited, None),
             (&[REPLICA, claim], Some(300), None, Unlimited, None),
             (&[REPLICA, member], Some(300), None, Unlimited, None),
+            (&[REPLICA, "metadata: {labels: {dask.org/cluster-name: d}}"], Some(300), None, Seconds(300), Some(300)),
             (&[&stateful], Some(300), None, Unlimited, None),
             (&[], Some(300), None, Unlimited, None),
             (&[ONCE], Some(20), None, Seconds(20), Some(20)),

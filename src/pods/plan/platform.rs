@@ -51,7 +51,8 @@ pub fn rewrite(home: &Pod, node_labels: &StringMap, spec: &mut PodSpec) {
     if foreign_account(home).is_some() {
         drop_cloud_identity(spec);
     }
-    // Any other peer would run the image's own user, who may be root.
+    // The IDs are dropped only for an OpenShift peer, which assigns its own. Any other peer would then run the image's
+    // own user, who may be root.
     if node_labels.contains_key(OPENSHIFT_NODE)
         && let Some(constraint) = home.metadata.annotation("openshift.io/scc")
     {
@@ -59,7 +60,8 @@ pub fn rewrite(home: &Pod, node_labels: &StringMap, spec: &mut PodSpec) {
     }
 }
 
-/// The peer's webhook keeps the variables that are set, so home's role would be asked for with the peer's token.
+/// Removes what home's cloud identity webhook injected. The peer's webhook keeps variables that are already set, so the
+/// pod would otherwise ask for home's role with the peer's token.
 fn drop_cloud_identity(spec: &mut PodSpec) {
     for identity in CLOUD_IDENTITIES {
         let is_injected = |volume: &str| volume.starts_with(identity.volume_prefix);
@@ -83,7 +85,9 @@ fn has_only_a_level(options: &SELinuxOptions) -> bool {
     *options == SELinuxOptions { level: options.level.clone(), ..SELinuxOptions::default() }
 }
 
-/// The foreign namespace has other ranges. The peer fills in its own, and refuses home's.
+/// Removes the user, groups and SELinux level that home's OpenShift assigned. `constraint` names the
+/// SecurityContextConstraints that admitted the pod. The foreign namespace has other ranges, so the peer would refuse
+/// home's.
 fn drop_assigned_ids(constraint: &str, spec: &mut PodSpec) {
     let is_assigned = |id: &mut i64| constraint.starts_with("restricted") || *id >= FIRST_ASSIGNED_ID;
     let clear = |user: &mut Option<i64>, selinux: &mut Option<SELinuxOptions>| {

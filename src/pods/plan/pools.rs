@@ -1,7 +1,8 @@
-//! The node affinity that keeps a virtual node's pods off the real nodes of the pools before it.
+//! The node affinity that keeps a virtual node's pods off the real nodes of other pools. A real node belongs to the
+//! first pool that selects it, so only the earlier pools are excluded.
 //!
-//! The terms are the leaves of a decision tree over the pools' labels. Pools that share their keys give a small tree.
-//! Others multiply its leaves, and then only the branches in which the peer has nodes are kept.
+//! The affinity's terms are the leaves of a decision tree over the pools' labels. Pools that select by the same keys
+//! give a small tree. If there are more than `MOST_TERMS` leaves, branches without real nodes are dropped.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +17,8 @@ const MOST_TERMS: usize = 64;
 /// Requirements that all hold on a node that is in none of the pools.
 pub type Term = Vec<NodeSelectorRequirement>;
 
-/// At least one term, of which a node must match any. The peer's nodes are asked for only if they are needed.
+/// The terms of which a node must match one. `nodes` gives the peer's nodes, and is called only if the tree is too
+/// large.
 pub fn outside_other_pools<N: AsRef<NodeSummary>>(
     node_spec: &VirtualNodeSpec,
     nodes: impl FnOnce() -> Vec<N>,

@@ -19,7 +19,7 @@ use crate::k8s::selector;
 use crate::model::namespace::{ForeignNamesOf, NAME_LABEL};
 use crate::model::node::partition::{NodeSummary, VirtualNodeSpec};
 use crate::model::node::{HOSTNAME, is_virtual_only};
-use crate::model::pod::topology::required_node_rules;
+use crate::model::pod::topology::{anti_affinity_keys, required_node_keys, required_node_rules};
 use crate::ownership::plan::is_our_key;
 
 /// A spec that holds only the constraints for the peer's scheduler. A node must match one of `pool_terms`, if any.
@@ -101,7 +101,8 @@ pub fn prefer_host(spec: &mut PodSpec, host: &str) {
 }
 
 /// What the admission plugin ExtendedResourceToleration would add, which is off on most self-built peers.
-/// Only taints that exist are tolerated, since the account's terms may refuse any other key.
+/// The pod tolerates the real nodes' taints that are named after a resource that it requests. It also tolerates the
+/// taint for a resource that only nodes still to be added have, or the autoscaler would add none for it.
 pub fn resource_tolerations(
     requests: &Resources,
     node_spec: &VirtualNodeSpec,
@@ -113,11 +114,18 @@ pub fn resource_tolerations(
     }
     let nodes = nodes();
     let taints = nodes.iter().filter(|node| node_spec.includes(node)).flat_map(|node| node.resource_taints(requests));
-    let distinct: BTreeSet<_> = taints.map(|taint| (&taint.key, &taint.effect)).collect();
+    let mut distinct: BTreeSet<_> = taints.map(|taint| (taint.key.as_str(), taint.effect.as_str())).collect();
+    let promised = Resources::parse(node_spec.autoscaling.as_ref().map(|autoscaling| &autoscaling.node_capacity));
+    for (name, _) in requests.devices() {
+        let exists = nodes.iter().any(|node| node_spec.includes(node) && node.allocatable.get(name) > 0);
+        if promised.get(name) > 0 && !exists {
+            distinct.insert((name, "NoSchedule"));
+        }
+    }
     let tolerations = distinct.into_iter().map(|(key, effect)| Toleration {
-        key: Some(key.clone()),
+        key: Some(key.to_owned()),
         operator: Some("Exists".to_owned()),
-        effect: Some(effect.clone()),
+        effect: Some(effect.to_owned()),
         ..Toleration::default()
     });
     tolerations.collect()
@@ -141,10 +149,32 @@ fn travels(toleration: &Toleration, node_spec: &VirtualNodeSpec) -> bool {
 
 /// Whether the peer's real nodes can have this topology key.
 fn is_real_topology(key: &str, node_spec: &VirtualNodeSpec) -> bool {
-    key == HOSTNAME || !is_virtual_only(key, node_spec)
+    key == HOSTNAME || !is_virtual_only(key, node_spec) || node_spec.real_topologies.contains(key)
 }
 
-/// Removes what only chose the virtual node.
+/// Whether any real node behind the virtual node has this label.
+pub fn has_real_label<'a>(
+    node_spec: &VirtualNodeSpec,
+    mut nodes: impl Iterator<Item = &'a NodeSummary>,
+    key: &str,
+) -> bool {
+    nodes.any(|node| node.labels.contains_key(key) && node_spec.includes(node))
+}
+
+/// The topology keys of the pod's required rules that count as virtual-only, but that real nodes have too. Rules with
+/// these keys are kept on the peer.
+pub fn real_topologies(
+    pod: &Pod,
+    node_spec: &VirtualNodeSpec,
+    nodes: impl Fn() -> Vec<Arc<NodeSummary>>,
+) -> BTreeSet<String> {
+    let keys = pod.spec.iter().flat_map(|spec| required_node_keys(spec).chain(anti_affinity_keys(spec)));
+    let doubtful = keys.filter(|key| !is_real_topology(key, node_spec));
+    let real = doubtful.filter(|key| has_real_label(node_spec, nodes().iter().map(AsRef::as_ref), key));
+    real.map(str::to_owned).collect()
+}
+
+/// Removes the requirements that served only to choose the virtual node: its name and its virtual-only labels.
 fn strip_virtual(term: &mut NodeSelectorTerm, node_spec: &VirtualNodeSpec) {
     term.match_fields = None;
     let mut rules = term.match_expressions.take().unwrap_or_default();
@@ -219,7 +249,8 @@ pub fn covers_namespace(term: &PodAffinityTerm, labels: &StringMap) -> Option<bo
     Some(is_listed || (selector.is_some() && selector::selects(selector, labels)))
 }
 
-/// Names the foreign namespaces one by one, since they lack home's labels and others on the peer may have them.
+/// Replaces a term's namespaces and selector with a list of foreign namespaces. A selector would not work: those lack
+/// home's labels, and other namespaces on the peer may have them.
 fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: ForeignNamesOf) {
     if covers_namespace(term, &StringMap::new()).is_none() {
         return;
@@ -235,7 +266,7 @@ fn translate_namespaces(term: &mut PodAffinityTerm, namespaces: ForeignNamesOf) 
 }
 
 /// The labels that a bound pod requires, and that neither its virtual node nor any real node has. The virtual node had
-/// them when the pod was bound, and a kubelet would not mind their going.
+/// them when the pod was bound, and a kubelet would keep the pod running after their removal.
 pub fn withdrawn_labels(
     pod: &Pod,
     node_labels: &StringMap,
@@ -259,7 +290,18 @@ pub fn withdrawn_labels(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{home_pod, namespaces, real_node, typed};
+    use crate::fixtures::{home_pod, namespaces, real_node, resources, typed};
+
+    #[test]
+    fn a_pool_without_nodes_has_the_taints_of_its_resources_tolerated() {
+        let autoscaling = Some(typed("{nodeCapacity: {x/gpu: '8', x/nic: '1'}, maxNodes: 2}"));
+        let pool = VirtualNodeSpec { autoscaling, ..VirtualNodeSpec::default() };
+        let requests = resources("{cpu: 1, x/gpu: 1, x/fpga: 1}");
+        let expected: Vec<Toleration> = typed("[{key: x/gpu, operator: Exists, effect: NoSchedule}]");
+        assert_eq!(resource_tolerations(&requests, &pool, Vec::new), expected);
+        let untainted = || vec![Arc::new(real_node("n", "{}", "[]", "{x/gpu: 8}"))];
+        assert_eq!(resource_tolerations(&requests, &pool, untainted), []);
+    }
 
     #[test]
     fn only_terms_that_chose_the_virtual_node_apply() {
@@ -286,6 +328,21 @@ mod tests {
                 foreign,
                 "{home}"
             );
+        }
+    }
+
+    #[test]
+    fn a_rule_travels_if_the_real_nodes_have_its_key_although_the_virtual_node_sets_it() {
+        let spread =
+            "spec: {topologySpreadConstraints: [{topologyKey: rack, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}]}";
+        let pod: Pod = serde_json::from_value(home_pod(spread)).unwrap();
+        for (labels, travels) in [("{rack: a}", true), ("{}", false)] {
+            let mut node_spec = VirtualNodeSpec { extras: typed("{labels: {rack: x}}"), ..VirtualNodeSpec::default() };
+            node_spec.real_topologies =
+                real_topologies(&pod, &node_spec, || vec![Arc::new(real_node("n", labels, "[]", "{}"))]);
+            let foreign =
+                constraints_on_peer(pod.spec.as_ref().unwrap(), &node_spec, &StringMap::new(), &namespaces, &[]);
+            assert_eq!(foreign.topology_spread_constraints.is_some(), travels, "{labels}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! The foreign pod for a home pod. Every field passes unless a reason is given here.
+//! The foreign pod for a home pod. Every field is sent unchanged unless a reason is given here.
 //!
 //! Making it is called *translating* the pod. A *dependency* puts something on the peer that the pod needs: copies,
 //! claims or tokens. The *offer* is the annotation in which placement recorded where it sent the pod.
@@ -43,6 +43,8 @@ pub struct Translated {
     pub ephemeral: Vec<EphemeralContainer>,
     /// What could not be honoured.
     pub losses: Vec<Cause>,
+    /// Why `pod` has an earlier size than the home pod.
+    pub deferred_resize: Option<Cause>,
 }
 
 /// `rewrite` points the spec at what the pod's dependencies have put on the peer.
@@ -53,8 +55,10 @@ pub fn translate<E>(
 ) -> Result<Translated, E> {
     let mut spec = foreign_spec(home, destination);
     let offer = Offer::of(&home.metadata).unwrap_or_default();
-    // Placement counted on one real node, which the peer's scheduler would not choose by itself.
+    // Placement counted on one real node, which the peer's scheduler would not choose by itself. If the ForeignCluster
+    // names a Kueue `queue`, that chooses the nodes instead.
     if offer.steer
+        && destination.peer.queue.is_none()
         && offer.node.as_deref() == Some(&destination.node_spec.name)
         && let Some(host) = &offer.host
     {
@@ -75,12 +79,13 @@ pub fn translate<E>(
     annotations.insert(keys::SENT.to_owned(), json!(Sent::of(&spec)).to_string());
     let metadata = destination.owner.metadata(home.metadata.name(), home.metadata.uid(), labels, annotations);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
-    super::queue::join(&mut pod, offer.group.as_deref(), destination.peer);
+    let reservation = offer.reservation.filter(|_| offer.node.as_deref() == Some(&destination.node_spec.name));
+    super::queue::join(&mut pod, reservation.as_deref(), destination.peer);
     let mut losses = warnings::about_spec(home, destination.peer);
     if let Some(warning) = warning {
         losses.push(warning);
     }
-    Ok(Translated { pod, ephemeral, losses })
+    Ok(Translated { pod, ephemeral, losses, deferred_resize: None })
 }
 
 /// A spec that holds only the constraints for the peer's scheduler.
@@ -115,6 +120,7 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         image_pull_secrets,
         init_containers,
         os,
+        preemption_policy,
         priority_class_name,
         readiness_gates,
         resources,
@@ -133,7 +139,6 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         topology_spread_constraints: _,
         // The peer's admission computes these, and refuses other values.
         overhead: _,
-        preemption_policy: _,
         priority: _,
         // Home's scheduling and eviction.
         eviction_responders: _,
@@ -146,10 +151,12 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         enable_service_links: _,
         service_account: _,
         service_account_name: _,
-        // A dependency names their copies.
+        // A dependency sets these, with the names of the claims' copies on the peer.
         resource_claims: _,
     } = home;
     let classes = &destination.peer.classes;
+    let priority_class =
+        priority_class_name.and_then(|class| classes.priority.get(&class)).filter(|class| !class.is_empty());
     // A replacement has another name, so the hostname is spelled out wherever Kubernetes allows that.
     let from_name =
         Some(names::cut(pod.metadata.name(), 63)).filter(|name| names::is_dns_label(name)).map(str::to_owned);
@@ -158,9 +165,9 @@ fn foreign_spec(pod: &Pod, destination: &Destination) -> PodSpec {
         active_deadline_seconds: active_deadline_seconds.filter(|_| runs_once),
         scheduler_name: destination.peer.scheduler_name.clone(),
         hostname: hostname.or(from_name),
-        priority_class_name: priority_class_name
-            .and_then(|class| classes.priority.get(&class).cloned())
-            .filter(|class| !class.is_empty()),
+        // With this stated, the peer's admission refuses a class that would let the pod preempt.
+        preemption_policy: preemption_policy.filter(|policy| policy == "Never" && priority_class.is_some()),
+        priority_class_name: priority_class.cloned(),
         runtime_class_name: runtime_class_name
             .map(|class| classes.runtime.get(&class).cloned().unwrap_or(class))
             .filter(|class| !class.is_empty()),

@@ -190,7 +190,7 @@ impl Controller<'_> {
         let Some(copy) = read(copies) else { return Ok(None) };
         let Some(patch) = status_back::patch(&source, &copy) else { return Ok(None) };
         // A controller at home, or another peer, may write the same status.
-        // The intent identifies this write, so that only repeats of it are slowed.
+        // `intent` identifies the write, by the copy and its status, so that only repeats of the same write are slowed.
         let intent = (copy.metadata.uid(), names::digest(&copy.data["status"]));
         if let Some(pause) = self.contention.pause(&intent) {
             return Ok(Some(pause));

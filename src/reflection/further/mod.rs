@@ -1,6 +1,7 @@
 //! Copies the further kinds: those that a ForeignCluster names in `spec.reflect`, beyond the built-in ones.
 //!
-//! These kinds have watches of their own, so that one which is missing or refused holds up no other.
+//! These kinds have watches of their own, so that one which is missing or refused holds up no other. *Discovery* asks
+//! both API servers which version of a kind they serve.
 
 mod controller;
 pub(super) mod discovery;

@@ -64,7 +64,7 @@ impl Pass<'_> {
             Treatment::Remove => Ok(Some(Desired::NOTHING)),
             Treatment::Leave => Ok(None),
             Treatment::Send if let Some(generator) = self.generator => Ok(Some(self.generate(generator))),
-            // A pass writes only its own name, and this source's copy has another.
+            // The source of this name is copied under another name, which has a pass of its own.
             Treatment::Send if reflector.is_renamed(name) => Ok(None),
             Treatment::Send => match &self.source {
                 Some(source) => self.desired_copy_of(source, demand).await,
@@ -81,7 +81,8 @@ impl Pass<'_> {
         let reflector = self.kind.reflector;
         let policy = match &self.binding.eligibility {
             Eligibility::Granted(offloaded) => offloaded.reflection,
-            // Such a namespace has no `reflection` setting to go by. `plan::treatment` limits what is sent to it.
+            // Only `Granted` carries the `reflection` setting. In the other cases `plan::treatment` limits what is
+            // sent.
             Eligibility::Refused(_) | Eligibility::Unknown(_) => Reflection::ALL,
         };
         let is_referenced = &|| reflector.role == Role::Referenced && self.is_used_by(|_| true);
@@ -99,14 +100,17 @@ impl Pass<'_> {
         }
     }
 
-    /// Whether a pod that passes the test relies on the object. Every pod relies on the kinds that pods do not name.
+    /// Whether a pod that passes `test` relies on the object. For a `Referenced` kind the pod must name the object.
+    /// Every pod relies on generated objects and on all other kinds.
     fn is_used_by(&self, test: impl Fn(&HomePod) -> bool) -> bool {
         let reflector = self.kind.reflector;
         let must_be_named = reflector.role == Role::Referenced && self.generator.is_none();
         let names_it = |reference: &Reference| reflector.named_by(reference) == Some(&self.home_key.name);
         let relies_on_it = |pod: &HomePod| !must_be_named || pod.references.iter().any(names_it);
         let peer = self.config.spec();
-        self.cx.home_pods.any(&self.home_key.namespace, |pod| pod.needs_copies(peer) && relies_on_it(pod) && test(pod))
+        self.cx
+            .home_pods
+            .any_with_reserved(&self.home_key.namespace, |pod| pod.needs_copies(peer) && relies_on_it(pod) && test(pod))
     }
 
     /// Translates the source, after reading it whole if the store has only its metadata.
@@ -120,8 +124,8 @@ impl Pass<'_> {
         }
         let at_home = self.cx.home_api.dynamic(&reflector.resource, Some(&self.home_key.namespace));
         let Some(whole) = at_home.get_as::<Serialized>(&self.home_key.name).await? else { return Ok(None) };
-        // The demand was judged by a `spillway.dev/reflect` annotation that has since changed. The watch brings another
-        // pass.
+        // `demand` rests on the stored `spillway.dev/reflect` annotation, which has since changed. The watch will show
+        // that change, and cause another pass.
         if whole.meta.reflect != stored.meta.reflect {
             return Ok(None);
         }
@@ -229,7 +233,7 @@ impl Pass<'_> {
         let Context { home, peer, sync_status, .. } = self.cx;
         // The clock is read before the Services are, so the variables cover every Service that was synced by then.
         let source_version = if self.item.key.name == keys::SERVICE_VARIABLES { sync_status.time() } else { 0 };
-        // The layout is the tunnel's address plan, in which home's transit address leads to the home API.
+        // Under a tunnel, home's `transit` address stands for all of home that is not a pod, and leads to home's API.
         let inputs = Inputs {
             owner: &self.binding.owner,
             server: self.config.spec().home_api.server.as_deref().or(home.settings.api_server.as_deref()),

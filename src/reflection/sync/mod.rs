@@ -203,7 +203,7 @@ impl Pass<'_> {
     async fn write(&self, wanted: &DynamicObject) -> Result<Option<Synced>, Error> {
         let resource = &self.kind.reflector.resource;
         let owner_labels = self.binding.owner.labels();
-        // A kind with no copy in a namespace is not watched there until it is woken.
+        // A kind with no copy in a namespace is not watched there. `wake` starts that watch before our first write.
         self.kind.copies.wake(&self.item.key.namespace);
         // `converge` creates or updates a copy. `refresh` only updates, for the states that allow no creation.
         if let Some(objects) = self.binding.dynamic(resource).writer() {
@@ -238,7 +238,7 @@ impl Pass<'_> {
                 self.warn(&cause);
                 Outcome::Taken(cause)
             }
-            // The watch queues this key again once the earlier copy is gone.
+            // An earlier copy is still terminating. The watch queues this key again once that copy is gone.
             Synced::Leaving => {
                 let why = "its earlier copy is still being deleted. If this lasts, remove its finalizers there.";
                 Outcome::Refused(Cause::new(Reason::PredecessorLingers, not_copied(why)))

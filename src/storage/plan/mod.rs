@@ -1,10 +1,12 @@
-//! Claims of our StorageClass: a stand-in volume at home, and the real claim on the peer.
+//! Claims of our StorageClass: a volume at home that holds no data, and the real claim on the peer.
 //!
 //! The foreign claim is named after the volume, not the home claim, so that a new claim with an old
 //! name never meets retained data. Its UID is kept on the volume, so that a lost one is never made again.
 //!
 //! An `Owner` names one home namespace on one peer, and gives the labels that mark its objects there. A volume
 //! *retains* its data if its reclaim policy is Retain.
+
+use std::fmt::Display;
 
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
@@ -65,6 +67,12 @@ fn field_tied_to_home(spec: &PersistentVolumeClaimSpec) -> Option<&'static str> 
     }
 }
 
+/// Whether `spillway volume copy` made the claim. The user named its peer, so its volume need not wait until a pod is
+/// bound there.
+pub fn is_copy(claim: &PersistentVolumeClaim) -> bool {
+    claim.metadata.annotation(keys::FOREIGN_NAME) == Some(claim.metadata.name())
+}
+
 /// The volume at home that stands for a claim's data on the peer. Its handle is `PEER/NAMESPACE/CLAIM`.
 pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<PersistentVolume, Cause> {
     let spec = claim.spec.clone().unwrap_or_default();
@@ -75,8 +83,7 @@ pub fn volume(owner: &Owner, claim: &PersistentVolumeClaim, class: &StorageClass
     }
     let uid = claim.metadata.uid();
     let name = volume_name(uid);
-    let keeps_its_name = claim.metadata.annotation(keys::FOREIGN_NAME) == Some(claim.metadata.name());
-    let foreign_name = if keeps_its_name { claim.metadata.name() } else { &name };
+    let foreign_name = if is_copy(claim) { claim.metadata.name() } else { &name };
     let storage = spec.resources.and_then(|resources| resources.requests?.remove_entry("storage"));
     let csi = CSIPersistentVolumeSource {
         driver: "peer.spillway.dev".to_owned(),
@@ -208,6 +215,10 @@ fn gone(volume: &PersistentVolume) -> Cause {
         keys::FOREIGN_CLAIM
     );
     Cause::new(Reason::ForeignVolumeLost, message)
+}
+
+pub fn refused(peer: &str, claim: &str, words: impl Display) -> Cause {
+    Cause::new(Reason::ProvisioningFailed, format!("{peer} refused the claim {claim}: {words}"))
 }
 
 pub fn missing(claim: &str) -> Cause {

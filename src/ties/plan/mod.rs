@@ -3,6 +3,8 @@
 //! Each such reason is a *tie*, and is found from the pod's *facts*: what its own spec shows. A ForeignCluster's
 //! `sameAsHome` lifts ties, by stating that something works on the peer as at home. A peer is *unproven* until test
 //! pods have shown that home reaches its pods, or that it enforces NetworkPolicies.
+//!
+//! Here an *account* is a pod's ServiceAccount at home, and a *binding* is a RoleBinding or ClusterRoleBinding.
 
 pub mod accounts;
 mod services;
@@ -33,7 +35,7 @@ const DATAPLANE_MODE: &str = "istio.io/dataplane-mode";
 /// What keeps a pod off one peer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tie {
-    /// What is so of the pod, as in "reads status.hostIP".
+    /// What is true of the pod, worded to follow "it", as in "reads status.hostIP".
     pub fact: String,
     /// Sentences that end with the command which lifts the tie.
     pub fix: String,
@@ -47,7 +49,7 @@ pub enum Certainty {
     Pending,
     /// The tie keeps new pods away, but is no reason to move one that runs there.
     Precaution,
-    /// The tie keeps new pods away, and brings back those that run there.
+    /// The tie keeps new pods away, and is a reason to move those that run there.
     Certain,
 }
 
@@ -69,7 +71,7 @@ pub struct ServiceInfo {
     pub external_name: Option<String>,
 }
 
-/// What is known of home.
+/// What finding ties needs to know about objects at home.
 pub trait Directory {
     fn namespace(&self, name: &str) -> Option<Arc<NamespaceInfo>>;
     /// The namespace's name on the peer, if it is offloaded there.
@@ -104,8 +106,8 @@ impl PodAndPeer<'_> {
     /// Every tie, the surest first.
     pub fn ties(&self) -> Vec<Tie> {
         if self.facts.asks_for_a_peer {
-            // A pod that itself selects or tolerates a peer accepts its ties. Its author cannot know of a dropped
-            // field.
+            // A pod that itself selects or tolerates a peer accepts its ties. One tie remains, since the pod's author
+            // cannot know that the peer's older Kubernetes would drop one of its fields.
             return self.dropped_field().into_iter().collect();
         }
         let found = [
@@ -167,6 +169,7 @@ impl PodAndPeer<'_> {
 
     /// The pod has a token that gives rights, and whoever runs a node can read the tokens of its pods.
     fn exposed_token(&self) -> Option<Tie> {
+        // Choosing `Remote` for a namespace counts as consent that its peers get its tokens.
         if self.strategy == Strategy::Remote {
             return None;
         }
@@ -213,12 +216,14 @@ impl PodAndPeer<'_> {
             let plural = ApiResource::from_gvk(&GroupVersionKind::gvk("", "", attribute)).plural;
             self.peer.spec.reflect.iter().any(|kind| kind.resource == plural)
         };
-        // A CSI volume whose attribute names a copied kind takes its description along.
+        // A CSI attribute such as `secretProviderClass` names the object that describes the volume. If the
+        // ForeignCluster's `reflect` lists that kind, the object is copied to the peer, and the volume is no tie.
         let volume = self.facts.inline_volumes.iter().find(|volume| !volume.attributes.iter().any(is_copied))?;
         let fact = format!("has the inline {} volume {}", volume.source, volume.name);
         self.unless_same_as_home(SameAsHome::InlineVolumes, fact, "such volumes mount the same storage there")
     }
 
+    /// The pod seems to call a daemon on its node, such as a trace collector, and would reach the peer's instead.
     fn node_agent(&self) -> Option<Tie> {
         if !self.facts.reads_host_address {
             return None;
@@ -257,7 +262,7 @@ impl PodAndPeer<'_> {
     fn unproven_path(&self) -> Option<Tie> {
         let mut test_result = test_result(self.peer, condition::PODS_REACHABLE);
         if test_result == TestResult::Passed {
-            // A path that passed its test may be down now.
+            // The network path from home to the peer's pods passed its test, but may be down now.
             let down = self.network_condition().filter(|network| network.status != "True")?;
             test_result = TestResult::Inconclusive(down.message.clone());
         }

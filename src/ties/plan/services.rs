@@ -43,7 +43,8 @@ impl PodAndPeer<'_> {
         Some(Tie { fact: format!("uses {} {}, which {}", reference.kind, reference.name, tie.fact), ..tie })
     }
 
-    /// Nothing shows which pods use an ExternalName, since its plain name is enough. So it ties all of its namespace.
+    /// A pod can call an ExternalName Service by its short name, so nothing shows which pods do. A Service whose target
+    /// is not offloaded therefore ties every pod of its namespace.
     fn misleading_external_name(&self, service: &ServiceInfo) -> Option<Tie> {
         let Host::Name(target) = hosts_in(service.external_name.as_ref()?).next()? else { return None };
         if !target.is_qualified || is_of_every_cluster(&target) {
@@ -124,7 +125,7 @@ impl PodAndPeer<'_> {
         let foreign = self.home.foreign_name(namespace, self.peer).filter(|foreign| foreign != namespace)?;
         let services = self.home.services(namespace);
         let service = services.iter().find(|service| service.name == name.service.name)?;
-        // These rules are those by which `copies::plan::addresses` makes the aliases.
+        // These are the rules by which `copies::plan::addresses` makes the pod's `hostAliases`.
         let fits_hosts_file = service.has_cluster_ip && !name.is_absolute && !name.names_a_pod;
         let is_covered = named_in == NamedIn::Spec || namespace == self.namespace;
         if fits_hosts_file && is_covered {
@@ -135,7 +136,7 @@ impl PodAndPeer<'_> {
     }
 }
 
-/// Home's API and DNS have these names, which lead to the right thing on a peer too.
+/// Whether this is the Service of the API server or of DNS. Those names lead to the right thing on a peer too.
 fn is_of_every_cluster(name: &ServiceName) -> bool {
     let is_dns = name.service.namespace == "kube-system" && name.service.name == "kube-dns";
     is_dns || is_api_service(&name.service)

@@ -108,7 +108,7 @@ fn start_or_update(gateway: &Arc<Gateway>, secret: LinkSecret, running: Option<L
     Ok(LinkTask { peer: order.peer, call: sender, task: AbortOnDropHandle::new(task) })
 }
 
-/// Ends a link, and says farewell, so that the peer's gateway withdraws its routes.
+/// Ends a link, and tells the peer's gateway so with a last greeting, the *farewell*, so that it withdraws its routes.
 async fn hang_up(gateway: &Gateway, LinkTask { peer, call, task }: LinkTask) {
     task.abort();
     task.await.ok();
@@ -119,7 +119,7 @@ async fn hang_up(gateway: &Gateway, LinkTask { peer, call, task }: LinkTask) {
     converse(gateway, &link, &call, farewell, |_| Reaction::HangUp("said farewell".to_owned())).await;
 }
 
-/// Keeps a port-forward open for ever, and greets anew whenever we have something else to say.
+/// Keeps a port-forward open for ever, and opens a new one whenever the `Call` or our endpoints change.
 async fn keep_calling(gateway: &Gateway, link: &Link, mut calls: watch::Receiver<Call>) {
     let mut endpoints = gateway.endpoints.subscribe();
     loop {

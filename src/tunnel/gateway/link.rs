@@ -39,7 +39,7 @@ pub(super) struct Settings {
     pub namespaces: Vec<String>,
 }
 
-/// The WireGuard session with one run of the other gateway.
+/// The WireGuard session with the other gateway, which lasts until that gateway restarts.
 struct Session {
     /// The other gateway's public key, which is new each time that it starts.
     other_key: [u8; 32],
@@ -285,7 +285,7 @@ impl Link {
         if let Ok(Some(message)) = wireguard.update_timers() {
             return Some(message);
         }
-        // Only home starts a first handshake, so that two do not cancel each other.
+        // Only home starts a first handshake, since two that cross would cancel each other.
         if gateway.is_at_home() && !wireguard.has_active_session() {
             return wireguard.format_handshake_initiation(resend).map(WgKind::from);
         }

@@ -1,7 +1,8 @@
 //! The gateway: one at home for all peers, and one on each peer for each home.
 //!
-//! A gateway's key is made at start and never stored. Home's gateway learns the peer's, and tells it the
-//! layout, through a port-forward, which then also carries the packets for as long as UDP does not.
+//! A gateway's WireGuard key is made at start and never stored. Home's gateway opens a port-forward to the peer's, over
+//! which they exchange public keys and home sends the layout. That port-forward, the *relay*, also carries the packets
+//! whenever UDP does not work.
 //!
 //! A *link* is the tunnel between home and one peer, and its *layout* gives the addresses under which each cluster's
 //! pods show in the other. A *greeting* is the first message that each gateway sends over the port-forward.

@@ -16,7 +16,7 @@ use crate::tunnel::plan::Greeting;
 use crate::tunnel::plan::frames::{self, Fault, Frame, WIREGUARD_DATA};
 use crate::tunnel::plan::paths::Way;
 
-/// Probes come every second, so a stream that is silent for this long is dead.
+/// The other gateway sends a probe (a test packet) every second, so a stream that is silent for this long is dead.
 const SILENCE: Duration = Duration::from_secs(5);
 /// How many writes may wait for the stream.
 const QUEUE: usize = 32;

@@ -1,4 +1,5 @@
-//! The gateway's one UDP socket. A run of packets of equal size takes one system call, in both directions.
+//! The gateway's one UDP socket. A *run* is several packets of equal size to or from one address, which segmentation
+//! offload sends or receives in one system call.
 //!
 //! A *link* is the tunnel to one other gateway, and all links share this socket. An *inbox* collects decrypted packets,
 //! so that many enter a link's TUN device in one write.
@@ -43,7 +44,7 @@ impl Socket {
     pub async fn bind() -> std::io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, WIREGUARD_PORT)).await?;
         let state = UdpSocketState::new((&socket).into())?;
-        // NET_ADMIN lets us exceed the system's limit on the buffer's size, at which it would hold only three bursts.
+        // `NET_ADMIN` lets us exceed the system's limit on the buffer's size, under which bursts would overflow it.
         if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER).is_err() {
             state.set_recv_buffer_size((&socket).into(), BUFFER)?;
         }
@@ -56,7 +57,7 @@ impl Socket {
         self.state.try_send((&self.socket).into(), &transmit(destination, packet, None)).ok();
     }
 
-    /// All packets but the last must be of one size, as the segments of one read are.
+    /// Sends packets in runs. All but the last must be of one size, as those from one read of a TUN device are.
     pub async fn send(&self, destination: SocketAddr, packets: &[Packet]) {
         let Some(size) = packets.first().map(|packet| packet.len()) else { return };
         let packets_per_run = self.state.max_gso_segments().min(LARGEST_SEND / size).max(1);

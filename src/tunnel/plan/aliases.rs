@@ -3,8 +3,8 @@
 //! Aliases come from 240.0.0.0/4, which Linux routes and no network assigns.
 //!
 //! An *alias* is a prefix that stands for a pod range of the same size, and a *pool* is a prefix from which aliases are
-//! taken. An `End` is one cluster's aliases and its *transit* address, which stands for all of it that is not a pod. A
-//! *link* is the tunnel between home and one peer.
+//! taken. An `End` is one cluster's aliases and its *transit* address, which stands for every address in that cluster
+//! that is not a pod's. A *link* is the tunnel between home and one peer.
 
 use std::net::Ipv4Addr;
 
@@ -46,7 +46,8 @@ fn widen(range: Ipv4Net) -> Option<Ipv4Net> {
     Some(Ipv4Net::new(range.addr(), length).ok()?.trunc())
 }
 
-/// The stated ranges, or else each node's range widened to a /16, so that a new node changes nothing.
+/// A cluster's pod ranges: those that a user `stated`, or else each node's `discovered` range widened to a /16, so that
+/// a new node changes nothing.
 pub fn ranges(stated: &[String], discovered: &[IpNet]) -> Vec<Ipv4Net> {
     let mut ranges = if stated.is_empty() {
         only_v4(discovered).into_iter().filter_map(widen).collect()
@@ -107,8 +108,8 @@ pub struct AddressSpace<'a> {
     pub pools: &'a [Ipv4Net],
     /// The prefixes that no alias may overlap.
     pub in_use: &'a [Ipv4Net],
-    /// The prefixes of younger peers' links, which must give way to this one. An alias that we already have may overlap
-    /// them, but a new alias may not.
+    /// The prefixes of peers whose ForeignCluster is newer than this one's. A new alias avoids them. An alias that we
+    /// already have may overlap them, since in a clash the older peer keeps its prefix.
     pub avoided: &'a [Ipv4Net],
     /// Whether a range may show there under its real addresses.
     pub allows_real: &'a dyn Fn(&Ipv4Net) -> bool,
@@ -132,7 +133,7 @@ impl AddressSpace<'_> {
         self.is_in_a_pool(old.into()) && !collides(old.into(), self.in_use)
     }
 
-    /// A range stands for itself wherever it can.
+    /// The range itself, if that is allowed and free, or else the first free prefix of its size in a pool.
     fn new_alias(&self, range: Ipv4Net, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
         if (self.allows_real)(&range) && !collides(range, taken) {
             Some(range)

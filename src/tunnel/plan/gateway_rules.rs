@@ -83,7 +83,7 @@ impl Rules {
         }
         // The set that is named after the device holds the link's `reachable` pods.
         self.accepts.push(format!("{outgoing} ip saddr @{device} accept"));
-        // A node's agent puts the node's address only on connections that are allowed.
+        // An agent gives a connection its node's address as the source only after checking it; see `node_rules`.
         self.sets.push(address_set(&format!("{device}_nodes"), nodes));
         self.accepts.push(format!("{outgoing} ip saddr @{device}_nodes accept"));
         if !link.exposed.is_empty() {

@@ -14,7 +14,7 @@ use crate::model::network::layout::Layout;
 /// The version of the gateways' protocol. Raise it when a gateway of the earlier version would misread a message.
 const VERSION: u32 = 1;
 
-/// A greeting that states no version has the first.
+/// A greeting that states no version is of version 1.
 fn first_version() -> u32 {
     1
 }

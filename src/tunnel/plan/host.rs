@@ -1,4 +1,5 @@
-//! What a gateway and a node agent want of their kernel. Only addresses and our own names are ever written.
+//! What a gateway and a node agent want of their kernel. The commands hold only addresses and names that we make, and
+//! never a user's or a peer's text.
 //!
 //! Traffic takes VXLAN both ways between a node and the gateway, since many CNIs drop a packet that
 //! leaves a pod with a source address that is not the pod's.
@@ -82,7 +83,7 @@ pub struct Routes {
     pub gateway: Option<Ipv4Addr>,
     /// The prefixes that lead into the tunnel.
     pub remote: Vec<Ipv4Net>,
-    /// The real ranges that have an alias at the other end.
+    /// This cluster's own pod ranges that have an alias at the other end.
     pub local: Vec<Ipv4Net>,
     /// On a peer, the aliases under which home shows the foreign pods.
     #[serde(default)]
@@ -106,9 +107,9 @@ pub struct Attachment {
     pub theirs: End,
     /// The pods to which the other end may open connections.
     pub reachable: BTreeSet<Ipv4Addr>,
-    /// Whether only those pods may open connections to the other end, as is the case on a peer.
+    /// Whether only the `reachable` pods may open connections to the other end, as is the case on a peer.
     pub is_guarded: bool,
-    /// The backends at the other end that anyone may call all the same.
+    /// The backends at the other end that anyone may call, even if `is_guarded`.
     pub exposed: BTreeSet<SocketAddrV4>,
 }
 
@@ -195,7 +196,8 @@ impl Host {
         api: Option<SocketAddrV4>,
     ) -> Self {
         let mut host = Self::with_vxlan(namespace, GATEWAY_MAC);
-        // Only forwarded packets use the table; VXLAN's own must still reach the nodes directly.
+        // Only forwarded packets use our routing table. The UDP datagrams that carry the VXLAN start in this pod (`iif
+        // lo`), and must still reach the nodes directly.
         host.setup.push(format!("rule add pref {MARK} not iif lo lookup {MARK}"));
         let nodes: BTreeSet<_> = node_of.values().copied().collect();
         for &node in &nodes {

@@ -21,7 +21,8 @@ use crate::api::reason::Reason;
 use crate::k8s::names;
 use crate::model::network::layout::Layout;
 
-/// This size fits an underlay of 1400 bytes with a CNI's overlay and WireGuard on top, so no ICMP is needed on the way.
+/// The largest packet in the tunnel. With the headers of WireGuard and of a CNI's overlay it still fits a network whose
+/// MTU is 1400, so the tunnel does not depend on path MTU discovery.
 pub const MTU: usize = 1280;
 pub const WIREGUARD_PORT: u16 = 51820;
 /// A peer's gateway listens here on loopback only, so a port-forward reaches it and other pods do not.
@@ -43,12 +44,12 @@ pub const ROUTES_KEY: &str = "routes";
 /// The key of the `LinkOrder` in a link's Secret.
 pub const LINK_KEY: &str = "link";
 
-/// The name of the Secret through which the operator orders a link from home's gateway.
+/// The name of the Secret in which the operator gives home's gateway the `LinkOrder` for this peer.
 pub fn link_secret(peer: &str) -> String {
     format!("spillway-link-{peer}")
 }
 
-/// A network device's name, which is made of nothing that a user typed.
+/// A network device's name: `prefix` and a digest of `identity`, so that nothing a user typed reaches a command.
 pub fn device(prefix: &str, identity: &str) -> String {
     format!("{prefix}{}", &names::digest_bytes(identity.as_bytes())[..10])
 }
@@ -96,7 +97,7 @@ impl Transport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct LinkReport {
-    /// The transport is `None` while no full-size probe comes back.
+    /// `None` while the link is down: its routes are not in the kernel, or no probe (a test packet) comes back.
     pub transport: Option<Transport>,
     /// Why there is no port-forward to the peer's gateway, if there is none.
     pub trouble: Option<String>,

@@ -1,7 +1,8 @@
 //! Encodes a node's NAT rules as netlink messages. The numbers are those of `linux/netfilter/nf_tables.h`.
 //!
-//! No `nft` is safe on a node. It reads the sets of every table before it acts, and versions up to 1.1.1 crash on the
-//! user data that later ones attach to a set. These messages read only our own table, and attach none.
+//! The agent does not run `nft` on a node. `nft` reads the sets of every table before it acts, and versions up to 1.1.1
+//! crash on the user data that later versions attach to a set. So ours could crash on the node's sets, or the node's on
+//! ours. These messages read only our own table, and attach no user data.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 

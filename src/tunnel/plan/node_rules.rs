@@ -100,7 +100,8 @@ pub(super) fn table(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
     for range in &routes.local {
         leaving.push(vec![into_tunnel(), SourceWithin(*range), LacksMark(MASQUERADE_MARK), KeepSource]);
     }
-    // Other senders get the node's address. That hides them from the gateway, so on a peer they are checked here.
+    // Other senders get the node's address as their source. The gateway then cannot tell who they are, so on a peer the
+    // node decides here which of them may enter the tunnel.
     if let Some(host_network_nodes) = &routes.host_network_nodes {
         let callers = routes.foreign_pods.union(host_network_nodes).copied().collect();
         sets.push(Set { name: "callers", elements: Elements::Addresses(callers) });
@@ -118,7 +119,7 @@ pub(super) fn table(device: &str, node: Ipv4Addr, routes: &Routes) -> Table {
         for Alias { range, alias } in &routes.aliases {
             arriving.push(vec![SourceIn("guests"), DestinationWithin(*alias), DestinationTo(*range)]);
         }
-        // A pod that calls its own alias would drop a packet from its own address.
+        // A pod that calls its own alias would get a packet from its own address and drop it, so that is masqueraded.
         let selves = routes.foreign_pods.iter().map(|&pod| Pair { source: pod, destination: pod }).collect();
         sets.push(Set { name: "selves", elements: Elements::Pairs(selves) });
         leaving.push(vec![PairIn("selves"), Masquerade]);

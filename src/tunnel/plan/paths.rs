@@ -2,6 +2,10 @@
 //!
 //! A *link* is the tunnel between home and one peer. A gateway *advertises* its *endpoints*, the UDP addresses at which
 //! it may be reached, in its *greeting*, the first message that it sends. All times here count from the link's start.
+//!
+//! A *way* is a UDP address of the other gateway, or the *relay*: a port-forward through the peer's API server. A
+//! *probe* is a test packet of the tunnel's full MTU, which the other gateway sends back. A packet is *authentic* if
+//! the link's WireGuard session accepts it.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -132,7 +136,7 @@ impl Paths {
         self.paths.iter_mut().find(|path| path.way == way)
     }
 
-    /// Notes the endpoints that the other gateway's greeting names. The relay always counts as named.
+    /// Notes the endpoints that the other gateway's greeting names. The relay always counts as advertised.
     pub fn advertise(&mut self, endpoints: &[SocketAddr], now: Duration) {
         for path in &mut self.paths {
             path.advertised = false;

@@ -4,7 +4,15 @@ use serde::{Deserialize, Serialize};
 
 /// How often a case is repeated. ROUNDS overrides it.
 pub fn rounds() -> usize {
-    std::env::var("ROUNDS").ok().and_then(|rounds| rounds.parse().ok()).unwrap_or(3)
+    setting("ROUNDS").unwrap_or(3)
+}
+
+/// The count in an environment variable, unless that is unset or empty.
+pub fn setting(name: &str) -> Option<usize> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty())?;
+    let count = value.parse().ok().filter(|count| *count > 0);
+    assert!(count.is_some(), "{name} must be a whole number above 0, not {value}");
+    count
 }
 
 /// Says what was just done, since a part takes minutes.

@@ -1,22 +1,17 @@
-//! Nodes of the peer that run nothing. They report each pod as a kubelet would once it runs.
+//! Nodes of the peer that run nothing.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use futures::StreamExt;
 use jiff::Timestamp;
-use kube::api::DynamicObject;
-use kube_runtime::watcher::Event;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::figure::Figure;
-use crate::growth;
-use crate::harness::{Api, RUNTIME, Value, items, json, text};
-use crate::sightings::watch;
+use crate::harness::{Api, RUNTIME, Value, json, text};
+use crate::{growth, kubelet};
 
-const PODS_PER_NODE: usize = 250;
-const MERGE: &str = "application/strategic-merge-patch+json";
+pub const PODS_PER_NODE: usize = 250;
+pub const MERGE: &str = "application/strategic-merge-patch+json";
 
 pub struct Hollow {
     _task: AbortOnDropHandle<()>,
@@ -46,7 +41,7 @@ impl Hollow {
     fn start(peer: &Api, count: usize) -> Self {
         let peer = peer.clone();
         peer.patch("nodes", "peer-1", "spec: {unschedulable: true}");
-        let task = RUNTIME.spawn(async move { _ = tokio::join!(beat(&peer, count), run_pods(&peer)) });
+        let task = RUNTIME.spawn(async move { _ = tokio::join!(beat(&peer, count), kubelet::run(&peer)) });
         Self { _task: AbortOnDropHandle::new(task) }
     }
 }
@@ -72,7 +67,7 @@ fn add(peer: &Api, numbers: Range<usize>) {
 }
 
 /// The first 156 lie in the peer's pod range, which is enough for the nodes that get pods.
-fn subnet(node: usize) -> String {
+pub fn subnet(node: usize) -> String {
     format!("10.{}.{}", 2 + (100 + node) / 256, (100 + node) % 256)
 }
 
@@ -87,60 +82,4 @@ async fn beat(peer: &Api, count: usize) {
 
 fn renewal() -> Value {
     json!({"spec": {"renewTime": format!("{:.6}", Timestamp::now())}})
-}
-
-async fn run_pods(peer: &Api) {
-    let mut started = HashMap::<String, usize>::new();
-    let calls = watch(peer, "pods", "spec.nodeName!=,spec.nodeName!=peer-1").filter_map(|event| {
-        let (Event::Apply(pod) | Event::InitApply(pod)) = event else { return std::future::ready(None) };
-        let (metadata, node) = (&pod.metadata, text(&pod.data["spec"]["nodeName"]));
-        let path = format!(
-            "/api/v1/namespaces/{}/pods/{}",
-            metadata.namespace.as_ref().unwrap(),
-            metadata.name.as_ref().unwrap()
-        );
-        std::future::ready(match metadata.deletion_grace_period_seconds {
-            Some(0) => None,
-            Some(_) => Some(("DELETE", path, "application/json", json!({"gracePeriodSeconds": 0}))),
-            None if pod.data["status"]["phase"] == "Pending" => {
-                let host = started.entry(node.to_owned()).and_modify(|count| *count += 1).or_default();
-                let subnet = subnet(node["hollow-".len()..].parse().unwrap());
-                let address = format!("{subnet}.{}", 2 + *host % PODS_PER_NODE);
-                Some(("PATCH", path + "/status", MERGE, running(&pod, &address)))
-            }
-            None => None,
-        })
-    });
-    let send = async |(method, path, format, body): (&str, String, &str, Value)| {
-        while peer.call(method, &path, Some((format, &body))).await.is_err_and(|error| !error.starts_with("404")) {
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
-    };
-    calls.for_each_concurrent(8, send).await;
-}
-
-fn running(pod: &DynamicObject, address: &str) -> Value {
-    let (now, uid) = (format!("{:.0}", Timestamp::now()), pod.metadata.uid.as_ref().unwrap());
-    let digest = |seed: &str| -> String {
-        let hash = ring::digest::digest(&ring::digest::SHA256, seed.as_bytes());
-        hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-    };
-    let container = |container: &Value| {
-        let mount = |mount: &Value| json!({"name": mount["name"], "mountPath": mount["mountPath"], "readOnly": mount["readOnly"]});
-        json!({
-            "name": container["name"], "image": container["image"], "ready": true, "started": true, "restartCount": 0,
-            "imageID": format!("docker.io/library/busybox@sha256:{}", digest(text(&container["image"]))),
-            "containerID": format!("containerd://{}", digest(uid)),
-            "state": {"running": {"startedAt": now}},
-            "resources": container["resources"], "allocatedResources": container["resources"]["requests"],
-            "volumeMounts": items(&container["volumeMounts"]).iter().map(mount).collect::<Vec<_>>(),
-        })
-    };
-    let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady"]
-        .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
-    json!({"status": {
-        "phase": "Running", "startTime": now, "conditions": conditions,
-        "podIP": address, "podIPs": [{"ip": address}], "hostIP": "198.18.2.200", "hostIPs": [{"ip": "198.18.2.200"}],
-        "containerStatuses": items(&pod.data["spec"]["containers"]).iter().map(container).collect::<Vec<_>>(),
-    }})
 }

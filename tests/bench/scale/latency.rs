@@ -114,10 +114,7 @@ fn binding_times() -> (Vec<f64>, Vec<f64>) {
 
 fn start_one(api: &Api, round: usize) -> f64 {
     let (name, pods) = (format!("real-{round}"), Sightings::of_pods(api));
-    // A kubelet looks at its containers once a second. Starts are spread evenly over that second.
-    let phase = Duration::from_secs_f64((round as f64 * 0.618).fract());
-    let into_second = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
-    std::thread::sleep(Duration::from_secs(1).checked_sub(into_second).unwrap() + phase);
+    workload::await_phase(round);
     let started = Instant::now();
     api.create(workload::unprobed_pod(&name));
     let ready = pods.when("ready", &name);

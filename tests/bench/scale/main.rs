@@ -15,6 +15,8 @@ mod figure;
 mod footprint;
 mod growth;
 mod hollow;
+mod jobs;
+mod kubelet;
 mod latency;
 mod meter;
 mod namespaces;
@@ -43,7 +45,10 @@ fn main() {
         "peers" => footprint::peers(),
         "nodes" => hollow::run(),
         "wide" => wide::run(),
-        "placement" => placement::run(),
+        "released-placement" => placement::run(),
+        "placement" => placement::against(&report::saved(Path::new(folder), "released-placement").unwrap()),
+        "jobs" => jobs::on_real_kubelets(),
+        "gang" => jobs::on_hollow_nodes(),
         "volume" => volume::run_all(),
         _ => panic!("there is no part named {part}"),
     };

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::figure::{Figure, progress};
-use crate::harness::{Api, Value, holds, json, merged, operator_metric, operator_metric_where, spillway};
+use crate::harness::{Api, Value, holds, json, merged, operator_metric, operator_metric_where, spillway, until};
 use crate::sightings::{Sightings, wait_for};
 use crate::{hollow, meter, workload};
 
@@ -37,6 +37,19 @@ fn create(home: &Api, count: usize, prefix: &str, cpus: fn(usize) -> usize, meta
     });
 }
 
+/// Adds how the two decisions stand to those of the last release.
+pub fn against(released: &[Figure]) -> Vec<Figure> {
+    let mut figures = run();
+    let compare = |(own, released): (&Figure, &Figure)| {
+        let case = format!("{}, against the last release", own.case);
+        Figure::new(&case, &own.unit, own.samples.clone()).against(released.samples.clone()).at_most(1.0)
+    };
+    let compared: Vec<_> = figures.iter().zip(released).take(2).map(compare).collect();
+    figures.splice(2..2, compared);
+    figures
+}
+
+/// The first two figures are the decisions' times. The last release must be able to run this too.
 pub fn run() -> Vec<Figure> {
     let _nodes = hollow::nodes(NODES_OF_EACH);
     let names: Vec<_> = (1..PEERS).map(|number| format!("peer-{number}")).collect();
@@ -62,6 +75,8 @@ pub fn run() -> Vec<Figure> {
     });
     let (group, _) = at_rest();
     workload::clear(&home);
+    // Stand-ins for the group would count towards the next decisions.
+    until(|| home.within("spillway-system").names("pods", "spillway.dev/stand-in"), Vec::is_empty);
 
     // A hundred workloads, none of whose pods fits any node.
     create(&home, WAITING, "large", |number| 65 + number % 100, &json!({}));

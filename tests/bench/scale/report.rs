@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::figure::{Figure, quantile};
 use crate::harness::project_file;
 
-const PARTS: [&str; 12] = [
+const PARTS: [&str; 14] = [
     "latency",
     "deployment",
     "unhurried",
@@ -17,6 +17,8 @@ const PARTS: [&str; 12] = [
     "nodes",
     "wide",
     "placement",
+    "jobs",
+    "gang",
     "volume",
 ];
 const MARK: &str = "<!-- make bench -->\n";

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
+
 use crate::figure::progress;
 use crate::harness::{Api, RUNTIME, Value, holds, items, json, merged, yaml};
 use crate::meter;
@@ -44,6 +46,13 @@ pub fn unprobed_pod(name: &str) -> Value {
     let mut pod = pod(name);
     pod["spec"]["containers"][0]["readinessProbe"].take();
     pod
+}
+
+/// A kubelet looks at its containers once a second. This spreads the rounds' starts evenly over that second.
+pub fn await_phase(round: usize) {
+    let phase = Duration::from_secs_f64((round as f64 * 0.618).fract());
+    let into_second = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
+    std::thread::sleep(Duration::from_secs(1).checked_sub(into_second).unwrap() + phase);
 }
 
 /// `kind` is Deployment or ReplicaSet.

@@ -59,10 +59,17 @@ fn a_converged_operator_writes_only_heartbeats_and_a_reinstall_disturbs_nothing(
         IDLE,
         "metadata: {labels: {spillway.dev/group: g}, annotations: {spillway.dev/group-size: '10000'}}",
     );
-    gated.home.event("waiting", "NoPeerFits");
+    gated.home.event("waiting", "GroupIncomplete");
+    // The peer holds one member of this group, and has no room for the other.
+    let reserved = Case::with_own_peer(Site::Unstated, "--capacity cpu=100,memory=1Ti,pods=10,lab.test/$NAME=2");
+    reserved.offload("{}");
+    reserved.stock(&[("peer-1", 1)]);
+    crate::jobs::group(&reserved, "train", 2, &reserved.wanting(1), "");
+    until(|| reserved.peer.names("pods", ""), |held| held.len() == 2);
     run(tool("helm").args(["uninstall", "spillway", "-n", "spillway-system", "--wait"]), "").ok();
     assert_eq!(condition(&t.home.get("foreignclusters", "peer"), "Ready")["status"], "Unknown");
     gated.runs_on("waiting", &["home-1"]);
+    until_eq(|| reserved.peer.names("pods", ""), [""; 0]);
     assert!(
         t.home.get("foreignclusters", "peer").is_object()
             && t.home.get("namespaceoffloadings", "offloading").is_object()

@@ -1,9 +1,8 @@
 //! metrics-server on both clusters, a HorizontalPodAutoscaler, and Prometheus.
 
-use std::process::Command;
 use std::sync::Once;
 
-use super::{apply, offloaded, tools_file};
+use super::{apply, load_image, offloaded, tools_file};
 use crate::harness::*;
 use crate::monitoring::Prometheus;
 
@@ -11,16 +10,12 @@ use crate::monitoring::Prometheus;
 fn install_metrics_server() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
-        let (root, archive) = (lab_file("metrics-server"), lab_file("metrics-server.tar"));
-        run(Command::new(project_file("scripts/rootfs")).arg(tools_file("bin/metrics-server")).arg(&root), "").ok();
-        let image = ["lab.test/metrics-server:1", r#"{"Entrypoint": ["/bin/metrics-server"]}"#];
-        run(Command::new(project_file("scripts/archive")).arg(&root).args(image).arg(&archive), "").ok();
+        let image = load_image("metrics-server", &["home", "peer"]);
         let manifests = Api::of("home").kubectl(&["kustomize", &tools_file("metrics-server/source/manifests/base")]);
         let line = |line: &str| {
-            line.split_once(" image: ").map_or(line.to_owned(), |(indent, _)| format!("{indent} image: {}", image[0]))
+            line.split_once(" image: ").map_or(line.to_owned(), |(indent, _)| format!("{indent} image: {image}"))
         };
         for cluster in ["home", "peer"] {
-            lab(&["load", cluster, archive.to_str().unwrap()]);
             apply(&Api::of(cluster), &manifests.lines().map(line).collect::<Vec<_>>().join("\n"));
         }
         for cluster in ["home", "peer"].map(Api::of) {

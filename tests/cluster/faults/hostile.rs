@@ -57,8 +57,9 @@ fn forged_and_oversized_replies_do_no_harm() {
             yaml("{restartPolicy: Never, containers: [{name: main, image: 'busybox:1', command: ['false']}]}");
         t.peer.create(forged);
     }
-    t.peer.phase("victim", "Failed");
-    t.peer.wait("pods", "barred", |pod| pod.is_null() || pod["status"]["phase"] == "Failed");
+    for name in ["victim", "barred"] {
+        t.peer.wait("pods", name, |pod| pod.is_null() || pod["status"]["phase"] == "Failed");
+    }
 
     for flood in [
         format!(r#"{{"items": ["{}"]}}"#, "x".repeat(40 << 20)),

@@ -3,6 +3,7 @@
 //! `make test` runs a seeded sample. With FAULTS=all, as `make chaos` sets it, every run is made.
 //! FAULT_SEED moves the storms and the mischief to other moments.
 
+mod contest;
 mod hostile;
 mod mischief;
 mod proxy;
@@ -26,6 +27,8 @@ use witness::Witness;
 const WORKERS: usize = 6;
 const LEAST_RUNS: usize = 250;
 const STORM_LENGTH: Duration = Duration::from_secs(5);
+
+type Workload = fn(&Case, &Witness);
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -105,7 +108,7 @@ impl Storm {
 }
 
 /// Runs the workload with the fault striking at its `nth` write. Gives how many writes there were.
-fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
+fn run(rig: &Rig, witness: &Witness, workload: Workload, fault: Fault, nth: usize) -> usize {
     let (writes, began, rolls) =
         (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(None::<Instant>)), Arc::new(AtomicU64::new(nth as u64)));
     let (due, awaited) = std::sync::mpsc::channel();
@@ -161,7 +164,7 @@ fn run(rig: &Rig, witness: &Witness, fault: Fault, nth: usize) -> usize {
             // The limit ends this thread if the workload fails before the mischief is due.
             scope.spawn(move || awaited.recv_timeout(Duration::from_mins(2)).is_ok_and(|is_due| is_due).then(strike));
         }
-        workload::run(&rig.t, witness);
+        workload(&rig.t, witness);
         due.send(false).ok();
     });
     assert!(witness.testimony.lock().violations.is_empty());
@@ -197,10 +200,24 @@ fn schedule(writes: usize, everything: bool, seed: u64) -> Vec<(Fault, usize)> {
 
 #[test]
 fn every_run_ends_as_one_without_faults_does() {
+    run_all(workload::run, schedule);
+}
+
+#[test]
+fn a_preemption_and_a_recovery_survive_a_kill_at_any_write() {
+    run_all(contest::run, |writes, everything, seed| {
+        let sample = (0..3).map(|index| 1 + mix(1000 * seed + index) as usize % writes);
+        let moments: Vec<_> = if everything { (1..=writes).collect() } else { sample.collect() };
+        moments.into_iter().map(|nth| (Fault::Kill, nth)).collect()
+    });
+}
+
+/// Counts the workload's writes, and then makes the runs that `schedule` gives for so many.
+fn run_all(workload: Workload, schedule: fn(usize, bool, u64) -> Vec<(Fault, usize)>) {
     let _stopped = stop_operator();
     let writes = {
         let rig = Rig::start();
-        run(&rig, &Witness::of(&rig.t), Fault::Kill, 0)
+        run(&rig, &Witness::of(&rig.t), workload, Fault::Kill, 0)
     };
     let seed = std::env::var("FAULT_SEED").ok().filter(|seed| !seed.is_empty()).map_or(0, |seed| seed.parse().unwrap());
     let mut runs = schedule(writes, std::env::var("FAULTS").is_ok_and(|faults| faults == "all"), seed);
@@ -211,7 +228,8 @@ fn every_run_ends_as_one_without_faults_does() {
         let rig = Rig::start();
         let witness = Witness::of(&rig.t);
         while let Some((fault, nth)) = { runs.lock().pop() }.filter(|_| !failed.load(SeqCst)) {
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&rig, &witness, fault, nth)));
+            let outcome =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(&rig, &witness, workload, fault, nth)));
             let writes = outcome.unwrap_or_else(|panic| {
                 eprintln!("--- failed under {fault:?} at write {nth}, in {}", rig.t.name);
                 failed.store(true, SeqCst);
@@ -226,7 +244,7 @@ fn every_run_ends_as_one_without_faults_does() {
             }
         }
     };
-    std::thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| (0..WORKERS.min(total)).for_each(|_| drop(scope.spawn(work))));
     assert_eq!(struck.into_inner(), total);
     note(&format!(
         "{total} runs with seed {seed} of a workload of {writes} writes, each struck by its fault; no violation"

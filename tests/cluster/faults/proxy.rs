@@ -145,7 +145,13 @@ async fn relay(upstream: kube::Client, shard: String, controls: Arc<Controls>, r
     let is_sharded = call.path.ends_with("/foreignclusters") || call.path.ends_with("/namespaceoffloadings");
     // The decider watches all of home's pods, and would lift the gates of those whose namespace it cannot see.
     let is_deciders = call.path == "/api/v1/pods" && !query.contains("nodeName");
-    let path = if is_deciders { format!("/api/v1/namespaces/{shard}/pods") } else { call.path.clone() };
+    let path = match &*call.path {
+        _ if is_deciders => format!("/api/v1/namespaces/{shard}/pods"),
+        "/apis/spillway.dev/v1alpha1/groupplacements" => {
+            format!("/apis/spillway.dev/v1alpha1/namespaces/{shard}/groupplacements")
+        }
+        path => path.to_owned(),
+    };
     let mut forwarded = Request::builder().method(head.method.clone()).uri(format!(
         "{path}?{query}{}",
         if is_sharded { format!("&labelSelector=shard%3D{shard}") } else { String::new() }

@@ -87,7 +87,7 @@ fn a_member_that_comes_while_pods_cannot_be_watched_starts_with_its_group() {
         spec: {schedulingGates: [{name: spillway.dev/overflow}], tolerations: null}}";
     t.configure("suspend: true");
     t.pod("first", IDLE, member);
-    t.home.event("first", "NoPeerFits");
+    t.home.event("first", "GroupIncomplete");
 
     let refusals = Arc::new(AtomicUsize::new(0));
     let counted = refusals.clone();
@@ -108,6 +108,6 @@ fn a_member_that_comes_while_pods_cannot_be_watched_starts_with_its_group() {
 
     for name in ["first", "second"] {
         let offer = yaml(text(&t.home.ready(name)["metadata"]["annotations"]["spillway.dev/offer"]));
-        assert_eq!(offer["group"]["together"], 2, "{name}");
+        assert_eq!(offer["reservation"]["size"], 2, "{name}");
     }
 }

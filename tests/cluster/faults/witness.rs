@@ -11,6 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::*;
 
+const HELD_BY: &str = "spillway.dev/held-by";
+
 #[derive(Default)]
 pub struct Testimony {
     pub violations: BTreeSet<String>,
@@ -20,7 +22,7 @@ pub struct Testimony {
     containers: BTreeSet<String>,
     phases: BTreeMap<String, usize>,
     members: BTreeSet<String>,
-    /// The foreign pods that each Job has had.
+    /// The foreign pods of each reservation that have had a node.
     groups: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -52,7 +54,12 @@ impl Witness {
             let abroad = pods(&peer).for_each(async |(pod, is_gone)| {
                 shared.lock().abroad(&pod, is_gone);
                 // Deletion cannot be undone, so a home pod that is still wanted now was wanted then.
-                if pod["spec"]["nodeName"].is_string() && pod["metadata"]["deletionTimestamp"].is_string() {
+                let was_only_held = pod["metadata"]["annotations"][HELD_BY].is_string()
+                    && first_container(&pod)["containerID"].is_null();
+                if pod["spec"]["nodeName"].is_string()
+                    && pod["metadata"]["deletionTimestamp"].is_string()
+                    && !was_only_held
+                {
                     let path = format!(
                         "/api/v1/namespaces/{}/pods/{}",
                         home.namespace,
@@ -77,6 +84,12 @@ impl Witness {
 }
 
 impl Testimony {
+    /// How many containers each app has started on the peer since the last call.
+    pub fn take_starts(&mut self) -> Vec<String> {
+        let starts = std::mem::take(&mut self.starts);
+        starts.iter().map(|(app, containers)| format!("{app}: {}", containers.len())).collect()
+    }
+
     fn at_home(&mut self, pod: &Value) {
         let rank = ["Pending", "Running", "Succeeded", "Failed"]
             .iter()
@@ -107,13 +120,11 @@ impl Testimony {
         } else {
             self.members.remove(uid_of(pod));
         }
-        if let Some(job) =
-            pod["metadata"]["labels"]["batch.kubernetes.io/controller-uid"].as_str().filter(|_| app == "job")
-        {
-            let group = self.groups.entry(job.to_owned()).or_default();
-            group.insert(name_of(pod).to_owned());
-            if group.len() < 2 && pod["spec"]["schedulingGates"].is_null() {
-                self.violations.insert(format!("{} was released without the rest of its group", name_of(pod)));
+        if matches!(app, "job" | "ranks") && pod["spec"]["nodeName"].is_string() {
+            let group = self.groups.entry(text(&pod["metadata"]["annotations"][HELD_BY]).to_owned()).or_default();
+            group.insert(uid_of(pod).to_owned());
+            if group.len() < 2 && first_container(pod)["containerID"].is_string() {
+                self.violations.insert(format!("{} started without the rest of its group", name_of(pod)));
             }
         }
         if self.members.len() > 1 {

@@ -18,6 +18,7 @@ fn state(t: &Case) -> Vec<String> {
             object["spec"]["template"]["spec"]["schedulingGates"].is_array()
         ),
         "persistentvolumeclaims" => "cache".to_owned(),
+        "configmaps" if name_of(object).starts_with("spillway-hold") => "hold".to_owned(),
         "secrets" if name_of(object).starts_with("spillway-token") => "tokens".to_owned(),
         _ => format!("{plural} {} {} {}", name_of(object), object["data"]["K"], object["spec"]["ports"][0]["port"]),
     };
@@ -29,7 +30,7 @@ fn state(t: &Case) -> Vec<String> {
             let name = name_of(object);
             name != "kubernetes"
                 && (!name.starts_with("spillway-")
-                    || ["spillway-token", "spillway-cache"].iter().any(|own| name.starts_with(own)))
+                    || ["spillway-token", "spillway-cache", "spillway-hold"].iter().any(|own| name.starts_with(own)))
         })
         .map(|(plural, object)| describe(plural, &object))
         .collect();
@@ -123,18 +124,8 @@ pub fn run(t: &Case, witness: &Witness) {
     until(|| state(t), Vec::is_empty);
     until(|| t.home.names("persistentvolumeclaims", ""), Vec::is_empty);
 
-    let starts = || {
-        witness
-            .testimony
-            .lock()
-            .starts
-            .iter()
-            .map(|(app, containers)| format!("{app}: {}", containers.len()))
-            .collect::<Vec<_>>()
-    };
-    assert_eq!(starts(), ["db: 2", "job: 2", "web: 1"]);
     let mut testimony = witness.testimony.lock();
+    assert_eq!(testimony.take_starts(), ["db: 2", "job: 2", "web: 1"]);
     assert!(testimony.violations.is_empty(), "{:?}", testimony.violations);
-    testimony.starts.clear();
     assert_eq!(theirs(), bystanders);
 }

@@ -8,11 +8,13 @@ use super::{
     Duration, Outcome, RUNTIME, Value, holds, items, json, lab_file, merged, name_of, run, text, tool, until, yaml,
 };
 
-const GROUPS: [(&str, &str); 21] = [
+const GROUPS: [(&str, &str); 23] = [
     ("resource.k8s.io/v1", "deviceclasses resourceclaims resourceclaimtemplates resourceslices"),
     ("apiextensions.k8s.io/v1", "customresourcedefinitions"),
     ("kinds.lab.test/v1", "widgets gadgets gizmos trinkets"),
     ("kueue.x-k8s.io/v1beta2", "clusterqueues localqueues resourceflavors workloads"),
+    ("jobset.x-k8s.io/v1alpha2", "jobsets"),
+    ("leaderworkerset.x-k8s.io/v1", "leaderworkersets"),
     ("ray.io/v1", "rayclusters"),
     ("autoscaling/v2", "horizontalpodautoscalers"),
     ("argoproj.io/v1alpha1", "applications appprojects"),
@@ -32,7 +34,7 @@ const GROUPS: [(&str, &str); 21] = [
         "admissionregistration.k8s.io/v1",
         "mutatingwebhookconfigurations validatingadmissionpolicies validatingadmissionpolicybindings",
     ),
-    ("spillway.dev/v1alpha1", "foreignclusters namespaceoffloadings"),
+    ("spillway.dev/v1alpha1", "foreignclusters groupplacements namespaceoffloadings"),
 ];
 const CLUSTER_WIDE: &str = "apiservices certificatesigningrequests clusterrolebindings clusterroles foreignclusters mutatingwebhookconfigurations namespaces nodes \
     clusterqueues customresourcedefinitions deviceclasses resourceflavors resourceslices \

@@ -158,9 +158,9 @@ spec:
                 type: object
               handBackAfterSeconds:
                 description: >-
-                  How long a pod may stay unschedulable or queued on the peer, or refused by it,
-                  before it is deleted with its group, so that its successor goes elsewhere. It
-                  holds for pods that their controller replaces at no cost. Default 300; 0 means never.
+                  How long the peer gets to take a pod that it has queued, cannot schedule yet,
+                  or is starting. Then a reservation is withdrawn, or a stateless replica deleted,
+                  so that another site is tried. Default 300; 0 means never.
                 format: int64
                 minimum: 0.0
                 nullable: true

@@ -16,7 +16,11 @@ pub(super) fn reflector() -> Reflector {
             if query.key.name == ROOT_CA { Demand::Specific } else { query.under(query.policy.config_maps) }
         },
         renamed: &PUBLISHED,
-        is_managed_elsewhere: |name| name == keys::NAMESPACE_MARKER,
+        is_managed_elsewhere: |name| {
+            name == keys::NAMESPACE_MARKER
+                || name.starts_with(keys::HOLD_PREFIX)
+                || name.starts_with(keys::OWNER_PREFIX)
+        },
         is_bulky: true,
         ..Reflector::of::<ConfigMap>(|source, _, _| Some(source))
     }

@@ -1,4 +1,5 @@
-//! Copies PodDisruptionBudgets. The peer has only some of the pods, so a copy asks for those that home cannot do without.
+//! Copies PodDisruptionBudgets. The peer has only some of a budget's pods, so the copy's `minAvailable` is the number
+//! of healthy pods that home wants, less those that are healthy elsewhere.
 
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec, PodDisruptionBudgetStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
@@ -23,7 +24,8 @@ struct PodsOnPeer {
 }
 
 impl PodsOnPeer {
-    /// `budget_version` is the budget's resourceVersion, which dates its status.
+    /// `budget_version` is the budget's resourceVersion. Comparing it with a pod's shows whether the pod went down
+    /// after the budget's status was written.
     fn count(selector: &LabelSelector, budget_version: u64, target: &Target) -> Self {
         let mut counts = Self::default();
         for pod in target.pods.iter().filter(|pod| pod.has_labels_of(selector)) {

@@ -21,7 +21,8 @@ const SELECTOR_MANAGER: &str = "endpointslice-controller.k8s.io";
 
 pub(super) fn reflector() -> Reflector {
     Reflector {
-        // Where the Service's name is someone else's, our slices would add backends to their Service.
+        // If someone else's Service has the name on the peer, our slices would add backends to it. So a slice needs its
+        // Service's copy.
         parent: Some(Parent { kind: Service::KIND, label: SERVICE_NAME }),
         marker: Some(Label { key: MANAGED_BY, value: OUR_MANAGER }),
         ..Reflector::of(translate)
@@ -41,7 +42,8 @@ fn translate(slice: EndpointSlice, target: &Target, draft: &mut Draft) -> Option
             elsewhere.push(translated);
         }
     }
-    // To a node-local Service the peer is one node, so its backends there are the only ones.
+    // A node-local Service treats the whole peer as one node. While a backend is ready there, those elsewhere are left
+    // out.
     if has_ready_backend_on_peer && is_of_a_node_local_service(target) {
         return None;
     }

@@ -86,7 +86,7 @@ fn is_only_for_dns(rule: &NetworkPolicyEgressRule) -> bool {
 /// Translates the rules of one policy.
 struct RuleTranslator<'a> {
     target: &'a Target<'a>,
-    /// The field of each rule that lost an ipBlock.
+    /// The path, such as `spec.ingress[0]`, of each rule with an ipBlock that has no equivalent on the peer.
     narrowed: Vec<String>,
 }
 
@@ -139,7 +139,8 @@ fn translate_block(source: &IPBlock, addressing: &Addressing) -> Vec<NetworkPoli
     let mut blocks = Vec::new();
     for pods in home_ranges.filter(|pods| pods.range != pods.alias) {
         let alias = IpNet::V4(pods.alias);
-        // A block such as 0.0.0.0/0 would otherwise admit home's pods although it excepts them.
+        // A block such as 0.0.0.0/0 covers the alias, but its exceptions name home's real addresses. So the whole alias
+        // is excepted here, and `aliased_block` adds back the part that the source admits.
         if range.contains(&alias) && range != alias {
             except.push(alias.to_string());
         }
@@ -147,7 +148,8 @@ fn translate_block(source: &IPBlock, addressing: &Addressing) -> Vec<NetworkPoli
             blocks.push(aliased);
         }
     }
-    // Where home's addresses are not routed, they may be those of the peer's own pods.
+    // A block inside home's pod ranges stays only if those addresses mean the same pods on the peer. Otherwise it could
+    // admit the peer's own pods.
     let means_home_pods = addressing.home_ranges.iter().any(|home| home.contains(&range));
     if !means_home_pods || addressing.keeps_addresses() {
         blocks.insert(0, block(range, except));
@@ -185,8 +187,8 @@ fn translate_selectors(entry: &NetworkPolicyPeer, dns_only: bool, target: &Targe
     let translated = if dns_only && selects(Some(selector), &kube_system) {
         LabelSelector { match_labels: Some(kube_system), match_expressions: None }
     } else {
-        // Anyone's namespace may carry our labels, so the selector uses two that cannot be forged: the name, which the
-        // API server sets, and the tenant, which names our account and which admission guards.
+        // Anyone's namespace may carry our labels, so the selector uses two labels that cannot be forged. The API
+        // server sets the name label, and admission on the peer guards the tenant label, which names our account.
         let foreign_names = non_empty((target.namespaces)(&matcher(selector)))?;
         let by_name = LabelSelectorRequirement {
             key: NAME_LABEL.to_owned(),

@@ -51,7 +51,7 @@ fn foreign_type<'a>(home: &ServiceSpec, asked: Option<&'a str>, keeps_node_ports
         let message = format!("{}: {asked} is ignored. {fix}", keys::FOREIGN_TYPE);
         draft.warnings.push(Cause::new(Reason::InvalidAnnotation, message));
     }
-    // A node port that is private at home may be public there, so it is opened only if someone asks.
+    // A node port that is private at home may be public on the peer, so the copy has one only if an annotation asks.
     if home_type == Some("NodePort") && keeps_node_ports { "NodePort" } else { "ClusterIP" }
 }
 

@@ -20,7 +20,7 @@ pub struct Decision {
     pub observed: Observed,
     /// What holds the pod up, which its status and an Event then say.
     pub blocker: Option<Cause>,
-    /// The steps remove what belongs to the home pod with this UID, which the cache says is gone.
+    /// The steps remove what belongs to the home pod with this UID, which the store says is gone or has left this peer.
     pub sweeps: Option<String>,
     /// The decision assumes that the recorded foreign pod is gone, which must be checked with the peer's API server.
     pub presumes_lost: bool,
@@ -40,8 +40,18 @@ pub enum Step {
         name: String,
         /// The pod gets our scheduling gate, so that it cannot start before a `Release`.
         gated: bool,
+        /// The pod is held: its containers wait for the ConfigMap of this name.
+        hold: Option<String>,
     },
-    /// Takes our scheduling gate off the foreign pod.
+    /// Tells the kubelet of a pod that was held that it may start, and gives the pod its deadline.
+    Wake {
+        name: String,
+        uid: String,
+        seconds_held: i64,
+        /// The home pod's `activeDeadlineSeconds`, if the peer is to enforce them.
+        deadline: Option<i64>,
+    },
+    /// Takes our scheduling gate off the foreign pod. This is not the release of held pods, which `pods::release` does.
     Release {
         name: String,
         uid: String,
@@ -102,6 +112,7 @@ impl Step {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),
             Self::Release { .. }
+            | Self::Wake { .. }
             | Self::Edit
             | Self::Expire { .. }
             | Self::UpdateReplicaSet { .. }

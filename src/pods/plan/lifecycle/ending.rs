@@ -1,9 +1,9 @@
 //! How a home pod ends: by its deletion, its deadline, or the fate of its foreign pod.
 //!
 //! `own` is what exists on the peer for this home pod, and `recorded()` is the foreign pod whose UID the home pod has
-//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at
-//! once. To *gate* a ReplicaSet is to put our scheduling gate into its template, so that its next pod cannot run.
-//! `observed` is what the home pod's status will show.
+//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so it must never run twice at once. To
+//! *gate* a ReplicaSet is to put our scheduling gate into its template, so that its next pod cannot run. `observed` is
+//! what the home pod's status will show.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
 use super::{Ending, Observed, Planner, Step};
-use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::foreign::{ForeignPod, container_statuses};
 use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::{Phase, holds};
 
@@ -22,7 +22,7 @@ impl Planner<'_> {
         self.decision.finished = self.remove_everything(pod.metadata.deletion_grace_period_seconds, ending);
     }
 
-    /// Removes all that a finished home pod has on the peer but its finished foreign pod, which has the logs.
+    /// Removes a finished home pod's objects from the peer, except its finished foreign pod, which has the logs.
     pub(super) fn keep_only_logs(&mut self) {
         let finished = self.recorded().filter(|pod| pod.phase.is_final());
         self.own.remove(self.decision, None, finished.map(|pod| pod.uid()), "its home pod has finished");
@@ -58,8 +58,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Ends the home pod as `last` ended, and deletes any replacement. An exclusive pod ends only once those have
-    /// stopped.
+    /// Ends the home pod as `last` ended, and deletes any replacement. An exclusive pod ends only once its replacements
+    /// have stopped.
     pub(super) fn finish_with(&mut self, last: &Arc<ForeignPod>, ending: Ending) {
         self.own.gate_replica_set(self.decision);
         let mut has_replacement = false;
@@ -112,7 +112,7 @@ impl Planner<'_> {
         for replacement in self.own.pods.iter().filter(|pod| pod.is_active() && !pod.gated) {
             self.decision.steps.push(Step::delete_pod(replacement, None, "it lacks its predecessor's emptyDir"));
         }
-        // The pod ends only once no copy of an exclusive pod can still be running. Until then it shows as being
+        // An exclusive pod ends only once none of its foreign pods can still be running. Until then it shows as being
         // replaced.
         self.decision.observed = if self.is_alone(None) {
             Observed::Ended(self.last_seen(), Ending::Disrupted)
@@ -120,12 +120,6 @@ impl Planner<'_> {
             Observed::Between(self.last_seen())
         };
     }
-}
-
-/// The statuses of the pod's init containers and regular ones.
-fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
-    lists.flatten().flatten()
 }
 
 /// Whether home has seen any of the pod's containers run.

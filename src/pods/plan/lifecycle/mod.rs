@@ -2,6 +2,7 @@
 //!
 //! Each decision is only the next safe move; every write causes another decision.
 //! Work that must not run twice is created behind a gate, which lifts only once home has recorded it.
+//! A pod with a reservation is created held instead, before home binds it.
 //! A foreign pod comes before its ReplicaSet, and is deleted before it too. Nothing is made under a name while
 //! anything of an earlier home pod of that name remains.
 //!
@@ -10,6 +11,7 @@
 
 mod decision;
 mod ending;
+mod held;
 mod peer_objects;
 mod planner;
 mod running;
@@ -21,7 +23,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use peer_objects::PeerObjects;
 use planner::Planner;
-pub use view::{Departed, DependencyObject, DependencyObjects, Permit, View};
+pub use view::{Departed, DependencyObject, DependencyObjects, Permit, View, was_withdrawn};
 
 use crate::api::keys;
 use crate::model::pod::home::HomePod;
@@ -32,7 +34,7 @@ use crate::model::pod::record::was_started;
 pub fn decide(view: &View) -> Decision {
     let mut decision = Decision::default();
     if let Some(source) = predecessor(view) {
-        PeerObjects::of(view, source).remove(&mut decision, None, None, "its home pod is gone");
+        PeerObjects::of(view, source).remove(&mut decision, None, None, "its home pod is gone or has left");
         decision.sweeps = Some(source.to_owned());
     }
     if let Some(home) = view.home {

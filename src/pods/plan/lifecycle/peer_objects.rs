@@ -10,6 +10,7 @@ use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::replica_set::ForeignReplicaSet;
 
 pub(super) struct PeerObjects<'a> {
+    view: &'a View<'a>,
     pub pods: Vec<&'a Arc<ForeignPod>>,
     pub replica_set: Option<&'a ForeignReplicaSet>,
     /// For each dependency, its object, if it has one.
@@ -18,9 +19,10 @@ pub(super) struct PeerObjects<'a> {
 
 impl<'a> PeerObjects<'a> {
     /// The objects of the home pod with the UID `source`.
-    pub fn of(view: &View<'a>, source: &str) -> Self {
+    pub fn of(view: &'a View<'a>, source: &str) -> Self {
         let dependencies = view.dependencies.iter();
         Self {
+            view,
             pods: view.foreign.iter().filter(|pod| pod.source() == source).collect(),
             replica_set: view.replica_set.filter(|replica_set| replica_set.meta.source() == source),
             objects: dependencies
@@ -49,6 +51,7 @@ impl<'a> PeerObjects<'a> {
         // With no grace the object would go while its containers still run.
         let grace = grace.map(|seconds| seconds.max(1));
         for pod in self.pods.iter().filter(|pod| Some(pod.uid()) != keep) {
+            let grace = if self.view.is_held(pod) { Some(0) } else { grace };
             let is_hastened = pod.deletion_grace.zip(grace).is_some_and(|(granted, asked)| asked < granted);
             // A gated spare harms nobody, and its ReplicaSet would only make another.
             let is_spare = pod.gated && has_replica_set;

@@ -13,7 +13,7 @@ use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::handed_back::is_handed_back;
 use crate::model::pod::outline::OpenPod;
 
-/// Fills in the decision about one home pod. `running`, `waiting` and `ending` hold its other methods.
+/// Fills in the decision about one home pod. `held`, `running`, `waiting` and `ending` hold its other methods.
 pub(super) struct Planner<'a> {
     /// What exists under this pod's name on both sides, and what the operator remembers of it.
     pub view: &'a View<'a>,
@@ -23,16 +23,23 @@ pub(super) struct Planner<'a> {
     pub recorded_uid: Option<&'a str>,
     /// What exists on the peer for this home pod.
     pub own: PeerObjects<'a>,
+    /// A foreign pod that was held for a reservation that has been given up is still there. It is not among `own`.
+    pub has_withdrawn_pod: bool,
     pub decision: &'a mut Decision,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(view: &'a View<'a>, home: &'a OpenPod<'a>, decision: &'a mut Decision) -> Self {
         let recorded_uid = home.record.as_ref().map(|record| record.uid.as_str());
-        Self { view, home, recorded_uid, own: PeerObjects::of(view, home.uid()), decision }
+        Self { view, home, recorded_uid, own: PeerObjects::of(view, home.uid()), has_withdrawn_pod: false, decision }
     }
 
     pub fn decide(mut self) {
+        self.delete_withdrawn_pods();
+        if !self.home.stored.is_bound {
+            self.reserve();
+            return;
+        }
         let has_finished = self.home.stored.phase.is_final();
         let was_seen_to_finish = self.departed().is_some_and(|departed| departed.pod.phase.is_final());
         // The store may be wrong that the foreign pod is gone, so this flag has the controller ask the peer.
@@ -55,7 +62,7 @@ impl<'a> Planner<'a> {
     fn run_as_permitted(&mut self) {
         let is_evicted = self.view.draining && self.must_leave();
         match self.view.permit {
-            // Only home's word that the pod has started counts, since anyone on the peer can label a pod with its UID.
+            // Only the home pod can show that it has started, since anyone on the peer can label a pod with its UID.
             Permit::Upkeep(why) | Permit::Nothing(why) if !self.home.was_started() => {
                 self.decision.blocker = Some(why.clone());
                 if !is_evicted && !self.view.permit.allows_updates() {
@@ -105,7 +112,7 @@ impl<'a> Planner<'a> {
         self.recorded().or(departed).cloned()
     }
 
-    /// Whether `moment` has come. If not, asks to be woken then.
+    /// Whether `moment` has come. If not, sets `wake_at`, so that the decision is made again by then.
     pub fn has_come(&mut self, moment: Timestamp) -> bool {
         if moment <= self.view.now {
             return true;
@@ -115,7 +122,7 @@ impl<'a> Planner<'a> {
         false
     }
 
-    /// Whether `span` has passed. If not, asks to be woken then.
+    /// Whether `span` has passed. If not, sets `wake_at` as `has_come` does.
     pub fn has_passed(&mut self, since: Timestamp, span: SignedDuration) -> bool {
         since.checked_add(span).is_ok_and(|moment| self.has_come(moment))
     }

@@ -1,9 +1,9 @@
 //! How a home pod gets its foreign pod and keeps it: once for run-once work, and with a ReplicaSet for the rest.
 //!
 //! `own` is what exists on the peer for this home pod, and `recorded()` is the foreign pod whose UID the home pod has
-//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at
-//! once. A *gated* pod is behind our scheduling gate until it is *released*. `observed` is what the home pod's status
-//! will show.
+//! in an annotation. An *exclusive* pod is a StatefulSet member or has claims, so it must never run twice at once. A
+//! *gated* pod is behind our scheduling gate, and *released* here means that this gate is lifted. `observed` is what
+//! the home pod's status will show.
 
 use std::sync::Arc;
 
@@ -28,11 +28,13 @@ impl Planner<'_> {
             }
         }
         match current {
+            // A held pod that goes before home has recorded it is made again, which costs the pod's Job no retry.
+            Some(pod) if pod.is_deleting() && self.view.is_held(pod) && !self.home.was_started() => {}
             Some(pod) if pod.phase.is_final() => {
                 self.decision.observed = Observed::Ended(Some(pod.clone()), ending_of(pod));
             }
             Some(pod) if pod.is_deleting() => self.decision.observed = Observed::Live(pod.clone()),
-            // The pod has run, yet stands as it did before it started: the peer was restored from a backup.
+            // Home saw the pod start, yet the foreign pod has no node: the peer was restored from a backup.
             Some(pod) if pod.node.is_none() && self.home.has_start_time() => {
                 self.decision.observed = Observed::Ended(None, Ending::Disrupted);
             }
@@ -72,20 +74,22 @@ impl Planner<'_> {
             self.replace_lost_pod(keeps_being_lost);
             return;
         };
-        // A gated pod is not released during a backoff, nor while another copy of an exclusive pod may be running.
+        // A gated pod is not released during a backoff, nor while another foreign pod of an exclusive pod may be
+        // running.
         if current.gated && (!self.is_alone(Some(current)) || self.is_backing_off()) {
             self.decision.observed = Observed::Between(self.last_seen());
             return;
         }
         self.keep_current(current);
-        if !current.gated {
+        if !current.gated && self.pending_hold().is_none() {
             // The template keeps its gate if we must release each replacement, or until the pod has been adopted.
             self.keep_replica_set(self.home.stored.is_exclusive() || !current.owned || keeps_being_lost);
         }
         self.hand_back_if_stuck(current);
     }
 
-    /// The ReplicaSet removes its own surplus, but not bare pods, and nobody removes finished ones.
+    /// Deletes the foreign pods other than `current` that have finished or have no controller. The ReplicaSet removes
+    /// any others.
     fn delete_surplus(&mut self, current: Option<&Arc<ForeignPod>>) {
         for pod in &self.own.pods {
             let is_ours_to_delete = pod.phase.is_final() || !pod.owned;
@@ -95,8 +99,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Gets the pod a new foreign pod when it has no active one, from its ReplicaSet or by creating one, as for the
-    /// first.
+    /// Gets a foreign pod for a home pod that has no active one. If there is a ReplicaSet, that makes the pod.
+    /// Otherwise the pod is created here, as the very first one is.
     fn replace_lost_pod(&mut self, keeps_being_lost: bool) {
         self.decision.observed =
             if self.home.was_started() { Observed::Between(self.last_seen()) } else { Observed::Nothing };
@@ -131,29 +135,26 @@ impl Planner<'_> {
         }
     }
 
-    fn create(&mut self, name: String) {
-        let home = self.home.stored;
+    pub(super) fn create(&mut self, name: String) {
         self.decision.blocker = match self.view.permit {
             Permit::All => self.lingering_predecessor(),
             Permit::Upkeep(why) | Permit::Nothing(why) => Some(why.clone()),
         };
         if self.was_refused_too_long() {
             self.decision.steps.push(Step::HandBack);
-            // A Job may not allow the hand-back, nor may the rest of a group.
-            let is_sure_to_go = home.is_replaceable() && home.group.is_none();
-            if is_sure_to_go {
-                return;
-            }
+            return;
         }
-        // Nothing is created while objects of an earlier home pod of this name are being removed.
-        if self.decision.sweeps.is_none() {
-            let gated = self.must_be_recorded_first() || self.view.assembly.is_some();
-            self.decision.steps.push(Step::Create { name, gated });
+        // Nothing is created while objects of an earlier home pod or reservation are being removed.
+        if self.decision.sweeps.is_none() && !self.has_withdrawn_pod {
+            let hold = self.pending_hold();
+            let gated = hold.is_none() && self.must_be_recorded_first();
+            self.decision.steps.push(Step::Create { name, gated, hold });
         }
     }
 
     fn lingering_predecessor(&self) -> Option<Cause> {
-        let pod = self.view.foreign.iter().find(|pod| pod.source() != self.home.uid() && pod.lingers())?;
+        let is_earlier = |pod: &ForeignPod| self.own.pods.iter().all(|own| own.uid() != pod.uid());
+        let pod = self.view.foreign.iter().find(|pod| is_earlier(pod) && pod.lingers())?;
         let message = format!(
             "The earlier pod {} has stopped but is still on the peer. If this lasts, remove its finalizers there.",
             pod.name
@@ -177,15 +178,15 @@ impl Planner<'_> {
             self.note_wait(Reason::ForeignQueued, "The pod waits for the peer's queue to admit it.");
         }
         let awaits_record = self.must_be_recorded_first() && !self.is_recorded(pod);
-        if pod.gated && !self.awaits_its_group() && !awaits_record {
+        if pod.gated && !awaits_record {
             self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
         } else {
-            self.decision.steps.push(Step::Edit);
+            self.decision.steps.push(self.wake(pod).unwrap_or(Step::Edit));
         }
         self.keep_dependencies();
     }
 
-    fn keep_dependencies(&mut self) {
+    pub(super) fn keep_dependencies(&mut self) {
         for (index, dependency) in self.view.dependencies.iter().enumerate() {
             let object = self.own.objects[index];
             if dependency.is_needed {

@@ -6,16 +6,16 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::api::condition::Cause;
 use crate::model::pod::foreign::ForeignPod;
+use crate::model::pod::home::HomePod;
 use crate::model::pod::outline::OpenPod;
 use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::ownership::plan::PartialMetadata;
-use crate::pods::plan::assembly::Assembly;
 use crate::pods::plan::backoff::Backoff;
 
 /// What exists under one pod name on both sides, and what the operator remembers of it.
 pub struct View<'a> {
     pub home: Option<&'a OpenPod<'a>>,
-    /// The foreign pods of this name's home pods, present or earlier.
+    /// The foreign pods of the home pod, and of earlier home pods that had the same name.
     pub foreign: &'a [Arc<ForeignPod>],
     pub replica_set: Option<&'a ForeignReplicaSet>,
     /// Steps name a dependency by its index here.
@@ -23,18 +23,33 @@ pub struct View<'a> {
     pub departed: Option<&'a Departed>,
     /// The pause that recent losses of foreign pods call for.
     pub backoff: Option<Backoff>,
-    /// A foreign pod that is gone, and that we did not see go, was gone by this time.
+    /// Since when the namespace's foreign pods have been watched. One that we did not see go was gone by then.
     pub watched_since: Timestamp,
     pub permit: Permit<'a>,
     /// Home is emptying the namespace or the node.
     pub draining: bool,
     /// When the namespace's NamespaceOffloading was deleted.
     pub unoffloaded: Option<Timestamp>,
-    /// This is present while other members of the pod's group have yet to reach the peer.
-    pub assembly: Option<Assembly>,
+    /// Whether the ConfigMap of this name exists, for which held pods wait.
+    pub is_released: &'a dyn Fn(&str) -> bool,
+    /// The peer's Events say that the foreign pod's volumes cannot be mounted.
+    pub cannot_mount: bool,
     /// How long the peer gets to take the pod, if the pod may be handed back at all.
     pub hand_back_after: Option<SignedDuration>,
     pub now: Timestamp,
+}
+
+impl View<'_> {
+    /// Whether the pod was created held and was never released, so that nothing of it can run.
+    pub(super) fn is_held(&self, pod: &ForeignPod) -> bool {
+        !pod.has_run && pod.hold.as_deref().is_some_and(|hold| !(self.is_released)(hold))
+    }
+}
+
+/// Whether we deleted this foreign pod because its reservation was given up. That does not count as losing the pod.
+pub fn was_withdrawn(pod: &ForeignPod, home: Option<&HomePod>) -> bool {
+    let is_given_up = |home: &HomePod| home.hold().as_deref() != pod.hold.as_deref() && !(home.is_bound && pod.has_run);
+    pod.hold.is_some() && home.is_none_or(is_given_up)
 }
 
 /// The last that we saw of a foreign pod that is gone.
@@ -50,7 +65,7 @@ impl Departed {
     /// `cached` is what the store last held, and `last` is the final state, if the watch told it. Gives `None` if the
     /// pod cannot have started.
     pub fn of(cached: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>, now: Timestamp) -> Option<Self> {
-        // A pod that had finished before anyone deleted it is remembered so.
+        // A pod that had finished before anyone deleted it is remembered as it was before the deletion.
         let had_finished = cached.phase.is_final() && !cached.is_deleting();
         let pod = if had_finished { cached } else { last.unwrap_or(cached) };
         let may_have_started_unseen = last.is_none() && !pod.gated && !pod.phase.is_final();

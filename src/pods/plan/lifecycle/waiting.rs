@@ -1,7 +1,7 @@
-//! What a pod waits for, and for how long: its group, an earlier copy of itself, a backoff, or room on the peer.
+//! What a pod waits for, and for how long: its earlier foreign pod to stop, a backoff, or room on the peer.
 //!
-//! An *exclusive* pod is a StatefulSet member or has claims, so two copies of it must never run at once. `own` is what
-//! exists on the peer for this home pod, and the *recorded* foreign pod is the one whose UID the home pod has in an
+//! An *exclusive* pod is a StatefulSet member or has claims, so it must never run twice at once. `own` is what exists
+//! on the peer for this home pod, and the *recorded* foreign pod is the one whose UID the home pod has in an
 //! annotation. The decision's *blocker* is the reason for a wait that the pod's status shows. `has_come` and
 //! `has_passed` also set a timer if the time is still ahead.
 
@@ -15,14 +15,13 @@ use crate::api::condition::Cause;
 use crate::api::reason::Reason;
 use crate::model::pod::condition;
 use crate::model::pod::foreign::{DEFAULT_GRACE, ForeignPod};
+use crate::pods::plan::answer::pull_failure;
 use crate::pods::plan::backoff::Backoff;
 
-/// A kubelet gives a container at least this many seconds after its grace.
+/// How many seconds a container may still run after its grace period, until its kubelet has killed it.
 const KILL_ALLOWANCE: i64 = 3;
-/// A wait for the peer's queue, or for the rest of a group, is worth a Warning only after this long.
+/// A wait for the peer's queue is worth a Warning only after this long.
 const ROUTINE_WAIT: SignedDuration = SignedDuration::from_secs(10);
-/// A group waits this long for members that are not even bound.
-const ASSEMBLY_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 
 impl Planner<'_> {
     /// Whether the next foreign pod must wait because too many were lost. The decision's blocker then says so.
@@ -34,13 +33,13 @@ impl Planner<'_> {
         must_wait
     }
 
-    /// Whether so many foreign pods were lost of late that the next loss would be followed by a pause.
+    /// Whether so many foreign pods were lost of late that each loss is followed by a pause.
     pub(super) fn keeps_being_lost(&mut self) -> bool {
         let Some(backoff) = self.view.backoff else { return false };
         backoff.retry_at().is_some() && !self.has_come(backoff.ends())
     }
 
-    /// Since when the pod has waited on the peer, by home's own times, which the peer cannot put back.
+    /// Since when the pod has waited on the peer. Only the home pod's timestamps are read, not the foreign pod's.
     fn waiting_since(&self) -> Timestamp {
         let pod = &self.home.outline;
         let changed_at = |kind| Some(condition(pod, kind)?.last_transition_time.as_ref()?.0);
@@ -54,17 +53,7 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn awaits_its_group(&mut self) -> bool {
-        let Some(assembly) = self.view.assembly else { return false };
-        if assembly.lacks_only_unbound && self.has_passed(self.waiting_since(), ASSEMBLY_TIMEOUT) {
-            return false;
-        }
-        let message = "The pod is held on the peer until the other members of its group are there too.";
-        self.note_wait(Reason::GroupIncomplete, message);
-        true
-    }
-
-    /// Whether no copy of the pod but `except` can be running. This is always true of a pod that is not exclusive.
+    /// Whether no foreign pod of this home pod but `except` can be running. Always true if the pod is not exclusive.
     pub(super) fn is_alone(&mut self, except: Option<&Arc<ForeignPod>>) -> bool {
         let has_other = self.own.pods.iter().any(|pod| !is_same(pod, except) && pod.may_be_running());
         if has_other && self.home.stored.is_exclusive() {
@@ -82,8 +71,11 @@ impl Planner<'_> {
         let spec = self.home.outline.spec.as_ref();
         let grace = spec.and_then(|spec| spec.termination_grace_period_seconds).unwrap_or(DEFAULT_GRACE);
         match self.departed() {
-            Some(departed) if departed.may_run => self.is_grace_over(departed.at, departed.pod.own_grace.max(grace)),
-            // Nobody saw the recorded pod go, as after a restart, so it may have been forced at the last moment.
+            Some(departed) if departed.may_run && !self.view.is_held(&departed.pod) => {
+                self.is_grace_over(departed.at, departed.pod.own_grace.max(grace))
+            }
+            // We did not see the recorded pod go, as after a restart of the operator. It may have been deleted by force
+            // just before our watch began.
             None if self.lacks_recorded_pod() => self.is_grace_over(self.view.watched_since, grace),
             _ => true,
         }
@@ -93,16 +85,25 @@ impl Planner<'_> {
         self.has_passed(since, SignedDuration::from_secs(grace.saturating_add(KILL_ALLOWANCE)))
     }
 
-    /// Hands the pod back if its foreign pod has been unschedulable or queued for too long.
+    /// Hands the pod back if its foreign pod has been unschedulable, queued or unable to start for too long.
     pub(super) fn hand_back_if_stuck(&mut self, pod: &ForeignPod) {
         let unschedulable_since = pod.unschedulable.as_ref().map(|unschedulable| unschedulable.since);
-        let is_stuck = unschedulable_since.is_some() || pod.is_queued;
+        let is_stuck = unschedulable_since.is_some() || pod.is_queued || self.cannot_start(pod);
         if is_stuck && self.has_waited_too_long(unschedulable_since) {
             self.decision.steps.push(Step::HandBack);
         }
     }
 
-    /// Whether the peer has refused the pod or its copies for too long. Its quota is the usual way for it to be full.
+    /// Whether the pod has never started, since its node cannot pull its images or mount its volumes.
+    fn cannot_start(&self, pod: &ForeignPod) -> bool {
+        if pod.has_run || pod.node.is_none() {
+            return false;
+        }
+        self.view.cannot_mount || pull_failure(&pod.with_only_status()).is_some()
+    }
+
+    /// Whether the peer has refused the pod or its copies for too long. A full peer usually shows as a refusal by a
+    /// quota.
     pub(super) fn was_refused_too_long(&mut self) -> bool {
         let refusals = [Reason::ForeignRefused, Reason::ReflectionRefused];
         let is_refused = refusals.iter().any(|refusal| self.home.reason() == Some(refusal.name()));
@@ -113,8 +114,8 @@ impl Planner<'_> {
     fn has_waited_too_long(&mut self, stuck_since: Option<Timestamp>) -> bool {
         let Some(timeout) = self.view.hand_back_after else { return false };
         let home = self.home.stored;
-        let has_successor = home.is_replaceable() || home.controller_kind() == Some("Job");
-        if !has_successor || home.ready || !was_offered(&self.home.outline) {
+        let is_lone_replica = home.is_replaceable() && home.reservation.is_none() && !home.is_in_group;
+        if !is_lone_replica || home.ready || !was_offered(&self.home.outline) {
             return false;
         }
         let waiting_since = self.waiting_since();

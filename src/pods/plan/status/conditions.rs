@@ -13,10 +13,11 @@ use crate::k8s::object::MetaExt;
 use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::{condition, holds, is_sidecar};
 
-const RESIZE_PENDING: &str = "PodResizePending";
+pub(super) const RESIZE_PENDING: &str = "PodResizePending";
 const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";
+const ALL_RESTARTING: &str = "AllContainersRestarting";
 /// The conditions that a kubelet keeps.
-pub(super) const KUBELET_CONDITIONS: [&str; 7] = [
+pub(super) const KUBELET_CONDITIONS: [&str; 8] = [
     "PodScheduled",
     "PodReadyToStartContainers",
     "Initialized",
@@ -24,6 +25,7 @@ pub(super) const KUBELET_CONDITIONS: [&str; 7] = [
     "Ready",
     RESIZE_PENDING,
     RESIZE_IN_PROGRESS,
+    ALL_RESTARTING,
 ];
 
 /// Whether a condition holds, and if not, why.
@@ -55,7 +57,7 @@ impl Report<'_> {
         self.set("ContainersReady", containers_ready.clone());
         let ready = if containers_ready.holds { self.ready(pod, foreign) } else { containers_ready };
         self.set("Ready", ready);
-        for kind in [RESIZE_PENDING, RESIZE_IN_PROGRESS] {
+        for kind in [RESIZE_PENDING, RESIZE_IN_PROGRESS, ALL_RESTARTING] {
             self.put(kind, condition(pod, kind).cloned());
         }
     }
@@ -91,7 +93,7 @@ impl Report<'_> {
         if foreign.is_deleting() && !self.home.metadata.is_deleting() {
             return Verdict::fails("ForeignPodLeaving", "the peer is removing the pod");
         }
-        // When its node is lost, only the pod's Ready condition changes.
+        // When a pod's node is lost, only its Ready condition turns false, and its containers still show as ready.
         let their_reason = condition(pod, "Ready").and_then(|ready| ready.reason.as_deref());
         if !holds(pod, "Ready") && their_reason != Some("ReadinessGatesNotReady") {
             return Verdict::fails("ForeignNodeNotReady", "the pod's node on the peer is not ready");

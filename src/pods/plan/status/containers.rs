@@ -49,6 +49,7 @@ impl Report<'_> {
     /// The container's new status, with the restarts and the last state from earlier foreign pods.
     fn merge(&self, container: &Container, old: Statuses, new: Statuses) -> ContainerStatus {
         let mut status = find(new, &container.name).cloned().unwrap_or_else(|| being_created(container));
+        crate::pods::plan::hold::hide(&mut status, self.spec.init_containers.is_some());
         let earlier_restarts = self.record.as_ref().and_then(|record| record.restarts.get(&container.name));
         status.restart_count = status.restart_count.saturating_add(earlier_restarts.copied().unwrap_or(0));
         if status.last_state.as_ref().is_none_or(|state| state.terminated.is_none()) {
@@ -58,7 +59,8 @@ impl Report<'_> {
         let mut mounts = status.volume_mounts.take().unwrap_or_default();
         mounts.retain(|mount| container.volume_mounts.iter().flatten().any(|own| own.name == mount.name));
         status.volume_mounts = non_empty(mounts);
-        status.allocated_resources_status = None;
+        status.allocated_resources_status =
+            super::health::of_own_devices(container, status.allocated_resources_status.take());
         status
     }
 

@@ -6,8 +6,9 @@
 mod conditions;
 mod containers;
 mod ending;
+mod health;
 
-use conditions::{KUBELET_CONDITIONS, Verdict};
+use conditions::{KUBELET_CONDITIONS, RESIZE_PENDING, Verdict};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -21,7 +22,8 @@ use crate::model::pod::foreign::ForeignPod;
 use crate::model::pod::record::Record;
 use crate::model::pod::{Phase, holds};
 
-/// The home pod as it should be. It equals `home` when there is nothing to write. Of the spec, only the outline is read.
+/// The home pod as it should be, which equals `home` when there is nothing to write. Of the spec, only the parts that
+/// `model::pod::outline` keeps are read.
 pub fn report(
     home: &Pod,
     observed: &Observed,
@@ -52,8 +54,11 @@ pub fn report(
         Observed::Between(last) => report.await_replacement(last.as_deref()),
         Observed::Ended(last, ending) => report.end(last.as_deref(), *ending, blocker),
     }
-    if let Some(refusal) = blocker.filter(|why| why.reason == Reason::Infeasible) {
+    if let Some(refusal) = blocker.filter(|why| matches!(why.reason, Reason::Infeasible | Reason::Deferred)) {
         report.refuse_resize(refusal);
+    } else if report.status.start_time.is_none() && holds(home, RESIZE_PENDING) {
+        // The resize is no longer refused. No kubelet has the pod yet, so no copied status would clear the condition.
+        report.put(RESIZE_PENDING, None);
     }
     report.observe_generation(observed);
     let mut pod = Pod { metadata: home.metadata.clone(), spec: home.spec.clone(), status: Some(report.status) };
@@ -122,7 +127,7 @@ impl Report<'_> {
         let pod = foreign.with_only_status();
         let Some(theirs) = &pod.status else { return };
         let has_started = self.status.start_time.is_some() || theirs.start_time.is_some();
-        if !has_started && !foreign.gated && self.record.is_none() {
+        if !has_started && !foreign.gated && foreign.hold.is_none() && self.record.is_none() {
             // Until a kubelet has the pod there is nothing worth a write.
             return;
         }
@@ -133,7 +138,9 @@ impl Report<'_> {
             return;
         }
         if self.status.start_time.is_none() {
-            self.status.start_time.clone_from(&theirs.start_time);
+            // The time for which a pod was held does not count against its deadline.
+            self.status.start_time =
+                if foreign.hold.is_some() { Some(self.now.clone()) } else { theirs.start_time.clone() };
         }
         if foreign.phase == Phase::Running {
             self.status.phase = Some(Phase::Running.name().to_owned());

@@ -1,23 +1,22 @@
 //! A model of one pod name on both clusters: the objects, the containers behind them, and an operator with caches.
 
+mod operator;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use Event::*;
-use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::backoff::Backoff;
-use super::lifecycle::{Decision, Departed, DependencyObject, DependencyObjects, Permit, Step, View, decide};
-use super::status;
-use crate::api::condition::Cause;
+use super::hold;
+use super::lifecycle::Departed;
 use crate::api::keys;
-use crate::api::reason::Reason;
-use crate::fixtures::{at, direct, home_pod, patched, project, text, yaml};
+use crate::fixtures::{at, home_pod, patched, project, text, yaml};
 use crate::model::pod::Phase;
 use crate::model::pod::foreign::ForeignPod;
-use crate::model::pod::home::HomePod;
+use crate::model::pod::home::{HomePod, bound_or_reserved_node};
 use crate::model::pod::record::Record;
 use crate::model::pod::replica_set::ForeignReplicaSet;
 use crate::model::pod::replica_set::scheduling_gates;
@@ -54,13 +53,22 @@ pub enum Event {
     HomeDeleted,
     /// The home pod is deleted by force, and its controller makes another of the same name.
     HomeReplaced,
+    /// Placement writes an offer with a new reservation on the unbound pod.
+    Reserved,
+    Withdrawn,
+    /// Placement binds the pod, if the answer is that it is held.
+    Committed,
+    /// The controller of releases makes a pass.
+    ReleaserSyncs,
 }
 
 #[derive(Clone, Default)]
 pub struct Abroad {
     pub pods: Vec<Value>,
     pub replica_set: Option<ForeignReplicaSet>,
-    tokens: Option<PartialMetadata>,
+    pub tokens: Option<PartialMetadata>,
+    /// The ConfigMaps that release held pods.
+    pub holds: BTreeSet<String>,
 }
 
 #[derive(Default)]
@@ -87,6 +95,8 @@ pub struct World {
     /// The reason for which kubelets reject every pod.
     pub rejection: Option<&'static str>,
     watched_since: i64,
+    /// The hold for which the last answer was that the pod is held.
+    held_for: Option<String>,
 }
 
 pub fn foreign(pod: &Value) -> Arc<ForeignPod> {
@@ -116,6 +126,60 @@ impl World {
             world.play(*event);
         }
         world
+    }
+
+    /// Like `after`, for a pod that is not bound at first.
+    pub fn unbound(kind: &str, events: &[Event]) -> Self {
+        let mut world = Self::after(&patched(yaml(kind), &yaml("spec: {nodeName: null}")).to_string(), &[]);
+        for event in events {
+            world.play(*event);
+        }
+        world
+    }
+
+    pub fn is_unbound(&self) -> bool {
+        self.home.as_ref().is_some_and(|home| home["spec"]["nodeName"].is_null())
+    }
+
+    /// The home pod as the peer's index has it.
+    fn indexed(home: Option<&Value>) -> Option<&Value> {
+        home.filter(|home| bound_or_reserved_node(&serde_json::from_value((*home).clone()).unwrap()).is_some())
+    }
+
+    fn stored(home: Option<&Value>) -> Option<HomePod> {
+        Self::indexed(home).map(project)
+    }
+
+    fn place(&mut self, event: Event) {
+        let hold = Self::stored(self.home.as_ref()).and_then(|home| home.hold());
+        let is_held = hold.is_some() && hold == self.held_for;
+        let is_unbound = self.is_unbound();
+        let Some(home) = self.home.as_mut().filter(|_| is_unbound) else { return };
+        let offer = json!({"pod": uid_of(home), "node": "spillway-farm", "reservation": {"id": self.now.to_string()}});
+        match event {
+            Reserved => home["metadata"]["annotations"][keys::OFFER] = offer.to_string().into(),
+            Withdrawn => home["metadata"]["annotations"] = json!({}),
+            _ if is_held => home["spec"]["nodeName"] = "spillway-farm".into(),
+            _ => {}
+        }
+    }
+
+    fn sync_releases(&mut self) {
+        let member = Self::stored(self.cached_home.as_ref()).filter(|home| !home.phase.is_final());
+        let wanted = member.as_ref().and_then(HomePod::hold);
+        let held_by = |hold: &str| -> Vec<_> {
+            self.cached.pods.iter().map(foreign).filter(|pod| pod.hold.as_deref() == Some(hold)).collect()
+        };
+        for hold in &self.cached.holds {
+            if Some(hold) != wanted.as_ref() && held_by(hold).iter().all(|pod| pod.phase.is_final()) {
+                self.abroad.holds.remove(hold);
+            }
+        }
+        if let Some(hold) = wanted
+            && hold::may_release(member.map(Arc::new).as_slice(), &held_by(&hold))
+        {
+            self.abroad.holds.insert(hold);
+        }
     }
 
     pub fn pod(&self) -> Pod {
@@ -172,7 +236,7 @@ impl World {
         let containers =
             json!([{"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": at(self.now)}}}]);
         let ended = json!({"status": {"phase": "Succeeded", "conditions": [], "containerStatuses": containers}});
-        self.each(|pod| when(pod) && pod.may_be_running(), &ended);
+        self.each(|pod| when(pod) && pod.may_be_running() && pod.has_run, &ended);
     }
 
     fn schedule(&mut self) {
@@ -186,6 +250,13 @@ impl World {
             let status = json!({"phase": "Failed", "reason": reason, "startTime": at(self.now)});
             return self.each(is_due, &json!({"spec": {"nodeName": "real"}, "status": status}));
         }
+        let holds = self.abroad.holds.clone();
+        let is_held = |pod: &ForeignPod| pod.hold.as_deref().is_some_and(|hold| !holds.contains(hold));
+        let waiting = json!({"reason": hold::CONFIG_ERROR, "message": "configmap \"spillway-hold-1\" not found"});
+        let status =
+            json!({"startTime": at(self.now), "containerStatuses": [{"name": "main", "state": {"waiting": waiting}}]});
+        self.each(|pod| is_due(pod) && is_held(pod), &json!({"spec": {"nodeName": "real"}, "status": status}));
+        let is_due = |pod: &ForeignPod| pod.is_active() && !pod.gated && !pod.has_run && !is_held(pod);
         for pod in self.abroad.pods.iter().map(foreign).filter(|pod| is_due(pod)) {
             self.containers.insert(pod.uid().to_owned(), None);
             *self.starts.entry(pod.source().to_owned()).or_default() += 1;
@@ -227,7 +298,10 @@ impl World {
                 self.lagging = [false; 2];
                 self.deliver();
                 (self.departed, self.backoff, self.watched_since) = (None, None, self.now);
+                self.held_for = None;
             }
+            Reserved | Withdrawn | Committed => self.place(event),
+            ReleaserSyncs => self.sync_releases(),
             HomeLags => self.lagging[0] = true,
             PeerLags => self.lagging[1] = true,
             CachesCatchUp => self.lagging = [false; 2],
@@ -240,7 +314,7 @@ impl World {
             WorkEnds => {
                 // A pod that would run for ever ends as its node shuts down.
                 let shutdown = json!({"status": {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}});
-                let running = self.uids(ForeignPod::may_be_running);
+                let running = self.uids(|pod| pod.may_be_running() && pod.has_run);
                 let runs_once = self.home.as_ref().is_some_and(|home| home["spec"]["restartPolicy"] == "Never");
                 self.exit(|_| true);
                 self.each(|pod| !runs_once && running.iter().any(|uid| uid == pod.uid()), &shutdown);
@@ -283,148 +357,14 @@ impl World {
         self.deliver();
     }
 
-    /// Brings the caches that do not lag up to date.
-    fn deliver(&mut self) {
-        if !self.lagging[0] {
-            self.cached_home = self.home.clone();
-        }
-        if self.lagging[1] {
-            return;
-        }
-        let mut seen = self.abroad.clone();
-        seen.pods.retain(|pod| !self.unlabelled.contains(uid_of(pod)));
-        for old in self.cached.pods.iter().filter(|old| seen.pods.iter().all(|new| uid_of(new) != uid_of(old))) {
-            // A watch that lagged has listed again, which does not tell how a pod ended.
-            let last = self.last_states.iter().chain(&self.abroad.pods).find(|last| uid_of(last) == uid_of(old));
-            let last = last.filter(|_| self.now % 3 != 0 || foreign(old).node.is_some()).map(foreign);
-            if !foreign(old).is_spare() {
-                self.backoff = Some(Backoff::after_loss(self.backoff, at(self.now)));
-            }
-            self.departed = Departed::of(&foreign(old), last.as_ref(), at(self.now)).or(self.departed.take());
-        }
-        self.cached = seen;
-    }
-
-    fn decide(&self, home: Option<&HomePod>) -> Decision {
-        let (obstacle, draining) = (home.and_then(HomePod::lasting_obstacle), Cause::new(Reason::Draining, ""));
-        let tokens = self.cached.tokens.clone().map(|meta| DependencyObject { name: "tokens".to_owned(), meta });
-        let opened = home.map(HomePod::open);
-        decide(&View {
-            home: opened.as_ref(),
-            foreign: &self.cached.pods.iter().map(foreign).collect::<Vec<_>>(),
-            replica_set: self.cached.replica_set.as_ref(),
-            dependencies: &[DependencyObjects { is_needed: true, objects: tokens.into_iter().collect() }],
-            departed: self.departed.as_ref(),
-            backoff: self.backoff,
-
-            watched_since: at(self.watched_since),
-            permit: obstacle
-                .as_ref()
-                .map_or(if self.is_draining { Permit::Upkeep(&draining) } else { Permit::All }, Permit::Nothing),
-            draining: self.is_draining,
-            unoffloaded: None,
-            assembly: None,
-            hand_back_after: Some(SignedDuration::from_secs(20)),
-            now: at(self.now),
-        })
-    }
-
-    /// Makes at most `budget` writes, and tells how many it made.
-    fn reconcile(&mut self, budget: usize) -> usize {
-        let cached = self.cached_home.clone();
-        let home = cached.clone().map(|home| (project::<HomePod>(&home), serde_json::from_value(home).unwrap()));
-        let decision = self.decide(home.as_ref().map(|(summary, _)| summary));
-        let (record, source) = (home.as_ref().and_then(|(_, pod)| Record::of(pod)), cached.as_ref().map_or("", uid_of));
-        // The operator asks the API servers before it acts on an absence.
-        if let Some(record) = record
-            .as_ref()
-            .filter(|record| decision.presumes_lost && !self.uids(|pod| pod.uid() == record.uid).is_empty())
-        {
-            return usize::from(budget > 0 && self.unlabelled.remove(&record.uid));
-        }
-        if !decision.steps.is_empty()
-            && decision.sweeps.is_some()
-            && decision.sweeps.as_deref() == self.home.as_ref().map(uid_of)
-        {
-            return 0;
-        }
-        let mut writes = 0;
-        for step in &decision.steps {
-            if writes < budget {
-                let name = format!("{step:?}");
-                self.taken.insert(name.split(' ').next().unwrap().to_owned());
-                self.taken.extend(decision.sweeps.as_ref().map(|_| "a sweep".to_owned()));
-                let is_impostor = |uid: &String| {
-                    record.as_ref().is_some_and(|record| record.uid != *uid)
-                        && home.as_ref().is_some_and(|(home, _)| home.runs_once)
-                };
-                self.taken.extend(
-                    matches!(step, Step::DeletePod { uid, .. } if is_impostor(uid)).then(|| "an impostor".to_owned()),
-                );
-                writes += usize::from(self.take(step, source));
-            }
-        }
-        // A status is written only over the version that it was made from.
-        if let Some((_, old)) = home.filter(|_| writes < budget && cached == self.home) {
-            let new = status::report(&old, &decision.observed, None, &direct(), at(self.now));
-            let has_advanced = Phase::of(&new) as u8 >= Phase::of(&old) as u8;
-            assert!(has_advanced && (!Phase::of(&old).is_final() || new == old), "the phase went back");
-            assert!(!decision.finished || Phase::of(&new).is_final());
-            writes += usize::from(new != old) + usize::from(decision.finished);
-            self.home = (!decision.finished).then(|| json!(new));
-        }
-        writes
-    }
-
-    /// Tells whether the step wrote. Each write has the preconditions that the operator gives it.
-    fn take(&mut self, step: &Step, source: &str) -> bool {
-        let tokens = project::<PartialMetadata>(&marked(source, self.now + 500));
-        let cached_source = self.cached.replica_set.as_ref().map(|replica_set| replica_set.meta.source().to_owned());
-        let replica_set =
-            self.abroad.replica_set.as_mut().filter(|live| Some(live.meta.source()) == cached_source.as_deref());
-        match (step, replica_set) {
-            (Step::Create { name, gated }, _)
-                if self.abroad.pods.iter().all(|pod| text(&pod["metadata"]["name"]) != name) =>
-            {
-                self.abroad.tokens = Some(tokens);
-                self.make(name, source, *gated, false);
-            }
-            (Step::Create { name, .. }, _) => assert!(self.lagging.contains(&true), "{name} is taken"),
-            (Step::Release { uid, .. }, _) => self.each(|pod| pod.uid() == uid, &yaml("spec: {schedulingGates: []}")),
-            (Step::Expire { uid, .. }, _) => {
-                self.each(|pod| pod.uid() == uid, &yaml("spec: {activeDeadlineSeconds: 1}"));
-            }
-            (Step::OrphanReplicaSet, Some(_)) => {
-                self.each(|_| true, &yaml("metadata: {ownerReferences: []}"));
-                self.abroad.replica_set = None;
-            }
-            (Step::DeletePod { uid, .. }, _) => self.delete(|pod| pod.uid() == uid),
-            (Step::CreateReplicaSet, _) => {
-                self.abroad.replica_set.get_or_insert(ForeignReplicaSet { gated: true, ..project(&marked(source, 0)) });
-            }
-            (Step::GateReplicaSet, Some(replica_set)) => replica_set.gated = true,
-            (Step::UpdateReplicaSet { gated }, Some(replica_set))
-                if replica_set.gated != *gated || replica_set.scaled =>
-            {
-                (replica_set.gated, replica_set.scaled) = (*gated, false);
-            }
-            (Step::DeleteReplicaSet { .. }, Some(_)) => self.abroad.replica_set = None,
-            (Step::Renew { .. }, _) => self.abroad.tokens = Some(tokens),
-            (Step::CleanUp { .. }, _) => self.abroad.tokens = None,
-            (Step::Evict | Step::HandBack, _) if self.home.as_ref().is_some_and(|home| uid_of(home) == source) => {
-                self.delete_at_home();
-            }
-            _ => return false,
-        }
-        true
-    }
-
     /// Lets everything work as it should, and checks that nothing is left to write.
     pub fn settle(mut self) -> Self {
         self.is_full = false;
         for _ in 0..12 {
             self.now += 48;
-            for event in [CachesCatchUp, TimePasses, Reconcile, ControllerSyncs, KubeletStarts, KubeletStops] {
+            for event in
+                [CachesCatchUp, TimePasses, Reconcile, ReleaserSyncs, ControllerSyncs, KubeletStarts, KubeletStops]
+            {
                 self.play(event);
             }
         }

@@ -1,0 +1,172 @@
+//! Chooses the site for all of a group, by an estimate of the room there.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Group;
+use super::demand::{Absent, Demand};
+use crate::api::Strategy;
+use crate::api::condition::Cause;
+use crate::k8s::resources::Resources;
+use crate::model::pod::info::PodInfo;
+use crate::placement::plan::Verdict;
+use crate::placement::plan::candidate::{Candidate, Purpose};
+use crate::placement::plan::decider::Decider;
+use crate::placement::plan::eviction::Choice;
+use crate::placement::plan::refusal::HOME_NODE;
+use crate::placement::plan::room::HOME;
+use crate::placement::plan::single::other_gates;
+use crate::placement::plan::site::{Packing, Site, best};
+
+/// All that a site must have room for.
+pub(super) struct Needs<'a> {
+    /// The pods that run together now: first those that exist, and then the absent ones.
+    pub now: Vec<Candidate<'a>>,
+    /// How many of those exist.
+    pub present: usize,
+    later_stages: Vec<Vec<Candidate<'a>>>,
+}
+
+/// A member that keeps the whole group at home.
+pub(super) struct TiedMember<'a> {
+    pub pod: &'a Arc<PodInfo>,
+    pub why: Cause,
+}
+
+impl<'a> Needs<'a> {
+    pub fn members(&self) -> &[Candidate<'a>] {
+        &self.now[..self.present]
+    }
+
+    /// Only the first member, for a group that need not fit all at once.
+    pub fn first_only(&self) -> Self {
+        Self { now: self.now[..1].to_vec(), present: 1, later_stages: Vec::new() }
+    }
+
+    /// One of each run of like pods, since absent members repeat.
+    fn distinct(&self) -> impl Iterator<Item = &Candidate<'a>> {
+        let stages = std::iter::once(&self.now).chain(&self.later_stages);
+        stages.flat_map(|stage| stage.chunk_by(|one, other| Arc::ptr_eq(one.pod, other.pod))).map(|like| &like[0])
+    }
+
+    pub fn tie(&self) -> Option<TiedMember<'a>> {
+        self.distinct().find_map(|member| Some(TiedMember { pod: member.pod, why: member.tie()? }))
+    }
+
+    /// The stage with the most devices, or else the most CPU.
+    pub fn largest_stage(&self) -> &[Candidate<'a>] {
+        let stages = std::iter::once(&self.now).chain(&self.later_stages);
+        stages.rev().max_by_key(|stage| total(stage.iter().map(|member| member.pod)).size()).unwrap_or(&self.now)
+    }
+
+    fn pack(&self, site: &Site<'a>) -> Option<Packing<'a>> {
+        let packing = site.pack(&self.now)?;
+        self.later_stages.iter().all(|stage| site.pack(stage).is_some()).then_some(packing)
+    }
+
+    /// What the site has against the first stage that does not fit there.
+    pub fn objections(&self, site: &Site<'a>) -> Vec<String> {
+        let stage = self.later_stages.iter().find(|stage| site.pack(&self.now).is_some() && site.pack(stage).is_none());
+        site.objections_to_all(stage.unwrap_or(&self.now))
+    }
+}
+
+pub(super) fn total<'a>(pods: impl Iterator<Item = &'a Arc<PodInfo>>) -> Resources {
+    let mut sum = Resources::default();
+    for pod in pods {
+        sum.add(&pod.shape.requests);
+    }
+    sum
+}
+
+pub(super) enum Search<'a> {
+    Found(Box<Choice<'a>>),
+    /// A peer that might be the best cannot be judged yet, or home's autoscaler has its turn.
+    Delayed(Arc<Verdict>),
+    NoRoom,
+}
+
+impl<'a> Decider<'a> {
+    /// The error is what keeps one of the pods from being placed now.
+    pub(super) fn candidates(&mut self, pods: &[&'a Arc<PodInfo>]) -> Result<Vec<Candidate<'a>>, Arc<Verdict>> {
+        let mut candidates = Vec::new();
+        for pod in pods {
+            if self.snapshot.paused.contains(&pod.uid) {
+                return Err(Verdict::pending(format!(
+                    "The last change to {} failed, and will be tried again.",
+                    pod.key.name
+                )));
+            }
+            if let Some(wait) = other_gates(pod) {
+                return Err(wait);
+            }
+            let mut candidate =
+                Candidate::new(self.snapshot, pod, Purpose::Member).map_err(|cause| self.missing_claim(pod, cause))?;
+            if let Some(wait) = self.await_device_claims(&candidate) {
+                return Err(wait);
+            }
+            self.find_followed_pods(&mut candidate);
+            candidates.push(candidate);
+        }
+        Ok(candidates)
+    }
+
+    /// The claims of a pod that does not exist yet may not exist either.
+    pub(super) fn candidate_like(&self, pod: &'a Arc<PodInfo>) -> Candidate<'a> {
+        Candidate::new(self.snapshot, pod, Purpose::Member)
+            .unwrap_or_else(|_| Candidate::without_claims(self.snapshot, pod, Purpose::Member))
+    }
+
+    pub(super) fn needs(&self, members: Vec<Candidate<'a>>, demand: &Demand<'a>) -> Needs<'a> {
+        let like = |absent: &Absent<'a>| self.candidate_like(absent.like);
+        let present = members.len();
+        let mut now = members;
+        now.extend(demand.missing.iter().chain(&demand.later).map(like));
+        let later_stages = demand.later_stages.iter().map(|stage| stage.iter().map(like).collect()).collect();
+        Needs { now, present, later_stages }
+    }
+
+    /// The sites that the group might go to, home first.
+    pub(super) fn sites_for(&mut self, needs: &Needs<'a>) -> Vec<usize> {
+        let mut sites = if needs.tie().is_some() { vec![HOME] } else { self.relevant_sites(&needs.now[0]) };
+        // Home's scheduler has refused the members that are not gated.
+        let is_refused = needs.members().iter().any(|member| !member.pod.is_gated());
+        if is_refused || self.snapshot.refusal(needs.now[0].pod, HOME_NODE).is_some() {
+            sites.retain(|site| *site != HOME);
+        }
+        sites
+    }
+
+    /// Gives the group's own stand-ins' room back, since it is about to be counted anew.
+    pub(super) fn forget_stand_ins(&mut self, group: &Group<'a>) {
+        if !group.stand_ins.is_empty() {
+            let own: BTreeSet<_> = group.stand_ins.iter().map(|pod| &pod.uid).collect();
+            let is_own = |pod: &PodInfo| pod.is_stand_in() && own.contains(&pod.uid);
+            for site in self.sites() {
+                site.forget(is_own);
+            }
+        }
+    }
+
+    /// The best of these sites that has room now.
+    pub(super) fn search(&mut self, needs: &Needs<'a>, sites: &[usize]) -> Search<'a> {
+        let first = &needs.now[0];
+        let mut choices = Vec::new();
+        for site in sites.iter().copied() {
+            if site == HOME {
+                self.count_pending_pods_at_home();
+            } else if let Some(wait) = needs.distinct().find_map(|member| self.delay(member)) {
+                return Search::Delayed(wait);
+            } else if let Some(wait) = self.overflow_delay(first) {
+                return Search::Delayed(wait);
+            }
+            let Some(packing) = needs.pack(&self.sites()[site]) else { continue };
+            let choice = Choice { site, packing, preempts: false };
+            if site == HOME && first.strategy == Strategy::Overflow {
+                return Search::Found(Box::new(choice));
+            }
+            choices.push(choice);
+        }
+        best(choices.into_iter(), |choice| choice.packing.rank).map(Box::new).map_or(Search::NoRoom, Search::Found)
+    }
+}
