@@ -153,11 +153,13 @@ impl Controller {
         self.recorder.write_now(event).await
     }
 
-    /// Deletes a member of a group that leaves its site. Its budget was asked before the group began to leave.
+    /// Deletes a member of a group that leaves its site. Its disruption budget was checked before the group began to
+    /// leave.
     async fn restart(&self, pod: &PodInfo, why: &Cause) -> Result<(), Error> {
         let pods = self.pods_beside(pod);
         let name = &pod.key.name;
-        // A pod that has succeeded since the decision keeps its finalizer, and so is counted.
+        // Without the finalizer, the Job does not count the deletion as a failure. The `resourceVersion` makes this
+        // patch fail for a pod that has succeeded since the decision, so that its success is counted.
         let untracked = json!({"metadata": {"resourceVersion": pod.version.to_string(), "$deleteFromPrimitiveList/finalizers": [JOB_TRACKING]}});
         pods.merge_strategically(name, None, untracked).await?;
         pods.merge_strategically(name, Some("status"), hand_back::mark(&pod.uid, why, Timestamp::now())).await?;

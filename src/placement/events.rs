@@ -64,7 +64,7 @@ pub(super) struct Announcer {
 impl Announcer {
     pub fn announce(&self, decision: &Decision, recorder: &Recorder) {
         let mut told = self.told.lock();
-        // A whole decision names every waiting pod, so the others are forgotten.
+        // A decision that is not partial names every waiting pod, so the others are forgotten.
         let mut earlier = if decision.is_partial { told.clone() } else { std::mem::take(&mut *told) };
         // Many pods share one verdict, which is put into words once.
         let mut causes = HashMap::new();

@@ -30,7 +30,7 @@ pub struct Limits {
     ledger: Mutex<Ledger>,
 }
 
-/// What was decided, and does not show in the home pods.
+/// The admissions and deferred resizes that were decided here, and that the home pods do not show.
 struct Ledger {
     /// The UIDs of the pods that were let through, and whose foreign pods may not show yet.
     admitted: TtlSet<Box<str>>,
@@ -53,7 +53,8 @@ impl Ledger {
     }
 }
 
-/// The start of a message about a shortfall. `leaver` names the limit, with its verb.
+/// The start of a message about a shortfall. `leaver` names the limit with its verb, as in "the namespace's limits
+/// leave".
 fn describe(Shortfall { name, wanted, left }: &Shortfall, leaver: &str) -> String {
     let wanted = format_quantity(name, *wanted);
     let left = format_quantity(name, (*left).max(0));

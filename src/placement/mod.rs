@@ -78,7 +78,7 @@ struct Controller {
     placements: placements::Placements,
     /// Home's service accounts and role bindings, since an account's rights can be a tie.
     identities: crate::ties::Identities,
-    /// The hosts that pods' ConfigMaps and Secrets name, since a host at home can be a tie.
+    /// The host names that pods' ConfigMaps and Secrets mention, since one that is at home can be a tie.
     configuration: Configuration,
     /// The workloads whose pods have been handed back since the last decision.
     hand_backs: Mutex<Vec<Subject>>,
@@ -192,8 +192,8 @@ impl Controller {
         }
     }
 
-    /// Whether the pod waits and concerns us: it has our gate or a reservation, `spillway explain` asks about it, or its namespace is
-    /// offloaded.
+    /// Whether the pod waits and concerns us: it has our gate or a reservation, `spillway explain` asks about it, or
+    /// its namespace is offloaded.
     fn waits_for_us(&self, pod: &PodInfo) -> bool {
         pod.is_waiting()
             && (pod.is_gated()

@@ -1,4 +1,4 @@
-//! What is kept of ResourceClaims and of their templates.
+//! What a store keeps of ResourceClaims and of their templates. An `…Outline` is the part of the JSON that is parsed.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub struct Claim {
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Request {
-    /// There are several under `firstAvailable`.
+    /// The ways to satisfy the request: one for `exactly`, or several for `firstAvailable`.
     pub alternatives: Vec<Alternative>,
 }
 

@@ -16,11 +16,11 @@ use crate::model::node::partition::NodeSummary;
 
 /// With this before its name, any class can be requested as an extended resource.
 const CLASS_RESOURCE_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
-/// A node shows no more extended resources for classes, which leaves room for its own resources.
+/// The most extended resources that a node gets for DeviceClasses, which leaves room for its own resources.
 const MOST_EXTENDED_RESOURCES: usize = 128;
 /// If counting the extended resources would take more tests of a device, only drivers are compared.
 const MOST_TESTS: usize = 200_000;
-/// A node with more devices is taken to fit any claim.
+/// A node with more devices than this is taken to fit any claim.
 const MOST_DEVICES_ON_A_NODE: usize = 2048;
 
 /// One device of a node.
@@ -79,9 +79,10 @@ impl<'a> Tally<'a> {
 /// What a request needs of one node, at the least.
 struct Need {
     count: usize,
-    /// The devices that would do.
+    /// The indexes of the node's devices that would satisfy the request.
     options: Vec<usize>,
-    /// The scheduler would choose among the same devices.
+    /// The scheduler would choose among the same devices: only one alternative fits, and its selectors are fully
+    /// understood.
     is_certain: bool,
 }
 
@@ -153,15 +154,15 @@ impl Devices {
         self.allocated.contains(&claim.uid)
     }
 
-    /// The class of a request for none of whose alternatives there is one.
+    /// The name of a missing DeviceClass, if the claim has a request whose alternatives all name missing classes.
     pub fn missing_class<'a>(&self, claim: &'a Claim) -> Option<&'a str> {
         let has_class = |alternative: &Alternative| self.classes.contains_key(&alternative.class);
         let request = claim.requests.iter().find(|request| !request.alternatives.iter().any(has_class))?;
         Some(&request.alternatives.first()?.class)
     }
 
-    /// `None` if the claims cannot all fit on a node with these devices. Otherwise gives the devices to count as taken.
-    /// A request that is not certain takes none, since a wrong guess could shut a later pod out.
+    /// The indexes of the devices to count as taken, or `None` if the claims cannot all fit on a node with these
+    /// devices. A request whose `Need` is not certain takes none, since a wrong guess could shut a later pod out.
     pub fn allocate<'c>(&self, claims: impl Iterator<Item = &'c Claim>, devices: &[Device]) -> Option<Vec<usize>> {
         if devices.len() > MOST_DEVICES_ON_A_NODE {
             return Some(Vec::new());

@@ -5,10 +5,10 @@
 
 use k8s_openapi::api::resource::v1::DeviceSelector;
 
-/// Kubernetes allows no more expressions in a list, and none that is longer.
+/// Kubernetes' limits on the number of selectors in a list, and on the length of one expression.
 const MOST_EXPRESSIONS: usize = 32;
 const LONGEST_EXPRESSION: usize = 10 * 1024;
-/// Further comparisons are left out, which bounds the cost of testing a device.
+/// Comparisons of attributes beyond this many are left out, which bounds the cost of testing a device.
 const MOST_COMPARISONS: usize = 8;
 
 /// The value of an attribute.

@@ -1,4 +1,4 @@
-//! What is kept of ResourceSlices and DeviceClasses.
+//! What a store keeps of ResourceSlices and DeviceClasses. An `…Outline` is the part of the JSON that is parsed.
 
 use std::collections::BTreeMap;
 
@@ -102,7 +102,7 @@ impl Published {
 impl Projection for Slice {
     fn read(slice: &Raw) -> Result<Self, Unreadable> {
         let (spec, IgnoredAny): (SliceOutline, _) = slice.spec_and_status()?;
-        // Kubernetes allows no longer name, and each device keeps a copy.
+        // Each device keeps a copy of the node's name, so a name longer than Kubernetes allows is dropped.
         let node = spec.node_name.as_deref().filter(|name| name.len() <= 253);
         let mut devices: Vec<_> =
             spec.devices.into_iter().take(MOST_DEVICES).map(|device| Published::new(device, node)).collect();

@@ -1,4 +1,8 @@
-//! A pod that is being placed, and what keeps one from it.
+//! A *candidate*: a pod for which a site is being looked for. It tells what keeps the pod at home, and whether we must
+//! or may bind it in place of home's scheduler.
+//!
+//! A *virtual key* is a label key that only virtual nodes have. A virtual node has a *true value* for a key if all the
+//! real nodes behind it have the value that it shows.
 
 use std::sync::Arc;
 
@@ -71,7 +75,7 @@ impl<'a> Candidate<'a> {
         }
     }
 
-    /// Until all of its claims exist, nobody can tell where a pod belongs.
+    /// Fails if one of the pod's PersistentVolumeClaims does not exist, since their data decides where the pod can go.
     pub fn new(snapshot: &'a Snapshot, pod: &'a Arc<PodInfo>, purpose: Purpose) -> Result<Self, Cause> {
         let locate = |claim: &'a str| {
             let site = snapshot.claims.get(&Key::new(&pod.key.namespace, claim));
@@ -155,7 +159,7 @@ impl<'a> Candidate<'a> {
             .or_else(|| self.tie_on_every_peer())
     }
 
-    /// The first peer's tie, if each peer that the namespace uses has one.
+    /// The pod's tie against the first peer, if it has a tie against each peer that its namespace uses.
     fn tie_on_every_peer(&self) -> Option<Cause> {
         let mut first = None;
         for (index, access) in self.access().iter().enumerate() {
@@ -185,12 +189,14 @@ impl<'a> Candidate<'a> {
         })
     }
 
-    /// Such a pod can run on only one peer, whose own scheduler enforces its rules.
+    /// Whether one of the pod's claims can be used on only one peer. That peer's scheduler then enforces the pod's
+    /// rules.
     pub fn has_data_abroad(&self) -> bool {
         self.data.iter().any(|(_, data)| matches!(data.site, DataSite::Peer(_)) && !data.is_portable())
     }
 
-    /// Whether an offer would not do, since home's scheduler would refuse the node or take it for one host.
+    /// Whether a toleration is not enough, since home's scheduler would refuse the virtual node or take it for one
+    /// host.
     pub fn needs_our_binding(&self, node: &VirtualNodeInfo) -> bool {
         let peer = peer_in_name(&node.spec.name).unwrap_or_default();
         self.pod.has_device_claims()

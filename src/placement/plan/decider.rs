@@ -25,13 +25,14 @@ use crate::ties::plan::Certainty;
 /// How long a pod waits for a namespace or a claim that was applied along with it.
 pub const SET_UP_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
 
-/// What pods that fit alike share.
+/// A key that is equal for pods that fit in the same places, so that one pod's verdict serves for all.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Template<'a> {
     shape: *const Shape,
     namespace: &'a str,
     id: &'a str,
-    /// A pod without a controller is a workload of its own, which only it has been refused as.
+    /// The pod's workload, if a site has lately refused it. Pods without a controller can share an `id`, but each is
+    /// refused by itself.
     refused_pod: Option<&'a str>,
     is_gated: bool,
 }
@@ -58,10 +59,10 @@ pub struct SiteFit {
 pub struct Decider<'a> {
     pub snapshot: &'a Snapshot,
     pub groups: &'a Groups<'a>,
-    /// Counted when the first pod needs room.
+    /// The room on each site. This is empty until `sites()` is first called.
     sites: Vec<Site<'a>>,
     has_counted_pending_pods: bool,
-    /// No pod at this priority has anyone to preempt.
+    /// The lowest priority of any pod. A pod with this priority has no one to preempt.
     pub lowest_priority: i32,
     /// Room only shrinks during a decision, so what one pod of a template was told holds for the rest.
     pub unfit_templates: HashMap<Template<'a>, Arc<Verdict>>,
@@ -170,7 +171,8 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// Takes our gate off the pod without an offer. If it `is_remote`, it can then only wait for one.
+    /// Takes our gate off the pod without an offer. `is_remote` keeps the pod off home's real nodes, so that it waits
+    /// for a later offer.
     pub fn leave_to_scheduler(&mut self, pod: &Arc<PodInfo>, is_remote: bool) {
         if pod.is_gated() || pod.is_reserving() {
             let release = Release { is_remote, avoided_peers: self.avoided_peers(pod), ..Release::plain(pod) };
@@ -183,7 +185,8 @@ impl<'a> Decider<'a> {
         self.tell(pod, verdict);
     }
 
-    /// The peers that a pod is kept off, if their taint does not see to that.
+    /// The peers against which the pod has a tie, if it tolerates every taint. The virtual nodes' taint keeps other
+    /// pods off.
     pub fn avoided_peers(&self, pod: &PodInfo) -> Vec<String> {
         if !pod.shape.tolerates_all() {
             return Vec::new();
@@ -193,7 +196,8 @@ impl<'a> Decider<'a> {
         tied.map(|(_, peer)| peer.name().to_owned()).collect()
     }
 
-    /// Tells a pod that cannot leave why. That is no fault for as long as home has room.
+    /// Leaves a pod that cannot go to a peer to home's scheduler, and tells it why. An `Overflow` pod gets an Event
+    /// only once home has no room for it.
     pub fn keep_home(&mut self, candidate: &Candidate, why: Cause) {
         let pod = candidate.pod;
         let notice = match candidate.strategy {
@@ -213,7 +217,7 @@ impl<'a> Decider<'a> {
         Verdict::new(cause, if is_due { Notice::Warning } else { Notice::None })
     }
 
-    /// A pod's resource claims are made just after it.
+    /// The verdict on a new pod whose resource claims do not exist yet. Kubernetes makes them just after the pod.
     pub fn await_device_claims(&mut self, candidate: &Candidate) -> Option<Arc<Verdict>> {
         self.decision.watches_room |= candidate.lacks_device_claims();
         let is_early = candidate.lacks_device_claims() && !self.has_passed(candidate.pod.created, SET_UP_TIMEOUT);
@@ -222,7 +226,8 @@ impl<'a> Decider<'a> {
         })
     }
 
-    /// Why the pod must wait before any peer is chosen, if it must. One that is passed over now might be the best.
+    /// Why the pod must wait before any peer is chosen, if it must. A peer that is still being set up, read or tested
+    /// might turn out to be the best.
     pub fn delay(&mut self, candidate: &Candidate<'a>) -> Option<Arc<Verdict>> {
         let snapshot = self.snapshot;
         let awaits_proof =
@@ -268,7 +273,8 @@ impl<'a> Decider<'a> {
         best(fits, |found| found.fit.rank)
     }
 
-    /// The sites to speak of. Peers that the namespace does not use are among them only if it uses none.
+    /// The sites to try for the pod, and to name in its verdict. Peers that its namespace does not use are included
+    /// only if it uses none, so that the verdict can say why.
     pub fn relevant_sites(&mut self, candidate: &Candidate) -> Vec<usize> {
         let sites = self.sites();
         let uses_none = !sites.iter().skip(HOME + 1).any(|site| site.concerns(candidate));

@@ -31,7 +31,8 @@ pub struct Choice<'a> {
 }
 
 impl<'a> Decider<'a> {
-    /// The victims that would have to leave this site for the pods to fit, if there are any.
+    /// The victims that would have to leave this site for `members` to fit. `None` if no eviction is needed, or none
+    /// helps.
     pub fn victims_on(&mut self, site: usize, members: &[Candidate<'a>]) -> Option<Preemption<'a>> {
         let snapshot = self.snapshot;
         let first = members.first().filter(|first| first.shape.may_preempt)?;
@@ -45,7 +46,7 @@ impl<'a> Decider<'a> {
             let has_room = pod.node.is_some() || pod.is_reserving();
             let group = groups.of(pod);
             let is_fellow = own_group.is_some() && group.map(|group| &group.key) == own_group;
-            // A group is evicted by way of its GroupPlacement.
+            // A group can be evicted only once it has a GroupPlacement, since that records the eviction.
             let has_record = group.is_none_or(|group| group.stored.is_some());
             has_room && pod.shape.priority < priority && !snapshot.paused.contains(&pod.uid) && !is_fellow && has_record
         };
@@ -91,7 +92,7 @@ impl<'a> Decider<'a> {
         Outcome::Waiting { standing: Standing::Progressing, verdict }
     }
 
-    /// Notes in each offer that the room is free, from when the peer gets its usual time.
+    /// Notes in each offer that the victims have left, and restarts the reservation's deadlines from now.
     fn end_preemption(&mut self, members: &[Candidate<'a>]) {
         let mut changes = Vec::new();
         for member in members.iter().filter(|member| member.pod.preempts()) {
@@ -108,7 +109,7 @@ impl<'a> Decider<'a> {
     /// Evicts nobody unless a dry run of every eviction succeeds.
     fn evict_victims(&mut self, victims: &[&'a Arc<PodInfo>], preemptor: &PodInfo, site: usize) {
         let groups = self.groups;
-        // The members of a group that is on its way out do not show as leaving yet, and could be passed over.
+        // Wait until all members of an evicted group show as leaving, or other victims could be chosen in their place.
         if groups.iter().any(Group::is_half_evicted) {
             return;
         }

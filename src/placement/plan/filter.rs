@@ -1,4 +1,5 @@
-//! The rules that keep a pod off a virtual node, or off home.
+//! The rules that keep a pod off a *node*, which here is one virtual node or all of home. Its real nodes are its
+//! *hosts*.
 
 use super::candidate::{BindingObstacle, Candidate, Purpose};
 use super::host_filter::HostFilter;
@@ -23,11 +24,12 @@ pub struct NodeFilter<'s, 'a> {
     candidate: &'s Candidate<'a>,
 }
 
-/// Why a node does not take a pod, whatever its hosts have free. Most are never read, so the words are made later.
+/// Why a node does not take a pod, whatever its hosts have free. Most objections are never shown, so `words` formats
+/// the message only on demand.
 enum Objection<'a> {
-    /// Words that exist already.
+    /// A message that needs no formatting.
     Plain(&'a str),
-    /// Words about data or devices, which few pods have.
+    /// A message about data or devices. Few pods have those, so it is formatted at once.
     Worded(String),
     NoTrueValue {
         key: &'a str,
@@ -85,7 +87,7 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         Some(self.fit(Some(self.best_host()?)))
     }
 
-    /// The best comes first.
+    /// Every place on this node where the pod fits, the best first.
     pub fn all_fits(&self) -> Vec<Fit> {
         if !self.passes() {
             return Vec::new();
@@ -97,7 +99,7 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         hosts.all(|host| self.can_mount(host)).into_iter().map(|host| self.fit(Some(host))).collect()
     }
 
-    /// What the first rule that fails says.
+    /// The message of the first rule that keeps the pod off this node, if any does.
     pub fn objection(&self) -> Option<String> {
         if let Some(objection) = self.node_objection() {
             return Some(objection.words());
@@ -211,7 +213,8 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         claims.iter().find_map(|claim| devices.missing_class(claim)).map(|class| format!("has no DeviceClass {class}"))
     }
 
-    /// Keeps a pod from starting anew here, when the pods that it must run near have a place that it cannot share.
+    /// Objects if the pods that this one must run near are placed already, and on another site or node. Otherwise the
+    /// pod would count as the first of its kind here, and be allowed anywhere.
     fn affinity_objection(&self) -> Option<&'static str> {
         let pod = self.candidate.view();
         let mut keys = pod.affinity().iter().map(|term| term.topology_key.as_str());
@@ -250,7 +253,7 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         format!("the pod {}", shortages.join(", and "))
     }
 
-    /// Whether our choosing the node would change anything.
+    /// Whether placement has anything to do for the pod on this node, as opposed to leaving it to home's scheduler.
     fn is_ours_to_choose(&self) -> bool {
         let candidate = self.candidate;
         let Some(shown) = self.node.shown else { return true };
@@ -260,7 +263,8 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         let must_bind = candidate.needs_our_binding(shown);
         match candidate.strategy {
             Strategy::Manual => must_bind && self.is_offered(),
-            // Binding would take the choice from home's scheduler, so that gets the first turn.
+            // If we bound the pod, home's scheduler could not choose home. So the pod is released to that scheduler
+            // first.
             Strategy::Anywhere if must_bind => !candidate.pod.is_gated(),
             _ => must_bind || candidate.pod.is_gated() || !self.is_offered(),
         }

@@ -1,4 +1,4 @@
-//! Which hosts of one node a pod fits on, and why it fits on none.
+//! Which *hosts* (real nodes) of one *node* (a virtual node, or all of home) a pod fits on, and why it fits on none.
 
 use std::cmp::Reverse;
 
@@ -25,7 +25,7 @@ impl<'s, 'a> HostFilter<'s, 'a> {
         Self { node, index, pod, admission: Admission::new(node, pod), rules: PodRules::new(site, index, pod) }
     }
 
-    /// Like `new`, but counts no rules for a pod that no host has the room for.
+    /// Like `new`, but `None` if no host has room for the pod, which saves counting its affinity and spread.
     pub fn if_any_has_room(site: &'s Site<'a>, index: usize, pod: PodView<'a>) -> Option<Self> {
         let has_room = site.nodes[index].hosts.iter().any(|host| host.free.covers(&pod.info.shape.requests));
         has_room.then(|| Self::new(site, index, pod))
@@ -47,7 +47,7 @@ impl<'s, 'a> HostFilter<'s, 'a> {
             && self.node.allocation(self.pod, host).is_some()
     }
 
-    /// The first of the best hosts that fit the pod, among those that pass the test.
+    /// The index of the best host that fits the pod and passes `is_allowed`. The first wins among equals.
     pub fn best(&self, is_allowed: impl Fn(&Host) -> bool) -> Option<usize> {
         let wants_devices = self.pod.wants_devices();
         let mut best = None;
@@ -63,7 +63,7 @@ impl<'s, 'a> HostFilter<'s, 'a> {
         best
     }
 
-    /// Every host that fits the pod and passes the test, the best first.
+    /// Every host that fits the pod and passes `is_allowed`, the best first.
     pub fn all(&self, is_allowed: impl Fn(&Host) -> bool) -> Vec<usize> {
         let hosts = &self.node.hosts;
         let wants_devices = self.pod.wants_devices();

@@ -1,6 +1,9 @@
 //! Sums up a peer's answers to one reservation, and applies the deadlines.
 //!
 //! Every time here is by home's clock, so a peer that lies or says nothing delays a reservation only until its deadline.
+//!
+//! A *question* is one reserved pod with the peer's answer about it. A *standing* is how well a pod or a whole
+//! reservation is doing, from `Held`, the best, to `Refused`, the worst.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -72,7 +75,7 @@ pub enum Standing {
     Progressing,
     /// The pods wait for the peer's queue or autoscaler, and their deadline is still ahead.
     Queued,
-    /// The peer is full or late, but holds no room for us. Its line is as good a place to wait as any.
+    /// The peer is full or late, but holds no room for us. So the pods may wait there until another site has room.
     Stalled,
     /// The peer lacks room or quota.
     Full,
@@ -81,7 +84,7 @@ pub enum Standing {
 
 pub struct Judgement {
     pub standing: Standing,
-    /// The index of the question that decided it.
+    /// The index of the first question with the worst standing.
     pub culprit: usize,
     pub words: String,
     /// When the standing changes by time alone.
@@ -107,7 +110,7 @@ impl Judge<'_> {
     pub fn judge(&self) -> Judgement {
         let holds_room = self.questions.iter().any(Question::is_on_a_node);
         let outlooks = || self.questions.iter().filter_map(|question| Some(question.answer?.outlook));
-        // An autoscaler tells only some members of a large group, so one member's news counts for all.
+        // An autoscaler reports on only some members of a large group, so one member's outlook counts for all.
         let outlook =
             [Outlook::UnderWay, Outlook::NoNewNode].into_iter().find(|known| outlooks().any(|own| own == *known));
         let patience = hand_back::timeout(self.peer, outlook.unwrap_or_default());

@@ -6,6 +6,11 @@
 //!
 //! A *site* is home or one peer. Its index is `HOME`, or its peer's plus one. A *host* is a real node. A *candidate* is a
 //! pod for which a site is being looked for. A *tie* is a reason why a pod would not work on a peer.
+//!
+//! A pod's *shape* is the parts of its spec that placement needs, and a *verdict* is what an unbound pod is told about
+//! why it waits. A *gated* pod has the scheduling gate that our webhook adds. To *release* a pod here is to take that
+//! gate off, with or without an offer. *Abroad* means on a peer. A *paused* pod is left alone for a while, because a
+//! write to it failed.
 
 mod candidate;
 pub mod change;
@@ -72,10 +77,10 @@ pub struct Decision {
     pub group_verdicts: Vec<GroupVerdict>,
     /// How many groups have no site yet.
     pub waiting_groups: usize,
-    /// This is for the next snapshot, as `refusals` is.
+    /// The state of moves to a better site. The controller puts it, and `refusals`, into the next snapshot.
     pub returns: returning::Returns,
     pub refusals: refusal::Refusals,
-    /// The decision stopped at the most changes, with pods still to be looked at.
+    /// The decision stopped at `Snapshot::most_changes`, with pods still to be looked at.
     pub is_partial: bool,
     /// Something waits for room, so any change on any site calls for another decision.
     pub watches_room: bool,
@@ -146,7 +151,7 @@ pub fn needs_gate(pod: &PodInfo, gate: &str, offloading: Option<Arc<NamespaceOff
 
 /// Whether the pod would preempt at home, and so must first be tried on the peers.
 fn is_urgent(pod: &PodInfo, rules: &NamespaceRules) -> bool {
-    /// The system's own classes lie above this.
+    /// Only Kubernetes' `system-*` PriorityClasses have a higher value.
     const HIGHEST_USER_PRIORITY: i32 = 1_000_000_000;
     let spec = rules.spec();
     let is_spared = spec.strategy == Strategy::Overflow && !spec.preempt_at_home;

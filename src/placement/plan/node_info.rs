@@ -26,7 +26,7 @@ pub struct HostId {
 #[derive(Clone)]
 pub struct Host<'a> {
     pub node: &'a NodeSummary,
-    /// This is below zero where room is held that others have yet to leave.
+    /// What is left for further pods. This is below zero where room is counted for a pod before others have left it.
     pub free: Resources,
     pub has_devices: bool,
     /// The devices that the host offers through resource claims.
@@ -105,12 +105,12 @@ impl<'a> Host<'a> {
 /// One virtual node, or all of home.
 #[derive(Clone, Default)]
 pub struct NodeInfo<'a> {
-    /// This is `None` for home.
+    /// The virtual node, as it is shown at home. `None` if this stands for home's real nodes.
     pub shown: Option<&'a VirtualNodeInfo>,
     /// What home's scheduler counts as free on the virtual node.
     pub free: Resources,
     pub hosts: Vec<Host<'a>>,
-    /// The site's devices, if they may be seen.
+    /// The site's devices, if our account may read them.
     pub devices: Option<&'a Devices>,
     /// How many nodes the autoscaler could add beyond those in `hosts`.
     pub spare_hosts: usize,

@@ -1,4 +1,7 @@
 //! Makes offers, sees them through to the binding, and keeps the deletion costs that go with them.
+//!
+//! A *deletion cost* is the `pod-deletion-cost` annotation. A ReplicaSet that scales down prefers the pods with the
+//! lowest.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +21,7 @@ use crate::api::{Strategy, keys};
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::offer::{Offer, PlacedGroup, TIMEOUT};
 
-/// A pod that is not bound by then is bound by us, if its offer allows that.
+/// A pod that is still unbound this long after its offer is bound by us, if the offer allows that.
 const BINDING_TIMEOUT: SignedDuration = SignedDuration::from_secs(2);
 /// The deletion cost of a pod on a peer lies at least this far below that of one at home, at the default priority.
 const COST_OF_HOME: i32 = 100;
@@ -73,13 +76,14 @@ impl<'a> Decider<'a> {
         }))
     }
 
-    /// Looks after a pod whose offer stands.
+    /// Looks after an unbound pod whose offer has not expired, and binds it if home's scheduler is late and
+    /// `offer.bind` is set.
     pub fn await_binding(&mut self, pod: &Arc<PodInfo>, offer: &Offer) {
         let is_free = pod.gates.is_empty() && !self.snapshot.paused.contains(&pod.uid);
         if offer.bind && is_free && self.has_passed(offer.at, BINDING_TIMEOUT) {
             self.write(vec![Change::Bind(pod.clone())]);
         }
-        // The next node is tried as soon as this offer ends.
+        // This call only asks for a decision when the offer expires, so that the next node is tried at once.
         self.has_passed(offer.at, TIMEOUT);
         self.decision.watches_room = true;
         self.tell(pod, &on_its_way(offer));
@@ -95,7 +99,8 @@ impl<'a> Decider<'a> {
         node.spec.priority.saturating_sub(home)
     }
 
-    /// Keeps the costs that we set in step with the priorities, so that the dearest place empties first.
+    /// Keeps the costs that we set in step with the virtual nodes' priorities, so that the node of lowest priority
+    /// empties first.
     pub fn update_deletion_costs(&mut self) {
         let snapshot = self.snapshot;
         let mut costs = HashMap::new();

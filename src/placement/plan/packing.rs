@@ -9,7 +9,7 @@ use super::node_info::HostId;
 use super::site::{Fit, Packing, Site};
 use crate::k8s::resources::RequestSize;
 
-/// A larger group is not searched for, since the search recurses once for each member.
+/// A larger group is not searched by backtracking, since that recurses once for each member.
 const MOST_SEARCHED_MEMBERS: usize = 256;
 /// How often one search may look at a host, and how many members it may try to place, beyond one pass.
 const MOST_HOST_VISITS: usize = 50_000;
@@ -93,8 +93,9 @@ struct Search {
     steps_left: usize,
     /// The fingerprints of the states from which the remaining members do not fit.
     dead_ends: HashSet<u64>,
-    /// For each host, the kinds of member that fit on it at first. This is `None` if the members have rules or claims,
-    /// which can tell any two hosts apart.
+    /// For each host, the kinds of member that fit on it before any is placed. A kind is a sequence of members that fit
+    /// alike, named by its first index. This is `None` if the members have pod rules or resource claims, which can tell
+    /// any two hosts apart.
     kinds: Option<HashMap<HostId, Vec<usize>>>,
 }
 
@@ -138,7 +139,8 @@ impl<'m, 'a> Packer<'m, 'a> {
             || (!has_rules && self.members[..self.fits.len()].iter().all(|other| other.fits_like(failed)))
     }
 
-    /// Members that keep together follow the first, whose best host may lie in a domain that is too small for all.
+    /// Repeats the greedy pass with the first member in each topology domain, such as each zone. Members with an
+    /// affinity follow the first, whose best host may lie in a domain that is too small for all.
     fn try_each_domain(&mut self) -> bool {
         self.go_back_to(0);
         let first = self.members[0];
@@ -230,7 +232,7 @@ impl<'m, 'a> Packer<'m, 'a> {
         hasher.finish()
     }
 
-    /// This is equal for two states that differ only in which of two such hosts is which.
+    /// This is equal for two states that differ only by swapping hosts with the same `host_fingerprint`.
     fn state_fingerprint(&self, search: &Search) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.fits.len().hash(&mut hasher);

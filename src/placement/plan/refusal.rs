@@ -12,7 +12,8 @@ use crate::model::pod::info::PodInfo;
 /// How long the first refusal stands. Each further one in a row stands twice as long.
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(10);
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
-/// Room that comes free cuts a pause down to this fraction, and not to nothing, since a peer can make up its room.
+/// When room comes free on the node, the pause is divided by this. It does not end at once, since a peer can lie about
+/// its room.
 const SHORTENING: i32 = 10;
 /// How long a site is avoided that took a pod and then did not run it.
 const AVOIDANCE: SignedDuration = SignedDuration::from_mins(10);
@@ -44,15 +45,15 @@ struct Refusal {
     at: Timestamp,
     pause: SignedDuration,
     until: Timestamp,
-    /// The least that has been free on the node since, of the resources that were lacking.
+    /// The least that has been free on the node since the refusal, of the resources that were lacking.
     least_free: Resources,
-    /// How many of the workload's pods may be reserved there at once. It grows with each that is taken, so that a
-    /// thousand pods do not all ask for the one place that a quota has left.
+    /// How many of the workload's pods may be reserved there at once. It grows with each pod that the peer accepts, so
+    /// that a thousand pods do not all ask for the one place that a quota has left.
     window: usize,
 }
 
 impl Refusals {
-    /// The site's words, while its refusal of this pod's workload stands.
+    /// The reason that the site gave, while its refusal of this pod's workload lasts.
     pub fn standing(&self, pod: &PodInfo, node: &str, now: Timestamp) -> Option<&str> {
         if self.0.is_empty() {
             return None;
@@ -81,7 +82,8 @@ impl Refusals {
         self.0.insert(subject, Refusal { words, at: now, pause, until: now + pause, least_free: free, window: 1 });
     }
 
-    /// Avoids a site whose word cannot be had in advance: home, or a peer for a pod that is not reserved.
+    /// Keeps the workload off a node for `AVOIDANCE`. This is for a site that cannot be asked in advance: home, or a
+    /// peer for a pod that is not reserved.
     pub fn avoid(&mut self, subject: Subject, words: &str, now: Timestamp) {
         let refusal = Refusal {
             words: words.to_owned(),

@@ -1,4 +1,5 @@
-//! The patch that lets a waiting pod go, with or without an offer.
+//! The patch that *releases* a waiting pod at home: it takes our scheduling gate off, with or without an offer. This is
+//! not the release of a held foreign pod, which `pods/release.rs` does.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ pub struct Release {
     pub is_remote: bool,
     /// The pod chose the node by its own toleration.
     pub is_manual: bool,
-    /// Home's scheduler cannot bind the pod, so we do at once. Otherwise we would only race it.
+    /// Home's scheduler cannot bind the pod, so we bind it at once. Where that scheduler can, we would only race it.
     pub is_bound_by_us: bool,
     /// Keeps the pod off these peers, although it tolerates their taint.
     pub avoided_peers: Vec<String>,

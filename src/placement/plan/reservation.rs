@@ -1,6 +1,8 @@
 //! The life of a reservation, for a single pod and for a group alike: reserve, hear the peer, and commit or withdraw.
 //!
 //! A reservation is stored only in its pods' offers. Once any of them is committed, all the others will be.
+//!
+//! To *commit* is to mark a pod's offer as final and add the toleration, so that the pod can be bound.
 
 use std::sync::{Arc, LazyLock};
 
@@ -31,7 +33,8 @@ const ROUTINE_WAIT: SignedDuration = SignedDuration::from_secs(10);
 /// How long a scheduler at home gets to bind a committed pod that we may not bind ourselves.
 pub const SCHEDULER_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 
-/// Stands for the peer's answer about a pod whose other images cannot be tried.
+/// The answer that is assumed for a pod with untried images, if the peer will not take the stand-in that would try
+/// them.
 static HELD: LazyLock<Answer> = LazyLock::new(|| Answer {
     reservation: Box::default(),
     progress: Progress::Held,
@@ -126,7 +129,7 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// The site of the reservation, unless it has stopped taking any of these pods.
+    /// The site of the reservation, unless that site no longer takes one or more of these pods.
     fn open_site(&self, members: &[Candidate<'a>]) -> Option<usize> {
         let snapshot = self.snapshot;
         let mut site = HOME;

@@ -16,13 +16,13 @@ use crate::api::reason::Reason;
 use crate::k8s::selector;
 use crate::model::pod::info::PodInfo;
 
-/// How long an eviction and its replacement get to show.
+/// How long to wait for the evicted pod to go and its replacement to appear, before the move is judged anyway.
 const MOVE_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 /// The pause after a move that did not help. It doubles with each further one.
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_mins(2);
 const MOST_DOUBLINGS: u32 = 7;
 
-/// By the UID of each controller that has pods abroad. A new decider starts these afresh, which only delays moves.
+/// The state of each ReplicaSet's moves, by its UID. A new leader starts with none, which only delays moves.
 pub type Returns = BTreeMap<Box<str>, Return>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,10 +51,11 @@ impl Backoff {
 struct Move {
     pod: Box<str>,
     at: Timestamp,
-    /// The stated scores of the place that the pod left.
+    /// The `StatedRank` of the virtual node that the pod left.
     from: StatedRank,
     replicas: usize,
-    /// How many of the replicas were in places that are no better.
+    /// How many replicas were on virtual nodes that rank no higher than `from`. The move has helped if there are fewer
+    /// after it.
     no_better: usize,
 }
 
@@ -82,7 +83,7 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// The stated scores of the virtual node that a pod is on.
+    /// The `StatedRank` of the virtual node that a pod is on: the pod's preferred affinity to it, and its priority.
     fn standing(&self, pod: &PodInfo) -> Option<StatedRank> {
         let (peer, node) = self.snapshot.locate(pod.node.as_deref()?)?;
         let node = &self.snapshot.peers[peer].nodes[node];
@@ -134,7 +135,8 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// Takes room there, so that the pods of two controllers are not evicted for one place.
+    /// The name of a better site with room for the pod. That room is counted as taken, so that the pods of two
+    /// controllers are not evicted for one place.
     fn better_site(&mut self, pod: &'a Arc<PodInfo>, standing: StatedRank) -> Option<&'a str> {
         let candidate = Candidate::without_claims(self.snapshot, pod, Purpose::Move);
         let at_home = match candidate.strategy {

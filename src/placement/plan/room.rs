@@ -10,7 +10,7 @@ use super::snapshot::{PeerInfo, Sight, Snapshot};
 use crate::model::node::capacity::Usage;
 use crate::model::pod::info::PodInfo;
 
-/// The index of home among the sites. Each peer's is one more than its own.
+/// The index of home among the sites. A peer's site index is its index in `Snapshot::peers` plus one.
 pub const HOME: usize = 0;
 
 /// A pod that is on its way to a peer, and that the peer's scheduler has yet to give a host.
@@ -22,7 +22,7 @@ struct Arriving<'a> {
     expected: Option<HostId>,
 }
 
-/// The node where a pod is or is expected, and the real one there on which its room was counted.
+/// Where a pod is or is expected: its virtual node (`None` at home), and the real node on which its room was counted.
 pub fn destination<'a>(snapshot: &Snapshot, pod: &'a PodInfo) -> Option<(Option<&'a str>, Option<&'a str>)> {
     let offer = pod.offer.as_deref();
     match pod.node.as_deref().or(pod.nominated.as_deref()) {
@@ -48,13 +48,15 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
     let hosts: Vec<_> = sites.iter().map(hosts_by_name).collect();
     let bound: Vec<_> = snapshot.peers.iter().map(hosts_of_our_pods).collect();
     let mut arriving = Vec::new();
-    // A preemptor's room is not free yet. It takes that in its turn, from victims that are still counted.
+    // A preemptor's room is not free yet, since its victims are still counted. It is added when its turn in the queue
+    // comes.
     for pod in snapshot.pods.iter().filter(|pod| !pod.preempts()) {
         let rules = snapshot.rules_for(pod);
         let destination = destination(snapshot, pod);
         let view = PodView::new(snapshot, pod);
         let place = destination.and_then(|(node, _)| snapshot.locate(node?));
-        // A toleration cannot be taken back, so home's scheduler may take up an old offer at any time.
+        // A toleration cannot be taken back, so home's scheduler may take up an old offer at any time. The pod
+        // therefore counts against its namespace's limits on each peer that it was offered to.
         if pod.is_unbound() {
             let mut peers: Vec<_> = pod.shape.offers().filter_map(|node| Some(snapshot.locate(node)?.0)).collect();
             peers.sort_unstable();
@@ -82,7 +84,7 @@ pub fn sites(snapshot: &Snapshot) -> Vec<Site<'_>> {
             arriving.push(Arriving { site, node, pod: view, expected: expected.copied() });
         }
     }
-    // Those that have a host in mind go first, so that the others are not counted in their place.
+    // Pods with an expected host go first, so that the others do not take their room there.
     arriving.sort_by_key(|pod| pod.expected.is_none());
     for Arriving { site, node, pod, expected } in arriving {
         let site = &mut sites[site];

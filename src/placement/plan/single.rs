@@ -56,7 +56,8 @@ impl<'a> Decider<'a> {
     }
 
     fn place_unoffloaded(&mut self, pod: &'a Arc<PodInfo>) {
-        // The label is there before the NamespaceOffloading if both come from one file, and it goes first.
+        // The namespace's label exists before the NamespaceOffloading if both are applied from one file, so wait for
+        // the latter.
         let label = self.snapshot.rules_for(pod).namespace.labels.get(keys::PLACEMENT);
         if pod.is_gated() && label.is_some() && !self.has_passed(pod.created, SET_UP_TIMEOUT) {
             return self.tell(pod, &Verdict::pending("Waiting a moment for the namespace's NamespaceOffloading."));
@@ -70,7 +71,7 @@ impl<'a> Decider<'a> {
         self.pass_over(pod, is_remote, &Arc::new(Verdict { cause: not_offloaded(&pod.key.namespace), sites, notice }));
     }
 
-    /// Gives the verdict if the pod goes on waiting as it is.
+    /// Decides where the pod goes. Gives a verdict for the caller to tell, if the pod is to go on waiting unchanged.
     fn weigh(&mut self, mut candidate: Candidate<'a>) -> Option<Arc<Verdict>> {
         let Candidate { pod, strategy, rules, .. } = candidate;
         if let Some(verdict) = left_alone(&candidate) {
@@ -127,7 +128,7 @@ impl<'a> Decider<'a> {
         None
     }
 
-    /// The pod's template, unless something of its own decides where it fits.
+    /// The key under which like pods share a verdict. `None` if the pod has claims, rules or ties of its own.
     fn template_of(&self, candidate: &Candidate<'a>) -> Option<Template<'a>> {
         let pod = candidate.pod;
         let has_own_needs = !pod.claims.is_empty() || pod.has_device_claims() || candidate.shape.has_pod_rules;
@@ -159,7 +160,8 @@ impl<'a> Decider<'a> {
         Some(self.asking(site))
     }
 
-    /// Counts one more reservation of the pod's workload on this node, unless it has enough there.
+    /// Whether the workload may have one more reservation on this node, which is then counted. Only a workload that the
+    /// node has lately refused has a limit.
     fn may_ask(&mut self, pod: &PodInfo, node: &str) -> bool {
         let subject = Subject::new(pod, node);
         let Some(window) = self.snapshot.refusals.window(&subject) else { return true };
@@ -185,7 +187,7 @@ impl<'a> Decider<'a> {
     }
 
     fn follow_reservation(&mut self, pod: &'a Arc<PodInfo>) {
-        // Home's scheduler is making room for the pod, and has the pods that it preempts leave.
+        // Home's scheduler is preempting to make room for the pod at home, so the reservation is given up.
         if pod.nominated.is_some() && pod.is_reserving() {
             return self.write(vec![Change::Withdraw(pod.clone())]);
         }

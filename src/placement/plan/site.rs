@@ -1,4 +1,6 @@
 //! The room on one site, which is home or one peer with all its pools, and the pods that are counted there.
+//!
+//! A site's *nodes* are the peer's virtual nodes, or one entry for all of home. A node's *hosts* are its real nodes.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -45,7 +47,7 @@ pub struct PlacedPod<'a> {
     pub pod: PodView<'a>,
     /// The index of the node whose capacity the pod uses.
     pub node: usize,
-    /// The host belongs to another node if it has changed pools since the pod came.
+    /// The pod's real node. It lies behind another virtual node than `node` if it has changed pools since the pod came.
     pub host: Option<HostId>,
 }
 
@@ -279,7 +281,7 @@ impl<'a> Site<'a> {
     }
 }
 
-/// The first of the best, so that a tie goes by name.
+/// The option with the highest rank. The first wins among equals, so that the order of names decides.
 pub fn best<T>(options: impl Iterator<Item = T>, rank: impl Fn(&T) -> Rank) -> Option<T> {
     options.min_by_key(|option| Reverse(rank(option)))
 }

@@ -1,4 +1,6 @@
 //! All that one decision may know.
+//!
+//! A peer's *sight* is what its session's watches show of its nodes, pods and devices.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -45,7 +47,7 @@ pub struct Snapshot {
     /// The resource claims of each pod that has any, by its UID, if they all exist.
     pub device_claims: HashMap<Box<str>, Vec<Arc<Claim>>>,
     pub home_devices: Devices,
-    /// By UID, for the pods that are kept off any peer.
+    /// The ties of each pod that has any, by its UID.
     pub ties: HashMap<Box<str>, PeerTies>,
     /// What the parents of groups say. One that cannot be read, or need not be, is absent.
     pub workloads: BTreeMap<Parent, WorkloadInfo>,
@@ -56,7 +58,7 @@ pub struct Snapshot {
     pub successors: HashMap<Box<str>, Arc<PodInfo>>,
     /// The stand-ins at home, by name. They are not among `pods`, since any pod preempts them.
     pub home_stand_ins: BTreeMap<String, Arc<PodInfo>>,
-    /// Home has not lately refused to make one.
+    /// Home's API server has not lately refused to create a stand-in.
     pub may_create_home_stand_ins: bool,
     pub budgets: Vec<Budget>,
     pub refusals: Refusals,
@@ -83,7 +85,8 @@ impl Snapshot {
         self
     }
 
-    /// What a virtual node has left beside the pods that are bound to it. Reservations come and go without changing it.
+    /// A virtual node's allocatable resources, less the requests of the pods that are bound to it. Reservations do not
+    /// count.
     pub(super) fn unbound_room(&self, node: &str) -> Resources {
         let mut room = self.virtual_node(node).map(|node| node.summary.allocatable.clone()).unwrap_or_default();
         for pod in self.pods.iter().filter(|pod| pod.node.as_deref() == Some(node)) {
@@ -92,7 +95,7 @@ impl Snapshot {
         room
     }
 
-    /// The words of a virtual node that has lately refused a pod like this one.
+    /// The reason that a virtual node gave, if it has lately refused this pod's workload.
     pub(super) fn refusal(&self, pod: &PodInfo, node: &str) -> Option<&str> {
         self.refusals.standing(pod, node, self.now)
     }
@@ -171,7 +174,8 @@ impl PeerInfo {
         self.condition(condition::CONNECTED).is_none_or(|connected| connected.status == "True")
     }
 
-    /// The chart's hook says so before it stops the operator, which then gives up all that the peer holds for it.
+    /// The peer's `Ready` condition, if it says that the operator is being uninstalled. The chart's hook sets that
+    /// before it stops the operator, which then gives up all the room that the peer holds for it.
     pub fn uninstalled(&self) -> Option<&Condition> {
         self.condition(condition::READY).filter(|ready| ready.reason == Reason::OperatorUninstalled)
     }
@@ -203,7 +207,7 @@ pub struct VirtualNodeInfo {
     pub summary: NodeSummary,
     /// Someone has given it a hostname label, so home's scheduler takes it for one host.
     pub is_host: bool,
-    /// A node such as the peer's autoscaler would add.
+    /// What a node that the peer's autoscaler adds would look like, if the spec states autoscaling.
     pub promised: Option<NodeSummary>,
 }
 
@@ -223,7 +227,7 @@ impl VirtualNodeInfo {
 #[derive(Default)]
 pub struct NamespaceRules {
     pub namespace: Arc<NamespaceInfo>,
-    /// `None` also while it is being deleted.
+    /// `None` if the namespace has no NamespaceOffloading, or that is being deleted.
     pub offloading: Option<Arc<NamespaceOffloading>>,
     access: OnceLock<Vec<Access>>,
 }

@@ -175,7 +175,7 @@ impl<'a> Decider<'a> {
             }
             self.stand_ins.at_home.insert(name);
         }
-        // One refusal, as by a quota, spares the other calls.
+        // The first stand-in is created alone, so that a refusal, as by a quota, saves the calls for the others.
         let rest = changes.split_off(changes.len().min(1));
         self.write_in_steps(vec![changes, rest]);
     }

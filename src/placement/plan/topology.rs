@@ -86,7 +86,7 @@ impl<'a> Site<'a> {
     }
 }
 
-/// What other pods ask of one pod's host. It is counted once, and then each host is tested against it.
+/// The rules between one pod and the pods on a site. They are counted once, and each host is then tested against them.
 pub struct PodRules<'s, 'a> {
     site: &'s Site<'a>,
     pod: PodView<'a>,
@@ -186,7 +186,8 @@ fn count_affinity<'a>(site: &Site<'a>, node: usize, pod: PodView<'a>) -> Vec<Aff
         let key = term.topology_key.as_str();
         let mut domains: HashSet<_> = hosts.iter().map(|host| site.domain(*host, key)).collect();
         domains.remove(&Domain::Missing);
-        // The first of the pods that keep together may go anywhere. The filter checks that no other site has one.
+        // The first of the pods with an affinity to each other may go anywhere. `NodeFilter` checks that no other site
+        // has one.
         let is_first = domains.is_empty() && matches(pod);
         let is_undecided = domains.len() == 1 && domains.contains(&Domain::Unknown);
         Affinity { key, domains, allows_any_domain: is_first || is_undecided }
@@ -252,8 +253,8 @@ fn count_spread<'a>(
     Spread { key, counts, most: least + max_skew - usize::from(pod.spread_counts(spread, pod)) }
 }
 
-/// The peer's scheduler spreads a pod only within its pool. Where pools are the domains, as with one for each zone, the
-/// choice of the pool must do it.
+/// Whether the hosts of the `other` pool count for the pod's spread. The peer's scheduler spreads a pod only within its
+/// pool, so where pools are the domains, as with one for each zone, our choice of the pool must spread it.
 fn spreads_over_pools(pod: PodView, key: &str, own: &NodeInfo, other: &NodeInfo) -> bool {
     let (Some(own), Some(other)) = (own.shown, other.shown) else { return false };
     own.summary.labels.contains_key(key)

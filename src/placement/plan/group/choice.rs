@@ -22,7 +22,7 @@ use crate::placement::plan::site::{Packing, Site, best};
 pub(super) struct Needs<'a> {
     /// The pods that run together now: first those that exist, and then the absent ones.
     pub now: Vec<Candidate<'a>>,
-    /// How many of those exist.
+    /// How many pods at the start of `now` exist.
     pub present: usize,
     later_stages: Vec<Vec<Candidate<'a>>>,
 }
@@ -43,7 +43,7 @@ impl<'a> Needs<'a> {
         Self { now: self.now[..1].to_vec(), present: 1, later_stages: Vec::new() }
     }
 
-    /// One of each run of like pods, since absent members repeat.
+    /// The pods of all stages, without consecutive repeats. One pod can represent many absent members.
     fn distinct(&self) -> impl Iterator<Item = &Candidate<'a>> {
         let stages = std::iter::once(&self.now).chain(&self.later_stages);
         stages.flat_map(|stage| stage.chunk_by(|one, other| Arc::ptr_eq(one.pod, other.pod))).map(|like| &like[0])
@@ -87,7 +87,7 @@ pub(super) enum Search<'a> {
 }
 
 impl<'a> Decider<'a> {
-    /// The error is what keeps one of the pods from being placed now.
+    /// A candidate for each pod, or the verdict that says why one of them must wait.
     pub(super) fn candidates(&mut self, pods: &[&'a Arc<PodInfo>]) -> Result<Vec<Candidate<'a>>, Arc<Verdict>> {
         let mut candidates = Vec::new();
         for pod in pods {
@@ -111,7 +111,7 @@ impl<'a> Decider<'a> {
         Ok(candidates)
     }
 
-    /// The claims of a pod that does not exist yet may not exist either.
+    /// A candidate for this pod, or for a future one like it. If one of its claims does not exist, all are ignored.
     pub(super) fn candidate_like(&self, pod: &'a Arc<PodInfo>) -> Candidate<'a> {
         Candidate::new(self.snapshot, pod, Purpose::Member)
             .unwrap_or_else(|_| Candidate::without_claims(self.snapshot, pod, Purpose::Member))
@@ -137,7 +137,7 @@ impl<'a> Decider<'a> {
         sites
     }
 
-    /// Gives the group's own stand-ins' room back, since it is about to be counted anew.
+    /// Counts the room of the group's own stand-ins as free, since the whole group is about to be fitted again.
     pub(super) fn forget_stand_ins(&mut self, group: &Group<'a>) {
         if !group.stand_ins.is_empty() {
             let own: BTreeSet<_> = group.stand_ins.iter().map(|pod| &pod.uid).collect();

@@ -13,7 +13,7 @@ use crate::model::pod::membership::{LARGEST_GROUP, Membership, Size};
 use crate::model::workload::{Role, Workload};
 use crate::placement::plan::snapshot::Snapshot;
 
-/// A parent's word, with each role's template as a pod that placement can fit.
+/// What a group's parent states, with each role's template as a pod that placement can fit.
 pub struct WorkloadInfo {
     pub workload: Arc<Workload>,
     /// One for each role.
@@ -45,13 +45,13 @@ pub struct Absent<'a> {
     pub role: &'a str,
     /// A member of the same role, or else the role's template.
     pub like: &'a Arc<PodInfo>,
-    /// What a stand-in is made from. Without it, `like` is only a guess.
+    /// The role's pod template, from which a stand-in is made. Without one, `like` is only a guess at the member.
     pub template: Option<&'a PodSpec>,
 }
 
 #[derive(Default)]
 pub struct Demand<'a> {
-    /// `None` if the members only keep together.
+    /// How many members must fit at once. `None` if the members must share a site, but need not start together.
     pub size: Option<usize>,
     /// The size is that of the members that exist, since the parent cannot be read.
     pub is_guessed: bool,

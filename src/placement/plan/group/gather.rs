@@ -1,6 +1,7 @@
 //! Sorts home's pods into groups, and the groups into runs.
 //!
-//! A label can stand for several runs at once, as when it is in a CronJob's template. Each run is a group of its own.
+//! A *run* is one set of pods under a group's name that start and end together. One name can have several runs at once,
+//! as when the label is in a CronJob's template. Each run is placed as a group of its own.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -63,7 +64,7 @@ pub fn gather(snapshot: &Snapshot) -> Groups<'_> {
     groups
 }
 
-/// The group that the pod names, if its namespace heeds that.
+/// The name of the pod's group, unless its namespace's settings ignore that group.
 fn group_name<'a>(snapshot: &Snapshot, pod: &'a PodInfo) -> Option<&'a str> {
     if pod.is_stand_in() {
         return pod.placed_group().map(|group| group.name.as_str());
@@ -170,8 +171,8 @@ fn runs<'a>(name: &'a str, pods: &[&'a Arc<PodInfo>], names: &mut Names<'a>) -> 
     runs
 }
 
-/// Only pods that end by themselves and state a size make further runs. More replicas join the others, so that a rollout
-/// can surge.
+/// The size at which a run is full and the next begins. Only run-once pods with a stated size have one. Further
+/// replicas of any other workload join the existing run, so that a rollout can surge.
 fn size_of_each_run(pod: &PodInfo) -> Option<usize> {
     let Size::Stated(size) = &pod.membership.as_ref()?.size else { return None };
     size.trim().parse().ok().filter(|size| *size > 0 && pod.shape.runs_once)
@@ -228,7 +229,8 @@ impl<'a> Group<'a> {
         if count >= size || count + self.succeeded(snapshot) >= size {
             return false;
         }
-        // A Job with several pods here replaces its own, so another Job's pod is of the next run.
+        // A Job with several placed pods in this run replaces them itself, so another Job's pod belongs to the next
+        // run.
         let mut controllers = BTreeSet::new();
         !self.placed.iter().filter_map(|member| member.controller.as_ref()).any(|uid| !controllers.insert(uid))
             || pod.controller.is_none()

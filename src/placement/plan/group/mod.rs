@@ -43,7 +43,7 @@ pub struct Group<'a> {
     rules: &'a NamespaceRules,
     is_detected: bool,
     pub stored: Option<&'a Arc<GroupPlacement>>,
-    /// What its parent says, if it has one that has been read.
+    /// What the group's parent states, if it has one that has been read.
     workload: Option<&'a WorkloadInfo>,
     /// The members that are bound, or that home's scheduler is about to bind.
     placed: Vec<&'a Arc<PodInfo>>,
@@ -52,7 +52,7 @@ pub struct Group<'a> {
     waiting: Vec<&'a Arc<PodInfo>>,
     /// The members that had a site, and are being deleted.
     leaving: Vec<&'a Arc<PodInfo>>,
-    /// The members that no strategy places. They count towards the size, and go their own way.
+    /// The members that no strategy places. They count towards the size, but are not kept on the group's site.
     excluded: Vec<&'a Arc<PodInfo>>,
     stand_ins: Vec<&'a Arc<PodInfo>>,
 }
@@ -87,7 +87,8 @@ impl<'a> Group<'a> {
         Some(self.status().filter(|status| status.state == state)?.since.as_ref()?.0)
     }
 
-    /// The state in which this decision finds the group. Whether one without a site has all its members shows later.
+    /// The state in which this decision finds the group. `Waiting` here includes a group that still lacks members,
+    /// which `find_first_site` tells apart.
     pub fn state(&self) -> GroupState {
         if self.since(GroupState::Evicting).is_some() {
             GroupState::Evicting
@@ -102,7 +103,7 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// A group is as important as its least important member, and as old as its oldest.
+    /// The group's place in the queue, by the lowest priority and the earliest creation among its members.
     pub fn turn(&self) -> Turn<'_> {
         Turn {
             priority: self.members().map(|pod| pod.turn().priority).max().unwrap_or_default(),

@@ -64,7 +64,7 @@ impl<'a> Decider<'a> {
         if site != HOME && snapshot.peers[site - 1].has_given_notice() {
             return warning(Reason::NoticeGiven, format!("The admin of {place} is ending our account."));
         }
-        // Members that only keep together can do without one another.
+        // A group without a size can do without some of its members, so nothing below degrades it.
         let needed = demand.size?;
         if group.is_split(snapshot) {
             return warning(Reason::GroupDegraded, format!("Not all members of group {} are on {place}.", group.name));
@@ -145,7 +145,8 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// The record after which no restart of the operator can leave the group half evicted.
+    /// The change that writes `Evicting` to the GroupPlacement. It goes before any member is deleted, so that a
+    /// restarted operator finishes the eviction.
     pub fn begin_evicting(&mut self, group: &Group<'a>, site: usize, why: &Cause) -> Change {
         let position = Position::new(GroupState::Evicting, Some(site), Verdict::new(why.clone(), Notice::Warning));
         self.tell_workload(group, &position.verdict);
@@ -182,7 +183,7 @@ impl<'a> Decider<'a> {
         Position::new(GroupState::Evicting, site, Verdict::new(why, Notice::Warning))
     }
 
-    /// Keeps work that comes later in this decision from the room for which the group was evicted.
+    /// Counts the room for which the group was evicted as taken, so that pods later in the queue do not get it.
     fn keep_room_for_successors(&mut self, group: &'a Group<'a>, demand: &Demand<'a>) {
         let members: Vec<_> = group.waiting.iter().map(|pod| self.candidate_like(pod)).collect();
         if members.is_empty() {

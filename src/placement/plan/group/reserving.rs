@@ -44,7 +44,7 @@ impl<'a> UnusedStandIns<'a> {
 /// The stand-ins that a group has a use for.
 pub(super) struct StandIns<'a> {
     pub existing: Vec<&'a Arc<PodInfo>>,
-    /// Some were added only in this decision.
+    /// Further stand-ins were added in this decision, and are not in `existing` yet.
     pub are_new: bool,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Decider<'a> {
         let members: Vec<_> = group.reserved.iter().map(|pod| self.candidate_like(pod)).collect();
         let first = group.reserved[0];
         let id = first.reservation().map(|reservation| &reservation.id);
-        // A restart in the middle of a move to another site leaves members with two reservations.
+        // If the operator restarted while it moved the group to another site, the members have different reservations.
         let is_torn = group.reserved.iter().any(|pod| pod.reservation().map(|own| &own.id) != id);
         let expected = first.reservation().map_or(0, |reservation| reservation.size as usize);
         let has_all = members.len() >= expected || (demand.missing.is_empty() && group.waiting.is_empty());
@@ -141,7 +141,7 @@ impl<'a> Decider<'a> {
         Some(self.begin(group, demand, &needs, *choice))
     }
 
-    /// Keeps work that comes later in this decision from the room of members that do not exist yet.
+    /// Counts the room of members that do not exist yet as taken, so that pods later in the queue do not get it.
     pub(super) fn count_absent(&mut self, absent: &[Absent<'a>], site: usize) {
         for absent in absent {
             let candidate = self.candidate_like(absent.like);
@@ -150,7 +150,7 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// Has a stand-in on the site for each member that is still to come, as far as they fit.
+    /// Finds or adds a stand-in on the site for each member that is still to come, as far as they fit.
     pub(super) fn keep_room_for_later(
         &mut self,
         group: &'a Group<'a>,
@@ -172,7 +172,8 @@ impl<'a> Decider<'a> {
         stand_ins
     }
 
-    /// Tells whether it did. Home has no held pods, and a peer's queue admits only a group whose pods stay.
+    /// Adds a stand-in for an absent member, and tells whether it did. Home gets none, as it has no held pods. Nor does
+    /// a peer with a `queue`, which admits only a group whose pods stay.
     pub(super) fn add_stand_in(&mut self, group: &Group<'a>, absent: &Absent<'a>, site: usize, fit: Fit) -> bool {
         let Some(template) = absent.template else { return false };
         if site == HOME || self.snapshot.peers[site - 1].resource.spec.queue.is_some() {
@@ -199,7 +200,8 @@ impl<'a> Group<'a> {
         UnusedStandIns(by_prefix)
     }
 
-    /// The members that come later in this stage. If there are none and a later stage is larger, its new members.
+    /// The members that come later in this stage. If there are none, and the largest later stage needs more room than
+    /// the present members, that stage's members of new roles.
     fn still_to_come<'d>(&self, demand: &'d Demand<'a>) -> Vec<&'d Absent<'a>> {
         let size = |stage: &&Vec<Absent>| total(stage.iter().map(|absent| absent.like)).size();
         let largest = demand.later_stages.iter().max_by_key(size);

@@ -1,4 +1,4 @@
-//! Sends replacements and later members after the others: the state `Running`.
+//! Sends *newcomers*, which are replacements and later members, to the site of the others: the state `Running`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -71,7 +71,8 @@ impl<'a> Decider<'a> {
         }
         let Some(trouble) = self.trouble_of(group, demand, site, &newcomers) else {
             let mut position = Position::new(GroupState::Running, site, self.running(group, site?));
-            // A site that refuses and is asked again has not mended anything yet.
+            // A degraded group stays so while its newcomers are only being tried again, since the site may refuse once
+            // more.
             position.is_degraded = group.degraded_since().is_some() && newcomers.are_coming;
             return Some(position);
         };

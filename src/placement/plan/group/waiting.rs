@@ -25,7 +25,7 @@ use crate::placement::plan::single::SCHEDULERS_TURN;
 use crate::placement::plan::site::Fit;
 use crate::placement::plan::{Notice, Verdict};
 
-/// A controller makes its pods one by one. If none has come for this long, it has stopped.
+/// A controller makes its pods one by one. If no member has come for this long, it is taken to have stopped.
 const SETTLING: SignedDuration = SignedDuration::from_secs(3);
 /// The deadline of `Gathering`, from the newest member's creation, and of `Waiting`, from the oldest's.
 pub(super) const PATIENCE: SignedDuration = SignedDuration::from_secs(10);
@@ -149,7 +149,8 @@ impl<'a> Decider<'a> {
         Position::new(GroupState::Reserving, Some(site), self.asking(site))
     }
 
-    /// The changes that send members to a site together. `total` counts those that will join their reservation.
+    /// The changes that send members to a site together. `total` is the reservation's size, which includes members that
+    /// have yet to be created.
     pub(super) fn send(
         &mut self,
         group: &Group<'a>,
@@ -240,7 +241,8 @@ impl<'a> Decider<'a> {
         }
     }
 
-    /// Keeps later work from the room that our pods will leave by themselves, so that small jobs cannot starve a group.
+    /// Counts as taken the room that our run-once and terminating pods will free on one peer, so that small jobs later
+    /// in the queue cannot starve the group.
     fn keep_room_that_comes_free(&mut self, members: &[Candidate<'a>], sites: &[usize]) {
         let ends = |pod: &PodInfo| pod.shape.runs_once || pod.is_deleting;
         let victims = Victims { may_go: &ends, group_of: &|_| None, budgets: &[] };

@@ -1,4 +1,6 @@
 //! Gives each member the host whose victims cost the least.
+//!
+//! A *unit* is what is evicted as one: a lone pod, or a whole group. To *reprieve* a unit is to let it stay after all.
 
 use std::collections::HashMap;
 
@@ -10,8 +12,8 @@ use crate::placement::plan::node_info::HostId;
 use crate::placement::plan::packing::{in_members_order, packing_order};
 use crate::placement::plan::site::{Fit, Packing, Site};
 
-/// Packs the members on a site that lacks the units. Victims that only limits, capacity or spread call for are not
-/// weighed here. The reprieve finds them.
+/// Packs the members on `site`, from which the caller has taken `units` off. Victims that only limits, capacity or
+/// spread call for are not weighed here; `reprieve` finds them afterwards.
 pub fn pack_with_least_harm<'a>(
     site: Site<'a>,
     members: &[Candidate<'a>],
@@ -131,7 +133,7 @@ impl<'u, 'a> Chooser<'u, 'a> {
         }
     }
 
-    /// Reprieves the units on one host, as if the member ran there.
+    /// The further units that must go if the member runs on this host. `None` if the disruption budgets forbid that.
     fn victims_on(&self, host: HostId, member: &Candidate<'a>) -> Option<HostVictims> {
         let requests = &member.shape.requests;
         let nearby = self.on_host.get(&host).into_iter().flatten().chain(&self.repelling);

@@ -2,6 +2,9 @@
 //!
 //! The pods that may go are taken off a copy of the site, those of the lowest priority first, until the members fit.
 //! Each member then gets the host where it does the least harm. Last, every pod that can stay is *reprieved*.
+//!
+//! The *members* are the pods that need the room, even if there is only one. A *unit* is what is evicted as one: a lone
+//! pod, or a whole group. A reprieved unit is put back on the site, and is no victim.
 
 mod budget;
 mod hosts;
@@ -24,9 +27,9 @@ use crate::model::pod::info::PodInfo;
 /// How often one selection may look at a host, to see whether other hosts would spare a victim.
 const MOST_HOST_VISITS: usize = 250_000;
 
-/// Which pods may be taken.
+/// Which pods may be evicted.
 pub struct Victims<'v> {
-    /// This is asked about pods that are being deleted too.
+    /// Whether a pod may be a victim. It is also called for pods that are being deleted.
     pub may_go: &'v dyn Fn(&PodInfo) -> bool,
     /// The name of the pod's group, which is unique within a namespace.
     pub group_of: &'v dyn Fn(&PodInfo) -> Option<&str>,
@@ -34,7 +37,7 @@ pub struct Victims<'v> {
 }
 
 pub struct Preemption<'a> {
-    /// The victims are still counted on its site, so that nothing else fits into the room.
+    /// Where the members go. The victims are still counted on `packing.site`, so that nothing else fits into the room.
     pub packing: Packing<'a>,
     pub victims: Vec<&'a Arc<PodInfo>>,
     pub cost: Cost,
@@ -82,7 +85,7 @@ fn without<'a>(site: &Site<'a>, units: &[&Unit<'a>]) -> Site<'a> {
     site
 }
 
-/// Spares the victims that are in the way only of the hosts that were chosen. A group that has to go for one member, for
+/// Tries to spare each victim by packing the members again on other hosts. A group that has to go for one member, for
 /// example, may leave room for all.
 fn spare_by_moving<'u, 'a>(
     site: &Site<'a>,

@@ -1,4 +1,5 @@
-//! Puts back every unit that the members, on the hosts that they were given, leave room for.
+//! *Reprieves* possible victims: puts back on the site every unit (a lone pod, or a whole group) that still fits beside
+//! the *members*, the pods that preempt.
 
 use std::collections::HashMap;
 
@@ -12,13 +13,13 @@ use crate::placement::plan::node_info::HostId;
 use crate::placement::plan::packing::packing_order;
 use crate::placement::plan::site::{Packing, PlacedPod, Site};
 
-/// A packing, and the units that must go for it. They are not counted on its site.
+/// A packing, and the units that must go for it. Those units are not counted on `packing.site`.
 pub struct Eviction<'u, 'a> {
     pub packing: Packing<'a>,
     pub units: Vec<&'u Unit<'a>>,
 }
 
-/// The packing's site must lack the units.
+/// Puts back the units that can stay, and gives the rest. The caller must have taken all `units` off `packing.site`.
 pub fn reprieve<'u, 'a>(
     mut packing: Packing<'a>,
     members: &[Candidate<'a>],

@@ -1,4 +1,5 @@
-//! What is evicted as one: a lone pod, or all members of a group on the site.
+//! A *unit* is what is evicted as one: a lone pod, or all members of a group on the site. To *reprieve* a unit is to
+//! let it stay after all, and units that are tried earlier have the better chance.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
@@ -36,7 +37,7 @@ pub struct Unit<'a> {
     /// A pod is here more than once if it also stands in for members that do not exist yet.
     pub pods: Vec<PlacedPod<'a>>,
     pub harm: Harm,
-    /// The index of a budget for each disruption that the eviction takes.
+    /// For each pod whose eviction uses up a disruption, the index of its PodDisruptionBudget.
     pub charges: Vec<usize>,
 }
 
