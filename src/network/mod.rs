@@ -98,10 +98,8 @@ impl Context {
         };
         let record = Record { ranges: recorded, failed_test };
         self.publish(plan::decide(&config.spec().network, &home_ranges, &peer_ranges, record), config);
-        if let Err(error) = link::cancel(&self.home, &self.home_api, &self.peer.name).await {
-            tracing::warn!(%error, "the tunnel's link is not removed");
-        }
-        Ok(())
+        let cancelled = link::cancel(&self.home, &self.home_api, &self.peer.name).await;
+        cancelled.inspect_err(|error| tracing::debug!(%error, "the tunnel's link is not removed yet"))
     }
 
     /// The peer's pod ranges as home first recorded them. Later ones are not believed, because the peer can write any

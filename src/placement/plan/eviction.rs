@@ -115,6 +115,7 @@ impl<'a> Decider<'a> {
         }
         let place = self.snapshot.site_name(site);
         let message = format!("Evicted from {place} to make room for {}, whose priority is higher.", preemptor.key);
+        let why_for_group = Cause::new(Reason::GroupPreempted, message.clone());
         let why = Cause::new(Reason::Preempted, message);
         let mut dry_runs = Vec::new();
         let mut evictions = Vec::new();
@@ -134,7 +135,7 @@ impl<'a> Decider<'a> {
                 continue;
             };
             if broken_groups.insert(&group.key) {
-                evictions.push(self.begin_evicting(group, site, &why));
+                evictions.push(self.begin_evicting(group, site, &why_for_group));
             }
             restarts.push(Change::Restart { pod: (*victim).clone(), why: why.clone() });
         }

@@ -245,7 +245,7 @@ impl Run<'_> {
             let is_preemptor = |pod: &Arc<PodInfo>| pod.preempts() && pod.shape.priority > victim.shape.priority;
             let was_begun = victim.placed_group().is_some_and(|group| {
                 placements.iter().any(|(key, it)| {
-                    key.name == group.placement && it.status.as_ref().is_some_and(|it| it.reason == "Preempted")
+                    key.name == group.placement && it.status.as_ref().is_some_and(|it| it.reason == "GroupPreempted")
                 })
             });
             prop_assert!(was_begun || before.iter().any(is_preemptor), "{name} was evicted for nobody");

@@ -220,7 +220,10 @@ fn a_group_is_preempted_whole_and_its_replacements_do_not_take_the_room_back() {
     world.settle();
     world.add("urgent", 1, URGENT);
     world.settle();
-    assert_eq!((&*world.evicted, &*world.groups()), (&["g0".to_owned(), "g1".to_owned()][..], "g Evicting Preempted"));
+    assert_eq!(
+        (&*world.evicted, &*world.groups()),
+        (&["g0".to_owned(), "g1".to_owned()][..], "g Evicting GroupPreempted")
+    );
     world.add_many("h", 2, 1, &of_job("j", 2));
     world.restart();
     world.after(30);

@@ -156,12 +156,14 @@ impl<'a> Decider<'a> {
     pub(super) fn go_on_evicting(&mut self, group: &'a Group<'a>, demand: &Demand<'a>) -> Position {
         self.decision.watches_room = true;
         let status = group.status();
-        let was_preempted = status.is_some_and(|status| status.reason == Reason::Preempted);
-        let reason = if was_preempted { Reason::Preempted } else { Reason::GroupRestarting };
+        let was_preempted = status.is_some_and(|status| status.reason == Reason::GroupPreempted);
+        let reason = if was_preempted { Reason::GroupPreempted } else { Reason::GroupRestarting };
         let why = Cause::new(reason, status.map(|status| status.message.clone()).unwrap_or_default());
+        // `Preempted` is said only of a pod that is evicted, not of its workload or its replacement.
+        let why_for_pod = if was_preempted { Cause::new(Reason::Preempted, why.message.clone()) } else { why.clone() };
         let mut changes = Vec::new();
         for pod in group.pods_to_restart().filter(|pod| !self.snapshot.paused.contains(&pod.uid)) {
-            changes.push(Change::Restart { pod: pod.clone(), why: why.clone() });
+            changes.push(Change::Restart { pod: pod.clone(), why: why_for_pod.clone() });
         }
         for pod in group.reserved.iter().filter(|pod| pod.is_gated()) {
             changes.push(Change::Withdraw((*pod).clone()));
