@@ -30,11 +30,11 @@ fn install_driver() {
     });
 }
 
-/// An offloaded namespace whose template `gpu` asks for one device of this model.
-fn wanting_model(model: &str) -> Case {
+/// An offloaded namespace whose template `gpu` asks for one device whose model passes this test in CEL.
+fn wanting_model(test: &str) -> Case {
     install_driver();
     let t = offloaded("{}");
-    let selector = json!({"cel": {"expression": format!("device.attributes['{DRIVER}'].model == '{model}'")}});
+    let selector = json!({"cel": {"expression": format!("device.attributes['{DRIVER}'].model{test}")}});
     let request = json!({"name": "gpu", "exactly": {"deviceClassName": DRIVER, "selectors": [selector]}});
     t.home.make("ResourceClaimTemplate", "gpu", &format!("spec: {{spec: {{devices: {{requests: [{request}]}}}}}}"));
     t
@@ -42,7 +42,7 @@ fn wanting_model(model: &str) -> Case {
 
 #[test]
 fn a_pod_and_a_group_each_see_devices_of_their_own() {
-    let t = wanting_model("LATEST-GPU-MODEL");
+    let t = wanting_model(" == 'LATEST-GPU-MODEL'");
     t.pod("single", IDLE, &format!("{{{CLAIMING}}}"));
     t.runs_on("single", &["spillway-peer"]);
     group(&t, "train", 3, CLAIMING, "");
@@ -62,10 +62,13 @@ fn a_pod_and_a_group_each_see_devices_of_their_own() {
 
 #[test]
 fn a_claim_that_no_device_matches_is_refused_in_the_peers_words() {
-    let t = wanting_model("NO-SUCH-MODEL");
+    // The estimate cannot read this selector, so the peer is asked.
+    let t = wanting_model(".startsWith('NO-SUCH')");
     t.pod("picky", IDLE, &format!("{{{CLAIMING}}}"));
     t.explains("picky", "cannot allocate all claims");
+    assert_eq!(node_of(&t.home.get("pods", "picky")), "");
+
+    t.home.delete("pods", "picky");
     until(|| t.peer.names("pods", ""), Vec::is_empty);
     until(|| t.peer.names("resourceclaims", ""), Vec::is_empty);
-    assert_eq!(node_of(&t.home.get("pods", "picky")), "");
 }
