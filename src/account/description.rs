@@ -67,6 +67,7 @@ impl Grant {
         }
         if let Some(tunnel) = &terms.tunnel {
             description.insert("--image".to_owned(), sanitized(&tunnel.image));
+            // `real_ranges` are those of home's pod ranges that the peer may route as they are, without an alias.
             description.insert("--home-prefixes".to_owned(), list(&tunnel.real_ranges));
         }
         description

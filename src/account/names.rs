@@ -17,7 +17,7 @@ pub fn is_account(name: &str) -> bool {
     is_dns_label(name) && name.len() <= LONGEST_NAME
 }
 
-/// Whether this is a DNS subdomain, as the name of a class must be.
+/// Whether this is a DNS subdomain, as the name of a class, such as a StorageClass, must be.
 pub fn is_subdomain(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_dns_label)
 }

@@ -1,4 +1,4 @@
-//! The objects that make up an account on the peer: its namespace, service account, roles and policies.
+//! The objects that make up an account on the peer: its namespace, service account, roles and admission policies.
 //!
 //! `Grant` is all that the peer's admin allows, and `Terms` is the part that the operator reads. The label `ACCOUNT`
 //! marks the objects that the account consists of, and `TENANT` the namespaces in which it may run pods. A reserved
@@ -117,7 +117,7 @@ impl Terms {
 }
 
 impl Grant {
-    /// All objects of the account, in the order of creation: the policies that limit it come before its rights.
+    /// All objects of the account, in the order of creation: its admission policies come before its rights.
     pub fn objects(&self) -> Vec<DynamicObject> {
         let terms = &self.terms;
         let mut objects = policies::objects(self);
@@ -137,6 +137,7 @@ impl Grant {
             }
             objects.push(manifest(&terms.workload_binding(namespace)));
         }
+        // The peer's end of the tunnel is labelled as part of the account.
         if let Some(tunnel) = &terms.tunnel {
             for mut object in tunnel_end::on_peer(&terms.account, tunnel) {
                 object.metadata.labels.get_or_insert_default().insert(keys::ACCOUNT.to_owned(), terms.account.clone());
@@ -168,7 +169,9 @@ impl Grant {
             rules.push(rights::DEVICE_VIEW.rule());
         }
         if makes_namespaces {
+            // Rancher's webhook demands this right of whoever sets a Pod Security label on a namespace.
             rules.push(rights::RANCHER_POD_SECURITY.rule());
+            // These two rules let the account create its `workload_binding` in each namespace that it makes.
             rules.push(Right::new(RBAC, &["rolebindings"], &["create"]).rule());
             rules.push(Right::new(RBAC, &["clusterroles"], &["bind"]).rule_for(&self.terms.workload_role()));
         }

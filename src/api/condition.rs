@@ -65,7 +65,7 @@ impl Cause {
     }
 }
 
-/// A `Problem` is what a watch reports: its own failure, or an object that it cannot parse.
+/// A `Problem` is what a watch reports: that it keeps failing (is *stale*), or an object that it cannot parse.
 impl From<Problem> for Cause {
     fn from(problem: Problem) -> Self {
         let reason = if problem.is_stale() { Reason::WatchFailing } else { Reason::ObjectUnreadable };

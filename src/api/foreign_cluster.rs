@@ -1,4 +1,7 @@
 //! `ForeignCluster`: a peer, and how it shows at home.
+//!
+//! A *pool* is a set of the peer's nodes with a virtual node of its own. The *main* virtual node stands for the nodes
+//! that no pool selects. A StorageClass *of Spillway's*, such as `spillway`, has its claims provisioned on a peer.
 
 use std::collections::BTreeMap;
 
@@ -102,6 +105,13 @@ pub struct ForeignClusterSpec {
     pub replica_sets_per_second: Option<i32>,
 }
 
+// Each variant lets one sort of pod go to the peer that would otherwise stay home (see docs/leaving-home.md):
+// - `Services`: a pod that names a Service or an address which may lead elsewhere on the peer.
+// - `InlineVolumes`: a pod with a network volume, such as `nfs` or `csi`, in its own spec and not through a claim.
+// - `NodeAgents`: a pod that reads `status.hostIP`, as it would to call a daemon on its node.
+// - `Mesh`: a pod in a service mesh.
+// - `CloudIdentity`: a pod with GKE's workload identity.
+// - `NetworkPolicies`: a pod that a NetworkPolicy selects, while the peer is not proven to enforce policies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum SameAsHome {

@@ -1,4 +1,5 @@
-//! Runs the tests once: starts a server pod on the peer, which the operator calls, and then a client beside it.
+//! Tests once whether home reaches a peer's pods, and whether the peer enforces NetworkPolicies. It starts a server pod
+//! on the peer, which the operator calls, and then a client beside it.
 //!
 //! The *terms* are what the peer's admin has granted to our scoped account. If they *reserve* namespaces, the account
 //! can make none, so the tests borrow a foreign namespace.
@@ -168,6 +169,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
+    /// The client pod's readiness probe calls the server, so the client is Ready only while its calls get through.
     async fn policy_stops_the_client(&self) -> Result<bool, String> {
         let client = self.run.client(SocketAddr::new(self.server, PORT));
         let name = client.metadata.name();
@@ -195,6 +197,7 @@ async fn make_namespace(peer: &Peer, api: &Cluster) -> Result<String, String> {
     retry_for(START_TIMEOUT, || async { api.all().create(&namespace).await.map_err(|error| error.to_string()) })
         .await?;
     if let Some(terms) = terms {
+        // This RoleBinding gives our scoped account its rights in the new namespace.
         create(&api.namespaced(&name), &terms.workload_binding(&name)).await?;
     }
     Ok(name)

@@ -1,7 +1,7 @@
 //! `spillway explain` says why a pod or a group waits. For a pod the operator answers, through an annotation, since only
 //! it sees every peer. For a group, its GroupPlacement has the answer.
 //!
-//! A site is a place where the pods could run: home, or a virtual node.
+//! An explanation's `sites` has one line for home, and one for each virtual node.
 
 use std::time::Duration;
 

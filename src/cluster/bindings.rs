@@ -176,6 +176,7 @@ impl Bindings {
         let entry = self.entries.read().get(namespace).filter(|entry| entry.state.is_open())?.clone();
         let eligibility = self.eligibility(namespace);
         let is_confirmed = entry.gaps_when_confirmed == self.gaps();
+        // If home has refused the namespace since the state was stored, that counts at once.
         let state = entry.state.within(&eligibility);
         Some(Binding { owner: entry.owner, eligibility, state, is_confirmed, api: self.peer_api.clone() })
     }
@@ -209,6 +210,7 @@ impl Bindings {
         Ok(offloadings.metadata(keys::OFFLOADING_NAME).await?.is_none())
     }
 
+    /// The shortest time in which the peer's API server has answered, or zero before its first answer.
     pub fn round_trip(&self) -> Duration {
         self.peer_api.round_trip()
     }
@@ -245,7 +247,7 @@ impl Bindings {
         }
     }
 
-    /// Whether the namespace has a binding.
+    /// Whether the namespace has a binding, which is so in every state but `Syncing` and `Lost`.
     pub fn is_open(&self, namespace: &str) -> bool {
         self.entries.read().get(namespace).is_some_and(|entry| entry.state.is_open())
     }

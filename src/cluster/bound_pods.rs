@@ -110,6 +110,7 @@ impl BoundPods {
     /// Applies a change in the store of all pods to the index, if the pod is or was on one of this peer's nodes.
     pub fn follow(&self, change: &Change<PodEntry>) {
         let is_ours = |pod: &HomePod| self.index.read().includes(pod);
+        // An entry has `bound` if its pod is bound to, or reserved on, any virtual node.
         if change.old_and_new().filter_map(|entry| entry.bound.as_deref()).any(is_ours) {
             self.refresh(&change.key, change.final_state.as_ref().and_then(|entry| entry.bound.clone()));
         }

@@ -46,7 +46,7 @@ pub struct Settings {
     pub credential_rules: KubeconfigRules,
 }
 
-/// The stores of home's objects that nearly every controller reads. A controller gets its client apart from these.
+/// The stores of home's objects that nearly every controller reads. A method that writes is passed a client.
 pub struct Home {
     pub settings: Settings,
     pub informers: Informers,

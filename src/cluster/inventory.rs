@@ -37,7 +37,7 @@ pub struct PeerNodes {
 }
 
 impl PeerNodes {
-    /// Makes empty stores, whose memory counts against the peer's budget.
+    /// Makes empty stores, whose memory counts against the limit for all of this peer's stores.
     pub fn within(budget: &Arc<Budget>) -> Self {
         Self {
             nodes: Store::within(budget),

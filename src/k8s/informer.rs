@@ -240,7 +240,7 @@ impl Informer {
                             failures = 0;
                             turn = None;
                             page_size = self.config.page_size;
-                            // A list that works does not end an outage in which the watch failed. All else does.
+                            // A watch event ends any outage. A finished list ends one only if a list failed last.
                             outage = outage.filter(|outage| ends_list && !outage.was_listing);
                         }
                         was_listed |= ends_list;

@@ -128,7 +128,7 @@ pub(super) async fn open(
 fn destination(backend: &Backend, node: &str, stream: &Stream) -> Option<Destination> {
     let home = backend.home_pods.get(&stream.pod)?;
     // The peer could make up a foreign pod for a home pod that was never sent there. What a user types or copies must
-    // not reach such a pod.
+    // not reach such a pod. `was_started` goes by the home pod's start time, or its record of a foreign pod.
     if *home.node != *node || !was_started(&home.open().outline) {
         return None;
     }

@@ -3,7 +3,8 @@
 //! The *marker* is a ConfigMap in a reserved namespace that says which home namespace uses it. An `Owner` names one
 //! home namespace on one peer. The *terms* are what the peer's admin has granted to our account, and the *tenant* label
 //! names that account. A *cache* is a claim that starts empty on the peer, in place of a home claim, and may be
-//! dropped. To *release* a namespace is to delete it, or what is ours in it.
+//! dropped. To *release* a namespace is to delete it, or what is ours in it. An *unmarked* namespace is free to
+//! take: it is reserved and has no marker, or the same home namespace released it earlier and it was kept.
 
 use std::collections::HashMap;
 use std::sync::Arc;

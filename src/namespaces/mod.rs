@@ -159,6 +159,8 @@ impl Controller {
     /// Gives every namespace that may have something on the peer an entry in the bindings.
     async fn discover(&self) {
         let Context { home, peer, bindings, .. } = &self.cx;
+        // `addressing` is set once the network controller has decided how pod addresses are translated. `labelled` has
+        // the peer's namespaces that carry our labels.
         peer.until(|state| state.addressing.is_some()).await;
         self.foreign_namespaces.labelled.listed(WHOLE_STORE).await;
         // A namespace that home has recorded is found without its marker. So that such namespaces are not held up, we

@@ -4,7 +4,8 @@
 //! *release* it is to delete it, or what is ours in it. A *gap* is a break in the watch on the peer's namespaces,
 //! during which one may be replaced unseen. The *eligibility* says whether home lets the namespace use the peer, and
 //! the *record* is the foreign namespace's name and UID in the NamespaceOffloading's status. To *publish* a state is to
-//! store it in the bindings, where the other controllers read it.
+//! store it in the bindings, where the other controllers read it. The bindings are *complete* once the session has
+//! found all our foreign namespaces on the peer. The *entry* is this peer's part of the NamespaceOffloading's status.
 
 use std::time::Instant;
 
@@ -43,7 +44,8 @@ impl Controller {
             self.watch_early(&namespace, &entry).await?;
             return Ok(None);
         }
-        // Without the peer's nodes and namespaces, nothing can be decided either.
+        // Without the peer's nodes and namespaces, nothing can be decided either. `stale_everywhere` gives the problem
+        // of a cluster-wide watch that keeps failing.
         let cannot_list: Option<Cause> = peer_informers.problems.stale_everywhere().filter(|_| !bindings.is_complete());
         let Some(health) = peer.health() else { return Ok(None) };
         if let Some(outage) = health.err().or(cannot_list) {
@@ -150,6 +152,7 @@ impl Controller {
             record: record.as_ref(),
             was_ready: entry.was_ready(),
             found,
+            // The annotation `spillway.dev/accept-namespace` lets the namespace with this UID replace the recorded one.
             accepted_uid: entry.accepted_uid(),
             is_recorded_for_another: !is_recorded && is_recorded_for_another(home, owner),
             shadows_another: foreign_namespace != namespace
@@ -168,7 +171,8 @@ impl Controller {
         let mut decision = lifecycle::decide(&view);
         let mut has_peers_claims = false;
         if decision.step == Some(Step::Release) {
-            // Data is at stake, so the decision is made again with the claims that the peer itself lists.
+            // Data is at stake, so the decision is made again with the claims that the peer itself lists. Those that
+            // a home claim names in its `spillway.dev/same-data` annotation count as the peer's own.
             let claims =
                 self.foreign_namespaces.claims_in(owner, &home_storage.same_data(&peer.name, namespace)).await?;
             has_peers_claims = claims.has_peers_own;
@@ -221,12 +225,14 @@ impl Controller {
         if !is_recorded && !are_records_known {
             return Ok(false);
         }
+        // The refusal here is home's: it does not let the namespace use this peer.
         self.cx.bindings.confirms_refusal(namespace).await
     }
 
     /// The namespace works without its labels, so a failure is only remarked on in the status. The next pass tries again.
     async fn restore_labels(&self, owner: &Owner, found: &Found, decision: &mut Decision) {
         let peer = &self.cx.peer;
+        // `contention` counts our repeated writes, and pauses those that something on the peer keeps undoing.
         let why = if self.contention.pause(&found.uid).is_some() {
             "something there keeps changing them".to_owned()
         } else {

@@ -50,7 +50,7 @@ pub struct Options {
     /// The first virtual node's kubelet port; each further node takes the next
     #[arg(long, default_value_t = 10250)]
     pub kubelet_port: u16,
-    /// The type under which virtual nodes publish that address [default: Hostname on kind, k3s and RKE2, else InternalIP]
+    /// The type under which virtual nodes publish --address [default: Hostname on kind, k3s and RKE2, else InternalIP]
     #[arg(long, value_enum)]
     kubelet_address_type: Option<AddressType>,
     /// Who signs the kubelet API's certificate [default: kubernetes.io/kubelet-serving, or on EKS its own signer]
@@ -90,6 +90,7 @@ pub fn https_url(text: &str) -> Result<String, &'static str> {
 }
 
 impl Options {
+    /// The address at which home's API server reaches this process, and which virtual nodes publish as theirs.
     pub(super) async fn address_towards(&self, home: &kube::Config) -> Result<IpAddr, Error> {
         if let Some(address) = self.address {
             return Ok(address);
@@ -123,6 +124,7 @@ impl Options {
             filter: Filter { extra: self.kept_home.iter().filter(|prefix| !prefix.is_empty()).cloned().collect() },
             credential_rules: KubeconfigRules {
                 allowed_commands: self.allowed_commands.clone(),
+                // A peer may be on loopback only if the operator runs outside a pod, where the variable is unset.
                 allow_loopback: std::env::var_os("KUBERNETES_SERVICE_HOST").is_none(),
             },
         }
@@ -134,6 +136,7 @@ impl Options {
         self.kubelet_secret.clone().map_or_else(request, certificate::Source::Secret)
     }
 
+    /// The CA for the kubelet API's clients: that of `--kubelet-client-ca`, or else the one that home publishes.
     pub(super) fn client_trust(&self) -> Result<ClientTrust, Error> {
         let Some(path) = &self.kubelet_client_ca else { return Ok(ClientTrust::Published) };
         let bundle = std::fs::read(path).map_err(io(format!("read --kubelet-client-ca {}", path.display())))?;

@@ -1,6 +1,7 @@
 //! Builds and runs the controllers of one peer. They start and stop together, and share nothing with another peer's.
 //!
-//! A session lasts through edits of the ForeignCluster. It starts over only when another cluster or account answers.
+//! A session lasts through edits of the ForeignCluster. It starts over when the peer's cluster, terms or home ID
+//! change, or after `PeerTooLarge`.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,7 +1,8 @@
 //! Writes the changes of a decision.
 //!
 //! To *release* a pod is to take our scheduling gate off it, with or without an offer. A *verdict* is what was decided
-//! about an unbound pod, and why.
+//! about an unbound pod, and why. A *batch* is changes that depend on each other, in *steps*: the changes of one step
+//! are written side by side, and the next step begins only if they all succeed.
 
 use std::time::{Duration, Instant};
 

@@ -3,6 +3,7 @@
 //! Each pass takes a snapshot, has `plan` decide, and writes the changes. A *tie* is a reason why a pod would go wrong
 //! on a peer or leak something to it, and keeps the pod off that peer. A *verdict* is what was decided about an unbound
 //! pod, and why. A *partial* decision stopped at its limit of changes, so the next one follows at once.
+//! A bound pod is *stranded* if it has lost its foreign pod, and the peer has no room or quota for another.
 
 mod commit;
 mod events;
@@ -73,7 +74,7 @@ struct Controller {
     /// Gives each peer's nodes and pods, or the reason why they cannot be seen.
     sights: sight::Sights,
     peers: Arc<Peers>,
-    /// What the parents of detected groups say.
+    /// What the parents of groups say, such as the size that a JobSet states.
     workloads: workloads::Workloads,
     placements: placements::Placements,
     /// Home's service accounts and role bindings, since an account's rights can be a tie.
@@ -141,6 +142,7 @@ pub async fn run(home: Arc<Home>, storage: Arc<HomeStorage>, api: Cluster, pods:
     let decide = async {
         tokio::join!(this.pods.store.listed(WHOLE_STORE), this.placements.store.listed(WHOLE_STORE));
         tokio::join!(this.devices.listed(), this.identities.listed());
+        // While this guard lives, the store of home's pods also takes the made-up home pods of stand-ins.
         let _stand_ins = this.pods.allow_stand_ins();
         this.trigger.queue.add(());
         this.trigger.queue.run(1, |()| this.pass()).await;
@@ -214,6 +216,7 @@ impl Controller {
         let mut retries = Vec::new();
         let work = self.gather_work().await;
         let pod_count = work.pods.len();
+        // Each entry of `alike` is a set of pods that have the same ties.
         let alike = self.pods_that_may_have_ties(&work);
         let read = self.read_configuration(&alike).await;
         if let Err(error) = read.and(self.delete_failed_home_stand_ins().await) {
@@ -247,6 +250,7 @@ impl Controller {
     /// Writes the decision's Events, changes and answers to `spillway explain`. Tells when to try again, if any failed.
     async fn carry_out(&self, decision: &mut plan::Decision) -> RequeueAfter {
         self.announcer.announce(decision, &self.recorder);
+        // `records` are the GroupPlacements that are out of date.
         let (due, put_off): (Vec<_>, Vec<_>) = decision.records.drain(..).partition(|it| self.placements.is_due(it));
         for placement in due {
             decision.batches.push(Batch { steps: vec![vec![plan::change::Change::Record(Box::new(placement))]] });

@@ -1,6 +1,8 @@
 //! Takes from the stores the snapshot, which is all that one placement decision may know.
 //!
 //! A *tie* is a reason why a pod must not go to a peer. A *sight* is what can be seen of a peer's nodes and pods.
+//! A *template* is a made-up pod for one role of a group's parent. Pods are `Alike` if they must have the same ties.
+//! `returns` is the state of each ReplicaSet's moves to a better site.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;

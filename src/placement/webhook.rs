@@ -38,6 +38,7 @@ pub async fn run(home: Arc<Home>, api: Cluster, name: String, listener: TcpListe
     let configurations = Store::default();
     let queue = Arc::new(WorkQueue::new("", "webhook"));
     let secret = Key::new(&home.settings.namespace, &name);
+    // A change to the configuration or to our Secret queues a pass. `home.sources` has the store of home's Secrets.
     let _handlers = Handlers::of(&queue).on(&configurations.changes, |queue, _| queue.add(())).on(
         &home.sources.of::<Secret>().changes,
         move |queue, change| {
@@ -135,7 +136,8 @@ async fn review(home: &Home, request: Request<Incoming>) -> Response {
     server::json(&respond(home, &request, pod, gate).into_review())
 }
 
-/// Allows every pod, and adds the gate to one that placement must see first.
+/// Allows every pod, and adds the gate to one that placement must see first. Under `Overflow` only some pods need it,
+/// such as the members of a group.
 fn respond(home: &Home, request: &AdmissionRequest<Raw>, pod: Option<PodInfo>, gate: &str) -> AdmissionResponse {
     let allowed = AdmissionResponse::from(request);
     let Some(pod) = pod else { return allowed };

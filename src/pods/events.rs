@@ -144,7 +144,8 @@ impl Context {
     fn home_pod(&self, foreign_key: &Key, foreign_uid: &str, event: &Event) -> Option<HomeObject> {
         let foreign = self.foreign.pods.get(foreign_key).filter(|pod| pod.uid() == foreign_uid)?;
         let home = self.home_pods.get_with_reserved(&Key::new(&foreign_key.namespace, foreign.home_name()))?;
-        // A lasting obstacle is one that keeps the pod from running on any peer.
+        // A stand-in's home pod is made up, and exists only in our store. A lasting obstacle is one that keeps the pod
+        // from running on any peer.
         if home.uid() != foreign.source() || home.is_stand_in() || home.lasting_obstacle().is_some() {
             return None;
         }

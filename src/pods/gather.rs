@@ -3,6 +3,9 @@
 //! A virtual node is *retired* when its pool or its ForeignCluster is being removed. An *obstacle* is something in the
 //! pod that keeps it from running on this peer, such as a hostPath volume. A *dependency* keeps something on the peer
 //! for a pod, such as its token Secret.
+//!
+//! `departed` is the foreign pod that last disappeared under this name, and a `Backoff` counts a home pod's lost
+//! foreign pods. An `Outlook` is what the peer's Events say of a starting pod, such as that a node is being added.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::apps::v1::ReplicaSet;

@@ -71,6 +71,7 @@ pub struct Context {
     pub foreign: Arc<ForeignObjects>,
     pub bindings: Arc<Bindings>,
     pub recorder: Arc<Recorder>,
+    /// What the peer's Events say about the foreign pods that have not run yet.
     pub news: Arc<news::News>,
     pub answers: Arc<Answers>,
     pub dependencies: Arc<[Box<dyn PodDependency>]>,
@@ -88,12 +89,13 @@ pub struct Controller {
     /// The foreign pod that disappeared most recently under each home pod's name.
     departed: Mutex<HashMap<Key, Departed>>,
     backoffs: Mutex<HashMap<Key, PodBackoff>>,
+    /// The inputs with which each pod last needed no write on the peer, so that it is not translated again.
     up_to_date: UpToDate,
     /// The images that the peer has pulled, each with the namespace for which it did.
     pulled_images: TtlSet<Key>,
     /// The ConfigMaps of reservations that the peer has accepted in a dry run.
     accepted_holds: TtlSet<Key>,
-    /// Pods that wait for a dependency, or for an image to become known, by namespace.
+    /// Pods that wait for a dependency, or for the peer to show that it can pull an image, by namespace.
     waiting: Mutex<HashMap<String, HashSet<Key>>>,
 }
 
@@ -140,6 +142,7 @@ impl Context {
                 }
             });
         // A ReplicaSet's template also depends on the peer's nodes and on the addresses of Services there.
+        // `count_resync` queues nothing, but has each pod checked again at its next pass.
         handlers = handlers
             .on(&foreign.copies.of::<k8s_openapi::api::core::v1::Service>().changes, |this, _| {
                 this.up_to_date.count_resync();
@@ -151,6 +154,7 @@ impl Context {
             });
         for dependency in dependencies.iter() {
             handlers = dependency.watch(handlers);
+            // Some dependencies make an object for each pod, such as the Secret with its tokens.
             if let Some(per_pod) = dependency.per_pod() {
                 handlers = handlers.on(&per_pod.store.changes, Controller::dependency_object_changed);
             }
@@ -212,6 +216,7 @@ impl Controller {
 
     /// Remembers that a foreign pod is gone. `last` is its final state, if the watch told it.
     fn note_departure(&self, key: Key, pod: &Arc<ForeignPod>, last: Option<&Arc<ForeignPod>>) {
+        // A foreign pod that we deleted because its reservation was given up does not count as lost.
         if was_withdrawn(pod, self.cx.home_pods.get_with_reserved(&key).as_deref()) {
             return;
         }
@@ -222,6 +227,7 @@ impl Controller {
         // A spare is a ReplicaSet's pod that never left our scheduling gate, so its going is no loss.
         if !pod.is_spare() {
             let mut backoffs = self.backoffs.lock();
+            // A foreign pod's `source` is the UID of its home pod.
             let earlier = backoffs.get(&key).and_then(|earlier| earlier.of(pod.source()));
             backoffs
                 .insert(key, PodBackoff { home_uid: pod.source().into(), backoff: Backoff::after_loss(earlier, now) });

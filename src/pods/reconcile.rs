@@ -3,6 +3,9 @@
 //! The *record* is the home pod's annotation that names its foreign pod. A *sweep* removes what is left on the peer of
 //! a home pod that is gone, or is no longer bound or reserved there. A *blocker* is what holds the pod up, and shows in
 //! its status. A virtual node is *retired* when its pool or its ForeignCluster is being removed.
+//!
+//! A pod is *unseen* while its foreign pod cannot be read, as when the peer is *silent* (down) or the namespace is
+//! still syncing. `departed` remembers the foreign pod that last disappeared under each pod name.
 
 use std::time::Duration;
 
@@ -88,6 +91,7 @@ impl Controller {
         binding: Option<&Binding>,
         mut decision: Decision,
     ) -> Result<RequeueAfter, Error> {
+        // `adoption` is the line of pods that wait for their turn to get a ReplicaSet.
         if !decision.steps.contains(&Step::CreateReplicaSet) {
             self.adoption.leave(key);
         }

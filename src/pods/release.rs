@@ -126,7 +126,7 @@ impl Controller {
         if home_pods.has_members(&hold) || existing.meta.deleting {
             return Ok(None);
         }
-        // While a pod may still run, the hold tells that it was released.
+        // The hold's existence shows that its pods were released, so it stays until all of them have ended.
         if foreign.pods_held_by(&hold).iter().all(|pod| pod.phase.is_final()) {
             binding.of::<ConfigMap>().cleaner().delete(&hold.name, &existing.meta.uid, "its pods have ended").await?;
         }
@@ -146,6 +146,7 @@ impl Controller {
         {
             return Ok(None);
         }
+        // `releaser` gives a client for ConfigMaps only while the binding may release pods.
         let Some(config_maps) = binding.releaser() else { return Ok(Some(RECHECK)) };
         if let Some(pause) = self.contention.pause(hold) {
             self.warn(hold, &Cause::write_undone(&peer.name, "the ConfigMap that lets the pod start"));

@@ -237,8 +237,8 @@ impl Controller {
         }
     }
 
-    /// Queues the copies that depend on this copy. For a Service, they are its EndpointSlices and the service
-    /// variables.
+    /// Queues the copies that depend on this copy. For a Service, they are its EndpointSlices, and the ConfigMap from
+    /// which foreign pods get variables such as `DB_SERVICE_HOST`.
     fn queue_dependents(&self, kind: &str, key: &Key) {
         for (child_kind, reflector) in KINDS.iter() {
             if reflector.parent.is_some_and(|parent| parent.kind == kind) {
@@ -261,6 +261,7 @@ impl Controller {
     }
 
     fn queue_readers_of_set(&self, namespaces: &NamespaceSet) {
+        // The stores of sources are indexed by the namespaces that each source reads, and `term` is an index key.
         let term = reader_term(namespaces);
         for kind in KINDS.keys() {
             for (source, _) in self.cx.home.sources[kind].lookup(&term) {

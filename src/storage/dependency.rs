@@ -2,8 +2,11 @@
 //!
 //! On a peer, a pod mounts one of three things for a home claim: the claim behind its *own* volume, a claim that its
 //! annotation says holds the *same data*, or a *cache*, which starts empty. A claim is *unfinished* while `spillway
-//! volume copy` has yet to fill it. A reserved pod gets a *provisional* claim where there is none yet, which ties its
-//! home claim to no peer.
+//! volume copy` has yet to fill it. A reserved pod gets a *provisional* claim where there is none yet, which leaves its
+//! home claim free to go to any peer. A claim on the peer is *settled* once pods may start on it: it is not
+//! provisional, and does not wait for a volume at home to take it over.
+//!
+//! A `BoundPod` is a home pod with its namespace's binding. While `home.is_bound` is false, the pod is only reserved.
 
 use std::sync::Arc;
 
@@ -34,7 +37,7 @@ pub struct Claims {
 
 /// The state of a claim on the peer that is said to hold the same data as a claim at home.
 pub fn same_data_state(home_storage: &HomeStorage, foreign: &ForeignObjects, key: &Key) -> ClaimState {
-    // A namespace's claims may not be watched until their store is woken.
+    // `wake` starts the watch on the namespace's claims, if that was put off.
     foreign.claims.wake(&key.namespace);
     let is_unfinished = |name: &str| {
         home_storage.locate_claim(&Key::new(&key.namespace, name)).is_some_and(|found| found.location.is_unfinished)
@@ -132,6 +135,7 @@ impl Claims {
         let claim = claim.open();
         let wanted = match location.on(&owner.peer) {
             Some(Source::Cache) => cache_claim(owner, &claim, bound.config.spec()),
+            // `is_copy` means that `spillway volume copy` made the claim, whose volume does not wait for a bound pod.
             Some(Source::Own) if !plan::is_copy(&claim) && !has_volume(home_storage, &claim) => {
                 let Some(class) = home_storage.class_of(&claim) else { return Ok(None) };
                 plan::foreign_claim(owner, &plan::volume(owner, &claim, &class)?, bound.config.spec())
@@ -152,7 +156,7 @@ impl Claims {
                 continue;
             }
             let claims = bound.binding.of().writer().ok_or(NOT_YET)?;
-            // A namespace's claims may not be watched until their store is woken.
+            // `wake` starts the watch on the namespace's claims, if that was put off. It must precede any write.
             self.foreign.claims.wake(&owner.namespace);
             match claims.create(&wanted).await {
                 Ok(created) => self.foreign.claims.note(&owner.namespace, created),

@@ -405,6 +405,7 @@ impl Context {
         Ok(())
     }
 
+    /// Stores the foreign claim's UID on the volume. If that claim goes before the volume is released, it is `Lost`.
     async fn record_claim(&self, volume: &PersistentVolume, claim: &ForeignClaim) -> Result<(), Error> {
         let annotations = json!({keys::FOREIGN_CLAIM: claim.meta.uid});
         let patch = json!({"metadata": {"uid": volume.metadata.uid, "annotations": annotations}});

@@ -76,7 +76,8 @@ impl CurrentIdentity {
         *self.current.write() = Some(identity.key.clone());
     }
 
-    /// Asks clients for a certificate without requiring one. `ClientAuthority` judges that certificate afterwards.
+    /// Asks clients for a certificate without requiring one. The handshake does not check who signed it, so a
+    /// server that needs to know its client must ask `ClientAuthority` afterwards.
     pub fn acceptor(self: &Arc<Self>) -> tokio_rustls::TlsAcceptor {
         #[expect(clippy::expect_used, reason = "the provider supports the default versions")]
         let builder = rustls::ServerConfig::builder_with_provider(Arc::new(super::provider()))

@@ -103,6 +103,7 @@ impl Kernel {
     async fn take_fingerprint(&self) -> String {
         let Some(applied) = &self.applied else { return String::new() };
         let name = &self.name;
+        // `MARK` is the number that our routes have as their protocol, and our routing rules as their preference.
         let questions = [
             format!("route show table all proto {MARK}"),
             format!("neigh show dev {name} nud permanent"),

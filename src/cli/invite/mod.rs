@@ -3,6 +3,9 @@
 //! An invitation is the account's token and the peer's address, as text for home's admin. A `Grant` holds the account's
 //! terms, which are what the peer's admin allows it. A durable account has a token that never expires. A notice gives
 //! home time to move out before the account is revoked.
+//!
+//! `Grant::terms` is only the part of a grant that home's operator must obey by itself. The `terms` of `Options` are
+//! the flags for the whole grant.
 
 mod issue;
 mod token;
@@ -67,7 +70,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         return run_revoke(access, &options).await;
     }
     if let Some(format) = options.preview.format() {
-        // A dry run reads no cluster, so it starts from the defaults of a new account.
+        // A dry run reads no cluster, so it starts from the defaults of a new account for another admin's cluster.
         let mut grant = options.terms.grant(name, None, false)?;
         grant.terms.tunnel = options.network.terms(None, name, None, &[]).await?;
         options.check_against(&grant)?;
@@ -79,6 +82,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     options.check_against(&grant)?;
     if options.rotate {
         ensure!(stored.is_some(), "this cluster has no account {name} to rotate; `spillway accounts` lists them");
+        // An account's work namespaces are those in which it may run pods.
         let namespaces = work_namespaces(&peer.api, name).await?;
         issue::check_namespaces(&peer.api, &grant, &namespaces).await?;
         token::end_all(&peer.api, &grant.terms, access.timeout).await?;
@@ -87,7 +91,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
     let invitation = issue(&peer, &grant, &options.address, valid_for, access.timeout).await?;
 
     let why_home_needs_it = if options.rotate {
-        Some("The old credentials have ended. Home's pods run on, unserved until it has this.")
+        Some("The old credentials have ended. Home's pods run on, but home cannot manage them until it has this.")
     } else {
         stored.as_ref().and_then(|stored| need_to_peer_again(stored, &grant))
     };
@@ -131,7 +135,9 @@ impl Options {
 /// Says why home cannot follow this change of terms by itself, if it cannot.
 fn need_to_peer_again(old: &Grant, new: &Grant) -> Option<&'static str> {
     if old.durable && !new.durable {
-        Some("The durable token has ended. Home's pods run on, unserved until it has this invitation.")
+        Some(
+            "The durable token has ended. Home's pods run on, but home cannot manage them until it has this invitation.",
+        )
     } else if new.durable && !old.durable {
         Some("Home gets the durable token only from this invitation.")
     } else if new.capacity.is_some() && new.capacity != old.capacity {
@@ -161,7 +167,10 @@ fn print_invitation(invitation: &Invitation) -> Result<()> {
     Ok(())
 }
 
-/// Applies the flags to the account's stored grant, or to a new one. `home_ranges` is given when home's admin runs this.
+/// Applies the flags to the account's stored grant, or to a new one.
+///
+/// `home_ranges` are the pod ranges that home offers for a tunnel. Only `spillway peer` gives them. One person then
+/// administers both clusters, so a new account gets wider defaults.
 pub async fn grant_for(
     api: &Cluster,
     name: &str,
@@ -198,6 +207,7 @@ async fn admit_default_priority(api: &Cluster, grant: &mut Grant, is_unstated: b
     Ok(())
 }
 
+/// Reads the grant from the account's own namespace, which holds its ServiceAccount.
 async fn stored_grant(api: &Cluster, name: &str) -> Result<Option<Grant>> {
     let Some(namespace) = own_namespace(api, name).await? else { return Ok(None) };
     ensure!(

@@ -103,6 +103,7 @@ pub async fn run(access: &Access, mut options: Options) -> Result<()> {
         invitation
     } else {
         if !options.address.is_given() && existing.as_ref().is_some_and(is_connected) {
+            // The stored address and CA are known to work, and an earlier run's flags may have set them.
             options.address.known = stored_cluster(access, &home, &options.name).await?;
         }
         invite_ourselves(access, &options, &home, existing.as_ref(), &home_ranges).await?

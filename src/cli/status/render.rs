@@ -31,6 +31,7 @@ pub fn lending(accounts: &BTreeSet<String>) -> String {
 struct Page {
     lines: Vec<String>,
     coloured: bool,
+    /// No operator runs, so nothing updates the statuses that the report was made from.
     is_out_of_date: bool,
 }
 

@@ -175,7 +175,7 @@ impl Draft {
 /// Turns the JSON of a source into its copy.
 type Translate = dyn Fn(&str, &Target) -> Result<Translation, Unreadable> + Send + Sync;
 
-/// How the objects of one kind are copied.
+/// How the objects of one kind are copied. To *reflect* is to copy to a peer; kube's `reflector` is unrelated.
 pub struct Reflector {
     /// The kind's name. That of a further kind is KIND.GROUP, so that it differs from every built-in one.
     pub kind: Cow<'static, str>,
@@ -296,6 +296,7 @@ impl Reflector {
         if let Some(rename) = self.renamed.iter().find(|rename| rename.at_home == home_name) {
             return Some(rename.on_peer);
         }
+        // `generated` has the objects that every foreign namespace gets besides copies, such as `spillway-home-api`.
         let is_reserved = self.renamed.iter().any(|rename| rename.on_peer == home_name)
             || generated::find(&self.kind, home_name).is_some()
             || (self.is_managed_elsewhere)(home_name);

@@ -2,6 +2,9 @@
 //!
 //! A *remote* device is not local to one node, such as one that is attached over a network. Where those are and who
 //! holds them is left to the scheduler. So are the counters of partitions, and the capacity of a shared device.
+//!
+//! A request's *alternatives* are its `firstAvailable` entries, or else the request itself. A selector is *vague* if we
+//! did not understand all of it, so it may select too much.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -194,6 +197,7 @@ impl Devices {
 
     fn need_of(&self, alternative: &Alternative, devices: &[Device]) -> Option<Need> {
         let class = self.classes.get(&alternative.class)?;
+        // Remote and shared devices are never counted as taken, so each that may suit lowers the count to be found.
         let mut uncontested = self.remote.most(&class.selector).min(self.remote.most(&alternative.selector));
         let mut options = Vec::new();
         for (index, device) in devices.iter().enumerate().filter(|(_, device)| device.suits(class, alternative)) {

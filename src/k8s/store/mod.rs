@@ -20,6 +20,7 @@ use super::object::{Key, MetaExt};
 use super::raw::{Projection, Raw, Unreadable};
 use super::signal::Signal;
 
+/// The scope of a store that a single watch fills.
 pub const WHOLE_STORE: &str = "";
 
 /// Roughly the bytes that an entry costs the budget, besides its key's text and what its value holds on the heap.

@@ -10,6 +10,7 @@ pub enum Route {
     Stream(Stream),
     Health,
     Pods,
+    /// The usage of the node and its pods, as the JSON of `/stats/summary`.
     Summary,
     ResourceMetrics,
     Cadvisor,

@@ -24,7 +24,7 @@ const CACHE_PREFIX: &str = "spillway-cache-";
 /// Where a claim at home can be used.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Location {
-    /// Where the claim's own volume is.
+    /// Where the claim's own volume is. It is `AnyPeer` for a claim of our StorageClass that has no volume yet.
     pub site: DataSite,
     /// The name of the claim that holds the same data, by peer.
     pub same_data: StringMap,

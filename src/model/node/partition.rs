@@ -37,8 +37,8 @@ pub struct VirtualNodeSpec {
     pub autoscaling: Option<Autoscaling>,
     /// The node is no longer asked for, so it is drained and then removed.
     pub retired: bool,
-    /// The topology keys of one pod's rules that the virtual node sets itself, but that the peer's real nodes have too,
-    /// so that those rules can apply on the peer. This is empty except while that pod is translated.
+    /// This is empty except while one pod is translated. It then has the topology keys of that pod's rules which the
+    /// virtual node sets itself and the peer's real nodes have too. Rules with these keys are kept on the peer.
     pub real_topologies: BTreeSet<String>,
 }
 

@@ -41,6 +41,7 @@ pub fn minor(version: &str) -> Option<u32> {
 /// A node of any virtual kubelet may show another cluster's version, so it tells nothing of home.
 fn origin_of(node: &HomeNode) -> Option<&Origin> {
     match node {
+        // `Real` only says that the node is not one of our virtual nodes. It may be another virtual kubelet's.
         HomeNode::Real { summary, origin } if !summary.is_virtual => Some(origin),
         _ => None,
     }
@@ -52,6 +53,7 @@ impl Platform {
         let has_provider = |scheme: &str| origins.iter().any(|origin| *origin.provider == *scheme);
         let has_version_with = |mark: &str| origins.iter().any(|origin| origin.kubelet_version.contains(mark));
         // k3s and RKE2 look for an agent's tunnel at each InternalIP, and kindnet routes the node's range to it.
+        // On those platforms a virtual node therefore publishes its address as a Hostname, which they leave alone.
         let uses_internal_ips = has_provider("kind") || has_version_with("+k3s") || has_version_with("+rke2");
         let versions = origins.iter().map(|origin| &*origin.kubelet_version);
         let newest =

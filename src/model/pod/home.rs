@@ -225,6 +225,7 @@ impl HomePod {
         self.object.meta.deleting
     }
 
+    /// Whether the pod is being deleted, or has succeeded or failed.
     pub fn is_ending(&self) -> bool {
         self.is_deleting() || self.phase.is_final()
     }

@@ -265,6 +265,7 @@ impl PodInfo {
 
     /// Whether a replacement anywhere else would do as well.
     pub fn is_stateless(&self) -> bool {
+        // A Ray, Spark or Dask pod (`only_without_network`) counts as alone unless it was placed with its group.
         let is_alone =
             self.membership.as_ref().is_none_or(|own| own.only_without_network && self.placed_group().is_none());
         self.claims.is_empty() && !self.has_device_claims() && is_alone
@@ -312,8 +313,8 @@ impl PodInfo {
         self.uid.starts_with(STAND_IN_PREFIX)
     }
 
-    /// The pod as its controller would make it again: gated, unbound, and without its offer or the peer selector that
-    /// came with the offer. Its tolerations are kept.
+    /// The pod as its controller would make it again: gated, unbound, and without its offer. It keeps its tolerations.
+    /// An offered pod keeps a node selector for a peer only if it had that before the offer (`selects_peer`).
     pub fn successor(&self) -> Self {
         let mut shape = (*self.shape).clone();
         if self.offer.as_ref().is_some_and(|offer| !offer.selects_peer)
@@ -342,7 +343,7 @@ impl PodInfo {
         self.node.is_none() && !self.is_deleting
     }
 
-    /// Whether placement may have something to do for the pod now.
+    /// Whether placement may have something to do for the pod now, such as to bind it (`offer.bind`).
     pub fn is_waiting(&self) -> bool {
         self.is_unbound()
             && (self.is_gated()

@@ -27,8 +27,8 @@ pub struct Membership {
     /// The name of the pod's role in its parent, or the empty string.
     pub role: Box<str>,
     pub size: Size,
-    /// The pods can work across sites, so they count as a group unless every selected peer's pods keep their addresses
-    /// at home.
+    /// The pods can work across sites, given a network that does not translate their addresses. So they are no group
+    /// if every selected peer has such a network to home.
     pub only_without_network: bool,
 }
 

@@ -74,7 +74,7 @@ impl Projection for ForeignReplicaSet {
     }
 }
 
-/// Our one scheduling gate, as the list in a pod's spec.
+/// Our one scheduling gate on a peer, as the list in a pod's spec. Held pods wait for a ConfigMap, not for this gate.
 pub fn scheduling_gates() -> Vec<PodSchedulingGate> {
     vec![PodSchedulingGate { name: keys::HOLD_GATE.to_owned() }]
 }

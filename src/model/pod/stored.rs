@@ -20,6 +20,7 @@ use crate::ownership::plan::PartialMetadata;
 /// A pod's metadata, spec and status as JSON text, which is a fraction of their typed size.
 #[derive(Clone, Debug)]
 pub struct StoredPod {
+    /// The few fields of the metadata that can be read without parsing its text.
     pub meta: PartialMetadata,
     metadata: SharedJson,
     pub(super) spec: SharedJson,
@@ -28,7 +29,8 @@ pub struct StoredPod {
 }
 
 impl StoredPod {
-    /// The pod shares what it can with the `similar` pods, and with their siblings.
+    /// The pod shares what it can with the `similar` pods, and with their siblings. The `similar` pods are this pod's
+    /// earlier version and its neighbours in the store.
     pub(super) fn new<'a>(
         metadata: &ObjectMeta,
         spec: SharedJson,

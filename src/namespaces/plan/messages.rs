@@ -102,6 +102,8 @@ pub(super) fn shadowing(owner: &Owner) -> Cause {
     Cause::new(Reason::NamespaceShadowed, message)
 }
 
+/// Says that the foreign namespace is being deleted. A *retained* claim holds that up: it has our finalizer, since the
+/// reclaim policy of its volume at home is Retain.
 pub(super) fn terminating(view: &View) -> Cause {
     let Owner { peer, foreign_namespace: name, .. } = view.owner;
     let is_wanted = matches!(view.eligibility, Eligibility::Granted(_));

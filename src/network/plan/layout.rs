@@ -107,6 +107,7 @@ fn peer_at_home(view: &View, peer_ranges: &[Ipv4Net], home_ranges: &[Ipv4Net]) -
     let mut used = in_use(view.home, home_ranges);
     // The tunnel itself must be able to reach the peer's nodes.
     used.extend(in_use(view.peer, &[]));
+    // A new alias keeps off the `avoided` prefixes too, but one that this peer has already may overlap them.
     let mut avoided = Vec::new();
     for other in view.other_peers {
         if other.is_older {

@@ -3,6 +3,9 @@
 //!
 //! A *virtual key* is a label key that only virtual nodes have. A virtual node has a *true value* for a key if all the
 //! real nodes behind it have the value that it shows.
+//!
+//! A pod's *shape* is what it asks of the place where it runs. A claim is *portable* if its annotations let it be used
+//! on several sites: it is a cache, or it names claims on peers that hold the same data.
 
 use std::sync::Arc;
 
@@ -126,6 +129,7 @@ impl<'a> Candidate<'a> {
 
     /// Whether the two pods ask the same of a host.
     pub fn fits_like(&self, other: &Self) -> bool {
+        // `home_nodes` is set if only some of home's nodes can mount the claim's volume.
         let is_pinned = |candidate: &Self| candidate.data.iter().any(|(_, data)| data.home_nodes.is_some());
         let has_devices = self.pod.has_device_claims() || other.pod.has_device_claims();
         let has_same_controller = self.pod.controller.is_some() && self.pod.controller == other.pod.controller;
@@ -140,7 +144,7 @@ impl<'a> Candidate<'a> {
     }
 
     /// Why no strategy sends the pod to any peer.
-    pub fn tie(&self) -> Option<Cause> {
+    pub fn why_only_home(&self) -> Option<Cause> {
         let stays = |why: &str| Cause::new(Reason::StaysHome, why);
         let Shape { obstacles, tie, .. } = self.shape;
         let is_let_in = || self.snapshot.peers.iter().any(|peer| obstacles.on(&peer.resource.spec).is_none());

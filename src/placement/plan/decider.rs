@@ -1,4 +1,8 @@
 //! The state of one decision, and the steps that single pods and groups share.
+//!
+//! A *decision* is one pass over all waiting pods, and a `Change` is one write that it asks for. A site is an index:
+//! `HOME`, and then the peers. A pod's `Shape` is what it asks of a node, and alike pods share one. A *gated* pod has
+//! placement's scheduling gate. A verdict's `Notice` is the type of Event that it gets, if any.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -117,6 +121,7 @@ impl<'a> Decider<'a> {
         for pod in snapshot.pods.iter().filter(|pod| pod.is_unbound() && pod.gates.is_empty()) {
             // A pod that waits for something that we cannot see could keep its room for ever.
             let is_understood = pod.is_stateless() && pod.shape.has_default_scheduler();
+            // The sites already count a pod that is nominated, or whose offer has not expired.
             let is_counted = pod.nominated.is_some() || pod.offer.as_ref().is_some_and(|it| it.stands(snapshot.now));
             if !is_understood || is_counted || unfit_shapes.contains(&Arc::as_ptr(&pod.shape)) {
                 continue;
@@ -131,6 +136,7 @@ impl<'a> Decider<'a> {
         }
     }
 
+    /// Whether the decision has as many changes as it may have. If so, it is marked as partial.
     pub fn is_full(&mut self) -> bool {
         self.decision.is_partial |= self.changes >= self.snapshot.most_changes;
         self.decision.is_partial
@@ -185,8 +191,8 @@ impl<'a> Decider<'a> {
         self.tell(pod, verdict);
     }
 
-    /// The peers against which the pod has a tie, if it tolerates every taint. The virtual nodes' taint keeps other
-    /// pods off.
+    /// The peers against which the pod has a tie, if it tolerates every taint. Any other pod needs no such list,
+    /// since the virtual nodes' taint keeps it off.
     pub fn avoided_peers(&self, pod: &PodInfo) -> Vec<String> {
         if !pod.shape.tolerates_all() {
             return Vec::new();
@@ -256,7 +262,8 @@ impl<'a> Decider<'a> {
         (!is_over).then(|| Verdict::new(Cause::new(Reason::OverflowDelayed, message), Notice::Normal))
     }
 
-    pub fn find_followed_pods(&mut self, candidate: &mut Candidate<'a>) {
+    /// Tells the candidate whether a pod that it must run near, or that shares a new claim, already has a site.
+    pub fn find_related_pods(&mut self, candidate: &mut Candidate<'a>) {
         if candidate.view().may_follow() {
             candidate.find_followed_pods(self.sites());
         }

@@ -2,6 +2,10 @@
 //!
 //! The preemptor is reserved first, so nobody is evicted for a pod that the peer would refuse anyway. It has its turn
 //! before its victims' replacements in every decision, which keeps the room for it.
+//!
+//! A pod `preempts()` while its reservation waits for victims to leave. A pod's `shape` is what it asks of a node. A
+//! `Packing` puts pods on hosts, and its `site` is the site with their room taken. A `Standing` says how a reservation
+//! is doing, and `asking` gives the verdict that the peer is being asked for the room.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -137,6 +141,7 @@ impl<'a> Decider<'a> {
             if broken_groups.insert(&group.key) {
                 evictions.push(self.begin_evicting(group, site, &why_for_group));
             }
+            // `Restart` deletes a member so that its Job counts no failure.
             restarts.push(Change::Restart { pod: (*victim).clone(), why: why.clone() });
         }
         self.write_in_steps(vec![dry_runs, evictions, restarts]);

@@ -1,5 +1,11 @@
 //! The rules that keep a pod off a *node*, which here is one virtual node or all of home. Its real nodes are its
 //! *hosts*.
+//!
+//! A node's `shown` is the virtual node as home shows it, and is `None` for home. A *fixed* node has a capacity that
+//! is stated, not counted on the peer. *Binding* here is binding a pod to a node, in place of home's scheduler.
+//!
+//! A candidate's `shape` is what its pod asks of the place where it runs, and its `data` says where the data of each
+//! PersistentVolumeClaim is. Its `view()` is the pod with its namespace's rules and its resource claims.
 
 use super::candidate::{BindingObstacle, Candidate, Purpose};
 use super::host_filter::HostFilter;
@@ -31,9 +37,12 @@ enum Objection<'a> {
     Plain(&'a str),
     /// A message about data or devices. Few pods have those, so it is formatted at once.
     Worded(String),
+    /// The pod's JobSet or LeaderWorkerSet reads the label `key` from its leader's Node, but the virtual node has no
+    /// *true value* for it: one that it shows, and that all its real nodes have.
     NoTrueValue {
         key: &'a str,
     },
+    /// Only we could bind the pod here, and we may not. A *virtual key* is a label key that only virtual nodes have.
     CannotBind(BindingObstacle<'a>),
     OverLimit(Shortfall<'a>),
 }
@@ -151,12 +160,14 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         if let Some(words) = self.affinity_objection() {
             return Some(Objection::Plain(words));
         }
+        // The allowance is what the namespace's limits on this peer still leave.
         self.site.allowance(self.candidate)?.shortfall(&self.candidate.shape.requests).map(Objection::OverLimit)
     }
 
     fn virtual_node_objection(&self, peer: &'a PeerInfo, shown: &'a VirtualNodeInfo) -> Option<Objection<'a>> {
         let candidate = self.candidate;
         let shape = candidate.shape;
+        // Host namespaces are the only obstacle that differs between peers. `why_only_home` reports the others.
         if shape.obstacles.on(&peer.resource.spec).is_some() {
             return Some(Objection::Plain("does not allow host namespaces"));
         }
@@ -186,6 +197,8 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         None
     }
 
+    /// Why the peer cannot serve one of the pod's PersistentVolumeClaims. It can if it holds or will make the claim's
+    /// volume (`Own`), has a usable claim with the same data (`SameData`), or may start the claim empty (`Cache`).
     fn missing_data(&self, peer: &PeerInfo) -> Option<String> {
         self.candidate.data.iter().find_map(|(claim, data)| match data.on(peer.name()) {
             None => Some(format!("does not have the data of claim {claim}")),
@@ -219,6 +232,7 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
         let pod = self.candidate.view();
         let mut keys = pod.affinity().iter().map(|term| term.topology_key.as_str());
         let shares_host = pod.info.shares_devices || keys.clone().any(|key| key == HOSTNAME);
+        // `counts_key` says whether a rule over this topology key is about the real nodes behind this node.
         if !shares_host && !keys.any(|key| self.site.counts_key(self.index, key)) {
             return None;
         }
@@ -257,6 +271,7 @@ impl<'s, 'a> NodeFilter<'s, 'a> {
     fn is_ours_to_choose(&self) -> bool {
         let candidate = self.candidate;
         let Some(shown) = self.node.shown else { return true };
+        // The other purposes are to place a group's member, and to move a running pod.
         if candidate.purpose != Purpose::Single {
             return true;
         }

@@ -15,7 +15,9 @@ pub struct HostFilter<'s, 'a> {
     /// The node's index on its site.
     index: usize,
     pod: PodView<'a>,
+    /// Tests a host against the pod's node selector, node affinity and tolerations.
     admission: Admission<'a>,
+    /// Tests a host against the rules between this pod and the site's other pods, such as affinity and spread.
     rules: PodRules<'s, 'a>,
 }
 
@@ -39,7 +41,7 @@ impl<'s, 'a> HostFilter<'s, 'a> {
         host.free.covers(&self.pod.info.shape.requests)
     }
 
-    /// Whether the host passes every test but that for room.
+    /// Whether the host passes every test but that for room. `allocation` finds devices for the pod's resource claims.
     pub fn allows(&self, index: usize) -> bool {
         let host = &self.node.hosts[index];
         self.admission.admits(host.node)

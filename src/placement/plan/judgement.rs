@@ -3,7 +3,9 @@
 //! Every time here is by home's clock, so a peer that lies or says nothing delays a reservation only until its deadline.
 //!
 //! A *question* is one reserved pod with the peer's answer about it. A *standing* is how well a pod or a whole
-//! reservation is doing, from `Held`, the best, to `Refused`, the worst.
+//! reservation is doing, from `Held`, the best, to `Refused`, the worst. An *outlook* is what the peer's Events say of
+//! a pod, such as that a node is on its way. It lengthens or shortens the *patience*, the time that the peer gets to
+//! take a pod, which is the ForeignCluster's `handBackAfterSeconds`.
 
 use jiff::{SignedDuration, Timestamp};
 

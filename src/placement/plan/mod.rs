@@ -80,7 +80,7 @@ pub struct Decision {
     /// The state of moves to a better site. The controller puts it, and `refusals`, into the next snapshot.
     pub returns: returning::Returns,
     pub refusals: refusal::Refusals,
-    /// The decision stopped at `Snapshot::most_changes`, with pods still to be looked at.
+    /// The decision stopped at `Snapshot::most_changes` (`Decider::is_full`), with pods still to be looked at.
     pub is_partial: bool,
     /// Something waits for room, so any change on any site calls for another decision.
     pub watches_room: bool,
@@ -129,6 +129,7 @@ pub fn decide(snapshot: &Snapshot) -> Decision {
         decider.remove_unused_stand_ins();
         decider.delete_unused_placements();
     }
+    // These two evict pods of ReplicaSets: first those that now have a tie, then those that fit a better site.
     decider.recall_tied();
     decider.bring_home();
     decider.update_deletion_costs();

@@ -16,7 +16,7 @@ use crate::pods::plan::scheduling;
 /// One of a site's hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HostId {
-    /// The index among the site's nodes.
+    /// The index among the site's `NodeInfo`s: a peer has one for each virtual node, and home has one in all.
     pub node: usize,
     /// The index among that node's hosts.
     pub host: usize,
@@ -161,7 +161,7 @@ impl<'a> Admission<'a> {
         let Some(shown) = node.shown else {
             return Self { spec: Cow::Borrowed(&shape.spec), tolerated: Cow::Owned(Resources::default()) };
         };
-        // The nodes of other pools are not among the hosts, so no terms are needed to keep off them.
+        // The nodes of other pools are not among the hosts, so no node affinity is needed to keep off them.
         let spec =
             scheduling::constraints_on_peer(&shape.spec, &shown.spec, &shown.summary.labels, &|_| Vec::new(), &[]);
         Self { spec: Cow::Owned(spec), tolerated: Cow::Borrowed(&shape.requests) }

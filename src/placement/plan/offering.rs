@@ -2,6 +2,9 @@
 //!
 //! A *deletion cost* is the `pod-deletion-cost` annotation. A ReplicaSet that scales down prefers the pods with the
 //! lowest.
+//!
+//! An offer may `steer` the foreign pod, which then prefers the offer's host. An `untied` pod is taken back from the
+//! peer if a tie appears later. `is_full` says that this decision may make no more changes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,6 +40,7 @@ impl<'a> Decider<'a> {
         let pod = candidate.pod;
         let at = self.snapshot.now;
         let room = &self.sites()[site].nodes[fit.node];
+        // `shown` is the virtual node that stands for this room. Home's own nodes have none.
         let is_abroad = room.shown.is_some();
         let host = fit.host.map(|host| &room.hosts[host]).filter(|host| host.is_real());
         let is_manual = candidate.strategy == Strategy::Manual;

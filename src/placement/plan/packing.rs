@@ -1,4 +1,8 @@
 //! Fits all members of a group on one site: in one greedy pass, and if that fails, by a bounded search.
+//!
+//! A `Fit` is a place for one pod: a *node*, which is a virtual node or all of home, and usually a host behind it. To
+//! *assume* a member is to count it there, in memory only. *Pod rules* are host ports, and required pod affinity,
+//! anti-affinity and spread.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};

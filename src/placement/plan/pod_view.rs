@@ -1,4 +1,7 @@
 //! A pod with its namespace and resource claims, and how its rules bear on one other pod.
+//!
+//! A pod's `shape` is what it asks of a node. A pod `shares_devices` if it names an existing resource claim, which
+//! other pods may name too.
 
 use std::sync::Arc;
 
@@ -72,7 +75,7 @@ impl<'a> PodView<'a> {
         !self.affinity().is_empty() && self.affinity().iter().all(|term| self.term_selects(term, other))
     }
 
-    /// Whether this pod has a required affinity that no pod of its own kind can satisfy.
+    /// Whether this pod has a required affinity that no pod with its own labels and namespace can satisfy.
     pub fn depends_on_others(self) -> bool {
         !self.affinity().is_empty() && !self.has_affinity_to(self)
     }

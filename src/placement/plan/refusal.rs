@@ -1,6 +1,7 @@
 //! Remembers what sites have refused, so that they are not asked again until time has passed or room has come free.
 //!
 //! A refusal holds for one workload on one virtual node. It is kept only in memory, so a new leader asks again.
+//! A pod's *workload* is its group, or else its controller, or else the pod itself.
 
 use std::collections::BTreeMap;
 

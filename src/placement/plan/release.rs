@@ -1,5 +1,7 @@
 //! The patch that *releases* a waiting pod at home: it takes our scheduling gate off, with or without an offer. This is
 //! not the release of a held foreign pod, which `pods/release.rs` does.
+//!
+//! The webhook puts the gate on a new pod, so that home's scheduler waits for placement's decision.
 
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ use crate::model::pod::offer::{DELETION_COST, Offer};
 #[derive(Debug, PartialEq)]
 pub struct Release {
     pub pod: Arc<PodInfo>,
+    /// The offer names a virtual node, or no node if placement chose home.
     pub offer: Option<Offer>,
     /// Keeps the pod off home's nodes.
     pub is_remote: bool,
@@ -26,6 +29,7 @@ pub struct Release {
     pub is_bound_by_us: bool,
     /// Keeps the pod off these peers, although it tolerates their taint.
     pub avoided_peers: Vec<String>,
+    /// The pod's `pod-deletion-cost`, by which a Deployment that scales down empties the node of lowest priority first.
     pub deletion_cost: Option<i32>,
 }
 
@@ -84,11 +88,13 @@ impl Release {
         if self.is_remote {
             spec["nodeSelector"][keys::VIRTUAL_NODE] = "true".into();
         }
-        // Until we have bound a pod, home's scheduler could preempt for it.
+        // A group's member is *pinned* to its offer's site, so that the group stays together. So is a pod that we will
+        // bind, since until then home's scheduler could preempt for it.
         let pinning = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind);
         if let Some(peer) = pinning.and_then(|offer| partition::peer_in_name(offer.node.as_deref()?)) {
             spec["nodeSelector"][keys::PEER] = peer.into();
         } else if pinning.is_some() && self.pod.shape.may_go_abroad() {
+            // The offer is for home, but the pod tolerates a virtual node.
             spec["affinity"] = self.also_requiring(&selector::requirement(keys::VIRTUAL_NODE, "DoesNotExist", None));
         } else if !self.avoided_peers.is_empty() {
             let values = Some(self.avoided_peers.clone());

@@ -3,6 +3,9 @@
 //! A reservation is stored only in its pods' offers. Once any of them is committed, all the others will be.
 //!
 //! To *commit* is to mark a pod's offer as final and add the toleration, so that the pod can be bound.
+//! To *hear* the peer is to sum up its answers in a `Judgement`. That has the reservation's `Standing`, and names the
+//! *culprit*, the pod whose answer decided it. An image is *untried* if the held pod cannot show that the peer can pull
+//! it. A site's index is its peer's index plus one.
 
 use std::sync::{Arc, LazyLock};
 
@@ -119,7 +122,7 @@ impl<'a> Decider<'a> {
         let judgement = self.hear(&pods, site);
         match judgement.standing {
             Standing::Full | Standing::Refused => self.give_up(members, pods[judgement.culprit], &judgement),
-            // The peer may hold a pod for which only our own limits leave no room.
+            // Preemption goes on even if the pods are held, since the room may be short only by our own limits.
             _ if members.iter().any(|member| member.pod.preempts()) => self.go_on_preempting(members, site),
             Standing::Held if reserved.is_complete => {
                 self.commit(members);
@@ -271,7 +274,8 @@ impl<'a> Decider<'a> {
         self.withdraw(members, Verdict::new(Cause::new(Reason::ForeignRefused, message), Notice::Warning))
     }
 
-    /// `lacking` is the pod's requests, if more room would help.
+    /// Remembers that the virtual node did not take the pod's workload. `lacking` is the pod's requests, if more room
+    /// would help. The refusal then records how much of those resources is free now.
     pub fn note_refusal(&mut self, pod: &PodInfo, node: &str, words: &str, lacking: Option<&Resources>) {
         let mut scarce = Resources::default();
         if let Some(requests) = lacking {

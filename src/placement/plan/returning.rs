@@ -1,4 +1,7 @@
 //! Moves a ReplicaSet's pods to a better site, one at a time, by evicting them.
+//!
+//! A pod's *standing* is the `StatedRank` of its virtual node. A *better* site is a peer with a virtual node that ranks
+//! higher, or home under `Overflow`. Only namespaces with `returnHome` take part.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,6 +30,7 @@ pub type Returns = BTreeMap<Box<str>, Return>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Return {
+    /// Since when a better site has had room for the pod that would move next.
     fits_since: Option<Timestamp>,
     last: Option<Move>,
     backoff: Option<Backoff>,
@@ -74,6 +78,7 @@ impl<'a> Decider<'a> {
         }
         for (controller, pods) in sets {
             let mut state = snapshot.returns.get(controller).cloned().unwrap_or_default();
+            // A partial decision stopped at its limit of changes, before it had looked at all waiting pods.
             if !self.decision.is_partial {
                 self.move_one(&pods, &mut state);
             }

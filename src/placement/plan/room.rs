@@ -1,4 +1,7 @@
 //! Counts what is on every site, and what is on its way there.
+//!
+//! A `node` index names one of a peer's virtual nodes; home has a single node, which holds all its hosts. A peer's
+//! `Sight` is what its session's watches show of it. An offer *stands* while room is still kept for its pod.
 
 use std::collections::HashMap;
 
@@ -123,6 +126,7 @@ fn unused((index, peer): (usize, &PeerInfo)) -> Site<'_> {
             devices: visible,
             spare_hosts: shown.spec.nodes_to_come(real.iter().map(AsRef::as_ref)),
         };
+        // If the peer's autoscaler could add a node, an empty host is added to stand for it.
         node.promise_host();
         node
     });

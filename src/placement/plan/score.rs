@@ -39,6 +39,7 @@ impl Rank {
     pub(super) fn new(pod: PodView, node: &NodeInfo, host: Option<usize>) -> Self {
         let shape = &pod.info.shape;
         let host = host.map(|index| &node.hosts[index]);
+        // `shown` is the virtual node. It is `None` for the node that stands for all of home's real nodes.
         let Some(shown) = node.shown else {
             let preference =
                 host.map_or(0, |host| selector::preference(&shape.spec, &host.node.name, &host.node.labels));

@@ -1,4 +1,9 @@
 //! Places a pod that belongs to no group.
+//!
+//! A pod is *gated* while it has our webhook's scheduling gate, which keeps it from home's scheduler; to *release* it
+//! is to lift that gate. `tell` records a pod's verdict, and `pass_over` also releases the pod without an offer. An
+//! *urgent* pod would preempt at home, so the peers are tried first. `watches_room` asks for another decision after any
+//! change on any site.
 
 use std::sync::Arc;
 
@@ -64,8 +69,9 @@ impl<'a> Decider<'a> {
         }
         let is_remote = pod.is_gated() && label.is_some_and(|strategy| strategy == "Remote");
         let mut sites = Vec::new();
+        // `is_asked` says that `spillway explain` waits for a verdict on this pod.
         if let Some(candidate) = Candidate::new(self.snapshot, pod, Purpose::Move).ok().filter(|_| pod.is_asked) {
-            sites = candidate.tie().map_or_else(|| self.objections(&candidate), |tie| vec![tie.message]);
+            sites = candidate.why_only_home().map_or_else(|| self.objections(&candidate), |tie| vec![tie.message]);
         }
         let notice = if is_remote { Notice::Warning } else { Notice::None };
         self.pass_over(pod, is_remote, &Arc::new(Verdict { cause: not_offloaded(&pod.key.namespace), sites, notice }));
@@ -81,11 +87,11 @@ impl<'a> Decider<'a> {
         if let Some(wait) = self.await_device_claims(&candidate) {
             return Some(wait);
         }
-        if let Some(tie) = candidate.tie() {
+        if let Some(tie) = candidate.why_only_home() {
             self.keep_home(&candidate, tie);
             return None;
         }
-        self.find_followed_pods(&mut candidate);
+        self.find_related_pods(&mut candidate);
         // Home's scheduler does not know that a claim has its devices on a peer, and would give it others.
         let must_follow = pod.shares_devices && candidate.follows_placed_pod;
         if strategy == Strategy::Overflow && pod.is_gated() && !is_urgent(pod, rules) && !must_follow {
@@ -109,6 +115,7 @@ impl<'a> Decider<'a> {
             {
                 return self.send_single(&candidate, SiteFit { site: HOME, fit });
             }
+            // A peer that is still being set up, read or tested may turn out to be the best.
             if let Some(wait) = self.delay(&candidate) {
                 return Some(wait);
             }
@@ -196,7 +203,7 @@ impl<'a> Decider<'a> {
             Err(_) if pod.is_committed() => Candidate::without_claims(self.snapshot, pod, Purpose::Single),
             Err(_) => return self.write(vec![Change::Withdraw(pod.clone())]),
         };
-        self.find_followed_pods(&mut candidate);
+        self.find_related_pods(&mut candidate);
         let members = std::slice::from_ref(&candidate);
         let verdict =
             match self.advance(&Reserved { members, stand_ins: &[], is_complete: true, is_partly_bound: false }) {
@@ -220,8 +227,8 @@ impl<'a> Decider<'a> {
         self.tell(pod, &verdict);
     }
 
-    /// Another place for a pod that only waits on its peer. Home's scheduler finds room at home by itself, unless the pod
-    /// is gated.
+    /// Another place for a pod whose peer is full or late, and holds no room for it. Home is tried only for a gated
+    /// pod, since home's scheduler finds room for any other by itself.
     fn best_elsewhere(&mut self, candidate: &Candidate<'a>, site: usize) -> Option<SiteFit> {
         let may_stay_home = candidate.pod.is_gated() && self.sites()[HOME].concerns(candidate);
         if may_stay_home && let Some(fit) = self.sites()[HOME].best_fit(candidate) {
@@ -260,6 +267,7 @@ impl<'a> Decider<'a> {
 }
 
 /// The verdict on a pod that no strategy places, unless it has chosen a virtual node that only we can bind it to.
+/// A pod `may_go_abroad` if it tolerates a virtual node's taint.
 fn left_alone(candidate: &Candidate) -> Option<Arc<Verdict>> {
     let Candidate { pod, shape, rules, snapshot, .. } = candidate;
     let mut nodes = snapshot.peers.iter().flat_map(|peer| &peer.nodes);

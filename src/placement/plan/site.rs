@@ -273,6 +273,7 @@ impl<'a> Site<'a> {
         if let Some(why) = self.why_closed(candidate) {
             return vec![format!("{}: {why}", self.name())];
         }
+        // Under `Manual`, only the nodes whose virtual-node taint the pod already tolerates (`is_offered`) get a line.
         let chosen =
             self.filters(candidate).filter(|filter| candidate.strategy != Strategy::Manual || filter.is_offered());
         let line =

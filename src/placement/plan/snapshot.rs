@@ -1,6 +1,7 @@
 //! All that one decision may know.
 //!
-//! A peer's *sight* is what its session's watches show of its nodes, pods and devices.
+//! A peer's *sight* is what its session's watches show of its nodes, pods and devices. A site is given as a number:
+//! `HOME`, or one more than the peer's index in `peers`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -64,6 +65,7 @@ pub struct Snapshot {
     pub refusals: Refusals,
     /// The UIDs of the pods whose last change failed. They are left alone, so that they cannot fill every batch.
     pub paused: HashSet<Box<str>>,
+    /// What the last decision noted about moving running replicas to a better site.
     pub returns: Returns,
     /// The decision stops once it has this many changes, so that no offer ages while it waits to be written.
     pub most_changes: usize,
@@ -122,7 +124,8 @@ impl Snapshot {
         on_peer.or_else(|| self.home_nodes.iter().any(|real| real.name == node).then_some(HOME))
     }
 
-    /// What keeps the pod off the peer with this index. A pod that no strategy places has no ties.
+    /// What keeps the pod off the peer with this index. A pod has no ties if it has opted out of its namespace's
+    /// strategy (`places_itself`), or the `podSelector` leaves it out.
     pub(super) fn tie(&self, pod: &PodInfo, peer: usize) -> Option<&Tie> {
         let tie = self.ties.get(&pod.uid)?[peer].as_ref();
         tie.filter(|_| !pod.places_itself && self.rules_for(pod).selects(pod))

@@ -155,6 +155,7 @@ pub struct KeptStandIns<'a> {
 impl<'a> Decider<'a> {
     pub fn keep_stand_in(&mut self, stand_in: &'a PodInfo) {
         let peer = stand_in.offered_node().and_then(|node| self.snapshot.locate(node));
+        // While the operator is being uninstalled, it gives up all the room that peers hold for it.
         if peer.is_some_and(|(peer, _)| self.snapshot.peers[peer].uninstalled().is_none()) {
             self.stand_ins.on_peers.insert(&stand_in.key);
         }

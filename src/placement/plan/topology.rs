@@ -1,6 +1,10 @@
 //! Required pod affinity, anti-affinity, spread and host ports, counted over a site's real nodes.
 //!
 //! A *domain* is a set of hosts that have the same value for a topology key, such as one zone.
+//!
+//! A site's `nodes` are its virtual nodes, or one entry for all of home, and each has hosts. `shown` is the virtual
+//! node itself, and `None` for home. A *promise* is a host that an autoscaler would add. Anti-affinity is *wide* if its
+//! key is not the hostname.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

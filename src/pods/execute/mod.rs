@@ -3,6 +3,9 @@
 //! `plan::lifecycle` makes the decision, and each `Step` is one write. A step is either a *removal* or *upkeep*, which
 //! creates or updates. The binding gives a `writer` or an `updater` only if the namespace's state allows such calls. A
 //! *blocker* is what holds the pod up, and shows in its status.
+//!
+//! A *dependency* is something that a pod needs on the peer, such as its tokens. Its `per_pod` describes the object
+//! that it keeps there for each pod, if any. A `Translation` turns the home pod into the foreign pod that is wanted.
 
 mod create;
 mod translate;
@@ -142,6 +145,7 @@ impl<'a> Executor<'a> {
             Step::Create { name, gated, hold } => {
                 self.create(self.bound(home, binding), name, *gated, hold.as_deref()).await?;
             }
+            // This annotates a pod whose hold is released, so that its kubelet tries the containers again at once.
             Step::Wake { name, uid, seconds_held, deadline } => {
                 self.patch_pod(binding, name, hold::wake(uid, *seconds_held, *deadline)).await?;
             }

@@ -2,6 +2,9 @@
 //!
 //! A *translation* makes the wanted foreign pod from the home pod. That is costly, so a hash of its *inputs* is kept,
 //! and a pod whose inputs have not changed is not translated again.
+//!
+//! A *dependency* is something that a pod needs on the peer: its copies, claims or tokens. Each may rewrite the spec,
+//! or defer a resize. A `BoundPod` is a home pod with its namespace's binding, and need not be bound to a node yet.
 
 use k8s_openapi::api::core::v1::PodSpec;
 

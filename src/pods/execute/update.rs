@@ -42,6 +42,7 @@ impl<'a> Executor<'a> {
         let Some(pods) = translation.binding.of::<Pod>().updater() else { return Ok(()) };
         let Some(wanted) = self.wanted(translation) else { return Ok(()) };
         let edits = edits::edits(&home.outline, &foreign.object.open(), wanted);
+        // `deferred_resize` says why the translation keeps an earlier size than the home pod now has.
         if wanted.deferred_resize.is_some() {
             self.refused_resize.clone_from(&wanted.deferred_resize);
             self.requeue_after = sooner(self.requeue_after, Some(RECHECK));
@@ -108,6 +109,7 @@ impl<'a> Executor<'a> {
         // If the peer has refused the pod's new size, a replacement of that size could not run either. So the template
         // keeps the old size.
         let is_infeasible = self.refused_resize.as_ref().is_some_and(|why| why.reason == Reason::Infeasible);
+        // `scaled` means that someone has changed the number of replicas.
         let is_current =
             !live.scaled && live.gated == gated && (is_infeasible || self.has_current_template(translation, &live));
         if is_current {

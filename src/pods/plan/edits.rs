@@ -137,6 +137,7 @@ fn main_patch(live: &Pod, wanted: &Pod, specs: Specs, is_resizing: bool) -> Opti
         let is_new = sent.images.get(&wanted.name) != wanted.image.as_ref();
         is_new.then(|| json!({"name": wanted.name, "image": wanted.image}))
     });
+    // `without_keys` leaves out Kueue's labels and annotations.
     let mut merged = ownership::plan::overlay(&live.metadata, &super::queue::without_keys(&wanted.metadata));
     // The annotations of a held pod are not in its translation, so they are carried over from the live pod.
     for key in [keys::HELD_BY, keys::HELD_FOR] {

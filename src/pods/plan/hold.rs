@@ -45,6 +45,7 @@ pub fn is_mentioned_in(message: Option<&str>) -> bool {
     message.is_some_and(|message| message.contains(keys::HOLD_PREFIX))
 }
 
+/// Whether the container's status says that it waits for a hold.
 pub fn is_waited_for_by(container: &ContainerStatus) -> bool {
     let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
     waiting.is_some_and(|waiting| is_mentioned_in(waiting.message.as_deref()))
@@ -101,7 +102,8 @@ fn extended(seconds: i64, seconds_held: i64) -> i64 {
     seconds.saturating_add(seconds_held.max(0)).min(i32::MAX.into())
 }
 
-/// The patch for a released pod. Any change makes its kubelet try again at once, and not after 12 seconds.
+/// The patch that wakes a released pod. Any change makes its kubelet try the containers again at once, and not at its
+/// own next retry, 12 seconds later.
 pub fn wake(uid: &str, seconds_held: i64, deadline: Option<i64>) -> Value {
     let mut patch = json!({"metadata": {"uid": uid, "annotations": {keys::HELD_FOR: seconds_held.to_string()}}});
     if let Some(seconds) = deadline {

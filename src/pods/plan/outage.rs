@@ -59,6 +59,7 @@ fn tolerations(pod: &Pod) -> &[Toleration] {
 /// The time that the pod's author chose, or `None` for Kubernetes' default. A pod with no toleration about outages must
 /// tolerate every taint, or the API server would have added one.
 fn own_tolerance(pod: &Pod) -> Option<Tolerance> {
+    // `toleration_patch` sets this annotation when it changes Kubernetes' defaults, so the times are not the author's.
     if pod.metadata.annotation(keys::DEFAULT_TOLERATIONS).is_some() {
         return None;
     }
@@ -70,7 +71,8 @@ fn own_tolerance(pod: &Pod) -> Option<Tolerance> {
 }
 
 fn is_stateless_replica(home: &HomePod, pod: &Pod) -> bool {
-    // Ray, Spark and Dask go on without a lost worker, so their pods are best replaced.
+    // Ray, Spark and Dask go on without a lost worker, so their pods are best replaced. Of all members of groups, only
+    // theirs are `only_without_network`.
     let is_replaceable = Membership::of(pod).is_none_or(|member| member.only_without_network);
     home.controller.is_some() && !home.runs_once && !home.is_exclusive() && is_replaceable
 }

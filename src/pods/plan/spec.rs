@@ -43,7 +43,7 @@ pub struct Translated {
     pub ephemeral: Vec<EphemeralContainer>,
     /// What could not be honoured.
     pub losses: Vec<Cause>,
-    /// Why `pod` has an earlier size than the home pod.
+    /// Why `pod` still has the resources that the home pod had before a resize.
     pub deferred_resize: Option<Cause>,
 }
 
@@ -64,6 +64,7 @@ pub fn translate<E>(
     {
         scheduling::prefer_host(&mut spec, host);
     }
+    // This removes what home's admission filled in and the peer's must fill in anew, such as OpenShift's user IDs.
     platform::rewrite(home, destination.node_labels, &mut spec);
     rewrite(&mut spec)?;
     let own = destination.filter.apply(home.metadata.annotations.clone().unwrap_or_default());

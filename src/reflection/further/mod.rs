@@ -2,6 +2,9 @@
 //!
 //! These kinds have watches of their own, so that one which is missing or refused holds up no other. *Discovery* asks
 //! both API servers which version of a kind they serve.
+//!
+//! The `Sweeper` removes the copies of kinds that have left the spec. The `fault` of a kind that discovery has found
+//! says why the peer cannot have copies of it.
 
 mod controller;
 pub(super) mod discovery;

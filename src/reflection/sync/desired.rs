@@ -1,8 +1,9 @@
 //! Gathers what the plan needs to know, and so finds what one copy should be.
 //!
 //! A `Reflector` describes how one kind is copied, and its `Role` says how pods depend on that kind. `Demand` says
-//! whether and why an object is to be copied. A *generated* object has no source, and a *bulky* kind is stored as
-//! metadata only. An EndpointSlice's *parent* is its Service.
+//! whether an object is to be copied, and if so, whether for its own sake (`Specific`) or with all of its kind. A
+//! *generated* object has no source, and a *bulky* kind is stored as metadata only. An EndpointSlice's *parent* is its
+//! Service.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -89,6 +90,7 @@ impl Pass<'_> {
         (reflector.demand)(&Query { key: &self.home_key, annotation: source.meta.reflect, policy, is_referenced })
     }
 
+    /// The use is `Passing` if all pods that rely on the object are being deleted, or have not started.
     fn use_by_pods(&self) -> Use {
         // `open` parses the stored pod, and `outline` has the few of its fields that controllers read.
         if self.is_used_by(|pod| !pod.is_deleting() && was_started(&pod.open().outline)) {

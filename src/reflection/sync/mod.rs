@@ -3,6 +3,8 @@
 //! A `Reflector` describes how one kind is copied. A *generated* object has no source: every foreign namespace gets it.
 //! Each object that we write carries a *digest*, a hash of what we wrote. A name is *taken* if an object on the peer
 //! that is not ours has it, and *reserved* if Spillway needs it there for an object of its own.
+//!
+//! An object's `Demand` says why it is copied, if at all. Its outcome is `Withheld` if there is to be no copy.
 
 mod desired;
 

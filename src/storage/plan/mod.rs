@@ -5,6 +5,7 @@
 //!
 //! An `Owner` names one home namespace on one peer, and gives the labels that mark its objects there. A volume
 //! *retains* its data if its reclaim policy is Retain.
+//! The *same-data* annotation of a home claim names claims on peers that hold the same data.
 
 use std::fmt::Display;
 
@@ -128,6 +129,7 @@ pub fn foreign_name(volume: &PersistentVolume) -> &str {
 pub fn stands_for(volume: &PersistentVolume, claim: &PartialMetadata) -> bool {
     let is_recorded = volume.metadata.annotation(keys::FOREIGN_CLAIM) == Some(&claim.uid);
     let is_named_after_volume = foreign_name(volume) == volume.metadata.name();
+    // Only a claim that we made has an `ownership`. Its `source` is the UID of the volume that it was made for.
     claim.ownership.is_some() && (is_named_after_volume || is_recorded || claim.source() == volume.metadata.uid())
 }
 

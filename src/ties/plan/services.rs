@@ -5,6 +5,9 @@
 //!
 //! `facts` is what the pod's spec shows, and its *configuration* is the ConfigMaps and Secrets that it uses. A name is
 //! *qualified* if it has `.svc` in it, and *absolute* if it ends in a dot.
+//!
+//! `Services` in a ForeignCluster's `sameAsHome` is the user's word that these names and addresses work on that peer
+//! as they do at home. That entry lifts every tie in this file.
 
 use std::net::IpAddr;
 
@@ -52,6 +55,7 @@ impl PodAndPeer<'_> {
         }
         let tie = self.namespace_not_offloaded(&target)?;
         let fact = format!("may use Service {}, which {}", service.name, tie.fact);
+        // The pod may never call the Service, so the tie is a precaution: it keeps new pods away, and moves none.
         Some(Tie { fact, fix: tie.fix, certainty: Certainty::Precaution })
     }
 
@@ -127,6 +131,7 @@ impl PodAndPeer<'_> {
         let service = services.iter().find(|service| service.name == name.service.name)?;
         // These are the rules by which `copies::plan::addresses` makes the pod's `hostAliases`.
         let fits_hosts_file = service.has_cluster_ip && !name.is_absolute && !name.names_a_pod;
+        // Host aliases cover the Services that the spec names, and all Services of the pod's own namespace.
         let is_covered = named_in == NamedIn::Spec || namespace == self.namespace;
         if fits_hosts_file && is_covered {
             return None;

@@ -107,6 +107,7 @@ async fn read<E: ToString>(
                         }
                         Reaction::HangUp(why) => return why,
                     }
+                    // The greeting is accepted, so the link may now send its packets over this stream.
                     *link.relay.lock() = Some(sender.clone());
                 }
             }

@@ -99,7 +99,7 @@ pub(super) async fn receive(gateway: Arc<Gateway>) {
     }
 }
 
-/// Finds the link that a packet belongs to, which is the one whose session accepts it.
+/// Finds the link that a packet belongs to, which is the one whose WireGuard session accepts it.
 #[derive(Default)]
 struct Dispatcher {
     /// The link that last accepted a packet from each address is tried first.

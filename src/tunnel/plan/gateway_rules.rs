@@ -2,6 +2,9 @@
 //!
 //! An `Attachment` describes one *link*, the tunnel between home and one peer. In the other cluster, each of our pod
 //! ranges shows as its *alias*, a prefix of the same size, and every other sender as our *transit* address.
+//!
+//! A link's `reachable` pods are those here that the other end may call. On a peer the link is *guarded*: other pods
+//! there may call only the `exposed` backends at home.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};

@@ -2,6 +2,9 @@
 //!
 //! The *agent* sends its node's traffic for the other cluster to the tunnel's gateway, which gives it the `Routes`. An
 //! *alias* is the prefix under which a pod range shows in the other cluster. The set `guests` holds the foreign pods.
+//!
+//! Of the `Routes`, `local` has this cluster's pod ranges. Only a peer has `host_network_nodes`, where foreign pods run
+//! with `hostNetwork`, and `exposed`, the backends at home that anyone may call.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 

@@ -29,6 +29,7 @@ pub(super) fn reflector() -> Reflector {
     }
 }
 
+/// Gives the slice's copy, or `None` if it would have no backend. `draft` is the metadata that the copy will get.
 fn translate(slice: EndpointSlice, target: &Target, draft: &mut Draft) -> Option<EndpointSlice> {
     let is_from_selector = slice.metadata.label(MANAGED_BY) == Some(SELECTOR_MANAGER);
     let mut has_ready_backend_on_peer = false;

@@ -126,6 +126,7 @@ fn external_name(name: String, target: &Target, draft: &mut Draft) -> Option<Str
     if let Some(foreign) = foreign {
         return Some(format!("{service}.{foreign}.svc.{domain}"));
     }
+    // The name stays if `sameAsHome` vouches for the peer's Services, or if home has no such namespace.
     if target.peer.has_same_services || !(target.has_namespace)(namespace) {
         return Some(name);
     }

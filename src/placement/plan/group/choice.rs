@@ -1,4 +1,7 @@
 //! Chooses the site for all of a group, by an estimate of the room there.
+//!
+//! An *absent* member does not exist yet, so a pod like it is counted in its place. A group's `Demand` lists those
+//! members. To *pack* pods is to count each on a host of a copy of the site, which gives a `Packing`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,6 +27,7 @@ pub(super) struct Needs<'a> {
     pub now: Vec<Candidate<'a>>,
     /// How many pods at the start of `now` exist.
     pub present: usize,
+    /// The pods of each stage that begins once the present one is over. Each stage must fit the site by itself.
     later_stages: Vec<Vec<Candidate<'a>>>,
 }
 
@@ -49,8 +53,9 @@ impl<'a> Needs<'a> {
         stages.flat_map(|stage| stage.chunk_by(|one, other| Arc::ptr_eq(one.pod, other.pod))).map(|like| &like[0])
     }
 
-    pub fn tie(&self) -> Option<TiedMember<'a>> {
-        self.distinct().find_map(|member| Some(TiedMember { pod: member.pod, why: member.tie()? }))
+    /// The first member that can go to no peer, whether for a tie, an obstacle or data that is only at home.
+    pub fn member_kept_home(&self) -> Option<TiedMember<'a>> {
+        self.distinct().find_map(|member| Some(TiedMember { pod: member.pod, why: member.why_only_home()? }))
     }
 
     /// The stage with the most devices, or else the most CPU.
@@ -59,6 +64,7 @@ impl<'a> Needs<'a> {
         stages.rev().max_by_key(|stage| total(stage.iter().map(|member| member.pod)).size()).unwrap_or(&self.now)
     }
 
+    /// The site with the pods of `now` counted on it, if they fit there and each later stage would too.
     fn pack(&self, site: &Site<'a>) -> Option<Packing<'a>> {
         let packing = site.pack(&self.now)?;
         self.later_stages.iter().all(|stage| site.pack(stage).is_some()).then_some(packing)
@@ -105,7 +111,7 @@ impl<'a> Decider<'a> {
             if let Some(wait) = self.await_device_claims(&candidate) {
                 return Err(wait);
             }
-            self.find_followed_pods(&mut candidate);
+            self.find_related_pods(&mut candidate);
             candidates.push(candidate);
         }
         Ok(candidates)
@@ -121,15 +127,18 @@ impl<'a> Decider<'a> {
         let like = |absent: &Absent<'a>| self.candidate_like(absent.like);
         let present = members.len();
         let mut now = members;
+        // The `later` members start after others but run beside them, so they need room in the present stage.
         now.extend(demand.missing.iter().chain(&demand.later).map(like));
         let later_stages = demand.later_stages.iter().map(|stage| stage.iter().map(like).collect()).collect();
         Needs { now, present, later_stages }
     }
 
-    /// The sites that the group might go to, home first.
+    /// The indexes of the sites that the group might go to, home first.
     pub(super) fn sites_for(&mut self, needs: &Needs<'a>) -> Vec<usize> {
-        let mut sites = if needs.tie().is_some() { vec![HOME] } else { self.relevant_sites(&needs.now[0]) };
-        // Home's scheduler has refused the members that are not gated.
+        let mut sites =
+            if needs.member_kept_home().is_some() { vec![HOME] } else { self.relevant_sites(&needs.now[0]) };
+        // Home's scheduler has refused the members that are not gated. A refusal under `HOME_NODE` means that home
+        // lately could not run all of the group.
         let is_refused = needs.members().iter().any(|member| !member.pod.is_gated());
         if is_refused || self.snapshot.refusal(needs.now[0].pod, HOME_NODE).is_some() {
             sites.retain(|site| *site != HOME);

@@ -1,4 +1,7 @@
 //! What a group needs room for besides the members that exist, by its stated size or by its parent's roles and stages.
+//!
+//! An *excluded* member is one that no strategy places. It counts towards the stated size, but needs no room on the
+//! group's site. `Size::Of` names the parent from which the size must be read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -137,6 +140,7 @@ impl<'a> Group<'a> {
         let present_stage = stages.iter().position(has_all_members).unwrap_or(0);
         let absent = |index: usize| {
             let role = &roles[index];
+            // A template serves only if the NamespaceOffloading's `podSelector` selects its pods.
             let template = info.templates[index].as_ref().filter(|template| self.rules.selects(template));
             let like = self.members().find(|pod| is_of(pod, role) && pod.node.is_none()).or(template);
             let like = like.or_else(|| self.members().find(|pod| is_of(pod, role)))?;

@@ -2,6 +2,9 @@
 //!
 //! A *run* is one set of pods under a group's name that start and end together. One name can have several runs at once,
 //! as when the label is in a CronJob's template. Each run is placed as a group of its own.
+//!
+//! A *detected* group is inferred from the pods' workload, such as a JobSet. A pod's `placed_group()` is the group and
+//! run that its offer names.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -69,6 +72,7 @@ fn group_name<'a>(snapshot: &Snapshot, pod: &'a PodInfo) -> Option<&'a str> {
     if pod.is_stand_in() {
         return pod.placed_group().map(|group| group.name.as_str());
     }
+    // `Size::Pending` means that the pod's scheduler has yet to name its group.
     let membership = pod.membership.as_deref().filter(|membership| membership.size != Size::Pending)?;
     let spec = &snapshot.rules_for(pod).offloading.as_ref()?.spec;
     let is_heeded = spec.strategy != Strategy::Manual && (!membership.is_detected || spec.groups.detect);
@@ -96,7 +100,8 @@ fn is_group(snapshot: &Snapshot, pods: &[&Arc<PodInfo>]) -> bool {
     !can_span_sites(snapshot, unbound, membership)
 }
 
-/// Whether the members only need to reach each other, and can on every peer that their namespace uses.
+/// Whether the members only need to reach each other (`only_without_network`), and every peer that their namespace uses
+/// allows that: its pods and home's reach each other at their own addresses (`keeps_addresses`).
 fn can_span_sites(snapshot: &Snapshot, pod: &PodInfo, membership: &Membership) -> bool {
     let mut peers = snapshot.peers.iter().zip(snapshot.rules_for(pod).access(snapshot));
     membership.only_without_network

@@ -35,12 +35,13 @@ use crate::k8s::object::Key;
 use crate::model::pod::info::{PodInfo, Turn};
 use crate::model::pod::offer::PlacedGroup;
 
-/// One run of a group. Each list has the oldest pod first.
+/// One *run* of a group: a set of pods under its name that start and end together. Each list has the oldest pod first.
 pub struct Group<'a> {
     /// The namespace and name of its GroupPlacement.
     pub key: Key,
     name: &'a str,
     rules: &'a NamespaceRules,
+    /// The group was recognised by the marks of a JobSet or the like, and not named by a user's label.
     is_detected: bool,
     pub stored: Option<&'a Arc<GroupPlacement>>,
     /// What the group's parent states, if it has one that has been read.
@@ -106,6 +107,7 @@ impl<'a> Group<'a> {
     /// The group's place in the queue, by the lowest priority and the earliest creation among its members.
     pub fn turn(&self) -> Turn<'_> {
         Turn {
+            // A turn's priority is a `Reverse`, so `max` finds the lowest.
             priority: self.members().map(|pod| pod.turn().priority).max().unwrap_or_default(),
             created: self.members().map(|pod| pod.created).min().unwrap_or_default(),
             key: &self.key,

@@ -2,6 +2,10 @@
 //!
 //! A group is *degraded* while it lacks a member that its site cannot run, is split over sites, or is on a peer whose
 //! admin has given notice.
+//!
+//! A group's *demand* has its size and the members that are still to come. Its *newcomers* are the members that are not
+//! bound yet, and a *successor* is the pod that a controller would make in place of a member. A site is an index:
+//! `HOME`, or one more than the peer's index.
 
 use std::sync::Arc;
 
@@ -115,6 +119,7 @@ impl<'a> Decider<'a> {
         let is_split = group.is_split(snapshot);
         sites.retain(|other| Some(*other) != site || is_split);
         let Search::Found(choice) = self.search(&needs, &sites) else { return false };
+        // `packing.site` is the chosen site with the whole group counted on it, so later pods do not get that room.
         self.sites()[choice.site] = choice.packing.site;
 
         if let Some(site) = site.filter(|_| !is_split) {

@@ -1,4 +1,8 @@
 //! Hears a peer's answers about a group's first members and its stand-ins: the state `Reserving`.
+//!
+//! A `Demand` says what the group needs: its `size`, and the members that do not exist yet. Of those, the `missing`
+//! ones must exist before any starts, and the `later` ones come once others are bound or ready. An absent member is
+//! fitted as the pod that it is `like`. A `Position` is the group's state, site and verdict after this decision.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -58,6 +62,7 @@ impl<'a> Decider<'a> {
         let expected = first.reservation().map_or(0, |reservation| reservation.size as usize);
         let has_all = members.len() >= expected || (demand.missing.is_empty() && group.waiting.is_empty());
         let is_abandoned = (!has_all || !demand.missing.is_empty()) && self.has_passed(group.newest(), PATIENCE);
+        // The group now needs more members than it reserved for. A guessed size only counts the pods that exist.
         let is_outgrown = !demand.is_guessed && demand.size.is_some_and(|size| size > expected + demand.later.len());
         let site = self.snapshot.site_of(first).filter(|_| !is_torn && !is_abandoned && !is_outgrown);
         let joined = site.and_then(|site| self.add_new_members(group, site));
@@ -104,8 +109,9 @@ impl<'a> Decider<'a> {
         if members.is_empty() {
             return Some(0);
         }
-        let packing =
-            self.sites()[site].pack(&members).filter(|_| members.iter().all(|member| member.tie().is_none()))?;
+        let packing = self.sites()[site]
+            .pack(&members)
+            .filter(|_| members.iter().all(|member| member.why_only_home().is_none()))?;
         self.sites()[site] = packing.site;
         let mark = group.mark();
         let fitted = members.iter().zip(packing.fits);
@@ -114,7 +120,9 @@ impl<'a> Decider<'a> {
         Some(count)
     }
 
-    /// Leaves a peer at which the group only waits, if another site has room now.
+    /// Leaves a peer at which the group only waits, if another site has room now. A `Stalled` peer, which is full or
+    /// late, is left for any site. While the group is `Queued` for the peer's queue or autoscaler, only home is tried,
+    /// and only under `Overflow`.
     fn move_on(
         &mut self,
         group: &'a Group<'a>,

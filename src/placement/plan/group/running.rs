@@ -1,4 +1,9 @@
 //! Sends *newcomers*, which are replacements and later members, to the site of the others: the state `Running`.
+//!
+//! A group's `placed` members are bound, or about to be. A reservation is *committed* once placement has decided to
+//! bind its pods. It is `Stalled` if the peer is full or late, and holds no room for it. `Demand` says how many members
+//! must fit at once, and which are `missing`. A `Position` is the group's state and site after this decision. To *tell*
+//! a pod is to give it a verdict.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -158,6 +163,7 @@ impl<'a> Decider<'a> {
         for like in replacing.chunk_by(|one, other| Arc::ptr_eq(&one.shape, &other.shape) && one.claims == other.claims)
         {
             for (index, pod) in like.iter().enumerate() {
+                // A decision is full once it has as many changes as it may make.
                 if self.is_full() {
                     return;
                 }
@@ -216,7 +222,7 @@ impl<'a> Decider<'a> {
             let why = Cause::new(Reason::StaysHome, format!("The other members of group {} are at home.", group.name));
             return Admission::Refused(Verdict::new(why, Notice::Warning));
         }
-        let tie = members.iter().find_map(Candidate::tie).filter(|_| site != HOME);
+        let tie = members.iter().find_map(Candidate::why_only_home).filter(|_| site != HOME);
         if tie.is_none()
             && let Some(choice) = self.room_for_newcomers(&members, site)
         {

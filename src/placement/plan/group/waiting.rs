@@ -1,4 +1,9 @@
 //! Finds the first site for a group: the states `Gathering` and `Waiting`.
+//!
+//! A `Demand` has the group's size, and the members that do not exist yet: `missing` ones must exist before any starts,
+//! and `later` ones come once others are bound or ready. `Needs` has all the pods that a site must have room for. A
+//! `Position` is the group's state, site and verdict. A group is *detected* if it was recognised by its kind of
+//! workload, not from our group label or size annotation. Its `stored` is its GroupPlacement.
 
 use std::sync::Arc;
 
@@ -160,6 +165,7 @@ impl<'a> Decider<'a> {
         total: usize,
         preempts: bool,
     ) -> Vec<Change> {
+        // The mark is what each member's offer says of the group.
         let mark = group.mark();
         let mut reservation = new_reservation(members[0].pod, total, self.snapshot.now);
         reservation.preempts = preempts;
@@ -201,7 +207,7 @@ impl<'a> Decider<'a> {
         for site in sites {
             lines.extend(needs.objections(&self.sites()[*site]));
         }
-        let tie = needs.tie();
+        let tie = needs.member_kept_home();
         if let Some(tie) = &tie {
             lines.push(format!("peers: {} cannot leave. {}", tie.pod.key.name, tie.why.message.trim_end_matches('.')));
             if group.waiting.iter().any(|pod| Arc::ptr_eq(pod, tie.pod)) {

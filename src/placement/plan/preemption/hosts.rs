@@ -1,6 +1,8 @@
 //! Gives each member the host whose victims cost the least.
 //!
 //! A *unit* is what is evicted as one: a lone pod, or a whole group. To *reprieve* a unit is to let it stay after all.
+//! A unit's `harm` is what its eviction costs, and its `charges` name the PodDisruptionBudgets that this draws on.
+//! Members are of one *kind* if they fit in the same places.
 
 use std::collections::HashMap;
 

@@ -5,6 +5,10 @@
 //!
 //! The *members* are the pods that need the room, even if there is only one. A *unit* is what is evicted as one: a lone
 //! pod, or a whole group. A reprieved unit is put back on the site, and is no victim.
+//!
+//! An eviction's *harm* is the highest priority among its victims. If that is equal, the number of groups counts, then
+//! the number of pods, then the sum of priorities. A *packing* is a site with each member counted on a host, and its
+//! *rank* says how good those hosts are for the members.
 
 mod budget;
 mod hosts;
@@ -43,7 +47,7 @@ pub struct Preemption<'a> {
     pub cost: Cost,
 }
 
-/// This is lower for the better choice.
+/// The cost is lower for the better preemption: the one with less harm or, at equal harm, the higher rank.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
     harm: Harm,

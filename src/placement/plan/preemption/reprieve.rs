@@ -1,5 +1,8 @@
 //! *Reprieves* possible victims: puts back on the site every unit (a lone pod, or a whole group) that still fits beside
 //! the *members*, the pods that preempt.
+//!
+//! A *packing* is a site with all members counted on it. A site's *node* is a virtual node, which is then `shown`, or
+//! stands for all of home's real nodes. *Pod rules* are host ports, and required affinity, anti-affinity and spread.
 
 use std::collections::HashMap;
 

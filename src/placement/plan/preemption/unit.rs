@@ -109,7 +109,7 @@ pub fn units<'a>(site: &Site<'a>, members: &[Candidate<'a>], victims: &Victims) 
     units
 }
 
-/// This is `None` if the budgets protect the pods.
+/// This is `None` if PodDisruptionBudgets forbid evicting all these pods at once, or if two of them cover one pod.
 fn unit<'a>(pods: Vec<PlacedPod<'a>>, is_group: bool, victims: &Victims) -> Option<Unit<'a>> {
     let mut unit = Unit { pods, harm: Harm::default(), charges: Vec::new() };
     let mut harm = Harm { groups: usize::from(is_group), ..Harm::default() };

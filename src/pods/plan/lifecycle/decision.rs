@@ -43,7 +43,8 @@ pub enum Step {
         /// The pod is held: its containers wait for the ConfigMap of this name.
         hold: Option<String>,
     },
-    /// Tells the kubelet of a pod that was held that it may start, and gives the pod its deadline.
+    /// Patches a pod whose hold was released, so that its kubelet tries the containers at once and not at its next
+    /// retry. The patch also gives the pod its deadline.
     Wake {
         name: String,
         uid: String,
@@ -92,7 +93,7 @@ pub enum Step {
         uid: String,
         why: &'static str,
     },
-    /// Evicts the home pod.
+    /// Evicts the home pod, because it must leave a namespace or a virtual node that home is emptying.
     Evict,
     /// Deletes the home pod, so that its successor can go elsewhere.
     HandBack,
@@ -107,7 +108,7 @@ impl Step {
         Self::CleanUp { dependency, name: object.name.clone(), uid: object.meta.uid.to_string(), why }
     }
 
-    /// Whether the permit allows this step. Steps that only stop or remove something are always allowed.
+    /// Whether the permit allows this step. Steps that only remove something or gate a ReplicaSet are always allowed.
     pub(super) fn is_within(&self, permit: Permit) -> bool {
         match self {
             Self::Create { .. } | Self::CreateReplicaSet => matches!(permit, Permit::All),

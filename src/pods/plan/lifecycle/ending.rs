@@ -79,8 +79,9 @@ impl Planner<'_> {
         let why = if ending == Ending::Deadline { "its deadline has passed" } else { "its home pod is deleted" };
         self.own.remove(self.decision, grace, None, why);
         let runs_once = self.home.stored.runs_once;
-        // Finalizers on the peer may keep a pod long after it has stopped.
+        // A pod *lingers* if it has stopped and only a finalizer on the peer keeps it, which may last long.
         let have_pods_stopped = self.own.pods.iter().all(|pod| pod.is_deleting() && pod.lingers());
+        // A foreign pod that was deleted by force may run on, so an exclusive pod waits out its grace period.
         let is_done = have_pods_stopped
             && self.own.live_replica_set().is_none()
             && (runs_once || self.has_outlasted_forced_deletion());

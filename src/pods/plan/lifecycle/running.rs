@@ -55,6 +55,7 @@ impl Planner<'_> {
 
     /// Runs a pod that always restarts, and replaces its foreign pod when that is lost.
     pub(super) fn keep_running(&mut self) {
+        // `is_at_fault` means that the kubelet rejected or evicted the pod for a fault that a replacement would share.
         if let Some(failed) = self.own.pods.iter().copied().find(|pod| pod.is_at_fault) {
             let ending = if failed.phase == Phase::Succeeded { Ending::Evicted } else { Ending::Natural };
             self.finish_with(failed, ending);
@@ -181,6 +182,7 @@ impl Planner<'_> {
         if pod.gated && !awaits_record {
             self.decision.steps.push(Step::Release { name: pod.name.to_string(), uid: pod.uid().to_owned() });
         } else {
+            // `wake` patches a pod whose hold has ended, so that its kubelet tries the containers again at once.
             self.decision.steps.push(self.wake(pod).unwrap_or(Step::Edit));
         }
         self.keep_dependencies();

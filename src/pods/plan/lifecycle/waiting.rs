@@ -4,6 +4,9 @@
 //! on the peer for this home pod, and the *recorded* foreign pod is the one whose UID the home pod has in an
 //! annotation. The decision's *blocker* is the reason for a wait that the pod's status shows. `has_come` and
 //! `has_passed` also set a timer if the time is still ahead.
+//!
+//! `view` is what exists under the pod's name on both sides, and what the operator remembers of it. `home.stored` is
+//! what the store keeps of the home pod, and `home.outline` is that pod with only part of its spec.
 
 use std::sync::Arc;
 
@@ -70,6 +73,8 @@ impl Planner<'_> {
         }
         let spec = self.home.outline.spec.as_ref();
         let grace = spec.and_then(|spec| spec.termination_grace_period_seconds).unwrap_or(DEFAULT_GRACE);
+        // `departed` is the last that we saw of the vanished pod, and `may_run` says that its containers may have
+        // outlived it. A pod that was still held had started none.
         match self.departed() {
             Some(departed) if departed.may_run && !self.view.is_held(&departed.pod) => {
                 self.is_grace_over(departed.at, departed.pod.own_grace.max(grace))
@@ -114,6 +119,7 @@ impl Planner<'_> {
     fn has_waited_too_long(&mut self, stuck_since: Option<Timestamp>) -> bool {
         let Some(timeout) = self.view.hand_back_after else { return false };
         let home = self.home.stored;
+        // A pod is replaceable if its controller is a ReplicaSet, a ReplicationController or a StatefulSet.
         let is_lone_replica = home.is_replaceable() && home.reservation.is_none() && !home.is_in_group;
         if !is_lone_replica || home.ready || !was_offered(&self.home.outline) {
             return false;

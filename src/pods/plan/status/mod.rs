@@ -2,6 +2,9 @@
 //!
 //! The *blocker* is what holds the pod up, and becomes its `status.reason`. The *record* is the home pod's annotation
 //! that names its foreign pod. `Addressing` says under which address home shows a foreign pod.
+//!
+//! `Observed` is what the peer shows. `Silence` means that the foreign pod cannot be seen, and `Between` that its
+//! replacement has yet to run. A `Verdict` here is the value of one pod condition, with its reason and message.
 
 mod conditions;
 mod containers;
