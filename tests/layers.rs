@@ -35,7 +35,7 @@ fn plans_and_the_model_do_no_io() {
 }
 
 /// Files that only tests use.
-const TEST_AIDS: [&str; 3] = ["world.rs", "world_peers.rs", "lifecycle_model.rs"];
+const TEST_AIDS: [&str; 3] = ["world.rs", "world_peers.rs", "lifecycle_model"];
 
 /// The folders that every other may import. Among themselves they follow the table too.
 const BASE: [&str; 6] = ["k8s", "api", "telemetry", "tls", "ownership", "account"];
@@ -95,7 +95,7 @@ fn folders_import_only_what_the_table_allows() {
     for (path, code) in sources(Path::new("src")) {
         let parts: Vec<_> = path.iter().map(|part| part.to_str().unwrap()).collect();
         let ["src", folder, .., file] = parts[..] else { continue };
-        if file.contains("tests") || TEST_AIDS.contains(&file) {
+        if file.contains("tests") || parts.iter().any(|part| TEST_AIDS.contains(part)) {
             continue;
         }
         let index =
