@@ -70,7 +70,9 @@ impl<'a> Decider<'a> {
         let is_remote = pod.is_gated() && label.is_some_and(|strategy| strategy == "Remote");
         let mut sites = Vec::new();
         // `is_asked` says that `spillway explain` waits for a verdict on this pod.
-        if let Some(candidate) = Candidate::new(self.snapshot, pod, Purpose::Move).ok().filter(|_| pod.is_asked) {
+        if pod.is_asked
+            && let Ok(candidate) = Candidate::new(self.snapshot, pod, Purpose::Move)
+        {
             sites = candidate.why_only_home().map_or_else(|| self.objections(&candidate), |tie| vec![tie.message]);
         }
         let notice = if is_remote { Notice::Warning } else { Notice::None };

@@ -72,7 +72,10 @@ impl<'a> Needs<'a> {
 
     /// What the site has against the first stage that does not fit there.
     pub fn objections(&self, site: &Site<'a>) -> Vec<String> {
-        let stage = self.later_stages.iter().find(|stage| site.pack(&self.now).is_some() && site.pack(stage).is_none());
+        if self.later_stages.is_empty() || site.pack(&self.now).is_none() {
+            return site.objections_to_all(&self.now);
+        }
+        let stage = self.later_stages.iter().find(|stage| site.pack(stage).is_none());
         site.objections_to_all(stage.unwrap_or(&self.now))
     }
 }
