@@ -139,6 +139,8 @@ fn a_group_leaves_a_cloud_that_is_out_of_stock_and_spends_no_retry() {
     let is_stuck = |pod: &Value| condition(pod, "PodScheduled")["reason"] == "Unschedulable";
     let stuck = until(|| cloud.list("pods", "app=train").into_iter().find(is_stuck), Option::is_some).unwrap();
     assert!(t.home.list("pods", "app=train").iter().all(|pod| pod["spec"]["schedulingGates"].is_array()));
+    // The operator drops an Event about a pod that it has not seen yet. An autoscaler repeats its own, but this comes once.
+    t.explains("train", "has no room for");
     let about = json!({"apiVersion": "v1", "kind": "Pod", "namespace": cloud.namespace, "name": name_of(&stuck), "uid": uid_of(&stuck)});
     cloud.make(
         "Event",
