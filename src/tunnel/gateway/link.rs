@@ -15,13 +15,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use gotatun::noise::{Tunn, TunnResult};
 use gotatun::packet::{Packet, WgKind};
 use gotatun::x25519::PublicKey;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
-use tun_rs::{AsyncDevice, DeviceBuilder, GROTable, IDEAL_BATCH_SIZE, VIRTIO_NET_HDR_LEN};
+use tun_rs::{AsyncDevice, DeviceBuilder};
 
+use super::batches::{Inbox, Outbox};
 use super::{Gateway, count_drop};
 use crate::model::network::layout::Layout;
 use crate::tunnel::plan::paths::{OutgoingProbe, PROBE_PERIOD, Paths, Probe, Way};
@@ -31,8 +33,6 @@ use crate::tunnel::plan::{Greeting, LinkReport, MTU, device, frames};
 const TICK: Duration = Duration::from_millis(250);
 /// Each greeting makes us send to addresses that the other end chose, so a flood of greetings is held to this pace.
 const SEND_SPACING: Duration = Duration::from_millis(25);
-const LARGEST_IP_PACKET: usize = 65_535;
-const LARGEST_READ: usize = VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET;
 
 /// What is to be routed over a link.
 #[derive(Clone)]
@@ -55,7 +55,7 @@ struct Session {
 pub(super) struct Link {
     /// The name of the TUN device.
     pub device: String,
-    tun: AsyncDevice,
+    pub tun: AsyncDevice,
     started: Instant,
     session: Mutex<Option<Session>>,
     /// Notified when a handshake or a first probe is due at once, since traffic waits for both.
@@ -82,45 +82,6 @@ fn explain_refusal(error: std::io::Error) -> std::io::Error {
         std::io::Error::other(format!("cannot open /dev/net/tun: {error}. {cause}"))
     } else {
         error
-    }
-}
-
-/// Decrypted packets on their way into a TUN device, which takes one flow's packets in a single write.
-#[derive(Default)]
-pub(super) struct Inbox {
-    buffers: Vec<Vec<u8>>,
-    /// How many of the buffers hold a packet. The others are kept to be used again.
-    filled: usize,
-    /// This is tun-rs's working space for merging one flow's packets into one large packet (generic receive offload).
-    table: GROTable,
-}
-
-impl Inbox {
-    fn push(&mut self, packet: &[u8]) {
-        if self.filled == self.buffers.len() {
-            // tun-rs merges packets into a buffer only if its capacity covers them and twice the virtio header, which
-            // precedes each packet on this device. Pages that are never written cost nothing.
-            self.buffers.push(Vec::with_capacity(2 * VIRTIO_NET_HDR_LEN + LARGEST_IP_PACKET));
-        }
-        let buffer = &mut self.buffers[self.filled];
-        buffer.resize(VIRTIO_NET_HDR_LEN, 0);
-        buffer.extend_from_slice(packet);
-        self.filled += 1;
-    }
-
-    pub async fn deliver(&mut self, link: &Link) {
-        let filled = std::mem::take(&mut self.filled);
-        if filled == 0 {
-            return;
-        }
-        let written = link.tun.send_multiple(&mut self.table, &mut self.buffers[..filled], VIRTIO_NET_HDR_LEN).await;
-        if written.is_err() {
-            count_drop("Undeliverable");
-        }
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.filled >= IDEAL_BATCH_SIZE / 2
     }
 }
 
@@ -219,32 +180,30 @@ impl Link {
         tokio::join!(self.forward(gateway), self.keep_alive(gateway));
     }
 
-    /// Sends all that the kernel routes into the TUN device to the other gateway. One read brings up to 64 KiB of a TCP
-    /// flow into `raw`, which tun-rs cuts into `packets` of at most the MTU. Each is encrypted, and all leave together.
+    /// Sends all that the kernel routes into the TUN device to the other gateway. What is already waiting in the device
+    /// leaves together, which spares small packets a pass through the kernel each.
     async fn forward(&self, gateway: &Gateway) {
-        let mut raw = vec![0; LARGEST_READ];
-        let mut packets = vec![vec![0; MTU]; IDEAL_BATCH_SIZE];
-        let mut sizes = [0; IDEAL_BATCH_SIZE];
-        let mut encrypted = Vec::new();
+        let mut outbox = Outbox::default();
         loop {
-            let Ok(count) = self.tun.recv_multiple(&mut raw, &mut packets, &mut sizes, 0).await else {
-                count_drop("Unreadable");
-                tokio::time::sleep(Duration::from_millis(1)).await;
-                continue;
-            };
-            let Some(path) = self.paths.lock().best(self.now()) else {
-                count_drop("NoPath");
-                continue;
-            };
-            let sizes = &sizes[..count];
-            for (packet, &size) in packets.iter().zip(sizes) {
-                if let Some(packet) = self.encrypt(&packet[..size]) {
-                    encrypted.push(packet);
+            self.read_into(&mut outbox).await;
+            while !outbox.is_full() && self.read_into(&mut outbox).now_or_never().is_some() {}
+            let best = self.paths.lock().best(self.now());
+            match best {
+                Some(path) => {
+                    self.sent_bytes.fetch_add(outbox.plain_bytes as u64, Relaxed);
+                    self.send(gateway, path.way, &outbox.encrypted).await;
                 }
+                None => count_drop("NoPath"),
             }
-            self.sent_bytes.fetch_add(sizes.iter().sum::<usize>() as u64, Relaxed);
-            self.send(gateway, path.way, &encrypted).await;
-            encrypted.clear();
+            outbox.clear();
+        }
+    }
+
+    /// Reads from the TUN device once, and encrypts what came. Nothing is lost if this is cancelled.
+    async fn read_into(&self, outbox: &mut Outbox) {
+        if outbox.read(&self.tun, |packet| self.encrypt(packet)).await.is_err() {
+            count_drop("Unreadable");
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
 

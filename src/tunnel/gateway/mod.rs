@@ -8,6 +8,7 @@
 //! A *link* is the tunnel between home and one peer, and its *layout* gives the addresses under which each cluster's
 //! pods show in the other. A *greeting* is the first message that each gateway sends over the port-forward.
 
+mod batches;
 mod dialler;
 mod election;
 mod endpoints;

@@ -11,7 +11,8 @@ use bytes::{Bytes, BytesMut};
 use futures::{Sink, SinkExt, Stream, StreamExt};
 use tokio::sync::mpsc;
 
-use super::link::{Inbox, Link};
+use super::batches::Inbox;
+use super::link::Link;
 use super::{Gateway, count_drop};
 use crate::tunnel::plan::Greeting;
 use crate::tunnel::plan::frames::{self, Fault, Frame, WIREGUARD_DATA};

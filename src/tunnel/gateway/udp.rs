@@ -14,7 +14,8 @@ use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use super::link::{Inbox, Link};
+use super::batches::Inbox;
+use super::link::Link;
 use super::{Gateway, count_drop};
 use crate::tunnel::plan::WIREGUARD_PORT;
 use crate::tunnel::plan::frames::LARGEST_PACKET;
@@ -72,11 +73,12 @@ impl Socket {
         self.state.try_send((&self.udp).into(), &self.transmit(destination, packet, None)).ok();
     }
 
-    /// Sends packets in runs. All but the last must be of one size, as those from one read of a TUN device are.
-    pub async fn send(&self, destination: SocketAddr, packets: &[Packet]) {
-        let Some(size) = packets.first().map(|packet| packet.len()) else { return };
-        let packets_per_run = self.state.max_gso_segments().min(LARGEST_SEND / size).max(1);
-        for run in packets.chunks(packets_per_run) {
+    /// Sends packets in order, in as few runs as their sizes allow.
+    pub async fn send(&self, destination: SocketAddr, mut packets: &[Packet]) {
+        while let Some(size) = packets.first().map(|packet| packet.len()) {
+            let sizes = packets.iter().map(|packet| packet.len());
+            let (run, rest) = packets.split_at(run_length(sizes.take(self.state.max_gso_segments())));
+            packets = rest;
             let mut contents = Vec::with_capacity(size * run.len());
             for packet in run {
                 contents.extend_from_slice(packet);
@@ -98,6 +100,20 @@ impl Socket {
         };
         self.udp.async_io(Interest::READABLE, read).await
     }
+}
+
+/// How many packets of these sizes form the first run. The kernel lets only a run's last packet be shorter.
+fn run_length(sizes: impl Iterator<Item = usize>) -> usize {
+    let mut sizes = sizes.peekable();
+    let Some(&first) = sizes.peek() else { return 0 };
+    let mut length = 0;
+    for size in sizes.take(LARGEST_SEND / first).take_while(|size| *size <= first) {
+        length += 1;
+        if size < first {
+            break;
+        }
+    }
+    length
 }
 
 /// Hands each packet that arrives to its link, for ever.
@@ -162,5 +178,23 @@ impl Dispatcher {
             }
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_has_packets_of_one_size_and_may_end_with_a_shorter_one() {
+        for (sizes, length) in [
+            (&[100][..], 1),
+            (&[100, 100, 100], 3),
+            (&[100, 100, 60, 60], 3),
+            (&[100, 100, 1312, 100], 2),
+            (&[1312; 64], 49),
+        ] {
+            assert_eq!(run_length(sizes.iter().copied()), length, "{sizes:?}");
+        }
     }
 }

@@ -169,7 +169,7 @@ fn each_side_reaches_only_what_it_should() {
 fn only_this_homes_pods_call_home_from_the_peer() {
     let t = Case::new();
     let tenant = Case::plain(Site::Home);
-    servers(&t, &["home-1", "peer-1"]);
+    servers(&t, &["home-1", "peer-1", "peer-2"]);
     tenant.peer.make("Namespace", &tenant.name, "{}");
     let stranger = merged(tenant.template("stranger", IDLE, "{}"), &yaml("{kind: Pod, metadata: {name: stranger}}"));
     until(|| tenant.peer.try_create(stranger.clone()), Result::is_ok).unwrap();
@@ -206,6 +206,8 @@ fn only_this_homes_pods_call_home_from_the_peer() {
         );
     }
     assert_only_ours_call("masqueraded", text(&layout["peer"]["transit"]));
+    // The active gateway is on only one of the two nodes, so a call from the other crosses the network between them.
+    t.home.fetches("peer-2", "to-home-1/cgi-bin/who", text(&layout["peer"]["transit"]));
     for node in ["peer-1", "peer-2"] {
         on_node(node, "nft delete table ip marking");
     }
