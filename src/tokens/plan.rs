@@ -59,19 +59,17 @@ fn file_mode(spec: &PodSpec) -> Option<i32> {
     }
 }
 
-/// The Warning for a pod whose token files would belong to its own user at home.
+/// The Warning for a pod whose token files only its own user could read at home, and every user can on a peer.
 pub fn owner_warning(pod: &Pod, peer: &ForeignClusterSpec) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let user = file_owner(spec)?;
-    if user == 0 || !are_needed(pod, peer) {
+    if file_mode(spec) != Some(MODE_WORLD_READABLE) || !are_needed(pod, peer) {
         return None;
     }
-    let effect = if file_mode(spec) == Some(MODE_OWNER_ONLY) {
-        "The same processes can read them."
-    } else {
-        "Every user in the container can read them; set securityContext.fsGroup to close them."
-    };
-    let message = format!("On a peer, service account token files belong to root and not to user {user}. {effect}");
+    let message = format!(
+        "On a peer, service account token files belong to root and not to user {user}. \
+         Every user in the container can read them; set securityContext.fsGroup to close them."
+    );
     Some(Cause::new(Reason::TokenOwnerDiffers, message))
 }
 

@@ -157,8 +157,8 @@ pub(super) const SECTION: Section = Section {
         Entry {
             reason: Reason::TokenOwnerDiffers,
             shown_in: "Event",
-            cause: "On a peer, the service account token files belong to root, and not to the pod's user.",
-            remedy: "If the message says that every user can read them, set the pod's `securityContext.fsGroup`.",
+            cause: "On a peer, the service account token files belong to root, so every user in the container may read them.",
+            remedy: "Set the pod's `securityContext.fsGroup`.",
         },
         Entry {
             reason: Reason::TokenUnavailable,
