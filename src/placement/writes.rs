@@ -128,7 +128,13 @@ impl Controller {
     }
 
     async fn ungate(&self, ungate: &Ungate) -> Result<(), Error> {
-        self.patch(&ungate.pod, ungate.patch()).await?;
+        match self.patch(&ungate.pod, ungate.patch()).await {
+            // Home may limit the time of a toleration. The pod still runs, and the pods' controller warns of that.
+            Err(error) if error.is_refusal() && ungate.outlasts_outages() => {
+                self.patch(&ungate.pod, Ungate { may_outlast_outages: false, ..ungate.clone() }.patch()).await?;
+            }
+            patched => patched?,
+        }
         count(ungate.offer.as_ref().and_then(|offer| offer.node.as_deref()), "offered");
         self.bind(&ungate.pod, ungate.offer.as_ref().filter(|_| ungate.is_bound_by_us)).await
     }

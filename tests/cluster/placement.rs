@@ -50,6 +50,33 @@ fn a_pod_is_bound_only_where_a_real_node_fits_it() {
 }
 
 #[test]
+fn a_pod_is_placed_although_home_limits_the_time_of_tolerations() {
+    let t = Case::plain(Site::Unstated);
+    t.offload("strategy: Remote");
+    let times = |pod: Value| -> Vec<_> {
+        let of_outages = items(&pod["spec"]["tolerations"]).iter().filter(|own| own["effect"] == "NoExecute");
+        of_outages.map(|own| own["tolerationSeconds"].as_i64()).collect()
+    };
+    t.pod("before", IDLE, "{}");
+    assert_eq!(times(t.home.ready("before")), [None, None]);
+
+    let policy = json!({"spec": {
+        "matchConstraints": {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": t.name}},
+            "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["UPDATE"]}],
+        },
+        "validations": [{"expression": "object.spec.tolerations.all(own, own.effect != 'NoExecute' || has(own.tolerationSeconds))"}],
+    }});
+    t.borrow(&t.home, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", &t.name, &policy.to_string());
+    let binding = format!("spec: {{policyName: {}, validationActions: [Deny]}}", t.name);
+    t.borrow(&t.home, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", &t.name, &binding);
+    until(|| t.home.try_patch("pods", "before?dryRun=All", "metadata: {labels: {a: b}}"), Result::is_err).unwrap_err();
+    t.pod("after", IDLE, "{}");
+    assert_eq!(times(t.home.ready("after")), [Some(300), Some(300)]);
+    assert_contains(&t.home.event("after", "PlacementRefused"), "outlasts an outage");
+}
+
+#[test]
 fn remote_works_from_one_file_and_passes_over_what_cannot_leave() {
     let t = Case::plain(Site::Unstated);
     let name = format!("{}-file", t.name);

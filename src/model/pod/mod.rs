@@ -17,6 +17,7 @@ pub mod reservation;
 pub mod shared_json;
 pub mod stored;
 pub mod tokens;
+pub mod tolerations;
 pub mod topology;
 pub mod versioned;
 

@@ -76,6 +76,7 @@ impl<'a> Decider<'a> {
         let node = offer.node.as_deref().and_then(|node| snapshot.virtual_node(node));
         // Under Anywhere the pod may yet stay home, so its cost is set once it is bound.
         let priced = node.filter(|_| offer.owns_cost && strategy != Strategy::Anywhere);
+        let offloading = snapshot.rules_for(pod).offloading.as_ref();
         Change::Ungate(Box::new(Ungate {
             pod: pod.clone(),
             is_remote: node.is_some() && strategy == Strategy::Remote,
@@ -83,6 +84,7 @@ impl<'a> Decider<'a> {
             is_bound_by_us: offer.bind && node.is_some_and(|node| candidate.needs_our_binding(node)),
             avoided_peers: self.avoided_peers(pod),
             deletion_cost: priced.map(|node| self.deletion_cost(candidate.view(), node, strategy)),
+            may_outlast_outages: offloading.is_some_and(|found| found.spec.outage_tolerance_seconds.is_none()),
             offer: Some(offer),
         }))
     }

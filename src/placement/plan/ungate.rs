@@ -13,9 +13,10 @@ use crate::k8s::selector;
 use crate::model::node::partition;
 use crate::model::pod::info::PodInfo;
 use crate::model::pod::offer::{DELETION_COST, Offer};
+use crate::model::pod::tolerations::{have_default_times, is_about_outages};
 
 /// Takes our gate off a pod, and says where it may go.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Ungate {
     pub pod: Arc<PodInfo>,
     /// The offer names a virtual node, or no node if placement chose home.
@@ -30,6 +31,9 @@ pub struct Ungate {
     pub avoided_peers: Vec<String>,
     /// The pod's `pod-deletion-cost`, by which a Deployment that scales down empties the node of lowest priority first.
     pub deletion_cost: Option<i32>,
+    /// The patch may set the tolerations with which the pod waits out any outage of its peer. That saves the pods'
+    /// controller a write, and is right unless the namespace states a time.
+    pub may_outlast_outages: bool,
 }
 
 impl Ungate {
@@ -43,6 +47,7 @@ impl Ungate {
             is_bound_by_us: false,
             avoided_peers: Vec::new(),
             deletion_cost: None,
+            may_outlast_outages: false,
         }
     }
 
@@ -65,6 +70,27 @@ impl Ungate {
             return patch;
         };
         patch["metadata"]["annotations"][keys::OFFER] = json!(offer).to_string().into();
+        let tolerations = self.tolerations(offer);
+        if tolerations != self.own_tolerations() {
+            patch["spec"]["tolerations"] = json!(tolerations);
+        }
+        if self.outlasts_outages() {
+            patch["metadata"]["annotations"][keys::DEFAULT_TOLERATIONS] = "true".into();
+        }
+        patch
+    }
+
+    fn own_tolerations(&self) -> &[Toleration] {
+        self.pod.shape.spec.tolerations.as_deref().unwrap_or_default()
+    }
+
+    fn tolerations(&self, offer: &Offer) -> Vec<Toleration> {
+        let mut tolerations = self.own_tolerations().to_vec();
+        if self.outlasts_outages() {
+            for toleration in tolerations.iter_mut().filter(|own| is_about_outages(own)) {
+                toleration.toleration_seconds = None;
+            }
+        }
         if let Some(node) = offer.node.as_deref().filter(|_| !self.is_manual) {
             let added = Toleration {
                 key: Some(keys::VIRTUAL_NODE.to_owned()),
@@ -73,12 +99,30 @@ impl Ungate {
                 effect: Some("NoSchedule".to_owned()),
                 toleration_seconds: None,
             };
-            let own = pod.shape.spec.tolerations.as_deref().unwrap_or_default();
-            if !own.contains(&added) {
-                patch["spec"]["tolerations"] = json!([own, &[added]].concat());
+            if !tolerations.contains(&added) {
+                tolerations.push(added);
             }
         }
-        patch
+        tolerations
+    }
+
+    /// Whether the patch takes Kubernetes' default time off the pod's tolerations. It does so only for a pod that it
+    /// also keeps off home's nodes, and that is plainly no stateless replica.
+    pub fn outlasts_outages(&self) -> bool {
+        let pod = &self.pod;
+        let goes_abroad = pod.is_gated() && (self.is_remote || self.pinned_peer().is_some());
+        let is_no_replica = pod.shape.runs_once || pod.controller.is_none();
+        self.may_outlast_outages && goes_abroad && is_no_replica && have_default_times(self.own_tolerations())
+    }
+
+    /// A group's member is *pinned* to its offer's site, so that the group stays together. So is a pod that we will
+    /// bind, since until then home's scheduler could preempt for it.
+    fn is_pinned(&self) -> bool {
+        self.offer.as_ref().is_some_and(|offer| offer.group.is_some() || offer.bind)
+    }
+
+    fn pinned_peer(&self) -> Option<&str> {
+        partition::peer_in_name(self.offer.as_ref()?.node.as_deref()?).filter(|_| self.is_pinned())
     }
 
     /// The selectors that keep the pod on its site. Kubernetes lets only a gated pod gain them.
@@ -87,12 +131,9 @@ impl Ungate {
         if self.is_remote {
             spec["nodeSelector"][keys::VIRTUAL_NODE] = "true".into();
         }
-        // A group's member is *pinned* to its offer's site, so that the group stays together. So is a pod that we will
-        // bind, since until then home's scheduler could preempt for it.
-        let pinning = self.offer.as_ref().filter(|offer| offer.group.is_some() || offer.bind);
-        if let Some(peer) = pinning.and_then(|offer| partition::peer_in_name(offer.node.as_deref()?)) {
+        if let Some(peer) = self.pinned_peer() {
             spec["nodeSelector"][keys::PEER] = peer.into();
-        } else if pinning.is_some() && self.pod.shape.may_go_abroad() {
+        } else if self.is_pinned() && self.pod.shape.may_go_abroad() {
             // The offer is for home, but the pod tolerates a virtual node.
             spec["affinity"] = self.also_requiring(&selector::requirement(keys::VIRTUAL_NODE, "DoesNotExist", None));
         } else if !self.avoided_peers.is_empty() {

@@ -16,9 +16,8 @@ use crate::api::reason::Reason;
 use crate::k8s::object::MetaExt;
 use crate::model::pod::home::HomePod;
 use crate::model::pod::membership::Membership;
+use crate::model::pod::tolerations::{DEFAULT_SECONDS, is_about_outages};
 
-/// The API server gives this toleration to every pod that states none.
-const DEFAULT_SECONDS: i64 = 300;
 /// Kubernetes converts a toleration to nanoseconds, and a much larger number of seconds would overflow there.
 const MOST_SECONDS: i64 = i32::MAX as i64;
 
@@ -45,11 +44,6 @@ impl Tolerance {
     pub fn deadline(self, since: Timestamp) -> Option<Timestamp> {
         since.checked_add(SignedDuration::from_secs(self.seconds()?)).ok()
     }
-}
-
-fn is_about_outages(toleration: &Toleration) -> bool {
-    matches!(toleration.key.as_deref(), Some("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"))
-        && matches!(toleration.effect.as_deref(), None | Some("" | "NoExecute"))
 }
 
 fn tolerations(pod: &Pod) -> &[Toleration] {
@@ -137,6 +131,9 @@ mod tests {
     use super::Tolerance::{Seconds, Unlimited};
     use super::*;
     use crate::fixtures::{home_pod, patched, yaml};
+    use crate::model::pod::info::PodInfo;
+    use crate::model::pod::offer::Offer;
+    use crate::placement::plan::ungate::Ungate;
 
     const REPLICA: &str =
         "metadata: {ownerReferences: [{kind: ReplicaSet, controller: true, name: web, uid: r, apiVersion: apps/v1}]}";
@@ -184,6 +181,32 @@ mod tests {
             let times = [0, 1].map(|index| settled["spec"]["tolerations"][index]["tolerationSeconds"].as_i64());
             assert_eq!(times.into_iter().flatten().min(), evicted_after, "{patches:?} {own:?} {stated:?}");
             assert_eq!(settle(&settled, stated), (expected, settled.clone()), "a second pass writes nothing");
+        }
+    }
+
+    #[test]
+    fn the_tolerations_that_come_with_an_offer_need_no_second_write() {
+        let gated = format!("spec: {{schedulingGates: [{{name: {}}}]}}", keys::REMOTE_GATE);
+        let offer = Offer { node: Some("spillway-farm".into()), ..Offer::default() };
+        for (patches, own, is_remote, evicted_after) in [
+            (&[ONCE, REPLICA][..], Some(300), true, None),
+            (&[], Some(300), true, None),
+            (&[REPLICA], Some(300), true, Some(300)),
+            (&[ONCE], Some(20), true, Some(20)),
+            // This pod may yet be bound at home, where Kubernetes' default must hold.
+            (&[ONCE], Some(300), false, Some(300)),
+        ] {
+            let waiting = patched(pod(patches, own), &yaml(&gated));
+            let info = PodInfo::of(&serde_json::from_value(waiting.clone()).unwrap());
+            let ungate = Ungate {
+                offer: Some(offer.clone()),
+                is_remote,
+                may_outlast_outages: true,
+                ..Ungate::plain(&info.into())
+            };
+            let offered = patched(waiting, &ungate.patch());
+            assert_eq!(offered["spec"]["tolerations"][0]["tolerationSeconds"].as_i64(), evicted_after, "{patches:?}");
+            assert_eq!(settle(&offered, None).1 == offered, is_remote, "{patches:?}");
         }
     }
 
