@@ -210,12 +210,6 @@ impl Controller {
         for pod in change.old_and_new() {
             self.changed_on_peer(home_key(pod));
         }
-        // A spare that the ReplicaSet has made is owned too, but shows that its controller had not seen our pod.
-        if let Some(old) = change.old.as_ref().filter(|old| !old.owned)
-            && let Some(new) = change.new.as_ref().filter(|new| new.owned && new.uid() == old.uid())
-        {
-            self.adoption.note_adopted(&home_key(new));
-        }
         if let Some(old) = &change.old
             && change.new.as_ref().is_none_or(|new| new.uid() != old.uid() || new.has_run)
         {
@@ -252,12 +246,14 @@ impl Controller {
         }
     }
 
-    /// Queues the pod, unless nothing that the store keeps of its ReplicaSet has changed but the resourceVersion, as
-    /// with most of the status updates.
+    /// Queues the pod, unless its ReplicaSet's change decides nothing, as with most of the status updates.
     fn replica_set_changed(&self, change: &Change<ForeignReplicaSet>) {
+        if change.new.as_ref().is_some_and(|new| new.counts_a_pod) {
+            self.adoption.note_counted(&change.key);
+        }
         if let Some(old) = &change.old
             && let Some(new) = &change.new
-            && old.eq_ignoring_version(new)
+            && old.is_equivalent_to(new)
         {
             return;
         }

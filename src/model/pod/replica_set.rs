@@ -29,12 +29,15 @@ pub struct ForeignReplicaSet {
     pub refused: bool,
     /// Someone has changed the number of replicas.
     pub scaled: bool,
+    /// The peer's controller counts a pod in the ReplicaSet's status.
+    pub counts_a_pod: bool,
 }
 
 impl ForeignReplicaSet {
-    /// Whether the two differ in nothing but their resourceVersion.
-    pub fn eq_ignoring_version(&self, other: &Self) -> bool {
-        *other == Self { meta: PartialMetadata { version: other.meta.version, ..self.meta.clone() }, ..*self }
+    /// Whether the two differ in nothing that a pod's lifecycle depends on.
+    pub fn is_equivalent_to(&self, other: &Self) -> bool {
+        let meta = PartialMetadata { version: other.meta.version, ..self.meta.clone() };
+        *other == Self { meta, counts_a_pod: other.counts_a_pod, ..*self }
     }
 }
 
@@ -53,6 +56,7 @@ struct TemplateOutline {
 
 #[derive(Default, Deserialize)]
 struct StatusOutline {
+    replicas: Option<i32>,
     conditions: Option<Vec<ConditionOutline>>,
 }
 
@@ -72,6 +76,7 @@ impl Projection for ForeignReplicaSet {
             gated: spec.template.spec.is_some_and(|outline| is_gated(&outline.into())),
             refused: status.conditions.iter().flatten().any(is_refusal),
             scaled: spec.replicas != Some(1),
+            counts_a_pod: status.replicas.is_some_and(|replicas| replicas > 0),
         })
     }
 

@@ -17,11 +17,12 @@ use super::{Executor, LABELS, POD, RECHECK, REPLICA_SET};
 use crate::api::condition::Cause;
 use crate::api::keys;
 use crate::api::reason::Reason;
-use crate::k8s::object::MetaExt;
+use crate::k8s::object::{MetaExt, owner_reference};
 use crate::k8s::patch::contains;
 use crate::k8s::{Error, NotFoundExt, names};
 use crate::model::pod::replica_set::{self, ForeignReplicaSet};
 use crate::model::pod::stored::fingerprint;
+use crate::pods::adoption::Turn;
 use crate::pods::plan::edits;
 use crate::pods::sooner;
 
@@ -75,18 +76,15 @@ impl<'a> Executor<'a> {
 
     /// Creates the ReplicaSet that adopts the foreign pod. `adoption` may make the pod wait for its turn.
     pub(super) async fn create_replica_set(&mut self, translation: &mut Translation<'a>) -> Result<(), Error> {
-        let Some(turn) = self.controller.adoption.take_turn(self.key) else { return Ok(()) };
         let Translation { home, handle, inputs, .. } = *translation;
+        let is_ready_replica = home.stored.ready && home.stored.is_replaceable() && !home.stored.is_exclusive();
+        let Some(turn) = self.controller.adoption.take_turn(self.key, is_ready_replica) else { return Ok(()) };
         let Some(wanted) = self.wanted(translation) else { return Ok(()) };
         let Some(replica_sets) = handle.of::<ReplicaSet>().writer() else { return Ok(()) };
         if self.cx.foreign.replica_sets.get(self.key).is_some() || self.must_pause(home.stored, REPLICA_SET) {
             return Ok(());
         }
-        // It starts gated, since a controller that has not yet seen our pod would make a spare one. Lifting that gate
-        // takes two more writes. They are saved for a Ready replica that the controller has seen, since even a spare
-        // would then only be one more replica for a moment, and be the one that the controller deletes.
-        let is_ready_replica = home.stored.ready && home.stored.is_replaceable() && !home.stored.is_exclusive();
-        let new = replica_set::build(&handle.pair, &wanted.pod, !(turn.pod_was_seen && is_ready_replica));
+        let new = replica_set::build(&handle.pair, &wanted.pod, turn == Turn::Gated);
         self.note_template(inputs, new.metadata.annotation(keys::DIGEST));
         let name = &self.key.name;
         let written = match replica_sets.create(&new).await {
@@ -98,8 +96,15 @@ impl<'a> Executor<'a> {
             }
             created => created?,
         };
+        let owner = owner_reference::<ReplicaSet>(name, written.metadata.uid());
         self.note(&self.cx.foreign.replica_sets, written);
         self.count_write(home.stored, REPLICA_SET);
+        if turn == Turn::UngatedAndAdoptedByUs
+            && let Some(pod) = self.cx.foreign.current_pod(self.key, home.stored).filter(|pod| !pod.owned)
+        {
+            // If this fails, as where only controllers may set an owner, the peer's controller adopts the pod.
+            self.patch_pod(handle, &pod.name, edits::adopt(pod.uid(), owner)).await.ok();
+        }
         Ok(())
     }
 

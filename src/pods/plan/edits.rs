@@ -8,6 +8,7 @@
 //! labels that mark our objects there.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -58,6 +59,13 @@ pub struct Edit {
 /// The patch that takes our scheduling gate off a foreign pod.
 pub fn ungate(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"name": keys::FOREIGN_POD_GATE, "$patch": "delete"}]}})
+}
+
+/// The patch by which a ReplicaSet adopts a foreign pod. It is the one that the peer's controller sends, so whichever
+/// comes second changes nothing.
+pub fn adopt(uid: &str, replica_set: OwnerReference) -> Value {
+    let owner = OwnerReference { controller: Some(true), block_owner_deletion: Some(true), ..replica_set };
+    json!({"metadata": {"uid": uid, "ownerReferences": [owner]}})
 }
 
 /// The patch that makes the kubelet end a foreign pod, by a deadline that has passed. Unlike a deletion, it keeps the

@@ -40,6 +40,15 @@ pub fn run() -> Vec<Figure> {
     ]
 }
 
+/// The seconds that a Deployment of the peer's own takes, once nearly as many pods of ours wait for their ReplicaSets.
+fn beside_adoption(name: &str, pods: usize) -> f64 {
+    let api = workload::namespace("peer", name);
+    wait_for(Duration::from_millis(250), || operator_metric("spillway_unowned_pods") >= 0.75 * pods as f64);
+    let time = workload::deploy(&api, name, pods);
+    assert!(operator_metric("spillway_unowned_pods") > 0.0, "adoption ended before the peer's Deployment did");
+    time
+}
+
 /// The Deployment is made in `api`, and its pods really run in `host`.
 fn live(api: &Api, host: &Api, pods: usize) -> Life {
     meter::await_quiet();
@@ -72,11 +81,11 @@ fn live(api: &Api, host: &Api, pods: usize) -> Life {
     Life { ready, settled, costs_until_settled, rolled, deleted: started.elapsed().as_secs_f64() }
 }
 
-/// Pods that no controller paces, and what their adoption then costs the peer's own work.
+/// Pods that no controller paces, and what the adoption of such pods and of replicas costs the peer's own work.
 pub fn plain_pods() -> Vec<Figure> {
     let pods = scaled(1000);
     let own_pods = pods / 5;
-    let _nodes = hollow::nodes_for(2 * pods + 2 * own_pods);
+    let _nodes = hollow::nodes_for(2 * pods + 3 * own_pods);
     let (home, _) = workload::offloaded("shop", "peer");
     let own = workload::namespace("peer", "own");
     let burst = |api: &Api| {
@@ -96,12 +105,15 @@ pub fn plain_pods() -> Vec<Figure> {
     let alone = workload::deploy(&own, "alone", own_pods);
     let baseline = burst(&workload::namespace("peer", "direct"));
     let offloaded = burst(&home);
-    let alongside = workload::deploy(&workload::namespace("peer", "alongside"), "alongside", own_pods);
-    assert!(operator_metric("spillway_unowned_pods") > 0.0, "adoption ended before the peer's Deployment did");
+    let beside_plain = beside_adoption("beside-plain", own_pods);
+    workload::clear(&home);
+    // Replicas are adopted at full pace only once they have waited for 10 s.
+    home.create(workload::replicated("Deployment", "checkout", pods));
+    let beside_replicas = beside_adoption("beside-replicas", own_pods);
+    let own = |case, time| Figure::new(case, "s", [time]).against([alone]).at_most(2.0);
     vec![
         Figure::new("1,000 plain pods at once, until all are Ready", "s", [offloaded]).against([baseline]).at_most(2.0),
-        Figure::new("The peer's own Deployment of 200, during their adoption", "s", [alongside])
-            .against([alone])
-            .at_most(2.0),
+        own("The peer's own Deployment of 200, during their adoption", beside_plain),
+        own("The same, during the adoption of a Deployment of 1,000", beside_replicas),
     ]
 }
