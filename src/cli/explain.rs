@@ -64,40 +64,54 @@ impl PodReport {
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let namespace = access.chosen_namespace(None).await?;
     let home = access.home().await?;
-    let pods = home.api.namespaced::<Pod>(&namespace);
-    let pod = match options.target.split_once('/') {
-        Some((kind, name)) if means_kind(kind, "Pod") => Some(get_pod(&pods, &namespace, name).await?),
-        Some((kind, name)) => pod_of_plain_workload(&home.api, &namespace, kind, name).await,
-        None => pods.get(&options.target).await?,
-    };
-    let text = if let Some(pod) = pod {
-        let explanation = explain_pod(&home.api, &pod, access.timeout).await?;
-        // Someone who may not read the peers still gets the rest.
-        let report = PodReport { explanation, costs: costs_of(&home.api, &pod).await.unwrap_or_default() };
-        match options.output {
-            Some(format) => format.render(&report)?,
-            None => report.render(),
+    let text = match find(&home.api, &namespace, &options.target).await? {
+        Subject::Pod(pod) => {
+            let (explanation, costs) =
+                tokio::join!(explain_pod(&home.api, &pod, access.timeout), costs_of(&home.api, &pod));
+            // Someone who may not read the peers still gets the rest.
+            let report = PodReport { explanation: explanation?, costs: costs.unwrap_or_default() };
+            match options.output {
+                Some(format) => format.render(&report)?,
+                None => report.render(),
+            }
         }
-    } else {
-        let groups = find_groups(&home.api, &namespace, &options.target).await?;
-        match options.output {
+        Subject::Groups(groups) => match options.output {
             Some(format) => format.render(&json!({"groups": groups}))?,
             None => groups.iter().map(Group::render).collect::<Vec<_>>().join("\n"),
-        }
+        },
     };
     output::print(&text)
 }
 
-/// A workload that is no group is explained by one of its pods. Where those cannot be read, it is looked for among the
-/// groups, whose errors name the fix.
-async fn pod_of_plain_workload(api: &Cluster, namespace: &str, kind: &str, name: &str) -> Option<Pod> {
-    let target = format!("{kind}/{name}");
-    if groups::list(api, Some(namespace)).await.ok()?.iter().any(|group| group.is_meant_by(&target)) {
-        return None;
+/// What the command's argument means.
+enum Subject {
+    Pod(Box<Pod>),
+    Groups(Vec<Group>),
+}
+
+async fn find(api: &Cluster, namespace: &str, target: &str) -> Result<Subject> {
+    let pods = api.namespaced::<Pod>(namespace);
+    let named_pod = match target.split_once('/') {
+        Some((kind, name)) if means_kind(kind, "Pod") => Some(get_pod(&pods, namespace, name).await?),
+        Some(_) => None,
+        None => pods.get(target).await?,
+    };
+    if let Some(pod) = named_pod {
+        return Ok(Subject::Pod(Box::new(pod)));
     }
-    let pod = pod_that_tells_most(api.namespaced::<Pod>(namespace).list().await.ok()?, kind, name)?;
-    output::say(Tone::Note, &format!("{target} is no group, so this is about its pod {}.", pod.metadata.name()));
-    Some(pod)
+    let mut groups = list_groups(api, namespace, target).await?;
+    if groups.iter().any(|group| group.is_meant_by(target)) {
+        groups.retain(|group| group.is_meant_by(target));
+        return Ok(Subject::Groups(groups));
+    }
+    // A workload that is no group is explained by one of its pods.
+    if let Some((kind, name)) = target.split_once('/')
+        && let Some(pod) = pod_that_tells_most(pods.list().await?, kind, name)
+    {
+        output::say(Tone::Note, &format!("{target} is no group, so this is about its pod {}.", pod.metadata.name()));
+        return Ok(Subject::Pod(Box::new(pod)));
+    }
+    bail!(no_such_group(namespace, target, &groups))
 }
 
 /// The workload's newest pod that is Pending, or else its newest.
@@ -114,9 +128,9 @@ fn pod_that_tells_most(pods: Vec<Pod>, kind: &str, name: &str) -> Option<Pod> {
     pods.into_iter().filter(belongs).max_by_key(rank)
 }
 
-async fn find_groups(api: &Cluster, namespace: &str, target: &str) -> Result<Vec<Group>> {
-    let mut groups = match groups::list(api, Some(namespace)).await {
-        Ok(groups) => groups,
+async fn list_groups(api: &Cluster, namespace: &str, target: &str) -> Result<Vec<Group>> {
+    match groups::list(api, Some(namespace)).await {
+        Ok(groups) => Ok(groups),
         // A name without a kind most likely means a pod, so the error first says that there is no such pod.
         Err(error) if !target.contains('/') => {
             bail!("{}. Groups could not be read: {error}", no_such_pod(namespace, target))
@@ -124,13 +138,8 @@ async fn find_groups(api: &Cluster, namespace: &str, target: &str) -> Result<Vec
         Err(error) if error.code() == Some(404) => {
             bail!("this cluster has no GroupPlacements. Upgrade Spillway's chart, or name one of the group's pods")
         }
-        Err(error) => return Err(error).context("cannot read the groups. Name one of the group's pods instead"),
-    };
-    if !groups.iter().any(|group| group.is_meant_by(target)) {
-        bail!(no_such_group(namespace, target, &groups));
+        Err(error) => Err(error).context("cannot read the groups. Name one of the group's pods instead"),
     }
-    groups.retain(|group| group.is_meant_by(target));
-    Ok(groups)
 }
 
 fn no_such_pod(namespace: &str, name: &str) -> String {
@@ -242,8 +251,9 @@ fn last_word(pod: &Pod, mut events: Vec<Event>, now: Timestamp) -> Explanation {
         let age = SignedDuration::from_secs(now.duration_since(written(event)).as_secs().max(0));
         one_line(&format!("{} (From an Event of {age:#} ago.)", event.message.as_deref().unwrap_or_default()))
     };
-    let earlier = events.iter().rev().take(2).map(|event| format!("Earlier: {}", with_age(event)));
-    Explanation { message: with_age(&last), reason: last.reason.unwrap_or_default(), sites: earlier.collect() }
+    let mut message = with_age(&last);
+    message.extend(events.iter().rev().take(2).map(|event| format!(" Earlier: {}", with_age(event))));
+    Explanation { message, reason: last.reason.unwrap_or_default(), sites: Vec::new() }
 }
 
 /// With no operator, nobody updates an offloaded pod. The only sign is that its node's Ready condition is Unknown.
@@ -325,8 +335,8 @@ mod tests {
             serde_json::from_value(json!({"reason": reason, "message": "Why.", "lastTimestamp": at(second)})).unwrap()
         };
         let told = last_word(&pod, vec![event("NoPeerFits", 20), event("Reserving", 10)], at(110));
-        assert_eq!(told.sites, ["Earlier: Why. (From an Event of 1m 40s ago.)"]);
-        assert_eq!([told.reason, told.message], ["NoPeerFits", "Why. (From an Event of 1m 30s ago.)"]);
+        let message = "Why. (From an Event of 1m 30s ago.) Earlier: Why. (From an Event of 1m 40s ago.)";
+        assert_eq!([told.reason, told.message], ["NoPeerFits", message]);
         assert_eq!(last_word(&pod, Vec::new(), at(0)).message, "Spillway has no Event about this pod. It is gated.");
     }
 

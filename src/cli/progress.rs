@@ -54,7 +54,7 @@ pub async fn until<T>(limit: Duration, mut look: impl AsyncFnMut() -> Result<Pro
     }
 }
 
-fn is_transient(error: &anyhow::Error) -> bool {
+pub fn is_transient(error: &anyhow::Error) -> bool {
     let Some(error) = error.downcast_ref::<Error>() else { return false };
     matches!(error.reason(), "Unreachable" | "Timeout" | "Throttled" | "ServerError" | "Conflict")
 }

@@ -4,7 +4,7 @@
 //! it would run there, but fail or leak, as when it calls a Service that the peer lacks. A pod's facts are the parts of
 //! its spec from which ties are found. This file asks the operator's own code for both kinds of cause.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{
@@ -13,18 +13,19 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use super::access::in_namespace_or_all;
 use super::workloads;
 use super::workloads::Workload;
 use crate::api::{ForeignCluster, NamespaceOffloading, Strategy, keys};
 use crate::copies::stores::ReflectedStores;
 use crate::k8s::object::MetaExt;
-use crate::k8s::raw::Projection;
+use crate::k8s::raw::{Projection, Raw};
 use crate::k8s::selector::{has_all, selects};
 use crate::k8s::{Cluster, Store};
 use crate::model::namespace::NamespaceInfo;
 use crate::model::node::home::HomeNode;
-use crate::model::pod::Phase;
 use crate::model::pod::cloud::tie_to_home;
 use crate::model::pod::facts::PodFacts;
 use crate::model::pod::home::Obstacles;
@@ -46,6 +47,10 @@ pub struct HomeSnapshot<'a> {
     sources: ReflectedStores,
     /// Home's ServiceAccounts and role bindings.
     identities: Identities,
+    /// The workloads with their templates, by namespace.
+    templates: HashMap<String, Vec<Workload>>,
+    /// The pods that have not ended, by namespace. Only those that stand for a workload are parsed.
+    pods: HashMap<String, Vec<Raw>>,
 }
 
 /// A candidate is a workload that Spillway would place, with the facts about its pod that ties depend on.
@@ -63,9 +68,23 @@ where
     Ok(())
 }
 
+fn by_namespace<T>(objects: Vec<T>, metadata: fn(&T) -> &ObjectMeta) -> HashMap<String, Vec<T>> {
+    let mut grouped = HashMap::<_, Vec<_>>::new();
+    for object in objects {
+        grouped.entry(metadata(&object).namespace().to_owned()).or_default().push(object);
+    }
+    grouped
+}
+
 impl<'a> HomeSnapshot<'a> {
-    pub async fn take(api: &'a Cluster, operator_namespace: &'a str) -> Result<Self> {
+    /// The snapshot has the workloads of `namespace`, or of all namespaces if none is named.
+    pub async fn take(api: &'a Cluster, operator_namespace: &'a str, namespace: Option<&str>) -> Result<Self> {
+        let unfinished =
+            in_namespace_or_all::<Pod>(api, namespace).fields("status.phase!=Succeeded,status.phase!=Failed");
+        let (templates, pods) = tokio::join!(workloads::list(api, namespace), unfinished.list_raw());
         let this = Self {
+            templates: by_namespace(templates, |workload| &workload.pod.metadata),
+            pods: by_namespace(pods?, |pod| &pod.metadata),
             api,
             operator_namespace,
             namespaces: Store::default(),
@@ -137,14 +156,15 @@ impl<'a> HomeSnapshot<'a> {
     /// Lists the namespace's workloads, each with one pod to judge it by. Its newest pod is preferred to its template,
     /// since a real pod has what admission adds, such as a sidecar.
     async fn workloads(&self, namespace: &str) -> Result<Vec<Workload>> {
-        let mut pods = self.api.namespaced::<Pod>(namespace).list().await?;
-        pods.retain(|pod| !Phase::of(pod).is_final() && !pod.metadata.is_deleting());
+        let mut pods: Vec<_> = self.pods.get(namespace).into_iter().flatten().collect();
+        pods.retain(|pod| !pod.metadata.is_deleting());
+        let parse = |pod: &Raw| self.api.all::<Pod>().parse::<Pod>(pod);
         let mut found = Vec::new();
-        for Workload { name, pod: template } in workloads::list(self.api, namespace).await {
-            let own_pods = pods.extract_if(.., |pod| has_labels_of(&template, pod));
+        for Workload { name, pod: template } in self.templates.get(namespace).cloned().unwrap_or_default() {
+            let own_pods = pods.extract_if(.., |pod| has_labels_of(&template, &pod.metadata));
             let newest = own_pods.max_by_key(|pod| pod.metadata.creation_timestamp.clone());
             let pod = match newest {
-                Some(pod) => pod,
+                Some(pod) => parse(pod)?,
                 None => self.with_token(namespace, template).await?,
             };
             found.push(Workload { name, pod });
@@ -156,7 +176,7 @@ impl<'a> HomeSnapshot<'a> {
                 Some(owner) => format!("{}/{}", owner.kind.to_lowercase(), owner.name),
                 None => format!("pod/{}", pod.metadata.name()),
             };
-            found.push(Workload { name, pod });
+            found.push(Workload { name, pod: parse(pod)? });
         }
         Ok(found)
     }
@@ -185,9 +205,9 @@ fn is_placed_by(offloading: &NamespaceOffloading, pod: &Pod) -> bool {
 }
 
 /// A template without labels matches no pod.
-fn has_labels_of(template: &Pod, pod: &Pod) -> bool {
+fn has_labels_of(template: &Pod, pod: &ObjectMeta) -> bool {
     let Some(wanted) = &template.metadata.labels else { return false };
-    let Some(labels) = &pod.metadata.labels else { return false };
+    let Some(labels) = &pod.labels else { return false };
     !wanted.is_empty() && has_all(wanted, labels)
 }
 

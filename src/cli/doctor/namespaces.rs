@@ -7,7 +7,6 @@ use kube::core::{ApiResource, GroupVersionKind};
 
 use super::Doctor;
 use crate::api::{ForeignCluster, NamespaceOffloading, condition};
-use crate::cli::access::side_by_side;
 use crate::cli::staying::HomeSnapshot;
 use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
@@ -33,9 +32,10 @@ impl Doctor<'_> {
     }
 
     async fn try_check_namespaces(&mut self, peers: &[ForeignCluster]) -> Result<()> {
-        let snapshot = HomeSnapshot::take(self.api, &self.access.operator_namespace).await?;
+        let namespace = self.access.namespace.as_deref();
+        let snapshot = HomeSnapshot::take(self.api, &self.access.operator_namespace, namespace).await?;
         let mut offloadings = snapshot.offloadings();
-        if let Some(namespace) = &self.access.namespace {
+        if let Some(namespace) = namespace {
             offloadings.retain(|offloading| offloading.metadata.namespace() == namespace);
         }
         offloadings
@@ -52,14 +52,12 @@ impl Doctor<'_> {
                 self.fail(&check(offloading), &mistake.message)?;
             }
         }
-        // One namespace that cannot be read must not hide what is known of the others.
-        let read = async |offloading| {
+        for offloading in &offloadings {
+            // One namespace that cannot be read must not hide what is known of the others.
             let staying = snapshot.staying_home(offloading, peers).await;
-            Ok(staying.unwrap_or_else(|error| vec![format!("What would stay home is not known: {error:#}")]))
-        };
-        let staying = side_by_side(offloadings.iter().map(|offloading| read(offloading))).await?;
-        for (offloading, paragraphs) in offloadings.iter().zip(staying) {
-            for paragraph in paragraphs {
+            for paragraph in
+                staying.unwrap_or_else(|error| vec![format!("What would stay home is not known: {error:#}")])
+            {
                 self.warn(&check(offloading), paragraph)?;
             }
         }

@@ -61,7 +61,7 @@ pub async fn warn_of_ties(access: &Access, api: &Cluster, offloading: &Namespace
             &format!("No pod behind a Service is sent to {} until home reaches its pods. {why}", peer.metadata.name()),
         );
     }
-    let snapshot = HomeSnapshot::take(api, &access.operator_namespace).await?;
+    let snapshot = HomeSnapshot::take(api, &access.operator_namespace, Some(offloading.metadata.namespace())).await?;
     for paragraph in snapshot.staying_home(offloading, &peers).await? {
         say(Tone::Warning, &paragraph);
     }
@@ -96,7 +96,7 @@ async fn await_tests(
 }
 
 pub async fn warn_of_missing_requests(api: &Cluster, namespace: &str) {
-    let mut workloads = workloads::list(api, namespace).await;
+    let mut workloads = workloads::list(api, Some(namespace)).await;
     workloads.retain(|workload| workload.pod.spec.as_ref().is_some_and(Resources::are_all_zero_in));
     let names: Vec<_> = workloads.into_iter().map(|workload| workload.name).collect();
     if !names.is_empty() {

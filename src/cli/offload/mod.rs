@@ -18,7 +18,7 @@ use super::access::{Access, Connection};
 use super::output::{Preview, Tone, say};
 use super::parsers;
 use super::peer::no_such_peer;
-use super::progress::{Progress, current_readiness, until, waiting_on};
+use super::progress::{Progress, current_readiness, is_transient, until, waiting_on};
 use super::unoffload::replace_pinned_pods;
 use super::volume::guard::guard_volumes;
 use crate::api::offloading::{OffloadingSpec, PeerStatus};
@@ -134,9 +134,16 @@ fn select(spec: &mut OffloadingSpec, peers: &[String]) {
 }
 
 /// Gives the objects that a dry run prints. It also works with no cluster, to write manifests for one that is to come.
-async fn preview(access: &Access, options: &Options, namespace: &str) -> Vec<DynamicObject> {
-    let read = async { Found::read(&access.home().await?.api, options, namespace).await };
-    let found = read.await.unwrap_or_else(|error| {
+async fn preview(access: &Access, options: &Options, namespace: &str) -> Result<Vec<DynamicObject>> {
+    let found = match access.home().await {
+        Ok(home) => match Found::read(&home.api, options, namespace).await {
+            // A second try would print something else, so a guess must not stand in for it.
+            Err(error) if is_transient(&error) => return Err(error),
+            found => found,
+        },
+        Err(error) => Err(error),
+    };
+    let found = found.unwrap_or_else(|error| {
         say(Tone::Note, &format!("This is made from the flags alone: {error:#}"));
         Found::default()
     });
@@ -155,13 +162,13 @@ async fn preview(access: &Access, options: &Options, namespace: &str) -> Vec<Dyn
         manifests.push(manifest(&Namespace { metadata, ..Namespace::default() }));
     }
     manifests.push(manifest(&offloading).within(namespace));
-    manifests
+    Ok(manifests)
 }
 
 pub async fn run(access: &Access, options: Options) -> Result<()> {
     let namespace = access.chosen_namespace(options.namespace.clone()).await?;
     if let Some(format) = options.preview.format() {
-        return format.print_objects(&preview(access, &options, &namespace).await);
+        return format.print_objects(&preview(access, &options, &namespace).await?);
     }
     let home = access.home().await?;
     check_peers(&home.api, &options, &namespace).await?;
