@@ -41,7 +41,9 @@ pub fn tunnel_advice(peer: &ForeignCluster) -> String {
         |text: &&str| text.chars().all(|character| character.is_ascii_alphanumeric() || "-_.:/@".contains(character));
     match peer.metadata.annotation(keys::PEER_CONTEXT).filter(is_plain) {
         Some(context) => format!("For a tunnel, run: spillway peer {name} --peer-context {context} --network tunnel"),
-        None => format!("For a tunnel, run `spillway peer {name}` again with --network tunnel."),
+        None => format!(
+            "For a tunnel, run `spillway peer {name}` again with --network tunnel. An invitation must offer one."
+        ),
     }
 }
 

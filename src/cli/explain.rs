@@ -147,9 +147,9 @@ fn no_such_pod(namespace: &str, name: &str) -> String {
 }
 
 fn no_such_group(namespace: &str, target: &str, groups: &[Group]) -> String {
-    let sought = if target.contains('/') { "group" } else { "pod or group" };
+    let sought = if target.contains('/') { "pod of" } else { "pod or group" };
     let existing = if groups.is_empty() {
-        "It has no groups: a group shows once it has a pod".to_owned()
+        "A workload shows only once it has a pod".to_owned()
     } else {
         one_line(&format!("Its groups are {}", enumerate(groups.iter().map(|group| &group.name))))
     };
@@ -344,7 +344,7 @@ mod tests {
     fn a_name_that_matches_nothing_is_answered_with_the_groups_that_exist() {
         assert_eq!(
             no_such_group("shop", "job/train", &[group("JobSet/train", "state: Waiting")]),
-            "there is no group \"job/train\" in shop; -n names another namespace. Its groups are JobSet/train"
+            "there is no pod of \"job/train\" in shop; -n names another namespace. Its groups are JobSet/train"
         );
     }
 }

@@ -15,6 +15,7 @@ use super::{output, parsers, peer, revoke, tunnel, volume};
 use crate::api::reason::Reason;
 use crate::api::{ForeignCluster, NamespaceOffloading, keys};
 use crate::k8s::Cluster;
+use crate::k8s::names::enumerate;
 use crate::k8s::object::MetaExt;
 use crate::model::node::home::owner_of;
 
@@ -53,6 +54,7 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
         secrets.delete(secret.name(), secret.uid(), "unpeer").await?;
     }
     say(Tone::Good, &format!("{name} is unpeered."));
+    note_namespaces_without_peer(&home.api, name).await;
     tunnel::remove_home_if_unused(&home.api).await?;
 
     let in_status = peer.as_ref().and_then(|peer| peer.status.as_ref()?.account.as_deref());
@@ -63,6 +65,17 @@ pub async fn run(access: &Access, options: Options) -> Result<()> {
             revoke_account(access, &options, peer.as_ref(), account).await
         }
         _ => Ok(()),
+    }
+}
+
+/// A namespace stays offloaded when its last peer goes, so that it uses the next one of that name.
+async fn note_namespaces_without_peer(api: &Cluster, gone: &str) {
+    let mut offloadings = api.all::<NamespaceOffloading>().list().await.unwrap_or_default();
+    offloadings.retain(|offloading| !offloading.metadata.is_deleting() && offloading.peers().all(|peer| peer == gone));
+    if !offloadings.is_empty() {
+        let names = enumerate(offloadings.iter().map(|offloading| offloading.metadata.namespace()));
+        let fix = "Under Remote, their new pods wait. To end that: spillway unoffload NAMESPACE";
+        say(Tone::Note, &format!("These namespaces stay offloaded, and have no peer: {names}. {fix}"));
     }
 }
 
@@ -89,7 +102,7 @@ async fn revoke_account(
     account: &str,
 ) -> Result<()> {
     let by_hand = format!(
-        "The account {account} remains on the peer. Its admin removes it with: spillway invite {account} --revoke"
+        "The account {account} may remain on the peer. Its admin removes it with: spillway invite {account} --revoke"
     );
     let cluster_id = peer.and_then(|peer| peer.status.as_ref()?.cluster_id.as_ref());
     if options.admin.is_given() {

@@ -189,7 +189,10 @@ fn explain_rejection(credential: &Credential) -> Cause {
         }
         _ => Cause::new(
             Reason::CredentialRejected,
-            format!("{server} does not accept the credential; it may have been revoked or rotated. {fix}"),
+            format!(
+                "{server} does not accept the credential; it may have been revoked or rotated. {fix} \
+                 If its admin has ended the loan, run `spillway unpeer` with --force."
+            ),
         ),
     }
 }

@@ -145,7 +145,7 @@ impl Context {
         }
         let selector = peer_selector(peer.home_id(), &peer.name);
         let message = format!(
-            "Let go by force. Our namespaces, with any pods and data in them, are still on the peer. Claims of retained volumes hold theirs until `spillway invite ACCOUNT --revoke --delete-data`. There, run: kubectl delete namespaces -l {selector}"
+            "Let go by force. Our namespaces, with any pods and data in them, may still be on the peer. Claims of retained volumes hold theirs until `spillway invite ACCOUNT --revoke --delete-data`. There, run: kubectl delete namespaces -l {selector}"
         );
         tracing::warn!("{message}");
         self.recorder.write_now(peer.warning(&Cause::new(Reason::Abandoned, message))).await

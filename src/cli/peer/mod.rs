@@ -278,7 +278,7 @@ async fn list_namespaces(access: &Access, home: &Connection, name: &str) -> Resu
     });
     if !using.is_empty() {
         let names: Vec<_> = using.iter().map(|offloading| offloading.metadata.namespace()).collect();
-        let fix = "To keep one off it, name its peers: spillway offload NAMESPACE --peer OTHER";
+        let fix = "To keep one off it, name its peers (spillway offload NAMESPACE --peer OTHER), or unoffload it.";
         say(Tone::Warning, &format!("These namespaces select {name}, and will use it: {}. {fix}", names.join(", ")));
     }
     if !others.is_empty() {

@@ -111,7 +111,8 @@ pub(super) const SECTION: Section = Section {
             reason: Reason::CredentialRejected,
             shown_in: "`Connected` is false",
             cause: "The peer does not accept the credential, which may have been revoked or rotated.",
-            remedy: "Put a new kubeconfig in the Secret, or run `spillway peer` again.",
+            remedy: "Put a new kubeconfig in the Secret, or run `spillway peer` again. If its admin has ended the \
+                loan, run `spillway unpeer` with `--force`.",
         },
         Entry {
             reason: Reason::InsufficientRights,
