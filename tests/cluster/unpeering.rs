@@ -34,7 +34,7 @@ fn unpeering_respects_budgets_and_leaves_both_clusters_as_they_were() {
 
     t.home.delete("poddisruptionbudgets", "web");
     t.home.gone("foreignclusters", &t.name);
-    spillway(&format!("unpeer {} --peer-kubeconfig @peer", t.name)).ok();
+    spillway(&format!("unpeer {} --peer-kubeconfig @peer", t.name)).says(0, "stay offloaded, and have no peer");
     until(|| traces(&t), Vec::is_empty);
     spillway(&format!("peer {} --peer-kubeconfig @peer --network direct --no-canary", t.name)).ok();
     t.home.replicas("web", 1);
